@@ -1,0 +1,227 @@
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <type_traits>
+
+#include "tilewright/core/element.hpp"
+#include "tilewright/core/tensor.hpp"
+
+namespace tilewright {
+
+inline constexpr int max_rank = 8;
+
+/// Coordinates along the axes that come before a matrix's two, innermost first.
+using BatchIndex = std::array<Index, max_rank - 2>;
+
+/// A box of elements in one matrix of a batch.
+struct Place {
+  BatchIndex batch{};
+  Range rows;
+  Range columns;
+};
+
+/// A layout whose rank is known at run time.
+///
+/// Axes are numbered from the innermost: 0 is the columns, 1 the rows, and the rest are batch
+/// axes. Axes past the rank have extent 1, and every axis of extent 1 has stride 0, so an array
+/// broadcasts as in NumPy by being indexed with a larger array's coordinates.
+class ArrayLayout {
+ public:
+  ArrayLayout() { axes_.fill({1, 0}); }
+
+  /// `shape` and `strides` are outermost first. Without strides, the layout is contiguous.
+  explicit ArrayLayout(std::span<const Index> shape, std::span<const Index> strides = {})
+      : ArrayLayout() {
+    rank_ = static_cast<int>(shape.size());
+    well_formed_ = rank_ <= max_rank && (strides.empty() || strides.size() == shape.size());
+    std::uint64_t contiguous = 1;  // Unsigned, as an absurd shape is only refused later.
+    for (int axis = 0; well_formed_ && axis < rank_; ++axis) {
+      const auto position = static_cast<std::size_t>(rank_ - 1 - axis);
+      set(axis, shape[position],
+          strides.empty() ? static_cast<Index>(contiguous) : strides[position]);
+      contiguous *= static_cast<std::uint64_t>(shape[position]);
+    }
+  }
+
+  template <class... Extents, class... Strides>
+  ArrayLayout(const Layout<Mode<Extents, Strides>...>& layout)
+      : ArrayLayout(layout.apply([](const auto&... modes) {
+          return ArrayLayout(std::array{Index{modes.extent}...},
+                             std::array{Index{modes.stride}...});
+        })) {}
+
+  /// False if it was given more than max_rank axes, or not one stride for each.
+  bool well_formed() const { return well_formed_; }
+
+  int rank() const { return rank_; }
+  Index extent(int axis) const { return axes_[static_cast<std::size_t>(axis)].extent; }
+  Index stride(int axis) const { return axes_[static_cast<std::size_t>(axis)].stride; }
+
+  bool empty() const {
+    return std::any_of(axes_.begin(), axes_.end(), [](Mode<> axis) { return axis.extent == 0; });
+  }
+
+  /// Raises the rank if `axis` is past it.
+  void set(int axis, Index extent, Index stride) {
+    axes_[static_cast<std::size_t>(axis)] = {extent, extent == 1 ? 0 : stride};
+    rank_ = std::max(rank_, axis + 1);
+  }
+
+  /// With a new axis of extent 1 at `axis`. A full layout becomes ill-formed.
+  ArrayLayout with_axis(int axis) const {
+    ArrayLayout result = *this;
+    result.rank_ = std::max(rank_, axis) + 1;
+    result.well_formed_ = well_formed_ && result.rank_ <= max_rank;
+    for (int i = axis + 1; i < max_rank; ++i) {
+      if (i <= rank_) result.set(i, extent(i - 1), stride(i - 1));
+    }
+    result.set(axis, 1, 0);
+    return result;
+  }
+
+  /// With `axis` left out.
+  ArrayLayout without_axis(int axis) const {
+    ArrayLayout result = *this;
+    for (int i = axis; i + 1 < max_rank; ++i) result.set(i, extent(i + 1), stride(i + 1));
+    result.set(max_rank - 1, 1, 0);
+    result.rank_ = axis < rank_ ? rank_ - 1 : rank_;
+    return result;
+  }
+
+  /// With rows and columns swapped.
+  ArrayLayout transposed() const {
+    ArrayLayout result = *this;
+    result.set(0, extent(1), stride(1));
+    result.set(1, extent(0), stride(0));
+    return result;
+  }
+
+  Index batch_count() const {
+    Index count = 1;
+    for (int axis = 2; axis < rank_; ++axis) count *= extent(axis);
+    return count;
+  }
+
+  /// The coordinates of the `number`th matrix.
+  BatchIndex batch_index(Index number) const {
+    BatchIndex index{};
+    for (int axis = 2; axis < rank_; ++axis) {
+      index[static_cast<std::size_t>(axis - 2)] = number % extent(axis);
+      number /= extent(axis);
+    }
+    return index;
+  }
+
+  Index batch_offset(const BatchIndex& index) const {
+    Index offset = 0;
+    for (int axis = 2; axis < rank_; ++axis) {
+      offset += index[static_cast<std::size_t>(axis - 2)] * stride(axis);
+    }
+    return offset;
+  }
+
+  Layout<Mode<>, Mode<>> matrix() const { return Layout(axes_[1], axes_[0]); }
+
+  /// Such as "[2, 3]".
+  std::string shape_text() const {
+    std::string text;
+    for (int axis = std::min(rank_, max_rank) - 1; axis >= 0; --axis) {
+      text += std::to_string(extent(axis)) + (axis > 0 ? ", " : "");
+    }
+    return "[" + text + "]";
+  }
+
+ private:
+  std::array<Mode<>, max_rank> axes_;
+  int rank_ = 0;
+  bool well_formed_ = true;
+};
+
+/// A batch of matrices with any strides: what operators take. It owns nothing.
+///
+/// T is an element type, or void if the type is known only at run time; either may be const.
+template <class T>
+class Array {
+  static constexpr bool typed = !std::is_void_v<T>;
+
+  template <class U>
+  using Like = std::conditional_t<std::is_const_v<T>, const U, U>;
+
+ public:
+  using Value = T;
+
+  Array() = default;
+
+  Array(T* data, DType dtype, const ArrayLayout& layout) requires(!typed)
+      : data_(data), dtype_(dtype), layout_(layout) {}
+
+  template <class U>
+  Array(U* data, const ArrayLayout& layout) requires std::convertible_to<U*, T*>
+      : data_(data), dtype_(dtype_of<std::remove_const_t<U>>), layout_(layout) {}
+
+  template <class U, std::convertible_to<ArrayLayout> L>
+  Array(const Tensor<U, L>& tensor) requires std::convertible_to<U*, T*>
+      : Array(tensor.data(), tensor.layout()) {}
+
+  template <class U>
+  Array(const Array<U>& other) requires std::convertible_to<U*, T*>
+      : data_(other.data()), dtype_(other.dtype()), layout_(other.layout()) {}
+
+  T* data() const { return data_; }
+  DType dtype() const { return dtype_; }
+  const ArrayLayout& layout() const { return layout_; }
+  Index rows() const { return layout_.extent(1); }
+  Index columns() const { return layout_.extent(0); }
+
+  Array with_layout(const ArrayLayout& layout) const {
+    Array result = *this;
+    result.layout_ = layout;
+    return result;
+  }
+
+  Array transposed() const { return with_layout(layout_.transposed()); }
+
+  /// Requires that `dtype()` names U.
+  template <Element U>
+  Array<Like<U>> as() const {
+    return {static_cast<Like<U>*>(data_), layout_};
+  }
+
+  /// The elements at `place`. U must be what `dtype()` names.
+  template <class U = T>
+  Matrix<Like<U>> at(const Place& place) const {
+    auto* first = static_cast<Like<U>*>(data_) + layout_.batch_offset(place.batch);
+    return Matrix<Like<U>>(first, layout_.matrix()).slice(place.rows, place.columns);
+  }
+
+  /// Calls `function` with the elements at `place`, as a Matrix of their real type.
+  template <class Function>
+  void visit(const Place& place, const Function& function) const {
+    if constexpr (typed) {
+      function(at(place));
+    } else {
+      with_element(dtype_, [&]<class U>(U) { function(at<U>(place)); });
+    }
+  }
+
+ private:
+  T* data_ = nullptr;
+  DType dtype_ = DType::f32;
+  ArrayLayout layout_;
+};
+
+using AnyArray = Array<const void>;
+using AnyOutput = Array<void>;
+
+/// `shape` and `strides` are outermost first, and strides count elements. Without strides, the
+/// array is contiguous.
+template <class T>
+Array<T> array(T* data, std::initializer_list<Index> shape,
+               std::initializer_list<Index> strides = {}) {
+  return {data, ArrayLayout(shape, strides)};
+}
+
+}  // namespace tilewright

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace tilewright {
+
+/// Every size, stride and offset.
+using Index = std::int64_t;
+
+/// An Index that is known at compile time.
+template <Index Value>
+using Int = std::integral_constant<Index, Value>;
+
+/// An Index, or an Int.
+template <class T>
+concept IndexLike = std::same_as<T, Index> || std::same_as<T, Int<T::value>>;
+
+template <class T>
+inline constexpr Index bytes_of = sizeof(T);
+
+constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
+constexpr Index round_down(Index value, Index step) { return value / step * step; }
+
+/// `size` consecutive indices from `begin`.
+struct Range {
+  Index begin = 0;
+  Index size = 0;
+
+  constexpr Index end() const { return begin + size; }
+
+  /// At most `limit` indices, from `offset` into this range.
+  constexpr Range part(Index offset, Index limit) const {
+    return {begin + offset, std::clamp<Index>(size - offset, 0, limit)};
+  }
+
+  friend constexpr bool operator==(const Range&, const Range&) = default;
+};
+
+/// The sizes of an m×k by k×n product, or of a block of one.
+struct GemmShape {
+  Index m = 0;
+  Index n = 0;
+  Index k = 0;
+
+  friend constexpr bool operator==(const GemmShape&, const GemmShape&) = default;
+};
+
+/// Calls `function(Int<value>{})` for a `value` from 1 to Largest.
+template <Index Largest, class Function>
+constexpr void with_constant(Index value, const Function& function) {
+  if constexpr (Largest > 1) {
+    if (value < Largest) return with_constant<Largest - 1>(value, function);
+  }
+  function(Int<Largest>{});
+}
+
+}  // namespace tilewright
+
+#ifndef TILEWRIGHT_NO_SHORT_NAMESPACE
+namespace tw = tilewright;  // NOLINT(misc-unused-alias-decls)
+#endif
