@@ -1,0 +1,38 @@
+#pragma once
+
+#include "tilewright/arch/vector.hpp"
+
+namespace tilewright::arch {
+
+/// A multiply instruction and the register tile that keeps it busy.
+///
+/// One step adds, to each f32 lane of a sum, `depth` products of consecutive `Operand`s along K.
+template <class A>
+concept Atom = Vector<typename A::Target::Vector> &&
+    requires(const typename A::Operand* address, const typename A::Target::Vector& v) {
+  Int<A::depth>{}, Int<A::rows>{}, Int<A::vectors>{};
+  A::broadcast(address);
+  A::step(v, v, v);
+};
+
+/// The f32 fused multiply-add, which every target has.
+template <class OnTarget>
+struct FloatAtom {
+  using Target = OnTarget;
+  using Operand = f32;
+  using V = typename Target::Vector;
+
+  static constexpr Index depth = 1;
+  static constexpr Index rows = Target::tile_rows;
+  static constexpr Index vectors = Target::tile_vectors;
+
+  TILEWRIGHT_INLINE static V broadcast(const f32* address) {
+    return V::splat(read_element(address));
+  }
+
+  TILEWRIGHT_INLINE static V step(const V& a, const V& b, const V& sum) {
+    return multiply_add(a, b, sum);
+  }
+};
+
+}  // namespace tilewright::arch

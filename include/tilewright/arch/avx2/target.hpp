@@ -1,0 +1,34 @@
+#pragma once
+
+#include "tilewright/arch/atom.hpp"
+#include "tilewright/arch/avx2/vector.hpp"
+#include "tilewright/arch/isa.hpp"
+
+namespace tilewright::arch {
+
+/// AVX2 with FMA and F16C: Haswell, Zen and later.
+struct Avx2 {
+  using Vector = Avx2Vector;
+
+  template <class A, class B>
+  using AtomFor = FloatAtom<Avx2>;
+
+  static constexpr Isa isa = Isa::avx2;
+  static constexpr Index tile_rows = 6;
+  static constexpr Index tile_vectors = 2;
+  static constexpr Index dot_rows = 3;
+  static constexpr Index dot_columns = 4;
+
+  /// F16C came before AVX2 from both makers, and clang cannot ask for it here.
+  static bool available() {
+    __builtin_cpu_init();
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  }
+
+  template <class Function>
+  [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX2 static void enter(Function function) {
+    function();
+  }
+};
+
+}  // namespace tilewright::arch

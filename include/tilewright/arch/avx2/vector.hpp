@@ -1,0 +1,123 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "tilewright/arch/vector.hpp"
+
+#define TILEWRIGHT_AVX2 __attribute__((target("avx2,fma,f16c")))
+
+namespace tilewright::arch {
+
+struct alignas(32) Avx2Vector {
+  using V = Avx2Vector;
+
+  static constexpr Index lanes = 8;
+  __m256 raw;
+
+  Avx2Vector() = default;
+  TILEWRIGHT_AVX2 Avx2Vector(const __m256& floats) : raw(floats) {}
+  TILEWRIGHT_AVX2 Avx2Vector(const __m256i& words) : raw(_mm256_castsi256_ps(words)) {}
+  TILEWRIGHT_AVX2 Avx2Vector(const V& other) : raw(other.raw) {}
+  TILEWRIGHT_AVX2 V& operator=(const V& other) {
+    raw = other.raw;
+    return *this;
+  }
+
+  TILEWRIGHT_AVX2 static V splat(f32 x) { return _mm256_set1_ps(x); }
+
+  TILEWRIGHT_AVX2 static V load(const f32* address) { return _mm256_loadu_ps(address); }
+  TILEWRIGHT_AVX2 static V load(const f16* address) { return _mm256_cvtph_ps(halves(address)); }
+  TILEWRIGHT_AVX2 static V load(const bf16* address) {
+    return _mm256_slli_epi32(_mm256_cvtepu16_epi32(halves(address)), 16);
+  }
+  TILEWRIGHT_AVX2 static V load_masked(const f32* address, Index count) {
+    const __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_maskload_ps(address,
+                              _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), lane));
+  }
+
+  TILEWRIGHT_AVX2 void store(f32* address) const { _mm256_storeu_ps(address, raw); }
+  TILEWRIGHT_AVX2 void store(f16* address) const {
+    _mm_storeu_si128(reinterpret_cast<__m128i_u*>(address),
+                     _mm256_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
+  }
+  TILEWRIGHT_AVX2 void store(bf16* address) const {
+    const __m256i words = _mm256_castps_si256(raw);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(words, 16), _mm256_set1_epi32(1));
+    const V rounded = _mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32(0x7fff)), odd);
+    const V quiet_nan = _mm256_or_si256(words, _mm256_set1_epi32(0x400000));
+    const __m256i result =
+        _mm256_castps_si256(if_equal(*this, *this, rounded, quiet_nan).shift_right<16>().raw);
+    _mm_storeu_si128(
+        reinterpret_cast<__m128i_u*>(address),
+        _mm_packus_epi32(_mm256_castsi256_si128(result), _mm256_extracti128_si256(result, 1)));
+  }
+
+  TILEWRIGHT_AVX2 friend V operator+(const V& x, const V& y) { return x.raw + y.raw; }
+  TILEWRIGHT_AVX2 friend V operator-(const V& x, const V& y) { return x.raw - y.raw; }
+  TILEWRIGHT_AVX2 friend V operator*(const V& x, const V& y) { return x.raw * y.raw; }
+  TILEWRIGHT_AVX2 friend V operator/(const V& x, const V& y) { return x.raw / y.raw; }
+  TILEWRIGHT_AVX2 friend V multiply_add(const V& x, const V& y, const V& z) {
+    return _mm256_fmadd_ps(x.raw, y.raw, z.raw);
+  }
+  TILEWRIGHT_AVX2 friend V square_root(const V& x) { return _mm256_sqrt_ps(x.raw); }
+
+  TILEWRIGHT_AVX2 friend V at_most(const V& x, const V& bound) {
+    return _mm256_min_ps(bound.raw, x.raw);
+  }
+  TILEWRIGHT_AVX2 friend V at_least(const V& x, const V& bound) {
+    return _mm256_max_ps(bound.raw, x.raw);
+  }
+  TILEWRIGHT_AVX2 friend V if_less(const V& x, const V& y, const V& then, const V& otherwise) {
+    return _mm256_blendv_ps(otherwise.raw, then.raw, _mm256_cmp_ps(x.raw, y.raw, _CMP_LT_OQ));
+  }
+  TILEWRIGHT_AVX2 friend V if_equal(const V& x, const V& y, const V& then, const V& otherwise) {
+    return _mm256_blendv_ps(otherwise.raw, then.raw, _mm256_cmp_ps(x.raw, y.raw, _CMP_EQ_OQ));
+  }
+
+  TILEWRIGHT_AVX2 friend V operator&(const V& x, const V& y) { return _mm256_and_ps(x.raw, y.raw); }
+  TILEWRIGHT_AVX2 friend V operator|(const V& x, const V& y) { return _mm256_or_ps(x.raw, y.raw); }
+  TILEWRIGHT_AVX2 friend V operator^(const V& x, const V& y) { return _mm256_xor_ps(x.raw, y.raw); }
+  template <int Bits>
+  TILEWRIGHT_AVX2 V shift_left() const {
+    return _mm256_slli_epi32(_mm256_castps_si256(raw), Bits);
+  }
+  template <int Bits>
+  TILEWRIGHT_AVX2 V shift_right() const {
+    return _mm256_srli_epi32(_mm256_castps_si256(raw), Bits);
+  }
+
+  TILEWRIGHT_AVX2 friend f32 sum_lanes(const V& x) {
+    const __m128 four = _mm256_castps256_ps128(x.raw) + _mm256_extractf128_ps(x.raw, 1);
+    const __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+  }
+
+  /// Transposes the 4×4 blocks, then swaps the two that are off the diagonal.
+  TILEWRIGHT_AVX2 static void transpose(std::array<V, lanes>& rows) {
+    std::array<V, lanes> blocks;
+    TILEWRIGHT_UNROLL
+    for (std::size_t i = 0; i < lanes; i += 4) {
+      const __m256 top_left = _mm256_unpacklo_ps(rows[i].raw, rows[i + 1].raw);
+      const __m256 top_right = _mm256_unpackhi_ps(rows[i].raw, rows[i + 1].raw);
+      const __m256 bottom_left = _mm256_unpacklo_ps(rows[i + 2].raw, rows[i + 3].raw);
+      const __m256 bottom_right = _mm256_unpackhi_ps(rows[i + 2].raw, rows[i + 3].raw);
+      blocks[i] = _mm256_shuffle_ps(top_left, bottom_left, 0x44);
+      blocks[i + 1] = _mm256_shuffle_ps(top_left, bottom_left, 0xee);
+      blocks[i + 2] = _mm256_shuffle_ps(top_right, bottom_right, 0x44);
+      blocks[i + 3] = _mm256_shuffle_ps(top_right, bottom_right, 0xee);
+    }
+    TILEWRIGHT_UNROLL
+    for (std::size_t i = 0; i < 4; ++i) {
+      rows[i] = _mm256_permute2f128_ps(blocks[i].raw, blocks[i + 4].raw, 0x20);
+      rows[i + 4] = _mm256_permute2f128_ps(blocks[i].raw, blocks[i + 4].raw, 0x31);
+    }
+  }
+
+ private:
+  static __m128i halves(const void* address) {
+    return _mm_loadu_si128(static_cast<const __m128i_u*>(address));
+  }
+};
+
+}  // namespace tilewright::arch

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "tilewright/arch/atom.hpp"
+#include "tilewright/arch/avx512/vector.hpp"
+#include "tilewright/arch/isa.hpp"
+
+namespace tilewright::arch {
+
+/// AVX-512 F, DQ, BW and VL: Skylake-SP, Zen 4 and later.
+struct Avx512 {
+  using Vector = Avx512Vector;
+
+  template <class A, class B>
+  using AtomFor = FloatAtom<Avx512>;
+
+  static constexpr Isa isa = Isa::avx512;
+  static constexpr Index tile_rows = 6;
+  static constexpr Index tile_vectors = 4;
+  static constexpr Index dot_rows = 4;
+  static constexpr Index dot_columns = 6;
+
+  static bool available() {
+    return TILEWRIGHT_CPU_HAS("avx512f") && TILEWRIGHT_CPU_HAS("avx512dq") &&
+           TILEWRIGHT_CPU_HAS("avx512bw") && TILEWRIGHT_CPU_HAS("avx512vl");
+  }
+
+  template <class Function>
+  [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX512 static void enter(Function function) {
+    function();
+  }
+};
+
+struct Avx512Bf16Atom;
+
+/// AVX-512 with the bf16 dot product: Cooper Lake, Zen 4 and later.
+struct Avx512Bf16 : Avx512 {
+  template <class A, class B>
+  using AtomFor = std::conditional_t<std::same_as<A, bf16> && std::same_as<B, bf16>, Avx512Bf16Atom,
+                                     FloatAtom<Avx512>>;
+
+  static constexpr Isa isa = Isa::avx512_bf16;
+
+  static bool available() { return Avx512::available() && TILEWRIGHT_CPU_HAS("avx512bf16"); }
+
+  template <class Function>
+  [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX512_BF16 static void enter(Function function) {
+    function();
+  }
+};
+
+/// Two exact bf16 products a lane, added in f32. The instruction takes subnormal operands and sums
+/// as zero.
+struct Avx512Bf16Atom {
+  using Target = Avx512Bf16;
+  using Operand = bf16;
+  using V = Avx512Vector;
+
+  static constexpr Index depth = 2;
+  static constexpr Index rows = Target::tile_rows;
+  static constexpr Index vectors = Target::tile_vectors;
+
+  TILEWRIGHT_AVX512_BF16 static V broadcast(const bf16* pair) {
+    return V::splat(read_element(reinterpret_cast<const f32*>(pair)));
+  }
+
+  TILEWRIGHT_AVX512_BF16 static V step(const V& a, const V& b, const V& sum) {
+    return _mm512_dpbf16_ps(sum.raw, reinterpret_cast<__m512bh>(a.raw),
+                            reinterpret_cast<__m512bh>(b.raw));
+  }
+};
+
+}  // namespace tilewright::arch

@@ -1,0 +1,160 @@
+#pragma once
+
+#include "tilewright/arch/avx512/intrinsics.hpp"
+#include "tilewright/arch/vector.hpp"
+
+// g++ 12 warns about the deliberately undefined operand inside its own unmasked intrinsics.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
+namespace tilewright::arch {
+
+struct alignas(64) Avx512Vector {
+  using V = Avx512Vector;
+
+  static constexpr Index lanes = 16;
+  __m512 raw;
+
+  Avx512Vector() = default;
+  TILEWRIGHT_AVX512 Avx512Vector(const __m512& floats) : raw(floats) {}
+  TILEWRIGHT_AVX512 Avx512Vector(const __m512i& words) : raw(_mm512_castsi512_ps(words)) {}
+  TILEWRIGHT_AVX512 Avx512Vector(const V& other) : raw(other.raw) {}
+  TILEWRIGHT_AVX512 V& operator=(const V& other) {
+    raw = other.raw;
+    return *this;
+  }
+
+  TILEWRIGHT_AVX512 static V splat(f32 x) { return _mm512_set1_ps(x); }
+
+  TILEWRIGHT_AVX512 static V load(const f32* address) { return _mm512_loadu_ps(address); }
+  template <Element T>
+  TILEWRIGHT_AVX512 static V load(const T* address) {
+    return widen<T>(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(address)));
+  }
+  template <Element T>
+  TILEWRIGHT_AVX512 static V load_masked(const T* address, Index count) {
+    if constexpr (std::same_as<T, f32>) {
+      return _mm512_maskz_loadu_ps(first(count), address);
+    } else {
+      return widen<T>(_mm256_maskz_loadu_epi16(first(count), address));
+    }
+  }
+
+  TILEWRIGHT_AVX512 void store(f32* address) const { _mm512_storeu_ps(address, raw); }
+  template <Element T>
+  TILEWRIGHT_AVX512 void store(T* address) const {
+    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(address), narrow<T>());
+  }
+  template <Element T>
+  TILEWRIGHT_AVX512 void store_masked(T* address, Index count) const {
+    if constexpr (std::same_as<T, f32>) {
+      _mm512_mask_storeu_ps(address, first(count), raw);
+    } else {
+      _mm256_mask_storeu_epi16(address, first(count), narrow<T>());
+    }
+  }
+
+  TILEWRIGHT_AVX512 friend V operator+(const V& x, const V& y) { return x.raw + y.raw; }
+  TILEWRIGHT_AVX512 friend V operator-(const V& x, const V& y) { return x.raw - y.raw; }
+  TILEWRIGHT_AVX512 friend V operator*(const V& x, const V& y) { return x.raw * y.raw; }
+  TILEWRIGHT_AVX512 friend V operator/(const V& x, const V& y) { return x.raw / y.raw; }
+  TILEWRIGHT_AVX512 friend V multiply_add(const V& x, const V& y, const V& z) {
+    return _mm512_fmadd_ps(x.raw, y.raw, z.raw);
+  }
+  TILEWRIGHT_AVX512 friend V square_root(const V& x) { return _mm512_sqrt_ps(x.raw); }
+  TILEWRIGHT_AVX512 V scaled(const V& power) const { return _mm512_scalef_ps(raw, power.raw); }
+
+  TILEWRIGHT_AVX512 friend V at_most(const V& x, const V& bound) {
+    return _mm512_min_ps(bound.raw, x.raw);
+  }
+  TILEWRIGHT_AVX512 friend V at_least(const V& x, const V& bound) {
+    return _mm512_max_ps(bound.raw, x.raw);
+  }
+  TILEWRIGHT_AVX512 friend V if_less(const V& x, const V& y, const V& then, const V& otherwise) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(x.raw, y.raw, _CMP_LT_OQ), otherwise.raw,
+                                then.raw);
+  }
+  TILEWRIGHT_AVX512 friend V if_equal(const V& x, const V& y, const V& then, const V& otherwise) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(x.raw, y.raw, _CMP_EQ_OQ), otherwise.raw,
+                                then.raw);
+  }
+
+  TILEWRIGHT_AVX512 friend V operator&(const V& x, const V& y) { return x.words() & y.words(); }
+  TILEWRIGHT_AVX512 friend V operator|(const V& x, const V& y) { return x.words() | y.words(); }
+  TILEWRIGHT_AVX512 friend V operator^(const V& x, const V& y) { return x.words() ^ y.words(); }
+  template <int Bits>
+  TILEWRIGHT_AVX512 V shift_left() const {
+    return _mm512_slli_epi32(words(), Bits);
+  }
+  template <int Bits>
+  TILEWRIGHT_AVX512 V shift_right() const {
+    return _mm512_srli_epi32(words(), Bits);
+  }
+
+  TILEWRIGHT_AVX512 friend f32 sum_lanes(const V& x) {
+    const __m512 eight = x.raw + _mm512_shuffle_f32x4(x.raw, x.raw, 0x4e);
+    const __m512 four = eight + _mm512_shuffle_f32x4(eight, eight, 0xb1);
+    const __m512 two = four + _mm512_shuffle_ps(four, four, 0x4e);
+    return _mm512_cvtss_f32(two + _mm512_shuffle_ps(two, two, 0xb1));
+  }
+
+  /// Transposes each 4×4 block, then the 4×4 arrangement of the blocks.
+  TILEWRIGHT_AVX512 static void transpose(std::array<V, lanes>& rows) {
+    TILEWRIGHT_UNROLL
+    for (std::size_t i = 0; i < lanes; i += 4) {
+      const __m512 top_left = _mm512_unpacklo_ps(rows[i].raw, rows[i + 1].raw);
+      const __m512 top_right = _mm512_unpackhi_ps(rows[i].raw, rows[i + 1].raw);
+      const __m512 bottom_left = _mm512_unpacklo_ps(rows[i + 2].raw, rows[i + 3].raw);
+      const __m512 bottom_right = _mm512_unpackhi_ps(rows[i + 2].raw, rows[i + 3].raw);
+      rows[i] = _mm512_shuffle_ps(top_left, bottom_left, 0x44);
+      rows[i + 1] = _mm512_shuffle_ps(top_left, bottom_left, 0xee);
+      rows[i + 2] = _mm512_shuffle_ps(top_right, bottom_right, 0x44);
+      rows[i + 3] = _mm512_shuffle_ps(top_right, bottom_right, 0xee);
+    }
+    TILEWRIGHT_UNROLL
+    for (std::size_t i = 0; i < 4; ++i) {
+      const __m512 top_even = _mm512_shuffle_f32x4(rows[i].raw, rows[i + 4].raw, 0x88);
+      const __m512 top_odd = _mm512_shuffle_f32x4(rows[i].raw, rows[i + 4].raw, 0xdd);
+      const __m512 bottom_even = _mm512_shuffle_f32x4(rows[i + 8].raw, rows[i + 12].raw, 0x88);
+      const __m512 bottom_odd = _mm512_shuffle_f32x4(rows[i + 8].raw, rows[i + 12].raw, 0xdd);
+      rows[i] = _mm512_shuffle_f32x4(top_even, bottom_even, 0x88);
+      rows[i + 4] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0x88);
+      rows[i + 8] = _mm512_shuffle_f32x4(top_even, bottom_even, 0xdd);
+      rows[i + 12] = _mm512_shuffle_f32x4(top_odd, bottom_odd, 0xdd);
+    }
+  }
+
+ private:
+  static __mmask16 first(Index count) { return static_cast<__mmask16>((1U << count) - 1); }
+
+  TILEWRIGHT_AVX512 __m512i words() const { return _mm512_castps_si512(raw); }
+
+  template <Element T>
+  TILEWRIGHT_AVX512 static V widen(const __m256i& halves) {
+    if constexpr (std::same_as<T, f16>) {
+      return _mm512_cvtph_ps(halves);
+    } else {
+      return _mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
+    }
+  }
+
+  template <Element T>
+  TILEWRIGHT_AVX512 __m256i narrow() const {
+    if constexpr (std::same_as<T, f16>) {
+      return _mm512_maskz_cvtps_ph(first(lanes), raw, _MM_FROUND_TO_NEAREST_INT);
+    } else {
+      const __m512i odd = _mm512_srli_epi32(words(), 16) & _mm512_set1_epi32(1);
+      const V rounded = _mm512_add_epi32(_mm512_add_epi32(words(), _mm512_set1_epi32(0x7fff)), odd);
+      const V quiet_nan = words() | _mm512_set1_epi32(0x400000);
+      return _mm512_cvtepi32_epi16(
+          if_equal(*this, *this, rounded, quiet_nan).shift_right<16>().words());
+    }
+  }
+};
+
+}  // namespace tilewright::arch
+
+#pragma GCC diagnostic pop

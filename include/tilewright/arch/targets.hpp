@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdlib>
+#include <optional>
+
+#include "tilewright/arch/portable/target.hpp"
+
+#if defined(__x86_64__)
+#include "tilewright/arch/avx2/target.hpp"
+#include "tilewright/arch/avx512/target.hpp"
+#elif defined(__aarch64__)
+#include "tilewright/arch/neon/target.hpp"
+#endif
+
+namespace tilewright {
+
+/// Targets to compile for, best first. One of them is chosen at run time.
+template <class... Members>
+struct Targets {
+  /// The best member that this CPU has and that `cap` admits. No cap means TILEWRIGHT_ISA's.
+  static Result<Isa> choose(std::optional<Isa> cap = std::nullopt) {
+    if (!cap) {
+      static const Result<Isa> from_environment = environment_cap();
+      if (!from_environment.ok()) return from_environment;
+      cap = *from_environment;
+    }
+    Isa chosen{};
+    if (((chosen = Members::isa, chosen <= *cap && Members::available()) || ...)) return chosen;
+    return invalid_value("none of the composition's targets runs on this CPU under the cap '",
+                         name_of(*cap), "'; add arch::Portable to its Targets");
+  }
+
+  /// Calls `function` with the member that `isa` names. False if there is none.
+  template <class Function>
+  static bool dispatch(Isa isa, const Function& function) {
+    return ((Members::isa == isa && (function(Members{}), true)) || ...);
+  }
+
+  template <class Function>
+  static void for_each_available(const Function& function) {
+    ((Members::available() ? function(Members{}) : void()), ...);
+  }
+
+ private:
+  static Result<Isa> environment_cap() {
+    const char* name = std::getenv("TILEWRIGHT_ISA");
+    if (name == nullptr || *name == '\0') return *parse_isa(detail::isa_names.back());
+    return parse_isa(name, "TILEWRIGHT_ISA");
+  }
+};
+
+/// The one list that drives dispatch, tests and benchmarks.
+#if defined(__x86_64__)
+using AllTargets = Targets<arch::Avx512Bf16, arch::Avx512, arch::Avx2, arch::Portable>;
+#elif defined(__aarch64__)
+using AllTargets = Targets<arch::Neon, arch::Portable>;
+#else
+using AllTargets = Targets<arch::Portable>;
+#endif
+
+namespace arch {
+
+/// The plainest target with the same vectors. Code that uses no other atom than the f32 one is
+/// compiled for this, and so only once for a family of targets.
+template <class Target>
+using Plain = typename Target::template AtomFor<f32, f32>::Target;
+
+}  // namespace arch
+}  // namespace tilewright

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <concepts>
+#include <cstring>
+
+#include "tilewright/core/compiler.hpp"
+#include "tilewright/core/element.hpp"
+
+// What a target's vector of f32 lanes must offer, and what follows from that for all of them.
+//
+// Generic code is compiled for the baseline and calls operations that carry a `target` attribute.
+// For that to be right unoptimised and fast optimised, a vector
+// - has a user-provided copy constructor, so that both sides pass it through memory;
+// - has a trivial default constructor, so that arrays of it can live in registers;
+// - is never a constant at namespace scope, whose initialiser would run before any check of the
+// CPU.
+
+namespace tilewright::arch {
+
+template <class V>
+concept Vector = requires(const V& v, f32* address, std::array<V, V::lanes>& square) {
+  { V::splat(f32{}) } -> std::same_as<V>;
+
+  // Loads and stores take f32, f16 and bf16, at any alignment.
+  V::load(address);
+  v.store(address);
+
+  v + v, v - v, v *v, v / v;
+  multiply_add(v, v, v);
+  square_root(v);
+  at_most(v, v), at_least(v, v);              // (x, bound); NaN in x stays NaN.
+  if_less(v, v, v, v), if_equal(v, v, v, v);  // (x, y, then, otherwise)
+
+  // On the lanes' bits.
+  v &v, v | v, v ^ v;
+  v.template shift_left<1>(), v.template shift_right<1>();
+
+  { sum_lanes(v) } -> std::same_as<f32>;
+  V::transpose(square);
+};
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V from_bits(std::uint32_t bits) {
+  return V::splat(std::bit_cast<f32>(bits));
+}
+
+/// The first `count` elements, then zeros. Nothing past them is read.
+template <Vector V, Element T>
+TILEWRIGHT_INLINE inline V load_first(const T* address, Index count) {
+  if constexpr (requires { V::load_masked(address, count); }) {
+    return V::load_masked(address, count);
+  } else {
+    if (count == V::lanes) return V::load(address);
+    std::array<T, V::lanes> staged{};
+    std::memcpy(staged.data(), static_cast<const void*>(address),
+                static_cast<std::size_t>(count) * sizeof(T));
+    return V::load(staged.data());
+  }
+}
+
+/// Stores the first `count` lanes and touches nothing else.
+template <Vector V, Element T>
+TILEWRIGHT_INLINE inline void store_first(const V& value, T* address, Index count) {
+  if constexpr (requires { value.store_masked(address, count); }) {
+    value.store_masked(address, count);
+  } else {
+    if (count == V::lanes) return value.store(address);
+    std::array<T, V::lanes> staged;
+    value.store(staged.data());
+    std::memcpy(static_cast<void*>(address), staged.data(),
+                static_cast<std::size_t>(count) * sizeof(T));
+  }
+}
+
+/// value × 2^power for a whole `power` from -252 to 254, with gradual underflow.
+template <Vector V>
+TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power) {
+  if constexpr (requires { value.scaled(power); }) {
+    return value.scaled(power);
+  } else {
+    // Adding 2^23 leaves a whole number in the low bits, to be shifted into the exponent field.
+    const V bias = V::splat(0x1p23F + 127);
+    const V half = multiply_add(power, V::splat(0.5F), bias);
+    const V rest = power - (half - bias) + bias;
+    return value * half.template shift_left<23>() * rest.template shift_left<23>();
+  }
+}
+
+// Arithmetic with plain numbers, and comparisons, which give 1 or 0.
+
+#define TILEWRIGHT_WITH_NUMBERS(op)                                                          \
+  template <Vector V, class Number>                                                          \
+  requires std::is_arithmetic_v<Number> TILEWRIGHT_INLINE inline V operator op(const V& x,   \
+                                                                               Number y) {   \
+    return x op V::splat(static_cast<f32>(y));                                               \
+  }                                                                                          \
+  template <Vector V, class Number>                                                          \
+  requires std::is_arithmetic_v<Number> TILEWRIGHT_INLINE inline V operator op(Number x,     \
+                                                                               const V& y) { \
+    return V::splat(static_cast<f32>(x)) op y;                                               \
+  }
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V operator-(const V& x) {
+  return x ^ V::splat(-0.0F);
+}
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V operator<(const V& x, const V& y) {
+  return if_less(x, y, V::splat(1), V::splat(0));
+}
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V operator>(const V& x, const V& y) {
+  return y < x;
+}
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V operator<=(const V& x, const V& y) {
+  return if_equal(x, y, V::splat(1), x < y);
+}
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V operator>=(const V& x, const V& y) {
+  return y <= x;
+}
+
+TILEWRIGHT_WITH_NUMBERS(+)
+TILEWRIGHT_WITH_NUMBERS(-)
+TILEWRIGHT_WITH_NUMBERS(*)
+TILEWRIGHT_WITH_NUMBERS(/)
+TILEWRIGHT_WITH_NUMBERS(<)
+TILEWRIGHT_WITH_NUMBERS(>)
+TILEWRIGHT_WITH_NUMBERS(<=)
+TILEWRIGHT_WITH_NUMBERS(>=)
+
+#undef TILEWRIGHT_WITH_NUMBERS
+
+}  // namespace tilewright::arch
