@@ -1,0 +1,141 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "tilewright/core/compiler.hpp"
+#include "tilewright/runtime/executor.hpp"
+
+namespace tilewright::detail {
+
+/// A place to wait for a condition: it spins while an answer is likely soon, then sleeps.
+class Waiter {
+ public:
+  /// `ready` must read sequentially consistent atomics that are written before `notify`.
+  template <class Ready>
+  void wait(const Ready& ready) {
+    if (spin(ready)) return;
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, ready);
+    --sleepers_;
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    { const std::lock_guard between_its_check_and_its_sleep(mutex_); }
+    wake_.notify_all();
+  }
+
+ private:
+  /// Long enough to bridge the gap between a model's operators.
+  static constexpr std::chrono::microseconds spin_time{300};
+
+  /// Yields every few microseconds, in case the thread that it waits for needs this core.
+  template <class Ready>
+  static bool spin(const Ready& ready) {
+    std::chrono::steady_clock::time_point start;
+    for (bool first = true;; first = false) {
+      for (int poll = 0; poll < 128; ++poll) {
+        if (ready()) return true;
+        spin_hint();
+      }
+      const auto now = std::chrono::steady_clock::now();
+      if (first) start = now;
+      if (now - start > spin_time) return false;
+      std::this_thread::yield();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::atomic<int> sleepers_{0};
+};
+
+/// A ThreadPool's threads within one process. They help one caller at a time.
+class Crew {
+ public:
+  explicit Crew(unsigned generation) : generation_(generation) {}
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+  ~Crew() { dismiss(); }
+
+  unsigned generation() const { return generation_; }
+
+  /// Runs the tasks on the caller and `helpers` threads. False, with nothing run, if the crew is
+  /// helping someone already.
+  bool try_run(int helpers, int count, TaskRef task) {
+    if (busy_.test_and_set(std::memory_order_acquire)) return false;
+    if (helpers != hired_) hire(helpers);
+
+    FirstException failure;
+    const auto guarded = [&](int index) { failure.guard(task, index); };
+    task_ = guarded;
+    unfinished_.store(count - 1, std::memory_order_relaxed);
+    unclaimed_ = count - 1;
+    work_posted_.notify();
+
+    guarded(0);
+    work();  // Tasks that no helper has come for yet are not worth waiting for.
+    work_done_.wait([this] { return unfinished_ == 0; });
+    busy_.clear(std::memory_order_release);
+    failure.rethrow();
+    return true;
+  }
+
+ private:
+  /// Task n belongs to whoever counts `unclaimed_` down from n. Only then is `task_` read, so a
+  /// helper that wakes late cannot see a finished call's task.
+  void work() {
+    for (int index = unclaimed_; index > 0; index = unclaimed_) {
+      if (!unclaimed_.compare_exchange_weak(index, index - 1)) continue;
+      task_(index);
+      if (--unfinished_ == 0) work_done_.notify();
+    }
+  }
+
+  void hire(int helpers) {
+    dismiss();
+    hired_ = helpers;
+    try {
+      for (int i = 0; i < helpers; ++i) threads_.emplace_back([this] { serve(); });
+    } catch (const std::exception&) {
+      return;  // The system has no more threads to give. Those that started do all the work.
+    }
+  }
+
+  void serve() {
+    while (!dismissed_) {
+      work_posted_.wait([this] { return unclaimed_ > 0 || dismissed_; });
+      work();
+    }
+  }
+
+  void dismiss() {
+    dismissed_ = true;
+    work_posted_.notify();
+    for (std::thread& thread : threads_) thread.join();
+    threads_.clear();
+    dismissed_ = false;
+  }
+
+  static constexpr auto no_task = [](int) {};
+
+  const unsigned generation_;
+  std::atomic_flag busy_;
+  int hired_ = 0;
+  std::vector<std::thread> threads_;
+  Waiter work_posted_;
+  Waiter work_done_;
+
+  alignas(64) std::atomic<int> unclaimed_{0};
+  std::atomic<bool> dismissed_{false};
+  TaskRef task_{no_task};
+  alignas(64) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace tilewright::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <concepts>
+#include <exception>
+
+namespace tilewright {
+
+/// A borrowed `void(int)` callable. Unlike std::function, it never allocates.
+class TaskRef {
+ public:
+  template <std::invocable<int> Function>
+  TaskRef(const Function& function)
+      : function_(&function), call_([](const void* erased, int index) {
+          (*static_cast<const Function*>(erased))(index);
+        }) {}
+
+  void operator()(int index) const { call_(function_, index); }
+
+ private:
+  const void* function_;
+  void (*call_)(const void*, int);
+};
+
+/// The threads that operators run on. Derive from it to lend them your own.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  /// How many tasks are worth making.
+  virtual int concurrency() const = 0;
+
+  /// Calls `task` once with each index below `count`, and returns when all have returned. They may
+  /// run in any order, at once or one after another: no task waits for another. If tasks throw,
+  /// one of the exceptions reaches the caller.
+  virtual void run(int count, TaskRef task) = 0;
+};
+
+/// Runs everything on the calling thread.
+class SerialExecutor final : public Executor {
+ public:
+  int concurrency() const override { return 1; }
+
+  void run(int count, TaskRef task) override {
+    for (int index = 0; index < count; ++index) task(index);
+  }
+};
+
+namespace detail {
+
+/// Carries the first exception from any thread to the one that started the tasks.
+class FirstException {
+ public:
+  void guard(TaskRef task, int index) noexcept {
+    try {
+      task(index);
+    } catch (...) {
+      if (!caught_.test_and_set()) exception_ = std::current_exception();
+    }
+  }
+
+  /// Call once every task has returned.
+  void rethrow() const {
+    if (exception_) std::rethrow_exception(exception_);
+  }
+
+ private:
+  std::atomic_flag caught_;
+  std::exception_ptr exception_;
+};
+
+}  // namespace detail
+}  // namespace tilewright
