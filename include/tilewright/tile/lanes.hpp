@@ -1,0 +1,103 @@
+#pragma once
+
+#include "tilewright/arch/vector.hpp"
+#include "tilewright/core/tensor.hpp"
+
+namespace tilewright::tile {
+
+/// The elements of one row that a vector stands for. `count` is an Int when it fills the vector.
+template <arch::Vector V, IndexLike Count>
+struct Lanes {
+  using Vector = V;
+
+  Index row;
+  Index column;
+  Count count;
+
+  /// Lanes past `count` hold zero.
+  template <class T>
+  TILEWRIGHT_INLINE V read(const RowMajor<T>& matrix) const {
+    if constexpr (std::same_as<Count, Index>) {
+      return arch::load_first<V>(matrix.address(row, column), count);
+    } else {
+      return V::load(matrix.address(row, column));
+    }
+  }
+
+  template <class T>
+  TILEWRIGHT_INLINE V read(const Matrix<T>& matrix) const {
+    if (matrix.column_stride() == 1) [[likely]] {
+      return read(as_row_major(matrix));
+    }
+    std::array<std::remove_const_t<T>, V::lanes> gathered{};
+    copy_strided(matrix.address(row, column), matrix.column_stride(), gathered.data(), 1);
+    return V::load(gathered.data());
+  }
+
+  template <class T>
+  TILEWRIGHT_INLINE void write(const V& value, const RowMajor<T>& matrix) const {
+    if constexpr (std::same_as<Count, Index>) {
+      arch::store_first(value, matrix.address(row, column), count);
+    } else {
+      value.store(matrix.address(row, column));
+    }
+  }
+
+  template <class T>
+  TILEWRIGHT_INLINE void write(const V& value, const Matrix<T>& matrix) const {
+    if (matrix.column_stride() == 1) [[likely]] {
+      return write(value, as_row_major(matrix));
+    }
+    std::array<T, V::lanes> scattered;
+    value.store(scattered.data());
+    copy_strided(scattered.data(), 1, matrix.address(row, column), matrix.column_stride());
+  }
+
+ private:
+  template <class T>
+  void copy_strided(const T* from, Index from_stride, T* to, Index to_stride) const {
+    for (Index lane = 0; lane < count; ++lane) {
+      std::memcpy(static_cast<void*>(to + lane * to_stride),
+                  static_cast<const void*>(from + lane * from_stride), sizeof(T));
+    }
+  }
+};
+
+/// Calls `function` with the Lanes of each vector in a row. Use it inside `Target::enter`.
+template <arch::Vector V, class Function>
+TILEWRIGHT_INLINE inline void for_each_in_row(Index row, Index columns, const Function& function) {
+  Index column = 0;
+  for (; column + V::lanes <= columns; column += V::lanes) {
+    function(Lanes<V, Int<V::lanes>>{row, column, {}});
+  }
+  if (column < columns) function(Lanes<V, Index>{row, column, columns - column});
+}
+
+/// Sets each vector of `out` to `function(lanes)`, in one function compiled for Target.
+template <class Target, class Out, class Function>
+void generate(const Out& out, const Function& function) {
+  Target::enter([=]() TILEWRIGHT_INLINE {
+    for (Index row = 0; row < out.rows(); ++row) {
+      for_each_in_row<typename Target::Vector>(
+          row, out.columns(),
+          [&](const auto& lanes) TILEWRIGHT_INLINE { lanes.write(function(lanes), out); });
+    }
+  });
+}
+
+/// A function for `generate` that reads a matrix, quickly also if each row is one repeated value.
+template <class T>
+auto reader(const Matrix<const T>& matrix) {
+  return [matrix]<class L>(const L& lanes) TILEWRIGHT_INLINE {
+    if (matrix.column_stride() != 0) return lanes.read(matrix);
+    return L::Vector::splat(read_element(matrix.address(lanes.row, 0)));
+  };
+}
+
+/// Copies between matrices of one shape, with any strides and element types.
+template <class Target, class In, class Out>
+void copy(const In& in, const Out& out) {
+  generate<Target>(out, [in](const auto& lanes) TILEWRIGHT_INLINE { return lanes.read(in); });
+}
+
+}  // namespace tilewright::tile
