@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "tilewright/core/array.hpp"
+#include "tilewright/core/status.hpp"
+
+// What kernels and the device layer ask of an epilogue. Trees (tree.hpp) and programs
+// (program.hpp) both answer it.
+
+namespace tilewright {
+
+/// A GEMM computes one product, or two of the same A for the epilogue to combine.
+inline constexpr int max_products = 2;
+
+namespace epilogue {
+
+/// A finished tile, and where in the output it belongs. With one product, both `sums` view it.
+struct Tile {
+  std::array<RowMajor<const f32>, max_products> sums;
+  Place place;
+
+  Tile slice(Range rows, Range columns) const {
+    Tile part{sums,
+              {place.batch, place.rows.part(rows.begin, rows.size),
+               place.columns.part(columns.begin, columns.size)}};
+    for (RowMajor<const f32>& product : part.sums) product = product.slice(rows, columns);
+    return part;
+  }
+};
+
+/// An array that an epilogue reads or writes, for checks and prefetching.
+struct Operand {
+  std::string_view name;
+  AnyArray array;
+  bool written = false;
+};
+
+}  // namespace epilogue
+
+/// Beside these, it has `apply<Target>(tile, output)`, which evaluates it and writes the result.
+template <class E>
+concept Epilogue = requires(const E& e, void (*visitor)(const epilogue::Operand&)) {
+  { e.status() } -> std::convertible_to<Status>;  // Whether it was put together properly.
+  { e.products() } -> std::convertible_to<int>;   // How many it reads.
+  { e.is_identity() } -> std::convertible_to<bool>;
+  e.for_each_operand(visitor);
+};
+
+}  // namespace tilewright
