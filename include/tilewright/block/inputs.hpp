@@ -1,0 +1,44 @@
+#pragma once
+
+#include "tilewright/epilogue/epilogue.hpp"
+#include "tilewright/tile/panels.hpp"
+
+namespace tilewright::block {
+
+/// A K×N operand that is packed already. Like an Array, it is a source of B's tiles.
+template <Element T>
+struct PackedSource {
+  using Value = const T;
+
+  tile::Panels<const T, tile::packed_group<T>> panels;
+
+  /// `place` must begin at a panel and a group.
+  auto at(const Place& place) const { return panels.slice(place.rows, place.columns); }
+};
+
+/// The B operand of each product.
+template <class Source>
+struct Products {
+  using Value = typename Source::Value;
+
+  std::array<Source, max_products> sources;
+  int count = 1;
+
+  const Source& operator[](int product) const { return sources[static_cast<std::size_t>(product)]; }
+};
+
+/// A block of the output, and the range of K to sum over.
+struct Region {
+  Place place;
+  Range depth;
+
+  /// `strip` counts from the block's first row.
+  Region slice_rows(Range strip) const {
+    return {{place.batch, place.rows.part(strip.begin, strip.size), place.columns}, depth};
+  }
+
+  Place a_place() const { return {place.batch, place.rows, depth}; }
+  Place b_place() const { return {place.batch, depth, place.columns}; }
+};
+
+}  // namespace tilewright::block

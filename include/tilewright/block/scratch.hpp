@@ -1,0 +1,79 @@
+#pragma once
+
+#include "tilewright/block/blocking.hpp"
+#include "tilewright/epilogue/epilogue.hpp"
+
+namespace tilewright::block {
+
+/// Where one worker keeps its copies and sums. Parts that a Blocking does not need take no room.
+class ScratchLayout {
+ public:
+  ScratchLayout() = default;
+
+  /// `operand` is the type that the target's best atom multiplies.
+  ScratchLayout(const Workload& work, const Blocking& blocking, DType operand) {
+    const auto [m, n, k] = blocking.block;
+    const Index strip_rows = std::min(m, blocking.strip_rows);
+
+    // Only the f32 atom reads B in the caller's layout, and only a copy can pad an odd K to a pair.
+    const bool unpacked = blocking.b_in_place && work.b.storage != Storage::panels;
+    a_in_place_ = work.a.storage == Storage::rows &&
+                  work.a.dtype == (unpacked ? DType::f32 : operand) &&
+                  (work.b.dtype != DType::bf16 || work.shape.k % 2 == 0);
+    a_stride_ = padded(k);
+
+    // Sums that one pass finishes need only last for a strip.
+    keeps_block_sums_ = k < work.shape.k || work.products > 1;
+    sums_stride_ = padded(n);
+    sums_rows_ = keeps_block_sums_ ? m : strip_rows;
+
+    const Index panel_bytes = with_element(operand, [&]<class T>(T) {
+      return tile::packed_bytes<T, tile::packed_group<T>>(blocking.block.k, blocking.block.n);
+    });
+    a_offset_ = blocking.b_in_place ? 0 : panel_bytes;
+    sums_offset_ = a_offset_ + (a_in_place_ ? 0 : strip_rows * a_stride_ * bytes_of<f32>);
+    bytes_ =
+        sums_offset_ +
+        (work.output_holds_sums ? 0 : work.products * sums_rows_ * sums_stride_ * bytes_of<f32>);
+  }
+
+  /// A whole number of cache lines.
+  Index bytes() const { return bytes_; }
+
+  bool a_in_place() const { return a_in_place_; }
+
+  template <class T, Index Group>
+  tile::Panels<T, Group> b_panel(std::byte* scratch, Index depth, Index columns) const {
+    return tile::packed_panels<Group>(reinterpret_cast<T*>(scratch), depth, columns);
+  }
+
+  template <class T>
+  RowMajor<T> a_strip(std::byte* scratch, Index rows, Index depth) const {
+    return row_major(reinterpret_cast<T*>(scratch + a_offset_), rows, depth, a_stride_);
+  }
+
+  /// `rows` count from the block's first.
+  RowMajor<f32> sums(std::byte* scratch, int product, Range rows, Index columns) const {
+    const auto all = row_major(reinterpret_cast<f32*>(scratch + sums_offset_),
+                               max_products * sums_rows_, columns, sums_stride_);
+    return all.slice_rows({product * sums_rows_ + (keeps_block_sums_ ? rows.begin : 0), rows.size});
+  }
+
+ private:
+  /// Whole vectors, and never a stride that puts a strip's rows in the same cache sets.
+  static Index padded(Index columns) {
+    const Index whole = round_up(columns, tile::panel_width);
+    return whole % 512 == 0 ? whole + tile::panel_width : whole;
+  }
+
+  bool a_in_place_ = false;
+  bool keeps_block_sums_ = false;
+  Index a_offset_ = 0;
+  Index a_stride_ = 0;
+  Index sums_offset_ = 0;
+  Index sums_stride_ = 0;
+  Index sums_rows_ = 0;
+  Index bytes_ = 0;
+};
+
+}  // namespace tilewright::block
