@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.21)
+project(tilewright VERSION 0.1.0 LANGUAGES CXX)
+
+option(TILEWRIGHT_TESTS "Build the tests" OFF)
+option(TILEWRIGHT_EXAMPLES "Build the examples" OFF)
+option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
+option(TILEWRIGHT_STRICT "Treat warnings in our own code as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+
+# Users build compositions at -O2, so that is where the library is tuned and measured.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+if(TILEWRIGHT_STRICT)
+  add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Werror)
+endif()
+
+find_package(Threads REQUIRED)
+
+# The templates, for composing operators.
+add_library(tilewright_headers INTERFACE)
+add_library(tilewright::headers ALIAS tilewright_headers)
+target_include_directories(tilewright_headers INTERFACE "${PROJECT_SOURCE_DIR}/include")
+target_compile_features(tilewright_headers INTERFACE cxx_std_20)
+target_link_libraries(tilewright_headers INTERFACE Threads::Threads)
+
+# The ready operators.
+add_library(tilewright_ops STATIC src/any_gemm.cpp src/matmul.cpp src/weights.cpp)
+add_library(tilewright::ops ALIAS tilewright_ops)
+target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
+set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+
+if(TILEWRIGHT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TILEWRIGHT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(TILEWRIGHT_EXAMPLES)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "tilewright/device/context.hpp"
+#include "tilewright/epilogue/program.hpp"
+#include "tilewright/ops/weights.hpp"
+
+// The ready matrix products. They are compositions of tw::Gemm, compiled once for every type into
+// the library tilewright::ops. On an error, nothing has been written.
+
+namespace tilewright::ops {
+
+enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh };
+
+Result<Activation> parse_activation(std::string_view name);
+
+/// How a product runs. It changes the speed, and the result only by rounding.
+struct Execution {
+  Context context{};
+  std::string_view schedule = "auto";  ///< Or "data_parallel".
+  std::string_view pipeline = "auto";  ///< Or "small", "few_rows", "preload".
+};
+
+/// `c` and `bias` broadcast to the result's shape.
+struct MatmulOptions {
+  std::optional<AnyArray> c{};  ///< It may be `out` itself. It is not read if beta is 0.
+  f32 alpha = 1;
+  f32 beta = 1;
+  std::optional<AnyArray> bias{};
+  Activation activation = Activation::none;
+
+  /// Borrowed. It runs last, and its accumulator is the result of the rest.
+  const epilogue::Program* epilogue = nullptr;
+
+  /// A second b, of the first's shape and type, whose product is the epilogue's accumulator 1.
+  std::optional<AnyArray> second_b{};
+
+  Execution execution{};
+};
+
+/// The shape of a × b under NumPy's rules for batches and vectors, as a contiguous layout.
+Result<ArrayLayout> matmul_shape(const ArrayLayout& a, const ArrayLayout& b);
+
+/// out = activation(alpha × a × b + beta × c + bias)
+Status matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
+              const MatmulOptions& options = {});
+
+/// A linear layer's [N, K] weights, packed or not. It borrows them.
+class LinearWeights {
+ public:
+  LinearWeights(const Weights& packed) : packed_(&packed) {}
+
+  template <std::convertible_to<AnyArray> Plain>
+  LinearWeights(const Plain& plain) : plain_(plain) {}
+
+  /// Null if they are not packed.
+  const Weights* packed() const { return packed_; }
+  const AnyArray& plain() const { return plain_; }
+
+  DType dtype() const { return packed_ != nullptr ? packed_->dtype() : plain_.dtype(); }
+  ArrayLayout layout() const {
+    return packed_ != nullptr ? ArrayLayout(std::array{packed_->n(), packed_->k()})
+                              : plain_.layout();
+  }
+
+ private:
+  const Weights* packed_ = nullptr;
+  AnyArray plain_;
+};
+
+/// `bias` and `residual` broadcast to the result's shape.
+struct LinearOptions {
+  std::optional<AnyArray> bias{};
+  Activation activation = Activation::none;
+  std::optional<AnyArray> residual{};  ///< It may be `out` itself.
+
+  /// As in MatmulOptions.
+  const epilogue::Program* epilogue = nullptr;
+  std::optional<LinearWeights> second_w{};
+
+  Execution execution{};
+};
+
+/// [..., N] for an x of [..., K], as a contiguous layout.
+Result<ArrayLayout> linear_shape(const ArrayLayout& x, const ArrayLayout& w);
+
+/// out = activation(x × wᵀ + bias) + residual
+Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
+              const LinearOptions& options = {});
+
+}  // namespace tilewright::ops

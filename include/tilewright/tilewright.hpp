@@ -1,0 +1,8 @@
+#pragma once
+
+// Everything for composing operators. It needs no library but the standard one and threads. The
+// ready operators are in tilewright/ops/.
+
+#include "tilewright/device/gemm.hpp"
+#include "tilewright/epilogue/functions.hpp"
+#include "tilewright/runtime/executor.hpp"

@@ -1,0 +1,49 @@
+#include "any_gemm.hpp"
+
+#include "tilewright/device/gemm.hpp"
+
+namespace tilewright::ops::detail {
+namespace {
+
+template <Element B, class Operand>
+Status run(const AnyArray& a, const Operand& b, const Operand* second_b, const AnyOutput& out,
+           const epilogue::Program& program, const Execution& execution) {
+  if (execution.schedule != "auto" && execution.schedule != "data_parallel") {
+    return invalid_value("schedule is '", execution.schedule,
+                         "'; it must be one of auto, data_parallel");
+  }
+  const Result<pipeline::Auto> pipeline = pipeline::Auto::parse(execution.pipeline);
+  TILEWRIGHT_TRY(pipeline.status());
+
+  const auto products =
+      second_b != nullptr ? both(b, *second_b) : tilewright::detail::products_of(b);
+  return with_element(a.dtype(), [&]<class A>(A) {
+    return Gemm<A, B, void>({execution.context}, *pipeline).run(a.as<A>(), products, out, program);
+  });
+}
+
+}  // namespace
+
+Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
+                const AnyOutput& out, const epilogue::Program& program,
+                const Execution& execution) {
+  return with_element(b.dtype(), [&]<class B>(B) {
+    if (second_b == nullptr)
+      return run<B, Array<const B>>(a, b.as<B>(), nullptr, out, program, execution);
+    const Array<const B> second = second_b->as<B>();
+    return run<B>(a, b.as<B>(), &second, out, program, execution);
+  });
+}
+
+Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
+                const epilogue::Program& program, const Execution& execution) {
+  return std::visit(
+      [&]<class B>(const PackedWeights<B>& first) {
+        const auto* second =
+            second_b != nullptr ? std::get_if<PackedWeights<B>>(&second_b->packed()) : nullptr;
+        return run<B>(a, first, second, out, program, execution);
+      },
+      b.packed());
+}
+
+}  // namespace tilewright::ops::detail
