@@ -1,0 +1,13 @@
+#pragma once
+
+#include "tilewright/core/array.hpp"
+#include "tilewright/core/status.hpp"
+
+namespace tilewright::bench {
+
+/// gelu(a × b + bias) + residual, composed as a user would, with a lambda.
+Status lambda_gemm(const Array<const f32>& a, const Array<const f32>& b,
+                   const Array<const f32>& bias, const Array<const f32>& residual,
+                   const Array<f32>& out);
+
+}  // namespace tilewright::bench

@@ -1,0 +1,108 @@
+#include "probes.hpp"
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/runtime/thread_pool.hpp"
+
+namespace tilewright::bench {
+namespace {
+
+/// Takes results, so that the loops that make them are not optimised away.
+std::atomic<f32> sink;
+
+/// Deals `pieces` to whichever threads are free, as the operators do.
+template <class Piece>
+Status for_each_piece(Index pieces, const Piece& piece) {
+  const Result<Executor*> executor = default_executor();
+  TILEWRIGHT_TRY(executor.status());
+  const Result<Isa> isa = AllTargets::choose();
+  TILEWRIGHT_TRY(isa.status());
+  std::atomic<Index> next{0};
+  (*executor)->run((*executor)->concurrency(), [&](int /*worker*/) {
+    for (Index number = next++; number < pieces; number = next++) {
+      AllTargets::dispatch(*isa, [&](auto target) { piece(target, number); });
+    }
+  });
+  return {};
+}
+
+/// Returns the operations done. The operands vary, as a CPU clocks higher on zeros.
+template <class Atom>
+Index multiply_in_registers() {
+  using V = typename Atom::Target::Vector;
+  constexpr Index sums = Atom::rows * Atom::vectors;
+  constexpr Index steps = 4096;
+  std::array<typename Atom::Operand, 4 * V::lanes> values;
+  f32 value = 0.37F + sink * 0;
+  for (auto& element : values) {
+    value = 3.99F * value * (1 - value);  // Chaotic.
+    element = typename Atom::Operand(value - 0.5F);
+  }
+
+  Atom::Target::enter([data = reinterpret_cast<const f32*>(values.data())]() TILEWRIGHT_INLINE {
+    const V operands[2] = {V::load(data), V::load(data + V::lanes)};
+    V sum[sums];
+    TILEWRIGHT_UNROLL
+    for (Index i = 0; i < sums; ++i) sum[i] = V::splat(static_cast<f32>(i));
+    for (Index step = 0; step < steps; ++step) {
+      TILEWRIGHT_UNROLL
+      for (Index i = 0; i < sums; ++i) {
+        // Without a fused instruction, the compiler would hoist a product that does not change.
+        const bool fused = Atom::Target::isa != Isa::portable;
+        sum[i] = Atom::step(fused ? operands[i % 2] : sum[i], operands[i / 2 % 2],
+                            fused ? sum[i] : operands[0]);
+      }
+    }
+    TILEWRIGHT_UNROLL
+    for (Index i = 1; i < sums; ++i) sum[0] = sum[0] + sum[i];
+    sink.store(sum_lanes(sum[0]), std::memory_order_relaxed);
+  });
+  return 2 * steps * sums * V::lanes * Atom::depth;
+}
+
+template <class Target, Index Streams>
+void read_streams(const f32* data, Index count, Index distance) {
+  using V = typename Target::Vector;
+  constexpr Index line = 16;
+  Target::enter([=]() TILEWRIGHT_INLINE {
+    const Index length = count / Streams;
+    V bits = V::splat(0);
+    for (Index offset = 0; offset < length; offset += line) {
+      TILEWRIGHT_UNROLL
+      for (Index stream = 0; stream < Streams; ++stream) {
+        const f32* address = data + stream * length + offset;
+        if (distance != 0) __builtin_prefetch(address + distance / bytes_of<f32>, 0, 2);
+        bits = bits | V::load(address);  // One vector brings in the whole line.
+      }
+    }
+    sink.store(sum_lanes(if_equal(bits, bits, V::splat(0), V::splat(1))),
+               std::memory_order_relaxed);
+  });
+}
+
+}  // namespace
+
+Result<double> multiply_at_peak(DType dtype, Index rounds) {
+  std::atomic<Index> operations{0};
+  TILEWRIGHT_TRY(for_each_piece(rounds, [&]<class Target>(Target, Index) {
+    operations += with_element(dtype, []<class T>(T) {
+      return multiply_in_registers<typename Target::template AtomFor<T, T>>();
+    });
+  }));
+  return static_cast<double>(operations);
+}
+
+Status read_at_peak(std::span<const f32> memory, Index streams, Index distance) {
+  // Not a power of two, so that the streams fall in different cache sets.
+  constexpr Index piece = 8 * 16 * 4099;
+  const Range all{0, round_down(std::ssize(memory), 8 * 16)};
+  return for_each_piece(ceil_div(all.size, piece), [&]<class Target>(Target, Index number) {
+    const Range part = all.part(number * piece, piece);
+    with_constant<4>(std::bit_width(static_cast<std::uint64_t>(streams)),
+                     [&]<Index Bits>(Int<Bits>) {
+                       read_streams<arch::Plain<Target>, Index{1} << (Bits - 1)>(
+                           memory.data() + part.begin, part.size, distance);
+                     });
+  });
+}
+
+}  // namespace tilewright::bench

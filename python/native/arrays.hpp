@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "errors.hpp"
+#include "tilewright/core/array.hpp"
+
+// Views of NumPy arrays, torch tensors and DLPack objects, and new results of the same kinds.
+
+namespace tilewright::python {
+
+enum class Access : std::uint8_t {
+  read,
+  write,
+  copy,  ///< Read into something that is plainly no part of autograd's graph.
+};
+
+/// A view, and whatever keeps its memory alive.
+struct BorrowedArray {
+  AnyOutput view;
+  nb::object owner;
+};
+
+/// Call once, when the module is loaded.
+void import_array_libraries();
+
+/// Raises an error that names the argument if `object` is not an array that operators take.
+BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read);
+
+/// The element type that a string, a NumPy type or a torch type names.
+DType parse_dtype(nb::handle dtype, std::string_view name = "dtype");
+
+/// A new contiguous array, to be filled and then passed to `as_result`.
+BorrowedArray new_array(nb::handle like, const ArrayLayout& shape, DType dtype);
+
+/// A filled `new_array`, as the kind of object that `like` is.
+nb::object as_result(nb::handle like, BorrowedArray array);
+
+struct Indices {
+  std::vector<Index> values;
+  nb::object shape;
+};
+
+/// Reads an integer array or sequence.
+Indices read_indices(nb::handle object, std::string_view name);
+
+}  // namespace tilewright::python

@@ -1,0 +1,55 @@
+// The extension module, with the process-wide settings.
+
+#include "module.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include "arrays.hpp"
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/runtime/caches.hpp"
+#include "tilewright/runtime/thread_pool.hpp"
+
+namespace tilewright::python {
+namespace {
+
+using namespace nb::literals;
+
+nb::dict info() {
+  nb::dict sizes;
+  sizes["l1"] = caches().l1;
+  sizes["l2"] = caches().l2;
+  sizes["l3"] = caches().l3;
+  nb::list available;
+  AllTargets::for_each_available([&](auto target) { available.append(name_of(target.isa)); });
+
+  nb::dict result;
+  result["isa"] = name_of(unwrap(AllTargets::choose()));
+  result["available_isas"] = available;
+  result["threads"] = unwrap(get_num_threads());
+  result["caches"] = sizes;
+  return result;
+}
+
+void bind_settings(nb::module_& module) {
+  module.def("info", &info,
+             "The instruction set in use, the thread count and the cache sizes in bytes.");
+  module.def(
+      "set_num_threads", [](Index n) { check(set_num_threads(n)); }, "n"_a,
+      "Sets how many threads an operator may use, counting its caller.");
+  module.def(
+      "get_num_threads", [] { return unwrap(get_num_threads()); },
+      "How many threads an operator may use, counting its caller.");
+}
+
+}  // namespace
+}  // namespace tilewright::python
+
+NB_MODULE(_native, module) {
+  using namespace tilewright::python;
+  nb::set_leak_warnings(false);  // The library never prints.
+  import_array_libraries();
+  module.attr("__version__") = TILEWRIGHT_VERSION;
+  bind_settings(module);
+  bind_products(module);
+  bind_benchmarks(module);
+}

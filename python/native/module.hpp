@@ -1,0 +1,12 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tilewright::python {
+
+void bind_products(nanobind::module_& module);
+
+/// The native half of `tilewright bench`, from bench/.
+void bind_benchmarks(nanobind::module_& module);
+
+}  // namespace tilewright::python

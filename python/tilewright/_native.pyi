@@ -1,0 +1,69 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, final, type_check_only
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.expr import Expr
+
+__version__: str
+
+_Array = TypeVar("_Array")
+_Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"]
+_Epilogue: TypeAlias = Callable[[Expr], Expr] | Callable[[Expr, Expr], Expr]
+
+@type_check_only
+class _Info(TypedDict):
+    isa: str
+    available_isas: list[str]
+    threads: int
+    caches: dict[str, int]
+
+@final
+class PackedWeights:
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    def dequantize(self) -> NDArray[np.float32]: ...
+    def rows(self, ids: Any) -> NDArray[np.float32]: ...
+
+def info() -> _Info: ...
+def set_num_threads(n: int) -> None: ...
+def get_num_threads() -> int: ...
+def pack(weight: Any) -> PackedWeights: ...
+def matmul(
+    a: _Array,
+    b: Any,
+    *,
+    c: Any = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Any = None,
+    activation: _Activation | None = None,
+    epilogue: _Epilogue | None = None,
+    schedule: str = "auto",
+    pipeline: str = "auto",
+    out: Any = None,
+    out_dtype: Any = None,
+) -> _Array: ...
+def linear(
+    x: _Array,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: _Activation | None = None,
+    residual: Any = None,
+    activations: str = "auto",
+    epilogue: _Epilogue | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+) -> _Array: ...
+def _dtype_name(dtype: Any) -> str: ...
+def _repeat_c_call(address: int, words: Sequence[int], count: int, /) -> None: ...
+def _repeat_matmul(a: Any, b: Any, out: Any, count: int, /) -> None: ...
+def _multiply_at_peak(dtype: str, rounds: int, /) -> float: ...
+def _read_at_peak(memory: NDArray[np.float32], streams: int, distance: int, /) -> None: ...
+def _lambda_gemm(a: Any, b: Any, bias: Any, residual: Any, out: Any, /) -> None: ...

@@ -1,0 +1,171 @@
+"""Epilogues: elementwise expressions that are fused into a product, with no compiler.
+
+    tw.matmul(a, b, epilogue=lambda acc: tw.expr.silu(acc * scale + bias) + residual)
+
+The function is called once, with a symbol for the product. Numbers and arrays may stand beside
+symbols; arrays broadcast to the result's shape as in NumPy. Every value is float32.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tilewright import _native
+
+__all__ = [
+    "Expr",
+    "abs",
+    "cast",
+    "erf",
+    "exp",
+    "gelu",
+    "gelu_tanh",
+    "load",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "per_column",
+    "per_row",
+    "relu",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "store",
+    "tanh",
+    "where",
+]
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
+    return lambda x, y: _call(name, y, x) if reflected else _call(name, x, y)
+
+
+class Expr:
+    """A node of an epilogue. It has arithmetic, and comparisons that give 1 or 0."""
+
+    __slots__ = ("_inputs", "_operation", "_payload")
+    __array_ufunc__ = None  # So that `array + expr` comes here, and is not a loop over the array.
+
+    def __init__(self, operation: str, inputs: tuple[Expr, ...] = (), payload: Any = None) -> None:
+        self._operation = operation
+        self._inputs = inputs
+        self._payload = payload
+
+    __add__ = _operator("add")
+    __sub__ = _operator("subtract")
+    __mul__ = _operator("multiply")
+    __truediv__ = _operator("divide")
+    __radd__ = _operator("add", reflected=True)
+    __rsub__ = _operator("subtract", reflected=True)
+    __rmul__ = _operator("multiply", reflected=True)
+    __rtruediv__ = _operator("divide", reflected=True)
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater")
+    __ge__ = _operator("greater_equal")
+
+    def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
+        return (self <= other) * (self >= other)
+
+    def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
+        return 1 - self.__eq__(other)
+
+    def __neg__(self) -> Expr:
+        return _call("negative", self)
+
+    def __abs__(self) -> Expr:
+        return _call("abs", self)
+
+    def __pow__(self, power: float) -> Expr:
+        """By multiplication, so `power` is a whole number, or 0.5."""
+        if not isinstance(power, int | float) or (power != 0.5 and power % 1 != 0):
+            raise ValueError(f"the power is {power!r}; it must be a whole number or 0.5")
+        if power == 0.5:
+            return sqrt(self)
+        if power < 0:
+            return 1 / self**-power
+        if power <= 1:
+            return self if power == 1 else where(self, 1, 1)
+        half = self ** (power // 2)
+        return half * half * self if power % 2 else half * half
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an epilogue's value is a symbol and cannot be tested; use tw.expr.where")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("an epilogue's value is a symbol, not an array; use tw.expr's functions")
+
+
+def load(value: Any) -> Expr:
+    """A number or an array as an expression. Operators and functions do this by themselves."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0):
+        return Expr("scalar", payload=float(value))
+    return Expr("load", payload=value)
+
+
+def _call(name: str, *inputs: Any) -> Expr:
+    return Expr(name, tuple(map(load, inputs)))
+
+
+def per_column(vector: Any) -> Expr:
+    """One value for each column of the result."""
+    return load(vector if vector.ndim == 1 else vector[..., None, :])
+
+
+def per_row(vector: Any) -> Expr:
+    """One value for each row of the result."""
+    return load(vector[..., None])
+
+
+def store(x: Any, out: Any) -> Expr:
+    """An extra output: writes `x` to `out`, which has the result's shape, and returns `x`."""
+    return Expr("store", (load(x),), out)
+
+
+def cast(x: Any, dtype: Any) -> Expr:
+    """Rounds to the precision of float16 or bfloat16."""
+    name = _native._dtype_name(dtype)
+    return load(x) if name == "f32" else _call(f"round_to_{name}", x)
+
+
+def where(condition: Any, x: Any, y: Any) -> Expr:
+    """`x` where the condition is not 0, else `y`."""
+    return _call("where", condition, x, y)
+
+
+def maximum(x: Any, y: Any) -> Expr:
+    """The larger, or NaN if either is."""
+    return _call("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Expr:
+    """The smaller, or NaN if either is."""
+    return _call("minimum", x, y)
+
+
+def _function(name: str, doc: str) -> Callable[[Any], Expr]:
+    def function(x: Any) -> Expr:
+        return _call(name, x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+abs = _function("abs", "|x|")
+sqrt = _function("sqrt", "The square root.")
+exp = _function("exp", "e to the power x.")
+log = _function("log", "The natural logarithm.")
+log1p = _function("log1p", "log(1 + x), accurate near 0.")
+tanh = _function("tanh", "The hyperbolic tangent.")
+erf = _function("erf", "The error function.")
+sigmoid = _function("sigmoid", "1 / (1 + exp(-x))")
+relu = _function("relu", "maximum(x, 0)")
+silu = _function("silu", "x * sigmoid(x)")
+gelu = _function("gelu", "x times the normal distribution function of x.")
+gelu_tanh = _function("gelu_tanh", "GELU's approximation by tanh.")
