@@ -1,0 +1,1 @@
+"""`tilewright bench`: times the operators beside their peers and the machine's limits."""

@@ -1,0 +1,79 @@
+"""Runs a heat: checks every contender's result, races them, and gives the table's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright._bench import limits
+from tilewright._bench.peers import Peer
+from tilewright._bench.problem import Problem
+from tilewright._bench.race import Contender, Timing, race
+from tilewright._bench.suites import Heat
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    shape: tuple[int, int, int]
+    operations: int
+    bytes_read: int
+    ours: Timing
+    peers: dict[str, Timing]
+    """Each peer's fastest way."""
+
+    peak: float
+    """Operations a second."""
+
+    bandwidth: float
+    """Bytes a second."""
+
+    @property
+    def share_of_peak(self) -> float:
+        return self.operations / self.peak / self.ours.seconds
+
+    @property
+    def share_of_limit(self) -> float:
+        return max(self.share_of_peak, self.bytes_read / self.bandwidth / self.ours.seconds)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the fastest peer."""
+        if not self.peers:
+            return None
+        return min(timing.seconds for timing in self.peers.values()) / self.ours.seconds
+
+
+def _check(contender: Contender, problem: Problem) -> None:
+    contender.run(0, 1)
+    if contender.result is None or not problem.is_solved_by(contender.result()):
+        shape = "×".join(map(str, problem.shape))
+        raise ValueError(f"{contender.name} gave a wrong result for {shape} in {problem.dtype}")
+
+
+def measure(heat: Heat, peers: Sequence[Peer], rounds: int) -> list[Row]:
+    entries = heat.prepare()
+    problem = entries[-1].problem
+    rivals = [contender for peer in peers for contender in peer.contenders(problem)]
+    for entry in entries:
+        _check(entry.contender, entry.problem)
+    for rival in rivals:
+        _check(rival, problem)
+
+    peak, bandwidth = limits.peak(problem.dtype), limits.bandwidth()
+    ours = [entry.contender for entry in entries]
+    race(ours, [*rivals, peak.contender, bandwidth.contender], rounds)
+
+    slowest_first = sorted(rivals, key=lambda rival: -rival.timing.seconds)
+    best = {rival.name: rival.timing for rival in slowest_first}
+    return [
+        Row(
+            entry.contender.name,
+            problem.shape,
+            problem.operations,
+            problem.bytes_read,
+            entry.contender.timing,
+            best if entry.problem is problem else {},
+            peak.rate,
+            bandwidth.rate,
+        )
+        for entry in entries
+    ]

@@ -1,0 +1,30 @@
+"""The libraries that we are timed beside. Each offers every way it has to solve a problem."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tilewright._bench.peers import blas, onednn, pytorch
+from tilewright._bench.problem import Problem
+from tilewright._bench.race import Contender
+
+
+class Peer(Protocol):
+    name: str
+    version: str
+
+    def contenders(self, problem: Problem) -> Iterator[Contender]: ...
+
+
+def installed(threads: int, folders: Sequence[Path] = ()) -> list[Peer]:
+    """Those that are found, each set to `threads`. Libraries are looked for in `folders` first."""
+    for override in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # It would pick slower kernels.
+        os.environ.pop(override, None)
+    os.environ.setdefault("KMP_BLOCKTIME", "5")  # Still spinning between calls, but not for 200 ms.
+    found: list[Peer | None] = [
+        pytorch.find(threads),  # First, so that the others share its OpenMP runtime.
+        *blas.find(threads, folders),
+        onednn.find(threads, folders),
+    ]
+    return sorted((peer for peer in found if peer is not None), key=lambda peer: peer.name.lower())

@@ -1,0 +1,100 @@
+"""A product to be timed, and the judge of its results."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import tilewright as tw
+
+Array = NDArray[Any]
+
+DTYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
+    """An uninitialised array that begins at a cache line, as a framework's tensors do."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Array, dtype: Any = None) -> Array:
+    copy = aligned(array.shape, dtype or array.dtype)
+    copy[...] = array
+    return copy
+
+
+def random(*shape: int, dtype: str = "f32", scale: float = 1.0) -> Array:
+    values = np.random.default_rng(shape).random(shape, np.float32)
+    values -= 0.5
+    values *= 2 * scale
+    return aligned_copy(values, DTYPES[dtype])
+
+
+def cold_bytes() -> int:
+    """Enough memory that a pass over it finds nothing in the caches."""
+    return min(6 * tw.info()["caches"]["l3"], 1 << 30)
+
+
+def right_operands(n: int, k: int, *, dtype: str, transposed: bool, cold: bool) -> list[Array]:
+    """Equal K×N matrices, stored as [N, K] if `transposed`; if `cold`, enough to rotate through."""
+    first = random(*((n, k) if transposed else (k, n)), dtype=dtype, scale=k**-0.5)
+    count = math.ceil(cold_bytes() / first.nbytes) if cold else 1
+    stored = [first, *(aligned_copy(first) for _ in range(count - 1))]
+    return [matrix.T if transposed else matrix for matrix in stored]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """a @ b for any b of `copies`; with `bias` and `residual`, gelu(a @ b + bias) + residual."""
+
+    a: Array
+    copies: list[Array]
+    prepack: bool = False
+    bias: Array | None = None
+    residual: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.a.shape[0], self.copies[0].shape[1], self.a.shape[1]
+
+    @property
+    def dtype(self) -> str:
+        return next(name for name, dtype in DTYPES.items() if self.a.dtype == dtype)
+
+    @property
+    def transposed(self) -> bool:
+        return not self.copies[0].flags.c_contiguous
+
+    @property
+    def operations(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    @property
+    def bytes_read(self) -> int:
+        return self.a.nbytes + self.copies[0].nbytes
+
+    def new_output(self, dtype: Any = None) -> Array:
+        """Poisoned, so that an element that is not written fails the check."""
+        out = aligned(self.shape[:2], dtype or self.a.dtype)
+        out[...] = np.nan
+        return out
+
+    def is_solved_by(self, result: Array) -> bool:
+        """Compares a grid of elements, the edges among them, with float64."""
+        m, n, k = self.shape
+        rows, columns = (np.linspace(0, size - 1, min(size, 37)).astype(int) for size in (m, n))
+        grid = np.ix_(rows, columns)
+        a, b = self.a[rows].astype(np.float64), self.copies[0][:, columns].astype(np.float64)
+        exact = a @ b
+        if self.bias is not None and self.residual is not None:
+            exact += self.bias[columns]
+            exact = exact * (1 + np.vectorize(math.erf)(exact / 2**0.5)) / 2 + self.residual[grid]
+        summing = 2**-23 * math.sqrt(k) * (np.abs(a) @ np.abs(b))
+        rounding = float(ml_dtypes.finfo(self.a.dtype).eps) * (np.abs(exact) + 2**-10)
+        return bool(np.all(np.abs(result[grid].astype(np.float64) - exact) <= summing + rounding))

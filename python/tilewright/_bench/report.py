@@ -1,0 +1,128 @@
+"""A suite's results as a table, and beside its targets."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tilewright._bench.measure import Row
+from tilewright._bench.race import Timing
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float
+    least: float
+    form: str
+
+    def __str__(self) -> str:
+        measured, least = (self.form.format(value) for value in (self.measured, self.least))
+        verdict = "met" if self.measured >= self.least else "missed"
+        return f"{self.what}: {measured} (target {least}, {verdict})"
+
+
+_RATIO, _SHARE = "{:.2f}×", "{:.1%}"
+
+
+def _worst(what: str, values: Iterable[float], least: float, form: str) -> Iterator[Target]:
+    if (lowest := min(values, default=None)) is not None:
+        yield Target(what, lowest, least, form)
+
+
+def _speedups(rows: list[Row]) -> list[float]:
+    return [row.speedup for row in rows if row.speedup is not None]
+
+
+def _mean_speedup(rows: list[Row], least: float) -> Iterator[Target]:
+    if speedups := _speedups(rows):
+        mean = statistics.geometric_mean(speedups)
+        yield Target("Geometric mean over the fastest peer", mean, least, _RATIO)
+
+
+def _gemm_targets(rows: list[Row]) -> Iterator[Target]:
+    yield from _mean_speedup(rows, 1.15)
+    yield from _worst("Worst row beside its fastest peer", _speedups(rows), 0.98, _RATIO)
+    large = (row.share_of_peak for row in rows if row.operations >= 2 * 1024**3 * 0.999)
+    yield from _worst("Lowest share of peak from 1024³ operations up", large, 0.9, _SHARE)
+
+
+def _linear_targets(rows: list[Row]) -> Iterator[Target]:
+    yield from _mean_speedup(rows, 1.3)
+    for name, heights, least in (
+        ("M = 1", range(1, 2), 0.85),
+        ("M from 2 to 127", range(2, 128), 0.7),
+        ("M from 128", range(128, 1 << 62), 0.85),
+    ):
+        shares = (row.share_of_limit for row in rows if row.shape[0] in heights)
+        yield from _worst(f"Lowest share of the limit, {name}", shares, least, _SHARE)
+
+
+def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
+    def speeds(way: str, beside: str) -> Iterator[float]:
+        seconds = {row.label: row.ours.seconds for row in rows}
+        for label in (label for label in seconds if label.endswith(way)):
+            yield seconds[label.removesuffix(way) + beside] / seconds[label]
+
+    yield from _worst(
+        "Built-in beside the bare product", speeds("built-in", "bare"), 1 / 1.04, _SHARE
+    )
+    for way in ("tw.expr", "C++ lambda"):  # "As fast", within what a median can tell.
+        yield from _worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, _SHARE)
+
+
+_TARGETS: dict[str, Callable[[list[Row]], Iterator[Target]]] = {
+    "gemm": _gemm_targets,
+    "linear": _linear_targets,
+    "epilogue": _epilogue_targets,
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    suite: str
+    machine: dict[str, Any]
+    peers: dict[str, str]
+    """Names and versions."""
+
+    rows: list[Row]
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the cells. Speeds are GFLOP/s."""
+        peers = [name for name in self.peers if any(name in row.peers for row in self.rows)]
+        header = ["M×N×K", "Tilewright", *peers, "× fastest", "of limit"]
+        return header, [self._cells(row, peers) for row in self.rows]
+
+    def targets(self) -> list[Target]:
+        return list(_TARGETS[self.suite](self.rows))
+
+    def ceilings(self) -> str:
+        peaks = [row.peak / 1e9 for row in self.rows]
+        reads = [row.bandwidth / 1e9 for row in self.rows]
+        return (
+            f"Peak {min(peaks):.0f}-{max(peaks):.0f} GFLOP/s, "
+            f"reads {min(reads):.0f}-{max(reads):.0f} GB/s"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            asdict(row) | {"speedup": row.speedup, "share_of_limit": row.share_of_limit}
+            for row in self.rows
+        ]
+        return asdict(self) | {"rows": rows, "targets": list(map(str, self.targets()))}
+
+    @staticmethod
+    def _cells(row: Row, peers: list[str]) -> list[str]:
+        def speed(timing: Timing | None) -> str:
+            if timing is None:
+                return "-"
+            rate = row.operations / timing.seconds / 1e9
+            return f"{rate:.{0 if rate >= 100 else 1}f} ±{timing.spread / 2:.0%}"
+
+        return [
+            row.label,
+            speed(row.ours),
+            *(speed(row.peers.get(name)) for name in peers),
+            "-" if row.speedup is None else f"{row.speedup:.2f}",
+            f"{row.share_of_limit:.0%}",
+        ]
