@@ -37,10 +37,10 @@ def main() -> None:
     fit(
         "normal tail",
         lambda x: (math.log2(math.erfc(x / root(2)) / 2) + 1) / x,
-        lambda x: x / (1 + x**4),
+        lambda x: x * max(math.erfc(x / root(2)) / 2, 1e-7 * x),
         0,
-        14.5,
-        10,
+        6.5,
+        5,
     )
 
 

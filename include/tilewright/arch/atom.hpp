@@ -31,8 +31,20 @@ struct FloatAtom {
   }
 
   TILEWRIGHT_INLINE static V step(const V& a, const V& b, const V& sum) {
-    return multiply_add(a, b, sum);
+    if constexpr (requires { sum.plus_product(a, b); }) {
+      return sum.plus_product(a, b);
+    } else {
+      return multiply_add(a, b, sum);
+    }
   }
 };
+
+/// The same pointer, of which the optimiser knows nothing. In an unrolled loop it then addresses
+/// by this pointer and a constant, where g++ would keep a register for each address, and spill.
+template <class T>
+inline T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 }  // namespace tilewright::arch

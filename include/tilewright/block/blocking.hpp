@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <string_view>
 
 #include "tilewright/arch/targets.hpp"
@@ -17,6 +18,12 @@ struct OperandForm {
   DType dtype = DType::f32;
   Storage storage = Storage::rows;
 
+  OperandForm transposed() const {
+    return {dtype, storage == Storage::rows      ? Storage::columns
+                   : storage == Storage::columns ? Storage::rows
+                                                 : storage};
+  }
+
   friend bool operator==(const OperandForm&, const OperandForm&) = default;
 };
 
@@ -28,6 +35,11 @@ struct Workload {
   OperandForm a;
   OperandForm b;
   bool output_holds_sums = false;
+
+  /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
+  Workload transposed() const {
+    return {shape.transposed(), batches, 1, b.transposed(), a.transposed(), false};
+  }
 
   friend bool operator==(const Workload&, const Workload&) = default;
 };
@@ -52,8 +64,12 @@ struct Machine {
   }
 };
 
-/// What the multiplies prefetch as they go.
-enum class Prefetch : std::uint8_t { nothing, next_b, everything };
+/// How a tile of B reaches the multiplies.
+enum class Staging : std::uint8_t {
+  in_place,
+  one_buffer,   ///< Packed when its step begins.
+  two_buffers,  ///< Packed piece by piece during the step before.
+};
 
 /// How the main loop is to run.
 struct Blocking {
@@ -63,14 +79,35 @@ struct Blocking {
   /// of the panel width and k is even.
   GemmShape block;
 
-  /// A block is swept in strips of this many rows, each finished while it is in L1.
+  /// A block is swept in strips of this many rows.
   Index strip_rows = 1;
 
-  /// Whether B is multiplied where it lies, and not from a packed copy.
-  bool b_in_place = false;
+  Staging staging = Staging::one_buffer;
 
-  Prefetch prefetch = Prefetch::nothing;
+  /// Whether the multiplies prefetch the next tile of B and the epilogue's arrays. A is left to the
+  /// hardware, which follows long runs that are read at an even pace.
+  bool prefetch = false;
+
   int workers = 1;
+
+  /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
+  bool copy_a = false;
+
+  /// Whether the loop computes `Workload::transposed()`, of which the rest then speaks.
+  bool transposed = false;
+
+  // The sums that go through the epilogue together: few enough that the B which streams past
+  // meanwhile does not push them, or the epilogue's prefetched arrays, out of L2.
+
+  /// Transposed, these rows are the output's columns, and must fill its vectors.
+  Index finished_rows() const {
+    return transposed ? std::lcm(strip_rows, tile::panel_width) : strip_rows;
+  }
+
+  Index finished_columns() const {
+    constexpr Index elements_of_b = 64 << 10;
+    return transposed ? block.n : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
+  }
 };
 
 }  // namespace tilewright::block

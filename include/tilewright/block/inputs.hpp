@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/block/piece.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 #include "tilewright/tile/panels.hpp"
 
@@ -32,9 +33,10 @@ struct Region {
   Place place;
   Range depth;
 
-  /// `strip` counts from the block's first row.
-  Region slice_rows(Range strip) const {
-    return {{place.batch, place.rows.part(strip.begin, strip.size), place.columns}, depth};
+  Region slice(const Piece& piece) const {
+    return {{place.batch, place.rows.part(piece.rows.begin, piece.rows.size),
+             place.columns.part(piece.columns.begin, piece.columns.size)},
+            depth};
   }
 
   Place a_place() const { return {place.batch, place.rows, depth}; }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "tilewright/block/inputs.hpp"
+#include "tilewright/block/piece.hpp"
 #include "tilewright/block/scratch.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/pack.hpp"
@@ -12,11 +14,13 @@ namespace tilewright::block {
 /// The K loop of one output block on a CPU.
 ///
 /// For each K step it takes a panel of B, then sweeps the block's rows past it in strips. In the
-/// last step each strip goes to the Sink, such as an epilogue::Writer, as soon as it is summed.
+/// last step the sums go to the Sink, such as an epilogue::Writer, a few at a time while they are
+/// still in cache.
 template <arch::Atom Atom, Element A, class Source, class Sink>
 class MainLoop {
   using B = std::remove_const_t<typename Source::Value>;
   using Plain = arch::Plain<typename Atom::Target>;
+  static constexpr bool packed = std::same_as<Source, PackedSource<B>>;
 
  public:
   /// Everything is borrowed. `scratch` has `layout.bytes()` for this worker alone.
@@ -27,7 +31,7 @@ class MainLoop {
   /// Computes `region`. Near the end it calls `claim_next()` once, which gives the Region that this
   /// worker will do next, or nothing.
   template <class ClaimNext>
-  void run(const Region& region, const ClaimNext& claim_next) const {
+  void run(const Region& region, const ClaimNext& claim_next) {
     for (Step step = step_of(region, 0, 0);;) {
       if (step.last) {
         const std::optional<Region>& next = claim_next();
@@ -61,15 +65,21 @@ class MainLoop {
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }
 
-  void run_step(const Step& step, const std::optional<Step>& next) const {
+  auto b_panel(const Step& step, int buffer) const {
+    return layout_.b_panel<typename Atom::Operand, Atom::depth>(
+        scratch_, buffer, step.region.depth.size, step.region.place.columns.size);
+  }
+
+  void run_step(const Step& step, const std::optional<Step>& next) {
     const auto b = b_tile(step);
-    if (!blocking_.b_in_place) {
-      using Operand = typename Atom::Operand;
-      const auto panel = layout_.b_panel<Operand, Atom::depth>(scratch_, b.rows(), b.columns());
-      tile::pack<Plain>(b, panel);
-      sweep<Atom>(tile::Panels<const Operand, Atom::depth>(panel), step, next);
-    } else if constexpr (std::same_as<Source, PackedSource<B>>) {
+    if constexpr (packed) {
       sweep<Atom>(b, step, next);
+    } else if (blocking_.staging != Staging::in_place) {
+      const auto panel = b_panel(step, buffer_);
+      if (!packed_ahead_) tile::pack<Plain>(b, panel);
+      sweep<Atom>(tile::Panels<const typename Atom::Operand, Atom::depth>(panel), step, next);
+      packed_ahead_ = blocking_.staging == Staging::two_buffers;
+      if (packed_ahead_) buffer_ = 1 - buffer_;
     } else if (b.column_stride() == 1 || !has_contiguous_rows(b.transposed())) {
       sweep<arch::FloatAtom<Plain>>(tile::as_panels(as_row_major(b)), step, next);
     } else {
@@ -78,54 +88,64 @@ class MainLoop {
   }
 
   template <class StepAtom, class Panel>
-  void sweep(const Panel& panel, const Step& step, const std::optional<Step>& next) const {
+  void sweep(const Panel& panel, const Step& step, const std::optional<Step>& next) {
     const Range rows{0, step.region.place.rows.size};
-    const Index height = blocking_.strip_rows;
-    tile::Lines next_b = tile::Lines::none();
-    if (next && blocking_.prefetch != Prefetch::nothing) next_b = tile::Lines::of(b_tile(*next));
+    const Range columns{0, step.region.place.columns.size};
+    const bool finishing = step.last && !sink_.holds_sums();
+    const Index height = blocking_.finished_rows();
+    const Index width = finishing ? blocking_.finished_columns() : columns.size;
+    Progress progress{rows.size * columns.size};
 
     for (Index row = 0; row < rows.size; row += height) {
-      const Range strip = rows.part(row, height);
-      const Region region = step.region.slice_rows(strip);
-      tile::Lookahead ahead;
-      if (next_b.count() > 0)
-        ahead.add(next_b.take(ceil_div(next_b.count() * strip.size, rows.size - row)));
-      if (blocking_.prefetch == Prefetch::everything) {
-        if (step.last) sink_.prefetch(region.place, ahead);
-        if (strip.end() < rows.size) {
-          prefetch_strip(step, rows.part(strip.end(), height), ahead);
-        } else if (next) {
-          prefetch_strip(*next, Range{0, next->region.place.rows.size}.part(0, height), ahead);
+      for (Index column = 0; column < columns.size; column += width) {
+        const Piece part{rows.part(row, height), columns.part(column, width)};
+        for (Index offset = 0; offset < part.rows.size; offset += blocking_.strip_rows) {
+          const Piece strip{part.rows.part(offset, blocking_.strip_rows), part.columns};
+          const Region region = step.region.slice(strip);
+          const Piece coming = next ? progress.advance(strip, b_tile(*next)) : Piece{};
+          tile::Lookahead ahead;
+          if (blocking_.prefetch) {
+            if (!coming.empty()) ahead.add(tile::Lines::of(coming.of(b_tile(*next))));
+            if (finishing) sink_.prefetch(region.place, ahead);
+          }
+          tile::multiply<StepAtom>(a_strip<typename StepAtom::Operand>(region),
+                                   panel.slice_columns(strip.columns),
+                                   sums(step, step.product, strip), step.update, ahead);
+          if (!coming.empty()) pack_ahead(*next, coming);
         }
-      }
-      tile::multiply<StepAtom>(a_strip<typename StepAtom::Operand>(region), panel,
-                               sums(step, step.product, strip), step.update, ahead);
-      if (step.last && !sink_.holds_sums()) {
-        sink_.template write<Plain>(
-            {{sums(step, 0, strip), sums(step, step.product, strip)}, region.place});
+        if (finishing) finish(step, part);
       }
     }
   }
 
-  void prefetch_strip(const Step& step, Range strip, tile::Lookahead& ahead) const {
-    ahead.add(tile::Lines::of(a_.at(step.region.slice_rows(strip).a_place())));
-    ahead.add(tile::Lines::of(Matrix<f32>(sums(step, step.product, strip))));
+  void pack_ahead(const Step& next, const Piece& piece) const {
+    if constexpr (!packed) {
+      if (blocking_.staging != Staging::two_buffers) return;
+      tile::pack<Plain>(piece.of(b_tile(next)), piece.of(b_panel(next, 1 - buffer_)));
+    }
   }
 
+  void finish(const Step& step, const Piece& part) const {
+    sink_.template write<Plain>(
+        {{sums(step, 0, part), sums(step, step.product, part)}, step.region.slice(part).place});
+  }
+
+  /// A copy is kept for as long as the same strip is asked for.
   template <class Operand>
-  RowMajor<const Operand> a_strip(const Region& region) const {
-    const Matrix<const A> strip = a_.at(region.a_place());
+  RowMajor<const Operand> a_strip(const Region& region) {
+    const Place place = region.a_place();
+    const Matrix<const A> strip = a_.at(place);
     if constexpr (std::same_as<A, Operand>) {
       if (layout_.a_in_place()) return as_row_major(strip);
     }
     const auto copy = layout_.a_strip<Operand>(scratch_, strip.rows(), strip.columns());
-    tile::pack<Plain>(strip, tile::as_panels(copy));
+    if (std::exchange(copied_a_, place) != place) tile::pack<Plain>(strip, tile::as_panels(copy));
     return copy;
   }
 
-  RowMajor<f32> sums(const Step& step, int product, Range strip) const {
-    if (sink_.holds_sums()) return sink_.sums_at(step.region.place).slice_rows(strip);
-    return layout_.sums(scratch_, product, strip, step.region.place.columns.size);
+  RowMajor<f32> sums(const Step& step, int product, const Piece& part) const {
+    if (sink_.holds_sums()) return part.of(sink_.sums_at(step.region.place));
+    return layout_.sums(scratch_, product, part.rows, part.columns);
   }
 
   const Array<const A>& a_;
@@ -134,6 +154,9 @@ class MainLoop {
   const Blocking& blocking_;
   const ScratchLayout& layout_;
   std::byte* scratch_;
+  Place copied_a_;
+  int buffer_ = 0;
+  bool packed_ahead_ = false;
 };
 
 }  // namespace tilewright::block

@@ -16,9 +16,29 @@ constexpr Index even_piece(Index extent, Index limit, Index granule) {
   return round_up(ceil_div(extent, ceil_div(extent, largest)), granule);
 }
 
+/// The size of the packed panel that a worker sweeps. A narrow register tile reads it slowly enough
+/// to be fed from L3; a wide one needs it in L2.
+inline Index panel_elements(const Machine& machine) {
+  const Index l2 = machine.caches.l2_share();
+  const Index l3_share = machine.caches.l3 / (4 * Index{machine.threads});
+  const bool narrow = machine.tile_width <= tile::panel_width;
+  return (narrow ? std::clamp(l3_share, l2 / 2, 4 * l2) : l2 / 2) / element_bytes(machine.operand);
+}
+
+/// Whether B or the output is so large that it will have to come from afar.
+inline bool outgrows_l2(const Workload& work, const Machine& machine) {
+  const auto [m, n, k] = work.shape;
+  const Index limit = machine.caches.l2_share() / std::max<Index>(work.batches, 1);
+  return n * k * element_bytes(work.b.dtype) > limit || m * n * bytes_of<f32> > limit;
+}
+
+/// Enough rows that packing B is about 1% of a block's time.
+inline constexpr Index most_block_rows = 1056;
+
+inline constexpr Index cycles_worth_a_worker = 6000;
+
 /// As many workers as each have enough to do to repay handing it over.
 inline int useful_workers(const Workload& work, const Machine& machine) {
-  constexpr double cycles_worth_a_worker = 10000;
   constexpr double bytes_a_cycle = 24;
   const auto [m, n, k] = work.shape;
   const auto real = [](Index value) { return static_cast<double>(value); };
@@ -60,7 +80,7 @@ inline GemmShape partition(const Workload& work, const Machine& machine, int wor
                           (width % wide == 0 ? 1 : narrow_tile_penalty);
       if (cost < least) {
         least = cost;
-        best = {height, width, best.k};
+        best = {height, std::min(width, n), best.k};
       }
     }
   }

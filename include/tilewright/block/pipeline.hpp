@@ -1,24 +1,17 @@
 #pragma once
 
-#include <cmath>
-
 #include "tilewright/block/partition.hpp"
 
 // Pipeline policies: how a block's operands reach the multiplies. Each takes every shape, type and
-// stride; they differ in speed.
+// stride; they differ in speed. `suits` says where a policy is the fastest.
 
 namespace tilewright::pipeline {
 
 using block::Blocking;
 using block::Machine;
-using block::Prefetch;
+using block::Staging;
 using block::Storage;
 using block::Workload;
-
-inline Index knob(const char* name, Index value) {
-  const char* s = getenv(name);
-  return s ? atol(s) : value;
-}
 
 template <class P>
 concept Pipeline = requires(const P& policy, const Workload& work, const Machine& machine) {
@@ -32,9 +25,9 @@ struct Small {
 
   static bool suits(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
-    const Index limit = machine.caches.l1 / 4;
+    const Index limit = machine.caches.l1 / bytes_of<f32>;
     return std::max({m, n, k}) <= limit && n * k <= limit &&
-           m * n * k <= 24000 * machine.multiply_adds;
+           m * n * k <= 2 * block::cycles_worth_a_worker * 2 * machine.multiply_adds;
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
@@ -43,95 +36,197 @@ struct Small {
     const auto [m, n, k] = work.shape;
     const bool in_place = work.b.storage == Storage::rows || work.b.storage == Storage::panels ||
                           (work.b.storage == Storage::columns && m <= 4);
+    const bool one_strip = work.output_holds_sums && work.a.storage == Storage::rows &&
+                           work.a.dtype == DType::f32 && work.b.dtype == DType::f32;
     const bool keeps_no_sums = work.output_holds_sums || (k <= stack_block.k && work.products == 1);
     const GemmShape block{
         keeps_no_sums ? std::max<Index>(m, 1) : stack_block.m,
         in_place && work.output_holds_sums ? std::max<Index>(n, 1) : stack_block.n,
         block::even_piece(k, stack_block.k, tile::panel_width)};
-    const int workers = work.batches > 1 ? block::useful_workers(work, machine) : 1;
-    return {name, block, stack_block.m, in_place, Prefetch::nothing, workers};
+    return {.pipeline = name,
+            .block = block,
+            .strip_rows = one_strip ? block.m : stack_block.m,
+            .staging = in_place ? Staging::in_place : Staging::one_buffer,
+            .workers = work.batches > 1 ? block::useful_workers(work, machine) : 1};
   }
 };
 
-/// For too few rows to repay a copy of B: it is streamed from memory once, and decoded in
+/// For too few rows to repay a copy of B: it is streamed from memory in long runs, and decoded in
 /// registers.
 struct FewRows {
   static constexpr std::string_view name = "few_rows";
 
-  static bool suits(const Workload& work, const Machine& /*machine*/) {
+  static bool suits(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
     switch (work.b.storage) {
       case Storage::panels:
-        return work.shape.m <= 48;
+        return m <= 2 * most_rows;
       case Storage::rows:
-        return work.shape.m <= 12;
+        return m <= 12 || (is_narrow(work) && m <= 2 * most_rows && machine.operand == DType::f32);
       case Storage::columns:
-        return work.shape.m <= 16 || work.shape.n <= 6;
+        return m < 16 || n <= 6;
       default:
         return false;
     }
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
-    // Each step reads long runs of B, whichever way they lie.
-    const Storage storage = work.b.storage;
-    GemmShape largest = storage == Storage::rows      ? GemmShape{48, 2048, 16}
-                        : storage == Storage::columns ? GemmShape{48, 64, 4096}
-                                                      : GemmShape{48, 64, 256};
-    largest = {knob("MC", largest.m), knob("NC", largest.n), knob("KC", largest.k)};
     const int workers = block::useful_workers(work, machine);
-    const GemmShape block = block::partition(work, machine, workers, largest);
-    return {name, block, block.m, storage != Storage::scattered, Prefetch(knob("PF", 1)), workers};
+    const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
+    const Storage storage = work.b.storage;
+    return {.pipeline = name,
+            .block = block,
+            .strip_rows = block.m,
+            .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
+            .prefetch = work.shape.m > 1 && storage != Storage::columns &&
+                        block::outgrows_l2(work, machine),
+            .workers = workers,
+            .copy_a = work.shape.m > machine.tile_rows && block.k == work.shape.k &&
+                      work.shape.n >= 1024};
+  }
+
+ private:
+  static constexpr Index most_rows = 66;
+
+  /// Rows so short that B is nearly as compact as a packed one.
+  static bool is_narrow(const Workload& work) { return work.shape.n <= 128; }
+
+  static GemmShape largest_block(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
+    if (work.b.storage == Storage::rows) {
+      // Long rows may all fall in the same cache sets, which hold only so many.
+      return is_narrow(work) ? GemmShape{most_rows, n, 1024} : GemmShape{most_rows, 2048, 16};
+    }
+    // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
+    // copied once. Otherwise blocks are wide, to share the copies of A.
+    const Index deepest = machine.caches.l2_share() / (tile::panel_width * bytes_of<f32>);
+    if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
+    if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
+    const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
+    const Index granule = std::max(machine.tile_width, m == 1   ? 64
+                                                       : m == 2 ? 32
+                                                                : tile::panel_width);
+    const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
+    return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
   }
 };
 
-/// The packed main loop. A panel of B stays in L2 while every row of the block passes it, and the
-/// next panel, which may be the next block's, is fetched meanwhile.
+/// For a B that is [N, K] in memory, and a moderate number of rows. The operands change places: A
+/// is packed and stays in cache, and B streams past it from where it lies, never transposed.
+struct ResidentA {
+  static constexpr std::string_view name = "resident_a";
+
+  static bool suits(const Workload& work, const Machine& /*machine*/) {
+    return can_transpose(work) && work.shape.m <= 192 && work.shape.n > 2 * work.shape.m;
+  }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    if (!can_transpose(work)) {
+      Blocking streaming = FewRows::blocking(work, machine);
+      streaming.pipeline = name;
+      return streaming;
+    }
+    const Index width =
+        std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
+    const Index depth = block::panel_elements(machine) / width;
+    const int workers = block::useful_workers(work, machine);
+    return {
+        .pipeline = name,
+        .block = block::partition(work.transposed(), machine, workers,
+                                  {block::most_block_rows, width, std::min<Index>(depth, 4096)}),
+        .strip_rows = machine.tile_rows,
+        .staging = Staging::one_buffer,
+        .workers = workers,
+        .transposed = true};
+  }
+
+ private:
+  static bool can_transpose(const Workload& work) {
+    return work.b.storage == Storage::columns && work.products == 1;
+  }
+};
+
+/// The packed main loop. A panel of B stays in cache while every row of the block passes it, and
+/// the next panel, which may be the next block's, is fetched meanwhile if there is room for it.
 struct Preload {
   static constexpr std::string_view name = "preload";
 
-  static Blocking blocking(const Workload& work, const Machine& machine) {
-    const Index panel_elements = machine.caches.l2_share() / 2 / element_bytes(machine.operand);
-    // A is read once for each panel's width, and the sums read and written once for its depth.
-    const Index width =
-        std::max(machine.tile_width,
-                 round_down(static_cast<Index>(std::sqrt(panel_elements / 2)), machine.tile_width));
-    const GemmShape largest{knob("MC", 1024), knob("NC", width),
-                            knob("KC", panel_elements / width)};
+  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return true; }
 
+  static Blocking blocking(const Workload& work, const Machine& machine) {
     const int workers = block::useful_workers(work, machine);
-    const GemmShape block = block::partition(work, machine, workers, largest);
-    const bool ready = work.b.storage == Storage::panels && work.b.dtype == machine.operand;
-    const Index strip_rows = work.a.storage == Storage::columns ? 48 : 2 * machine.tile_rows;
-    return {name,   block, knob("SR", strip_rows), bool(knob("IP", ready)), Prefetch(knob("PF", 2)),
-            workers};
+    const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
+    const bool next_panel_fits =
+        block.n * block.k * element_bytes(work.b.dtype) <= machine.caches.l2_share();
+    return {.pipeline = name,
+            .block = block,
+            .strip_rows = work.a.storage == Storage::columns || work.shape.m <= 48 ? 48 : 24,
+            .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
+            .prefetch = next_panel_fits && block::outgrows_l2(work, machine),
+            .workers = workers,
+            .copy_a = block.n >= 256 && block.k >= 1024};
+  }
+
+ private:
+  /// A is read once for each panel's width, and the sums read and written once for its depth.
+  static GemmShape largest_block(const Workload& work, const Machine& machine) {
+    Index elements = block::panel_elements(machine);
+    Index depth = elements >= (256 << 10) ? 1024 : 512;
+    if (work.b.storage == Storage::rows && work.shape.m < 256) {
+      // Packing is much of the work, and is fastest on long runs and within L2.
+      elements = machine.caches.l2_share() / 2 / element_bytes(machine.operand);
+      depth = std::max<Index>(2 * work.shape.m, 64);
+    }
+    const Index width =
+        round_up(std::max<Index>(std::min(elements / depth, work.shape.n), 1), machine.tile_width);
+    return {block::most_block_rows, width,
+            std::max(depth, std::min<Index>(elements / width, 1024))};
   }
 };
 
-/// Chooses among the others by shape, unless it is told which to use.
-struct Auto {
-  enum class Choice : std::uint8_t { automatic, small, few_rows, preload };
+/// As Preload, but the next panel is also packed meanwhile, into a second buffer.
+struct Pingpong {
+  static constexpr std::string_view name = "pingpong";
 
-  Choice choice = Choice::automatic;
+  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
 
-  static Result<Auto> parse(std::string_view name) {
-    if (name == "auto") return Auto{};
-    if (name == Small::name) return Auto{Choice::small};
-    if (name == FewRows::name) return Auto{Choice::few_rows};
-    if (name == Preload::name) return Auto{Choice::preload};
-    return invalid_value("pipeline is '", name, "'; it must be one of auto, ", Small::name, ", ",
-                         FewRows::name, ", ", Preload::name);
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    Blocking blocking = Preload::blocking(work, machine);
+    blocking.pipeline = name;
+    if (blocking.staging == Staging::one_buffer) blocking.staging = Staging::two_buffers;
+    return blocking;
+  }
+};
+
+/// Uses the first of Policies that suits, unless it is told which by name. One must always suit.
+template <Pipeline... Policies>
+class FirstSuitable {
+ public:
+  static Result<FirstSuitable> parse(std::string_view name) {
+    FirstSuitable policy;
+    if (name == "auto" ||
+        ((name == Policies::name && (policy.forced_ = Policies::name, true)) || ...)) {
+      return policy;
+    }
+    return invalid_value("pipeline is '", name, "'; it must be one of auto",
+                         (std::string(", ") += Policies::name)...);
   }
 
   Blocking blocking(const Workload& work, const Machine& machine) const {
-    const bool automatic = choice == Choice::automatic;
-    if (automatic ? Small::suits(work, machine) : choice == Choice::small) {
-      return Small::blocking(work, machine);
-    }
-    if (automatic ? FewRows::suits(work, machine) : choice == Choice::few_rows) {
-      return FewRows::blocking(work, machine);
-    }
-    return Preload::blocking(work, machine);
+    Blocking result;
+    const auto tried = [&]<class Policy>(Policy) {
+      const bool chosen = forced_.empty() ? Policy::suits(work, machine) : forced_ == Policy::name;
+      if (chosen) result = Policy::blocking(work, machine);
+      return chosen;
+    };
+    (tried(Policies{}) || ...);
+    return result;
   }
+
+ private:
+  std::string_view forced_;
 };
+
+using Auto = FirstSuitable<Small, FewRows, ResidentA, Pingpong, Preload>;
 
 }  // namespace tilewright::pipeline

@@ -16,21 +16,25 @@ class ScratchLayout {
     const Index strip_rows = std::min(m, blocking.strip_rows);
 
     // Only the f32 atom reads B in the caller's layout, and only a copy can pad an odd K to a pair.
-    const bool unpacked = blocking.b_in_place && work.b.storage != Storage::panels;
-    a_in_place_ = work.a.storage == Storage::rows &&
+    const bool unpacked =
+        blocking.staging == Staging::in_place && work.b.storage != Storage::panels;
+    a_in_place_ = !blocking.copy_a && work.a.storage == Storage::rows &&
                   work.a.dtype == (unpacked ? DType::f32 : operand) &&
                   (work.b.dtype != DType::bf16 || work.shape.k % 2 == 0);
     a_stride_ = padded(k);
 
-    // Sums that one pass finishes need only last for a strip.
-    keeps_block_sums_ = k < work.shape.k || work.products > 1;
-    sums_stride_ = padded(n);
-    sums_rows_ = keeps_block_sums_ ? m : strip_rows;
+    // Sums that one pass finishes need only last until the epilogue.
+    const bool keeps_block_sums = k < work.shape.k || work.products > 1;
+    sums_columns_ = keeps_block_sums ? n : blocking.finished_columns();
+    sums_stride_ = padded(sums_columns_);
+    sums_rows_ = keeps_block_sums ? m : std::min(m, blocking.finished_rows());
 
-    const Index panel_bytes = with_element(operand, [&]<class T>(T) {
+    panel_bytes_ = with_element(operand, [&]<class T>(T) {
       return tile::packed_bytes<T, tile::packed_group<T>>(blocking.block.k, blocking.block.n);
     });
-    a_offset_ = blocking.b_in_place ? 0 : panel_bytes;
+    a_offset_ = blocking.staging == Staging::in_place     ? 0
+                : blocking.staging == Staging::one_buffer ? panel_bytes_
+                                                          : 2 * panel_bytes_;
     sums_offset_ = a_offset_ + (a_in_place_ ? 0 : strip_rows * a_stride_ * bytes_of<f32>);
     bytes_ =
         sums_offset_ +
@@ -43,8 +47,9 @@ class ScratchLayout {
   bool a_in_place() const { return a_in_place_; }
 
   template <class T, Index Group>
-  tile::Panels<T, Group> b_panel(std::byte* scratch, Index depth, Index columns) const {
-    return tile::packed_panels<Group>(reinterpret_cast<T*>(scratch), depth, columns);
+  tile::Panels<T, Group> b_panel(std::byte* scratch, int buffer, Index depth, Index columns) const {
+    return tile::packed_panels<Group>(reinterpret_cast<T*>(scratch + buffer * panel_bytes_), depth,
+                                      columns);
   }
 
   template <class T>
@@ -52,11 +57,12 @@ class ScratchLayout {
     return row_major(reinterpret_cast<T*>(scratch + a_offset_), rows, depth, a_stride_);
   }
 
-  /// `rows` count from the block's first.
-  RowMajor<f32> sums(std::byte* scratch, int product, Range rows, Index columns) const {
+  /// `rows` and `columns` count from the block's first.
+  RowMajor<f32> sums(std::byte* scratch, int product, Range rows, Range columns) const {
     const auto all = row_major(reinterpret_cast<f32*>(scratch + sums_offset_),
-                               max_products * sums_rows_, columns, sums_stride_);
-    return all.slice_rows({product * sums_rows_ + (keeps_block_sums_ ? rows.begin : 0), rows.size});
+                               max_products * sums_rows_, sums_columns_, sums_stride_);
+    return all.slice({product * sums_rows_ + rows.begin % sums_rows_, rows.size},
+                     {columns.begin % sums_columns_, columns.size});
   }
 
  private:
@@ -67,12 +73,13 @@ class ScratchLayout {
   }
 
   bool a_in_place_ = false;
-  bool keeps_block_sums_ = false;
+  Index panel_bytes_ = 0;
   Index a_offset_ = 0;
   Index a_stride_ = 0;
   Index sums_offset_ = 0;
   Index sums_stride_ = 0;
   Index sums_rows_ = 0;
+  Index sums_columns_ = 0;
   Index bytes_ = 0;
 };
 

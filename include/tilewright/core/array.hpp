@@ -21,6 +21,10 @@ struct Place {
   BatchIndex batch{};
   Range rows;
   Range columns;
+
+  Place transposed() const { return {batch, columns, rows}; }
+
+  friend bool operator==(const Place&, const Place&) = default;
 };
 
 /// A layout whose rank is known at run time.

@@ -21,6 +21,8 @@ concept IndexLike = std::same_as<T, Index> || std::same_as<T, Int<T::value>>;
 template <class T>
 inline constexpr Index bytes_of = sizeof(T);
 
+inline constexpr Index cache_line_bytes = 64;
+
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
 constexpr Index round_down(Index value, Index step) { return value / step * step; }
@@ -45,6 +47,8 @@ struct GemmShape {
   Index m = 0;
   Index n = 0;
   Index k = 0;
+
+  constexpr GemmShape transposed() const { return {n, m, k}; }
 
   friend constexpr bool operator==(const GemmShape&, const GemmShape&) = default;
 };

@@ -129,7 +129,8 @@ class Gemm {
     block::Blocking blocking = pipeline_.blocking(work, machine);
     if (options_.block) TILEWRIGHT_TRY(detail::force_block(*options_.block, work.shape, blocking));
 
-    const Index items = schedule_.size(kernel::grid_of(work.shape, work.batches, blocking.block));
+    const GemmShape shape = blocking.transposed ? work.shape.transposed() : work.shape;
+    const Index items = schedule_.size(kernel::grid_of(shape, work.batches, blocking.block));
     blocking.workers = static_cast<int>(std::min<Index>(blocking.workers, items));
     return GemmPlan(*isa, work, blocking, machine.operand);
   }
@@ -137,19 +138,31 @@ class Gemm {
   template <class Source, class E>
   Status launch(const GemmPlan& plan, const detail::GemmArguments<A, Source, D, E>& call,
                 std::span<std::byte> workspace) const {
+    const epilogue::Writer writer(call.epilogue, call.out, plan.blocking_.transposed);
+    if constexpr (std::same_as<Source, Array<const B>>) {
+      if (plan.blocking_.transposed) {
+        return launch(plan, call.b[0].transposed(), detail::products_of(call.a.transposed()),
+                      writer, workspace);
+      }
+    }
+    return launch(plan, call.a, call.b, writer, workspace);
+  }
+
+  template <class Left, class Source, class Writer>
+  Status launch(const GemmPlan& plan, const Array<const Left>& a, const block::Products<Source>& b,
+                const Writer& writer, std::span<std::byte> workspace) const {
     if (plan.workers() == 0) return {};
     const Result<Executor*> executor = options_.context.resolved_executor();
     TILEWRIGHT_TRY(executor.status());
 
-    const epilogue::Writer<E, D> writer = call.writer();
-    kernel::GemmKernel kernel(schedule_, plan.workload_.shape, call.out.layout(), plan.block(),
-                              plan.workers());
+    kernel::GemmKernel kernel(schedule_, plan.loop_workload().shape, writer.layout(),
+                              plan.blocking_.block, plan.workers());
     const auto run_workers = [&](std::byte* scratch) {
       const auto worker = [&](int number) {
         TargetList::dispatch(plan.isa(), [&]<class Target>(Target) {
           using Atom = typename Target::template AtomFor<A, B>;
-          kernel.run(number, block::MainLoop<Atom, A, Source, epilogue::Writer<E, D>>(
-                                 call.a, call.b, writer, plan.blocking_, plan.scratch_,
+          kernel.run(number, block::MainLoop<Atom, Left, Source, Writer>(
+                                 a, b, writer, plan.blocking_, plan.scratch_,
                                  scratch + number * plan.scratch_.bytes()));
         });
       };

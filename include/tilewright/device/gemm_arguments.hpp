@@ -62,8 +62,6 @@ struct GemmArguments {
   Array<D> out;
   const E& epilogue;
 
-  epilogue::Writer<E, D> writer() const { return {epilogue, out}; }
-
   Status check() const {
     const std::array<std::string_view, max_products> b_names{"b", "the second b"};
     std::array<epilogue::Operand, 1 + max_products> inputs{{{"a", a}}};
@@ -94,9 +92,12 @@ struct GemmArguments {
       b_storage = storage_of(b[0].layout());
       if (storage_of(b[b.count - 1].layout()) != b_storage) b_storage = block::Storage::scattered;
     }
-    return {
-        {a.rows(), out.columns(), a.columns()}, out.layout().batch_count(), b.count,
-        {dtype_of<A>, storage_of(a.layout())},  {dtype_of<B>, b_storage},   writer().holds_sums()};
+    return {{a.rows(), out.columns(), a.columns()},
+            out.layout().batch_count(),
+            b.count,
+            {dtype_of<A>, storage_of(a.layout())},
+            {dtype_of<B>, b_storage},
+            epilogue::Writer(epilogue, out).holds_sums()};
   }
 
  private:

@@ -22,7 +22,9 @@ class GemmPlan {
  public:
   Isa isa() const { return isa_; }
   std::string_view pipeline() const { return blocking_.pipeline; }
-  GemmShape block() const { return blocking_.block; }
+  GemmShape block() const {
+    return blocking_.transposed ? blocking_.block.transposed() : blocking_.block;
+  }
   int workers() const { return blocking_.workers; }
   Index workspace_bytes() const { return workers() * scratch_.bytes(); }
 
@@ -34,7 +36,11 @@ class GemmPlan {
       : isa_(isa),
         workload_(workload),
         blocking_(blocking),
-        scratch_(workload, blocking, operand) {}
+        scratch_(loop_workload(), blocking, operand) {}
+
+  block::Workload loop_workload() const {
+    return blocking_.transposed ? workload_.transposed() : workload_;
+  }
 
   Status check_serves(const block::Workload& work, std::span<std::byte> workspace) const {
     if (work != workload_) {
@@ -75,7 +81,8 @@ inline Status force_block(GemmShape block, GemmShape shape, block::Blocking& blo
   const auto cut = [](Index size, Index extent) {
     return std::min(size, std::max<Index>(extent, 1));
   };
-  blocking.block = {cut(block.m, shape.m), cut(block.n, shape.n), cut(block.k, shape.k)};
+  block = {cut(block.m, shape.m), cut(block.n, shape.n), cut(block.k, shape.k)};
+  blocking.block = blocking.transposed ? block.transposed() : block;
   return {};
 }
 

@@ -2,6 +2,7 @@
 
 #include "tilewright/epilogue/epilogue.hpp"
 #include "tilewright/tile/lookahead.hpp"
+#include "tilewright/tile/pack.hpp"
 
 namespace tilewright::epilogue {
 
@@ -9,11 +10,15 @@ namespace tilewright::epilogue {
 template <Epilogue E, class D>
 class Writer {
  public:
-  Writer(const E& epilogue, const Array<D>& output) : epilogue_(epilogue), output_(output) {}
+  /// If `transposed`, tiles and places are those of the output's transpose, and of one product.
+  Writer(const E& epilogue, const Array<D>& output, bool transposed = false)
+      : epilogue_(epilogue), output_(output), transposed_(transposed) {}
+
+  const ArrayLayout& layout() const { return output_.layout(); }
 
   /// Whether the sums are the result as they stand, so that they can be kept in the output.
   bool holds_sums() const {
-    return epilogue_.is_identity() && output_.dtype() == DType::f32 &&
+    return !transposed_ && epilogue_.is_identity() && output_.dtype() == DType::f32 &&
            (output_.layout().stride(0) == 1 || output_.columns() == 1);
   }
 
@@ -23,7 +28,8 @@ class Writer {
   }
 
   /// Queues what `write` will touch at `place`.
-  void prefetch(const Place& place, tile::Lookahead& ahead) const {
+  void prefetch(Place place, tile::Lookahead& ahead) const {
+    if (transposed_) place = place.transposed();
     const auto queue = [&](const auto& matrix) { ahead.add(tile::Lines::of(matrix)); };
     epilogue_.for_each_operand([&](const Operand& operand) {
       if (operand.array.rows() > 1) operand.array.visit(place, queue);
@@ -33,12 +39,31 @@ class Writer {
 
   template <class Target>
   void write(const Tile& tile) const {
+    if (transposed_) return write_transposed<Target>(tile);
     epilogue_.template apply<Target>(tile, output_);
   }
 
  private:
+  template <class Target>
+  [[gnu::noinline]] void write_transposed(const Tile& finished) const {
+    constexpr Index side = 3 * tile::panel_width;
+    alignas(cache_line_bytes) std::array<f32, side * side> buffer;
+    const Range rows{0, finished.place.rows.size};
+    const Range columns{0, finished.place.columns.size};
+    for (Index row = 0; row < rows.size; row += side) {
+      for (Index column = 0; column < columns.size; column += side) {
+        const Tile square = finished.slice(rows.part(row, side), columns.part(column, side));
+        const Matrix<const f32> sums = square.sums[0].transposed();
+        const RowMajor<f32> turned = row_major(buffer.data(), sums.rows(), sums.columns(), side);
+        tile::pack<Target>(sums, tile::as_panels(turned));
+        epilogue_.template apply<Target>({{turned, turned}, square.place.transposed()}, output_);
+      }
+    }
+  }
+
   const E& epilogue_;
   const Array<D>& output_;
+  bool transposed_;
 };
 
 }  // namespace tilewright::epilogue

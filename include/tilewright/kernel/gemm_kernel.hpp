@@ -32,7 +32,7 @@ class GemmKernel {
 
   /// Call once for each worker, at any time, on any thread.
   template <class MainLoop>
-  void run(int worker, const MainLoop& main_loop) {
+  void run(int worker, MainLoop main_loop) {
     std::optional<block::Region> next = region(worker);
     while (next) {
       const block::Region current = *next;

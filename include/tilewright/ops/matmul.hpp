@@ -20,7 +20,7 @@ Result<Activation> parse_activation(std::string_view name);
 struct Execution {
   Context context{};
   std::string_view schedule = "auto";  ///< Or "data_parallel".
-  std::string_view pipeline = "auto";  ///< Or "small", "few_rows", "preload".
+  std::string_view pipeline = "auto";  ///< Or the name of a pipeline policy.
 };
 
 /// `c` and `bias` broadcast to the result's shape.

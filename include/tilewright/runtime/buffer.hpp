@@ -13,7 +13,6 @@
 
 namespace tilewright {
 
-inline constexpr Index cache_line_bytes = 64;
 inline constexpr Index huge_page_bytes = Index{2} << 20;
 
 /// Zeroed, page-aligned memory, in huge pages where the system grants them. It goes straight back

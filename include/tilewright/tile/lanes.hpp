@@ -63,24 +63,27 @@ struct Lanes {
   }
 };
 
-/// Calls `function` with the Lanes of each vector in a row. Use it inside `Target::enter`.
+/// Calls `function` with the Lanes of each vector in part of a row. Use it inside `Target::enter`.
 template <arch::Vector V, class Function>
-TILEWRIGHT_INLINE inline void for_each_in_row(Index row, Index columns, const Function& function) {
-  Index column = 0;
-  for (; column + V::lanes <= columns; column += V::lanes) {
+TILEWRIGHT_INLINE inline void for_each_in_row(Index row, Range columns, const Function& function) {
+  Index column = columns.begin;
+  for (; column + V::lanes <= columns.end(); column += V::lanes) {
     function(Lanes<V, Int<V::lanes>>{row, column, {}});
   }
-  if (column < columns) function(Lanes<V, Index>{row, column, columns - column});
+  if (column < columns.end()) function(Lanes<V, Index>{row, column, columns.end() - column});
 }
 
 /// Sets each vector of `out` to `function(lanes)`, in one function compiled for Target.
 template <class Target, class Out, class Function>
 void generate(const Out& out, const Function& function) {
   Target::enter([=]() TILEWRIGHT_INLINE {
-    for (Index row = 0; row < out.rows(); ++row) {
+    // Copies that no store can alias, so that they stay in registers.
+    const Out target = out;
+    const Function value = function;
+    for (Index row = 0; row < target.rows(); ++row) {
       for_each_in_row<typename Target::Vector>(
-          row, out.columns(),
-          [&](const auto& lanes) TILEWRIGHT_INLINE { lanes.write(function(lanes), out); });
+          row, {0, target.columns()},
+          [&](const auto& lanes) TILEWRIGHT_INLINE { lanes.write(value(lanes), target); });
     }
   });
 }

@@ -2,24 +2,22 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "tilewright/tile/panels.hpp"
 
 namespace tilewright::tile {
 
-/// The cache lines under a view: evenly spaced runs of consecutive lines.
+/// The cache lines under a view, which are evenly spaced runs of bytes. They are prefetched in
+/// bursts of one line from each of four streams, as memory delivers less to a single stream.
 class Lines {
  public:
-  static constexpr Index bytes = 64;
-
-  static Lines none() { return {nullptr, 0, 0, 0}; }
-
   /// None, if the matrix has no contiguous axis.
   template <class T>
   static Lines of(const Matrix<T>& matrix) {
     const Matrix<T> runs = matrix.column_stride() == 1 ? matrix : Matrix<T>(matrix.transposed());
-    if (runs.column_stride() != 1) return none();
-    return {runs.data(), runs.row_stride() == 0 ? 1 : runs.rows(), runs.columns() * bytes_of<T>,
+    const Index count = runs.row_stride() == 0 ? std::min<Index>(runs.rows(), 1) : runs.rows();
+    return {runs.data(), runs.column_stride() == 1 ? count : 0, runs.columns() * bytes_of<T>,
             runs.row_stride() * bytes_of<T>};
   }
 
@@ -33,38 +31,50 @@ class Lines {
 
   Lines() = default;
 
-  Index count() const { return count_; }
+  Index bursts() const { return ceil_div(runs_, streams) * run_lines_; }
 
-  /// Removes and returns the first `wanted` lines, or all that are left.
-  Lines take(Index wanted) {
-    Lines front = *this;
-    front.count_ = std::min(wanted, count_);
-    count_ -= front.count_;
-    if (count_ > 0) {
-      const Index position = skipped_ + front.count_;
-      run_ += position / run_lines_ * run_stride_;
-      skipped_ = position % run_lines_;
+  /// Prefetches the next burst into L2. False if that was the last.
+  bool prefetch_burst() {
+    for (const Index address : {next_, next_ + near_, next_ + far_, next_ + near_ + far_}) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
     }
-    return front;
+    next_ += cache_line_bytes;
+    if (next_ != run_end_) [[likely]] {
+      return true;
+    }
+    // The last four runs may overlap those before, so that nothing outside is fetched.
+    runs_ -= streams;
+    run_end_ += std::min(runs_, streams) * near_;
+    next_ = run_end_ - run_lines_ * cache_line_bytes;
+    return runs_ > 0;
   }
 
  private:
-  friend class Lookahead;
+  static constexpr Index streams = 4;
 
   Lines(const void* first, Index runs, Index run_bytes, Index run_stride)
-      : run_(static_cast<Index>(reinterpret_cast<std::uintptr_t>(first))),
-        run_stride_(run_stride),
-        skipped_(0) {
-    const Index misalignment = run_stride % bytes == 0 ? run_ % bytes : bytes - 1;
-    run_lines_ = ceil_div(run_bytes + misalignment, bytes);
-    count_ = run_bytes > 0 ? runs * run_lines_ : 0;
+      : next_(static_cast<Index>(reinterpret_cast<std::uintptr_t>(first))) {
+    if (run_stride == run_bytes) run_bytes *= std::exchange(runs, std::min<Index>(runs, 1));
+    const bool same_phase = runs == 1 || run_stride % cache_line_bytes == 0;
+    const Index lead = same_phase ? next_ % cache_line_bytes : cache_line_bytes - 1;
+
+    // One or two runs are cut into four streams.
+    const Index cuts = runs == 1 ? 4 : runs == 2 ? 2 : 1;
+    run_lines_ = run_bytes > 0 ? ceil_div(lead + run_bytes, cuts * cache_line_bytes) : 0;
+    near_ = cuts > 1 ? run_lines_ * cache_line_bytes : run_stride;
+    far_ = runs == 2 || runs == 3 ? run_stride : 2 * near_;
+    runs_ = runs;
+    run_end_ = next_ + run_lines_ * cache_line_bytes;
   }
 
-  Index run_;  // An address. Not a pointer, as it may stray outside the array.
-  Index run_stride_;
+  // Addresses, not pointers, as they may stray a little outside the array.
+  Index next_;
+  Index run_end_;
+
+  Index near_;
+  Index far_;
+  Index runs_;
   Index run_lines_;
-  Index skipped_;
-  Index count_;
 };
 
 /// Lines that will be needed soon. A multiply prefetches them at an even pace as it computes, so
@@ -73,53 +83,44 @@ class Lookahead {
  public:
   /// Lines beyond the queue's capacity are simply not prefetched.
   void add(const Lines& lines) {
-    if (lines.count() == 0 || size_ == queue_.size()) return;
+    if (lines.bursts() == 0 || size_ == queue_.size()) return;
     queue_[size_++] = lines;
-    total_ += lines.count();
+    bursts_ += lines.bursts();
   }
 
-  /// Call once, after the last `add`: the lines are spread over `work` units.
-  void spread_over(Index work) {
-    if (total_ == 0 || work == 0) return;
-    pace_ = ceil_div(total_ * line_cost, work);
-    open_run();
+  /// Call once, after the last `add`, with how many loops will share the work and their length.
+  /// Every loop then pauses at the same steps, which keeps its branches predictable.
+  void spread_over(Index loops, Index steps, Index granule) {
+    interval_ = round_up(steps, granule);
+    if (bursts_ == 0 || loops == 0 || steps == 0) return;
+    const Index bursts_a_loop = ceil_div(bursts_, loops);
+    interval_ = std::max(granule, round_down(steps / bursts_a_loop, granule));
+    bursts_a_pause_ = ceil_div(bursts_a_loop, ceil_div(steps, interval_));
+    current_ = queue_[next_++];
   }
 
-  /// Reports `work` units done.
-  void advance(Index work) {
-    for (credit_ += pace_ * work; credit_ > 0; credit_ -= line_cost) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);  // NOLINT(*-no-int-to-ptr)
-      next_ += Lines::bytes;
-      if (next_ == run_end_) [[unlikely]] {
-        open_run();
+  /// The steps between two pauses: a multiple of the granule.
+  Index interval() const { return interval_; }
+
+  void pause() {
+    for (Index burst = 0; burst < bursts_a_pause_; ++burst) {
+      if (current_.prefetch_burst()) [[likely]] {
+        continue;
+      }
+      if (next_ == size_) {
+        bursts_a_pause_ = 0;
+      } else {
+        current_ = queue_[next_++];
       }
     }
   }
 
  private:
-  static constexpr Index line_cost = 4096;
-
-  void open_run() {
-    if (current_ == size_) {
-      pace_ = credit_ = 0;
-      return;
-    }
-    Lines& lines = queue_[current_];
-    const Index length = std::min(lines.run_lines_ - lines.skipped_, lines.count_);
-    next_ = lines.run_ + lines.skipped_ * Lines::bytes;
-    run_end_ = next_ + length * Lines::bytes;
-    lines.run_ += lines.run_stride_;
-    lines.skipped_ = 0;
-    lines.count_ -= length;
-    if (lines.count_ == 0) ++current_;
-  }
-
-  Index pace_ = 0;
-  Index credit_ = 0;
-  Index next_ = 0;
-  Index run_end_ = 0;
-  Index total_ = 0;
-  std::size_t current_ = 0;
+  Lines current_;
+  Index interval_ = 0;
+  Index bursts_a_pause_ = 0;
+  Index bursts_ = 0;
+  std::size_t next_ = 0;
   std::size_t size_ = 0;
   std::array<Lines, 8> queue_;
 };

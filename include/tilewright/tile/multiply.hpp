@@ -14,16 +14,36 @@ enum class Update : std::uint8_t { overwrite, accumulate };
 
 namespace detail {
 
-/// Calls `function(first_row, Int<height>{})` for groups of at most Tallest rows. The last two
-/// groups are made even, as a very short one could not keep the multipliers busy.
+/// Cuts `rows` into the fewest groups of at most Tallest, as evenly as can be: a very short group
+/// could not keep the multipliers busy. Calls `function(range, Int<height>{})` for the range of
+/// rows in groups of each height.
 template <Index Tallest, class Function>
-void for_each_row_group(Index rows, const Function& function) {
-  for (Index row = 0; row < rows;) {
-    const Index left = rows - row;
-    const Index height = left <= Tallest ? left : std::min(Tallest, ceil_div(left, 2));
-    with_constant<Tallest>(height, [&](auto constant) { function(row, constant); });
-    row += height;
-  }
+void for_each_group_height(Index rows, const Function& function) {
+  if (rows == 0) return;
+  const Index groups = ceil_div(rows, Tallest);
+  const Index spare = groups * Tallest - rows;
+  const Index height = spare < groups ? Tallest : ceil_div(rows, groups);
+  const Index tall_rows = (rows - groups * (height - 1)) * height;
+  const auto call = [&](Range range, Index size) {
+    with_constant<Tallest>(size, [&](auto constant) { function(range, constant); });
+  };
+  call({0, tall_rows}, height);
+  if (tall_rows < rows) call({tall_rows, rows - tall_rows}, height - 1);
+}
+
+/// With few rows, only a wider tile has enough independent sums to hide the atom's latency, and
+/// reads enough panels at once to draw all of memory's bandwidth.
+template <arch::Atom Atom>
+constexpr Index vectors_for(Index rows) {
+  const Index widening = rows == 1 ? 4 : 3 * rows <= Atom::rows ? 2 : 1;
+  const Index most = std::min<Index>(8, 4 * panel_width / Atom::Target::Vector::lanes);
+  return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
+}
+
+/// Only tiles that can keep the multipliers busy are worth unrolling.
+template <arch::Atom Atom>
+constexpr Index steps_for(Index rows) {
+  return 3 * rows >= 2 * Atom::rows ? Atom::Target::tile_steps : 1;
 }
 
 /// Rows × Vectors sums, held in registers for the whole depth. A Ragged tile has one vector, whose
@@ -31,26 +51,40 @@ void for_each_row_group(Index rows, const Function& function) {
 template <arch::Atom Atom, Index Rows, Index Vectors, bool Ragged>
 class RegisterTile {
   using V = typename Atom::Target::Vector;
-  using Left = RowMajor<const typename Atom::Operand>;
+  using Operand = typename Atom::Operand;
+  using Left = const Operand* [Rows];
 
  public:
+  static constexpr Index height = Rows;
   static constexpr Index width = Vectors * V::lanes;
 
-  template <class T, Index Group>
-  TILEWRIGHT_INLINE void multiply(Left a, Panels<const T, Group> b, Lookahead& ahead) {
+  template <class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
+                                  Panels<const T, Group, Stride> b, Lookahead& ahead) {
+    Left a;
+    TILEWRIGHT_UNROLL
+    for (Index row = 0; row < Rows; ++row) a[row] = strip.address(row, 0);
     TILEWRIGHT_UNROLL
     for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
 
-    // Not unrolled: g++ then reorders the steps and runs out of registers.
-    constexpr Index steps_between_prefetches = 8;
-    for (Index left = b.rows(); left > 0; left -= steps_between_prefetches * Group) {
-      const Index depth = std::min(left, steps_between_prefetches * Group);
-      ahead.advance(depth * Vectors);
-#pragma GCC unroll 1
-      for (Index k = 0; k < depth; k += Group) {
-        multiply_group(a, b);
-        a = a.slice_columns({Group, 0});
-        b = b.slice_rows({Group, 0});
+    constexpr Index turn = std::max(Group, Vectors == Atom::vectors ? steps_for<Atom>(Rows) : 1);
+    const Index depth = round_up(b.rows(), Group);
+    for (Index left = round_down(depth, turn); left > 0; left -= ahead.interval()) {
+      ahead.pause();
+      multiply_steps<turn>(a, b, std::min(left, ahead.interval()));
+    }
+    if constexpr (turn > Group) {
+      if (depth % turn != 0) multiply_steps<Group>(a, b, depth % turn);
+    }
+  }
+
+  /// Brings the sums' place near while they are being computed.
+  TILEWRIGHT_INLINE static void prefetch(const RowMajor<f32>& out) {
+    TILEWRIGHT_UNROLL
+    for (Index row = 0; row < Rows; ++row) {
+      TILEWRIGHT_UNROLL
+      for (Index last = width - 1; last >= 0; last -= panel_width) {
+        __builtin_prefetch(out.address(row, last));
       }
     }
   }
@@ -81,9 +115,28 @@ class RegisterTile {
     }
   }
 
+  /// Consumes the first `steps` of a's columns and b's rows, Turn at a time.
+  template <Index Turn, class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE void multiply_steps(Left& a, Panels<const T, Group, Stride>& b, Index steps) {
+    const auto* const end = a[0] + steps;
+#pragma GCC unroll 1
+    do {
+      TILEWRIGHT_UNROLL
+      for (Index k = 0; k < Turn; k += Group) {
+        multiply_group(a, k, b);
+        const T* next = b.address(Group, 0);
+        const bool changes = std::same_as<Stride, Index> || k + Group == Turn;
+        b = {changes && Turn > 1 ? arch::opaque(next) : next, b.layout()};
+      }
+      TILEWRIGHT_UNROLL
+      for (const Operand*& row : a) row = Turn > 1 ? arch::opaque(row + Turn) : row + Turn;
+    } while (a[0] != end);
+  }
+
   /// The first group of B's rows.
-  template <class T, Index Group>
-  TILEWRIGHT_INLINE void multiply_group(const Left& a, const Panels<const T, Group>& b) {
+  template <class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
+                                        const Panels<const T, Group, Stride>& b) {
     TILEWRIGHT_UNROLL
     for (Index k = 0; k < Group; k += Atom::depth) {
       V right[Vectors];
@@ -91,7 +144,7 @@ class RegisterTile {
       for (Index v = 0; v < Vectors; ++v) right[v] = operand(b, k, v);
       TILEWRIGHT_UNROLL
       for (Index row = 0; row < Rows; ++row) {
-        const V left = Atom::broadcast(a.address(row, k));
+        const V left = Atom::broadcast(a[row] + first + k);
         TILEWRIGHT_UNROLL
         for (Index v = 0; v < Vectors; ++v)
           sums_[row][v] = Atom::step(left, right[v], sums_[row][v]);
@@ -99,8 +152,9 @@ class RegisterTile {
     }
   }
 
-  template <class T, Index Group>
-  TILEWRIGHT_INLINE static V operand(const Panels<const T, Group>& b, Index k, Index vector) {
+  template <class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE static V operand(const Panels<const T, Group, Stride>& b, Index k,
+                                     Index vector) {
     const T* group = b.address(0, vector * V::lanes);
     if constexpr (Atom::depth > 1) {
       return Codec<T, Group>::template raw<V>(group);
@@ -122,9 +176,13 @@ Range multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Up
   Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
     for (Index offset = 0; offset < covered; offset += Tile::width) {
       const Range part = columns.part(offset, Tile::width);
-      Tile tile;
-      tile.multiply(a, b.slice_columns(part), ahead);
-      tile.write(sums.slice_columns(part), update);
+      for (Index row = 0; row < a.rows(); row += Tile::height) {
+        const RowMajor<f32> out = sums.slice({row, Tile::height}, part);
+        Tile::prefetch(out);
+        Tile tile;
+        tile.multiply(a.slice_rows({row, Tile::height}), b.slice_columns(part), ahead);
+        tile.write(out, update);
+      }
     }
   });
   return columns.part(covered, columns.size);
@@ -139,26 +197,27 @@ inline constexpr Index tile_width = Atom::vectors* Atom::Target::Vector::lanes;
 /// sums = a × b, or sums += a × b.
 ///
 /// If b's rows do not fill its last group, a and b must both be padded to it with zeros.
-template <arch::Atom Atom, class T, Index Group>
-void multiply(const RowMajor<const typename Atom::Operand>& a, const Panels<const T, Group>& b,
-              const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
+template <arch::Atom Atom, class T, Index Group, class Stride>
+void multiply(const RowMajor<const typename Atom::Operand>& a,
+              const Panels<const T, Group, Stride>& b, const RowMajor<f32>& sums, Update update,
+              Lookahead& ahead) {
   static_assert(
       Atom::depth == 1 || (Atom::depth == Group && std::same_as<T, typename Atom::Operand>),
       "Only the f32 atom decodes panels; any other needs them in its own type and group.");
   using Target = typename Atom::Target;
-  ahead.spread_over(ceil_div(a.rows(), Atom::rows) * ceil_div(b.columns(), Target::Vector::lanes) *
-                    b.rows());
+  ahead.spread_over(
+      ceil_div(a.rows(), Atom::rows) *
+          ceil_div(b.columns(), detail::vectors_for<Atom>(a.rows()) * Target::Vector::lanes),
+      b.rows(), std::max(Group, detail::steps_for<Atom>(a.rows())));
 
-  detail::for_each_row_group<Atom::rows>(a.rows(), [&]<Index Rows>(Index row, Int<Rows>) {
+  detail::for_each_group_height<Atom::rows>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     const auto cover = [&]<Index Vectors, bool Ragged>(Range columns) {
       using Tile = detail::RegisterTile<Atom, Rows, Vectors, Ragged>;
       return detail::multiply_with<Target, Tile>(
-          a.slice_rows({row, Rows}), b, sums.slice_rows({row, Rows}), update, ahead, columns,
+          a.slice_rows(rows), b, sums.slice_rows(rows), update, ahead, columns,
           Ragged ? columns.size : round_down(columns.size, Tile::width));
     };
-    // With few rows, only a wider tile has enough independent sums to hide the atom's latency.
-    constexpr bool widen = 3 * Rows <= Atom::rows && tile_width<Atom> < 64;
-    constexpr Index vectors = widen ? 2 * Atom::vectors : Atom::vectors;
+    constexpr Index vectors = detail::vectors_for<Atom>(Rows);
     Range rest = cover.template operator()<vectors, false>({0, b.columns()});
     if constexpr (vectors >= 4) rest = cover.template operator()<vectors / 2, false>(rest);
     cover.template operator()<1, true>(rest);

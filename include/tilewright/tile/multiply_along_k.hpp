@@ -3,74 +3,79 @@
 #include "tilewright/tile/multiply.hpp"
 
 // The multiply whose vectors run along K: each sum is a dot product. It reads weights stored as
-// [N, K] where they lie, which pays when too few rows would share the cost of transposing them.
+// [N, K] where they lie, and wastes no lanes however few rows there are.
 
 namespace tilewright::tile {
 namespace detail {
 
-/// Rows × Target::dot_columns sums. `columns` has B's columns as its rows, and may have fewer.
-template <class Target, Index Rows, class T>
+/// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the
+/// tile, which then repeats its last row.
+template <arch::Atom Atom, Index Rows, Index Columns, class T>
 TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
                                        const RowMajor<const T>& columns, const RowMajor<f32>& out,
-                                       Update update, Lookahead& ahead) {
-  using V = typename Target::Vector;
-  constexpr Index width = Target::dot_columns;
-  V sums[Rows][width];
+                                       Update update) {
+  using V = typename Atom::Target::Vector;
+  V sums[Rows * Columns];
   TILEWRIGHT_UNROLL
-  for (Index i = 0; i < Rows * width; ++i) sums[i / width][i % width] = V::splat(0);
+  for (V& sum : sums) sum = V::splat(0);
 
-  for_each_in_row<V>(0, a.columns(), [&](auto lanes) TILEWRIGHT_INLINE {
-    ahead.advance(V::lanes);
-    V left[Rows];
+  for_each_in_row<V>(0, {0, a.columns()}, [&](auto lanes) TILEWRIGHT_INLINE {
+    const auto read = [&](const auto& matrix, Index row) TILEWRIGHT_INLINE {
+      lanes.row = std::min(row, matrix.rows() - 1);
+      return lanes.read(matrix);
+    };
+    // The shorter side stays in registers while the longer one passes.
+    constexpr bool hold_a = Rows < Columns;
+    constexpr Index shorter = std::min(Rows, Columns);
+    V held[shorter];
     TILEWRIGHT_UNROLL
-    for (Index row = 0; row < Rows; ++row) {
-      lanes.row = row;
-      left[row] = lanes.read(a);
-    }
+    for (Index i = 0; i < shorter; ++i) held[i] = hold_a ? read(a, i) : read(columns, i);
     TILEWRIGHT_UNROLL
-    for (Index column = 0; column < width; ++column) {
-      lanes.row = std::min(column, columns.rows() - 1);  // Past the edge, repeat the last one.
-      const V right = lanes.read(columns);
+    for (Index j = 0; j < Rows + Columns - shorter; ++j) {
+      const V passing = hold_a ? read(columns, j) : read(a, j);
       TILEWRIGHT_UNROLL
-      for (Index row = 0; row < Rows; ++row) {
-        sums[row][column] = multiply_add(left[row], right, sums[row][column]);
+      for (Index i = 0; i < shorter; ++i) {
+        V& sum = sums[hold_a ? i * Columns + j : j * Columns + i];
+        sum = Atom::step(held[i], passing, sum);
       }
     }
   });
 
-  f32 totals[Rows][width];
+  f32 totals[Rows * Columns];
   TILEWRIGHT_UNROLL
-  for (Index i = 0; i < Rows * width; ++i)
-    totals[i / width][i % width] = sum_lanes(sums[i / width][i % width]);
-  for (Index row = 0; row < Rows; ++row) {
-    for (Index column = 0; column < columns.rows(); ++column) {
+  for (Index i = 0; i < Rows * Columns; ++i) totals[i] = sum_lanes(sums[i]);
+  for (Index row = 0; row < out.rows(); ++row) {
+    for (Index column = 0; column < out.columns(); ++column) {
       f32* sum = out.address(row, column);
-      write_element(sum,
-                    totals[row][column] + (update == Update::accumulate ? read_element(sum) : 0));
+      const f32 before = update == Update::accumulate ? read_element(sum) : 0;
+      write_element(sum, totals[row * Columns + column] + before);
     }
   }
 }
 
 }  // namespace detail
 
-/// sums = a × b, or sums += a × b.
+/// sums = a × b, or sums += a × b. It prefetches nothing: it reads a few long runs at an even pace,
+/// which the hardware follows better by itself.
 template <arch::Atom Atom, class T>
 void multiply(const RowMajor<const f32>& a, const ColumnMajor<const T>& b,
-              const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
-  using Target = typename Atom::Target;
-  ahead.spread_over(ceil_div(a.rows(), Target::dot_rows) *
-                    ceil_div(b.columns(), Target::dot_columns) * b.rows());
-
-  for (Index column = 0; column < b.columns(); column += Target::dot_columns) {
-    const Range columns = Range{0, b.columns()}.part(column, Target::dot_columns);
-    detail::for_each_row_group<Target::dot_rows>(a.rows(), [&]<Index Rows>(Index row, Int<Rows>) {
-      Target::enter([left = a.slice_rows({row, Rows}),
-                     right = b.slice_columns(columns).transposed(),
-                     out = sums.slice({row, Rows}, columns), update, &ahead]() TILEWRIGHT_INLINE {
-        detail::dot_tile<Target, Rows>(left, right, out, update, ahead);
-      });
+              const RowMajor<f32>& sums, Update update, Lookahead& /*ahead*/) {
+  if (a.rows() == 0) return;
+  const Index height = ceil_div(a.rows(), ceil_div(a.rows(), Atom::rows));
+  with_constant<Atom::rows>(height, [&]<Index Rows>(Int<Rows>) {
+    Atom::Target::enter([=]() TILEWRIGHT_INLINE {
+      constexpr Index width = std::min<Index>(4, Atom::rows * Atom::vectors / Rows);
+      for (Index column = 0; column < b.columns(); column += width) {
+        const Range columns = Range{0, b.columns()}.part(column, width);
+        for (Index row = 0; row < a.rows(); row += Rows) {
+          const Range rows = Range{0, a.rows()}.part(row, Rows);
+          detail::dot_tile<Atom, Rows, width>(a.slice_rows(rows),
+                                              b.slice_columns(columns).transposed(),
+                                              sums.slice(rows, columns), update);
+        }
+      }
     });
-  }
+  });
 }
 
 }  // namespace tilewright::tile

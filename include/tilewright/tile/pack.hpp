@@ -10,29 +10,59 @@
 namespace tilewright::tile {
 namespace detail {
 
-/// For a source with contiguous rows, or with no contiguous axis.
-template <arch::Vector V, class Source, class T, Index Group>
-TILEWRIGHT_INLINE inline void pack_by_rows(const Source& source, const Panels<T, Group>& out) {
-  for (Index row = 0; row < source.rows(); row += Group) {
-    const auto out_row = out.slice_rows({row, Group});
-    for_each_in_row<V>(row, source.columns(), [&](auto lanes) TILEWRIGHT_INLINE {
-      std::array<V, Group> group;
+// These take views by value: no store can alias a copy, so it stays in registers.
+
+/// One group of rows of one vector's columns.
+template <class L, class Source, class T, Index Group, class Stride>
+TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
+                                         const Panels<T, Group, Stride>& out) {
+  using V = typename L::Vector;
+  T* const target = out.address(lanes.row, lanes.column);
+  std::array<V, Group> group;
+  TILEWRIGHT_UNROLL
+  for (std::size_t i = 0; i < Group; ++i, ++lanes.row) {
+    group[i] = i == 0 || lanes.row < source.rows() ? lanes.read(source) : V::splat(0);
+  }
+  Codec<T, Group>::encode(group.data(), target);
+}
+
+/// For a source with contiguous rows, or with no contiguous axis. It goes in bands of a few rows,
+/// so that it both reads and writes runs of whole cache lines.
+template <arch::Vector V, class Source, class T, Index Group, class Stride>
+TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
+                                           const Panels<T, Group, Stride> out) {
+  constexpr Index band_rows = 4;
+  const Range whole_rows{0, round_down(source.rows(), band_rows)};
+  const Range whole_columns{0, round_down(source.columns(), panel_width)};
+  for (Index row = 0; row < whole_rows.size; row += band_rows) {
+    for (Index column = 0; column < whole_columns.size; column += panel_width) {
+      const auto from = source.slice({row, band_rows}, {column, panel_width});
+      const auto to = out.slice({row, band_rows}, {column, panel_width});
       TILEWRIGHT_UNROLL
-      for (std::size_t i = 0; i < Group; ++i, ++lanes.row) {
-        group[i] = i == 0 || lanes.row < source.rows() ? lanes.read(source) : V::splat(0);
+      for (Index i = 0; i < band_rows; i += Group) {
+        TILEWRIGHT_UNROLL
+        for (Index lane = 0; lane < panel_width; lane += V::lanes) {
+          pack_group(Lanes<V, Int<V::lanes>>{i, lane, {}}, from, to);
+        }
       }
-      Codec<T, Group>::encode(group.data(), out_row.address(0, lanes.column));
-    });
+    }
+  }
+  const Index first_ragged_row = whole_columns.size < source.columns() ? 0 : whole_rows.size;
+  for (Index row = first_ragged_row; row < source.rows(); row += Group) {
+    const Index first = row < whole_rows.size ? whole_columns.size : 0;
+    for_each_in_row<V>(row, {first, source.columns() - first},
+                       [&](const auto& lanes)
+                           TILEWRIGHT_INLINE { pack_group(lanes, source, out); });
   }
 }
 
 /// For a source with contiguous columns, which are the rows of `columns`.
-template <arch::Vector V, class Source, class T, Index Group>
-TILEWRIGHT_INLINE inline void pack_by_columns(const RowMajor<Source>& columns,
-                                              const Panels<T, Group>& out) {
+template <arch::Vector V, class Source, class T, Index Group, class Stride>
+TILEWRIGHT_INLINE inline void pack_by_columns(const RowMajor<Source> columns,
+                                              const Panels<T, Group, Stride> out) {
   for (Index first = 0; first < columns.rows(); first += V::lanes) {
     const auto band = columns.slice_rows(Range{0, columns.rows()}.part(first, V::lanes));
-    for_each_in_row<V>(0, band.columns(), [&](auto lanes) TILEWRIGHT_INLINE {
+    for_each_in_row<V>(0, {0, band.columns()}, [&](auto lanes) TILEWRIGHT_INLINE {
       std::array<V, V::lanes> square;
       TILEWRIGHT_UNROLL
       for (std::size_t i = 0; i < V::lanes; ++i, ++lanes.row) {
@@ -51,8 +81,8 @@ TILEWRIGHT_INLINE inline void pack_by_columns(const RowMajor<Source>& columns,
 }  // namespace detail
 
 /// Packs a matrix with any strides.
-template <class Target, class Source, class T, Index Group>
-void pack(const Matrix<const Source>& source, const Panels<T, Group>& out) {
+template <class Target, class Source, class T, Index Group, class Stride>
+void pack(const Matrix<const Source>& source, const Panels<T, Group, Stride>& out) {
   using V = typename Target::Vector;
   if (has_contiguous_rows(source)) {
     Target::enter([=]() TILEWRIGHT_INLINE { detail::pack_by_rows<V>(as_row_major(source), out); });
@@ -63,30 +93,6 @@ void pack(const Matrix<const Source>& source, const Panels<T, Group>& out) {
   } else {
     Target::enter([=]() TILEWRIGHT_INLINE { detail::pack_by_rows<V>(source, out); });
   }
-}
-
-/// Decodes packed panels into panels of another type.
-template <class Target, class Source, Index SourceGroup, class T, Index Group>
-void pack(const Panels<const Source, SourceGroup>& source, const Panels<T, Group>& out) {
-  using V = typename Target::Vector;
-  static_assert(SourceGroup % Group == 0);
-  Target::enter([=]() TILEWRIGHT_INLINE {
-    for (Index column = 0; column < source.columns(); column += V::lanes) {
-      for (Index row = 0; row < source.rows(); row += SourceGroup) {
-        std::array<V, SourceGroup> rows;
-        TILEWRIGHT_UNROLL
-        for (Index i = 0; i < SourceGroup; ++i) {
-          rows.data()[i] =
-              Codec<Source, SourceGroup>::template decode<V>(source.address(row, column), i);
-        }
-        TILEWRIGHT_UNROLL
-        for (Index i = 0; i < SourceGroup; i += Group) {
-          if (row + i < source.rows())
-            Codec<T, Group>::encode(rows.data() + i, out.address(row + i, column));
-        }
-      }
-    }
-  });
 }
 
 }  // namespace tilewright::tile

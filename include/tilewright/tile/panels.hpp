@@ -12,8 +12,8 @@ inline constexpr Index panel_width = 16;
 
 /// Panels of 16 columns, each a stream along K. `Group` consecutive rows are interleaved, so that
 /// a lane holds what one step of an atom multiplies.
-template <class T, Index Group>
-using Panels = Tensor<T, Layout<Nested<Mode<Int<Group>, Int<1>>, Mode<>>,
+template <class T, Index Group, IndexLike GroupStride = Int<panel_width * Group>>
+using Panels = Tensor<T, Layout<Nested<Mode<Int<Group>, Int<1>>, Mode<Index, GroupStride>>,
                                 Nested<Mode<Int<panel_width>, Int<Group>>, Mode<>>>>;
 
 /// The Group in which T is packed ahead. Pairs of bf16 suit its dot-product instructions, and are
@@ -23,9 +23,9 @@ inline constexpr Index packed_group = std::same_as<std::remove_const_t<T>, bf16>
 
 namespace detail {
 
-template <Index Group, class T>
-constexpr Panels<T, Group> panels(T* data, Index rows, Index columns, Index group_stride,
-                                  Index panel_stride) {
+template <Index Group, class T, IndexLike Stride>
+constexpr Panels<T, Group, Stride> panels(T* data, Index rows, Index columns, Stride group_stride,
+                                          Index panel_stride) {
   return tensor(
       data, nest(mode(Int<Group>{}, Int<1>{}), mode(0, group_stride)).resized(rows),
       nest(mode(Int<panel_width>{}, Int<Group>{}), mode(0, panel_stride)).resized(columns));
@@ -51,13 +51,13 @@ constexpr Index packed_bytes(Index rows, Index columns) {
 
 template <Index Group, class T>
 constexpr Panels<T, Group> packed_panels(T* data, Index rows, Index columns) {
-  return detail::panels<Group>(data, rows, columns, panel_width * Group,
+  return detail::panels<Group>(data, rows, columns, Int<panel_width * Group>{},
                                detail::panel_stride<T, Group>(rows));
 }
 
 /// A row-major matrix is panels too, with other strides and no padding.
 template <class T>
-constexpr Panels<T, 1> as_panels(const RowMajor<T>& matrix) {
+constexpr Panels<T, 1, Index> as_panels(const RowMajor<T>& matrix) {
   return detail::panels<1>(matrix.data(), matrix.rows(), matrix.columns(), matrix.row_stride(),
                            panel_width);
 }

@@ -34,13 +34,15 @@ TILEWRIGHT_INLINE inline V round(const V& x) {
   return (x + 0x1.8p23F) - 0x1.8p23F;
 }
 
-/// 2^x for |x| below 250.
+/// 2^x for x from -127.5 to 127. Below -126.5 it is 0.
 template <Vector V>
 TILEWRIGHT_INLINE inline V bounded_exp2(const V& x) {
-  const V power = round(x);
-  const V fraction = polynomial(x - power, 0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F,
-                                0.693147F, 1.0F);
-  return scale_by_power_of_two(fraction, power);
+  // The addition rounds x, and leaves the biased exponent in the low bits.
+  constexpr f32 shifter = 0x1.8p23F + 127;
+  const V shifted = x + shifter;
+  const V fraction = polynomial(x - (shifted - shifter), 0.0013264727F, 0.009671513F, 0.055507336F,
+                                0.24022242F, 0.693147F, 1.0F);
+  return fraction * shifted.template shift_left<23>();
 }
 
 template <Vector V>
@@ -159,11 +161,9 @@ TILEWRIGHT_INLINE inline V silu(const V& x) {
 /// x Φ(x), computed as relu(x) - |x| Φ(-|x|): one polynomial, and no cancellation in the tail.
 template <Vector V>
 TILEWRIGHT_INLINE inline V gelu(const V& x) {
-  const V size = at_most(abs(x), V::splat(14.5F));
-  const V log2_tail =
-      detail::polynomial(size, 1.4568252e-10F, -9.5126e-09F, 2.5967566e-07F, -3.806433e-06F,
-                         3.1182008e-05F, -0.00011433286F, -0.0003541703F, 0.007380602F,
-                         -0.052725468F, -0.45913383F, -1.151113F, -1.0F);
+  const V size = at_most(abs(x), V::splat(12.3125F));  // Where the tail becomes 0.
+  const V log2_tail = detail::polynomial(size, 1.7925566e-05F, -0.00064877135F, 0.007726175F,
+                                         -0.05292866F, -0.45908204F, -1.151117F, -1.0F);
   return relu(x) - size * detail::bounded_exp2(log2_tail);
 }
 

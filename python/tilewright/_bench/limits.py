@@ -45,6 +45,6 @@ def _reader(streams: int, distance: int) -> Contender:
 
 @cache
 def _fastest_reader() -> Contender:
-    readers = [_reader(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 1024, 4096)]
+    readers = [_reader(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 512, 2048)]
     race(readers, [], rounds=3)
     return min(readers, key=lambda reader: reader.timing.seconds)

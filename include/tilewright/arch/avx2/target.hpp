@@ -16,8 +16,7 @@ struct Avx2 {
   static constexpr Isa isa = Isa::avx2;
   static constexpr Index tile_rows = 6;
   static constexpr Index tile_vectors = 2;
-  static constexpr Index dot_rows = 3;
-  static constexpr Index dot_columns = 4;
+  static constexpr Index tile_steps = 8;
 
   /// F16C came before AVX2 from both makers, and clang cannot ask for it here.
   static bool available() {

@@ -60,6 +60,12 @@ struct alignas(32) Avx2Vector {
   TILEWRIGHT_AVX2 friend V multiply_add(const V& x, const V& y, const V& z) {
     return _mm256_fmadd_ps(x.raw, y.raw, z.raw);
   }
+  /// Left to choose the instruction's form, g++ shuffles a full register tile around and spills.
+  TILEWRIGHT_AVX2 V plus_product(const V& x, const V& y) const {
+    __m256 sum = raw;
+    asm("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(x.raw), "x"(y.raw));
+    return sum;
+  }
   TILEWRIGHT_AVX2 friend V square_root(const V& x) { return _mm256_sqrt_ps(x.raw); }
 
   TILEWRIGHT_AVX2 friend V at_most(const V& x, const V& bound) {

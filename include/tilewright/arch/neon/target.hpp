@@ -16,8 +16,7 @@ struct Neon {
   static constexpr Isa isa = Isa::neon;
   static constexpr Index tile_rows = 6;
   static constexpr Index tile_vectors = 4;
-  static constexpr Index dot_rows = 4;
-  static constexpr Index dot_columns = 6;
+  static constexpr Index tile_steps = 1;
 
   static bool available() { return true; }
 

@@ -20,9 +20,8 @@ struct Portable {
   static constexpr Index tile_rows = 4;
   static constexpr Index tile_vectors = 2;
 
-  /// The register tile when vectors run along K: rows of A by single columns of B.
-  static constexpr Index dot_rows = 2;
-  static constexpr Index dot_columns = 4;
+  /// Steps along K in one turn of its loop: 1, 2, 4 or 8. Small tiles need more, to hide the loop.
+  static constexpr Index tile_steps = 1;
 
   static bool available() { return true; }
 
