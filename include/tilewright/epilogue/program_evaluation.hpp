@@ -12,8 +12,6 @@ namespace tilewright::epilogue {
 template <class Target>
 class Program::Evaluation {
  public:
-  static constexpr Index scratch_floats = 8192;
-
   Evaluation(const Program& program, const Tile& piece, f32* scratch)
       : program_(program), piece_(piece), scratch_(scratch) {}
 
@@ -117,8 +115,9 @@ template <class Target>
 void Program::apply(const Tile& tile, const AnyOutput& output) const {
   if (size_ == 0) return Evaluation<Target>::write(tile.sums[0], output, tile.place);
 
-  alignas(64) std::array<f32, Evaluation<Target>::scratch_floats> scratch;
-  const Index slot_floats = round_down(std::ssize(scratch) / static_cast<Index>(size_), 16);
+  constexpr Index scratch_floats = 8192;
+  alignas(cache_line_bytes) f32 scratch[scratch_floats];
+  const Index slot_floats = round_down(scratch_floats / static_cast<Index>(size_), 16);
   const Range all_rows{0, tile.place.rows.size};
   const Range all_columns{0, tile.place.columns.size};
   const Index width = std::min(round_up(all_columns.size, 16), slot_floats);
@@ -127,7 +126,7 @@ void Program::apply(const Tile& tile, const AnyOutput& output) const {
   for (Index row = 0; row < all_rows.size; row += height) {
     for (Index column = 0; column < all_columns.size; column += width) {
       const Tile piece = tile.slice(all_rows.part(row, height), all_columns.part(column, width));
-      Evaluation<Target>(*this, piece, scratch.data()).run(output);
+      Evaluation<Target>(*this, piece, scratch).run(output);
     }
   }
 }

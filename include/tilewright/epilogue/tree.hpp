@@ -200,10 +200,16 @@ namespace detail {
 template <class Function, epilogue::Tree... Children>
 auto map_node(const Function& function, const Children&... children) {
   using V = arch::Portable::Vector;
-  static_assert(std::is_invocable_r_v<V, const Function&, std::conditional_t<true, V, Children>...>,
+  constexpr bool generic =
+      std::is_invocable_r_v<V, const Function&, std::conditional_t<true, V, Children>...>;
+  static_assert(generic,
                 "tw::map needs a generic function from vectors to a vector, such as "
                 "[](const auto& x) { return x * x; }.");
-  return epilogue::Map<Function, Children...>{{}, function, {children...}};
+  if constexpr (generic) {
+    return epilogue::Map<Function, Children...>{{}, function, {children...}};
+  } else {
+    return acc;  // So that no other error follows.
+  }
 }
 
 }  // namespace detail
