@@ -1,0 +1,74 @@
+# A cross build compiles GoogleTest from the sources that Debian's package ships.
+if(CMAKE_CROSSCOMPILING)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -w -O0)
+  add_library(tilewright_gtest ALIAS gtest_main)
+else()
+  find_package(GTest REQUIRED)
+  add_library(tilewright_gtest ALIAS GTest::gtest_main)
+endif()
+
+add_library(test_support STATIC support/matrix.cpp)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC tilewright::headers tilewright_gtest)
+
+# Tests of code that differs from target to target. Each runs on every target that it finds.
+set(target_sources
+  arch/vector_test.cpp epilogue/epilogue_test.cpp ops/edge_cases_test.cpp ops/products_test.cpp
+  tile/multiply_test.cpp tile/vector_math_test.cpp)
+add_executable(target_tests ${target_sources})
+target_link_libraries(target_tests PRIVATE test_support tilewright::ops)
+add_test(NAME targets COMMAND target_tests --gtest_brief=1)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  set_tests_properties(targets PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=neon)
+endif()
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+find_package(OpenMP REQUIRED)
+add_executable(host_tests
+  layers_test.cpp block/pipeline_test.cpp core/element_test.cpp core/overlap_test.cpp
+  core/tensor_test.cpp device/gemm_test.cpp ops/host_test.cpp runtime/executor_test.cpp
+  runtime/topology_test.cpp schedule/data_parallel_test.cpp)
+target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
+target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")
+set_source_files_properties(layers_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
+add_test(NAME host COMMAND host_tests --gtest_brief=1)
+
+function(tilewright_wrong_composition case sentence)
+  add_test(NAME wrong_${case}
+    COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include
+            -DWRONG_${case} ${CMAKE_CURRENT_SOURCE_DIR}/device/wrong_compositions.cpp)
+  set_tests_properties(wrong_${case} PROPERTIES
+    PASS_REGULAR_EXPRESSION "error: [^\n]*${sentence}" FAIL_REGULAR_EXPRESSION "error: .*error: ")
+endfunction()
+tilewright_wrong_composition(PART "takes a pipeline policy, a schedule")
+tilewright_wrong_composition(OPERAND "b must be a Tensor, an Array or PackedWeights")
+tilewright_wrong_composition(EPILOGUE "wrap a lambda")
+tilewright_wrong_composition(LAMBDA "needs a generic function")
+tilewright_wrong_composition(ELEMENT "takes the element types")
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  # The same binary, on a CPU that has nothing past SSE3.
+  find_program(TILEWRIGHT_QEMU qemu-x86_64 REQUIRED)
+  add_test(NAME targets_without_avx
+    COMMAND ${TILEWRIGHT_QEMU} -cpu qemu64 $<TARGET_FILE:target_tests> --gtest_brief=1)
+  set_tests_properties(targets_without_avx PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=portable)
+
+  # The AVX-512 targets, whatever this CPU has. Unoptimised, which also shows that vectors pass
+  # rightly between functions that are not inlined.
+  get_target_property(ops_sources tilewright_ops SOURCES)
+  list(TRANSFORM ops_sources PREPEND ${PROJECT_SOURCE_DIR}/)
+  add_executable(stand_in_tests ${target_sources} ${ops_sources})
+  target_link_libraries(stand_in_tests PRIVATE test_support)
+  target_compile_definitions(stand_in_tests PRIVATE TILEWRIGHT_AVX512_STAND_IN="support/avx512_stand_in.hpp")
+  target_compile_options(stand_in_tests PRIVATE -O0 -Wno-psabi -Wno-ignored-attributes)
+  set_target_properties(stand_in_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME targets_through_stand_in
+    COMMAND stand_in_tests --gtest_brief=1 --gtest_filter=-*/avx2_*:*/portable_*)
+  set_tests_properties(targets_through_stand_in PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=avx512_bf16)
+endif()

@@ -1,0 +1,129 @@
+#include "support/matrix.hpp"
+#include "tilewright/runtime/openmp_executor.hpp"
+#include "tilewright/tilewright.hpp"
+
+namespace tilewright::test {
+namespace {
+
+using Mixed = Gemm<f32, bf16, f32>;
+
+/// Claims many threads, but runs the tasks one after another, last first.
+class BackwardsExecutor final : public Executor {
+ public:
+  int concurrency() const override { return 7; }
+  void run(int count, TaskRef task) override {
+    while (count > 0) task(--count);
+  }
+};
+
+class Device : public ::testing::Test {
+ protected:
+  TestMatrix a = TestMatrix(53, 131).randomize(1);
+  TestMatrix b = TestMatrix(131, 150, DType::bf16, Form::columns).randomize(2);
+  TestMatrix out{53, 150};
+  Matrix<f32> left = a.matrix();
+  Matrix<bf16> right = b.matrix<bf16>();
+  Matrix<f32> result = out.matrix();
+};
+
+TEST_F(Device, ACompositionRunsWithAUsersLambda) {
+  using Composed = Mixed::with<pipeline::Preload>::with<schedule::DataParallel<Swizzle<3>>>;
+  const Composed gemm({.block = GemmShape{12, 32, 48}});
+  const TestMatrix bias = TestMatrix(1, 150).randomize(3);
+  const auto twice = [](const auto& x) { return x + x; };
+  ASSERT_OK(gemm.run(left, right, result, map(acc + load(bias.matrix()), twice)));
+  EXPECT_TRUE(matches(out, [&](Index i, Index j) {
+    const Expected sum = product_at(a, b, i, j);
+    return Expected{2 * (sum.value + bias(0, j)), 2 * sum.tolerance};
+  }));
+  EXPECT_EQ(gemm.plan(left, right, result)->pipeline(), "preload");
+  EXPECT_EQ(gemm.plan(left, right, result)->block(), (GemmShape{12, 32, 48}));
+}
+
+TEST_F(Device, EveryExecutorGivesTheSameBitsForOnePlan) {
+  SerialExecutor serial;
+  BackwardsExecutor backwards;
+  ThreadPool pool(5);
+  OpenMpExecutor openmp;
+  const Result<GemmPlan> plan = Mixed({.context = {&backwards}}).plan(left, right, result);
+  ASSERT_GT(plan->workers(), 1);
+  ASSERT_OK(Mixed({.context = {&backwards}}).execute(*plan, left, right, result));
+  ASSERT_TRUE(is_product(out, a, b));
+
+  for (Executor* executor : std::array<Executor*, 3>{&serial, &pool, &openmp}) {
+    const TestMatrix again(53, 150);
+    ASSERT_OK(Mixed({.context = {executor}}).execute(*plan, left, right, again.matrix()));
+    EXPECT_EQ(std::memcmp(again.matrix().data(), result.data(), sizeof(f32) * 53 * 150), 0);
+  }
+}
+
+TEST_F(Device, AWorkspaceOfTheStatedSizeIsEnoughForAnyBlock) {
+  for (const char* name : {"small", "few_rows", "resident_a", "preload", "pingpong"}) {
+    for (const GemmShape block :
+         {GemmShape{1, 16, 16}, {7, 48, 32}, {50, 144, 128}, {999, 1024, 1024}}) {
+      const Mixed gemm({.block = block}, *pipeline::Auto::parse(name));
+      const Index bytes = *gemm.workspace_size(left, right, result);
+      const GuardedMemory workspace(bytes);
+      std::memset(workspace.data(), 0xff, static_cast<std::size_t>(bytes));
+      out.fill([](Index, Index) { return nan; });
+      ASSERT_OK(gemm.execute(*gemm.plan(left, right, result), left, right, result, acc,
+                             {workspace.data(), static_cast<std::size_t>(bytes)}));
+      EXPECT_TRUE(is_product(out, a, b)) << name << ", " << block.m;
+    }
+  }
+}
+
+TEST_F(Device, APlanRefusesWhatItWasNotMadeFor) {
+  const Mixed gemm;
+  const GemmPlan plan = *gemm.plan(left, right, result);
+  const GuardedMemory memory(plan.workspace_bytes() + 64);
+  const auto execute = [&](Index offset, Index bytes) {
+    return gemm.execute(plan, left, right, result, acc,
+                        {memory.data() + offset, static_cast<std::size_t>(bytes)});
+  };
+  EXPECT_TRUE(fails_with(execute(0, 64), "the workspace has 64 bytes"));
+  EXPECT_TRUE(fails_with(execute(4, plan.workspace_bytes()), "not aligned"));
+  EXPECT_TRUE(
+      fails_with(gemm.execute(plan, left.slice_rows({0, 9}), right, result.slice_rows({0, 9})),
+                 "the plan is for 1 product(s) of 53x150x131"));
+  EXPECT_EQ(out.written(), 0);
+}
+
+TEST_F(Device, CanImplementNamesTheArgumentAtFault) {
+  const Mixed gemm;
+  EXPECT_OK(gemm.can_implement(left, right, result));
+  EXPECT_TRUE(fails_with(gemm.can_implement(left, right.transposed(), result),
+                         "b has shape [150, 131]; it must have 131 rows"));
+  EXPECT_TRUE(
+      fails_with(gemm.can_implement(left, right, result.transposed()), "out has shape [150, 53]"));
+  EXPECT_TRUE(
+      fails_with(gemm.can_implement(row_major<f32>(nullptr, 53, 131), right, result), "a is null"));
+  EXPECT_TRUE(fails_with(gemm.can_implement(row_major(left.data(), -1, 131), right, result),
+                         "no size may be negative"));
+  EXPECT_TRUE(
+      fails_with(gemm.can_implement(row_major(left.data(), 53, 131, Index{1} << 60), right, result),
+                 "within 2^52"));
+  EXPECT_TRUE(fails_with(gemm.can_implement(left, right, row_major(result.data(), 53, 150, 0)),
+                         "out has elements that share memory"));
+  EXPECT_TRUE(fails_with(Mixed({.block = GemmShape{8, 20, 16}}).can_implement(left, right, result),
+                         "the block is 8x20x16"));
+}
+
+TEST_F(Device, CanImplementChecksTheEpilogue) {
+  const auto check = [&](const auto& epilogue) {
+    return Mixed{}.can_implement(left, right, result, epilogue);
+  };
+  const std::vector<f32> values(53);
+  const TestMatrix extra(53, 150);
+  EXPECT_OK(check(acc + per_row(values) + load(result)));
+  EXPECT_TRUE(fails_with(check(acc + per_column(values)), "per_column's vector has shape [1, 53]"));
+  EXPECT_TRUE(
+      fails_with(check(acc + load(result.slice_rows({0, 1}))), "out overlaps the loaded matrix"));
+  EXPECT_TRUE(fails_with(check(store(acc, result)), "the stored matrix overlaps out"));
+  EXPECT_TRUE(fails_with(check(store(acc, extra.matrix()) + load(extra.matrix())),
+                         "overlaps the loaded matrix"));
+  EXPECT_TRUE(fails_with(check(acc * acc2), "reads 2 product(s), but b holds 1"));
+}
+
+}  // namespace
+}  // namespace tilewright::test

@@ -1,0 +1,21 @@
+// Each of these must fail to compile with one error. CMakeLists.txt has the sentences.
+
+#include "tilewright/tilewright.hpp"
+
+using Gemm = tw::Gemm<tw::f32, tw::bf16, tw::f32>;
+
+tw::Status compose(tw::Matrix<tw::f32> a, tw::Matrix<tw::bf16> b) {
+#if defined(WRONG_PART)
+  return Gemm::with<int>{}.can_implement(a, b, a);
+#elif defined(WRONG_OPERAND)
+  return Gemm{}.run(a, a, a);
+#elif defined(WRONG_EPILOGUE)
+  return Gemm{}.run(a, b, a, [](const auto& x) { return x; });
+#elif defined(WRONG_LAMBDA)
+  return Gemm{}.run(a, b, a, tw::map(tw::acc, [](float x) { return x; }));
+#elif defined(WRONG_ELEMENT)
+  return tw::Gemm<double, tw::bf16, tw::f32>{}.can_implement(a, b, a);
+#else
+  return Gemm{}.can_implement(a, b, a);
+#endif
+}

@@ -1,0 +1,69 @@
+#include <filesystem>
+
+#include "support/matrix.hpp"
+#include "support/process.hpp"
+#include "tilewright/runtime/caches.hpp"
+#include "tilewright/runtime/cpu_allowance.hpp"
+
+namespace tilewright::test {
+namespace {
+
+/// A folder that stands in for the system's files.
+class SystemFiles : public ::testing::Test {
+ protected:
+  ~SystemFiles() override { std::filesystem::remove_all(root); }
+
+  void put(const std::string& name, const std::string& text) const {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text << '\n';
+  }
+
+  std::filesystem::path root = ::testing::TempDir() + "/tilewright-" + std::to_string(getpid());
+};
+
+TEST_F(SystemFiles, TheTightestCgroupV2QuotaCountsRoundedUp) {
+  EXPECT_EQ(detail::cgroup_quota(root), INT_MAX);
+  put("proc/self/cgroup", "0::/pod/app");
+  put("sys/fs/cgroup/pod/app/cpu.max", "max 100000");
+  EXPECT_EQ(detail::cgroup_quota(root), INT_MAX);
+  put("sys/fs/cgroup/pod/cpu.max", "250000 100000");
+  EXPECT_EQ(detail::cgroup_quota(root), 3);
+}
+
+TEST_F(SystemFiles, AContainersCgroupV1QuotaIsFoundAtTheTop) {
+  put("proc/self/cgroup", "5:cpuset:/\n4:cpu,cpuacct:/docker/0123");
+  put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
+  put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1");
+  EXPECT_EQ(detail::cgroup_quota(root), INT_MAX);
+  put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000");
+  EXPECT_EQ(detail::cgroup_quota(root), 1);
+}
+
+TEST_F(SystemFiles, CachesAreReadAndMissingOnesAssumed) {
+  const auto cache = [&](const std::string& folder, const char* level, const char* type,
+                         const char* size) {
+    put(folder + "/level", level);
+    put(folder + "/type", type);
+    put(folder + "/size", size);
+    put(folder + "/shared_cpu_map", "00000001,00000001");
+  };
+  cache("index0", "1", "Data", "48K");
+  cache("index1", "1", "Instruction", "64K");
+  cache("index2", "2", "Unified", "2048K");
+  const Caches caches = detail::read_caches(root);
+  EXPECT_EQ(caches.l1, 48 << 10);
+  EXPECT_EQ(caches.l2_share(), 1 << 20);
+  EXPECT_EQ(caches.l3, Caches{}.l3);
+}
+
+TEST(AllowedCpus, FollowTheAffinityMask) {
+  EXPECT_TRUE(holds_in_child([] {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(static_cast<std::size_t>(sched_getcpu()), &one);
+    return sched_setaffinity(0, sizeof one, &one) == 0 && allowed_cpus() == 1;
+  }));
+}
+
+}  // namespace
+}  // namespace tilewright::test

@@ -1,0 +1,122 @@
+#include "support/matrix.hpp"
+
+namespace tilewright::test {
+namespace {
+
+std::array<Index, 2> strides_of(Index rows, Index columns, Form form) {
+  switch (form) {
+    case Form::columns:
+      return {1, rows};
+    case Form::padded_rows:
+      return {columns + 3, 1};
+    case Form::scattered:
+      return {2, 2 * rows + 1};
+    case Form::reversed:
+      return {-columns, -1};
+    default:
+      return {columns, 1};
+  }
+}
+
+Index span_of(Index rows, Index columns, Form form) {
+  const auto [down, across] = strides_of(rows, columns, form);
+  return rows * columns == 0 ? 0 : std::abs((rows - 1) * down + (columns - 1) * across) + 1;
+}
+
+double read(const AnyArray& array, Index offset) {
+  return with_element(array.dtype(), [&]<class T>(T) {
+    return read_element(static_cast<const T*>(array.data()) + offset);
+  });
+}
+
+void write(const AnyOutput& array, Index offset, f32 value) {
+  with_element(array.dtype(),
+               [&]<class T>(T) { write_element(static_cast<T*>(array.data()) + offset, value); });
+}
+
+Index lowest_offset(const AnyArray& array, Index span) {
+  return array.layout().stride(0) < 0 || array.layout().stride(1) < 0 ? 1 - span : 0;
+}
+
+}  // namespace
+
+TestMatrix::TestMatrix(Index rows, Index columns, DType dtype, Form form, Against against)
+    : span_(span_of(rows, columns, form)),
+      memory_(span_ * element_bytes(dtype) + (form == Form::unaligned ? 1 : 0), against) {
+  const ArrayLayout layout(std::array{rows, columns}, strides_of(rows, columns, form));
+  Index first_byte = form == Form::unaligned && against == Against::start ? 1 : 0;
+  if (form == Form::reversed && span_ > 0) first_byte = (span_ - 1) * element_bytes(dtype);
+  array_ = {memory_.data() + first_byte, dtype, layout};
+  for (Index i = 0; i < span_; ++i) write(array_, lowest_offset(array_, span_) + i, nan);
+}
+
+TestMatrix& TestMatrix::randomize(unsigned seed) {
+  std::minstd_rand generator(seed * 7919 + 12345);
+  return fill([&](Index, Index) { return std::uniform_real_distribution<f32>(-1, 1)(generator); });
+}
+
+TestMatrix& TestMatrix::fill(const std::function<f32(Index, Index)>& value) {
+  for (Index row = 0; row < rows(); ++row) {
+    for (Index column = 0; column < columns(); ++column) {
+      write(array_, array_.layout().matrix()(row, column), value(row, column));
+    }
+  }
+  return *this;
+}
+
+double TestMatrix::operator()(Index row, Index column) const {
+  return read(array_, array_.layout().matrix()(row, column));
+}
+
+Index TestMatrix::written() const {
+  Index count = 0;
+  for (Index i = 0; i < span_; ++i) {
+    count += std::isnan(read(array_, lowest_offset(array_, span_) + i)) ? 0 : 1;
+  }
+  return count;
+}
+
+Expected product_at(const TestMatrix& a, const TestMatrix& b, Index row, Index column) {
+  double sum = 0;
+  double size = 0;
+  for (Index k = 0; k < a.columns(); ++k) {
+    const double term = a(row, k) * b(k, column);
+    sum += term;
+    size += std::abs(term);
+  }
+  return {sum, 0x1p-23 * std::sqrt(static_cast<double>(a.columns())) * size};
+}
+
+::testing::AssertionResult matches(const TestMatrix& out,
+                                   const std::function<Expected(Index, Index)>& expected) {
+  const DType dtype = out.array().dtype();
+  const double half_unit = dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+  const double underflow = dtype == DType::f16 ? 0x1p-25 : 0;
+  for (Index row = 0; row < out.rows(); ++row) {
+    for (Index column = 0; column < out.columns(); ++column) {
+      const auto [value, tolerance] = expected(row, column);
+      const double allowed = tolerance + half_unit * (std::abs(value) + tolerance) + underflow;
+      if (std::abs(out(row, column) - value) <= allowed) continue;
+      return ::testing::AssertionFailure()
+             << "element (" << row << ", " << column << ") is " << out(row, column) << ", not "
+             << value << " ± " << allowed;
+    }
+  }
+  if (out.written() == out.rows() * out.columns()) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "a gap between the elements was written";
+}
+
+::testing::AssertionResult is_product(const TestMatrix& out, const TestMatrix& a,
+                                      const TestMatrix& b) {
+  return matches(out, [&](Index row, Index column) { return product_at(a, b, row, column); });
+}
+
+::testing::AssertionResult fails_with(const Status& status, std::string_view words,
+                                      StatusCode code) {
+  if (status.code() == code && status.message().find(words) != std::string::npos) {
+    return ::testing::AssertionSuccess();
+  }
+  return ::testing::AssertionFailure() << "the status is '" << status.message() << "'";
+}
+
+}  // namespace tilewright::test

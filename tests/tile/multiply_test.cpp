@@ -1,0 +1,87 @@
+#include "support/matrix.hpp"
+#include "support/targets.hpp"
+#include "tilewright/tile/multiply_along_k.hpp"
+#include "tilewright/tile/pack.hpp"
+
+namespace tilewright::test {
+namespace {
+
+TEST(Pack, PutsEachElementWhereTheLayoutSaysAndZeroesThePadding) {
+  for_each_target([]<class Target>(Target) {
+    for (const Form form : all_forms) {
+      const TestMatrix source = TestMatrix(21, 37, DType::bf16, form).randomize(1);
+      const Index bytes = tile::packed_bytes<bf16, 2>(21, 37);
+      const GuardedMemory memory(bytes);
+      std::memset(memory.data(), 0xff, static_cast<std::size_t>(bytes));
+      const auto panels = tile::packed_panels<2>(memory.data<bf16>(), 21, 37);
+      tile::pack<Target>(Matrix<const bf16>(source.matrix<bf16>()), panels);
+
+      for (Index row = 0; row < 22; ++row) {
+        for (Index column = 0; column < round_up(37, Target::Vector::lanes); ++column) {
+          ASSERT_EQ(f32(panels(row, column)), row < 21 && column < 37 ? source(row, column) : 0);
+        }
+      }
+    }
+  });
+}
+
+/// Every height and width that has a register tile of its own, and the edges between them.
+template <class Multiply>
+void expect_every_tile_right(Form b_form, const Multiply& multiply) {
+  for (Index m = 1; m <= 14; ++m) {
+    for (const Index n : {1, 7, 16, 33, 113}) {
+      const TestMatrix a = TestMatrix(m, 19).randomize(1);
+      const TestMatrix b = TestMatrix(19, n, DType::f32, b_form).randomize(2);
+      const TestMatrix out(m, n, DType::f32, Form::padded_rows);
+      for (const tile::Update update : {tile::Update::overwrite, tile::Update::accumulate}) {
+        tile::Lookahead ahead;
+        ahead.add(tile::Lines::of(b.matrix()));
+        multiply(as_row_major<const f32>(a.matrix()), Matrix<const f32>(b.matrix()),
+                 as_row_major(out.matrix()), update, ahead);
+      }
+      ASSERT_TRUE(matches(out,
+                          [&](Index row, Index column) {
+                            const Expected once = product_at(a, b, row, column);
+                            return Expected{2 * once.value, 2 * once.tolerance};
+                          }))
+          << m << "x" << n;
+    }
+  }
+}
+
+TEST(Multiply, AlongNOverwritesAndAccumulates) {
+  for_each_target([]<class Target>(Target) {
+    expect_every_tile_right(Form::rows, [](auto a, auto b, auto out, auto update, auto& ahead) {
+      tile::multiply<arch::FloatAtom<arch::Plain<Target>>>(a, tile::as_panels(as_row_major(b)), out,
+                                                           update, ahead);
+    });
+  });
+}
+
+TEST(Multiply, AlongKOverwritesAndAccumulates) {
+  for_each_target([]<class Target>(Target) {
+    expect_every_tile_right(Form::columns, [](auto a, auto b, auto out, auto update, auto& ahead) {
+      tile::multiply<arch::FloatAtom<arch::Plain<Target>>>(
+          a, as_row_major(b.transposed()).transposed(), out, update, ahead);
+    });
+  });
+}
+
+TEST(Lines, EndAfterAsManyBurstsAsTheyCount) {
+  const GuardedMemory memory(Index{1} << 20);
+  for (Index rows = 1; rows < 12; ++rows) {
+    for (const Index stride : {100, 1000, -1024, 0}) {
+      tile::Lines lines =
+          tile::Lines::of(Matrix<f32>(row_major(memory.data<f32>() + 20000, rows, 100, stride)));
+      Index bursts = 1;
+      while (lines.prefetch_burst() && bursts < 1000) ++bursts;
+      const auto fresh =
+          tile::Lines::of(Matrix<f32>(row_major(memory.data<f32>() + 20000, rows, 100, stride)));
+      EXPECT_EQ(bursts, fresh.bursts());
+      EXPECT_GE(bursts * 4 * cache_line_bytes, (stride == 0 ? 1 : rows) * 400);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilewright::test
