@@ -68,7 +68,7 @@ class Expr:
     __ge__ = _operator("greater_equal")
 
     def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
-        return (self <= other) * (self >= other)
+        return _call("less_equal", self, other) * _call("greater_equal", self, other)
 
     def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
         return 1 - self.__eq__(other)

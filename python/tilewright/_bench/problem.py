@@ -17,10 +17,9 @@ DTYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     """An uninitialised array that begins at a cache line, as a framework's tensors do."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def aligned_copy(array: Array, dtype: Any = None) -> Array:

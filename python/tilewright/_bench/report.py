@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from tilewright._bench.measure import Row
@@ -110,6 +110,16 @@ class Report:
             for row in self.rows
         ]
         return asdict(self) | {"rows": rows, "targets": list(map(str, self.targets()))}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Report":
+        def row(values: dict[str, Any]) -> Row:
+            peers = {name: Timing(**timing) for name, timing in values["peers"].items()}
+            stored = {field.name: values[field.name] for field in fields(Row)}
+            stored.update(ours=Timing(**values["ours"]), peers=peers)
+            return Row(**stored)
+
+        return Report(saved["suite"], saved["machine"], saved["peers"], [*map(row, saved["rows"])])
 
     @staticmethod
     def _cells(row: Row, peers: list[str]) -> list[str]:

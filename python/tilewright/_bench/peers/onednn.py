@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_void_p
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ class OneDnn:
         return self._create("memory", form, self._engine, c_void_p(array.ctypes.data))
 
     def _launch(self, primitive: c_void_p, memories: dict[int, c_void_p]) -> list[Any]:
-        arguments = (_Argument * len(memories))(*memories.items())
+        arguments = (_Argument * len(memories))(*starmap(_Argument, memories.items()))
         return [primitive.value, self._stream.value, len(memories), arguments]
 
     def _release(self, primitive: c_void_p, *_borrowed: object) -> None:

@@ -1,0 +1,98 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from reference import ACTIVATIONS, assert_product, erf, random, wide
+
+import tilewright as tw
+from tilewright import expr
+
+A, B = random(21, 9), random(9, 70)
+ROW, COLUMN, MATRIX = random(21), random(70), random(21, 70)
+
+
+def evaluate(function, x):
+    """`function` of exactly the values x."""
+    return tw.matmul(np.ones(1, np.float32), np.asarray(x, np.float32)[None], epilogue=function)
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        *((getattr(expr, name), function) for name, function in ACTIVATIONS.items()),
+        (expr.erf, erf),
+        (expr.exp, np.exp),
+        (lambda x: expr.log(abs(x) + 1), lambda x: np.log(abs(x) + 1)),
+        (lambda x: expr.log1p(x * x), lambda x: np.log1p(x * x)),
+        (lambda x: expr.sqrt(expr.abs(x)), lambda x: abs(x) ** 0.5),
+        (lambda x: expr.minimum(expr.maximum(x, -1), 2), lambda x: np.clip(x, -1, 2)),
+        (lambda x: expr.where(x > 0, x, x / 8), lambda x: np.where(x > 0, x, x / 8)),
+        *(
+            (function, function)
+            for function in [
+                lambda x: (1 - x) / (4 + x),
+                lambda x: -x + x**3,
+                lambda x: 2 / (x + 5) ** -2,
+                lambda x: 1 * (x <= 0) + 2 * (x >= 1) + 4 * (x == 2) + 8 * (x != -1) + (x < -2),
+            ]
+        ),
+    ],
+)
+def test_functions_and_operators(fused, plain):
+    x = np.arange(-3, 3, 1 / 16)
+    np.testing.assert_allclose(evaluate(fused, x), plain(x), rtol=1e-6, atol=1e-6)
+
+
+def test_arrays_broadcast_from_either_side():
+    def epilogue(acc):
+        return MATRIX + expr.silu(COLUMN * acc + expr.per_row(ROW)) - expr.per_column(COLUMN)
+
+    def plain(x):
+        return MATRIX + ACTIVATIONS["silu"](COLUMN * x + ROW[:, None]) - COLUMN
+
+    assert_product(tw.matmul(A, B, epilogue=epilogue), A, B, plain, gain=2)
+
+
+def test_it_follows_the_built_in_terms():
+    result = tw.matmul(A, B, bias=COLUMN, activation="relu", epilogue=lambda y: 1 - y)
+    assert_product(result, A, B, lambda x: 1 - np.maximum(x + COLUMN, 0), gain=1)
+
+
+def test_store_and_cast():
+    kept = np.full((21, 70), np.nan, np.float32)
+    result = tw.matmul(A, B, epilogue=lambda acc: expr.cast(expr.store(acc, kept), "bf16"))
+    assert_product(kept, A, B)
+    assert np.array_equal(result, kept.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("prepare", [tw.pack, np.asarray])
+def test_gating_two_products(prepare):
+    gate, up = B.T, random(70, 9)
+    result = tw.linear(A, (prepare(gate), prepare(up)), epilogue=lambda g, u: expr.silu(g) * u)
+    linear = wide(A) @ wide(up).T
+    assert_product(result, A, B, lambda x: ACTIVATIONS["silu"](x) * linear, gain=8)
+
+
+def doubled_many_times(x):
+    for _ in range(100):
+        x = x + x
+    return x
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "error", "words"),
+    [
+        ("gelu", TypeError, "it must be a function"),
+        (lambda acc: None, TypeError, "returned NoneType"),
+        (lambda acc: acc if acc > 0 else 0, TypeError, "use tw.expr.where"),
+        (lambda acc: acc + ROW, ValueError, r"has shape \[21\]; it must broadcast"),
+        (lambda acc: acc + wide(COLUMN), TypeError, "float64"),
+        (lambda acc: acc**1.5, ValueError, "whole number or 0.5"),
+        (lambda acc: expr.store(acc, COLUMN), ValueError, "must have the output's shape"),
+        (lambda acc: expr.store(acc, MATRIX) + MATRIX, ValueError, "overlaps"),
+        (doubled_many_times, ValueError, "more than 64 steps"),
+        (lambda acc: sum((COLUMN.copy() for _ in range(17)), acc), ValueError, "more than 16"),
+    ],
+)
+def test_mistakes_are_explained(epilogue, error, words):
+    with pytest.raises(error, match=words):
+        tw.matmul(A, B, epilogue=epilogue)
