@@ -71,18 +71,19 @@ struct FewRows {
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
     const int workers = block::useful_workers(work, machine);
     const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
     const Storage storage = work.b.storage;
+    // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
+    const bool even_pace = storage == Storage::columns || m <= (storage == Storage::rows ? 2 : 1);
     return {.pipeline = name,
             .block = block,
             .strip_rows = block.m,
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
-            .prefetch = work.shape.m > 1 && storage != Storage::columns &&
-                        block::outgrows_l2(work, machine),
+            .prefetch = !even_pace && block::outgrows_l2(work, machine),
             .workers = workers,
-            .copy_a = work.shape.m > machine.tile_rows && block.k == work.shape.k &&
-                      work.shape.n >= 1024};
+            .copy_a = m > machine.tile_rows && block.k == k && n >= 1024};
   }
 
  private:
@@ -93,20 +94,21 @@ struct FewRows {
 
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
+    if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
     if (work.b.storage == Storage::rows) {
-      // Long rows may all fall in the same cache sets, which hold only so many.
-      return is_narrow(work) ? GemmShape{most_rows, n, 1024} : GemmShape{most_rows, 2048, 16};
+      if (is_narrow(work)) return {most_rows, 128, 1024};
+      // Each row is a stream, and long ones may all fall in the same cache sets.
+      return m <= 2 ? GemmShape{most_rows, 4096, 4} : GemmShape{most_rows, 2048, 16};
     }
     // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
     // copied once. Otherwise blocks are wide, to share the copies of A.
     const Index deepest = machine.caches.l2_share() / (tile::panel_width * bytes_of<f32>);
-    if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
     if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
+
+    // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
     const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
-    const Index granule = std::max(machine.tile_width, m == 1   ? 64
-                                                       : m == 2 ? 32
-                                                                : tile::panel_width);
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
+    const Index granule = std::max<Index>(machine.tile_width, m == 1 ? 64 : m == 2 ? 32 : 16);
     return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
   }
 };
@@ -156,31 +158,30 @@ struct Preload {
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const int workers = block::useful_workers(work, machine);
     const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
-    const bool next_panel_fits =
-        block.n * block.k * element_bytes(work.b.dtype) <= machine.caches.l2_share();
+    const bool room_for_next =
+        block.n * block.k * element_bytes(work.b.dtype) < machine.caches.l2_share();
     return {.pipeline = name,
             .block = block,
-            .strip_rows = work.a.storage == Storage::columns || work.shape.m <= 48 ? 48 : 24,
+            .strip_rows = block.k > 512 && work.a.storage != Storage::columns ? 24 : 48,
             .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
-            .prefetch = next_panel_fits && block::outgrows_l2(work, machine),
+            .prefetch = room_for_next && block::outgrows_l2(work, machine),
             .workers = workers,
-            .copy_a = block.n >= 256 && block.k >= 1024};
+            .copy_a = block.n >= 256 && work.shape.k >= 1024};
   }
 
  private:
   /// A is read once for each panel's width, and the sums read and written once for its depth.
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
-    Index elements = block::panel_elements(machine);
-    Index depth = elements >= (256 << 10) ? 1024 : 512;
-    if (work.b.storage == Storage::rows && work.shape.m < 256) {
-      // Packing is much of the work, and is fastest on long runs and within L2.
-      elements = machine.caches.l2_share() / 2 / element_bytes(machine.operand);
-      depth = std::max<Index>(2 * work.shape.m, 64);
+    const auto [m, n, k] = work.shape;
+    const Index elements = block::panel_elements(machine);
+    // With few rows, packing is much of the work. It is fastest on a page of each of B's rows.
+    if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
+      return {block::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
+    const Index depth = elements >= (256 << 10) ? 1024 : 512;
     const Index width =
-        round_up(std::max<Index>(std::min(elements / depth, work.shape.n), 1), machine.tile_width);
-    return {block::most_block_rows, width,
-            std::max(depth, std::min<Index>(elements / width, 1024))};
+        round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
+    return {block::most_block_rows, width, std::clamp<Index>(elements / width, depth, 1024)};
   }
 };
 
