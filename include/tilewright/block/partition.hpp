@@ -63,7 +63,7 @@ inline GemmShape partition(const Workload& work, const Machine& machine, int wor
   const Index n = std::max<Index>(work.shape.n, 1);
   const Index wide = round_up(machine.tile_width, tile::panel_width);
   GemmShape best{even_piece(m, largest.m, machine.tile_rows), even_piece(n, largest.n, wide),
-                 even_piece(work.shape.k, largest.k, std::min(largest.k, tile::panel_width))};
+                 even_piece(work.shape.k, largest.k, largest.k < 16 ? 4 : 16)};
   if (workers == 1) return best;
 
   const Index narrow = round_up(wide / 2, tile::panel_width);
