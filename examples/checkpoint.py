@@ -2,7 +2,7 @@
 
     python examples/checkpoint.py [MODEL_OR_FOLDER] [--tokens 1 32 512]
 
-It needs torch, safetensors and huggingface_hub.
+It needs torch and safetensors, and huggingface_hub to download a model.
 """
 
 import argparse
@@ -17,14 +17,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 import tilewright as tw
 
 DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-TOKEN_EMBEDDING = re.compile(r"(^|\.)(wte|embed_tokens)$")
+TOKEN_EMBEDDING = re.compile(r"(^|\.)(wte|embed_tokens|embed_in|tokens_embed)$")
 OTHER_EMBEDDING = re.compile(r"(^|\.)wpe$|embed")
+STORED_TRANSPOSED = {"gpt2", "openai-gpt"}
+SUPPORTED_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 
 def find_checkpoint(names: list[str]) -> tuple[str, Path]:
@@ -34,6 +35,8 @@ def find_checkpoint(names: list[str]) -> tuple[str, Path]:
         if Path(name).is_dir():
             return name, Path(name)
         try:
+            from huggingface_hub import snapshot_download
+
             files = ["config.json", "model*.safetensors"]
             return name, Path(snapshot_download(name, allow_patterns=files))
         except Exception as error:  # The hub's client has many kinds.
@@ -43,23 +46,25 @@ def find_checkpoint(names: list[str]) -> tuple[str, Path]:
 
 def linear_layers(folder: Path) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:
     """Each layer's [N, K] weight and its bias."""
-    tensors = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        tensors.update(load_file(file))
-    config = folder / "config.json"
-    stored_transposed = (
-        config.exists() and json.loads(config.read_text()).get("model_type") == "gpt2"
-    )
+    tensors, config = {}, folder / "config.json"
+    try:
+        for file in sorted(folder.glob("*.safetensors")):
+            tensors.update(load_file(file))
+        model_type = json.loads(config.read_text()).get("model_type") if config.exists() else None
+    except Exception as error:  # So has the file reader.
+        sys.exit(f"{folder} could not be read: {error}")
 
     layers: dict[str, tuple[torch.Tensor, torch.Tensor | None]] = {}
     for key, weight in tensors.items():
-        name = key.removesuffix(".weight")
-        if name == key or weight.ndim != 2 or not weight.is_floating_point():
+        name = key.removesuffix(".weight").replace("embed_out", "lm_head")
+        if not key.endswith(".weight") or weight.ndim != 2:
             continue
+        if weight.dtype not in SUPPORTED_TYPES:
+            sys.exit(f"{key} is {weight.dtype}; it must be float32, float16 or bfloat16")
         if TOKEN_EMBEDDING.search(name):
             layers.setdefault("lm_head", (weight, None))  # Tied, unless there is one of its own.
         elif not OTHER_EMBEDDING.search(name):
-            transposed = stored_transposed and name != "lm_head"
+            transposed = model_type in STORED_TRANSPOSED and name != "lm_head"
             layers[name] = (weight.T if transposed else weight, tensors.get(f"{name}.bias"))
     if not layers:
         sys.exit(f"{folder} has no linear layers in .safetensors files")
@@ -91,7 +96,8 @@ def main() -> None:
     packed = {name: tw.pack(weight) for name, (weight, _) in layers.items()}
     kinds = defaultdict(list)
     for name in layers:
-        kinds[re.sub(r"^.*\d\.", "", name)].append(name)
+        kind, shape = re.sub(r"^.*\d\.", "", name), "×".join(map(str, packed[name].shape))
+        kinds[f"{kind:20}{shape:>12}{packed[name].dtype:>6}"].append(name)
 
     torch.set_num_threads(tw.get_num_threads())
     torch.manual_seed(0)
@@ -122,9 +128,7 @@ def main() -> None:
                 max(relative_error(calls[n](), inputs[n], *widened[n]) for n in names)
                 for calls in (ours, theirs)
             )
-            first = packed[names[0]]
-            described = f"{kind:20}{'×'.join(map(str, first.shape)):>12}{first.dtype:>6}"
-            print(f"{described}{figures}{error:9.1e}{torch_error:15.1e}")
+            print(f"{kind}{figures}{error:9.1e}{torch_error:15.1e}")
 
 
 def relative_error(

@@ -37,13 +37,15 @@ Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
 
 Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const epilogue::Program& program, const Execution& execution) {
-  return std::visit(
-      [&]<class B>(const PackedWeights<B>& first) {
-        const auto* second =
-            second_b != nullptr ? std::get_if<PackedWeights<B>>(&second_b->packed()) : nullptr;
-        return run<B>(a, first, second, out, program, execution);
-      },
-      b.packed());
+  return b.visit([&]<class B>(const PackedWeights<B>& first) {
+    const PackedWeights<B>* second = nullptr;
+    if (second_b != nullptr) {
+      second_b->visit([&]<class T>(const PackedWeights<T>& packed) {
+        if constexpr (std::same_as<T, B>) second = &packed;
+      });
+    }
+    return run<B>(a, first, second, out, program, execution);
+  });
 }
 
 }  // namespace tilewright::ops::detail

@@ -62,9 +62,7 @@ struct ProductCall {
   template <class Change>
   void change_result_layouts(const Change& change) {
     out = out.with_layout(change(out.layout()));
-    for (epilogue::Operand& operand : program.operands()) {
-      operand.array = operand.array.with_layout(change(operand.array.layout()));
-    }
+    program.change_layouts(change);
   }
 };
 

@@ -12,35 +12,33 @@ Status unpack(const Weights& weights, Index count, const SourceRow& source_row,
                          count, ", ", weights.k(), "]");
   }
   TILEWRIGHT_TRY(tilewright::detail::check_array("out", out));
-  std::visit(
-      [&](const auto& packed) {
-        for (Index row = 0; row < count; ++row) {
-          const Index source = source_row(row);
-          for (Index k = 0; k < out.columns(); ++k) {
-            write_element(out.address(row, k), static_cast<f32>(packed(source, k)));
-          }
-        }
-      },
-      weights.packed());
+  weights.visit([&](const auto& packed) {
+    for (Index row = 0; row < count; ++row) {
+      const Index source = source_row(row);
+      for (Index k = 0; k < out.columns(); ++k) {
+        write_element(out.address(row, k), static_cast<f32>(packed(source, k)));
+      }
+    }
+  });
   return {};
 }
 
 }  // namespace
 
 Index Weights::n() const {
-  return std::visit([](const auto& packed) { return packed.n(); }, packed_);
+  return visit([](const auto& packed) { return packed.n(); });
 }
 
 Index Weights::k() const {
-  return std::visit([](const auto& packed) { return packed.k(); }, packed_);
+  return visit([](const auto& packed) { return packed.k(); });
 }
 
 Index Weights::bytes() const {
-  return std::visit([](const auto& packed) { return packed.bytes(); }, packed_);
+  return visit([](const auto& packed) { return packed.bytes(); });
 }
 
 DType Weights::dtype() const {
-  return std::visit([]<class T>(const PackedWeights<T>&) { return dtype_of<T>; }, packed_);
+  return visit([]<class T>(const PackedWeights<T>&) { return dtype_of<T>; });
 }
 
 Status Weights::dequantize(const Matrix<f32>& out) const {

@@ -42,4 +42,22 @@ inline nb::object own(PyObject* object) {
 inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 inline std::string class_name(nb::handle object) { return text_of(object.type().attr("__name__")); }
 
+// nanobind's own conversions would fail with the whole signature, and not name the argument.
+
+/// It lasts as long as `object`.
+inline std::string_view string_argument(nb::handle object, std::string_view name) {
+  if (!nb::isinstance<nb::str>(object)) {
+    raise(invalid_type(name, " is of type ", class_name(object), "; it must be a string"));
+  }
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+inline float number_argument(nb::handle object, std::string_view name) {
+  if (double value = 0; nb::try_cast(object, value)) return static_cast<float>(value);
+  raise(invalid_type(name, " is of type ", class_name(object), "; it must be a number"));
+}
+
 }  // namespace tilewright::python

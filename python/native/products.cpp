@@ -1,6 +1,5 @@
 // matmul, pack and linear.
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include "arrays.hpp"
@@ -107,14 +106,14 @@ struct OneOrTwo {
   int count() const { return second.is_valid() ? 2 : 1; }
 };
 
-ops::Activation activation_of(std::optional<std::string_view> name) {
-  return name ? unwrap(ops::parse_activation(*name)) : ops::Activation::none;
+ops::Activation activation_of(nb::handle name) {
+  if (name.is_none()) return ops::Activation::none;
+  return unwrap(ops::parse_activation(string_argument(name, "activation")));
 }
 
-nb::object matmul(nb::handle a, nb::handle b, nb::handle c, double alpha, double beta,
-                  nb::handle bias, std::optional<std::string_view> activation, nb::handle epilogue,
-                  std::string_view schedule, std::string_view pipeline, nb::handle out,
-                  nb::handle out_dtype) {
+nb::object matmul(nb::handle a, nb::handle b, nb::handle c, nb::handle alpha, nb::handle beta,
+                  nb::handle bias, nb::handle activation, nb::handle epilogue, nb::handle schedule,
+                  nb::handle pipeline, nb::handle out, nb::handle out_dtype) {
   Call call;
   const OneOrTwo operands(b, "b", epilogue);
   if (nb::isinstance<ops::Weights>(operands.first)) {
@@ -124,26 +123,27 @@ nb::object matmul(nb::handle a, nb::handle b, nb::handle c, double alpha, double
   const AnyArray right = call.array(operands.first, "b");
   const ops::MatmulOptions options{
       .c = call.optional_array(c, "c"),
-      .alpha = static_cast<f32>(alpha),
-      .beta = static_cast<f32>(beta),
+      .alpha = number_argument(alpha, "alpha"),
+      .beta = number_argument(beta, "beta"),
       .bias = call.optional_array(bias, "bias"),
       .activation = activation_of(activation),
       .epilogue = call.program(epilogue, operands.count()),
       .second_b = operands.count() == 2
                       ? std::optional<AnyArray>(call.array(operands.second, "the second b"))
                       : std::nullopt,
-      .execution = {.schedule = schedule, .pipeline = pipeline}};
+      .execution = {.schedule = string_argument(schedule, "schedule"),
+                    .pipeline = string_argument(pipeline, "pipeline")}};
   return call.finish(
       a, left.dtype(), unwrap(ops::matmul_shape(left.layout(), right.layout())), out, out_dtype,
       [&](const AnyOutput& result) { return ops::matmul(left, right, result, options); });
 }
 
-nb::object linear(nb::handle x, nb::handle w, nb::handle bias,
-                  std::optional<std::string_view> activation, nb::handle residual,
-                  std::string_view activations, nb::handle epilogue, nb::handle out,
+nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
+                  nb::handle residual, nb::handle activations, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype) {
-  if (activations != "auto" && activations != "float") {
-    raise(invalid_value("activations is '", activations,
+  if (const auto mode = string_argument(activations, "activations");
+      mode != "auto" && mode != "float") {
+    raise(invalid_value("activations is '", mode,
                         "'; with floating-point weights it must be auto or float"));
   }
   Call call;
@@ -205,6 +205,9 @@ void bind_products(nb::module_& module) {
           "'f32', 'f16' or 'bf16'.")
       .def("dequantize", &dequantize, "The weights, as a float32 NumPy array.")
       .def("rows", &rows, "ids"_a, "The rows that `ids` name, as a float32 NumPy array.")
+      // They never change, so a copy of a model can share them.
+      .def("__copy__", [](const nb::object& self) { return self; })
+      .def("__deepcopy__", [](const nb::object& self, nb::handle /*memo*/) { return self; })
       .def("__repr__", [](const ops::Weights& weights) {
         return nb::str("PackedWeights(shape={}, dtype={!r})")
             .format(shape_of(weights), name_of(weights.dtype()));
@@ -218,17 +221,18 @@ void bind_products(nb::module_& module) {
              "Lays a [N, K] weight out for `linear`, in its own type. The array is not kept.");
 
   module.def("matmul", &matmul, "a"_a.none(), "b"_a.none(), nb::kw_only(), "c"_a = nb::none(),
-             "alpha"_a = 1.0, "beta"_a = 1.0, "bias"_a = nb::none(), "activation"_a = nb::none(),
-             "epilogue"_a = nb::none(), "schedule"_a = "auto", "pipeline"_a = "auto",
-             "out"_a = nb::none(), "out_dtype"_a = nb::none(),
+             "alpha"_a.none() = 1.0, "beta"_a.none() = 1.0, "bias"_a = nb::none(),
+             "activation"_a = nb::none(), "epilogue"_a = nb::none(), "schedule"_a.none() = "auto",
+             "pipeline"_a.none() = "auto", "out"_a = nb::none(), "out_dtype"_a = nb::none(),
              "activation(alpha * a @ b + beta * c + bias), summed in float32.\n\n"
              "Batches and vectors are as in numpy.matmul. `epilogue` is a function written with\n"
              "`tilewright.expr`, which is fused and applied last. If `b` is a tuple of two, it\n"
              "gets both products.");
 
   module.def("linear", &linear, "x"_a.none(), "w"_a.none(), "bias"_a = nb::none(), nb::kw_only(),
-             "activation"_a = nb::none(), "residual"_a = nb::none(), "activations"_a = "auto",
-             "epilogue"_a = nb::none(), "out"_a = nb::none(), "out_dtype"_a = nb::none(),
+             "activation"_a = nb::none(), "residual"_a = nb::none(),
+             "activations"_a.none() = "auto", "epilogue"_a = nb::none(), "out"_a = nb::none(),
+             "out_dtype"_a = nb::none(),
              "activation(x @ w.T + bias) + residual, summed in float32.\n\n"
              "`w` is [N, K], packed or a plain array. `epilogue` is as in `matmul`; if `w` is a\n"
              "tuple of two, it gets both products.");

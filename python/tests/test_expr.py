@@ -30,7 +30,8 @@ def evaluate(function, x):
             (function, function)
             for function in [
                 lambda x: (1 - x) / (4 + x),
-                lambda x: -x + x**3,
+                lambda x: -x + x**3 + (+x) ** np.int64(2),
+                lambda x: 1 * ((x > 0) & (x < 1)) + 2 * ((x < -1) | ~(x < 2)),
                 lambda x: 2 / (x + 5) ** -2,
                 lambda x: 1 * (x <= 0) + 2 * (x >= 1) + 4 * (x == 2) + 8 * (x != -1) + (x < -2),
             ]
@@ -64,6 +65,23 @@ def test_store_and_cast():
     assert np.array_equal(result, kept.astype(ml_dtypes.bfloat16).astype(np.float32))
 
 
+def test_a_store_counts_even_if_its_value_is_unused():
+    kept = np.full((21, 70), np.nan, np.float32)
+
+    def epilogue(acc):
+        expr.store(acc * 2, kept)
+        return acc
+
+    assert_product(tw.matmul(A, B, epilogue=epilogue), A, B)
+    assert_product(kept / 2, A, B)
+
+
+def test_masks_and_lists():
+    mask, scales = MATRIX > 0, [1, 2, 4] * 7
+    result = tw.matmul(A, B, epilogue=lambda acc: expr.where(mask, acc, 0) / expr.per_row(scales))
+    assert_product(result, A, B, lambda x: mask * x / np.array(scales)[:, None])
+
+
 @pytest.mark.parametrize("prepare", [tw.pack, np.asarray])
 def test_gating_two_products(prepare):
     gate, up = B.T, random(70, 9)
@@ -86,6 +104,8 @@ def doubled_many_times(x):
         (lambda acc: acc if acc > 0 else 0, TypeError, "use tw.expr.where"),
         (lambda acc: acc + ROW, ValueError, r"has shape \[21\]; it must broadcast"),
         (lambda acc: acc + wide(COLUMN), TypeError, "float64"),
+        (lambda acc: acc * np.complex64(1j), TypeError, "complex64"),
+        (lambda acc: acc + np.ma.masked_less(COLUMN, 0), TypeError, "masked array"),
         (lambda acc: acc**1.5, ValueError, "whole number or 0.5"),
         (lambda acc: expr.store(acc, COLUMN), ValueError, "must have the output's shape"),
         (lambda acc: expr.store(acc, MATRIX) + MATRIX, ValueError, "overlaps"),

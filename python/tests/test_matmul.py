@@ -120,3 +120,9 @@ def test_bad_arguments_are_named_and_nothing_is_written(arguments, error, words)
         tw.matmul(**{"a": SQUARE, "b": SQUARE.T, "out": out} | arguments)
     assert np.isnan(out).all()
     assert np.array_equal(SQUARE, random(4, 4))
+
+
+@pytest.mark.parametrize("name", ["alpha", "activation", "pipeline"])
+def test_an_option_of_the_wrong_type_is_named(name):
+    with pytest.raises(TypeError, match=f"^{name} is of type list"):
+        tw.matmul(random(2, 2), random(2, 2), **{name: []})

@@ -36,12 +36,43 @@ def test_a_graph_is_never_cut_silently():
         torch.testing.assert_close(tw.linear(x, packed, layer.bias), layer(x))
 
 
+def test_a_scalar_parameter_does_not_cut_a_graph():
+    x, scale = torch.ones(2, 2), torch.nn.Parameter(torch.tensor(3.0))
+    with pytest.raises(ValueError, match="requires a gradient"):
+        tw.matmul(x, x, epilogue=lambda acc: acc * scale)
+    with torch.no_grad():
+        assert tw.matmul(x, x, epilogue=lambda acc: acc * scale).eq(6).all()
+
+
+def test_autograd_notices_that_out_was_written():
+    saved, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
+    loss = (saved * weight).sum()
+    tw.matmul(torch.ones(2, 2), torch.ones(2, 2), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused():
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x: tw.matmul(x, x), torch.ones(2, 2))
+
+
+def view_of_freed_storage():
+    view = torch.ones(3, 2)[1:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
         (lambda: torch.ones(2, 2, dtype=torch.float64), TypeError, "torch.float64"),
         (lambda: torch.ones(2, 2, device="meta"), ValueError, "must be on the CPU"),
         (lambda: torch.ones(2, 2).to_sparse(), TypeError, "must be dense"),
+        (lambda: torch.nested.nested_tensor([torch.ones(2, 2)]), TypeError, "must be dense"),
+        (view_of_freed_storage, ValueError, "has no storage"),
     ],
 )
 def test_tensors_that_cannot_be_read(make, error, words):

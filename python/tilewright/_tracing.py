@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.expr import Expr
+from tilewright.expr import Expr, _stores, maximum
 
 Step = tuple[str, list[int], Any]
 """An operation, the positions of the steps that are its inputs, and its number or array."""
@@ -13,26 +13,39 @@ def trace(function: Callable[..., Any], products: int) -> list[Step]:
     """Each node becomes one step, however often it is used. The last step is the result."""
     if not callable(function):
         raise TypeError(f"epilogue is of type {type(function).__name__}; it must be a function")
-    result = function(*(Expr("accumulator", payload=number) for number in range(products)))
+    stores: list[Expr] = []
+    token = _stores.set(stores)
+    try:
+        result = function(*(Expr("accumulator", payload=number) for number in range(products)))
+    finally:
+        _stores.reset(token)
     if not isinstance(result, Expr):
         raise TypeError(
             f"the epilogue returned {type(result).__name__}; it must return an expression of its "
             "argument, made with operators and tw.expr"
         )
 
-    steps: list[Step] = []
-    positions: dict[int, int] = {}
-    pending = [result]
+    nodes = _in_order([result, *stores])
+    if _key(nodes[-1]) != _key(result):  # A store came after it.
+        nodes.append(maximum(result, result))
+    positions = {_key(node): position for position, node in enumerate(nodes)}
+    return [
+        (node._operation, [positions[_key(child)] for child in node._inputs], node._payload)
+        for node in nodes
+    ]
+
+
+def _in_order(pending: list[Expr]) -> list[Expr]:
+    """Every node under these once, after its inputs."""
+    nodes: dict[int, Expr] = {}
     while pending:
         node = pending[-1]
-        missing = [child for child in node._inputs if _key(child) not in positions]
+        missing = [child for child in node._inputs if _key(child) not in nodes]
         if missing:
             pending.extend(reversed(missing))
-        elif _key(pending.pop()) not in positions:
-            positions[_key(node)] = len(steps)
-            inputs = [positions[_key(child)] for child in node._inputs]
-            steps.append((node._operation, inputs, node._payload))
-    return steps
+        else:
+            nodes.setdefault(_key(node), pending.pop())
+    return list(nodes.values())
 
 
 def _key(node: Expr) -> int:

@@ -10,7 +10,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
+
+import numpy as np
 
 from tilewright import _native
 
@@ -44,7 +47,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Expr, Any], Ex
 
 
 class Expr:
-    """A node of an epilogue. It has arithmetic, and comparisons that give 1 or 0."""
+    """A node of an epilogue. It has arithmetic; comparisons and `& | ~` give 1 or 0."""
 
     __slots__ = ("_inputs", "_operation", "_payload")
     __array_ufunc__ = None  # So that `array + expr` comes here, and is not a loop over the array.
@@ -73,6 +76,21 @@ class Expr:
     def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
         return 1 - self.__eq__(other)
 
+    def __and__(self, other: Any) -> Expr:
+        return where(self, load(other) != 0, 0)
+
+    def __or__(self, other: Any) -> Expr:
+        return where(self, 1, load(other) != 0)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __invert__(self) -> Expr:
+        return where(self, 0, 1)
+
+    def __pos__(self) -> Expr:
+        return self
+
     def __neg__(self) -> Expr:
         return _call("negative", self)
 
@@ -81,7 +99,7 @@ class Expr:
 
     def __pow__(self, power: float) -> Expr:
         """By multiplication, so `power` is a whole number, or 0.5."""
-        if not isinstance(power, int | float) or (power != 0.5 and power % 1 != 0):
+        if not isinstance(power, numbers.Real) or (power != 0.5 and power % 1 != 0):
             raise ValueError(f"the power is {power!r}; it must be a whole number or 0.5")
         if power == 0.5:
             return sqrt(self)
@@ -103,28 +121,54 @@ def load(value: Any) -> Expr:
     """A number or an array as an expression. Operators and functions do this by themselves."""
     if isinstance(value, Expr):
         return value
-    if isinstance(value, numbers.Real) or (getattr(value, "ndim", None) == 0):
+    if isinstance(value, numbers.Real | np.bool_):
+        return Expr("scalar", payload=float(value))
+    kind = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    if kind == "bool":
+        value = np.asanyarray(value).astype(np.float16)
+    elif getattr(value, "ndim", None) == 0 and _is_plain_number(value, kind):
         return Expr("scalar", payload=float(value))
     return Expr("load", payload=value)
+
+
+def _is_plain_number(value: Any, kind: str) -> bool:
+    """Other 0-d arrays are loaded, and so get the checks that every array does."""
+    special = getattr(value, "requires_grad", False) or hasattr(value, "mask")
+    return not special and kind.startswith(("float", "bfloat", "int", "uint"))
 
 
 def _call(name: str, *inputs: Any) -> Expr:
     return Expr(name, tuple(map(load, inputs)))
 
 
+def _vector(name: str, vector: Any) -> Any:
+    if isinstance(vector, list | tuple):
+        return np.array(vector, np.float32)
+    if getattr(vector, "ndim", 0) == 0:
+        raise TypeError(f"{name} was given {type(vector).__name__}; it takes a vector")
+    return vector
+
+
 def per_column(vector: Any) -> Expr:
-    """One value for each column of the result."""
+    """One value for each column of the result: [N], or [..., N] for a batch."""
+    vector = _vector("per_column", vector)
     return load(vector if vector.ndim == 1 else vector[..., None, :])
 
 
 def per_row(vector: Any) -> Expr:
-    """One value for each row of the result."""
-    return load(vector[..., None])
+    """One value for each row of the result: [M], or [..., M] for a batch."""
+    return load(_vector("per_row", vector)[..., None])
+
+
+_stores: ContextVar[list[Expr]] = ContextVar("stores")
+"""Those of the epilogue that is being traced, which count even if nothing uses their value."""
 
 
 def store(x: Any, out: Any) -> Expr:
     """An extra output: writes `x` to `out`, which has the result's shape, and returns `x`."""
-    return Expr("store", (load(x),), out)
+    node = Expr("store", (load(x),), out)
+    _stores.get([]).append(node)
+    return node
 
 
 def cast(x: Any, dtype: Any) -> Expr:

@@ -56,7 +56,8 @@ TEST(Pipelines, GiveBlocksThatTheMainLoopCanRun) {
 TEST(Pipelines, SmallNeedsOnlyTheStack) {
   for_many_workloads([](const block::Workload& work, const block::Machine& machine) {
     const block::Blocking blocking = pipeline::Small::blocking(work, machine);
-    ASSERT_LE(block::ScratchLayout(work, blocking, machine.operand).bytes(), stack_workspace_bytes);
+    ASSERT_LE(block::detail::ScratchLayout(work, blocking, machine.operand).bytes(),
+              detail::stack_workspace_bytes);
     ASSERT_TRUE(work.batches > 1 || blocking.workers == 1);
   });
 }

@@ -73,6 +73,41 @@ TEST_F(Device, AWorkspaceOfTheStatedSizeIsEnoughForAnyBlock) {
   }
 }
 
+TEST_F(Device, AShallowerLastStepFitsInTheWorkspace) {
+  // Panels 1024 deep are skewed, and so longer than those 1040 deep.
+  const TestMatrix x = TestMatrix(2, 2064).randomize(3);
+  const TestMatrix w = TestMatrix(2064, 32, DType::bf16).randomize(4);
+  const TestMatrix y(2, 32);
+  const Mixed gemm({.block = GemmShape{2, 32, 1040}}, *pipeline::Auto::parse("preload"));
+  const GemmPlan plan = *gemm.plan(x.matrix(), w.matrix<bf16>(), y.matrix());
+  const GuardedMemory workspace(plan.workspace_bytes());
+  ASSERT_OK(gemm.execute(plan, x.matrix(), w.matrix<bf16>(), y.matrix(), acc,
+                         {workspace.data(), static_cast<std::size_t>(plan.workspace_bytes())}));
+  EXPECT_TRUE(is_product(y, x, w));
+}
+
+TEST_F(Device, APolicyThatTheMainLoopCannotFollowIsRefused) {
+  struct Given {
+    block::Blocking given;
+    block::Blocking blocking(const block::Workload& /*work*/,
+                             const block::Machine& /*machine*/) const {
+      return given;
+    }
+  };
+  const auto check = [&](const block::Blocking& blocking, const Matrix<bf16>& operand) {
+    return Mixed::with<Given>({}, {blocking}).can_implement(left, operand, result);
+  };
+  const TestMatrix scattered(131, 150, DType::bf16, Form::scattered);
+  const block::Blocking in_place{"mine", {8, 16, 16}, 8, block::Staging::in_place};
+  EXPECT_OK(check(in_place, right));
+  EXPECT_TRUE(fails_with(check(in_place, scattered.matrix<bf16>()), "b has no contiguous axis"));
+  EXPECT_TRUE(fails_with(check({}, right), "the block is 0x0x0"));
+  EXPECT_TRUE(fails_with(check({"mine", {8, 24, 16}}, right), "the block is 8x24x16"));
+  EXPECT_TRUE(fails_with(check({"mine", {8, 16, 16}, 0}, right), "0 rows to a strip"));
+  EXPECT_TRUE(fails_with(Mixed({}, {}, {{0}}).can_implement(left, right, result),
+                         "the swizzle's height is 0"));
+}
+
 TEST_F(Device, APlanRefusesWhatItWasNotMadeFor) {
   const Mixed gemm;
   const GemmPlan plan = *gemm.plan(left, right, result);

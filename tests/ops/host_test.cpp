@@ -77,6 +77,17 @@ TEST_F(Host, CallsAfterAForkAreRight) {
   EXPECT_TRUE(holds_in_child([&] { return multiplies_right() && multiplies_right(&crowd); }));
 }
 
+TEST_F(Host, ACallFromADestructorAtAThreadsEndIsRight) {
+  bool right = false;
+  const auto check = [&](bool* verdict) { *verdict = multiplies_right(); };
+  std::thread([&] {
+    // Made before the thread's workspace, and so destroyed after it.
+    thread_local const std::unique_ptr<bool, decltype(check)> at_exit(&right, check);
+    EXPECT_TRUE(multiplies_right());
+  }).join();
+  EXPECT_TRUE(right);
+}
+
 TEST_F(Host, ARepeatedCallAllocatesNothing) {
   const TestMatrix out(20, 300);
   const Result<ops::Weights> packed = ops::pack(b.array().transposed());

@@ -39,6 +39,8 @@ struct FloatAtom {
   }
 };
 
+namespace detail {
+
 /// The same pointer, of which the optimiser knows nothing. In an unrolled loop it then addresses
 /// by this pointer and a constant, where g++ would keep a register for each address, and spill.
 template <class T>
@@ -47,4 +49,5 @@ inline T* opaque(T* pointer) {
   return pointer;
 }
 
+}  // namespace detail
 }  // namespace tilewright::arch

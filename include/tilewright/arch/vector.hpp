@@ -14,11 +14,11 @@
 // For that to be right unoptimised and fast optimised, a vector
 // - has a user-provided copy constructor, so that both sides pass it through memory;
 // - has a trivial default constructor, so that arrays of it can live in registers;
-// - is never a constant at namespace scope, whose initialiser would run before any check of the
-// CPU.
+// - is never a constant at namespace scope, whose initialiser runs before the CPU is checked.
 
 namespace tilewright::arch {
 
+// NOLINTBEGIN(misc-redundant-expression)
 template <class V>
 concept Vector = requires(const V& v, f32* address, std::array<V, V::lanes>& square) {
   { V::splat(f32{}) } -> std::same_as<V>;
@@ -40,6 +40,7 @@ concept Vector = requires(const V& v, f32* address, std::array<V, V::lanes>& squ
   { sum_lanes(v) } -> std::same_as<f32>;
   V::transpose(square);
 };
+// NOLINTEND(misc-redundant-expression)
 
 template <Vector V>
 TILEWRIGHT_INLINE inline V from_bits(std::uint32_t bits) {
@@ -90,16 +91,20 @@ TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power)
 
 // Arithmetic with plain numbers, and comparisons, which give 1 or 0.
 
-#define TILEWRIGHT_WITH_NUMBERS(op)                                                          \
-  template <Vector V, class Number>                                                          \
-  requires std::is_arithmetic_v<Number> TILEWRIGHT_INLINE inline V operator op(const V& x,   \
-                                                                               Number y) {   \
-    return x op V::splat(static_cast<f32>(y));                                               \
-  }                                                                                          \
-  template <Vector V, class Number>                                                          \
-  requires std::is_arithmetic_v<Number> TILEWRIGHT_INLINE inline V operator op(Number x,     \
-                                                                               const V& y) { \
-    return V::splat(static_cast<f32>(x)) op y;                                               \
+namespace detail {
+/// The number is tested first: Vector looks these operators up, and must not come back to itself.
+template <class Number, class V>
+concept NumberBeside = std::is_arithmetic_v<Number> && Vector<V>;
+}  // namespace detail
+
+#define TILEWRIGHT_WITH_NUMBERS(op)                              \
+  template <class V, detail::NumberBeside<V> Number>             \
+  TILEWRIGHT_INLINE inline V operator op(const V& x, Number y) { \
+    return x op V::splat(static_cast<f32>(y));                   \
+  }                                                              \
+  template <class V, detail::NumberBeside<V> Number>             \
+  TILEWRIGHT_INLINE inline V operator op(Number x, const V& y) { \
+    return V::splat(static_cast<f32>(x)) op y;                   \
   }
 
 template <Vector V>

@@ -73,7 +73,7 @@ enum class Staging : std::uint8_t {
 
 /// How the main loop is to run.
 struct Blocking {
-  std::string_view pipeline;
+  std::string_view pipeline;  ///< A name that outlives every plan, such as a literal.
 
   /// An output block, and the depth of one K step. Unless it spans the whole axis, n is a multiple
   /// of the panel width and k is even.
@@ -110,4 +110,32 @@ struct Blocking {
   }
 };
 
+namespace detail {
+
+/// Why the main loop cannot follow `blocking`, if it cannot.
+inline Status check_blocking(const Blocking& blocking, const Workload& given) {
+  if (blocking.transposed && (given.products > 1 || given.b.storage == Storage::panels)) {
+    return invalid_value("pipeline '", blocking.pipeline, "' swaps the operands; for that, b must ",
+                         "be one matrix that is not packed");
+  }
+  const Workload work = blocking.transposed ? given.transposed() : given;
+  const auto [m, n, k] = blocking.block;
+  if (std::min({m, n, k}) < 1 || (n < work.shape.n && n % tile::panel_width != 0) ||
+      (k < work.shape.k && k % 2 != 0)) {
+    return invalid_value("the block is ", m, "x", n, "x", k, "; its sizes must be positive, its n ",
+                         "a multiple of ", tile::panel_width, " and its k even");
+  }
+  if (blocking.strip_rows < 1 || blocking.workers < 1) {
+    return invalid_value("pipeline '", blocking.pipeline, "' asks for ", blocking.strip_rows,
+                         " rows to a strip and ", blocking.workers,
+                         " workers; both must be positive");
+  }
+  if (blocking.staging == Staging::in_place && work.b.storage == Storage::scattered) {
+    return invalid_value("b has no contiguous axis; pipeline '", blocking.pipeline,
+                         "' must copy it, but reads it in place");
+  }
+  return {};
+}
+
+}  // namespace detail
 }  // namespace tilewright::block

@@ -4,7 +4,7 @@
 #include "tilewright/epilogue/epilogue.hpp"
 #include "tilewright/tile/panels.hpp"
 
-namespace tilewright::block {
+namespace tilewright::block::detail {
 
 /// A K×N operand that is packed already. Like an Array, it is a source of B's tiles.
 template <Element T>
@@ -43,4 +43,4 @@ struct Region {
   Place b_place() const { return {place.batch, depth, place.columns}; }
 };
 
-}  // namespace tilewright::block
+}  // namespace tilewright::block::detail

@@ -9,12 +9,12 @@
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/pack.hpp"
 
-namespace tilewright::block {
+namespace tilewright::block::detail {
 
 /// The K loop of one output block on a CPU.
 ///
 /// For each K step it takes a panel of B, then sweeps the block's rows past it in strips. In the
-/// last step the sums go to the Sink, such as an epilogue::Writer, a few at a time while they are
+/// last step the sums go to the Sink, such as an epilogue's Writer, a few at a time while they are
 /// still in cache.
 template <arch::Atom Atom, Element A, class Source, class Sink>
 class MainLoop {
@@ -159,4 +159,4 @@ class MainLoop {
   bool packed_ahead_ = false;
 };
 
-}  // namespace tilewright::block
+}  // namespace tilewright::block::detail

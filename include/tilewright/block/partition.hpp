@@ -6,7 +6,10 @@
 
 // The arithmetic that pipeline policies share.
 
-namespace tilewright::block {
+namespace tilewright::pipeline::detail {
+
+using block::Machine;
+using block::Workload;
 
 /// The size of the fewest, most equal pieces of `extent`, in multiples of `granule`, that do not
 /// exceed `limit`.
@@ -87,4 +90,4 @@ inline GemmShape partition(const Workload& work, const Machine& machine, int wor
   return best;
 }
 
-}  // namespace tilewright::block
+}  // namespace tilewright::pipeline::detail

@@ -4,7 +4,7 @@
 
 #include "tilewright/tile/panels.hpp"
 
-namespace tilewright::block {
+namespace tilewright::block::detail {
 
 /// A part of a tile or a block, counted from its corner.
 struct Piece {
@@ -46,4 +46,4 @@ class Progress {
   Index dealt_ = 0;
 };
 
-}  // namespace tilewright::block
+}  // namespace tilewright::block::detail

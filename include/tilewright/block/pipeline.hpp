@@ -27,7 +27,7 @@ struct Small {
     const auto [m, n, k] = work.shape;
     const Index limit = machine.caches.l1 / bytes_of<f32>;
     return std::max({m, n, k}) <= limit && n * k <= limit &&
-           m * n * k <= 2 * block::cycles_worth_a_worker * 2 * machine.multiply_adds;
+           m * n * k <= 2 * detail::cycles_worth_a_worker * 2 * machine.multiply_adds;
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
@@ -42,12 +42,12 @@ struct Small {
     const GemmShape block{
         keeps_no_sums ? std::max<Index>(m, 1) : stack_block.m,
         in_place && work.output_holds_sums ? std::max<Index>(n, 1) : stack_block.n,
-        block::even_piece(k, stack_block.k, tile::panel_width)};
+        detail::even_piece(k, stack_block.k, tile::panel_width)};
     return {.pipeline = name,
             .block = block,
             .strip_rows = one_strip ? block.m : stack_block.m,
             .staging = in_place ? Staging::in_place : Staging::one_buffer,
-            .workers = work.batches > 1 ? block::useful_workers(work, machine) : 1};
+            .workers = work.batches > 1 ? detail::useful_workers(work, machine) : 1};
   }
 };
 
@@ -72,8 +72,8 @@ struct FewRows {
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
-    const int workers = block::useful_workers(work, machine);
-    const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
+    const int workers = detail::useful_workers(work, machine);
+    const GemmShape block = detail::partition(work, machine, workers, largest_block(work, machine));
     const Storage storage = work.b.storage;
     // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
     const bool even_pace = storage == Storage::columns || m <= (storage == Storage::rows ? 2 : 1);
@@ -81,7 +81,7 @@ struct FewRows {
             .block = block,
             .strip_rows = block.m,
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
-            .prefetch = !even_pace && block::outgrows_l2(work, machine),
+            .prefetch = !even_pace && detail::outgrows_l2(work, machine),
             .workers = workers,
             .copy_a = m > machine.tile_rows && block.k == k && n >= 1024};
   }
@@ -130,12 +130,12 @@ struct ResidentA {
     }
     const Index width =
         std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
-    const Index depth = block::panel_elements(machine) / width;
-    const int workers = block::useful_workers(work, machine);
+    const Index depth = detail::panel_elements(machine) / width;
+    const int workers = detail::useful_workers(work, machine);
     return {
         .pipeline = name,
-        .block = block::partition(work.transposed(), machine, workers,
-                                  {block::most_block_rows, width, std::min<Index>(depth, 4096)}),
+        .block = detail::partition(work.transposed(), machine, workers,
+                                   {detail::most_block_rows, width, std::min<Index>(depth, 4096)}),
         .strip_rows = machine.tile_rows,
         .staging = Staging::one_buffer,
         .workers = workers,
@@ -156,15 +156,15 @@ struct Preload {
   static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return true; }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
-    const int workers = block::useful_workers(work, machine);
-    const GemmShape block = block::partition(work, machine, workers, largest_block(work, machine));
+    const int workers = detail::useful_workers(work, machine);
+    const GemmShape block = detail::partition(work, machine, workers, largest_block(work, machine));
     const bool room_for_next =
         block.n * block.k * element_bytes(work.b.dtype) < machine.caches.l2_share();
     return {.pipeline = name,
             .block = block,
             .strip_rows = block.k > 512 && work.a.storage != Storage::columns ? 24 : 48,
             .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
-            .prefetch = room_for_next && block::outgrows_l2(work, machine),
+            .prefetch = room_for_next && detail::outgrows_l2(work, machine),
             .workers = workers,
             .copy_a = block.n >= 256 && work.shape.k >= 1024};
   }
@@ -173,15 +173,15 @@ struct Preload {
   /// A is read once for each panel's width, and the sums read and written once for its depth.
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
-    const Index elements = block::panel_elements(machine);
+    const Index elements = detail::panel_elements(machine);
     // With few rows, packing is much of the work. It is fastest on a page of each of B's rows.
     if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
-      return {block::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
+      return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
     const Index depth = elements >= (256 << 10) ? 1024 : 512;
     const Index width =
         round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
-    return {block::most_block_rows, width, std::clamp<Index>(elements / width, depth, 1024)};
+    return {detail::most_block_rows, width, std::clamp<Index>(elements / width, depth, 1024)};
   }
 };
 
@@ -189,6 +189,7 @@ struct Preload {
 struct Pingpong {
   static constexpr std::string_view name = "pingpong";
 
+  /// On a CPU the same core does both jobs, and the second buffer only crowds the cache.
   static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {

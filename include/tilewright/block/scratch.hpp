@@ -3,7 +3,7 @@
 #include "tilewright/block/blocking.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 
-namespace tilewright::block {
+namespace tilewright::block::detail {
 
 /// Where one worker keeps its copies and sums. Parts that a Blocking does not need take no room.
 class ScratchLayout {
@@ -29,6 +29,7 @@ class ScratchLayout {
     sums_stride_ = padded(sums_columns_);
     sums_rows_ = keeps_block_sums ? m : std::min(m, blocking.finished_rows());
 
+    panel_depth_ = k;
     panel_bytes_ = with_element(operand, [&]<class T>(T) {
       return tile::packed_bytes<T, tile::packed_group<T>>(blocking.block.k, blocking.block.n);
     });
@@ -46,10 +47,11 @@ class ScratchLayout {
 
   bool a_in_place() const { return a_in_place_; }
 
+  /// A shallower step keeps the block's panel stride, as its own may be longer.
   template <class T, Index Group>
   tile::Panels<T, Group> b_panel(std::byte* scratch, int buffer, Index depth, Index columns) const {
-    return tile::packed_panels<Group>(reinterpret_cast<T*>(scratch + buffer * panel_bytes_), depth,
-                                      columns);
+    T* const data = reinterpret_cast<T*>(scratch + buffer * panel_bytes_);
+    return tile::packed_panels<Group>(data, panel_depth_, columns).slice_rows({0, depth});
   }
 
   template <class T>
@@ -73,6 +75,7 @@ class ScratchLayout {
   }
 
   bool a_in_place_ = false;
+  Index panel_depth_ = 0;
   Index panel_bytes_ = 0;
   Index a_offset_ = 0;
   Index a_stride_ = 0;
@@ -83,4 +86,4 @@ class ScratchLayout {
   Index bytes_ = 0;
 };
 
-}  // namespace tilewright::block
+}  // namespace tilewright::block::detail

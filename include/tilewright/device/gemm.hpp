@@ -128,9 +128,12 @@ class Gemm {
     });
     block::Blocking blocking = pipeline_.blocking(work, machine);
     if (options_.block) TILEWRIGHT_TRY(detail::force_block(*options_.block, work.shape, blocking));
+    TILEWRIGHT_TRY(block::detail::check_blocking(blocking, work));
+    if constexpr (requires { schedule_.check(); }) TILEWRIGHT_TRY(schedule_.check());
 
     const GemmShape shape = blocking.transposed ? work.shape.transposed() : work.shape;
-    const Index items = schedule_.size(kernel::grid_of(shape, work.batches, blocking.block));
+    const Index items =
+        schedule_.size(kernel::detail::grid_of(shape, work.batches, blocking.block));
     blocking.workers = static_cast<int>(std::min<Index>(blocking.workers, items));
     return GemmPlan(*isa, work, blocking, machine.operand);
   }
@@ -138,7 +141,7 @@ class Gemm {
   template <class Source, class E>
   Status launch(const GemmPlan& plan, const detail::GemmArguments<A, Source, D, E>& call,
                 std::span<std::byte> workspace) const {
-    const epilogue::Writer writer(call.epilogue, call.out, plan.blocking_.transposed);
+    const epilogue::detail::Writer writer(call.epilogue, call.out, plan.blocking_.transposed);
     if constexpr (std::same_as<Source, Array<const B>>) {
       if (plan.blocking_.transposed) {
         return launch(plan, call.b[0].transposed(), detail::products_of(call.a.transposed()),
@@ -149,19 +152,20 @@ class Gemm {
   }
 
   template <class Left, class Source, class Writer>
-  Status launch(const GemmPlan& plan, const Array<const Left>& a, const block::Products<Source>& b,
-                const Writer& writer, std::span<std::byte> workspace) const {
+  Status launch(const GemmPlan& plan, const Array<const Left>& a,
+                const block::detail::Products<Source>& b, const Writer& writer,
+                std::span<std::byte> workspace) const {
     if (plan.workers() == 0) return {};
     const Result<Executor*> executor = options_.context.resolved_executor();
     TILEWRIGHT_TRY(executor.status());
 
-    kernel::GemmKernel kernel(schedule_, plan.loop_workload().shape, writer.layout(),
-                              plan.blocking_.block, plan.workers());
+    kernel::detail::GemmKernel kernel(schedule_, plan.loop_workload().shape, writer.layout(),
+                                      plan.blocking_.block, plan.workers());
     const auto run_workers = [&](std::byte* scratch) {
       const auto worker = [&](int number) {
         TargetList::dispatch(plan.isa(), [&]<class Target>(Target) {
           using Atom = typename Target::template AtomFor<A, B>;
-          kernel.run(number, block::MainLoop<Atom, Left, Source, Writer>(
+          kernel.run(number, block::detail::MainLoop<Atom, Left, Source, Writer>(
                                  a, b, writer, plan.blocking_, plan.scratch_,
                                  scratch + number * plan.scratch_.bytes()));
         });
@@ -169,7 +173,8 @@ class Gemm {
       plan.workers() == 1 ? worker(0) : (*executor)->run(plan.workers(), worker);
     };
 
-    if (workspace.data() == nullptr) return with_workspace(plan.workspace_bytes(), run_workers);
+    if (workspace.data() == nullptr)
+      return detail::with_workspace(plan.workspace_bytes(), run_workers);
     run_workers(workspace.data());
     return {};
   }

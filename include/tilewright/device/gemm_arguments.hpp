@@ -8,23 +8,19 @@
 namespace tilewright {
 namespace detail {
 
-template <class T>
-block::PackedSource<T> source_of(const PackedWeights<T>& weights) {
-  return weights.source();
-}
-
 template <class Strided>
 auto source_of(const Strided& matrix) -> Array<const typename Strided::Value> {
   return matrix;
 }
 
 template <class Source>
-const block::Products<Source>& products_of(const block::Products<Source>& products) {
+const block::detail::Products<Source>& products_of(
+    const block::detail::Products<Source>& products) {
   return products;
 }
 
 template <class B>
-auto products_of(const B& b) -> block::Products<decltype(source_of(b))> {
+auto products_of(const B& b) -> block::detail::Products<decltype(source_of(b))> {
   return {{source_of(b)}, 1};
 }
 
@@ -35,7 +31,7 @@ concept RightOperand = requires(const Right& b) {
 };
 
 template <class T>
-ArrayLayout shape_of(const block::PackedSource<T>& source) {
+ArrayLayout shape_of(const block::detail::PackedSource<T>& source) {
   return ArrayLayout(std::array{source.panels.rows(), source.panels.columns()});
 }
 
@@ -55,10 +51,10 @@ inline block::Storage storage_of(const ArrayLayout& layout) {
 template <Element A, class Source, class D, Epilogue E>
 struct GemmArguments {
   using B = std::remove_const_t<typename Source::Value>;
-  static constexpr bool packed = std::same_as<Source, block::PackedSource<B>>;
+  static constexpr bool packed = std::same_as<Source, block::detail::PackedSource<B>>;
 
   Array<const A> a;
-  block::Products<Source> b;
+  block::detail::Products<Source> b;
   Array<D> out;
   const E& epilogue;
 
@@ -97,7 +93,7 @@ struct GemmArguments {
             b.count,
             {dtype_of<A>, storage_of(a.layout())},
             {dtype_of<B>, b_storage},
-            epilogue::Writer(epilogue, out).holds_sums()};
+            epilogue::detail::Writer(epilogue, out).holds_sums()};
   }
 
  private:
@@ -127,7 +123,8 @@ struct GemmArguments {
 /// Two B operands of one shape and kind, multiplied by the same A in one pass. The epilogue reads
 /// the products as `acc` and `acc2`.
 template <class B>
-auto both(const B& first, const B& second) -> block::Products<decltype(detail::source_of(first))> {
+auto both(const B& first, const B& second)
+    -> block::detail::Products<decltype(detail::source_of(first))> {
   return {{detail::source_of(first), detail::source_of(second)}, 2};
 }
 

@@ -16,8 +16,8 @@ struct GemmOptions {
   std::optional<GemmShape> block{};
 };
 
-/// How a GEMM will run. It holds no pointers, so it serves any operands of the same shapes, types
-/// and contiguous axes, from any thread. The same inputs and plan give the same bits.
+/// How a GEMM will run. It does not refer to the operands, so it serves any operands of the same
+/// shapes, types and contiguous axes, from any thread. The same inputs and plan give the same bits.
 class GemmPlan {
  public:
   Isa isa() const { return isa_; }
@@ -65,7 +65,7 @@ class GemmPlan {
   Isa isa_;
   block::Workload workload_;
   block::Blocking blocking_;
-  block::ScratchLayout scratch_;
+  block::detail::ScratchLayout scratch_;
 };
 
 namespace detail {

@@ -9,6 +9,16 @@
 
 namespace tilewright {
 
+template <Element T>
+class PackedWeights;
+
+namespace detail {
+template <class T>
+block::detail::PackedSource<T> source_of(const PackedWeights<T>& weights) {
+  return {weights.panels()};
+}
+}  // namespace detail
+
 /// Constant weights, laid out once for the multiply. They keep their type and their values, serve
 /// every target, and do not refer to the array that they came from.
 template <Element T>
@@ -42,9 +52,9 @@ class PackedWeights {
   /// The element that was `weight(row, column)`.
   T operator()(Index row, Index column) const { return panels()(column, row); }
 
-  block::PackedSource<T> source() const { return {panels()}; }
-
  private:
+  friend block::detail::PackedSource<T> detail::source_of<>(const PackedWeights& weights);
+
   static constexpr Index group = tile::packed_group<T>;
 
   PackedWeights(Buffer buffer, Index n, Index k) : buffer_(std::move(buffer)), n_(n), k_(k) {}
@@ -57,7 +67,7 @@ class PackedWeights {
     constexpr Index width = 4 * tile::panel_width;
     constexpr Index bytes_worth_a_task = Index{256} << 10;
     const int tasks = static_cast<int>(
-        std::clamp<Index>(bytes() / bytes_worth_a_task, 1, executor.concurrency()));
+        std::clamp<Index>(bytes() / bytes_worth_a_task, 1, std::max(1, executor.concurrency())));
     const Index share = round_up(ceil_div(n_, tasks), width);
     executor.run(tasks, [&](int task) {
       const Range own = Range{0, n_}.part(task * share, share);

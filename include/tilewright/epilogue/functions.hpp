@@ -46,6 +46,7 @@ struct Function {
 
 }  // namespace epilogue
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 // A named type, unlike a lambda's, is the same in every translation unit.
 #define TILEWRIGHT_FUNCTION(name, arity, parameters, value)                 \
   namespace detail {                                                        \
@@ -71,6 +72,7 @@ struct Function {
   using tilewright::operator op;                                                              \
   }                                                                                           \
   static_assert(true)
+// NOLINTEND(bugprone-macro-parentheses)
 
 TILEWRIGHT_OPERATOR(add, +);
 TILEWRIGHT_OPERATOR(subtract, -);
@@ -126,11 +128,14 @@ auto operator-(const X& x) {
   return negative(x);
 }
 
+namespace detail {
+
 /// Every function above.
 inline constexpr std::tuple functions{
     add,     subtract, multiply, divide, less, less_equal, greater,      greater_equal, maximum,
     minimum, where,    negative, abs,    sqrt, exp,        log,          log1p,         tanh,
     erf,     sigmoid,  relu,     silu,   gelu, gelu_tanh,  round_to_f16, round_to_bf16};
 
+}  // namespace detail
 }  // namespace epilogue
 }  // namespace tilewright

@@ -38,19 +38,20 @@ class Program {
     return add(Kind::store, remember({name, array, true}), {checked(value)});
   }
 
-  /// Calls one of `epilogue::functions`, such as `tw::gelu`.
+  /// Calls one of the functions in functions.hpp, such as `tw::gelu`.
   template <int Arity, class Compute, std::same_as<Value>... Values>
   Value call(const Function<Arity, Compute>& /*function*/, Values... inputs) {
     static_assert(sizeof...(Values) == Arity, "This function takes another number of inputs.");
-    constexpr std::uint8_t number = find(std::get<Function<Arity, Compute>>(functions).name);
+    constexpr std::uint8_t number =
+        find(std::get<Function<Arity, Compute>>(detail::functions).name);
     return add(Kind::call, number, {checked(inputs)...});
   }
 
-  /// Calls one of `epilogue::functions` by its name.
+  /// Calls one of the functions in functions.hpp by its name.
   Value call(std::string_view name, std::span<const Value> inputs) {
     const std::uint8_t number = find(name);
     if (number == signatures.size()) return fail("no epilogue function is called '", name, "'");
-    const std::size_t arity = signatures[number].arity;
+    const auto arity = static_cast<std::size_t>(signatures[number].arity);
     if (inputs.size() != arity) {
       return fail(name, " was given ", inputs.size(), " inputs; it takes ", arity);
     }
@@ -84,7 +85,14 @@ class Program {
     return size_ == 0 || (size_ == 1 && steps_[0].kind == Kind::accumulator && products_ == 1);
   }
 
-  std::span<Operand> operands() { return {&operands_.array[0], operand_count_}; }
+  /// Views each array with the layout that `change(layout)` gives.
+  template <class Change>
+  void change_layouts(const Change& change) {
+    for (Operand& operand : std::span(&operands_.array[0], operand_count_)) {
+      operand.array = operand.array.with_layout(change(operand.array.layout()));
+    }
+  }
+
   std::span<const Operand> operands() const { return {&operands_.array[0], operand_count_}; }
 
   template <class Visitor>
@@ -114,14 +122,14 @@ class Program {
 
   struct Signature {
     std::string_view name;
-    std::size_t arity;
+    int arity;
   };
 
   static constexpr auto signatures = std::apply(
       [](const auto&... function) {
         return std::array{Signature{function.name, function.arity}...};
       },
-      functions);
+      detail::functions);
 
   static constexpr std::uint8_t find(std::string_view name) {
     std::uint8_t number = 0;

@@ -84,7 +84,7 @@ class Program::Evaluation {
     static constexpr auto table =
         std::apply([]<class... Functions>(
                        const Functions&...) { return std::array{&Evaluation::map<Functions>...}; },
-                   functions);
+                   detail::functions);
     (this->*table[step.number])(step, out);
   }
 

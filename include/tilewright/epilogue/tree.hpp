@@ -189,7 +189,7 @@ auto per_row(const auto& vector) {
 
 /// An extra output: `value` is written to `matrix`, and the tree goes on with it.
 template <epilogue::Tree Child, class Destination>
-auto store(const Child& value, const Destination& matrix) {
+[[nodiscard]] auto store(const Child& value, const Destination& matrix) {
   using T = typename Destination::Value;
   static_assert(Element<T>, "tw::store needs a writable matrix of f32, f16 or bf16.");
   return epilogue::Store<Child, T>{{}, value, matrix};

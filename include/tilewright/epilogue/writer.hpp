@@ -4,7 +4,7 @@
 #include "tilewright/tile/lookahead.hpp"
 #include "tilewright/tile/pack.hpp"
 
-namespace tilewright::epilogue {
+namespace tilewright::epilogue::detail {
 
 /// Where a block's finished tiles go: through an epilogue, into the output.
 template <Epilogue E, class D>
@@ -66,4 +66,4 @@ class Writer {
   bool transposed_;
 };
 
-}  // namespace tilewright::epilogue
+}  // namespace tilewright::epilogue::detail

@@ -6,7 +6,7 @@
 #include "tilewright/block/inputs.hpp"
 #include "tilewright/schedule/schedule.hpp"
 
-namespace tilewright::kernel {
+namespace tilewright::kernel::detail {
 
 inline schedule::Grid grid_of(GemmShape shape, Index batches, GemmShape block) {
   return {batches, ceil_div(shape.m, block.m), ceil_div(shape.n, block.n),
@@ -33,9 +33,9 @@ class GemmKernel {
   /// Call once for each worker, at any time, on any thread.
   template <class MainLoop>
   void run(int worker, MainLoop main_loop) {
-    std::optional<block::Region> next = region(worker);
+    std::optional<block::detail::Region> next = region(worker);
     while (next) {
-      const block::Region current = *next;
+      const block::detail::Region current = *next;
       main_loop.run(
           current, [&]() -> const auto& { return next = region(claim()); });
     }
@@ -47,10 +47,10 @@ class GemmKernel {
     return std::atomic_ref(unclaimed_).fetch_add(1, std::memory_order_relaxed);
   }
 
-  std::optional<block::Region> region(Index number) const {
+  std::optional<block::detail::Region> region(Index number) const {
     if (number >= size_) return std::nullopt;
     const schedule::WorkItem item = schedule_.item(grid_, number);
-    return block::Region{
+    return block::detail::Region{
         {output_.batch_index(item.batch), Range{0, shape_.m}.part(item.row * block_.m, block_.m),
          Range{0, shape_.n}.part(item.column * block_.n, block_.n)},
         Range{0, shape_.k}.part(item.k_steps.begin * block_.k, item.k_steps.size * block_.k)};
@@ -66,4 +66,4 @@ class GemmKernel {
   alignas(64) Index unclaimed_;
 };
 
-}  // namespace tilewright::kernel
+}  // namespace tilewright::kernel::detail

@@ -10,8 +10,6 @@ namespace tilewright::ops {
 /// PackedWeights whose type is known at run time.
 class Weights {
  public:
-  using Variant = std::variant<PackedWeights<f32>, PackedWeights<f16>, PackedWeights<bf16>>;
-
   template <Element T>
   Weights(PackedWeights<T> packed) : packed_(std::move(packed)) {}
 
@@ -26,10 +24,14 @@ class Weights {
   /// Writes the rows that `ids` name to `out`, which is [ids.size(), K].
   Status rows(std::span<const Index> ids, const Matrix<f32>& out) const;
 
-  const Variant& packed() const { return packed_; }
+  /// Calls a generic `function` with the weights in their real type, as a Gemm takes them.
+  template <class Function>
+  decltype(auto) visit(const Function& function) const {
+    return std::visit(function, packed_);
+  }
 
  private:
-  Variant packed_;
+  std::variant<PackedWeights<f32>, PackedWeights<f16>, PackedWeights<bf16>> packed_;
 };
 
 /// Packs `weight`, which is [N, K], for `linear`.

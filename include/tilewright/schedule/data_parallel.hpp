@@ -10,6 +10,8 @@ template <class Order = Swizzle<1>>
 struct DataParallel {
   RuntimeSwizzle swizzle = Order::value;
 
+  Status check() const { return swizzle.check(); }
+
   constexpr Index size(const Grid& grid) const { return grid.batches * grid.rows * grid.columns; }
 
   constexpr WorkItem item(const Grid& grid, Index number) const {

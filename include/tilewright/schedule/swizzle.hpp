@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "tilewright/core/index.hpp"
+#include "tilewright/core/status.hpp"
 
 namespace tilewright {
 
@@ -24,6 +25,11 @@ struct BlockCoordinate {
 struct RuntimeSwizzle {
   Index height = 1;
   Bands direction = Bands::rows;
+
+  Status check() const {
+    if (height >= 1) return {};
+    return invalid_value("the swizzle's height is ", height, "; it must be at least 1");
+  }
 
   constexpr BlockCoordinate operator()(Index number, Index rows, Index columns) const {
     const bool of_rows = direction == Bands::rows;

@@ -126,10 +126,10 @@ class RegisterTile {
         multiply_group(a, k, b);
         const T* next = b.address(Group, 0);
         const bool changes = std::same_as<Stride, Index> || k + Group == Turn;
-        b = {changes && Turn > 1 ? arch::opaque(next) : next, b.layout()};
+        b = {changes && Turn > 1 ? arch::detail::opaque(next) : next, b.layout()};
       }
       TILEWRIGHT_UNROLL
-      for (const Operand*& row : a) row = Turn > 1 ? arch::opaque(row + Turn) : row + Turn;
+      for (const Operand*& row : a) row = Turn > 1 ? arch::detail::opaque(row + Turn) : row + Turn;
     } while (a[0] != end);
   }
 

@@ -62,6 +62,8 @@ constexpr Panels<T, 1, Index> as_panels(const RowMajor<T>& matrix) {
                            panel_width);
 }
 
+namespace detail {
+
 /// Converts between a group of rows in memory and f32 vectors.
 template <class T, Index Group>
 struct Codec;
@@ -100,4 +102,5 @@ struct Codec<bf16, 2> {
   }
 };
 
+}  // namespace detail
 }  // namespace tilewright::tile

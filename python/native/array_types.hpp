@@ -1,0 +1,36 @@
+#pragma once
+
+#include "errors.hpp"
+#include "tilewright/core/array.hpp"
+
+// What the readers of each library's arrays share.
+
+namespace tilewright::python {
+
+inline constexpr std::array all_dtypes{DType::f32, DType::f16, DType::bf16};
+
+/// As NumPy and torch spell it.
+inline const char* long_name(DType dtype) {
+  return std::array{"float32", "float16", "bfloat16"}[static_cast<std::size_t>(dtype)];
+}
+
+[[noreturn]] inline void refuse_type(std::string_view name, std::string_view type) {
+  raise(invalid_type(name, " has type ", type, "; it must be float32, float16 or bfloat16"));
+}
+
+/// `extent(i)` and `stride(i)` are outermost first.
+template <class Extent, class Stride>
+ArrayLayout layout_of(std::string_view name, Index rank, const Extent& extent,
+                      const Stride& stride) {
+  if (rank > max_rank) {
+    raise(invalid_value(name, " has ", rank, " dimensions; it must have at most ", max_rank));
+  }
+  ArrayLayout layout;
+  for (int axis = 0; axis < rank; ++axis) {
+    const auto position = static_cast<std::size_t>(rank - 1 - axis);
+    layout.set(axis, extent(position), stride(position));
+  }
+  return layout;
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "arrays.hpp"
+
+// torch's tensors. They are read through their Python attributes, so that one build serves every
+// version, and torch is never imported here.
+
+namespace tilewright::python {
+
+bool is_tensor(nb::handle object);
+
+/// Nothing, unless `type` is a torch type that operators take.
+std::optional<DType> dtype_from_torch(nb::handle type);
+
+BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access);
+
+BorrowedArray new_tensor(nb::handle like, const ArrayLayout& shape, DType dtype);
+
+}  // namespace tilewright::python
