@@ -28,7 +28,9 @@ target_compile_features(tilewright_headers INTERFACE cxx_std_20)
 target_link_libraries(tilewright_headers INTERFACE Threads::Threads)
 
 # The ready operators.
-add_library(tilewright_ops STATIC src/any_gemm.cpp src/matmul.cpp src/weights.cpp)
+add_library(tilewright_ops STATIC
+  src/any_gemm.cpp src/csv.cpp src/explain.cpp src/files.cpp src/grouped_matmul.cpp src/matmul.cpp
+  src/planning.cpp src/trial.cpp src/tune.cpp src/tuning_file.cpp src/weights.cpp)
 add_library(tilewright::ops ALIAS tilewright_ops)
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)

@@ -18,7 +18,7 @@ tw::Status mish_linear(tw::Matrix<const tw::f32> x, const tw::PackedWeights<tw::
                        tw::Matrix<tw::f32> out) {
   using Gemm = tw::Gemm<tw::f32, tw::bf16, tw::f32>  //
       ::with<tw::pipeline::Preload>                  //
-      ::with<tw::schedule::DataParallel<tw::Swizzle<3>>>;
+      ::with<tw::schedule::StreamK<tw::Swizzle<3>>>;
 
   const auto mish = [](const auto& v) { return v * tw::tanh(tw::log1p(tw::exp(v))); };
   const auto epilogue = tw::map(tw::acc + tw::per_column(bias), mish) + tw::load(residual);

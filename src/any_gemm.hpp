@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/ops/matmul.hpp"
+#include "tilewright/ops/grouped_matmul.hpp"
 
 // tw::Gemm for operands whose types are known at run time. Where there are two B operands, they
 // must have the same type.
@@ -12,5 +12,14 @@ Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
 
 Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const epilogue::Program& program, const Execution& execution);
+
+/// By rows if `b` is a batch, else by depth.
+Status any_grouped_gemm(const AnyArray& a, const AnyArray& b, std::span<const Index> ends,
+                        const AnyOutput& out, const epilogue::Program& program,
+                        const Execution& execution);
+
+/// Requires at least one product, and that all have the first's types.
+Status any_grouped_gemm(std::span<const MatrixProduct> products, const epilogue::Program& program,
+                        const Execution& execution);
 
 }  // namespace tilewright::ops::detail

@@ -2,54 +2,15 @@
 
 #include "any_gemm.hpp"
 #include "product_call.hpp"
+#include "program_builder.hpp"
 
 namespace tilewright::ops {
 namespace {
 
-using epilogue::Program;
+using detail::activation_names;
+using detail::ProgramBuilder;
 using tilewright::detail::check_apart;
 using tilewright::detail::check_array;
-
-/// In Activation's order, after `none`.
-constexpr std::array activation_names{relu.name, gelu.name,    gelu_tanh.name,
-                                      silu.name, sigmoid.name, tanh.name};
-
-/// Adds the terms that are asked for, and no step at all if none is.
-class ProgramBuilder {
- public:
-  explicit ProgramBuilder(Program& program) : program_(program) {}
-
-  void scale(f32 factor) {
-    if (factor != 1) value_ = scaled(value(), factor);
-  }
-
-  void add_array(std::string_view name, const std::optional<AnyArray>& array, f32 factor = 1) {
-    if (!array || factor == 0) return;
-    const Program::Value sum = value();
-    value_ = program_.call(add, sum, scaled(program_.load(*array, name), factor));
-  }
-
-  void activate(Activation activation) {
-    if (activation == Activation::none) return;
-    const std::size_t number = static_cast<std::size_t>(activation) - 1;
-    value_ = program_.call(number < activation_names.size() ? activation_names[number] : "?",
-                           std::array{value()});
-  }
-
-  void finish_with(const Program* epilogue) {
-    if (epilogue != nullptr) program_.then(*epilogue);
-  }
-
- private:
-  Program::Value value() { return value_ ? *value_ : program_.accumulator(); }
-
-  Program::Value scaled(Program::Value value, f32 factor) {
-    return factor == 1 ? value : program_.call(multiply, value, program_.scalar(factor));
-  }
-
-  Program& program_;
-  std::optional<Program::Value> value_;
-};
 
 /// Contiguous, with the extents that `extent(axis)` gives.
 template <class Extent>

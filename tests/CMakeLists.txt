@@ -17,7 +17,7 @@ target_link_libraries(test_support PUBLIC tilewright::headers tilewright_gtest)
 # Tests of code that differs from target to target. Each runs on every target that it finds.
 set(target_sources
   arch/vector_test.cpp epilogue/epilogue_test.cpp ops/edge_cases_test.cpp ops/products_test.cpp
-  tile/multiply_test.cpp tile/vector_math_test.cpp)
+  ops/schedules_test.cpp tile/multiply_test.cpp tile/vector_math_test.cpp)
 add_executable(target_tests ${target_sources})
 target_link_libraries(target_tests PRIVATE test_support tilewright::ops)
 add_test(NAME targets COMMAND target_tests --gtest_brief=1)
@@ -30,9 +30,9 @@ endif()
 
 find_package(OpenMP REQUIRED)
 add_executable(host_tests
-  layers_test.cpp block/pipeline_test.cpp core/element_test.cpp core/overlap_test.cpp
-  core/tensor_test.cpp device/gemm_test.cpp ops/host_test.cpp runtime/executor_test.cpp
-  runtime/topology_test.cpp schedule/data_parallel_test.cpp)
+  layers_test.cpp block/panel_ring_test.cpp core/element_test.cpp core/overlap_test.cpp
+  core/tensor_test.cpp device/gemm_test.cpp device/parts_test.cpp device/planner_test.cpp
+  ops/host_test.cpp runtime/executor_test.cpp runtime/topology_test.cpp schedule/schedule_test.cpp)
 target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
 target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")
 set_source_files_properties(layers_test.cpp PROPERTIES
@@ -51,6 +51,7 @@ tilewright_wrong_composition(OPERAND "b must be a Tensor, an Array or PackedWeig
 tilewright_wrong_composition(EPILOGUE "wrap a lambda")
 tilewright_wrong_composition(LAMBDA "needs a generic function")
 tilewright_wrong_composition(ELEMENT "takes the element types")
+tilewright_wrong_composition(STAGES "they would deadlock")
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # The same binary, on a CPU that has nothing past SSE3.

@@ -4,5 +4,6 @@
 // ready operators are in tilewright/ops/.
 
 #include "tilewright/device/gemm.hpp"
+#include "tilewright/device/grouped_gemm.hpp"
 #include "tilewright/epilogue/functions.hpp"
 #include "tilewright/runtime/executor.hpp"

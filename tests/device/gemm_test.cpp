@@ -1,3 +1,4 @@
+#include "support/executors.hpp"
 #include "support/matrix.hpp"
 #include "tilewright/runtime/openmp_executor.hpp"
 #include "tilewright/tilewright.hpp"
@@ -6,15 +7,6 @@ namespace tilewright::test {
 namespace {
 
 using Mixed = Gemm<f32, bf16, f32>;
-
-/// Claims many threads, but runs the tasks one after another, last first.
-class BackwardsExecutor final : public Executor {
- public:
-  int concurrency() const override { return 7; }
-  void run(int count, TaskRef task) override {
-    while (count > 0) task(--count);
-  }
-};
 
 class Device : public ::testing::Test {
  protected:
@@ -27,8 +19,8 @@ class Device : public ::testing::Test {
 };
 
 TEST_F(Device, ACompositionRunsWithAUsersLambda) {
-  using Composed = Mixed::with<pipeline::Preload>::with<schedule::DataParallel<Swizzle<3>>>;
-  const Composed gemm({.block = GemmShape{12, 32, 48}});
+  using Composed = Mixed::with<pipeline::Preload>::with<schedule::StreamK<Swizzle<3>>>;
+  const Composed gemm({.choice = {.block = GemmShape{12, 32, 48}, .workers = 7}});
   const TestMatrix bias = TestMatrix(1, 150).randomize(3);
   const auto twice = [](const auto& x) { return x + x; };
   ASSERT_OK(gemm.run(left, right, result, map(acc + load(bias.matrix()), twice)));
@@ -42,12 +34,12 @@ TEST_F(Device, ACompositionRunsWithAUsersLambda) {
 
 TEST_F(Device, EveryExecutorGivesTheSameBitsForOnePlan) {
   SerialExecutor serial;
-  BackwardsExecutor backwards;
+  ShuffledExecutor shuffled(7);
   ThreadPool pool(5);
   OpenMpExecutor openmp;
-  const Result<GemmPlan> plan = Mixed({.context = {&backwards}}).plan(left, right, result);
+  const Result<GemmPlan> plan = Mixed({.context = {&shuffled}}).plan(left, right, result);
   ASSERT_GT(plan->workers(), 1);
-  ASSERT_OK(Mixed({.context = {&backwards}}).execute(*plan, left, right, result));
+  ASSERT_OK(Mixed({.context = {&shuffled}}).execute(*plan, left, right, result));
   ASSERT_TRUE(is_product(out, a, b));
 
   for (Executor* executor : std::array<Executor*, 3>{&serial, &pool, &openmp}) {
@@ -58,17 +50,19 @@ TEST_F(Device, EveryExecutorGivesTheSameBitsForOnePlan) {
 }
 
 TEST_F(Device, AWorkspaceOfTheStatedSizeIsEnoughForAnyBlock) {
-  for (const char* name : {"small", "few_rows", "resident_a", "preload", "pingpong"}) {
+  for (std::size_t pair = 0; pair < 40; ++pair) {
+    const std::string_view name = pipeline::Auto::pipelines[pair / 5].name();
+    const std::string_view schedule = schedule::Auto::schedules[pair % 5].name();
     for (const GemmShape block :
          {GemmShape{1, 16, 16}, {7, 48, 32}, {50, 144, 128}, {999, 1024, 1024}}) {
-      const Mixed gemm({.block = block}, *pipeline::Auto::parse(name));
+      const Mixed gemm({.choice = {name, schedule, block, {}, 3}});
       const Index bytes = *gemm.workspace_size(left, right, result);
       const GuardedMemory workspace(bytes);
       std::memset(workspace.data(), 0xff, static_cast<std::size_t>(bytes));
       out.fill([](Index, Index) { return nan; });
       ASSERT_OK(gemm.execute(*gemm.plan(left, right, result), left, right, result, acc,
                              {workspace.data(), static_cast<std::size_t>(bytes)}));
-      EXPECT_TRUE(is_product(out, a, b)) << name << ", " << block.m;
+      EXPECT_TRUE(is_product(out, a, b)) << name << ", " << schedule << ", " << block.m;
     }
   }
 }
@@ -78,7 +72,7 @@ TEST_F(Device, AShallowerLastStepFitsInTheWorkspace) {
   const TestMatrix x = TestMatrix(2, 2064).randomize(3);
   const TestMatrix w = TestMatrix(2064, 32, DType::bf16).randomize(4);
   const TestMatrix y(2, 32);
-  const Mixed gemm({.block = GemmShape{2, 32, 1040}}, *pipeline::Auto::parse("preload"));
+  const Mixed gemm({.choice = {.pipeline = "preload", .block = GemmShape{2, 32, 1040}}});
   const GemmPlan plan = *gemm.plan(x.matrix(), w.matrix<bf16>(), y.matrix());
   const GuardedMemory workspace(plan.workspace_bytes());
   ASSERT_OK(gemm.execute(plan, x.matrix(), w.matrix<bf16>(), y.matrix(), acc,
@@ -86,26 +80,30 @@ TEST_F(Device, AShallowerLastStepFitsInTheWorkspace) {
   EXPECT_TRUE(is_product(y, x, w));
 }
 
+struct Given {
+  static constexpr std::string_view name = "given";
+
+  block::Blocking given;
+
+  block::Blocking blocking(const block::Workload& /*work*/,
+                           const block::Machine& /*machine*/) const {
+    return given;
+  }
+};
+
 TEST_F(Device, APolicyThatTheMainLoopCannotFollowIsRefused) {
-  struct Given {
-    block::Blocking given;
-    block::Blocking blocking(const block::Workload& /*work*/,
-                             const block::Machine& /*machine*/) const {
-      return given;
-    }
-  };
   const auto check = [&](const block::Blocking& blocking, const Matrix<bf16>& operand) {
     return Mixed::with<Given>({}, {blocking}).can_implement(left, operand, result);
   };
   const TestMatrix scattered(131, 150, DType::bf16, Form::scattered);
-  const block::Blocking in_place{"mine", {8, 16, 16}, 8, block::Staging::in_place};
+  const block::Blocking in_place{{8, 16, 16}, 8, block::Staging::in_place};
   EXPECT_OK(check(in_place, right));
   EXPECT_TRUE(fails_with(check(in_place, scattered.matrix<bf16>()), "b has no contiguous axis"));
   EXPECT_TRUE(fails_with(check({}, right), "the block is 0x0x0"));
-  EXPECT_TRUE(fails_with(check({"mine", {8, 24, 16}}, right), "the block is 8x24x16"));
-  EXPECT_TRUE(fails_with(check({"mine", {8, 16, 16}, 0}, right), "0 rows to a strip"));
-  EXPECT_TRUE(fails_with(Mixed({}, {}, {{0}}).can_implement(left, right, result),
-                         "the swizzle's height is 0"));
+  EXPECT_TRUE(fails_with(check({{8, 16, 16}, 0}, right), "0 rows to a strip"));
+  EXPECT_TRUE(fails_with(
+      Mixed({.choice = {.swizzle = RuntimeSwizzle{0}}}).can_implement(left, right, result),
+      "the swizzle's height is 0"));
 }
 
 TEST_F(Device, APlanRefusesWhatItWasNotMadeFor) {
@@ -140,8 +138,9 @@ TEST_F(Device, CanImplementNamesTheArgumentAtFault) {
                  "within 2^52"));
   EXPECT_TRUE(fails_with(gemm.can_implement(left, right, row_major(result.data(), 53, 150, 0)),
                          "out has elements that share memory"));
-  EXPECT_TRUE(fails_with(Mixed({.block = GemmShape{8, 20, 16}}).can_implement(left, right, result),
-                         "the block is 8x20x16"));
+  EXPECT_TRUE(fails_with(Mixed({.choice = {.block = GemmShape{8, 20, 16}}})
+                             .can_implement(left, *pack(right.transposed()), result),
+                         "the block is 8x20x16; for packed weights"));
 }
 
 TEST_F(Device, CanImplementChecksTheEpilogue) {

@@ -15,6 +15,8 @@ tw::Status compose(tw::Matrix<tw::f32> a, tw::Matrix<tw::bf16> b) {
   return Gemm{}.run(a, b, a, tw::map(tw::acc, [](float x) { return x; }));
 #elif defined(WRONG_ELEMENT)
   return tw::Gemm<double, tw::bf16, tw::f32>{}.can_implement(a, b, a);
+#elif defined(WRONG_STAGES)
+  return Gemm::with<tw::pipeline::PreloadAsync<1> >{}.can_implement(a, b, a);
 #else
   return Gemm{}.can_implement(a, b, a);
 #endif

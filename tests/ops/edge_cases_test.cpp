@@ -11,7 +11,13 @@ void everywhere(const std::function<void(const ops::Execution&)>& check) {
   for (const Isa isa : available_isas()) {
     for (const char* pipeline : {"small", "few_rows", "resident_a", "preload", "pingpong"}) {
       SCOPED_TRACE(::testing::Message() << name_of(isa) << ", " << pipeline);
-      check({.context = {.isa = isa}, .pipeline = pipeline});
+      check({{.isa = isa}, {pipeline}});
+    }
+    for (const auto& [pipeline, schedule] : {std::pair("preload_async", "stream_k"),
+                                             {"shuffle_k", "split_k"},
+                                             {"padded", "single_core_split_k"}}) {
+      SCOPED_TRACE(::testing::Message() << name_of(isa) << ", " << schedule);
+      check({{.isa = isa}, {pipeline, schedule, GemmShape{12, 32, 16}, {}, 7}});
     }
   }
 }

@@ -4,7 +4,7 @@
 
 #include "support/matrix.hpp"
 #include "support/process.hpp"
-#include "tilewright/ops/matmul.hpp"
+#include "tilewright/ops/grouped_matmul.hpp"
 #include "tilewright/runtime/openmp_executor.hpp"
 
 namespace {
@@ -39,7 +39,7 @@ class Host : public ::testing::Test {
  protected:
   Status multiply(const TestMatrix& out, Executor* executor = nullptr) const {
     return ops::matmul(a.array(), b.array(), out.array(),
-                       {.execution = {.context = {executor}, .pipeline = "preload"}});
+                       {.execution = {.context = {executor}, .choice = {.pipeline = "preload"}}});
   }
 
   bool multiplies_right(Executor* executor = nullptr) const {
@@ -95,6 +95,11 @@ TEST_F(Host, ARepeatedCallAllocatesNothing) {
     const int before = allocations;
     const bool ok =
         multiply(out).ok() &&
+        ops::grouped_matmul(std::array{ops::MatrixProduct{a.array(), b.array(), out.array()}})
+            .ok() &&
+        ops::matmul(a.array(), b.array(), out.array(),
+                    {.execution = {.choice = {"preload_async", "stream_k"}}})
+            .ok() &&
         ops::linear(a.array(), *packed, out.array(), {.activation = ops::Activation::gelu}).ok();
     return ok ? allocations - before : -1;
   };

@@ -1,48 +1,11 @@
 // Random products through the ready operators, which reach every path of the layers below.
 
-#include "support/matrix.hpp"
+#include "support/draws.hpp"
 #include "support/targets.hpp"
 #include "tilewright/ops/matmul.hpp"
 
 namespace tilewright::test {
 namespace {
-
-class Draws {
- public:
-  explicit Draws(unsigned seed) : generator_(seed * 7919 + 1) {}
-
-  template <class T, std::size_t Size>
-  T among(const std::array<T, Size>& choices) {
-    return choices[generator_() % Size];
-  }
-
-  /// Small, with one or two sizes long enough to cross the blocks' edges.
-  GemmShape shape() {
-    const auto limits = among(std::array<GemmShape, 8>{{{9, 9, 9},
-                                                        {30, 80, 40},
-                                                        {14, 300, 70},
-                                                        {140, 40, 30},
-                                                        {1100, 20, 6},
-                                                        {4, 2200, 20},
-                                                        {8, 20, 2300},
-                                                        {70, 130, 20}}});
-    const auto size = [&](Index limit) { return 1 + static_cast<Index>(generator_()) % limit; };
-    return {size(limits.m), size(limits.n), size(limits.k)};
-  }
-
-  TestMatrix matrix(Index rows, Index columns, DType dtype) {
-    const Form form =
-        generator_() % 2 == 0 ? among(std::array{Form::rows, Form::columns}) : among(all_forms);
-    return {rows, columns, dtype, form, among(std::array{Against::end, Against::start})};
-  }
-
-  TestMatrix random(Index rows, Index columns, DType dtype) {
-    return matrix(rows, columns, dtype).randomize(static_cast<unsigned>(generator_()));
-  }
-
- private:
-  std::minstd_rand generator_;
-};
 
 class Products : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
  protected:
@@ -59,7 +22,8 @@ class Products : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
   }
 
   ops::Execution execution() {
-    return {.context = {&pool_, std::get<0>(GetParam())}, .pipeline = std::get<1>(GetParam())};
+    return {.context = {&pool_, std::get<0>(GetParam())},
+            .choice = {.pipeline = std::get<1>(GetParam())}};
   }
 
  private:
@@ -69,7 +33,8 @@ class Products : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
 INSTANTIATE_TEST_SUITE_P(Ops, Products,
                          ::testing::Combine(::testing::ValuesIn(available_isas()),
                                             ::testing::Values("auto", "small", "few_rows",
-                                                              "resident_a", "preload", "pingpong")),
+                                                              "resident_a", "preload",
+                                                              "preload_async")),
                          [](const auto& test) {
                            return std::string(name_of(std::get<0>(test.param))) + "_" +
                                   std::get<1>(test.param);

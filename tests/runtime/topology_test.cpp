@@ -4,6 +4,7 @@
 #include "support/process.hpp"
 #include "tilewright/runtime/caches.hpp"
 #include "tilewright/runtime/cpu_allowance.hpp"
+#include "tilewright/runtime/cpu_name.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -20,6 +21,14 @@ class SystemFiles : public ::testing::Test {
 
   std::filesystem::path root = ::testing::TempDir() + "/tilewright-" + std::to_string(getpid());
 };
+
+TEST_F(SystemFiles, TheCpusNameKeepsTheFormThatTuningFilesHave) {
+  EXPECT_EQ(detail::read_cpu_name(root / "cpuinfo"), "unknown");
+  put("cpuinfo", "cpu family\t: 25\nmodel\t\t: 1\nmodel name\t: AMD EPYC  \n\nmodel\t\t: 2");
+  EXPECT_EQ(detail::read_cpu_name(root / "cpuinfo"), "AMD EPYC (family 25 model 1)");
+  put("cpuinfo", "CPU implementer\t: 0x41\nCPU part\t: 0xd40");
+  EXPECT_EQ(detail::read_cpu_name(root / "cpuinfo"), "Arm (implementer 0x41 part 0xd40)");
+}
 
 TEST_F(SystemFiles, TheTightestCgroupV2QuotaCountsRoundedUp) {
   EXPECT_EQ(detail::cgroup_quota(root), INT_MAX);

@@ -33,7 +33,8 @@ void expect_every_tile_right(Form b_form, const Multiply& multiply) {
       const TestMatrix a = TestMatrix(m, 19).randomize(1);
       const TestMatrix b = TestMatrix(19, n, DType::f32, b_form).randomize(2);
       const TestMatrix out(m, n, DType::f32, Form::padded_rows);
-      for (const tile::Update update : {tile::Update::overwrite, tile::Update::accumulate}) {
+      for (const tile::Update update :
+           {tile::Update::overwrite, tile::Update::accumulate, tile::Update::resume}) {
         tile::Lookahead ahead;
         ahead.add(tile::Lines::of(b.matrix()));
         multiply(as_row_major<const f32>(a.matrix()), Matrix<const f32>(b.matrix()),
@@ -42,7 +43,7 @@ void expect_every_tile_right(Form b_form, const Multiply& multiply) {
       ASSERT_TRUE(matches(out,
                           [&](Index row, Index column) {
                             const Expected once = product_at(a, b, row, column);
-                            return Expected{2 * once.value, 2 * once.tolerance};
+                            return Expected{3 * once.value, 3 * once.tolerance};
                           }))
           << m << "x" << n;
     }

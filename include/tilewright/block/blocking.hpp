@@ -1,82 +1,27 @@
 #pragma once
 
 #include <numeric>
-#include <string_view>
 
-#include "tilewright/arch/targets.hpp"
-#include "tilewright/runtime/caches.hpp"
-#include "tilewright/tile/multiply.hpp"
+#include "tilewright/block/workload.hpp"
 
-// What a pipeline policy decides from, and what it decides.
+// What a pipeline policy decides.
 
 namespace tilewright::block {
-
-/// Which of an operand's axes is contiguous, or that it is packed.
-enum class Storage : std::uint8_t { rows, columns, scattered, panels };
-
-struct OperandForm {
-  DType dtype = DType::f32;
-  Storage storage = Storage::rows;
-
-  OperandForm transposed() const {
-    return {dtype, storage == Storage::rows      ? Storage::columns
-                   : storage == Storage::columns ? Storage::rows
-                                                 : storage};
-  }
-
-  friend bool operator==(const OperandForm&, const OperandForm&) = default;
-};
-
-/// All that a plan depends on, of a GEMM's arguments.
-struct Workload {
-  GemmShape shape;
-  Index batches = 1;
-  int products = 1;
-  OperandForm a;
-  OperandForm b;
-  bool output_holds_sums = false;
-
-  /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
-  Workload transposed() const {
-    return {shape.transposed(), batches, 1, b.transposed(), a.transposed(), false};
-  }
-
-  friend bool operator==(const Workload&, const Workload&) = default;
-};
-
-/// All that a plan depends on, of the machine.
-struct Machine {
-  DType operand = DType::f32;  ///< What the atom multiplies.
-  Index multiply_adds = 1;     ///< In one of its steps.
-  Index tile_rows = 1;
-  Index tile_width = 1;
-  Caches caches;
-  int threads = 1;
-
-  template <arch::Atom Atom>
-  static Machine of(const Caches& caches, int threads) {
-    return {dtype_of<typename Atom::Operand>,
-            Atom::Target::Vector::lanes * Atom::depth,
-            Atom::rows,
-            tile::tile_width<Atom>,
-            caches,
-            threads};
-  }
-};
 
 /// How a tile of B reaches the multiplies.
 enum class Staging : std::uint8_t {
   in_place,
   one_buffer,   ///< Packed when its step begins.
   two_buffers,  ///< Packed piece by piece during the step before.
+  shared_ring,  ///< Likewise, but once for all the workers that need it, by whichever is ahead.
 };
+
+inline constexpr Index max_stages = 16;
 
 /// How the main loop is to run.
 struct Blocking {
-  std::string_view pipeline;  ///< A name that outlives every plan, such as a literal.
-
-  /// An output block, and the depth of one K step. Unless it spans the whole axis, n is a multiple
-  /// of the panel width and k is even.
+  /// An output block, and the depth of one K step. A policy gives the largest that suits the
+  /// caches, and the planner cuts it down to suit the workers.
   GemmShape block;
 
   /// A block is swept in strips of this many rows.
@@ -84,17 +29,44 @@ struct Blocking {
 
   Staging staging = Staging::one_buffer;
 
-  /// Whether the multiplies prefetch the next tile of B and the epilogue's arrays. A is left to the
-  /// hardware, which follows long runs that are read at an even pace.
-  bool prefetch = false;
+  /// The panels that each worker adds to a shared ring.
+  std::optional<Index> stages{};
 
-  int workers = 1;
+  /// Whether the multiplies prefetch the next tile of B and the epilogue's arrays, if there is
+  /// room. A is left to the hardware, which follows long runs that are read at an even pace.
+  bool prefetch = false;
 
   /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
   bool copy_a = false;
 
-  /// Whether the loop computes `Workload::transposed()`, of which the rest then speaks.
+  /// Whether the loop computes `Workload::transposed()`, of which the above then speaks.
   bool transposed = false;
+
+  /// Whether each product is left to one worker, as too small to divide.
+  bool undivided = false;
+
+  /// Whether workers begin their blocks at different K steps, and wrap around.
+  bool shuffle_k = false;
+
+  /// Whether the caller's operand is copied whole before the loop, with strides that do not alias.
+  bool repack_a = false;
+  bool repack_b = false;
+
+  /// The block, in the caller's terms.
+  GemmShape output_block() const { return transposed ? block.transposed() : block; }
+
+  /// What the loop sees of the caller's workload.
+  Workload seen(Workload work) const {
+    if (repack_a) work.a = work.a.repacked();
+    if (repack_b) work.b = work.b.repacked();
+    return transposed ? work.transposed() : work;
+  }
+
+  /// The panels of B that one worker accounts for.
+  Index panels() const {
+    if (staging == Staging::shared_ring) return stages.value_or(0);
+    return staging == Staging::in_place ? 0 : staging == Staging::one_buffer ? 1 : 2;
+  }
 
   // The sums that go through the epilogue together: few enough that the B which streams past
   // meanwhile does not push them, or the epilogue's prefetched arrays, out of L2.
@@ -112,29 +84,53 @@ struct Blocking {
 
 namespace detail {
 
-/// Why the main loop cannot follow `blocking`, if it cannot.
-inline Status check_blocking(const Blocking& blocking, const Workload& given) {
-  if (blocking.transposed && (given.products > 1 || given.b.storage == Storage::panels)) {
-    return invalid_value("pipeline '", blocking.pipeline, "' swaps the operands; for that, b must ",
-                         "be one matrix that is not packed");
+inline Status check_stages(Index stages) {
+  if (stages < 2) {
+    return invalid_value("stages is ", stages, "; it must be at least 2, as each worker holds one ",
+                         "panel while it asks for the next, and with fewer they would deadlock");
   }
-  const Workload work = blocking.transposed ? given.transposed() : given;
-  const auto [m, n, k] = blocking.block;
-  if (std::min({m, n, k}) < 1 || (n < work.shape.n && n % tile::panel_width != 0) ||
-      (k < work.shape.k && k % 2 != 0)) {
-    return invalid_value("the block is ", m, "x", n, "x", k, "; its sizes must be positive, its n ",
-                         "a multiple of ", tile::panel_width, " and its k even");
+  if (stages <= max_stages) return {};
+  return invalid_value("stages is ", stages, "; it must be at most ", max_stages);
+}
+
+/// Why the main loop cannot follow the `blocking` of the policy `name`, if it cannot.
+inline Status check_blocking(std::string_view name, const Blocking& blocking, const Workload& given,
+                             const Machine& machine) {
+  const bool packed = given.b.storage == Storage::panels;
+  if (blocking.transposed && (given.products > 1 || packed)) {
+    return invalid_value("pipeline '", name,
+                         "' swaps the operands; for that, b must be one matrix ",
+                         "that is not packed");
   }
-  if (blocking.strip_rows < 1 || blocking.workers < 1) {
-    return invalid_value("pipeline '", blocking.pipeline, "' asks for ", blocking.strip_rows,
-                         " rows to a strip and ", blocking.workers,
-                         " workers; both must be positive");
+  const auto [m, n, k] = blocking.output_block();
+  const auto refuse_block = [&, m = m, n = n, k = k](std::string_view rule) {
+    return invalid_value("the block is ", m, "x", n, "x", k, "; ", rule);
+  };
+  if (std::min({m, n, k}) < 1) return refuse_block("its sizes must be positive");
+  if (packed && n < given.shape.n && n % tile::panel_width != 0) {
+    return refuse_block("for packed weights, its n must be a multiple of 16");
   }
-  if (blocking.staging == Staging::in_place && work.b.storage == Storage::scattered) {
-    return invalid_value("b has no contiguous axis; pipeline '", blocking.pipeline,
+  const bool in_pairs = machine.operand == DType::bf16 || (packed && given.b.dtype == DType::bf16);
+  if (in_pairs && k < given.shape.k && k % 2 != 0) {
+    return refuse_block("for bf16, which goes in pairs, its k must be even");
+  }
+  if (blocking.strip_rows < 1) {
+    return invalid_value("pipeline '", name, "' asks for ", blocking.strip_rows,
+                         " rows to a strip; it must be at least 1");
+  }
+  if (blocking.staging == Staging::in_place &&
+      blocking.seen(given).b.storage == Storage::scattered) {
+    return invalid_value("b has no contiguous axis; pipeline '", name,
                          "' must copy it, but reads it in place");
   }
-  return {};
+  if (packed && (blocking.staging != Staging::in_place || blocking.repack_b)) {
+    return invalid_value("b is packed already; pipeline '", name, "' must read it in place");
+  }
+  if (blocking.shuffle_k && given.batch_invariant) {
+    return invalid_value("pipeline '", name, "' shuffles K, which batch-invariant mode forbids");
+  }
+  const bool staged = blocking.stages || blocking.staging == Staging::shared_ring;
+  return staged ? check_stages(blocking.stages.value_or(0)) : Status();
 }
 
 }  // namespace detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "tilewright/block/piece.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 #include "tilewright/tile/panels.hpp"
@@ -41,6 +43,21 @@ struct Region {
 
   Place a_place() const { return {place.batch, place.rows, depth}; }
   Place b_place() const { return {place.batch, depth, place.columns}; }
+};
+
+/// One block's sums, for each product. With one product, both view it.
+using Sums = std::array<RowMajor<f32>, max_products>;
+
+/// One pass of a main loop.
+struct Task {
+  Region region;
+
+  /// Where the sums are, if they outlast the task and are not in the output.
+  std::optional<Sums> sums{};
+
+  bool continues = false;  ///< Whether an earlier task has begun the sums.
+  bool finishes = true;    ///< Whether they go on to the epilogue.
+  Index first_step = 0;    ///< The K steps before it come last.
 };
 
 }  // namespace tilewright::block::detail

@@ -15,32 +15,40 @@ struct Piece {
   auto of(const auto& tile) const { return tile.slice(rows, columns); }
 };
 
+/// A portion of a tile of B is a Range of this many equal parts.
+inline constexpr Index whole_portion = 1 << 16;
+
+/// It begins at a panel and a group, and keeps the tile's contiguous runs whole. Portions that
+/// cover the whole give pieces that cover the tile.
+template <class Tile>
+Piece piece_of(const Tile& tile, Range portion) {
+  const auto cut = [&](Index extent, Index granule) {
+    const auto at = [&](Index part) {
+      return part == whole_portion ? extent : round_down(extent * part / whole_portion, granule);
+    };
+    return Range{at(portion.begin), at(portion.end()) - at(portion.begin)};
+  };
+  if constexpr (requires { tile.row_mode().stride; }) {
+    if (tile.row_stride() == 1) return {{0, tile.rows()}, cut(tile.columns(), tile::panel_width)};
+  }
+  return {cut(tile.rows(), 4), {0, tile.columns()}};
+}
+
 /// Deals the next tile of B out over a sweep, so that it is fetched in step with the arithmetic.
 class Progress {
  public:
   /// For a sweep over this many sums.
   explicit Progress(Index sums) : total_(sums) {}
 
-  /// The part of `next` that falls to `strip`. It begins at a panel and a group, and keeps the
-  /// tile's contiguous runs whole. Once the strips have covered the sweep, the parts cover `next`.
-  template <class Tile>
-  Piece advance(const Piece& strip, const Tile& next) {
+  /// The portion that falls to `strip`.
+  Range advance(const Piece& strip) {
     done_ += strip.rows.size * strip.columns.size;
-    if constexpr (requires { next.row_mode().stride; }) {
-      if (next.row_stride() == 1)
-        return {{0, next.rows()}, deal(next.columns(), tile::panel_width)};
-    }
-    return {deal(next.rows(), 4), {0, next.columns()}};
-  }
-
- private:
-  Range deal(Index extent, Index granule) {
     const double share = static_cast<double>(done_) / static_cast<double>(total_);
-    const Index due = round_down(static_cast<Index>(share * static_cast<double>(extent)), granule);
-    const Index begin = std::exchange(dealt_, done_ == total_ ? extent : due);
+    const Index begin = std::exchange(dealt_, static_cast<Index>(share * whole_portion));
     return {begin, dealt_ - begin};
   }
 
+ private:
   Index total_;
   Index done_ = 0;
   Index dealt_ = 0;

@@ -22,6 +22,8 @@ class ScratchLayout {
                   work.a.dtype == (unpacked ? DType::f32 : operand) &&
                   (work.b.dtype != DType::bf16 || work.shape.k % 2 == 0);
     a_stride_ = padded(k);
+    b_by_columns_ = work.b.storage == Storage::columns;
+    update_ = work.batch_invariant ? tile::Update::resume : tile::Update::accumulate;
 
     // Sums that one pass finishes need only last until the epilogue.
     const bool keeps_block_sums = k < work.shape.k || work.products > 1;
@@ -33,9 +35,8 @@ class ScratchLayout {
     panel_bytes_ = with_element(operand, [&]<class T>(T) {
       return tile::packed_bytes<T, tile::packed_group<T>>(blocking.block.k, blocking.block.n);
     });
-    a_offset_ = blocking.staging == Staging::in_place     ? 0
-                : blocking.staging == Staging::one_buffer ? panel_bytes_
-                                                          : 2 * panel_bytes_;
+    own_panels_ = blocking.staging == Staging::shared_ring ? 0 : blocking.panels();
+    a_offset_ = own_panels_ * panel_bytes_;
     sums_offset_ = a_offset_ + (a_in_place_ ? 0 : strip_rows * a_stride_ * bytes_of<f32>);
     bytes_ =
         sums_offset_ +
@@ -45,12 +46,19 @@ class ScratchLayout {
   /// A whole number of cache lines.
   Index bytes() const { return bytes_; }
 
+  /// The worker's own panels come first.
+  std::size_t own_panels() const { return static_cast<std::size_t>(own_panels_); }
+  Index panel_bytes() const { return panel_bytes_; }
+
+  // How the loop reads what it does not copy.
   bool a_in_place() const { return a_in_place_; }
+  bool b_by_columns() const { return b_by_columns_; }
+  tile::Update update() const { return update_; }
 
   /// A shallower step keeps the block's panel stride, as its own may be longer.
   template <class T, Index Group>
-  tile::Panels<T, Group> b_panel(std::byte* scratch, int buffer, Index depth, Index columns) const {
-    T* const data = reinterpret_cast<T*>(scratch + buffer * panel_bytes_);
+  tile::Panels<T, Group> b_panel(std::byte* memory, Index depth, Index columns) const {
+    T* const data = reinterpret_cast<T*>(memory);
     return tile::packed_panels<Group>(data, panel_depth_, columns).slice_rows({0, depth});
   }
 
@@ -75,6 +83,9 @@ class ScratchLayout {
   }
 
   bool a_in_place_ = false;
+  bool b_by_columns_ = false;
+  tile::Update update_ = tile::Update::accumulate;
+  Index own_panels_ = 0;
   Index panel_depth_ = 0;
   Index panel_bytes_ = 0;
   Index a_offset_ = 0;

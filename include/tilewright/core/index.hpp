@@ -42,6 +42,19 @@ struct Range {
   friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 
+/// Part number `part` of `size` indices that are dealt evenly into `parts`, the longer ones first.
+constexpr Range even_part(Index size, Index parts, Index part) {
+  const Index longer = size % parts;
+  return {part * (size / parts) + std::min(part, longer), size / parts + (part < longer ? 1 : 0)};
+}
+
+/// The number of the `even_part` that holds `index`.
+constexpr Index even_part_of(Index size, Index parts, Index index) {
+  const Index shorter = size / parts;
+  const Index longer = size % parts;
+  return index < longer * (shorter + 1) ? index / (shorter + 1) : (index - longer) / shorter;
+}
+
 /// The sizes of an m×k by k×n product, or of a block of one.
 struct GemmShape {
   Index m = 0;

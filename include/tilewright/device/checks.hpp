@@ -72,13 +72,13 @@ inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayL
                        out.shape_text());
 }
 
-/// `inputs` are the arrays that the products read.
+/// `inputs` are the arrays that the products read, and `whole` is what loaded arrays broadcast to.
 template <Epilogue E>
-Status check_epilogue(const E& epilogue, const AnyArray& out,
+Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout& whole,
                       std::span<const epilogue::Operand> inputs) {
   const auto check = [&](const epilogue::Operand& operand) -> Status {
     const auto& [name, array, written] = operand;
-    TILEWRIGHT_TRY(check_operand_shape(operand, out.layout()));
+    TILEWRIGHT_TRY(check_operand_shape(operand, written ? out.layout() : whole));
     // Each element is read before it is written, so an input may be the output itself.
     if (!written)
       return same_elements(array, out) ? Status() : check_apart("out", out, name, array);

@@ -1,31 +1,103 @@
 #pragma once
 
-#include "tilewright/arch/targets.hpp"
-#include "tilewright/block/pipeline.hpp"
-#include "tilewright/schedule/data_parallel.hpp"
+#include "tilewright/block/modifiers.hpp"
+#include "tilewright/device/options.hpp"
+#include "tilewright/device/planner/request.hpp"
+#include "tilewright/tile/copies.hpp"
 
-namespace tilewright::detail {
+namespace tilewright {
+
+namespace detail {
 
 template <class T>
 inline constexpr bool is_targets = false;
 template <class... Members>
 inline constexpr bool is_targets<Targets<Members...>> = true;
 
+template <class P>
+concept PipelineList = requires {
+  Pipelines(P::pipelines);
+};
+
+template <class S>
+concept ScheduleList = requires {
+  Schedules(S::schedules);
+};
+
 /// The parts of an operator. `With<Part>` replaces the one of Part's kind.
-template <class P = pipeline::Auto, class S = schedule::DataParallel<>, class T = AllTargets>
+template <class P = pipeline::Auto, class S = schedule::Auto, class T = AllTargets,
+          class C = tile::Copies>
 struct Composition {
   using Pipeline = P;
   using Schedule = S;
   using TargetList = T;
+  using Copies = C;
 
   template <class Part>
   struct With {
-    static_assert(pipeline::Pipeline<Part> || schedule::Schedule<Part> || is_targets<Part>,
-                  "with<Part> takes a pipeline policy, a schedule or a tw::Targets<...> list.");
-    using Type = Composition<std::conditional_t<pipeline::Pipeline<Part>, Part, P>,
-                             std::conditional_t<schedule::Schedule<Part>, Part, S>,
-                             std::conditional_t<is_targets<Part>, Part, T>>;
+    static constexpr bool is_pipeline = pipeline::Pipeline<Part> || PipelineList<Part>;
+    static constexpr bool is_schedule = schedule::Schedule<Part> || ScheduleList<Part>;
+    static constexpr bool is_copies = std::is_base_of_v<tile::Copies, Part>;
+    static_assert(is_pipeline || is_schedule || is_targets<Part> || is_copies,
+                  "with<Part> takes a pipeline policy, a schedule, a tw::Targets<...> list or "
+                  "a type derived from tw::tile::Copies.");
+    using Type = Composition<
+        std::conditional_t<is_pipeline, Part, P>, std::conditional_t<is_schedule, Part, S>,
+        std::conditional_t<is_targets<Part>, Part, T>, std::conditional_t<is_copies, Part, C>>;
   };
 };
 
-}  // namespace tilewright::detail
+/// Calls `function` with the policies that `part` stands for, as Pipelines.
+template <class P, class Function>
+auto with_pipelines(const P& part, const Function& function) {
+  if constexpr (PipelineList<P>) {
+    return function(Pipelines(P::pipelines));
+  } else {
+    return function(Pipelines(std::array{pipeline::detail::AnyPipeline(part)}));
+  }
+}
+
+/// Likewise, as Schedules.
+template <class S, class Function>
+auto with_schedules(const S& part, const Function& function) {
+  if constexpr (ScheduleList<S>) {
+    return function(Schedules(S::schedules));
+  } else {
+    return function(Schedules(std::array{schedule::detail::AnySchedule(part)}));
+  }
+}
+
+/// Null if a part has state, on which its plans might depend.
+template <class P, class S>
+PlanCache* plan_cache() {
+  if constexpr ((PipelineList<P> || std::is_empty_v<P>)&&std::is_empty_v<S>) {
+    static constinit PlanCache cache;
+    return &cache;
+  } else {
+    return nullptr;
+  }
+}
+
+/// A request for all the workers, on the best of TargetList.
+template <class TargetList, Element A, Element B>
+Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options,
+                                Pipelines pipelines, Schedules schedules) {
+  const Result<Forced> forced = Forced::of(options.choice, pipelines, schedules);
+  TILEWRIGHT_TRY(forced.status());
+  const Result<Isa> isa = TargetList::choose(options.context.isa);
+  TILEWRIGHT_TRY(isa.status());
+  const Result<Executor*> executor = options.context.resolved_executor();
+  TILEWRIGHT_TRY(executor.status());
+
+  const auto threads = static_cast<int>(
+      forced->workers.value_or(std::clamp((*executor)->concurrency(), 1, max_threads)));
+  block::Machine machine;
+  TargetList::dispatch(*isa, [&]<class Target>(Target) {
+    machine = block::Machine::of<Target, A, B>(caches(), threads);
+  });
+  work.batch_invariant = options.context.resolved_batch_invariant();
+  return PlanRequest{work, machine, threads, *forced, options.tuning, pipelines, schedules};
+}
+
+}  // namespace detail
+}  // namespace tilewright

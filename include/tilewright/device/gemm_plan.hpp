@@ -1,55 +1,70 @@
 #pragma once
 
-#include "tilewright/block/pipeline.hpp"
-#include "tilewright/block/scratch.hpp"
-#include "tilewright/device/context.hpp"
-#include "tilewright/kernel/gemm_kernel.hpp"
-#include "tilewright/runtime/buffer.hpp"
+#include "tilewright/device/launch_memory.hpp"
+#include "tilewright/device/planner/planner.hpp"
 
 namespace tilewright {
 
-struct GemmOptions {
-  Context context{};
-
-  /// An output block and K step, in place of those that the pipeline would choose. Its n and k must
-  /// be multiples of 16.
-  std::optional<GemmShape> block{};
-};
-
-/// How a GEMM will run. It does not refer to the operands, so it serves any operands of the same
-/// shapes, types and contiguous axes, from any thread. The same inputs and plan give the same bits.
+/// How a GEMM will run. It does not refer to the operands, so it serves any of the same shapes,
+/// types and contiguous axes, from any thread. The same inputs and plan give the same bits.
 class GemmPlan {
  public:
-  Isa isa() const { return isa_; }
-  std::string_view pipeline() const { return blocking_.pipeline; }
-  GemmShape block() const {
-    return blocking_.transposed ? blocking_.block.transposed() : blocking_.block;
+  /// `Gemm::plan` makes them.
+  explicit GemmPlan(const kernel::detail::GemmRecipe& recipe)
+      : job_{recipe}, memory_({&job_, 1}, recipe.workers()) {}
+
+  Isa isa() const { return recipe().isa; }
+  std::string_view pipeline() const { return recipe().pipeline; }
+  std::string_view schedule() const { return recipe().schedule; }
+  GemmShape block() const { return recipe().blocking.output_block(); }
+  const schedule::Grid& grid() const { return recipe().grid; }
+  int workers() const { return memory_.workers(); }
+
+  /// All the memory that a run needs.
+  Index workspace_bytes() const { return memory_.bytes(); }
+
+  /// The part of it that the schedule needs, for the sums of blocks that are cut along K.
+  Index partial_sum_bytes() const {
+    return recipe().slot_bytes(recipe().outline.shared_slots + workers() * recipe().own_slots());
   }
-  int workers() const { return blocking_.workers; }
-  Index workspace_bytes() const { return workers() * scratch_.bytes(); }
+
+  /// What makes the same plan again for these operands.
+  Choice choice() const {
+    return {pipeline(),     schedule(),     block(),
+            grid().swizzle, grid().workers, recipe().blocking.stages};
+  }
 
  private:
   template <class A, class B, class D, class Parts>
   friend class Gemm;
 
-  GemmPlan(Isa isa, const block::Workload& workload, const block::Blocking& blocking, DType operand)
-      : isa_(isa),
-        workload_(workload),
-        blocking_(blocking),
-        scratch_(loop_workload(), blocking, operand) {}
+  const kernel::detail::GemmRecipe& recipe() const { return job_.recipe; }
 
-  block::Workload loop_workload() const {
-    return blocking_.transposed ? workload_.transposed() : workload_;
-  }
-
-  Status check_serves(const block::Workload& work, std::span<std::byte> workspace) const {
-    if (work != workload_) {
-      const auto [m, n, k] = workload_.shape;
+  Status check_serves(block::Workload work, detail::Schedules schedules) const {
+    const block::Workload& planned = recipe().work;
+    work.a.aliased = planned.a.aliased;  // Any stride is right, if not as fast.
+    work.b.aliased = planned.b.aliased;
+    if (work.batch_invariant != planned.batch_invariant) {
+      return invalid_value("the plan was made with batch-invariant mode ",
+                           planned.batch_invariant ? "on" : "off", "; it must be so now");
+    }
+    if (work != planned) {
+      const auto [m, n, k] = planned.shape;
       return invalid_value(
-          "the plan is for ", workload_.batches, " product(s) of ", m, "x", n, "x", k,
+          "the plan is for ", planned.batches, " product(s) of ", m, "x", n, "x", k,
           "; the operands must have the shapes, types and contiguous axes, and the "
           "epilogue the kind, that it was made with");
     }
+    const auto number = static_cast<std::size_t>(recipe().schedule_number);
+    if (number >= schedules.size() || schedules[number].name() != schedule() ||
+        schedules[number].outline(grid()) != recipe().outline) {
+      return invalid_value("the plan is for schedule '", schedule(),
+                           "'; it must be run by a composition with the same schedules");
+    }
+    return {};
+  }
+
+  Status check_workspace(std::span<std::byte> workspace) const {
     if (workspace.data() == nullptr) return {};
     if (std::ssize(workspace) < workspace_bytes()) {
       return invalid_value("the workspace has ", workspace.size(), " bytes; it must have ",
@@ -62,29 +77,8 @@ class GemmPlan {
     return {};
   }
 
-  Isa isa_;
-  block::Workload workload_;
-  block::Blocking blocking_;
-  block::detail::ScratchLayout scratch_;
+  detail::Job job_;
+  detail::LaunchMemory memory_;
 };
 
-namespace detail {
-
-/// Puts a caller's block, cut to the product's size, in place of the pipeline's.
-inline Status force_block(GemmShape block, GemmShape shape, block::Blocking& blocking) {
-  if (std::min({block.m, block.n, block.k}) < 1 || block.n % tile::panel_width != 0 ||
-      block.k % tile::panel_width != 0) {
-    return invalid_value("the block is ", block.m, "x", block.n, "x", block.k,
-                         "; its sizes must be positive, and its n and k multiples of ",
-                         tile::panel_width);
-  }
-  const auto cut = [](Index size, Index extent) {
-    return std::min(size, std::max<Index>(extent, 1));
-  };
-  block = {cut(block.m, shape.m), cut(block.n, shape.n), cut(block.k, shape.k)};
-  blocking.block = blocking.transposed ? block.transposed() : block;
-  return {};
-}
-
-}  // namespace detail
 }  // namespace tilewright

@@ -6,15 +6,27 @@
 
 namespace tilewright::epilogue::detail {
 
+/// Where in the output a group's first row is.
+struct Origin {
+  Index group = 0;
+  Index row = 0;
+};
+
 /// Where a block's finished tiles go: through an epilogue, into the output.
 template <Epilogue E, class D>
 class Writer {
  public:
   /// If `transposed`, tiles and places are those of the output's transpose, and of one product.
-  Writer(const E& epilogue, const Array<D>& output, bool transposed = false)
-      : epilogue_(epilogue), output_(output), transposed_(transposed) {}
+  Writer(const E& epilogue, const Array<D>& output, bool transposed, Origin origin)
+      : epilogue_(epilogue), output_(output), transposed_(transposed), origin_(origin) {}
 
-  const ArrayLayout& layout() const { return output_.layout(); }
+  /// The output's own name for a place that a main loop speaks of.
+  Place in_output(Place place) const {
+    if (transposed_) place = place.transposed();
+    place.batch[0] += origin_.group;
+    place.rows.begin += origin_.row;
+    return place;
+  }
 
   /// Whether the sums are the result as they stand, so that they can be kept in the output.
   bool holds_sums() const {
@@ -24,12 +36,12 @@ class Writer {
 
   /// Requires `holds_sums()`.
   RowMajor<f32> sums_at(const Place& place) const {
-    return as_row_major(AnyOutput(output_).at<f32>(place));
+    return as_row_major(AnyOutput(output_).at<f32>(in_output(place)));
   }
 
   /// Queues what `write` will touch at `place`.
   void prefetch(Place place, tile::Lookahead& ahead) const {
-    if (transposed_) place = place.transposed();
+    place = in_output(place);
     const auto queue = [&](const auto& matrix) { ahead.add(tile::Lines::of(matrix)); };
     epilogue_.for_each_operand([&](const Operand& operand) {
       if (operand.array.rows() > 1) operand.array.visit(place, queue);
@@ -40,7 +52,7 @@ class Writer {
   template <class Target>
   void write(const Tile& tile) const {
     if (transposed_) return write_transposed<Target>(tile);
-    epilogue_.template apply<Target>(tile, output_);
+    epilogue_.template apply<Target>({tile.sums, in_output(tile.place)}, output_);
   }
 
  private:
@@ -56,7 +68,7 @@ class Writer {
         const Matrix<const f32> sums = square.sums[0].transposed();
         const RowMajor<f32> turned = row_major(buffer.data(), sums.rows(), sums.columns(), side);
         tile::pack<Target>(sums, tile::as_panels(turned));
-        epilogue_.template apply<Target>({{turned, turned}, square.place.transposed()}, output_);
+        epilogue_.template apply<Target>({{turned, turned}, in_output(square.place)}, output_);
       }
     }
   }
@@ -64,6 +76,7 @@ class Writer {
   const E& epilogue_;
   const Array<D>& output_;
   bool transposed_;
+  Origin origin_;
 };
 
 }  // namespace tilewright::epilogue::detail

@@ -3,67 +3,121 @@
 #include <atomic>
 #include <optional>
 
-#include "tilewright/block/inputs.hpp"
-#include "tilewright/schedule/schedule.hpp"
+#include "tilewright/block/sum_slots.hpp"
+#include "tilewright/core/function_ref.hpp"
+#include "tilewright/kernel/gemm_recipe.hpp"
 
 namespace tilewright::kernel::detail {
 
-inline schedule::Grid grid_of(GemmShape shape, Index batches, GemmShape block) {
-  return {batches, ceil_div(shape.m, block.m), ceil_div(shape.n, block.n),
-          std::max<Index>(1, ceil_div(shape.k, block.k))};
-}
-
-/// The program of a GEMM's workers: each takes items from the schedule until none is left, and
-/// hands them to its own main loop. One object serves all the workers of one run.
-template <schedule::Schedule Schedule>
-class GemmKernel {
+/// Hands out a launch's shares after each worker's first.
+class ShareQueue {
  public:
-  /// `output` gives the batch's axes.
-  GemmKernel(const Schedule& schedule, GemmShape shape, const ArrayLayout& output, GemmShape block,
-             int workers)
-      : schedule_(schedule),
-        output_(output),
-        shape_(shape),
-        block_(block),
-        grid_(grid_of(shape, output.batch_count(), block)),
-        size_(schedule.size(grid_)),
-        shared_(workers > 1),
-        unclaimed_(workers) {}
+  explicit ShareQueue(int workers) : shared_(workers > 1), unclaimed_(workers) {}
 
-  /// Call once for each worker, at any time, on any thread.
-  template <class MainLoop>
-  void run(int worker, MainLoop main_loop) {
-    std::optional<block::detail::Region> next = region(worker);
-    while (next) {
-      const block::detail::Region current = *next;
-      main_loop.run(
-          current, [&]() -> const auto& { return next = region(claim()); });
-    }
-  }
-
- private:
   Index claim() {
     if (!shared_) return unclaimed_++;
     return std::atomic_ref(unclaimed_).fetch_add(1, std::memory_order_relaxed);
   }
 
-  std::optional<block::detail::Region> region(Index number) const {
-    if (number >= size_) return std::nullopt;
-    const schedule::WorkItem item = schedule_.item(grid_, number);
-    return block::detail::Region{
-        {output_.batch_index(item.batch), Range{0, shape_.m}.part(item.row * block_.m, block_.m),
-         Range{0, shape_.n}.part(item.column * block_.n, block_.n)},
-        Range{0, shape_.k}.part(item.k_steps.begin * block_.k, item.k_steps.size * block_.k)};
+ private:
+  bool shared_;
+  alignas(cache_line_bytes) Index unclaimed_;
+};
+
+using Finished = FunctionRef<void(const Place&)>;
+
+/// One worker's program for one product: it turns the schedule's items into its main loop's tasks,
+/// and finishes the blocks of which it does the last piece.
+class GemmKernel {
+ public:
+  /// `shares` are this product's numbers in the queue, and `batch` gives its batch's axes. `shared`
+  /// has `recipe.shared_bytes()`, as `prepare` left them.
+  GemmKernel(const GemmRecipe& recipe, const schedule::detail::AnySchedule& schedule, Range shares,
+             const ArrayLayout& batch, std::byte* shared, std::byte* scratch)
+      : recipe_(recipe),
+        schedule_(schedule),
+        shares_(shares),
+        batch_(batch),
+        arrivals_(reinterpret_cast<Index*>(shared)),
+        shared_slots_(shared + recipe.arrival_bytes(), recipe.blocking.block, recipe.work.products),
+        own_slots_(scratch + recipe.scratch.bytes(), recipe.blocking.block, recipe.work.products) {}
+
+  /// Call once before any worker starts.
+  static void prepare(const GemmRecipe& recipe, std::byte* shared) {
+    std::fill_n(reinterpret_cast<Index*>(shared), recipe.outline.shared_slots, 0);
   }
 
-  const Schedule& schedule_;
-  const ArrayLayout& output_;
-  GemmShape shape_;
-  GemmShape block_;
-  schedule::Grid grid_;
-  Index size_;
-  bool shared_;
-  alignas(64) Index unclaimed_;
+  /// Does `share`, and further ones from `queue` while they are this product's. Returns the first
+  /// that is not.
+  template <class MainLoop>
+  Index run(MainLoop& main_loop, Index share, ShareQueue& queue, Finished finished) {
+    share_ = share;
+    std::array<Turn, 2> turns;  // This one and the next.
+    bool more = advance(queue, turns[0]);
+    for (std::size_t now = 0; more; now = 1 - now) {
+      const auto& [task, slots] = turns[now];
+      main_loop.run(task, [&] {
+        more = advance(queue, turns[1 - now]);
+        return more ? &turns[1 - now].task : nullptr;
+      });
+      const bool reduces = slots.size > 0 && is_last_to_arrive(slots);
+      if (reduces) main_loop.reduce(task.region.place, shared_slots_, slots);
+      if (reduces || task.finishes) finished(task.region.place);
+    }
+    return share_;
+  }
+
+ private:
+  struct Turn {
+    block::detail::Task task;
+    Range slots;
+  };
+
+  bool advance(ShareQueue& queue, Turn& turn) {
+    for (; share_ < shares_.end(); share_ = queue.claim(), position_ = 0) {
+      if (const auto item = schedule_.item(recipe_.grid, share_ - shares_.begin, position_++)) {
+        turn = {task_of(*item), item->slots};
+        return true;
+      }
+    }
+    return false;
+  }
+
+  block::detail::Task task_of(const schedule::WorkItem& item) const {
+    const auto [rows, columns, depth] = recipe_.extent_of(item);
+    const Place place{batch_.batch_index(item.batch), rows, columns};
+    block::detail::Task task{{recipe_.blocking.transposed ? place.transposed() : place, depth}};
+    if (item.slots.size > 0) {
+      task.sums = shared_slots_[item.slot];
+      task.finishes = false;
+    } else if (item.k_steps.size < recipe_.grid.k_steps) {
+      if (recipe_.own_slots() > 0) task.sums = own_slots_[item.slot];
+      task.continues = item.k_steps.begin > 0;
+      task.finishes = item.k_steps.end() == recipe_.grid.k_steps;
+    }
+    // By share, and not by who claimed it, so that the bits are the same every time.
+    if (recipe_.blocking.shuffle_k) {
+      const Index workers = recipe_.grid.workers;
+      task.first_step = (share_ - shares_.begin) % workers * item.k_steps.size / workers;
+    }
+    return task;
+  }
+
+  /// If so, the other pieces' sums are visible.
+  bool is_last_to_arrive(Range slots) const {
+    return std::atomic_ref(arrivals_[slots.begin]).fetch_add(1, std::memory_order_acq_rel) + 1 ==
+           slots.size;
+  }
+
+  const GemmRecipe& recipe_;
+  const schedule::detail::AnySchedule& schedule_;
+  Range shares_;
+  const ArrayLayout& batch_;
+  Index* arrivals_;
+  block::detail::SumSlots shared_slots_;
+  block::detail::SumSlots own_slots_;
+  Index share_ = 0;
+  Index position_ = 0;
 };
 
 }  // namespace tilewright::kernel::detail

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "tilewright/device/context.hpp"
+#include "tilewright/device/options.hpp"
 #include "tilewright/epilogue/program.hpp"
 #include "tilewright/ops/weights.hpp"
 
@@ -16,12 +16,7 @@ enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoi
 
 Result<Activation> parse_activation(std::string_view name);
 
-/// How a product runs. It changes the speed, and the result only by rounding.
-struct Execution {
-  Context context{};
-  std::string_view schedule = "auto";  ///< Or "data_parallel".
-  std::string_view pipeline = "auto";  ///< Or the name of a pipeline policy.
-};
+using Execution = GemmOptions;
 
 /// `c` and `bias` broadcast to the result's shape.
 struct MatmulOptions {

@@ -1,26 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <concepts>
 #include <exception>
+
+#include "tilewright/core/function_ref.hpp"
 
 namespace tilewright {
 
-/// A borrowed `void(int)` callable. Unlike std::function, it never allocates.
-class TaskRef {
- public:
-  template <std::invocable<int> Function>
-  TaskRef(const Function& function)
-      : function_(&function), call_([](const void* erased, int index) {
-          (*static_cast<const Function*>(erased))(index);
-        }) {}
-
-  void operator()(int index) const { call_(function_, index); }
-
- private:
-  const void* function_;
-  void (*call_)(const void*, int);
-};
+using TaskRef = FunctionRef<void(int)>;
 
 /// The threads that operators run on. Derive from it to lend them your own.
 class Executor {

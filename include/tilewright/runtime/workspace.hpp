@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <utility>
 
 #include "tilewright/runtime/buffer.hpp"
@@ -10,9 +11,10 @@ namespace tilewright::detail {
 /// A workspace of up to this size is on the caller's stack.
 inline constexpr Index stack_workspace_bytes = Index{64} << 10;
 
-/// Each calling thread keeps its largest workspace. Null once the thread's objects are being
-/// destroyed, as their destructors may still call an operator.
-inline Buffer* kept_workspace() {
+/// Each calling thread keeps its largest workspace for each Purpose. Null once the thread's objects
+/// are being destroyed, as their destructors may still call an operator.
+template <class Purpose>
+Buffer* kept_workspace() {
   thread_local bool destroyed = false;
   struct Kept {
     Buffer buffer;
@@ -29,26 +31,42 @@ template <class Function>
   function(workspace.data());
 }
 
-/// Calls `function` with `bytes` of scratch memory, aligned to a cache line. It allocates only when
-/// a thread needs more than it has before.
-template <class Function>
-Status with_workspace(Index bytes, const Function& function) {
-  if (bytes <= stack_workspace_bytes) {
-    with_stack_workspace(function);
-    return {};
-  }
+/// Calls `function` with `bytes` of the thread's kept memory. It allocates only when the thread
+/// needs more than it has before.
+template <class Purpose, class Function>
+Status with_kept_workspace(Index bytes, const Function& function) {
   // Taken, not borrowed: a call from inside `function` must get other memory.
-  Buffer* const kept = kept_workspace();
+  Buffer* const kept = kept_workspace<Purpose>();
   Buffer workspace = kept != nullptr ? std::move(*kept) : Buffer();
   if (workspace.size() < bytes) {
     workspace = Buffer();
-    Result<Buffer> larger = Buffer::allocate(round_up(bytes, huge_page_bytes), "the workspace");
+    const Index granule = bytes > stack_workspace_bytes ? huge_page_bytes : stack_workspace_bytes;
+    Result<Buffer> larger = Buffer::allocate(round_up(bytes, granule), "the workspace");
     if (!larger.ok()) return larger.status();
     workspace = std::move(*larger);
   }
   function(workspace.data());
   if (kept != nullptr) *kept = std::move(workspace);
   return {};
+}
+
+/// Calls `function` with `bytes` of scratch memory, aligned to a cache line.
+template <class Function>
+Status with_workspace(Index bytes, const Function& function) {
+  if (bytes > stack_workspace_bytes) return with_kept_workspace<void>(bytes, function);
+  with_stack_workspace(function);
+  return {};
+}
+
+/// Returns what `function` makes of a span of `count` uninitialised T.
+template <class T, class Function>
+Status with_table(Index count, const Function& function) {
+  static_assert(std::is_trivially_destructible_v<T>);
+  Status status;
+  TILEWRIGHT_TRY(with_kept_workspace<T>(count * bytes_of<T>, [&](std::byte* memory) {
+    status = function(std::span(reinterpret_cast<T*>(memory), static_cast<std::size_t>(count)));
+  }));
+  return status;
 }
 
 }  // namespace tilewright::detail

@@ -1,23 +1,20 @@
 #pragma once
 
 #include "tilewright/schedule/schedule.hpp"
-#include "tilewright/schedule/swizzle.hpp"
 
 namespace tilewright::schedule {
 
 /// Each block is computed whole by one worker.
-template <class Order = Swizzle<1>>
+template <class Order = AnySwizzle>
 struct DataParallel {
-  RuntimeSwizzle swizzle = Order::value;
+  static constexpr std::string_view name = "data_parallel";
+  static constexpr auto swizzle = Order::value;
 
-  Status check() const { return swizzle.check(); }
+  static constexpr Outline outline(const Grid& grid) { return {grid.blocks()}; }
 
-  constexpr Index size(const Grid& grid) const { return grid.batches * grid.rows * grid.columns; }
-
-  constexpr WorkItem item(const Grid& grid, Index number) const {
-    const Index blocks = grid.rows * grid.columns;
-    const BlockCoordinate block = swizzle(number % blocks, grid.rows, grid.columns);
-    return {number / blocks, block.row, block.column, {0, grid.k_steps}};
+  static constexpr std::optional<WorkItem> item(const Grid& grid, Index share, Index position) {
+    if (position > 0) return std::nullopt;
+    return grid.block(share);
   }
 };
 

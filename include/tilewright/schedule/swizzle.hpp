@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
@@ -44,6 +45,8 @@ struct RuntimeSwizzle {
     const Index along = band % 2 == 0 ? within / thickness : length - 1 - within / thickness;
     return of_rows ? BlockCoordinate{across, along} : BlockCoordinate{along, across};
   }
+
+  friend constexpr bool operator==(const RuntimeSwizzle&, const RuntimeSwizzle&) = default;
 };
 
 /// A RuntimeSwizzle that is fixed in a composition's type.
@@ -52,6 +55,11 @@ struct Swizzle {
   static_assert(Height >= 1, "A swizzle's bands must be at least one block high.");
 
   static constexpr RuntimeSwizzle value{Height, Direction};
+};
+
+/// Leaves the order to the planner.
+struct AnySwizzle {
+  static constexpr std::optional<RuntimeSwizzle> value{};
 };
 
 }  // namespace tilewright

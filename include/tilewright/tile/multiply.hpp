@@ -9,8 +9,12 @@
 
 namespace tilewright::tile {
 
-/// What a multiply does with the sums that are there. `overwrite` never reads them.
-enum class Update : std::uint8_t { overwrite, accumulate };
+/// What a multiply does with the sums that are there.
+enum class Update : std::uint8_t {
+  overwrite,   ///< It never reads them.
+  accumulate,  ///< It adds its own sums to them, which keeps a long sum's error small.
+  resume,      ///< It goes on from them, so that how K is cut does not change the bits.
+};
 
 namespace detail {
 
@@ -58,14 +62,19 @@ class RegisterTile {
   static constexpr Index height = Rows;
   static constexpr Index width = Vectors * V::lanes;
 
+  TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, Update update) {
+    TILEWRIGHT_UNROLL
+    for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
+    if (update == Update::resume) [[unlikely]]
+      add(out);
+  }
+
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
                                   Panels<const T, Group, Stride> b, Lookahead& ahead) {
     Left a;
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) a[row] = strip.address(row, 0);
-    TILEWRIGHT_UNROLL
-    for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
 
     constexpr Index turn = std::max(Group, Vectors == Atom::vectors ? steps_for<Atom>(Rows) : 1);
     const Index depth = round_up(b.rows(), Group);
@@ -90,15 +99,7 @@ class RegisterTile {
   }
 
   TILEWRIGHT_INLINE void write(const RowMajor<f32>& out, Update update) {
-    if (update == Update::accumulate) {
-      TILEWRIGHT_UNROLL
-      for (Index row = 0; row < Rows; ++row) {
-        TILEWRIGHT_UNROLL
-        for (Index v = 0; v < Vectors; ++v) {
-          sums_[row][v] = sums_[row][v] + lanes(row, v, out.columns()).read(out);
-        }
-      }
-    }
+    if (update == Update::accumulate) add(out);
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) {
       TILEWRIGHT_UNROLL
@@ -107,6 +108,16 @@ class RegisterTile {
   }
 
  private:
+  TILEWRIGHT_INLINE void add(const RowMajor<f32>& out) {
+    TILEWRIGHT_UNROLL
+    for (Index row = 0; row < Rows; ++row) {
+      TILEWRIGHT_UNROLL
+      for (Index v = 0; v < Vectors; ++v) {
+        sums_[row][v] = sums_[row][v] + lanes(row, v, out.columns()).read(out);
+      }
+    }
+  }
+
   static auto lanes(Index row, Index vector, Index columns) {
     if constexpr (Ragged) {
       return Lanes<V, Index>{row, 0, columns};
@@ -180,6 +191,7 @@ Range multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Up
         const RowMajor<f32> out = sums.slice({row, Tile::height}, part);
         Tile::prefetch(out);
         Tile tile;
+        tile.start(out, update);
         tile.multiply(a.slice_rows({row, Tile::height}), b.slice_columns(part), ahead);
         tile.write(out, update);
       }

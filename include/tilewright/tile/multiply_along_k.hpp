@@ -47,7 +47,7 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   for (Index row = 0; row < out.rows(); ++row) {
     for (Index column = 0; column < out.columns(); ++column) {
       f32* sum = out.address(row, column);
-      const f32 before = update == Update::accumulate ? read_element(sum) : 0;
+      const f32 before = update != Update::overwrite ? read_element(sum) : 0;
       write_element(sum, totals[row * Columns + column] + before);
     }
   }

@@ -1,0 +1,209 @@
+#pragma once
+
+#include "tilewright/block/pipeline.hpp"
+
+// The pipeline policies. Their sizes are measured optima; docs/performance.md has what each gains.
+
+namespace tilewright::pipeline {
+namespace detail {
+
+/// The size of the packed panel that a worker sweeps. A narrow register tile reads it slowly enough
+/// to be fed from L3; a wide one needs it in L2.
+inline Index panel_elements(const Machine& machine) {
+  const Index l2 = machine.caches.l2_share();
+  const Index l3_share = machine.caches.l3 / (4 * Index{machine.threads});
+  const bool narrow = machine.tile_width <= tile::panel_width;
+  return (narrow ? std::clamp(l3_share, l2 / 2, 4 * l2) : l2 / 2) / element_bytes(machine.operand);
+}
+
+/// Whether B or the output is so large that it will have to come from afar.
+inline bool outgrows_l2(const Workload& work, const Machine& machine) {
+  const auto [m, n, k] = work.shape;
+  const Index limit = machine.caches.l2_share() / std::max<Index>(work.batches, 1);
+  return n * k * element_bytes(work.b.dtype) > limit || m * n * bytes_of<f32> > limit;
+}
+
+/// Enough rows that packing B is about 1% of a block's time.
+inline constexpr Index most_block_rows = 1056;
+
+}  // namespace detail
+
+/// For operands that fit in L1 or nearly: no packing, no prefetching, no allocation, and one thread
+/// to a product. An operand that the multiply cannot read as it is stored passes through the stack.
+struct Small {
+  static constexpr std::string_view name = "small";
+
+  static bool suits(const Workload& work, const Machine& machine) {
+    constexpr Index cycles_worth_dividing = 12000;
+    const auto [m, n, k] = work.shape;
+    const Index limit = machine.caches.l1 / bytes_of<f32>;
+    return std::max({m, n, k}) <= limit && n * k <= limit &&
+           m * n * k <= cycles_worth_dividing * 2 * machine.multiply_adds;
+  }
+
+  static Blocking blocking(const Workload& work, const Machine& /*machine*/) {
+    // With these sizes, the scratch memory fits on the stack.
+    constexpr GemmShape stack_block{24, 64, 128};
+    const auto [m, n, k] = work.shape;
+    const bool in_place = work.b.storage == Storage::rows || work.b.storage == Storage::panels ||
+                          (work.b.storage == Storage::columns && m <= 4 && !work.batch_invariant);
+    const bool one_strip = work.output_holds_sums && work.a.storage == Storage::rows &&
+                           work.a.dtype == DType::f32 && work.b.dtype == DType::f32;
+    const bool keeps_no_sums = work.output_holds_sums || (k <= stack_block.k && work.products == 1);
+    const GemmShape block{
+        keeps_no_sums ? std::max<Index>(m, 1) : stack_block.m,
+        in_place && work.output_holds_sums ? std::max<Index>(n, 1) : stack_block.n, stack_block.k};
+    return {.block = block,
+            .strip_rows = one_strip ? block.m : stack_block.m,
+            .staging = in_place ? Staging::in_place : Staging::one_buffer,
+            .undivided = true};
+  }
+};
+
+/// For too few rows to repay a copy of B: it is streamed from memory in long runs, and decoded in
+/// registers.
+struct FewRows {
+  static constexpr std::string_view name = "few_rows";
+
+  static bool suits(const Workload& work, const Machine& /*machine*/) {
+    const auto [m, n, k] = work.shape;
+    if (work.b.storage == Storage::scattered) return false;
+    if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
+    return m <= (work.b.storage == Storage::panels || is_narrow(work) ? 160 : 32);
+  }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
+    const GemmShape block = largest_block(work, machine);
+    const Storage storage = work.b.storage;
+    // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
+    const bool even_pace = storage == Storage::columns || m <= (storage == Storage::rows ? 2 : 1);
+    return {.block = block,
+            .strip_rows = most_rows,
+            .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
+            .prefetch = !even_pace && detail::outgrows_l2(work, machine),
+            .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024};
+  }
+
+ private:
+  static constexpr Index most_rows = 66;
+
+  /// Rows so short that B is nearly as compact as a packed one.
+  static bool is_narrow(const Workload& work) { return work.shape.n <= 128; }
+
+  static GemmShape largest_block(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
+    if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
+    if (work.b.storage == Storage::rows) {
+      if (is_narrow(work)) return {most_rows, 128, 1024};
+      // Each row is a stream, and long ones may all fall in the same cache sets.
+      return m <= 2 ? GemmShape{most_rows, 4096, 4} : GemmShape{most_rows, 2048, 16};
+    }
+    // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
+    // copied once. Otherwise blocks are wide, to share the copies of A.
+    const Index deepest = machine.caches.l2_share() / (tile::panel_width * bytes_of<f32>);
+    if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
+
+    // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
+    const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
+    const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
+    const Index granule = std::max<Index>(machine.tile_width, m == 1 ? 64 : m == 2 ? 32 : 16);
+    return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
+  }
+};
+
+/// For a B that is [N, K] in memory, and a moderate number of rows. The operands change places: A
+/// is packed and stays in cache, and B streams past it from where it lies, never transposed. Any
+/// other B streams past A as in FewRows.
+struct ResidentA {
+  static constexpr std::string_view name = "resident_a";
+
+  static bool suits(const Workload& work, const Machine& /*machine*/) {
+    return can_transpose(work) && work.shape.m <= 256 && work.shape.n > 2 * work.shape.m;
+  }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    if (!can_transpose(work)) return FewRows::blocking(work, machine);
+    const Index width =
+        std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
+    const Index depth = std::clamp<Index>(detail::panel_elements(machine) / width, 16, 4096);
+    return {.block = {detail::most_block_rows, width, depth},
+            .strip_rows = machine.tile_rows,
+            .staging = Staging::one_buffer,
+            .transposed = true};
+  }
+
+ private:
+  static bool can_transpose(const Workload& work) {
+    return work.b.storage == Storage::columns && work.products == 1;
+  }
+};
+
+/// The packed main loop. A panel of B stays in cache while every row of the block passes it, and
+/// the next panel, which may be the next block's, is fetched meanwhile if there is room for it.
+struct Preload {
+  static constexpr std::string_view name = "preload";
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    const GemmShape block = largest_block(work, machine);
+    const bool deep = std::min(block.k, work.shape.k) > 512;
+    return {.block = block,
+            .strip_rows = deep && work.a.storage != Storage::columns ? 24 : 48,
+            .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
+            .prefetch = detail::outgrows_l2(work, machine),
+            .copy_a = block.n >= 256 && work.shape.n >= 512 && work.shape.k >= 1024};
+  }
+
+ private:
+  /// A is read once for each panel's width, and the sums read and written once for its depth.
+  static GemmShape largest_block(const Workload& work, const Machine& machine) {
+    const auto [m, n, k] = work.shape;
+    const Index elements = detail::panel_elements(machine);
+    // With few rows, packing is much of the work. It is fastest on a page of each of B's rows.
+    if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
+      return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
+    }
+    const Index depth = elements >= (256 << 10) ? 1024 : 512;
+    const Index width =
+        round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
+    return {detail::most_block_rows, width, std::clamp<Index>(elements / width, depth, 1024)};
+  }
+};
+
+/// As Preload, but the next panel is also packed meanwhile, into a second buffer.
+struct Pingpong {
+  static constexpr std::string_view name = "pingpong";
+
+  /// On a CPU one core does both jobs, and the second buffer only crowds its cache.
+  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    Blocking blocking = Preload::blocking(work, machine);
+    if (blocking.staging == Staging::one_buffer) blocking.staging = Staging::two_buffers;
+    return blocking;
+  }
+};
+
+/// As Pingpong, but the panels are in a ring that all workers share, with Stages for each of them.
+/// A panel is packed once, by whichever workers come to it first, and there is no barrier. Stages
+/// past two keep it for a worker that lags.
+template <Index Stages = 2>
+struct PreloadAsync {
+  static_assert(Stages >= 2,
+                "PreloadAsync needs two stages: each worker holds one panel while it asks for the "
+                "next, and with fewer they would deadlock.");
+
+  static constexpr std::string_view name = "preload_async";
+
+  /// It has not been measured to win: that would take more workers than B has panels.
+  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    Blocking blocking = Preload::blocking(work, machine);
+    if (blocking.staging == Staging::one_buffer) blocking.staging = Staging::shared_ring;
+    blocking.stages = Stages;
+    return blocking;
+  }
+};
+
+}  // namespace tilewright::pipeline

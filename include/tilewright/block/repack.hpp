@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstring>
+
+#include "tilewright/block/workload.hpp"
+#include "tilewright/core/array.hpp"
+
+namespace tilewright::block::detail {
+
+/// A copy of a whole operand that has a contiguous axis, and whose other stride does not alias.
+class Repacked {
+ public:
+  /// The room that a copy takes: a whole number of cache lines.
+  static Index bytes(Index rows, Index columns, const OperandForm& form) {
+    if (form.storage == Storage::columns) std::swap(rows, columns);
+    return form.matrices * rows * stride_bytes(columns, form.dtype);
+  }
+
+  Repacked(const AnyArray& source, Storage storage, std::byte* memory)
+      : by_columns_(storage == Storage::columns),
+        source_(by_columns_ ? source.transposed() : source) {
+    ArrayLayout layout = source_.layout();
+    Index stride = stride_bytes(source_.columns(), source.dtype()) / element_bytes(source.dtype());
+    layout.set(0, layout.extent(0), 1);
+    for (int axis = 1; axis < layout.rank(); stride *= layout.extent(axis++)) {
+      layout.set(axis, layout.extent(axis), stride);
+    }
+    copy_ = {memory, source.dtype(), layout};
+  }
+
+  AnyArray array() const { return by_columns_ ? copy_.transposed() : copy_; }
+
+  /// Copies one worker's share.
+  void fill(Index worker, Index workers) const {
+    const Range runs = even_part(source_.layout().batch_count() * source_.rows(), workers, worker);
+    for (Index run = runs.begin; run < runs.end(); ++run) {
+      const Place place{source_.layout().batch_index(run / source_.rows()),
+                        {run % source_.rows(), 1},
+                        {0, source_.columns()}};
+      source_.visit(place, [&]<class T>(const Matrix<const T>& from) {
+        T* const to = copy_.at<T>(place).data();
+        const Index length = has_contiguous_rows(from) ? from.columns() : 1;
+        for (Index column = 0; column < from.columns(); column += length) {
+          std::memcpy(to + column, static_cast<const void*>(from.address(0, column)),
+                      static_cast<std::size_t>(length) * sizeof(T));
+        }
+      });
+    }
+  }
+
+ private:
+  /// An odd number of cache lines, which goes round all the sets.
+  static Index stride_bytes(Index length, DType dtype) {
+    return (ceil_div(length * element_bytes(dtype), cache_line_bytes) | 1) * cache_line_bytes;
+  }
+
+  bool by_columns_;
+  AnyArray source_;
+  AnyOutput copy_;
+};
+
+}  // namespace tilewright::block::detail

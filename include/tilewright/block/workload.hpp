@@ -1,0 +1,101 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/runtime/caches.hpp"
+#include "tilewright/tile/multiply.hpp"
+
+// What a plan is made from.
+
+namespace tilewright::block {
+
+/// Which of an operand's axes is contiguous, or that it is packed.
+enum class Storage : std::uint8_t { rows, columns, scattered, panels };
+
+/// Whether lines that are this far apart fall in the same one or two sets of L1.
+constexpr bool aliases_in_cache(Index stride_bytes) {
+  return stride_bytes != 0 && stride_bytes % 2048 == 0;
+}
+
+struct OperandForm {
+  DType dtype = DType::f32;
+  Storage storage = Storage::rows;
+
+  /// Whether its other axis has a stride that `aliases_in_cache`.
+  bool aliased = false;
+
+  /// In its own batch, which may be smaller than the output's.
+  Index matrices = 1;
+
+  OperandForm transposed() const {
+    OperandForm form = *this;
+    if (storage == Storage::rows) form.storage = Storage::columns;
+    if (storage == Storage::columns) form.storage = Storage::rows;
+    return form;
+  }
+
+  OperandForm repacked() const {
+    return {dtype, storage == Storage::scattered ? Storage::rows : storage, false, matrices};
+  }
+
+  friend bool operator==(const OperandForm&, const OperandForm&) = default;
+};
+
+/// All that a plan depends on, of a GEMM's arguments.
+struct Workload {
+  GemmShape shape;
+  Index batches = 1;
+  int products = 1;
+  OperandForm a;
+  OperandForm b;
+  bool output_holds_sums = false;
+
+  /// Whether each sum must be one chain of multiply-adds in K's order, whatever the blocks.
+  bool batch_invariant = false;
+
+  /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
+  Workload transposed() const {
+    return {shape.transposed(), batches, 1, b.transposed(), a.transposed(), false, batch_invariant};
+  }
+
+  double operations() const {
+    return 2 * size(shape.m, shape.n) * size(shape.k, batches) * products;
+  }
+
+  /// Of both operands, each counted once.
+  double bytes_read() const {
+    return size(shape.m, shape.k) * size(a.matrices, element_bytes(a.dtype)) +
+           size(shape.k, shape.n) * size(b.matrices, element_bytes(b.dtype)) * products;
+  }
+
+  friend bool operator==(const Workload&, const Workload&) = default;
+
+ private:
+  static double size(Index x, Index y) { return static_cast<double>(x) * static_cast<double>(y); }
+};
+
+/// All that a plan depends on, of the machine.
+struct Machine {
+  DType operand = DType::f32;  ///< What the atom multiplies.
+  Index multiply_adds = 1;     ///< In one of its steps.
+  Index tile_rows = 1;
+  Index tile_width = 1;
+  Caches caches;
+  int threads = 1;
+  Index lanes = 1;
+  Isa isa = Isa::portable;
+
+  template <class Target, Element A, Element B>
+  static Machine of(const Caches& caches, int threads) {
+    using Atom = typename Target::template AtomFor<A, B>;
+    return {dtype_of<typename Atom::Operand>,
+            Target::Vector::lanes * Atom::depth,
+            Atom::rows,
+            tile::tile_width<Atom>,
+            caches,
+            threads,
+            Target::Vector::lanes,
+            Target::isa};
+  }
+};
+
+}  // namespace tilewright::block

@@ -1,0 +1,141 @@
+#pragma once
+
+#include "tilewright/device/groups.hpp"
+#include "tilewright/device/launch.hpp"
+#include "tilewright/schedule/grouped.hpp"
+
+namespace tilewright {
+
+/// Several products of different shapes in one launch, balanced across the workers together. Each
+/// is planned for its own shape, with the parts that a Gemm has.
+template <class A, class B, class D, class Parts = detail::Composition<>>
+class GroupedGemm {
+  using Identity = epilogue::Accumulator<0>;
+
+ public:
+  using Pipeline = typename Parts::Pipeline;
+  using Schedule = typename Parts::Schedule;
+
+  template <class Part>
+  using with = GroupedGemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+
+  GroupedGemm() = default;
+  explicit GroupedGemm(const GemmOptions& options, const Pipeline& pipeline = {},
+                       const Schedule& schedule = {})
+      : options_(options), pipeline_(pipeline), schedule_(schedule) {}
+
+  /// `groups` is RowGroups or DepthGroups. On an error, nothing has been written.
+  template <class Groups, class E = Identity>
+  Status run(const auto& a, const auto& b, const auto& out, const Groups& groups,
+             const E& epilogue = {}) const {
+    return detail::with_arguments<A, B, D, Status>(
+        a, b, out, epilogue, [&]<class Call>(const Call& whole) {
+          static_assert(!Call::packed,
+                        "Packed weights are one matrix; run them as a list of tw::Product.");
+          TILEWRIGHT_TRY(detail::check_groups(whole, groups));
+          const Index count = std::ssize(groups.ends);
+          TILEWRIGHT_TRY(launch<Call>(count, [&](Index group, FunctionRef<void(const Call&)> use) {
+            use(detail::group_of(whole, groups, group));
+          }));
+          if constexpr (std::same_as<Groups, RowGroups>) {
+            const Index used = count > 0 ? groups.ends.back() : 0;
+            detail::zero_rows(whole.out, {used, whole.out.rows() - used});
+          }
+          return Status();
+        });
+  }
+
+  /// `product(g)` gives the Product of group g. It is called several times, and on any worker. A
+  /// callback is told g as the place's batch.
+  template <class Function>
+  Status run(Index count, const Function& product) const {
+    if (count < 0) return invalid_value("there are ", count, " products; it must be at least 0");
+    if (count == 0) return {};
+    const auto with_product = [&](Index group, const auto& function) {
+      const auto& [a, b, out, epilogue] = product(group);
+      return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, function);
+    };
+    return with_product(0, [&]<class Call>(const Call& /*first*/) {
+      for (Index group = 0; group < count; ++group) {
+        const Status status = with_product(group, [](const Call& call) {
+          TILEWRIGHT_TRY(detail::check_dimensions("out", call.out.layout(), std::nullopt));
+          return call.check();
+        });
+        if (!status.ok())
+          return Status(status.code(), "in product ", group, ", ", status.message());
+      }
+      const auto visit = [&](Index group, FunctionRef<void(const Call&)> use) {
+        static_cast<void>(with_product(group, [&](Call call) {
+          call.origin = {group, 0};
+          use(call);
+          return Status();
+        }));
+      };
+      TILEWRIGHT_TRY(detail::with_table<Range>(count, [&](std::span<Range> written) {
+        return detail::check_products_apart(count, visit, written);
+      }));
+      return launch<Call>(count, visit);
+    });
+  }
+
+ private:
+  using GroupLoad = schedule::detail::GroupLoad;
+
+  template <class Call>
+  Status launch(Index count, typename detail::Launch<Parts, Call>::Groups groups) const {
+    const auto workload = [&](Index group) {
+      block::Workload work;
+      groups(group, [&](const Call& call) { work = call.workload(); });
+      return work;
+    };
+    return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
+      return detail::with_table<detail::Job>(count, [&](std::span<detail::Job> jobs) {
+        const Result<int> workers = plan(jobs, workload, schedules);
+        TILEWRIGHT_TRY(workers.status());
+        const detail::LaunchMemory memory(jobs, *workers);
+        return detail::Launch<Parts, Call>(jobs, memory, groups, schedules, pipeline_)
+            .run(options_.context, true, nullptr);
+      });
+    });
+  }
+
+  /// Fills `jobs` in running order, and returns how many workers they are worth.
+  Result<int> plan(std::span<detail::Job> jobs, FunctionRef<block::Workload(Index)> workload,
+                   detail::Schedules schedules) const {
+    return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) -> Result<int> {
+      Result<detail::PlanRequest> request =
+          detail::request_for<typename Parts::TargetList, A, B>({}, options_, pipelines, schedules);
+      TILEWRIGHT_TRY(request.status());
+      int workers = request->most_workers;
+      TILEWRIGHT_TRY(
+          detail::with_table<GroupLoad>(std::ssize(jobs), [&](std::span<GroupLoad> loads) {
+            double total = 0;
+            for (Index group = 0; GroupLoad & load : loads) {
+              const double cycles = detail::least_cycles(workload(group), request->machine);
+              load = {group++, static_cast<Index>(std::min(cycles, 0x1p40))};
+              total += cycles;
+            }
+            if (!options_.choice.workers) workers = detail::useful_workers(total, workers);
+            schedule::detail::balance_groups(loads, workers);
+
+            const bool batch_invariant = request->work.batch_invariant;
+            for (std::size_t i = 0; i < loads.size(); ++i) {
+              request->work = workload(loads[i].group);
+              request->work.batch_invariant = batch_invariant;
+              request->most_workers = static_cast<int>(loads[i].workers);
+              const auto recipe = request->recipe(detail::plan_cache<Pipeline, Schedule>());
+              TILEWRIGHT_TRY(recipe.status());
+              std::construct_at(&jobs[i], detail::Job{*recipe, loads[i].group});
+            }
+            return Status();
+          }));
+      return workers;
+    });
+  }
+
+  GemmOptions options_;
+  Pipeline pipeline_;
+  Schedule schedule_;
+};
+
+}  // namespace tilewright

@@ -1,0 +1,153 @@
+#pragma once
+
+#include "tilewright/device/gemm_arguments.hpp"
+
+// The three ways to say what a GroupedGemm's groups are.
+
+namespace tilewright {
+
+/// Group g has the rows of `a` and `out` from `ends[g - 1]` to `ends[g]`, and matrix g of `b`.
+/// Rows past the last end become zero. To the epilogue, the output is [groups, rows, columns].
+struct RowGroups {
+  std::span<const Index> ends;
+};
+
+/// Group g has the columns of `a` and the rows of `b` from `ends[g - 1]` to `ends[g]`, and matrix g
+/// of `out`.
+struct DepthGroups {
+  std::span<const Index> ends;
+};
+
+/// One of a list of unrelated products of matrices, with the arguments that `Gemm::run` takes.
+template <class Left, class Right, class Out, class E = epilogue::Accumulator<0>>
+struct Product {
+  Left a;
+  Right b;  ///< For PackedWeights, a `std::cref` of them.
+  Out out;
+  E epilogue{};
+};
+
+template <class Left, class Right, class Out>
+Product(Left, Right, Out) -> Product<Left, Right, Out>;
+
+template <class Left, class Right, class Out, class E>
+Product(Left, Right, Out, E) -> Product<Left, Right, Out, E>;
+
+namespace detail {
+
+inline Status check_ends(std::span<const Index> ends, Index extent, std::string_view what) {
+  Index last = 0;
+  for (std::size_t i = 0; i < ends.size(); last = ends[i++]) {
+    if (ends[i] < last || ends[i] > extent) {
+      return invalid_value("offs[", i, "] is ", ends[i], "; it must be from ", last,
+                           i > 0 ? ", the one before," : "", " to ", extent, ", the ", what);
+    }
+  }
+  return {};
+}
+
+inline Status check_dimensions(std::string_view name, const ArrayLayout& layout,
+                               std::optional<Index> groups) {
+  if (layout.rank() == (groups ? 3 : 2) && layout.extent(2) == groups.value_or(1)) return {};
+  if (!groups)
+    return invalid_value(name, " has shape ", layout.shape_text(), "; it must be a matrix");
+  return invalid_value(name, " has shape ", layout.shape_text(), "; it must be ", *groups,
+                       " matrices, one for each of offs");
+}
+
+inline Range group_range(std::span<const Index> ends, Index group) {
+  const Index begin = group > 0 ? ends.data()[group - 1] : 0;
+  return {begin, ends.data()[group] - begin};
+}
+
+template <class T>
+Array<T> matrix_at(const Array<T>& array, Index group, Range rows, Range columns) {
+  return array.at({{group}, rows, columns});
+}
+
+template <class Call>
+Status check_groups(const Call& whole, const RowGroups& groups) {
+  TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
+  TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::ssize(groups.ends)));
+  TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::nullopt));
+  TILEWRIGHT_TRY(whole.check(std::ssize(groups.ends)));
+  return check_ends(groups.ends, whole.a.rows(), "rows of a");
+}
+
+template <class Call>
+Status check_groups(const Call& whole, const DepthGroups& groups) {
+  TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
+  TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::nullopt));
+  TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.ends)));
+  TILEWRIGHT_TRY(whole.check());
+  return check_ends(groups.ends, whole.a.columns(), "columns of a");
+}
+
+/// The arguments of one group.
+template <class Call, class Groups>
+Call group_of(Call call, const Groups& groups, Index group) {
+  constexpr bool by_rows = std::same_as<Groups, RowGroups>;
+  const Range own = group_range(groups.ends, group);
+  const Range rows = by_rows ? own : Range{0, call.a.rows()};
+  const Range depth = by_rows ? Range{0, call.a.columns()} : own;
+  call.a = matrix_at(call.a, 0, rows, depth);
+  for (auto& b : std::span(call.b.sources).first(static_cast<std::size_t>(call.b.count))) {
+    b = matrix_at(b, group, depth, {0, b.columns()});
+  }
+  call.origin = {group, rows.begin};
+  return call;
+}
+
+inline void zero_rows(const AnyOutput& out, Range rows) {
+  out.visit({{}, rows, {0, out.columns()}}, [](const auto& matrix) {
+    for (Index row = 0; row < matrix.rows(); ++row) {
+      for (Index column = 0; column < matrix.columns(); ++column) {
+        write_element(matrix.address(row, column), 0);
+      }
+    }
+  });
+}
+
+/// No product may write what another touches. `visit(group, f)` calls f with its arguments.
+template <class Visit>
+Status check_products_apart(Index count, const Visit& visit, std::span<Range> written) {
+  for (Index group = 0; group < count; ++group) {
+    Range& hull = written.data()[group] = {};
+    visit(group, [&](const auto& call) {
+      call.for_each_array([&](const epilogue::Operand& operand) {
+        if (!operand.written || operand.array.layout().empty()) return;
+        const Range span = address_span(operand.array);
+        const Index begin = hull.size == 0 ? span.begin : std::min(hull.begin, span.begin);
+        hull = {begin, std::max(hull.end(), span.end()) - begin};
+      });
+    });
+  }
+
+  Status status;
+  const auto check = [&](Index writer, Index reader, const epilogue::Operand& read) {
+    visit(writer, [&](const auto& call) {
+      call.for_each_array([&](const epilogue::Operand& own) {
+        if (!status.ok() || !own.written || !may_overlap(own.array, read.array)) return;
+        status = invalid_value(own.name, " of product ", writer, " overlaps ", read.name,
+                               " of product ", reader, "; they must be in separate memory");
+      });
+    });
+  };
+  for (Index reader = 0; reader < count && status.ok(); ++reader) {
+    visit(reader, [&](const auto& call) {
+      call.for_each_array([&](const epilogue::Operand& read) {
+        const Range span = address_span(read.array);
+        for (Index writer = 0; writer < count; ++writer) {
+          const Range hull = written.data()[writer];
+          if (writer != reader && hull.begin < span.end() && span.begin < hull.end()) {
+            check(writer, reader, read);
+          }
+        }
+      });
+    });
+  }
+  return status;
+}
+
+}  // namespace detail
+}  // namespace tilewright

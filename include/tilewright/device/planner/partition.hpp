@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "tilewright/block/blocking.hpp"
+#include "tilewright/schedule/schedule.hpp"
+
+// Cutting a pipeline's largest block down to suit the workers, and putting the blocks in order.
+
+namespace tilewright::detail {
+
+constexpr double real(Index value) { return static_cast<double>(value); }
+
+/// The size of the fewest, most equal pieces of `extent`, in multiples of `granule`, that do not
+/// exceed `limit`.
+constexpr Index even_piece(Index extent, Index limit, Index granule) {
+  if (extent <= limit) return std::max<Index>(extent, 1);
+  const Index largest = std::max(granule, round_down(limit, granule));
+  return round_up(ceil_div(extent, ceil_div(extent, largest)), granule);
+}
+
+constexpr Index even_depth(Index depth, Index limit) {
+  return even_piece(depth, limit, limit < 16 ? 4 : 16);
+}
+
+/// A bound on one worker's time for the whole workload, from operands in cache.
+inline double least_cycles(const block::Workload& work, const block::Machine& machine) {
+  constexpr double bytes_a_cycle = 24;
+  const auto [m, n, k] = work.shape;
+  const double traffic = real(k) * real(n) * real(element_bytes(work.b.dtype)) +
+                         real(m) * real(k) * real(element_bytes(work.a.dtype)) +
+                         real(m) * real(n) * bytes_of<f32>;
+  return std::max(work.operations() / real(4 * machine.multiply_adds),
+                  traffic * real(work.batches * work.products) / bytes_a_cycle);
+}
+
+/// As many workers, up to `most`, as each have enough to do to repay handing it over.
+inline int useful_workers(double cycles, int most) {
+  constexpr double cycles_worth_a_worker = 6000;
+  return static_cast<int>(std::clamp(cycles / cycles_worth_a_worker, 1.0, real(most)));
+}
+
+/// The block, no larger than the pipeline's, with which `workers` finish soonest if each takes
+/// whole blocks. `work` is what the loop sees.
+inline GemmShape partition(const block::Workload& work, const block::Machine& machine,
+                           const block::Blocking& blocking, Index workers) {
+  // Fetching a block's share of B costs about as much as this many more rows, and of A, columns.
+  constexpr double fetch_b = 16;
+  constexpr double fetch_a = 6;
+  constexpr double narrow_tile_penalty = 1.06;
+
+  const GemmShape largest = blocking.block;
+  const Index m = std::max<Index>(work.shape.m, 1);
+  const Index n = std::max<Index>(work.shape.n, 1);
+  const Index wide = round_up(machine.tile_width, tile::panel_width);
+  GemmShape best{even_piece(m, largest.m, machine.tile_rows), even_piece(n, largest.n, wide),
+                 even_depth(work.shape.k, largest.k)};
+  if (workers == 1) return best;
+
+  const Index narrow = round_up(wide / 2, tile::panel_width);
+  const Index widest = round_up(best.n, narrow);
+  const Index fewest_rows = ceil_div(m, best.m);
+  double least = std::numeric_limits<double>::max();
+  Index tried = 0;
+  for (Index rows = fewest_rows; rows < fewest_rows + workers; ++rows) {
+    const Index height = std::min(m, round_up(ceil_div(m, rows), machine.tile_rows));
+    if (std::exchange(tried, height) == height) continue;
+    const Index sharers =
+        blocking.staging == block::Staging::shared_ring ? std::min(rows, workers) : 1;
+    for (Index width = widest; width > 0; width -= width > 8 * wide ? 4 * wide : narrow) {
+      const Index waves =
+          ceil_div(work.batches * ceil_div(m, height) * ceil_div(n, width), workers);
+      const double cost = real(waves) * (real(height) + fetch_b / real(sharers)) *
+                          (real(width) + fetch_a) * (width % wide == 0 ? 1 : narrow_tile_penalty);
+      if (cost < least) {
+        least = cost;
+        best = {height, std::min(width, n), best.k};
+      }
+    }
+  }
+  return best;
+}
+
+/// The order in which one wave of blocks reads the fewest different bytes, and then the one that
+/// reads the operands the fewest times. Workers that share panels go down one column together.
+inline RuntimeSwizzle best_swizzle(const block::Workload& work, const block::Blocking& blocking,
+                                   const schedule::Grid& grid) {
+  if (grid.rows <= 1 || grid.columns <= 1) return {};
+  if (blocking.staging == block::Staging::shared_ring) {
+    return {1, blocking.transposed ? Bands::rows : Bands::columns};
+  }
+  const double a = real(blocking.output_block().m * element_bytes(work.a.dtype));
+  const double b = real(blocking.output_block().n * element_bytes(work.b.dtype));
+  const Index rows = std::clamp<Index>(std::lround(std::sqrt(real(grid.workers) * b / a)), 1,
+                                       std::min(grid.rows, grid.workers));
+  const Index columns = std::min(ceil_div(grid.workers, rows), grid.columns);
+  const double all_a = a * real(grid.rows);
+  const double all_b = b * real(grid.columns);
+  const bool by_rows = all_a + all_b * real(ceil_div(grid.rows, rows)) <=
+                       all_b + all_a * real(ceil_div(grid.columns, columns));
+  return by_rows ? RuntimeSwizzle{rows, Bands::rows} : RuntimeSwizzle{columns, Bands::columns};
+}
+
+}  // namespace tilewright::detail

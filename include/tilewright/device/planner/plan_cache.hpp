@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+
+#include "tilewright/device/planner/planner.hpp"
+
+namespace tilewright::detail {
+
+/// The planner's recent decisions for one composition. It has a fixed size and never allocates.
+///
+/// A thread that finds an entry in use plans afresh, so nobody waits, in the child of a fork
+/// either.
+class PlanCache {
+ public:
+  static constexpr std::size_t capacity = 1024;
+
+  struct Key {
+    block::Workload work;
+    Isa isa;
+    int threads;
+    int most_workers;
+    Forced forced;
+    Index tuning;
+
+    friend bool operator==(const Key&, const Key&) = default;
+  };
+
+  /// `decide` must be a function of `key` alone. A failure is not kept.
+  template <class Decide>
+  Result<Candidate> get(const Key& key, const Decide& decide) {
+    Entry& entry = entries_[position_of(key)];
+    std::optional<Candidate> found;
+    entry.try_use([&] {
+      if (entry.held && entry.held->first == key) found = entry.held->second;
+    });
+    if (found) return *found;
+
+    Result<Candidate> decided = decide();
+    if (decided.ok()) entry.try_use([&] { entry.held.emplace(key, *decided); });
+    return decided;
+  }
+
+ private:
+  struct Entry {
+    std::atomic_flag in_use;
+    std::optional<std::pair<Key, Candidate>> held;
+
+    template <class Use>
+    void try_use(const Use& use) {
+      if (in_use.test_and_set(std::memory_order_acquire)) return;
+      use();
+      in_use.clear(std::memory_order_release);
+    }
+  };
+
+  static std::size_t position_of(const Key& key) {
+    const block::Workload& work = key.work;
+    const auto kind = [](const block::OperandForm& form) {
+      return static_cast<Index>(form.dtype) * 4 + static_cast<Index>(form.storage);
+    };
+    const Index flags = (kind(work.a) * 64 + kind(work.b)) * 8 + work.products * 2 +
+                        static_cast<Index>(work.output_holds_sums);
+    const Index parts = (key.most_workers * 64 + key.forced.pipeline) * 64 + key.forced.schedule;
+    std::uint64_t hash = 0;
+    for (const Index field :
+         {work.shape.m, work.shape.n, work.shape.k, work.batches, flags, parts}) {
+      hash = (std::rotl(hash, 23) ^ static_cast<std::uint64_t>(field)) * 0x9e3779b97f4a7c15;
+    }
+    return (hash >> 40) % capacity;
+  }
+
+  std::array<Entry, capacity> entries_{};
+};
+
+}  // namespace tilewright::detail

@@ -1,0 +1,105 @@
+#pragma once
+
+#include "tilewright/device/planner/plan_cache.hpp"
+
+namespace tilewright::detail {
+
+/// All that the planner is told. It decides for a bin of shapes, and `recipe` fits that to this
+/// one, so that a changing number of rows costs neither planning nor padded arithmetic.
+struct PlanRequest {
+  block::Workload work;
+  block::Machine machine;
+  int most_workers;
+  Forced forced;
+  const Tuning* tuning;
+  Pipelines pipelines;
+  Schedules schedules;
+
+  /// The largest workload in this one's bin. A forced block leaves nothing to fit.
+  block::Workload binned() const {
+    block::Workload largest = work;
+    largest.a.matrices = largest.b.matrices = 1;
+    if (forced.block) return largest;
+    largest.shape.m = bin_of(work.shape.m);
+    largest.batches = bin_of(work.batches);
+    return largest;
+  }
+
+  /// The row that decides, if any. It yields to any choice of the caller's.
+  const Tuning::Row* tuned() const {
+    if (tuning == nullptr || forced != Forced{} || work.batch_invariant ||
+        most_workers != machine.threads) {
+      return nullptr;
+    }
+    const Tuning::Row* row = tuning->find(work, machine);
+    return row != nullptr && Forced::of(row->choice, pipelines, schedules).ok() ? row : nullptr;
+  }
+
+  Status for_each_candidate(Planner::Visitor visit) const {
+    block::Workload planned = binned();
+    const Tuning::Row* const row = tuned();
+    if (row == nullptr) {
+      return Planner(planned, machine, most_workers, forced, pipelines, schedules)
+          .for_each_candidate(visit);
+    }
+    planned.shape.m = row->kind.shape.m;
+    const Forced chosen = *Forced::of(row->choice, pipelines, schedules);
+    const auto workers = static_cast<int>(chosen.workers.value_or(most_workers));
+    const Status status =
+        Planner(planned, machine, workers, chosen, pipelines, schedules).for_each_candidate(visit);
+    return status.ok() ? status : invalid_value(row->source, ": ", status.message());
+  }
+
+  /// The cheapest. A later candidate must be 1% cheaper, so that the plainer wins a near tie.
+  Result<Candidate> decide() const {
+    std::optional<Candidate> best;
+    TILEWRIGHT_TRY(for_each_candidate([&](const Candidate& candidate) {
+      if (!best || candidate.cycles < 0.99 * best->cycles) best = candidate;
+    }));
+    return *best;
+  }
+
+  /// `cache` may be null.
+  Result<kernel::detail::GemmRecipe> recipe(PlanCache* cache) const {
+    const Result<Candidate> decided =
+        cache == nullptr ? decide()
+                         : cache->get({binned(), machine.isa, machine.threads, most_workers, forced,
+                                       tuning != nullptr ? tuning->id() : 0},
+                                      [&] { return decide(); });
+    TILEWRIGHT_TRY(decided.status());
+    return fit(*decided);
+  }
+
+  /// Keeps the number of blocks, and shares the real rows out among them.
+  Result<kernel::detail::GemmRecipe> fit(const Candidate& candidate) const {
+    block::Blocking blocking = candidate.blocking;
+    Index& rows = blocking.transposed ? blocking.block.n : blocking.block.m;
+    const Index m = std::max<Index>(work.shape.m, 1);
+    if (work.shape.m != candidate.m) {
+      const Index granule = blocking.transposed ? tile::panel_width : machine.tile_rows;
+      const Index shared = round_up(ceil_div(m, ceil_div(candidate.m, rows)), granule);
+      rows = m < candidate.m ? std::min(rows, shared) : shared;
+    }
+    rows = std::min(rows, m);
+
+    const auto& schedule = schedules.data()[candidate.schedule];
+    const schedule::Grid grid = kernel::detail::grid_of(work, blocking.output_block(),
+                                                        candidate.workers, candidate.swizzle);
+    const schedule::Outline outline = schedule.outline(grid);
+    if (work.batch_invariant && outline.shared_slots > 0) {
+      return invalid_value("schedule '", schedule.name(),
+                           "' splits K between workers, which batch-invariant mode forbids");
+    }
+    return kernel::detail::GemmRecipe{machine.isa,
+                                      work,
+                                      pipelines.data()[candidate.pipeline].name(),
+                                      blocking,
+                                      {blocking.seen(work), blocking, machine.operand},
+                                      schedule.name(),
+                                      candidate.schedule,
+                                      grid,
+                                      outline};
+  }
+};
+
+}  // namespace tilewright::detail

@@ -1,0 +1,86 @@
+#pragma once
+
+#include "tilewright/block/repack.hpp"
+#include "tilewright/block/scratch.hpp"
+#include "tilewright/block/sum_slots.hpp"
+#include "tilewright/schedule/one_of.hpp"
+
+namespace tilewright::kernel::detail {
+
+inline schedule::Grid grid_of(const block::Workload& work, GemmShape block, Index workers,
+                              RuntimeSwizzle swizzle) {
+  return {work.batches,
+          ceil_div(work.shape.m, block.m),
+          ceil_div(work.shape.n, block.n),
+          std::max<Index>(1, ceil_div(work.shape.k, block.k)),
+          workers,
+          swizzle};
+}
+
+/// The elements that a work item covers.
+struct Extent {
+  Range rows;
+  Range columns;
+  Range depth;
+
+  GemmShape shape() const { return {rows.size, columns.size, depth.size}; }
+};
+
+inline Extent extent_of(const schedule::WorkItem& item, GemmShape shape, GemmShape block) {
+  return {Range{0, shape.m}.part(item.row * block.m, block.m),
+          Range{0, shape.n}.part(item.column * block.n, block.n),
+          Range{0, shape.k}.part(item.k_steps.begin * block.k, item.k_steps.size * block.k)};
+}
+
+/// Everything that has been decided about one product, and the memory that follows from it. The
+/// workload and the grid are in the caller's terms, even if the loop is transposed.
+struct GemmRecipe {
+  Isa isa;
+  block::Workload work;
+  std::string_view pipeline;
+  block::Blocking blocking;
+  block::detail::ScratchLayout scratch;
+  std::string_view schedule;
+  int schedule_number;
+  schedule::Grid grid;
+  schedule::Outline outline;
+
+  int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
+
+  Extent extent_of(const schedule::WorkItem& item) const {
+    return detail::extent_of(item, work.shape, blocking.output_block());
+  }
+
+  /// Sums are carried in the output if it can hold them.
+  Index own_slots() const { return blocking.seen(work).output_holds_sums ? 0 : outline.own_slots; }
+
+  Index slot_bytes(Index slots) const {
+    return block::detail::SumSlots::bytes(slots, blocking.block, work.products);
+  }
+
+  /// For each worker: the main loop's scratch, then its own slots.
+  Index worker_bytes() const {
+    return scratch.bytes() + round_up(slot_bytes(own_slots()), cache_line_bytes);
+  }
+
+  // For all workers: a count of arrivals for each slot, the slots, then the repacked operands.
+
+  Index arrival_bytes() const {
+    return round_up(outline.shared_slots * bytes_of<Index>, cache_line_bytes);
+  }
+
+  Index repacked_a_offset() const {
+    return arrival_bytes() + round_up(slot_bytes(outline.shared_slots), cache_line_bytes);
+  }
+
+  Index repacked_b_offset(int product) const {
+    using block::detail::Repacked;
+    const auto [m, n, k] = work.shape;
+    return repacked_a_offset() + (blocking.repack_a ? Repacked::bytes(m, k, work.a) : 0) +
+           (blocking.repack_b ? product * Repacked::bytes(k, n, work.b) : 0);
+  }
+
+  Index shared_bytes() const { return repacked_b_offset(work.products); }
+};
+
+}  // namespace tilewright::kernel::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+
+#include "tilewright/ops/matmul.hpp"
+
+// Measuring which choice is fastest, and keeping that in a file. docs/planning.md has its format.
+
+namespace tilewright::ops {
+
+/// "row" for a B stored as [K, N], "col" for [N, K], or "packed".
+Result<block::Storage> parse_layout(std::string_view name, std::string_view source = "layout_b");
+
+struct Tuned {
+  Tuning::Row row;
+  double seconds;          ///< Of one call, with the row's choice.
+  double untuned_seconds;  ///< With the planner's.
+};
+
+struct TuneOptions {
+  Context context{};
+
+  /// The search stops after about this long.
+  double seconds = 5;
+
+  /// Told now and then how much is done, from 0 to 1. It may throw, to give up.
+  std::function<void(double)> progress{};
+};
+
+/// Times pipelines, schedules, blocks, swizzles and worker counts on random operands. It keeps the
+/// planner's own choice unless another is faster in a second, separate race.
+Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options = {});
+
+/// Adds these rows for this CPU to a file, which need not exist, in place of any for the same
+/// products. The file is replaced whole or not at all, also if several processes save at once.
+Status save_tuning(const std::filesystem::path& path, std::span<const Tuned> rows);
+
+/// Why `save_tuning` would fail, as far as that can be known before a long search.
+Status check_can_save_tuning(const std::filesystem::path& path);
+
+/// The rows for this CPU. Those for others are checked too.
+Result<Tuning> load_tuning(const std::filesystem::path& path);
+
+/// Makes it the ready operators' default, in place of TILEWRIGHT_TUNING's. Calls in progress may
+/// still use the last one, so each is kept until the process ends.
+void use_tuning(Tuning tuning);
+
+}  // namespace tilewright::ops

@@ -1,0 +1,181 @@
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <span>
+
+#include "tilewright/core/status.hpp"
+#include "tilewright/runtime/fork.hpp"
+#include "tilewright/runtime/timeline.hpp"
+
+// The process's trace, in the JSON format that Perfetto reads.
+
+namespace tilewright {
+namespace detail {
+
+/// Each call is appended when it ends, and the file is whole JSON between calls. So it takes no
+/// memory, and outlasts a process that is killed.
+class TraceFile {
+ public:
+  /// Never destroyed, so that operators still work while the process exits.
+  static TraceFile& instance() {
+    static auto* const file = new TraceFile;
+    return *file;
+  }
+
+  /// Whether calls are to be recorded, or why TILEWRIGHT_TRACE cannot be followed.
+  Result<bool> wanted() const {
+    if (misconfigured_) return from_environment_;
+    return recording_ && generation_ == fork_generation();
+  }
+
+  Status start(const std::string& path, std::string_view source) {
+    if (generation_ != fork_generation()) {
+      return invalid_value("this process is the child of a fork, where there is no tracing");
+    }
+    const std::lock_guard lock(mutex_);
+    if (file_ >= 0) return invalid_value("a trace is being recorded already; stop it first");
+    file_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666);
+    end_ = 0;
+    named_tracks_.clear();
+    origin_ = Timeline::now();
+    if (file_ < 0 || !append(R"({"displayTimeUnit":"ns","traceEvents":[)"
+                             "\n" +
+                             name_event("process", 0, "Tilewright"))) {
+      Status failure = invalid_value(source, " is '", path,
+                                     "', which cannot be written: ", std::strerror(errno));
+      close();
+      return failure;
+    }
+    cut_short_ = {};
+    misconfigured_ = false;
+    recording_ = true;
+    return {};
+  }
+
+  Status stop() {
+    if (generation_ != fork_generation()) return {};
+    const std::lock_guard lock(mutex_);
+    close();
+    return std::exchange(cut_short_, {});
+  }
+
+  /// One call. `arguments` are the members of a JSON object.
+  void record(std::string_view name, const std::string& arguments, Index begin, Index end,
+              std::span<const Timeline> workers) {
+    const std::lock_guard lock(mutex_);
+    if (!recording_ || begin < origin_) return;
+
+    const Index caller = caller_number();
+    std::string text = name_tracks(caller, std::ssize(workers));
+    text += span_event(name, track(caller, -1), begin, end) + R"(,"args":{)" + arguments + "}}";
+    for (const Timeline& worker : workers) {
+      const Index own = track(caller, &worker - workers.data());
+      worker.for_each_span(begin, end, [&](Phase phase, Index from, Index to) {
+        text += span_event(phase_name(phase), own, from, to) + "}";
+      });
+    }
+    const bool full = end_ + std::ssize(text) > most_bytes;
+    if (full || !append(text)) {
+      cut_short_ = invalid_value("the trace ends early: ",
+                                 full ? "it reached its limit of 1 GiB" : std::strerror(errno));
+      if (append("")) static_cast<void>(ftruncate(file_, end_ + std::ssize(ending)) == 0);
+      recording_ = false;
+    }
+  }
+
+ private:
+  static constexpr Index most_bytes = Index{1} << 30;
+  static constexpr std::string_view ending = "\n]}\n";
+
+  TraceFile() {
+    const char* path = std::getenv("TILEWRIGHT_TRACE");
+    if (path != nullptr && *path != '\0') from_environment_ = start(path, "TILEWRIGHT_TRACE");
+    misconfigured_ = !from_environment_.ok();
+  }
+
+  /// Writes over the last ending.
+  bool append(std::string text) {
+    text += ending;
+    if (pwrite(file_, text.data(), text.size(), end_) != std::ssize(text)) return false;
+    end_ += std::ssize(text) - std::ssize(ending);
+    return true;
+  }
+
+  void close() {
+    if (file_ >= 0) ::close(std::exchange(file_, -1));
+    recording_ = false;
+  }
+
+  Index caller_number() {
+    thread_local const Index number = callers_++;
+    return number;
+  }
+
+  /// Each calling thread has a track for its calls, and after it one for each worker.
+  static Index track(Index caller, Index worker) { return caller * 10000 + worker + 2; }
+
+  std::string name_tracks(Index caller, Index workers) {
+    named_tracks_.resize(static_cast<std::size_t>(callers_), -1);
+    std::string text;
+    for (Index& worker = named_tracks_.data()[caller]; worker < workers; ++worker) {
+      text += ",\n" + name_event("thread", track(caller, worker),
+                                 worker < 0 ? "calls" : "worker " + std::to_string(worker));
+    }
+    return text;
+  }
+
+  std::string name_event(const char* of, Index track, const std::string& name) const {
+    std::array<char, 160> text;
+    std::snprintf(text.data(), text.size(),
+                  R"({"ph":"M","name":"%s_name","pid":%d,"tid":%lld,"args":{"name":"%s"}})", of,
+                  process_, static_cast<long long>(track), name.c_str());
+    return text.data();
+  }
+
+  /// Without its closing brace. Times are in microseconds, written the same in every locale.
+  std::string span_event(std::string_view name, Index track, Index begin, Index end) const {
+    const std::lldiv_t start = std::lldiv(begin - origin_, 1000);
+    const std::lldiv_t length = std::lldiv(end - begin, 1000);
+    std::array<char, 200> text;
+    std::snprintf(
+        text.data(), text.size(),
+        ",\n"
+        R"({"ph":"X","name":"%.*s","pid":%d,"tid":%lld,"ts":%lld.%03lld,"dur":%lld.%03lld)",
+        static_cast<int>(name.size()), name.data(), process_, static_cast<long long>(track),
+        start.quot, start.rem, length.quot, length.rem);
+    return text.data();
+  }
+
+  const unsigned generation_ = fork_generation();
+  const int process_ = getpid();
+  std::atomic<bool> recording_{false};
+  std::atomic<bool> misconfigured_{false};
+  std::mutex mutex_;
+  int file_ = -1;
+  Index end_ = 0;
+  Index origin_ = 0;
+  Index callers_ = 0;
+  std::vector<Index> named_tracks_;  // For each caller, the first worker without a name.
+  Status cut_short_;
+  Status from_environment_;
+};
+
+}  // namespace detail
+
+/// Records every later call, of any thread, in a file for ui.perfetto.dev.
+inline Status start_trace(const std::string& path) {
+  return detail::TraceFile::instance().start(path, "the trace's path");
+}
+
+/// Fails if the trace had to end early. The file is valid all the same.
+inline Status stop_trace() { return detail::TraceFile::instance().stop(); }
+
+}  // namespace tilewright

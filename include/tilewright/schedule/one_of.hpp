@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+
+#include "tilewright/core/named.hpp"
+#include "tilewright/schedule/data_parallel.hpp"
+#include "tilewright/schedule/single_core_split_k.hpp"
+#include "tilewright/schedule/split_k.hpp"
+#include "tilewright/schedule/stream_k.hpp"
+
+namespace tilewright::schedule {
+namespace detail {
+
+/// A borrowed schedule of any type, so that planner and kernel are compiled once for them all.
+class AnySchedule {
+ public:
+  template <Schedule S>
+  constexpr explicit AnySchedule(const S& schedule)
+      : schedule_(&schedule),
+        name_(S::name),
+        outline_([](const void* self, const Grid& grid) {
+          return static_cast<const S*>(self)->outline(grid);
+        }),
+        item_([](const void* self, const Grid& grid, Index share, Index position) {
+          return static_cast<const S*>(self)->item(grid, share, position);
+        }) {
+    if constexpr (requires { schedule.swizzle; }) swizzle_ = schedule.swizzle;
+    if constexpr (requires { schedule.splits_k; }) splits_k_ = schedule.splits_k;
+  }
+
+  std::string_view name() const { return name_; }
+  const std::optional<RuntimeSwizzle>& swizzle() const { return swizzle_; }
+  bool splits_k() const { return splits_k_; }
+
+  Outline outline(const Grid& grid) const {
+    return grid.blocks() == 0 ? Outline{} : outline_(schedule_, grid);
+  }
+
+  std::optional<WorkItem> item(const Grid& grid, Index share, Index position) const {
+    return item_(schedule_, grid, share, position);
+  }
+
+ private:
+  const void* schedule_;
+  std::string_view name_;
+  Outline (*outline_)(const void*, const Grid&);
+  std::optional<WorkItem> (*item_)(const void*, const Grid&, Index, Index);
+  std::optional<RuntimeSwizzle> swizzle_{};
+  bool splits_k_ = false;
+};
+
+}  // namespace detail
+
+/// Lets the planner, or a Choice, pick one of these. A tie goes to the first.
+template <Schedule... Schedules>
+struct OneOf {
+  static constexpr std::array<detail::AnySchedule, sizeof...(Schedules)> schedules{
+      detail::AnySchedule(tilewright::detail::default_part<Schedules>)...};
+};
+
+using Auto = OneOf<DataParallel<>, SplitK<>, TailSplitK<>, StreamK<>, SingleCoreSplitK<>>;
+
+/// Calls `function` with the items of one share, in order.
+template <class S, class Function>
+void for_each_item(const S& schedule, const Grid& grid, Index share, const Function& function) {
+  for (Index position = 0; const auto item = schedule.item(grid, share, position); ++position) {
+    function(*item);
+  }
+}
+
+}  // namespace tilewright::schedule

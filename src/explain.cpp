@@ -1,0 +1,119 @@
+#include "tilewright/ops/explain.hpp"
+
+#include "planning.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using kernel::detail::GemmRecipe;
+using tilewright::detail::Candidate;
+using tilewright::detail::CostModel;
+using tilewright::detail::PlanRequest;
+using tilewright::detail::real;
+
+Status list_work(const PlanRequest& request, const GemmRecipe& recipe, Explanation& explanation) {
+  constexpr Index most_items = Index{1} << 21;
+  const schedule::Grid& grid = recipe.grid;
+  const auto& schedule = request.schedules.data()[recipe.schedule_number];
+  const Index items = recipe.outline.own_slots > 0 ? grid.blocks() * grid.k_steps
+                                                   : std::max(grid.blocks(), recipe.outline.shares);
+  if (items > most_items) {
+    return invalid_value("the plan has ", items, " work items; at most ", most_items,
+                         " can be listed, so give a larger tile");
+  }
+
+  const CostModel model(request.work, request.machine, recipe.blocking);
+  explanation.work.resize(static_cast<std::size_t>(grid.workers));
+  double total = 0;
+  double most = 0;
+  for (Index worker = 0; auto& steps : explanation.work) {
+    double cycle = 0;
+    double multiplications = 0;
+    for (Index share = worker++; share < recipe.outline.shares; share += grid.workers) {
+      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+        const double end = cycle + model.item_cycles(item, grid.k_steps);
+        steps.push_back({item, std::exchange(cycle, end), end});
+        const auto [m, n, k] = recipe.extent_of(item).shape();
+        multiplications += real(m) * real(n) * real(k);
+      });
+    }
+    total += multiplications;
+    most = std::max(most, multiplications);
+    explanation.cycles = std::max(explanation.cycles, cycle);
+  }
+  explanation.balance = most > 0 ? total / real(grid.workers) / most : 1;
+  return {};
+}
+
+Status list_alternatives(const PlanRequest& request, Explanation& explanation) {
+  auto& list = explanation.alternatives;
+  TILEWRIGHT_TRY(request.for_each_candidate([&](const Candidate& candidate) {
+    const Result<GemmRecipe> recipe = request.fit(candidate);
+    if (!recipe.ok()) return;
+    const Explanation::Alternative found{GemmPlan(*recipe).choice(), candidate.cycles};
+    const auto same = std::find_if(list.begin(), list.end(), [&](const auto& other) {
+      return other.choice.pipeline == found.choice.pipeline &&
+             other.choice.schedule == found.choice.schedule;
+    });
+    if (same == list.end()) return list.push_back(found);
+    if (found.cycles < same->cycles) *same = found;
+  }));
+  std::stable_sort(list.begin(), list.end(),
+                   [](const auto& x, const auto& y) { return x.cycles < y.cycles; });
+  return {};
+}
+
+/// Why the plan has this `part`, which is a pipeline or a schedule.
+std::string reason_for(std::string_view Choice::*part, const Choice& asked,
+                       const Explanation& explanation, std::string_view if_alone) {
+  const std::string name(explanation.plan.choice().*part);
+  if (asked.*part != "auto") return name + " was asked for.";
+  const auto& list = explanation.alternatives;
+  const auto is_chosen = [&](const auto& other) { return other.choice.*part == name; };
+  const auto chosen = std::find_if(list.begin(), list.end(), is_chosen);
+  const auto rival = std::find_if_not(list.begin(), list.end(), is_chosen);
+  if (rival == list.end()) return name + " " + std::string(if_alone);
+
+  const std::string rival_name(rival->choice.*part);
+  const long percent = std::lround(100 * (rival->cycles / std::max(chosen->cycles, 1.0) - 1));
+  if (percent < 2) return name + " is plainer than " + rival_name + ", and modelled as fast.";
+  return name + " is modelled fastest: the next, " + rival_name + ", takes " +
+         std::to_string(percent) + "% longer.";
+}
+
+std::string reason(const PlanRequest& request, const Choice& asked,
+                   const Explanation& explanation) {
+  if (const Tuning::Row* row = request.tuned()) return "It was tuned: " + row->source + ".";
+  const Index workers = explanation.plan.grid().workers;
+  std::string text =
+      reason_for(&Choice::pipeline, asked, explanation,
+                 "is the one pipeline that suits the shape.") +
+      " " + reason_for(&Choice::schedule, asked, explanation, "leaves nothing to balance.");
+  if (workers < request.most_workers) {
+    text += " The work repays " + std::to_string(workers) + " of the " +
+            std::to_string(request.most_workers) + " threads.";
+  }
+  return text;
+}
+
+}  // namespace
+
+Result<Explanation> explain(const ProductKind& kind, const Execution& execution) {
+  const Result<Execution> tuned = detail::with_default_tuning(execution);
+  TILEWRIGHT_TRY(tuned.status());
+  const Result<PlanRequest> request = detail::request_for(kind, *tuned);
+  TILEWRIGHT_TRY(request.status());
+  const Result<GemmRecipe> recipe = request->recipe(nullptr);
+  TILEWRIGHT_TRY(recipe.status());
+
+  Explanation explanation{GemmPlan(*recipe)};
+  TILEWRIGHT_TRY(list_work(*request, *recipe, explanation));
+  TILEWRIGHT_TRY(list_alternatives(*request, explanation));
+  explanation.reason = reason(*request, execution.choice, explanation);
+  const double written = real(kind.shape.m) * real(kind.shape.n) * real(element_bytes(kind.a));
+  explanation.arithmetic_intensity =
+      request->work.operations() / std::max(request->work.bytes_read() + written, 1.0);
+  return explanation;
+}
+
+}  // namespace tilewright::ops

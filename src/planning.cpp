@@ -1,0 +1,70 @@
+#include "planning.hpp"
+
+#include "tilewright/device/checks.hpp"
+#include "tilewright/ops/tuning.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+/// A list that only grows, so that calls need no lock.
+struct KeptTuning {
+  Tuning tuning;
+  const KeptTuning* earlier;
+};
+
+std::atomic<const KeptTuning*> chosen_tuning{nullptr};
+
+Result<const Tuning*> tuning_from_environment() {
+  const char* path = std::getenv("TILEWRIGHT_TUNING");
+  if (path == nullptr || *path == '\0') return nullptr;
+  Result<Tuning> loaded = load_tuning(path);
+  if (!loaded.ok()) return invalid_value("TILEWRIGHT_TUNING: ", loaded.status().message());
+  return new Tuning(std::move(*loaded));
+}
+
+}  // namespace
+
+void use_tuning(Tuning tuning) {
+  auto* const kept = new KeptTuning{std::move(tuning), nullptr};
+  kept->earlier = chosen_tuning.exchange(kept);
+}
+
+Result<Execution> detail::with_default_tuning(const Execution& execution) {
+  if (execution.tuning != nullptr) return execution;
+  if (const KeptTuning* kept = chosen_tuning) {
+    return Execution{execution.context, execution.choice, &kept->tuning};
+  }
+  static const auto& from_environment = *new Result<const Tuning*>(tuning_from_environment());
+  TILEWRIGHT_TRY(from_environment.status());
+  return Execution{execution.context, execution.choice, *from_environment};
+}
+
+Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& kind,
+                                                            const Execution& execution) {
+  using tilewright::detail::real;
+  const auto [m, n, k] = kind.shape;
+  if (std::min({m, n, k}) < 0 ||
+      (real(m) + 1) * (real(n) + 1) * (real(k) + 1) > real(tilewright::detail::max_elements)) {
+    return invalid_value("the shape is ", m, "x", n, "x", k,
+                         "; no size may be negative, and their product must stay within 2^52");
+  }
+  const auto form = [](DType dtype, block::Storage storage, Index stride) {
+    return block::OperandForm{dtype, storage,
+                              block::aliases_in_cache(stride * element_bytes(dtype))};
+  };
+  const Index b_stride = kind.b_storage == block::Storage::rows      ? n
+                         : kind.b_storage == block::Storage::columns ? k
+                                                                     : 0;
+  const block::Workload work{.shape = kind.shape,
+                             .a = form(kind.a, block::Storage::rows, m > 1 ? k : 0),
+                             .b = form(kind.b, kind.b_storage, b_stride),
+                             .output_holds_sums = kind.a == DType::f32};
+  return with_element(kind.a, [&]<class A>(A) {
+    return with_element(kind.b, [&]<class B>(B) {
+      return tilewright::detail::request_for<AllTargets, A, B>(
+          work, execution, pipeline::Auto::pipelines, schedule::Auto::schedules);
+    });
+  });
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "tilewright/device/composition.hpp"
+#include "tilewright/device/gemm_plan.hpp"
+#include "tilewright/ops/matmul.hpp"
+
+namespace tilewright::ops::detail {
+
+/// With the process's tuning, if it has none of its own.
+Result<Execution> with_default_tuning(const Execution& execution);
+
+/// What the ready operators would ask the planner for contiguous operands of this kind, with a
+/// result of A's type and no epilogue.
+Result<tilewright::detail::PlanRequest> request_for(const ProductKind& kind,
+                                                    const Execution& execution);
+
+inline Result<Choice> choice_for(const ProductKind& kind, const Execution& execution) {
+  const auto request = request_for(kind, execution);
+  TILEWRIGHT_TRY(request.status());
+  const auto recipe = request->recipe(nullptr);
+  TILEWRIGHT_TRY(recipe.status());
+  return GemmPlan(*recipe).choice();
+}
+
+}  // namespace tilewright::ops::detail

@@ -1,0 +1,77 @@
+#include "trial.hpp"
+
+#include <chrono>
+#include <random>
+
+namespace tilewright::ops::detail {
+
+Result<Trial> Trial::of(const ProductKind& kind, const Context& context) {
+  const auto [m, n, k] = kind.shape;
+  Trial trial(context);
+  const Result<AnyOutput> a = trial.new_matrix(m, k, kind.a);
+  TILEWRIGHT_TRY(a.status());
+  const Result<AnyOutput> out = trial.new_matrix(m, n, kind.a);
+  TILEWRIGHT_TRY(out.status());
+  trial.a_ = *a;
+  trial.out_ = *out;
+
+  // A model's weights come from memory, so a large B rotates through more copies than L3 holds.
+  const Index bytes = n * k * element_bytes(kind.b);
+  const Index cold_bytes = std::min<Index>(4 * caches().l3, Index{1} << 30);
+  for (Index copies = bytes > caches().l2 ? ceil_div(cold_bytes, bytes) : 1; copies > 0; --copies) {
+    const bool by_rows = kind.b_storage == block::Storage::rows;
+    const Result<AnyOutput> b = trial.new_matrix(by_rows ? k : n, by_rows ? n : k, kind.b);
+    TILEWRIGHT_TRY(b.status());
+    if (kind.b_storage != block::Storage::panels) {
+      trial.plain_.emplace_back(by_rows ? b->transposed() : *b);
+      continue;
+    }
+    Result<Weights> packed = ops::pack(*b, context);
+    TILEWRIGHT_TRY(packed.status());
+    trial.packed_.push_back(std::move(*packed));
+    trial.memory_.pop_back();
+  }
+  return trial;
+}
+
+Result<double> Trial::seconds(const Choice& choice) {
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  constexpr Seconds long_enough(0.004);
+
+  // The first call plans and allocates, so it counts only if it is long.
+  Clock::time_point start = Clock::now();
+  TILEWRIGHT_TRY(run(choice));
+  if (const Seconds first = Clock::now() - start; first > 5 * long_enough) return first.count();
+
+  start = Clock::now();
+  for (double calls = 1;; ++calls) {
+    TILEWRIGHT_TRY(run(choice));
+    if (const Seconds all = Clock::now() - start; all > long_enough) return all.count() / calls;
+  }
+}
+
+Result<AnyOutput> Trial::new_matrix(Index rows, Index columns, DType dtype) {
+  Result<Buffer> buffer = Buffer::allocate(rows * columns * element_bytes(dtype), "tuning");
+  TILEWRIGHT_TRY(buffer.status());
+  std::byte* const data = memory_.emplace_back(std::move(*buffer)).data();
+  with_element(dtype, [&]<class T>(T) {
+    constexpr Index period = 4099;
+    T* const values = reinterpret_cast<T*>(data);
+    std::minstd_rand generator;
+    std::uniform_real_distribution<f32> uniform(-1, 1);
+    for (Index i = 0; i < rows * columns; ++i) {
+      values[i] = i < period ? T(uniform(generator)) : values[i - period];
+    }
+  });
+  return AnyOutput(data, dtype, ArrayLayout(std::array{rows, columns}));
+}
+
+Status Trial::run(const Choice& choice) {
+  const std::size_t copy = calls_++ % (plain_.size() + packed_.size());
+  const LinearWeights b = plain_.empty() ? LinearWeights(packed_[copy]) : plain_[copy];
+  static const Tuning none({});
+  return linear(a_, b, out_, {.execution = {context_, choice, &none}});
+}
+
+}  // namespace tilewright::ops::detail

@@ -1,0 +1,285 @@
+// The tuning file. Users keep these, so every version of the format must go on loading.
+
+#include <charconv>
+#include <cmath>
+
+#include "csv.hpp"
+#include "files.hpp"
+#include "planning.hpp"
+#include "tilewright/ops/tuning.hpp"
+#include "tilewright/runtime/cpu_name.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::CsvRecord;
+using detail::CsvTable;
+
+constexpr Index format_version = 1;
+constexpr Index most_bytes = Index{64} << 20;
+
+template <class T, std::size_t Size>
+using Names = std::array<std::pair<std::string_view, T>, Size>;
+
+constexpr Names<block::Storage, 3> layouts{{{"row", block::Storage::rows},
+                                            {"col", block::Storage::columns},
+                                            {"packed", block::Storage::panels}}};
+constexpr Names<DType, 3> dtypes{{{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}}};
+constexpr Names<Bands, 2> directions{{{"rows", Bands::rows}, {"columns", Bands::columns}}};
+
+template <class T, std::size_t Size>
+Result<T> value_named(const Names<T, Size>& names, std::string_view name, std::string_view source) {
+  std::string known;
+  for (const auto& [own, value] : names) {
+    if (own == name) return value;
+    known.append(known.empty() ? "" : ", ").append(own);
+  }
+  return invalid_value(source, " is '", name, "'; it must be one of ", known);
+}
+
+template <class T, std::size_t Size>
+std::string name_in(const Names<T, Size>& names, T value) {
+  for (const auto& [name, own] : names) {
+    if (own == value) return std::string(name);
+  }
+  return {};
+}
+
+using Cells = std::vector<std::pair<std::string_view, std::string>>;
+
+/// By column, in a new file's order. The last two are only for the reader.
+Cells cells_of(const Tuned& tuned) {
+  using std::to_string;
+  const auto& [isa, threads, kind, choice, source] = tuned.row;
+  const GemmShape block = choice.block.value_or(GemmShape{});
+  const RuntimeSwizzle swizzle = choice.swizzle.value_or(RuntimeSwizzle{});
+  return {{"version", to_string(format_version)},
+          {"cpu", cpu_name()},
+          {"isa", std::string(name_of(isa))},
+          {"threads", to_string(threads)},
+          {"m", to_string(kind.shape.m)},
+          {"n", to_string(kind.shape.n)},
+          {"k", to_string(kind.shape.k)},
+          {"dtype_a", name_in(dtypes, kind.a)},
+          {"dtype_b", name_in(dtypes, kind.b)},
+          {"layout_b", name_in(layouts, kind.b_storage)},
+          {"pipeline", std::string(choice.pipeline)},
+          {"stages", choice.stages ? to_string(*choice.stages) : ""},
+          {"schedule", std::string(choice.schedule)},
+          {"workers", to_string(choice.workers.value_or(threads))},
+          {"tile_m", to_string(block.m)},
+          {"tile_n", to_string(block.n)},
+          {"tile_k", to_string(block.k)},
+          {"swizzle_height", to_string(swizzle.height)},
+          {"swizzle_bands", name_in(directions, swizzle.direction)},
+          {"nanoseconds", to_string(std::llround(tuned.seconds * 1e9))},
+          {"untuned_nanoseconds", to_string(std::llround(tuned.untuned_seconds * 1e9))}};
+}
+
+/// A spreadsheet may show 4096 as 4096.0, 4096,00, 4,096, 4.096, 4 096 or 4.096E+03. Three digits
+/// after a mark are a group of thousands: as decimals they would not be whole, unless they are 000.
+std::optional<Index> whole_number(std::string text) {
+  const auto is_digits = [](std::string_view part) {
+    return !part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos;
+  };
+  if (text.find_first_of("eE") != std::string::npos) {
+    std::replace(text.begin(), text.end(), ',', '.');
+    double value = 0;
+    const char* const end = text.data() + text.size();
+    const bool read = std::from_chars(text.data(), end, value).ptr == end;
+    if (!read || value != std::floor(value) || std::abs(value) > 0x1p52) return std::nullopt;
+    return static_cast<Index>(value);
+  }
+  const std::size_t mark = text.find_last_not_of('0');
+  if (mark != std::string::npos && (text[mark] == '.' || text[mark] == ',')) {
+    if (text.size() - mark == 4 && text[mark] == '.') return std::nullopt;  // 2 or 2000?
+    if (text.size() - mark != 4) text.resize(mark);
+  }
+  for (const std::string_view gap : {",", ".", " ", "'", "\xC2\xA0", "\xE2\x80\xAF"}) {
+    for (std::size_t group = 3 + gap.size();
+         text.size() > group && text.compare(text.size() - group, gap.size(), gap) == 0;
+         group += 3) {
+      text.erase(text.size() - group, gap.size());
+    }
+  }
+  if (!is_digits(text) || text.size() > 15) return std::nullopt;
+  return std::stoll(text);
+}
+
+/// Reads one record's cells by column. It keeps the first fault, and gives defaults after it.
+class RowReader {
+ public:
+  RowReader(const CsvTable& table, const CsvRecord& record) : table_(table), record_(record) {}
+
+  const Status& status() const { return status_; }
+
+  std::string text(std::string_view column, bool may_be_empty = false) {
+    const std::size_t position = table_.column(column).value_or(record_.cells.size());
+    std::string cell = position < record_.cells.size() ? record_.cells[position] : "";
+    if (cell.empty() && !may_be_empty) fail(invalid_value(column, " is missing"));
+    return cell;
+  }
+
+  Index number(std::string_view column, Index most = Index{1} << 40) {
+    const std::optional<Index> value = whole_number(text(column));
+    if (value && *value >= 1 && *value <= most) return *value;
+    fail(invalid_value(column, " is '", text(column), "'; it must be a whole number from 1 to ",
+                       most, ", best written with digits alone"));
+    return 1;
+  }
+
+  template <class T, std::size_t Size>
+  T named(std::string_view column, const Names<T, Size>& names) {
+    return checked(value_named(names, text(column), column));
+  }
+
+  /// The library's own copy of the name, which lasts.
+  template <class Part, std::size_t Size>
+  std::string_view part(std::string_view column, const std::array<Part, Size>& parts) {
+    const int number = checked(tilewright::detail::find_named<Part>(parts, text(column), column));
+    return number < 0 ? "auto" : parts.data()[number].name();
+  }
+
+  template <class T>
+  T checked(const Result<T>& result) {
+    if (!result.ok()) fail(result.status());
+    return result.ok() ? *result : T{};
+  }
+
+ private:
+  void fail(const Status& status) {
+    if (status_.ok()) status_ = status;
+  }
+
+  const CsvTable& table_;
+  const CsvRecord& record_;
+  Status status_;
+};
+
+struct StoredRow {
+  std::string cpu;
+  Tuning::Row row;
+};
+
+Result<StoredRow> read_row(const CsvTable& table, const CsvRecord& record) {
+  const std::size_t columns = table.header.cells.size();
+  if (std::any_of(record.cells.begin() + std::min(std::ssize(record.cells), Index(columns)),
+                  record.cells.end(), [](const std::string& cell) { return !cell.empty(); })) {
+    return invalid_value("it has ", record.cells.size(), " cells; the header has ", columns);
+  }
+  RowReader cells(table, record);
+  if (const Index version = cells.number("version"); version > format_version) {
+    return invalid_value("version is ", version, "; this release reads up to ", format_version);
+  }
+  StoredRow stored{
+      cells.text("cpu"),
+      {cells.checked(parse_isa(cells.text("isa"))),
+       static_cast<int>(cells.number("threads", max_threads)),
+       {{cells.number("m"), cells.number("n"), cells.number("k")},
+        cells.named("dtype_a", dtypes),
+        cells.named("dtype_b", dtypes),
+        cells.named("layout_b", layouts)},
+       {cells.part("pipeline", pipeline::Auto::pipelines),
+        cells.part("schedule", schedule::Auto::schedules),
+        GemmShape{cells.number("tile_m"), cells.number("tile_n"), cells.number("tile_k")},
+        RuntimeSwizzle{cells.number("swizzle_height"), cells.named("swizzle_bands", directions)},
+        cells.number("workers", max_threads)},
+       {}}};
+  if (!cells.text("stages", true).empty()) stored.row.choice.stages = cells.number("stages");
+  TILEWRIGHT_TRY(cells.status());
+  if (stored.cpu == cpu_name()) {
+    const Execution execution{{.isa = stored.row.isa, .batch_invariant = false}, stored.row.choice};
+    TILEWRIGHT_TRY(detail::choice_for(stored.row.kind, execution).status());
+  }
+  return stored;
+}
+
+/// One for each of the table's rows.
+Result<std::vector<StoredRow>> read_rows(const CsvTable& table, const fs::path& path) {
+  const auto source = [&](const CsvRecord& record) {
+    return path.string() + ", line " + std::to_string(record.line);
+  };
+  for (const auto& [column, cell] : cells_of({})) {
+    if (!table.column(column) && !column.ends_with("nanoseconds")) {
+      return invalid_value(source(table.header), ": there is no column '", column, "'");
+    }
+  }
+  std::vector<StoredRow> rows;
+  for (const CsvRecord& record : table.rows) {
+    Result<StoredRow> stored = read_row(table, record);
+    if (!stored.ok()) return invalid_value(source(record), ": ", stored.status().message());
+    stored->row.source = source(record);
+    rows.push_back(std::move(*stored));
+  }
+  return rows;
+}
+
+Result<CsvTable> read_table(const fs::path& path) {
+  Result<std::string> bytes = detail::read_file(path, most_bytes);
+  TILEWRIGHT_TRY(bytes.status());
+  Result<CsvTable> table = detail::parse_csv(std::move(*bytes), "pipeline");
+  return table.ok() ? table : invalid_value(path.string(), ", ", table.status().message());
+}
+
+/// An empty file, such as mktemp makes, is as good as none.
+Result<CsvTable> table_to_extend(const fs::path& path) {
+  std::error_code error;
+  if (fs::exists(path, error) && fs::file_size(path, error) > 0) return read_table(path);
+  CsvTable table;
+  for (const auto& [column, cell] : cells_of({})) table.header.cells.emplace_back(column);
+  return table;
+}
+
+Result<std::string> with_rows(const fs::path& path, std::span<const Tuned> added) {
+  Result<CsvTable> table = table_to_extend(path);
+  TILEWRIGHT_TRY(table.status());
+  Result<std::vector<StoredRow>> rows = read_rows(*table, path);
+  TILEWRIGHT_TRY(rows.status());
+
+  for (const Tuned& tuned : added) {
+    const auto same = std::find_if(rows->rbegin(), rows->rend(), [&](const StoredRow& stored) {
+      return stored.cpu == cpu_name() && stored.row.isa == tuned.row.isa &&
+             stored.row.threads == tuned.row.threads && stored.row.kind == tuned.row.kind;
+    });
+    const bool replaces = same != rows->rend();
+    CsvRecord& record =
+        replaces ? table->rows.data()[rows->rend() - same - 1] : table->rows.emplace_back();
+    if (!replaces) rows->push_back({cpu_name(), tuned.row});
+    record.cells.resize(table->header.cells.size());
+    for (const auto& [column, cell] : cells_of(tuned)) {
+      if (const auto position = table->column(column)) record.cells[*position] = cell;
+    }
+    TILEWRIGHT_TRY(read_row(*table, record).status());
+  }
+  return table->text();
+}
+
+}  // namespace
+
+Result<block::Storage> parse_layout(std::string_view name, std::string_view source) {
+  return value_named(layouts, name, source);
+}
+
+Status save_tuning(const fs::path& path, std::span<const Tuned> rows) {
+  return detail::replace_file(path, [&] { return with_rows(path, rows); });
+}
+
+Status check_can_save_tuning(const fs::path& path) {
+  TILEWRIGHT_TRY(detail::check_replaceable(path));
+  return with_rows(path, {}).status();
+}
+
+Result<Tuning> load_tuning(const fs::path& path) {
+  const Result<CsvTable> table = read_table(path);
+  TILEWRIGHT_TRY(table.status());
+  Result<std::vector<StoredRow>> rows = read_rows(*table, path);
+  TILEWRIGHT_TRY(rows.status());
+  std::vector<Tuning::Row> own;
+  for (StoredRow& stored : *rows) {
+    if (stored.cpu == cpu_name()) own.push_back(std::move(stored.row));
+  }
+  return Tuning(std::move(own));
+}
+
+}  // namespace tilewright::ops
