@@ -50,11 +50,11 @@ void bind_benchmarks(nb::module_& module) {
     check(bench::read_at_peak({array.data(), static_cast<std::size_t>(array.columns())}, streams,
                               distance));
   });
-  module.def("_lambda_gemm",
-             [](nb::handle a, nb::handle b, nb::handle bias, nb::handle residual, nb::handle out) {
-               check(bench::lambda_gemm(floats(a), floats(b), floats(bias), floats(residual),
-                                        floats(out, Access::write)));
-             });
+  module.def("_lambda_gemm", [](nb::handle a, nb::handle b, nb::handle bias, nb::handle residual,
+                                nb::handle out, bool with_callback) {
+    check(bench::lambda_gemm(floats(a), floats(b), floats(bias), floats(residual),
+                             floats(out, Access::write), with_callback));
+  });
 }
 
 }  // namespace tilewright::python

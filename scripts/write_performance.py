@@ -1,7 +1,6 @@
 """Writes a run of `tilewright bench SUITE --json` into docs/performance.md, and plots it."""
 
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -13,20 +12,28 @@ from tilewright._machine import summary
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def section(report: Report) -> str:
-    header, rows = report.table()
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     table = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    peers = ", ".join(map(" ".join, report.peers.items())) or "none"
-    lines = [
-        f"{summary(report.machine)}. {report.ceilings()}. Peers: {peers}.",
-        "",
-        *(f"- {target}" for target in report.targets()),
-        "",
-        f"![The {report.suite} suite beside its fastest peers and the limit]({report.suite}.png)",
-        "",
-        *(f"| {' | '.join(cells)} |" for cells in table),
-    ]
-    return "\n".join(lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+
+
+def replace_section(name: str, text: str) -> None:
+    page = DOCS / "performance.md"
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    before, _, rest = page.read_text().partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        sys.exit(f"{page} has no lines {begin} and {end}")
+    page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
+
+
+def section(report: Report) -> str:
+    setting = f"{summary(report.machine)}. {report.ceilings()}."
+    parts = [setting, "\n".join(f"- {target}" for target in report.targets())]
+    if report.peers:
+        parts[0] += f" Peers: {', '.join(map(' '.join, report.peers.items()))}."
+        parts += [f"![The suite beside its fastest peers and the limit]({report.suite}.png)"]
+    return "\n\n".join([*parts, markdown_table(*report.table())])
 
 
 def plot(report: Report) -> None:
@@ -47,18 +54,9 @@ def plot(report: Report) -> None:
 
 def main() -> None:
     report = Report.from_json(json.loads(Path(sys.argv[1]).read_text()))
-    page = DOCS / "performance.md"
-    begin, end = f"<!-- begin {report.suite} -->", f"<!-- end {report.suite} -->"
-    text, found = re.subn(
-        f"{begin}.*{end}",
-        lambda _: f"{begin}\n{section(report)}\n{end}",
-        page.read_text(),
-        flags=re.S,
-    )
-    if not found:
-        sys.exit(f"{page} has no lines {begin} and {end}")
-    plot(report)
-    page.write_text(text)
+    replace_section(report.suite, section(report))
+    if report.peers:
+        plot(report)
     print(*report.targets(), sep="\n")
 
 

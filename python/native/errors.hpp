@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
 
 namespace tilewright::python {
@@ -13,7 +14,10 @@ namespace nb = nanobind;
   PyObject* type = status.code() == StatusCode::invalid_type    ? PyExc_TypeError
                    : status.code() == StatusCode::out_of_memory ? PyExc_MemoryError
                                                                 : PyExc_ValueError;
-  PyErr_SetString(type, status.message().c_str());
+  // It may quote a file, in any encoding.
+  const std::string& message = status.message();
+  PyErr_SetObject(
+      type, nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace")).ptr());
   throw nb::python_error();
 }
 
@@ -53,6 +57,17 @@ inline std::string_view string_argument(nb::handle object, std::string_view name
   const char* text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
   if (text == nullptr) throw nb::python_error();
   return {text, static_cast<std::size_t>(size)};
+}
+
+inline Index integer_argument(nb::handle object, std::string_view name) {
+  if (PyIndex_Check(object.ptr()) == 0 || PyBool_Check(object.ptr())) {
+    raise(invalid_type(name, " is of type ", class_name(object), "; it must be an integer"));
+  }
+  int overflow = 0;
+  const Index value =
+      PyLong_AsLongLongAndOverflow(own(PyNumber_Index(object.ptr())).ptr(), &overflow);
+  if (overflow == 0) return value;
+  raise(invalid_value(name, " is ", text_of(object), "; it must fit in 64 bits"));
 }
 
 inline float number_argument(nb::handle object, std::string_view name) {

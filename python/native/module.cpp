@@ -6,8 +6,9 @@
 
 #include "arrays.hpp"
 #include "tilewright/arch/targets.hpp"
+#include "tilewright/device/context.hpp"
 #include "tilewright/runtime/caches.hpp"
-#include "tilewright/runtime/thread_pool.hpp"
+#include "tilewright/runtime/cpu_name.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -23,6 +24,7 @@ nb::dict info() {
   AllTargets::for_each_available([&](auto target) { available.append(name_of(target.isa)); });
 
   nb::dict result;
+  result["cpu"] = std::string_view(cpu_name());
   result["isa"] = name_of(unwrap(AllTargets::choose()));
   result["available_isas"] = available;
   result["threads"] = unwrap(get_num_threads());
@@ -32,13 +34,17 @@ nb::dict info() {
 
 void bind_settings(nb::module_& module) {
   module.def("info", &info,
-             "The instruction set in use, the thread count and the cache sizes in bytes.");
+             "The CPU, the instruction set in use, the thread count and the cache sizes in bytes.");
   module.def(
       "set_num_threads", [](Index n) { check(set_num_threads(n)); }, "n"_a,
       "Sets how many threads an operator may use, counting its caller.");
   module.def(
       "get_num_threads", [] { return unwrap(get_num_threads()); },
       "How many threads an operator may use, counting its caller.");
+  module.def(
+      "set_batch_invariant", &set_batch_invariant, "on"_a,
+      "While it is on, a row's bits depend neither on the other rows nor on the thread count.");
+  module.def("is_batch_invariant", &is_batch_invariant, "What `set_batch_invariant` last set.");
 }
 
 }  // namespace
@@ -51,5 +57,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = TILEWRIGHT_VERSION;
   bind_settings(module);
   bind_products(module);
+  bind_grouped(module);
+  bind_planning(module);
   bind_benchmarks(module);
 }

@@ -5,6 +5,8 @@
 namespace tilewright::python {
 
 void bind_products(nanobind::module_& module);
+void bind_grouped(nanobind::module_& module);
+void bind_planning(nanobind::module_& module);
 
 /// The native half of `tilewright bench`, from bench/.
 void bind_benchmarks(nanobind::module_& module);

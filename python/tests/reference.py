@@ -9,6 +9,18 @@ import ml_dtypes
 import numpy as np
 
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
+PIPELINES = [
+    "auto",
+    "small",
+    "few_rows",
+    "resident_a",
+    "preload",
+    "pingpong",
+    "preload_async",
+    "shuffle_k",
+    "padded",
+]
+SCHEDULES = ["auto", "data_parallel", "split_k", "tail_split_k", "stream_k", "single_core_split_k"]
 
 erf = np.vectorize(math.erf, otypes=[float])
 

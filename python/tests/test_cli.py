@@ -13,7 +13,7 @@ def command(*arguments, **environment):
     return run_python("-m", "tilewright", *arguments, **environment)
 
 
-@pytest.mark.parametrize("name", ["info", "demo", "bench"])
+@pytest.mark.parametrize("name", ["info", "demo", "bench", "explain", "tune", "profile"])
 def test_help_has_an_example(name, capsys):
     with pytest.raises(SystemExit):
         main([name, "--help"])
@@ -31,7 +31,9 @@ def test_the_demo_is_right():
     assert all(0 < row["error"] < 1e-5 for row in rows)
 
 
-@pytest.mark.parametrize(("suite", "rows"), [("gemm", 2), ("linear", 3), ("epilogue", 4)])
+@pytest.mark.parametrize(
+    ("suite", "rows"), [("gemm", 2), ("linear", 3), ("epilogue", 5), ("schedule", 2), ("policy", 3)]
+)
 def test_each_suite_runs(suite, rows):
     run = command("bench", suite, "--shape", "3x512x1024", "--rounds", 2, "--json")
     assert run.returncode == 0, run.stderr
@@ -39,6 +41,21 @@ def test_each_suite_runs(suite, rows):
     assert len(report["rows"]) == rows
     assert all(row["share_of_limit"] > 0 for row in report["rows"])
     assert report["targets"]
+
+
+@pytest.mark.parametrize("shape", [["512x2048x1280"], ["512", "2048", "1280"]])
+def test_explain(shape, capsys):
+    arguments = ["explain", *shape, "--workers", "20", "--tile", "128x256x256"]
+    assert main([*arguments, "--schedule", "data_parallel"]) == 0
+    assert "Balance    80.0%" in capsys.readouterr().out
+    assert main([*arguments, "--schedule", "stream_k", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["balance"] == 1
+
+
+def test_profile_gives_a_trace_and_a_verdict(tmp_path):
+    run = command("profile", "64x256x256", "--layout-b", "packed", "-o", tmp_path / "trace.json")
+    assert "64×256×256 is bound by" in run.stdout
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 def test_the_benchmarks_judge_refuses_wrong_results():
@@ -56,6 +73,11 @@ def test_the_benchmarks_judge_refuses_wrong_results():
         (["bench", "sorting"], {}, "invalid choice"),
         (["bench", "gemm", "--shape", "4x4"], {}, "must be MxNxK"),
         (["bench", "gemm", "--no-peers", "--only", "zebra"], {}, "no row"),
+        (["explain", "4x4x4", "--schedule", "fast"], {}, "schedule is 'fast'"),
+        (["tune"], {}, "nothing to tune"),
+        (["tune", "4x4x4", "-o", "/no/such/folder.csv"], {}, "cannot be written"),
+        (["tune", "--model", __file__], {}, "is not a model's config"),
+        (["profile", __file__], {}, "is not a trace"),
         (["info"], {"TILEWRIGHT_ISA": "sse9"}, "TILEWRIGHT_ISA is 'sse9'"),
         (["demo"], {"TILEWRIGHT_NUM_THREADS": "two"}, "TILEWRIGHT_NUM_THREADS is 'two'"),
     ],

@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
-from reference import ACTIVATIONS, DTYPES, assert_product, random, wide
+from reference import ACTIVATIONS, DTYPES, PIPELINES, assert_product, random, wide
 
 import tilewright as tw
-
-PIPELINES = ["auto", "small", "few_rows", "resident_a", "pingpong", "preload"]
 
 
 @st.composite

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from os import PathLike
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, final, type_check_only
 
 import numpy as np
@@ -14,6 +15,7 @@ _Epilogue: TypeAlias = Callable[[Expr], Expr] | Callable[[Expr, Expr], Expr]
 
 @type_check_only
 class _Info(TypedDict):
+    cpu: str
     isa: str
     available_isas: list[str]
     threads: int
@@ -33,6 +35,9 @@ class PackedWeights:
 def info() -> _Info: ...
 def set_num_threads(n: int) -> None: ...
 def get_num_threads() -> int: ...
+def set_batch_invariant(on: bool) -> None: ...
+def is_batch_invariant() -> bool: ...
+def load_tuning(path: str | PathLike[str] | None) -> int: ...
 def pack(weight: Any) -> PackedWeights: ...
 def matmul(
     a: _Array,
@@ -44,10 +49,14 @@ def matmul(
     bias: Any = None,
     activation: _Activation | None = None,
     epilogue: _Epilogue | None = None,
-    schedule: str = "auto",
-    pipeline: str = "auto",
     out: Any = None,
     out_dtype: Any = None,
+    schedule: str = "auto",
+    pipeline: str = "auto",
+    tile: tuple[int, int, int] | None = None,
+    swizzle: int | tuple[int, int] | None = None,
+    workers: int | None = None,
+    stages: int | None = None,
 ) -> _Array: ...
 def linear(
     x: _Array,
@@ -60,10 +69,42 @@ def linear(
     epilogue: _Epilogue | None = None,
     out: Any = None,
     out_dtype: Any = None,
+    schedule: str = "auto",
+    pipeline: str = "auto",
+    tile: tuple[int, int, int] | None = None,
+    swizzle: int | tuple[int, int] | None = None,
+    workers: int | None = None,
+    stages: int | None = None,
 ) -> _Array: ...
+def grouped_matmul(
+    a: _Array,
+    b: Any,
+    offs: Any = None,
+    *,
+    bias: Any = None,
+    activation: _Activation | None = None,
+    epilogue: Callable[[Expr], Expr] | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    schedule: str = "auto",
+    pipeline: str = "auto",
+    tile: tuple[int, int, int] | None = None,
+    swizzle: int | tuple[int, int] | None = None,
+    workers: int | None = None,
+    stages: int | None = None,
+) -> _Array: ...
+def _explain(kind: tuple[Any, ...], *choice: Any) -> dict[str, Any]: ...
+def _tune(
+    kind: tuple[Any, ...],
+    path: str | PathLike[str],
+    seconds: float,
+    progress: Callable[[float], object] | None,
+) -> tuple[dict[str, Any], float, float]: ...
+def _start_trace(path: str | PathLike[str], /) -> None: ...
+def _stop_trace() -> None: ...
 def _dtype_name(dtype: Any) -> str: ...
 def _repeat_c_call(address: int, words: Sequence[int], count: int, /) -> None: ...
 def _repeat_matmul(a: Any, b: Any, out: Any, count: int, /) -> None: ...
 def _multiply_at_peak(dtype: str, rounds: int, /) -> float: ...
 def _read_at_peak(memory: NDArray[np.float32], streams: int, distance: int, /) -> None: ...
-def _lambda_gemm(a: Any, b: Any, bias: Any, residual: Any, out: Any, /) -> None: ...
+def _lambda_gemm(a: Any, b: Any, bias: Any, residual: Any, out: Any, callback: bool, /) -> None: ...

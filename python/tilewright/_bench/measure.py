@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright._bench import limits
+from tilewright._bench.heat import Heat
 from tilewright._bench.peers import Peer
 from tilewright._bench.problem import Problem
 from tilewright._bench.race import Contender, Timing, race
-from tilewright._bench.suites import Heat
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Row:
     bytes_read: int
     ours: Timing
     peers: dict[str, Timing]
-    """Each peer's fastest way."""
+    """Each peer's fastest way, or else our variants."""
 
     peak: float
     """Operations a second."""
@@ -53,6 +53,7 @@ def measure(heat: Heat, peers: Sequence[Peer], rounds: int) -> list[Row]:
     entries = heat.prepare()
     problem = entries[-1].problem
     rivals = [contender for peer in peers for contender in peer.contenders(problem)]
+    rivals += entries[-1].variants
     for entry in entries:
         _check(entry.contender, entry.problem)
     for rival in rivals:
@@ -62,14 +63,16 @@ def measure(heat: Heat, peers: Sequence[Peer], rounds: int) -> list[Row]:
     ours = [entry.contender for entry in entries]
     race(ours, [*rivals, peak.contender, bandwidth.contender], rounds)
 
-    slowest_first = sorted(rivals, key=lambda rival: -rival.timing.seconds)
-    best = {rival.name: rival.timing for rival in slowest_first}
+    best: dict[str, Timing] = {}
+    for rival in rivals:
+        if rival.name not in best or rival.timing.seconds < best[rival.name].seconds:
+            best[rival.name] = rival.timing
     return [
         Row(
             entry.contender.name,
-            problem.shape,
-            problem.operations,
-            problem.bytes_read,
+            entry.problem.shape,
+            entry.problem.operations,
+            entry.problem.bytes_read,
             entry.contender.timing,
             best if entry.problem is problem else {},
             peak.rate,

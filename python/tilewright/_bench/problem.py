@@ -97,3 +97,13 @@ class Problem:
         summing = 2**-23 * math.sqrt(k) * (np.abs(a) @ np.abs(b))
         rounding = float(ml_dtypes.finfo(self.a.dtype).eps) * (np.abs(exact) + 2**-10)
         return bool(np.all(np.abs(result[grid].astype(np.float64) - exact) <= summing + rounding))
+
+
+def gemm_problem(
+    shape: tuple[int, int, int], *, transposed: bool, prepack: bool = False
+) -> Problem:
+    """In f32. A large B that few rows stream through comes from memory."""
+    m, n, k = shape
+    streams_b = m <= 128 and 16 * m <= n and 4 * n * k > tw.info()["caches"]["l2"]
+    copies = right_operands(n, k, dtype="f32", transposed=transposed, cold=streams_b)
+    return Problem(random(m, k), copies, prepack)

@@ -29,6 +29,9 @@ class Contender:
     result: Callable[[], Any] | None = None
     """The last call's output, as a NumPy array."""
 
+    twin: "Contender | None" = None
+    """One that does the very same work, and whose samples stand for this one's."""
+
     samples: list[float] = field(default_factory=list)
     _next_copy: int = 0
 
@@ -53,6 +56,8 @@ class Contender:
 
     @property
     def timing(self) -> Timing:
+        if self.twin is not None:
+            return self.twin.timing
         median = statistics.median(self.samples)
         if len(self.samples) < 2:
             return Timing(median, 0.0)
@@ -81,7 +86,7 @@ def wait_until_idle() -> None:
 
 def race(ours: Sequence[Contender], others: Sequence[Contender], rounds: int) -> None:
     """Samples everyone `rounds` times. One that is slow and far behind leaves after one."""
-    running = [*ours, *others]
+    running = [contender for contender in (*ours, *others) if contender.twin is None]
     for number in range(rounds):
         turn = number % len(running)
         for contender in running[turn:] + running[:turn]:

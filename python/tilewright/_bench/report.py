@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
+from itertools import pairwise
 from typing import Any
 
 from tilewright._bench.measure import Row
@@ -71,10 +72,22 @@ def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
         yield from _worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, _SHARE)
 
 
+def _choice_targets(rows: list[Row]) -> Iterator[Target]:
+    yield from _worst("Worst auto beside the best forced choice", _speedups(rows), 0.97, _SHARE)
+    balances = (
+        row.share_of_peak / perfect.share_of_peak
+        for row, perfect in pairwise(rows)
+        if perfect.label.endswith("perfect balance")
+    )
+    yield from _worst("Worst Stream-K beside perfect balance", balances, 0.95, _SHARE)
+
+
 _TARGETS: dict[str, Callable[[list[Row]], Iterator[Target]]] = {
     "gemm": _gemm_targets,
     "linear": _linear_targets,
     "epilogue": _epilogue_targets,
+    "schedule": _choice_targets,
+    "policy": _choice_targets,
 }
 
 
@@ -88,8 +101,8 @@ class Report:
     rows: list[Row]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the cells. Speeds are GFLOP/s."""
-        peers = [name for name in self.peers if any(name in row.peers for row in self.rows)]
+        """The header and the cells. Speeds are GFLOP/s, and our variants' are relative."""
+        peers = list(dict.fromkeys(name for row in self.rows for name in row.peers))
         header = ["M×N×K", "Tilewright", *peers, "× fastest", "of limit"]
         return header, [self._cells(row, peers) for row in self.rows]
 
@@ -121,18 +134,21 @@ class Report:
 
         return Report(saved["suite"], saved["machine"], saved["peers"], [*map(row, saved["rows"])])
 
-    @staticmethod
-    def _cells(row: Row, peers: list[str]) -> list[str]:
-        def speed(timing: Timing | None) -> str:
+    def _cells(self, row: Row, peers: list[str]) -> list[str]:
+        def speed(timing: Timing | None, *, relative: bool = False) -> str:
             if timing is None:
                 return "-"
+            if relative:
+                return (
+                    "=" if timing == row.ours else f"{row.ours.seconds / timing.seconds - 1:+.0%}"
+                )
             rate = row.operations / timing.seconds / 1e9
             return f"{rate:.{0 if rate >= 100 else 1}f} ±{timing.spread / 2:.0%}"
 
         return [
             row.label,
             speed(row.ours),
-            *(speed(row.peers.get(name)) for name in peers),
+            *(speed(row.peers.get(name), relative=name not in self.peers) for name in peers),
             "-" if row.speedup is None else f"{row.speedup:.2f}",
             f"{row.share_of_limit:.0%}",
         ]

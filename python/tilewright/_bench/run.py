@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from tilewright._bench.heat import Shape
 from tilewright._bench.measure import measure
 from tilewright._bench.peers import Peer
 from tilewright._bench.report import Report
-from tilewright._bench.suites import SUITES, Shape
+from tilewright._bench.suites import SUITES
 from tilewright._machine import describe
 
 

@@ -1,44 +1,20 @@
 """What each suite times."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._bench.problem import Array, Problem, random, right_operands
-from tilewright._bench.race import Contender, repeating
-
-Shape = tuple[int, int, int]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One of our ways to solve a problem: a row of the table."""
-
-    problem: Problem
-    contender: Contender
-
-
-@dataclass(frozen=True)
-class Heat:
-    """Entries that are timed together. Peers are given the last one's problem."""
-
-    label: str
-    prepare: Callable[[], list[Entry]]
-
-
-def _name(shape: Shape) -> str:
-    return "×".join(map(str, shape))
-
-
-def _entry(label: str, problem: Problem, run: Callable[[int, int], None], out: Array) -> Entry:
-    return Entry(problem, Contender(label, run, len(problem.copies), lambda: out))
+from tilewright._bench import choices
+from tilewright._bench.heat import Entry, Heat, Shape, entry_of, name_of
+from tilewright._bench.problem import Array, Problem, gemm_problem, random, right_operands
+from tilewright._bench.race import repeating
 
 
 def _matmul(label: str, problem: Problem) -> Entry:
     a, copies, out = problem.a, problem.copies, problem.new_output()
-    return _entry(
+    return entry_of(
         label, problem, lambda copy, count: _native._repeat_matmul(a, copies[copy], out, count), out
     )
 
@@ -57,14 +33,11 @@ def gemm(shapes: list[Shape] | None) -> Iterator[Heat]:
     """f32, nothing packed ahead."""
 
     def prepare(label: str, shape: Shape, transposed: bool) -> list[Entry]:
-        m, n, k = shape
-        streams_b = m <= 128 and 16 * m <= n and 4 * n * k > tw.info()["caches"]["l2"]
-        copies = right_operands(n, k, dtype="f32", transposed=transposed, cold=streams_b)
-        return [_matmul(label, Problem(random(m, k), copies))]
+        return [_matmul(label, gemm_problem(shape, transposed=transposed))]
 
     for shape in shapes or GEMM_SHAPES:
         for layout in ("[K,N]", "[N,K]"):
-            label = f"{_name(shape)} {layout}"
+            label = f"{name_of(shape)} {layout}"
             yield Heat(label, partial(prepare, label, shape, layout == "[N,K]"))
 
 
@@ -89,16 +62,16 @@ def linear(shapes: list[Shape] | None) -> Iterator[Heat]:
         problem = Problem(random(m, k, dtype=dtype), copies, prepack=True)
         x, out = problem.a, problem.new_output()
         run = repeating(lambda copy: tw.linear(x, packed[copy], out=out))
-        return [_entry(label, problem, run, out)]
+        return [entry_of(label, problem, run, out)]
 
     for dtype in ("f32", "bf16", "f16"):
         for shape in shapes or LINEAR_SHAPES:
-            label = f"{_name(shape)} {dtype}"
+            label = f"{name_of(shape)} {dtype}"
             yield Heat(label, partial(prepare, label, shape, dtype))
 
 
 def epilogue(shapes: list[Shape] | None) -> Iterator[Heat]:
-    """The bare product, then gelu(a @ b + bias) + residual in three ways."""
+    """The bare product, then gelu(a @ b + bias) + residual in four ways."""
 
     def prepare(shape: Shape) -> list[Entry]:
         m, n, k = shape
@@ -109,21 +82,30 @@ def epilogue(shapes: list[Shape] | None) -> Iterator[Heat]:
 
         def entry(label: str, call: Callable[[Array], object]) -> Entry:
             out = fused.new_output()
-            return _entry(f"{_name(shape)} {label}", fused, repeating(lambda _: call(out)), out)
+            return entry_of(f"{name_of(shape)} {label}", fused, repeating(lambda _: call(out)), out)
 
         def expression(acc: tw.expr.Expr) -> tw.expr.Expr:
             return tw.expr.gelu(acc + bias) + residual
 
         built_in = partial(tw.linear, a, b.T, bias, activation="gelu", residual=residual)
+        composed = partial(_native._lambda_gemm, a, b, bias, residual)
         return [
-            _matmul(f"{_name(shape)} bare", bare),
+            _matmul(f"{name_of(shape)} bare", bare),
             entry("built-in", lambda out: built_in(out=out)),
             entry("tw.expr", lambda out: tw.matmul(a, b, epilogue=expression, out=out)),
-            entry("C++ lambda", lambda out: _native._lambda_gemm(a, b, bias, residual, out)),
+            entry("C++ with a callback", lambda out: composed(out, True)),
+            entry("C++ lambda", lambda out: composed(out, False)),
         ]
 
     for shape in shapes or [(512, 4096, 1024)]:
-        yield Heat(_name(shape), partial(prepare, shape))
+        yield Heat(name_of(shape), partial(prepare, shape))
 
 
-SUITES = {"gemm": gemm, "linear": linear, "epilogue": epilogue}
+SUITES = {
+    "gemm": gemm,
+    "linear": linear,
+    "epilogue": epilogue,
+    "schedule": choices.schedule,
+    "policy": choices.policy,
+}
+SUITES_WITH_PEERS = ("gemm", "linear", "epilogue")

@@ -1,0 +1,107 @@
+#pragma once
+
+#include "arrays.hpp"
+#include "tilewright/ops/matmul.hpp"
+
+// What the bindings of the operators share.
+
+namespace tilewright::python {
+
+/// Turns one call's arguments into the operators' types, and keeps them alive meanwhile.
+class Call {
+  using Program = epilogue::Program;
+
+ public:
+  AnyOutput array(nb::handle object, std::string_view name, Access access = Access::read) {
+    BorrowedArray borrowed = borrow(object, name, access);
+    if (count_ == owners_.size()) {
+      raise(invalid_value("the epilogue has more than ", Program::max_operands, " arrays"));
+    }
+    owners_[count_++] = std::move(borrowed.owner);
+    return borrowed.view;
+  }
+
+  std::optional<AnyArray> optional_array(nb::handle object, std::string_view name) {
+    if (object.is_none()) return std::nullopt;
+    return array(object, name);
+  }
+
+  ops::LinearWeights weights(nb::handle object, std::string_view name) {
+    if (nb::isinstance<ops::Weights>(object)) return nb::cast<const ops::Weights&>(object);
+    return AnyArray(array(object, name));
+  }
+
+  /// Traces an `epilogue` argument. Null if there is none.
+  const Program* program(nb::handle function, int products) {
+    if (function.is_none()) return nullptr;
+    const nb::object steps =
+        nb::module_::import_("tilewright._tracing").attr("trace")(function, products);
+    std::vector<Program::Value> values;
+    for (const nb::handle step : steps) {
+      std::vector<Program::Value> inputs;
+      for (const nb::handle input : step[1])
+        inputs.push_back(values.at(nb::cast<std::size_t>(input)));
+      values.push_back(add_step(text_of(step[0]), inputs, step[2]));
+      check(program_.status());
+    }
+    return &program_;
+  }
+
+ private:
+  Program::Value add_step(std::string_view operation, std::span<const Program::Value> inputs,
+                          nb::handle payload) {
+    constexpr std::string_view loaded = "an array in the epilogue";
+    constexpr std::string_view stored = "the array that the epilogue stores to";
+    if (operation == "accumulator") return program_.accumulator(nb::cast<int>(payload));
+    if (operation == "scalar") return program_.scalar(static_cast<f32>(nb::cast<double>(payload)));
+    if (operation == "load") return program_.load(array(payload, loaded), loaded);
+    if (operation == "store")
+      return program_.store(inputs[0], array(payload, stored, Access::write), stored);
+    return program_.call(operation, inputs);
+  }
+
+  Program program_;
+  std::array<nb::object, Program::max_operands + 8> owners_;
+  std::size_t count_ = 0;
+};
+
+/// Where a result goes: into `out`, or else into a new array of the same kind as `first`.
+class Output {
+ public:
+  Output(nb::handle first, DType first_type, const ArrayLayout& shape, nb::handle out,
+         nb::handle out_dtype)
+      : first_(first), out_(out) {
+    const DType dtype = out_dtype.is_none() ? first_type : parse_dtype(out_dtype, "out_dtype");
+    array_ = out.is_none() ? new_array(first, shape, dtype) : borrow(out, "out", Access::write);
+    if (!out_dtype.is_none() && view().dtype() != dtype) {
+      raise(invalid_type("out is ", name_of(view().dtype()), "; it must be ", name_of(dtype),
+                         " as out_dtype says"));
+    }
+  }
+
+  const AnyOutput& view() const { return array_.view; }
+
+  /// Once it has been written.
+  nb::object result() && {
+    return out_.is_none() ? as_result(first_, std::move(array_)) : nb::borrow(out_);
+  }
+
+  /// The result, which `operate(view())` writes without the GIL.
+  template <class Operate>
+  nb::object fill(const Operate& operate) && {
+    check(without_gil([&] { return operate(view()); }));
+    return std::move(*this).result();
+  }
+
+ private:
+  nb::handle first_;
+  nb::handle out_;
+  BorrowedArray array_;
+};
+
+inline ops::Activation activation_of(nb::handle name) {
+  if (name.is_none()) return ops::Activation::none;
+  return unwrap(ops::parse_activation(string_argument(name, "activation")));
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,68 @@
+#include "choices.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+namespace tilewright::python {
+namespace {
+
+bool is_sequence_of(nb::handle object, Py_ssize_t size) {
+  const bool fits = !nb::isinstance<nb::str>(object) && PySequence_Size(object.ptr()) == size;
+  PyErr_Clear();
+  return fits;
+}
+
+std::optional<Index> optional_integer(nb::handle object, std::string_view name) {
+  if (object.is_none()) return std::nullopt;
+  return integer_argument(object, name);
+}
+
+std::optional<GemmShape> tile_argument(nb::handle tile) {
+  if (tile.is_none()) return std::nullopt;
+  if (!is_sequence_of(tile, 3)) {
+    raise(invalid_value("tile is ", text_of(tile), "; it must be three sizes, (m, n, k)"));
+  }
+  const auto size = [&](int axis) {
+    return integer_argument(nb::object(tile[axis]), "a size of tile");
+  };
+  return GemmShape{size(0), size(1), size(2)};
+}
+
+std::optional<RuntimeSwizzle> swizzle_argument(nb::handle swizzle) {
+  if (swizzle.is_none()) return std::nullopt;
+  if (!PySequence_Check(swizzle.ptr())) return RuntimeSwizzle{integer_argument(swizzle, "swizzle")};
+  const std::string direction = is_sequence_of(swizzle, 2) ? text_of(nb::object(swizzle[1])) : "";
+  const bool of_rows = direction == "0" || direction == "rows";
+  if (!of_rows && direction != "1" && direction != "columns") {
+    raise(invalid_value("swizzle is ", text_of(swizzle), "; it must be (height, direction), where ",
+                        "the direction is 0 for bands of rows or 1 for bands of columns"));
+  }
+  return RuntimeSwizzle{integer_argument(nb::object(swizzle[0]), "the swizzle's height"),
+                        of_rows ? Bands::rows : Bands::columns};
+}
+
+}  // namespace
+
+Choice ChoiceArguments::choice() const {
+  return {string_argument(pipeline, "pipeline"),
+          string_argument(schedule, "schedule"),
+          tile_argument(tile),
+          swizzle_argument(swizzle),
+          optional_integer(workers, "workers"),
+          optional_integer(stages, "stages")};
+}
+
+nb::dict dict_of(const Choice& choice) {
+  const GemmShape block = choice.block.value();
+  const RuntimeSwizzle swizzle = choice.swizzle.value();
+  nb::dict result;
+  result["pipeline"] = choice.pipeline;
+  result["schedule"] = choice.schedule;
+  result["tile"] = nb::make_tuple(block.m, block.n, block.k);
+  result["swizzle"] = nb::make_tuple(swizzle.height, static_cast<int>(swizzle.direction));
+  result["workers"] = choice.workers;
+  result["stages"] = choice.stages;
+  return result;
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "errors.hpp"
+#include "tilewright/device/choice.hpp"
+
+namespace tilewright::python {
+
+/// The keyword arguments with which a caller overrules the planner.
+struct ChoiceArguments {
+  nb::handle schedule;
+  nb::handle pipeline;
+  nb::handle tile;
+  nb::handle swizzle;
+  nb::handle workers;
+  nb::handle stages;
+
+  /// It lasts as long as they do.
+  Choice choice() const;
+};
+
+/// Defines a function whose last parameters are ChoiceArguments' members.
+template <class Function, class... Extras>
+void def_with_choice(nb::module_& module, const char* name, Function function, const char* doc,
+                     const Extras&... extras) {
+  using namespace nb::literals;
+  module.def(name, function, extras..., "schedule"_a.none() = "auto", "pipeline"_a.none() = "auto",
+             "tile"_a = nb::none(), "swizzle"_a = nb::none(), "workers"_a = nb::none(),
+             "stages"_a = nb::none(), doc);
+}
+
+/// With the arguments' names as keys.
+nb::dict dict_of(const Choice& choice);
+
+}  // namespace tilewright::python

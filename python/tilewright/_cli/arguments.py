@@ -1,0 +1,77 @@
+"""The arguments that several commands take."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright._bench.heat import Shape
+from tilewright._bench.problem import DTYPES
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' must be a whole number from 1")
+    return int(text)
+
+
+def shape(text: str) -> Shape:
+    sizes = re.split("[x×, ]", text)
+    if len(sizes) != 3:
+        raise argparse.ArgumentTypeError(f"'{text}' must be MxNxK, such as 512x4096x1024")
+    m, n, k = map(positive, sizes)
+    return m, n, k
+
+
+def shapes(words: Sequence[str]) -> list[Shape]:
+    """Each word is one, unless they are the three sizes of a single shape."""
+    try:
+        return [shape(" ".join(words))] if "".join(words).isdecimal() else [*map(shape, words)]
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def one_shape(words: Sequence[str]) -> Shape:
+    found = shapes(words)
+    if len(found) != 1:
+        raise ValueError(f"{len(found)} shapes are given; it takes one")
+    return found[0]
+
+
+def _swizzle(text: str) -> tuple[int, int]:
+    height, _, direction = text.partition(",")
+    if direction not in ("", "0", "1"):
+        raise argparse.ArgumentTypeError(f"'{text}' must be HEIGHT, HEIGHT,0 or HEIGHT,1")
+    return positive(height), int(direction or 0)
+
+
+def declare_operands(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the operands").add_argument
+    add("--dtype", choices=DTYPES, help="of both and of the result (default: f32)")
+    add("--dtype-b", choices=DTYPES, help="of B, if it differs")
+    add("--layout-b", choices=("row", "col", "packed"), help="row is [K, N] (default), col [N, K]")
+
+
+def operands(
+    options: argparse.Namespace, dtype: str = "f32", layout: str = "row"
+) -> dict[str, Any]:
+    """As `explain` and `tune` take them."""
+    dtype = options.dtype or dtype
+    layout = options.layout_b or layout
+    return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
+
+
+def declare_choice(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("in place of the planner's choice").add_argument
+    add("--workers", type=positive, help="how many to plan for")
+    add("--tile", type=shape, metavar="MxNxK", help="an output block and the depth of a K step")
+    add("--schedule", default="auto", help="such as data_parallel, split_k or stream_k")
+    add("--pipeline", default="auto", help="such as few_rows, preload or preload_async")
+    add("--swizzle", type=_swizzle, metavar="H[,D]", help="bands of H rows, or columns if D is 1")
+    add("--stages", type=positive, help="of preload_async's ring, for each worker")
+
+
+def choice(options: argparse.Namespace) -> dict[str, Any]:
+    """As `explain` and the operators take it."""
+    names = ("workers", "tile", "schedule", "pipeline", "swizzle", "stages")
+    return {name: getattr(options, name) for name in names}

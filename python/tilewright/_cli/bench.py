@@ -1,0 +1,64 @@
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+import tilewright as tw
+from tilewright import _machine
+from tilewright._bench import peers
+from tilewright._bench.run import run_suite
+from tilewright._bench.suites import SUITES, SUITES_WITH_PEERS
+from tilewright._cli.arguments import positive, shape
+from tilewright._cli.output import print_json, print_table
+
+JOB = "time a suite beside the installed peers"
+EXAMPLE = "tilewright bench linear --shape 8x4096x4096 --only bf16"
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a folder")
+    return Path(text)
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suite", choices=SUITES)
+    add("--shape", type=shape, action="append", metavar="MxNxK", help="in place of the suite's")
+    add("--only", default="", metavar="TEXT", help="only the rows whose label contains this")
+    add("--rounds", type=positive, default=9, help="samples of each contender (default: 9)")
+    add("--threads", type=positive, help="for every contender (default: the CPUs allowed)")
+    add("--no-peers", action="store_true", help="time only Tilewright and the limits")
+    add(
+        "--libraries",
+        type=_folder,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="look here first for OpenBLAS, BLIS, MKL and oneDNN",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.threads is not None:
+        tw.set_num_threads(options.threads)
+    alone = options.no_peers or options.suite not in SUITES_WITH_PEERS
+    rivals = [] if alone else peers.installed(tw.get_num_threads(), options.libraries)
+    progress = Console(stderr=True, markup=False, highlight=False)
+    report = run_suite(
+        options.suite,
+        rivals,
+        rounds=options.rounds,
+        shapes=options.shape,
+        only=options.only,
+        announce=progress.print if progress.is_terminal else lambda _: None,
+    )
+    if options.json:
+        print_json(report.as_json())
+        return
+    print(f"{report.suite}: GFLOP/s on {_machine.summary(report.machine)}")
+    print_table(*report.table())
+    print(report.ceilings())
+    print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")
+    for target in report.targets():
+        print(target)

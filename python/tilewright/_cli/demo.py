@@ -1,0 +1,33 @@
+import argparse
+from dataclasses import asdict
+
+from tilewright import _demo, _machine
+from tilewright._cli.output import print_json, print_table
+
+JOB = "run fused operators beside NumPy"
+EXAMPLE = "tilewright demo"
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    """It has no arguments of its own."""
+
+
+def run(options: argparse.Namespace) -> None:
+    machine = _machine.describe()
+    results = list(_demo.comparisons())
+    if options.json:
+        print_json({"machine": machine, "rows": list(map(asdict, results))})
+        return
+    print(f"Fused operators beside NumPy's unfused ones, on {_machine.summary(machine)}")
+    print_table(
+        ["operator", "M×N×K", "ms", "NumPy ms", "speed-up", "error", "NumPy error"],
+        (
+            [
+                *(row.operator, row.shape),
+                *(f"{row.seconds * 1e3:.2f}", f"{row.numpy_seconds * 1e3:.2f}"),
+                *(f"{row.speedup:.2f}×", f"{row.error:.1e}", f"{row.numpy_error:.1e}"),
+            ]
+            for row in results
+        ),
+    )
+    print("An error is the largest difference from float64, over the largest element.")

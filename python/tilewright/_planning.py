@@ -1,0 +1,127 @@
+"""Seeing what the planner chooses, measuring what it should choose, and tracing what happens."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright import _native
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A way to run a product. The fields are keyword arguments of the operators."""
+
+    pipeline: str
+    schedule: str
+    tile: tuple[int, int, int]
+    swizzle: tuple[int, int]
+    workers: int
+    stages: int | None
+
+
+@dataclass(frozen=True)
+class Plan(Choice):
+    """How a product would run, and why. Cycles are the cost model's, not measurements."""
+
+    shape: tuple[int, int, int]
+    grid: tuple[int, int, int]
+    """The rows, columns and K steps, counted in tiles."""
+
+    reason: str
+    balance: float
+    """The mean worker's multiplications over the busiest's: 1 is perfect."""
+
+    workspace_bytes: int
+    """For the partial sums of tiles that are cut along K."""
+
+    scratch_bytes: int
+    """For all else: packed panels, copies and each worker's running sums."""
+
+    arithmetic_intensity: float
+    """Operations for each byte of the operands and the result."""
+
+    cycles: float
+    alternatives: list[tuple[Choice, float]] = field(repr=False)
+    """What the planner weighed, with its cycles, cheapest first."""
+
+    work: list[list[tuple[int, int, int, int]]] = field(repr=False)
+    """For each worker, in running order: (tile_row, tile_column, k_begin, k_end), in tiles."""
+
+    timeline: list[list[tuple[float, float]]] = field(repr=False)
+    """The cycles at which each item of `work` begins and ends."""
+
+    def plot(self, path: FilePath) -> None:
+        """Saves a picture of the tiles, coloured by worker, beside each worker's timeline."""
+        from tilewright._plan_picture import draw  # Importing matplotlib takes a second.
+
+        draw(self).savefig(path, dpi=110)
+
+
+def explain(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: Any = "f32",
+    workers: int | None = None,
+    tile: tuple[int, int, int] | None = None,
+    schedule: str = "auto",
+    swizzle: int | tuple[int, int] | None = None,
+    pipeline: str = "auto",
+    stages: int | None = None,
+    dtype_b: Any = None,
+    layout_b: str = "row",
+) -> Plan:
+    """The plan for an M×K by K×N product. Nothing runs, so `workers` may be any number.
+
+    `tile` is an output block and the depth of its K steps. `swizzle` is a band's height in tiles,
+    and 0 for bands of rows or 1 for columns. `layout_b` is "row" for a B stored as [K, N], "col"
+    for [N, K], or "packed". B is of `dtype` unless `dtype_b` is given.
+    """
+    facts = _native._explain(
+        (m, n, k, dtype, dtype_b, layout_b), schedule, pipeline, tile, swizzle, workers, stages
+    )
+    facts["alternatives"] = [(Choice(**other), cycles) for other, cycles in facts["alternatives"]]
+    return Plan(**facts)
+
+
+@dataclass(frozen=True)
+class Tuned(Choice):
+    """The fastest choice that a search found."""
+
+    seconds: float
+    untuned_seconds: float
+
+
+def tune(
+    m: int,
+    n: int,
+    k: int,
+    path: FilePath,
+    *,
+    dtype: Any = "f32",
+    dtype_b: Any = None,
+    layout_b: str = "row",
+    seconds: float = 5.0,
+    progress: Callable[[float], object] | None = None,
+) -> Tuned:
+    """Searches for about `seconds`, and adds the best choice to a file for `load_tuning`.
+
+    The product is described as for `explain`. `progress` is told how much is done, from 0 to 1.
+    """
+    choice, *times = _native._tune((m, n, k, dtype, dtype_b, layout_b), path, seconds, progress)
+    return Tuned(**choice, seconds=times[0], untuned_seconds=times[1])
+
+
+@contextmanager
+def trace(path: FilePath) -> Iterator[None]:
+    """Records what each worker does in every call meanwhile, for ui.perfetto.dev."""
+    _native._start_trace(path)
+    try:
+        yield
+    finally:
+        _native._stop_trace()

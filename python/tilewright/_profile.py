@@ -1,0 +1,82 @@
+"""Reads a trace, and says what bounds each kind of call in it."""
+
+import json
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PHASES = ("pack", "multiply", "epilogue", "reduce", "wait")
+
+
+@dataclass(frozen=True)
+class Calls:
+    """All the calls with the same operands and plan."""
+
+    operator: str
+    facts: dict[str, Any]
+    count: int
+    seconds: float
+    """Of the mean call."""
+
+    phases: dict[str, float]
+    """The share of the workers' time that each takes."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bound: str
+    """By "compute", "memory", "epilogue" or "imbalance"."""
+
+    reason: str
+    share_of_limit: float
+
+
+def read_trace(path: Path) -> list[Calls]:
+    """Those that took the most time come first."""
+    try:
+        return _gather(json.loads(path.read_bytes())["traceEvents"])
+    except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        raise ValueError(f"{path} is not a trace that Tilewright wrote: {error}") from None
+
+
+def _gather(events: list[dict[str, Any]]) -> list[Calls]:
+    """In the file, a call's phases follow it."""
+    durations: dict[str, list[float]] = defaultdict(list)
+    phases: dict[str, Counter[str]] = {}
+    key = ""
+    for event in (event for event in events if event["ph"] == "X"):
+        if event["name"] in PHASES:
+            phases[key][event["name"]] += event["dur"]
+        else:
+            key = json.dumps([event["name"], event["args"]])
+            durations[key].append(event["dur"] / 1e6)
+            phases.setdefault(key, Counter())
+
+    def calls(key: str, times: list[float]) -> Calls:
+        operator, facts = json.loads(key)
+        shares = {phase: phases[key][phase] / phases[key].total() for phase in PHASES}
+        return Calls(operator, facts, len(times), sum(times) / len(times), shares)
+
+    return [calls(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))]
+
+
+def judge(calls: Calls, peak: float, bandwidth: float) -> Verdict:
+    """`peak` and `bandwidth` are the operations and bytes a second of the whole machine."""
+    computing, reading = calls.facts["operations"] / peak, calls.facts["bytes"] / bandwidth
+    losses = {
+        "imbalance": (calls.phases["wait"] + calls.phases["reduce"], "waiting or adding pieces up"),
+        "epilogue": (calls.phases["epilogue"], "in the epilogue"),
+        "memory": (calls.phases["pack"], "copying operands"),
+    }
+    bound, (share, doing) = max(losses.items(), key=lambda loss: loss[1])
+    if share > 0.2:
+        reason = f"the workers spend {share:.0%} of their time {doing}"
+    elif reading > computing:
+        bound, reason = "memory", "reading the operands once takes longer than multiplying them"
+    else:
+        bound, reason = (
+            "compute",
+            f"the workers multiply {calls.phases['multiply']:.0%} of the time",
+        )
+    return Verdict(bound, reason, max(computing, reading) / calls.seconds)
