@@ -31,7 +31,7 @@ Status list_work(const PlanRequest& request, const GemmRecipe& recipe, Explanati
     double multiplications = 0;
     for (Index share = worker++; share < recipe.outline.shares; share += grid.workers) {
       schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        const double end = cycle + model.item_cycles(item, grid.k_steps);
+        const double end = cycle + model.item_cycles(item, grid);
         steps.push_back({item, std::exchange(cycle, end), end});
         const auto [m, n, k] = recipe.extent_of(item).shape();
         multiplications += real(m) * real(n) * real(k);

@@ -52,6 +52,8 @@ struct Blocking {
   bool repack_a = false;
   bool repack_b = false;
 
+  bool repacks() const { return repack_a || repack_b; }
+
   /// The block, in the caller's terms.
   GemmShape output_block() const { return transposed ? block.transposed() : block; }
 

@@ -144,6 +144,11 @@ struct ResidentA {
 struct Preload {
   static constexpr std::string_view name = "preload";
 
+  static bool suits(const Workload& work, const Machine& machine) {
+    return !FewRows::suits(work, machine) ||
+           (work.b.storage != Storage::panels && work.shape.m > 8);
+  }
+
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const GemmShape block = largest_block(work, machine);
     const bool deep = std::min(block.k, work.shape.k) > 512;

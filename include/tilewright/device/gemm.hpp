@@ -38,7 +38,8 @@ class Gemm {
   Result<GemmPlan> plan(const auto& a, const auto& b, const auto& out,
                         const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Result<GemmPlan>>(
-        a, b, out, epilogue, [&](const auto& call) { return make_plan(call); });
+        a, b, out, epilogue,
+        [&](const auto& call) { return with_plan<Result<GemmPlan>>(call, std::identity{}); });
   }
 
   /// Why `run` would refuse these arguments, if it would.
@@ -61,8 +62,8 @@ class Gemm {
   template <class E = Identity>
   Status run(const auto& a, const auto& b, const auto& out, const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
-      const Result<GemmPlan> planned = make_plan(call);
-      return planned.ok() ? launch(*planned, call, nullptr) : planned.status();
+      return with_plan<Status>(
+          call, [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
     });
   }
 
@@ -88,22 +89,24 @@ class Gemm {
   }
 
  private:
-  Result<GemmPlan> make_plan(const auto& call) const {
+  /// Checks the arguments, and gives their plan to `use`.
+  template <class Outcome>
+  Outcome with_plan(const auto& call, const auto& use) const {
     TILEWRIGHT_TRY(call.check());
-    return make_plan(call.workload());
+    const auto recipe = make_recipe(call.workload());
+    TILEWRIGHT_TRY(recipe.status());
+    return use(GemmPlan(*recipe));
   }
 
-  Result<GemmPlan> make_plan(const block::Workload& work) const {
+  Result<kernel::detail::GemmRecipe> make_recipe(const block::Workload& work) const {
+    using Outcome = Result<kernel::detail::GemmRecipe>;
     return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) {
-      return detail::with_schedules(
-          schedule_, [&](detail::Schedules schedules) -> Result<GemmPlan> {
-            const auto request =
-                detail::request_for<TargetList, A, B>(work, options_, pipelines, schedules);
-            TILEWRIGHT_TRY(request.status());
-            const auto recipe = request->recipe(detail::plan_cache<Pipeline, Schedule>());
-            TILEWRIGHT_TRY(recipe.status());
-            return GemmPlan(*recipe);
-          });
+      return detail::with_schedules(schedule_, [&](detail::Schedules schedules) -> Outcome {
+        const auto request =
+            detail::request_for<TargetList, A, B>(work, options_, pipelines, schedules);
+        TILEWRIGHT_TRY(request.status());
+        return request->recipe(detail::plan_cache<Pipeline, Schedule>());
+      });
     });
   }
 

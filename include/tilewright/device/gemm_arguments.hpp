@@ -133,20 +133,23 @@ struct GemmArguments {
     epilogue.for_each_operand(visit);
   }
 
-  /// Turns to the copies that `recipe` has in `shared`, and shows each to `visit`.
-  void use_repacked(const kernel::detail::GemmRecipe& recipe, std::byte* shared,
-                    FunctionRef<void(const block::detail::Repacked&)> visit) {
+  /// With the copies that `recipe` has in `shared`, each of which is shown to `visit`.
+  GemmArguments repacked(const kernel::detail::GemmRecipe& recipe, std::byte* shared,
+                         FunctionRef<void(const block::detail::Repacked&)> visit) const {
+    GemmArguments result = *this;
     const auto replace = [&]<class T>(Array<const T>& array, block::Storage storage, Index offset) {
       const block::detail::Repacked copy(array, storage, shared + offset);
       visit(copy);
       array = copy.array().as<T>();
     };
-    if (recipe.blocking.repack_a) replace(a, recipe.work.a.storage, recipe.repacked_a_offset());
+    if (recipe.blocking.repack_a)
+      replace(result.a, recipe.work.a.storage, recipe.repacked_a_offset());
     if constexpr (!packed) {
       for (int i = 0; recipe.blocking.repack_b && i < b.count; ++i) {
-        replace(b.sources.data()[i], recipe.work.b.storage, recipe.repacked_b_offset(i));
+        replace(result.b.sources.data()[i], recipe.work.b.storage, recipe.repacked_b_offset(i));
       }
     }
+    return result;
   }
 
  private:

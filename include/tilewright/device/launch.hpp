@@ -57,7 +57,7 @@ class Launch {
     for (const Job& job : jobs_) {
       if (job.shares.size == 0) continue;
       kernel::detail::GemmKernel::prepare(job.recipe, memory + job.offset);
-      repacks |= job.recipe.blocking.repack_a || job.recipe.blocking.repack_b;
+      repacks |= job.recipe.blocking.repacks();
     }
     if (repacks) on_each_worker([&](int worker, Tracer tracer) { repack(worker, tracer, memory); });
 
@@ -70,7 +70,12 @@ class Launch {
         const block::detail::Station station{memory + memory_.worker_offset(worker), &ring,
                                              job->group, tracer};
         groups_(job->group, [&](const Call& call) {
-          share = run_job(*job, call, station, memory + job->offset, share, queue);
+          const auto run = [&](const Call& operands) {
+            share = run_job(*job, operands, station, memory + job->offset, share, queue);
+          };
+          if (!job->recipe.blocking.repacks()) return run(call);
+          run(call.repacked(job->recipe, memory + job->offset,
+                            [](const block::detail::Repacked&) {}));
         });
       }
     });
@@ -80,23 +85,18 @@ class Launch {
     tracer.enter(Phase::pack);
     for (const Job& job : jobs_) {
       if (job.shares.size == 0) continue;
-      groups_(job.group, [&](Call call) {
-        call.use_repacked(
-            job.recipe, memory + job.offset,
-            [&](const block::detail::Repacked& copy) { copy.fill(worker, memory_.workers()); });
+      groups_(job.group, [&](const Call& call) {
+        call.repacked(job.recipe, memory + job.offset, [&](const block::detail::Repacked& copy) {
+          copy.fill(worker, memory_.workers());
+        });
       });
     }
   }
 
   /// Returns the first share that this worker claims of a later job.
-  Index run_job(const Job& job, const Call& given, const block::detail::Station& station,
+  Index run_job(const Job& job, const Call& call, const block::detail::Station& station,
                 std::byte* shared, Index share, kernel::detail::ShareQueue& queue) const {
     const kernel::detail::GemmRecipe& recipe = job.recipe;
-    std::optional<Call> repacked;
-    if (recipe.blocking.repack_a || recipe.blocking.repack_b) {
-      repacked.emplace(given).use_repacked(recipe, shared, [](const block::detail::Repacked&) {});
-    }
-    const Call& call = repacked ? *repacked : given;
     const auto writer = call.writer(recipe.blocking.transposed);
     const auto finished = [&]([[maybe_unused]] const Place& place) {
       if constexpr (requires { pipeline_.on_finished; })

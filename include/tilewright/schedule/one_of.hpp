@@ -58,7 +58,7 @@ struct OneOf {
       detail::AnySchedule(tilewright::detail::default_part<Schedules>)...};
 };
 
-using Auto = OneOf<DataParallel<>, SplitK<>, TailSplitK<>, StreamK<>, SingleCoreSplitK<>>;
+using Auto = OneOf<DataParallel<>, TailSplitK<>, StreamK<>, SplitK<>, SingleCoreSplitK<>>;
 
 /// Calls `function` with the items of one share, in order.
 template <class S, class Function>

@@ -36,8 +36,11 @@ struct SplitK {
     Index best = 1;
     for (Index waves = 1; waves <= 8; ++waves) {
       const Index count = std::clamp<Index>(waves * grid.workers / grid.blocks(), 1, grid.k_steps);
-      // More pieces must gain 3% to repay their sums.
-      if (33 * steps_of_busiest(count) < 32 * steps_of_busiest(best)) best = count;
+      // More pieces must gain 3% to repay their sums, unless they are still deep: then they are
+      // nearly free, and let a fast worker take more than a slow one.
+      const bool deep = grid.workers > 1 && grid.k_steps >= 4 * count;
+      const Index allowed = (deep ? 32 : 31) * steps_of_busiest(best);
+      if (32 * steps_of_busiest(count) <= allowed) best = count;
     }
     return best;
   }

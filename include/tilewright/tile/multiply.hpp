@@ -62,11 +62,16 @@ class RegisterTile {
   static constexpr Index height = Rows;
   static constexpr Index width = Vectors * V::lanes;
 
-  TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, Update update) {
+  /// With a branch in `start`, g++ would keep some of such a tile's sums in memory.
+  static constexpr bool fills_registers = Rows == Atom::rows && Vectors == Atom::vectors;
+
+  TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, bool resumes) {
     TILEWRIGHT_UNROLL
     for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
-    if (update == Update::resume) [[unlikely]]
-      add(out);
+    if (resumes) [[unlikely]] {
+      // Opaque, or its addresses would be kept for `write`, in registers that the loop needs.
+      add({arch::detail::opaque(out.data()), out.layout()});
+    }
   }
 
   template <class T, Index Group, class Stride>
@@ -184,19 +189,26 @@ template <class Target, class Tile, class Left, class Right>
 Range multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Update update,
                     Lookahead& ahead, Range columns, Index covered) {
   if (covered == 0) return columns;
-  Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
-    for (Index offset = 0; offset < covered; offset += Tile::width) {
-      const Range part = columns.part(offset, Tile::width);
-      for (Index row = 0; row < a.rows(); row += Tile::height) {
-        const RowMajor<f32> out = sums.slice({row, Tile::height}, part);
-        Tile::prefetch(out);
-        Tile tile;
-        tile.start(out, update);
-        tile.multiply(a.slice_rows({row, Tile::height}), b.slice_columns(part), ahead);
-        tile.write(out, update);
+  const auto sweep = [&](auto resumes) {
+    Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
+      for (Index offset = 0; offset < covered; offset += Tile::width) {
+        const Range part = columns.part(offset, Tile::width);
+        for (Index row = 0; row < a.rows(); row += Tile::height) {
+          const RowMajor<f32> out = sums.slice({row, Tile::height}, part);
+          Tile::prefetch(out);
+          Tile tile;
+          tile.start(out, resumes);
+          tile.multiply(a.slice_rows({row, Tile::height}), b.slice_columns(part), ahead);
+          tile.write(out, update);
+        }
       }
-    }
-  });
+    });
+  };
+  if constexpr (Tile::fills_registers) {
+    update == Update::resume ? sweep(std::true_type{}) : sweep(std::false_type{});
+  } else {
+    sweep(update == Update::resume);
+  }
   return columns.part(covered, columns.size);
 }
 

@@ -5,8 +5,8 @@
 
 namespace tilewright::detail {
 
-/// Estimates a product's time in cycles, to rank ways of running it. The constants are rounded
-/// measurements of an AVX2 core; it knows nothing of NUMA, or of workers sharing memory's
+/// Estimates a product's time in cycles, to rank ways of running it. The constants are fitted to
+/// timings of two AVX2 cores; it knows nothing of NUMA, or of workers sharing memory's
 /// bandwidth.
 class CostModel {
  public:
@@ -22,6 +22,7 @@ class CostModel {
     const Index shares = schedule.outline(grid).shares;
     const Index workers = std::min(grid.workers, shares);
     double longest = 0;
+    double last = 0;
     for (Index sample = 0; sample < std::min(workers, sampled_workers); ++sample) {
       const Index worker = even_part(workers, std::min(workers, sampled_workers), sample).begin;
       const Index waves = ceil_div(shares - worker, grid.workers);
@@ -29,16 +30,17 @@ class CostModel {
       const Index skipped = std::max<Index>(waves - sampled_waves, 0);
       double own = 0;
       for (Index wave = 0; wave < waves; wave += wave == 0 ? skipped + 1 : 1) {
-        own += share_cycles(schedule, grid, wave * grid.workers + worker) *
-               real(wave == 0 ? skipped + 1 : 1);
+        const double share = share_cycles(schedule, grid, wave * grid.workers + worker);
+        own += share * real(wave == 0 ? skipped + 1 : 1);
+        if (wave + 1 == waves) last = std::max(last, share);
       }
       longest = std::max(longest, own);
     }
-    return longest + (workers > 1 ? handover : 0);
+    return longest + (workers > 1 ? handover + straggling(last) : 0);
   }
 
   /// One item, from its first fetch to its epilogue.
-  double item_cycles(const schedule::WorkItem& item, Index k_steps) const {
+  double item_cycles(const schedule::WorkItem& item, const schedule::Grid& grid) const {
     const GemmShape size =
         kernel::detail::extent_of(item, given_.shape, blocking_.output_block()).shape();
     const GemmShape shape = blocking_.transposed ? size.transposed() : size;
@@ -46,21 +48,57 @@ class CostModel {
     double cycles = per_item + loop_cycles(shape, item.k_steps.size) * work_.products;
     if (item.slots.size > 0) {
       // Any piece may be the last to arrive, and fetch the others' sums from their cores.
-      cycles += per_split + sums * (per_kept_sum + per_fetched_sum * real(item.slots.size));
-    } else if (item.k_steps.size < k_steps) {
+      cycles +=
+          per_split +
+          sums * (per_kept_sum + per_fetched_sum * real(std::min(item.slots.size, grid.workers)));
+    } else if (item.k_steps.size < grid.k_steps) {
       cycles += sums * per_kept_sum;
     }
     return cycles + (blocking_.transposed && item.k_steps.begin == 0 ? sums * per_turned_sum : 0);
   }
 
  private:
-  static constexpr double handover = 2000;
-  static constexpr double per_item = 200;
-  static constexpr double per_split = 1000;
-  static constexpr double per_step = 150;
-  static constexpr double per_kept_sum = 0.2;
-  static constexpr double per_fetched_sum = 0.4;
-  static constexpr double per_turned_sum = 1;
+  // Fixed costs.
+  static constexpr double handover = 5000;
+  static constexpr double per_item = 100;
+  static constexpr double per_split = 4000;
+  static constexpr double per_step = 500;
+
+  // For each sum.
+  static constexpr double per_kept_sum = 0.15;
+  static constexpr double per_fetched_sum = 0.5;
+  static constexpr double per_turned_sum = 1.2;
+
+  // For each element of B that is copied, by how it is stored.
+  static constexpr double per_copy_of_rows = 0.35;
+  static constexpr double per_copy_of_columns = 0.5;
+  static constexpr double per_copy_of_scattered = 2;
+
+  // For each element of A, which every block of a row reads, and may copy, for itself.
+  static constexpr double per_read_of_a = 0.05;
+  static constexpr double per_copy_of_a = 0.3;
+
+  // The multiplies. A pass over a tile's sums costs as much as some more steps along K.
+  static constexpr double steps_a_pass = 17;
+  static constexpr double steps_a_dot_product = 50;
+  static constexpr double dot_product_slowdown = 1.7;
+
+  // Fetching, for each byte by where it is, and for each run that the hardware must pick up.
+  static constexpr double per_byte_in_l2 = 0.005;
+  static constexpr double per_byte_in_l3 = 0.015;
+  static constexpr double per_byte_in_memory = 0.16;
+  static constexpr double bytes_a_run = 550;
+
+  // The share of an evenly paced fetch that the multiplies do not hide.
+  static constexpr double exposed = 0.45;
+
+  /// Cores start at different times and differ in pace, so the last share ends late. More shares
+  /// cure that, but lose as much if a worker could have found its operands where it left them last
+  /// time.
+  double straggling(double share) const {
+    const bool cached = given_.bytes_read() < 1.5 * real(machine_.caches.l3);
+    return 0.1 * std::min(share, 100000.0) + (cached ? 0 : 0.03 * share);
+  }
 
   /// The first item stands for those after the first few.
   double share_cycles(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
@@ -71,7 +109,7 @@ class CostModel {
     for (; count < sampled_items; ++count) {
       const auto item = schedule.item(grid, share, count);
       if (!item) return cycles;
-      cycles += item_cycles(*item, grid.k_steps);
+      cycles += item_cycles(*item, grid);
     }
     Index beyond = count;
     while (schedule.item(grid, share, beyond)) beyond *= 2;
@@ -83,21 +121,29 @@ class CostModel {
   }
 
   double loop_cycles(GemmShape shape, Index steps) const {
-    const double multiply = multiply_cycles(shape, steps) + per_step * real(steps);
+    const bool copies_a = blocking_.copy_a || work_.a.dtype != machine_.operand ||
+                          work_.a.storage != block::Storage::rows;
+    const double multiply =
+        multiply_cycles(shape, steps) + per_step * real(steps) +
+        (copies_a ? per_copy_of_a : per_read_of_a) * real(shape.m) * real(shape.k);
     const double a = fetch_cycles(work_.a, shape.m, shape.k, work_.shape.m, work_.shape.k, steps);
     const double b =
         fetch_cycles(work_.b.transposed(), shape.n, shape.k, work_.shape.n, work_.shape.k, steps);
-    // What the multiply reads in place is mostly hidden behind it. A copy is not.
-    const bool staged = blocking_.staging != block::Staging::in_place;
-    const double streamed = staged ? a : a + b;
-    const double copies = staged ? b + real(shape.n) * real(shape.k) * copy_cycles() : 0;
-    return std::max(multiply, streamed) + 0.3 * std::min(multiply, streamed) + copies;
+    if (blocking_.staging != block::Staging::in_place) {
+      const double copy = real(shape.n) * real(shape.k) * per_copy();
+      return overlapped(multiply, a) + b + copy;
+    }
+    // Only the first rows' pass over B finds it far away, unless there is no other.
+    const bool even = blocking_.prefetch || shape.m <= machine_.tile_rows ||
+                      work_.b.storage == block::Storage::columns;
+    return even ? overlapped(multiply, a + b) : overlapped(multiply, a) + b;
   }
 
-  /// For each element of B.
-  double copy_cycles() const {
-    const block::Storage storage = work_.b.storage;
-    return storage == block::Storage::rows ? 0.25 : storage == block::Storage::columns ? 0.5 : 2;
+  static double overlapped(double x, double y) { return std::max(x, y) + exposed * std::min(x, y); }
+
+  double per_copy() const {
+    if (work_.b.storage == block::Storage::rows) return per_copy_of_rows;
+    return work_.b.storage == block::Storage::columns ? per_copy_of_columns : per_copy_of_scattered;
   }
 
   double multiply_cycles(GemmShape shape, Index steps) const {
@@ -105,14 +151,13 @@ class CostModel {
         blocking_.staging == block::Staging::in_place && work_.b.storage != block::Storage::panels;
     const double rate = 2 * real(unpacked ? machine_.lanes : machine_.multiply_adds);
     if (unpacked && work_.b.storage == block::Storage::columns) {
-      // Dot products load more for each multiply, and end by adding their lanes up.
-      return real(shape.m) * real(shape.n) * real(shape.k + 64 * steps) / (0.65 * rate);
+      return real(shape.m) * real(shape.n) * (real(shape.k) + steps_a_dot_product * real(steps)) *
+             dot_product_slowdown / rate;
     }
-    // Columns past the last whole register tile go a vector at a time, at half the rate. Loading
-    // and storing a tile's sums costs as much as a few more steps along K.
+    // Columns past the last whole register tile go a vector at a time, at half the rate.
     const Index rest = round_up(shape.n % machine_.tile_width, machine_.lanes);
     const Index columns = round_down(shape.n, machine_.tile_width) + 2 * rest;
-    return real(shape.m) * real(columns) * real(shape.k + 8 * steps) / rate;
+    return real(shape.m) * real(columns) * (real(shape.k) + steps_a_pass * real(steps)) / rate;
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.
@@ -121,15 +166,13 @@ class CostModel {
     const double size = real(element_bytes(form.dtype));
     const double bytes = real(lines) * real(depth) * size;
     const double whole = real(all_lines) * real(all_depth) * size;
-    if (whole <= real(machine_.caches.l2_share())) return bytes / 32;
+    if (whole <= real(machine_.caches.l2_share())) return bytes * per_byte_in_l2;
 
-    // The hardware takes a while to follow each new run of addresses.
-    constexpr double per_run = 60;
     Index runs = 1;
     if (form.storage == block::Storage::rows && blocking_.block.k < all_depth) runs = lines * steps;
     if (form.storage == block::Storage::columns && lines < all_lines) runs = depth;
-    const bool in_memory = whole > real(machine_.caches.l3) / 8;
-    return (bytes + per_run * 6 * real(runs)) / (in_memory ? 6 : 16);
+    const bool in_memory = whole > real(machine_.caches.l3) / 16;
+    return (bytes + bytes_a_run * real(runs)) * (in_memory ? per_byte_in_memory : per_byte_in_l3);
   }
 
   const block::Workload& given_;

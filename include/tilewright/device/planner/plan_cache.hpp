@@ -29,14 +29,11 @@ class PlanCache {
   template <class Decide>
   Result<Candidate> get(const Key& key, const Decide& decide) {
     Entry& entry = entries_[position_of(key)];
-    std::optional<Candidate> found;
-    entry.try_use([&] {
-      if (entry.held && entry.held->first == key) found = entry.held->second;
-    });
-    if (found) return *found;
+    if (const Use use(entry); use.granted && entry.held && entry.held->first == key)
+      return entry.held->second;
 
     Result<Candidate> decided = decide();
-    if (decided.ok()) entry.try_use([&] { entry.held.emplace(key, *decided); });
+    if (const Use use(entry); use.granted && decided.ok()) entry.held.emplace(key, *decided);
     return decided;
   }
 
@@ -44,13 +41,20 @@ class PlanCache {
   struct Entry {
     std::atomic_flag in_use;
     std::optional<std::pair<Key, Candidate>> held;
+  };
 
-    template <class Use>
-    void try_use(const Use& use) {
-      if (in_use.test_and_set(std::memory_order_acquire)) return;
-      use();
-      in_use.clear(std::memory_order_release);
+  struct Use {
+    explicit Use(Entry& entry)
+        : flag(entry.in_use), granted(!flag.test_and_set(std::memory_order_acquire)) {}
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+
+    ~Use() {
+      if (granted) flag.clear(std::memory_order_release);
     }
+
+    std::atomic_flag& flag;
+    bool granted;
   };
 
   static std::size_t position_of(const Key& key) {

@@ -168,25 +168,32 @@ class Planner {
     return any ? Status() : status;
   }
 
-  /// A schedule that splits K can afford blocks that are cut for fewer workers, and needs enough K
-  /// steps to deal.
   void try_blocks(const Candidate& largest, Visitor visit) const {
-    constexpr Index shallowest = 64;
     if (forced_.block) return visit(priced(largest));
     const block::Workload work = largest.blocking.seen(work_);
+    const Index workers = largest.blocking.undivided ? 1 : largest.workers;
     const bool splits = schedule(largest.schedule).splits_k() && largest.workers > 1;
-    Candidate candidate = largest;
     GemmShape tried;
-    for (Index team = largest.blocking.undivided ? 1 : largest.workers;; team = ceil_div(team, 4)) {
+    const auto cut_for = [&](Index team) {
       const GemmShape block = partition(work, machine_, largest.blocking, team);
-      for (Index cuts = 1; block != tried && cuts <= (splits ? 8 : 1); cuts *= 2) {
-        if (cuts > 1 && block.k < cuts * shallowest) break;
-        candidate.blocking.block = {block.m, block.n,
-                                    cuts == 1 ? block.k : round_up(ceil_div(block.k, cuts), 16)};
-        visit(priced(candidate));
-      }
-      tried = block;
-      if (!splits || team == 1) return;
+      if (std::exchange(tried, block) != block) try_depths(largest, block, splits ? 8 : 1, visit);
+    };
+
+    // Blocks for more workers even out their pace. With K split, those for fewer will do.
+    cut_for(workers);
+    for (Index team = workers; splits && team > 1;) cut_for(team = ceil_div(team, 4));
+    for (Index finer = 2; !splits && workers > 1 && finer <= 4; finer *= 2)
+      cut_for(finer * workers);
+  }
+
+  /// Shallower K steps can be dealt more evenly.
+  void try_depths(Candidate candidate, GemmShape block, Index most_cuts, Visitor visit) const {
+    constexpr Index shallowest = 64;
+    candidate.blocking.block = block;
+    visit(priced(candidate));
+    for (Index cuts = 2; cuts <= most_cuts && block.k >= cuts * shallowest; cuts *= 2) {
+      candidate.blocking.block.k = round_up(ceil_div(block.k, cuts), 16);
+      visit(priced(candidate));
     }
   }
 
