@@ -38,7 +38,7 @@ Index multiply_in_registers() {
     element = typename Atom::Operand(value - 0.5F);
   }
 
-  Atom::Target::enter([data = reinterpret_cast<const f32*>(values.data())]() TILEWRIGHT_INLINE {
+  Atom::Target::enter([=, data = reinterpret_cast<const f32*>(values.data())]() TILEWRIGHT_INLINE {
     const V operands[2] = {V::load(data), V::load(data + V::lanes)};
     V sum[sums];
     TILEWRIGHT_UNROLL

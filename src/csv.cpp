@@ -98,7 +98,7 @@ Status read_table(Reader reader, std::string_view known_column, CsvTable& table)
     TILEWRIGHT_TRY(record.status());
     const auto& cells = record->cells;
     if (std::all_of(cells.begin(), cells.end(), [](const auto& cell) { return cell.empty(); }) ||
-        cells.front().starts_with("sep=")) {
+        cells.front().starts_with("sep=") || cells == table.header.cells) {
       continue;
     }
     if (!table.header.cells.empty()) {

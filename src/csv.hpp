@@ -16,7 +16,7 @@ struct CsvRecord {
 struct CsvTable {
   std::vector<CsvRecord> titles;  ///< What stands above the header.
   CsvRecord header;
-  std::vector<CsvRecord> rows;  ///< Without the blank ones.
+  std::vector<CsvRecord> rows;  ///< Without blank ones, or repeats of the header.
 
   /// The position of the column called `name` in any case, if there is one.
   std::optional<std::size_t> column(std::string_view name) const;

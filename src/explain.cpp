@@ -76,7 +76,7 @@ std::string reason_for(std::string_view Choice::*part, const Choice& asked,
 
   const std::string rival_name(rival->choice.*part);
   const long percent = std::lround(100 * (rival->cycles / std::max(chosen->cycles, 1.0) - 1));
-  if (percent < 2) return name + " is plainer than " + rival_name + ", and modelled as fast.";
+  if (percent < 1) return name + " is modelled as fast as " + rival_name + ", and is tried first.";
   return name + " is modelled fastest: the next, " + rival_name + ", takes " +
          std::to_string(percent) + "% longer.";
 }
@@ -88,10 +88,14 @@ std::string reason(const PlanRequest& request, const Choice& asked,
   std::string text =
       reason_for(&Choice::pipeline, asked, explanation,
                  "is the one pipeline that suits the shape.") +
-      " " + reason_for(&Choice::schedule, asked, explanation, "leaves nothing to balance.");
+      " " + reason_for(&Choice::schedule, asked, explanation, "is the one schedule that suits it.");
   if (workers < request.most_workers) {
     text += " The work repays " + std::to_string(workers) + " of the " +
             std::to_string(request.most_workers) + " threads.";
+  }
+  if (request.tuning != nullptr && asked == Choice{}) {
+    text += " No tuned row fits this product, target and thread count; " +
+            std::to_string(request.tuning->size()) + " are for this CPU.";
   }
   return text;
 }
@@ -110,9 +114,8 @@ Result<Explanation> explain(const ProductKind& kind, const Execution& execution)
   TILEWRIGHT_TRY(list_work(*request, *recipe, explanation));
   TILEWRIGHT_TRY(list_alternatives(*request, explanation));
   explanation.reason = reason(*request, execution.choice, explanation);
-  const double written = real(kind.shape.m) * real(kind.shape.n) * real(element_bytes(kind.a));
   explanation.arithmetic_intensity =
-      request->work.operations() / std::max(request->work.bytes_read() + written, 1.0);
+      request->work.operations() / std::max(request->work.bytes_moved(), 1.0);
   return explanation;
 }
 

@@ -21,7 +21,9 @@ class Descriptor {
   Descriptor& operator=(const Descriptor&) = delete;
 
   ~Descriptor() {
-    if (number_ >= 0) ::close(number_);
+    if (number_ < 0) return;
+    flock(number_, LOCK_UN);  // The child of a fork may have it open too.
+    ::close(number_);
   }
 
   operator int() const { return number_; }
@@ -82,7 +84,8 @@ Status replace_file(const fs::path& path, FunctionRef<Result<std::string>()> new
   // The folder is locked, as the file is about to be another one.
   const Descriptor folder(target.parent_path(), O_RDONLY | O_DIRECTORY);
   if (folder < 0) return failure(path, "written");
-  while (flock(folder, LOCK_EX) != 0 && errno == EINTR) {
+  while (flock(folder, LOCK_EX) != 0) {
+    if (errno != EINTR) return failure(path, "locked");
   }
 
   const Result<std::string> contents = new_contents();

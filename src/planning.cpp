@@ -48,6 +48,8 @@ Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& k
     return invalid_value("the shape is ", m, "x", n, "x", k,
                          "; no size may be negative, and their product must stay within 2^52");
   }
+  if (kind.b_storage == block::Storage::scattered)
+    return invalid_value("b_storage is scattered; it must be rows, columns or panels");
   const auto form = [](DType dtype, block::Storage storage, Index stride) {
     return block::OperandForm{dtype, storage,
                               block::aliases_in_cache(stride * element_bytes(dtype))};

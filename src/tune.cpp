@@ -32,13 +32,13 @@ class Search {
     std::vector<double> ratios;
     std::vector<double> times;
     for (int round = 0; round < rounds; ++round) {
-      const Result<double> held = trial_.seconds(holder);
+      const Result<double> held = seconds(holder);
       TILEWRIGHT_TRY(held.status());
-      const Result<double> own = trial_.seconds(challenger);
+      const Result<double> own = seconds(challenger);
       TILEWRIGHT_TRY(own.status());
       ratios.push_back(*own / *held);
       times.push_back(*held);
-      if (options_.progress) options_.progress(std::min(spent(), 0.99));
+      if (spent() >= (may_give_up ? 1 : 1.5)) break;
       if (may_give_up && median(ratios) > (round == 0 ? 1.15 : 1)) break;
     }
     return Duel{median(ratios), median(times)};
@@ -64,6 +64,11 @@ class Search {
 
   double spent() const {
     return std::chrono::duration<double>(Clock::now() - start_).count() / options_.seconds;
+  }
+
+  Result<double> seconds(const Choice& choice) {
+    if (options_.progress) options_.progress(std::min(spent(), 0.99));
+    return trial_.seconds(choice);
   }
 
   /// Doubles or halves one thing at a time.

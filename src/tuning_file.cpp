@@ -78,7 +78,8 @@ Cells cells_of(const Tuned& tuned) {
 }
 
 /// A spreadsheet may show 4096 as 4096.0, 4096,00, 4,096, 4.096, 4 096 or 4.096E+03. Three digits
-/// after a mark are a group of thousands: as decimals they would not be whole, unless they are 000.
+/// after a mark are a group of thousands: as decimals they would not be whole. If they are 000, it
+/// could be either, and is refused.
 std::optional<Index> whole_number(std::string text) {
   const auto is_digits = [](std::string_view part) {
     return !part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos;
@@ -93,8 +94,8 @@ std::optional<Index> whole_number(std::string text) {
   }
   const std::size_t mark = text.find_last_not_of('0');
   if (mark != std::string::npos && (text[mark] == '.' || text[mark] == ',')) {
-    if (text.size() - mark == 4 && text[mark] == '.') return std::nullopt;  // 2 or 2000?
-    if (text.size() - mark != 4) text.resize(mark);
+    if (text.size() - mark == 4) return std::nullopt;
+    text.resize(mark);
   }
   for (const std::string_view gap : {",", ".", " ", "'", "\xC2\xA0", "\xE2\x80\xAF"}) {
     for (std::size_t group = 3 + gap.size();
@@ -138,7 +139,7 @@ class RowReader {
   template <class Part, std::size_t Size>
   std::string_view part(std::string_view column, const std::array<Part, Size>& parts) {
     const int number = checked(tilewright::detail::find_named<Part>(parts, text(column), column));
-    return number < 0 ? "auto" : parts.data()[number].name();
+    return number < 0 ? "auto" : parts[static_cast<std::size_t>(number)].name();
   }
 
   template <class T>
@@ -244,7 +245,7 @@ Result<std::string> with_rows(const fs::path& path, std::span<const Tuned> added
     });
     const bool replaces = same != rows->rend();
     CsvRecord& record =
-        replaces ? table->rows.data()[rows->rend() - same - 1] : table->rows.emplace_back();
+        replaces ? table->rows.rbegin()[same - rows->rbegin()] : table->rows.emplace_back();
     if (!replaces) rows->push_back({cpu_name(), tuned.row});
     record.cells.resize(table->header.cells.size());
     for (const auto& [column, cell] : cells_of(tuned)) {

@@ -55,15 +55,17 @@ nb::object grouped_matmul(nb::handle a, nb::handle b, nb::handle offs, nb::handl
                           nb::handle out_dtype, nb::handle schedule, nb::handle pipeline,
                           nb::handle tile, nb::handle swizzle, nb::handle workers,
                           nb::handle stages) {
+  if (is_list(a) != offs.is_none()) {
+    raise(invalid_value("offs must be given if a is an array, and not if it is a list"));
+  }
+  if (!is_list(a) && is_list(b))
+    raise(invalid_type("b is a list or a tuple; with offs it must be one array"));
   Call call;
   const ChoiceArguments chosen{schedule, pipeline, tile, swizzle, workers, stages};
   const ops::GroupedOptions options{.bias = call.optional_array(bias, "bias"),
                                     .activation = activation_of(activation),
                                     .epilogue = call.program(epilogue, 1),
                                     .execution = {.choice = chosen.choice()}};
-  if (is_list(a) != offs.is_none()) {
-    raise(invalid_value("offs must be given if a is an array, and not if it is a list"));
-  }
   if (is_list(a)) return multiply_lists(a, b, out, out_dtype, options);
 
   const AnyArray left = call.array(a, "a");

@@ -51,5 +51,29 @@ def test_the_environments_trace_outlasts_a_kill_and_can_be_judged(tmp_path):
 )
 def test_the_verdict(phase, bytes_read, bound, share):
     phases = dict.fromkeys(PHASES, 0.05) | {phase: 0.8}
-    verdict = judge(Calls("gemm", {"operations": 50, "bytes": bytes_read}, 1, 1, phases), 100, 10)
+    verdict = judge(
+        Calls("gemm", {"workers": 2, "operations": 50, "bytes": bytes_read}, 1, 1, phases), 100, 10
+    )
     assert (verdict.bound, verdict.share_of_limit) == (bound, share)
+
+
+def test_one_worker_is_never_out_of_balance():
+    facts, phases = {"workers": 1, "operations": 1, "bytes": 1}, dict.fromkeys(PHASES, 0)
+    assert "short" in judge(Calls("gemm", facts, 1, 1, phases | {"wait": 1}), 1, 1).reason
+
+
+def test_another_process_records_beside_the_trace(tmp_path):
+    path, a = tmp_path / "trace.json", random(4, 4)
+    code = "import numpy as np, tilewright as tw; tw.matmul(*np.ones((2, 9, 9), np.float32))"
+    with tw.trace(path):
+        tw.matmul(a, a)
+        run_python("-c", code, TILEWRIGHT_TRACE=str(path))
+        tw.matmul(a, a)
+    counts = [[calls.count for calls in read_trace(file)] for file in sorted(tmp_path.iterdir())]
+    assert counts == [[2], [1]]
+
+
+def test_tuning_leaves_the_environments_trace_alone(tmp_path):
+    arguments = ["tune", "4x4x4", "--seconds", "0.01", "-o", tmp_path / "tuning.csv"]
+    run_python("-m", "tilewright", *arguments, TILEWRIGHT_TRACE=str(tmp_path / "trace.json"))
+    assert [file.name for file in tmp_path.iterdir()] == ["tuning.csv"]

@@ -33,6 +33,7 @@ def edit_rows(change):
 SAVED_AGAIN = {
     "as written": VERSION_1.encode(),
     "Windows": VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"),
+    "joined": (VERSION_1 + VERSION_1.splitlines()[0]).encode(),
     "old Mac": VERSION_1.replace("\n", "\r").rstrip().encode(),
     "Unicode text": VERSION_1.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "semicolons": ("sep=;\n" + VERSION_1.replace(",", ";").replace("4096", "4.096")).encode(),
@@ -71,6 +72,7 @@ def test_a_row_serves_its_bin_and_its_thread_count_alone(path, tmp_path):
         event["args"]["pipeline"] == "preload_async" for event in events if event["name"] == "gemm"
     ]
     assert used == [True, True, False, False, False]
+    assert "No tuned row fits" in tw.explain(60, 4096, 1280).reason
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,7 @@ def test_a_row_serves_its_bin_and_its_thread_count_alone(path, tmp_path):
         ("1280", "12x0", "line 2: k is '12x0'"),
         ("1280", "12.5", "line 2: k is '12.5'"),
         ("1280", "2.000", "line 2: k is '2.000'"),
+        ("1280", '"2,000"', "line 2: k is '2,000'"),
         ("1280", "-4", "line 2: k is '-4'"),
         ("stream_k", "stream", "line 2: schedule is 'stream'"),
         ("async,3", "async,1", "line 2: stages is 1"),

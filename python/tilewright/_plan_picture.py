@@ -20,7 +20,7 @@ def _draw_boxes(axes: Axes, boxes: list[tuple[int, Box]], *, numbered: bool) -> 
             [[(x, y), (x_end, y), (x_end, y_end), (x, y_end)] for _, (x, x_end, y, y_end) in boxes],
             facecolors=[palette((2 * worker + worker // 10) % 20) for worker, _ in boxes],
             edgecolors="white",
-            linewidths=0.6 if len(boxes) < 2000 else 0,
+            linewidths=0.6 if len(boxes) < 150 else 0.1,
         )
     )
     for worker, (x, x_end, y, y_end) in boxes if numbered else []:
@@ -43,7 +43,7 @@ def draw(plan: Plan) -> Figure:
         for worker, items in enumerate(plan.work)
         for row, column, begin, end in items
     ]
-    _draw_boxes(tiles, pieces, numbered=len(pieces) <= 200)
+    _draw_boxes(tiles, pieces, numbered=len(pieces) <= 200 and max(rows, columns) <= 16)
     tiles.set(title="Tiles by worker; within a tile, K runs down", xlabel="column", ylabel="row")
     tiles.set(xlim=(-0.5, max(columns, 1) - 0.5), ylim=(max(rows, 1) - 0.5, -0.5))
     tiles.xaxis.set_major_locator(MaxNLocator(integer=True))

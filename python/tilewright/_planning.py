@@ -76,7 +76,7 @@ def explain(
     dtype_b: Any = None,
     layout_b: str = "row",
 ) -> Plan:
-    """The plan for an M×K by K×N product. Nothing runs, so `workers` may be any number.
+    """The plan for an M×K by K×N product. Nothing runs, so `workers` may be up to 4096.
 
     `tile` is an output block and the depth of its K steps. `swizzle` is a band's height in tiles,
     and 0 for bands of rows or 1 for columns. `layout_b` is "row" for a B stored as [K, N], "col"

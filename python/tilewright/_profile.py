@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 PHASES = ("pack", "multiply", "epilogue", "reduce", "wait")
+_FACTS = (*"mnkab", "matrices", "pipeline", "schedule", "workers", "operations", "bytes")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,13 @@ def _gather(events: list[dict[str, Any]]) -> list[Calls]:
     def calls(key: str, times: list[float]) -> Calls:
         operator, facts = json.loads(key)
         shares = {phase: phases[key][phase] / phases[key].total() for phase in PHASES}
-        return Calls(operator, facts, len(times), sum(times) / len(times), shares)
+        return Calls(
+            operator,
+            {name: facts[name] for name in _FACTS},
+            len(times),
+            sum(times) / len(times),
+            shares,
+        )
 
     return [calls(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))]
 
@@ -69,11 +76,13 @@ def judge(calls: Calls, peak: float, bandwidth: float) -> Verdict:
         "epilogue": (calls.phases["epilogue"], "in the epilogue"),
         "memory": (calls.phases["pack"], "copying operands"),
     }
+    if calls.facts["workers"] == 1:  # It waits for nobody: that time is the launch's own.
+        losses["compute"] = (losses.pop("imbalance")[0], "starting and ending so short a call")
     bound, (share, doing) = max(losses.items(), key=lambda loss: loss[1])
     if share > 0.2:
         reason = f"the workers spend {share:.0%} of their time {doing}"
     elif reading > computing:
-        bound, reason = "memory", "reading the operands once takes longer than multiplying them"
+        bound, reason = "memory", "moving the operands and the result outlasts multiplying"
     else:
         bound, reason = (
             "compute",

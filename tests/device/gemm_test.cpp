@@ -45,7 +45,7 @@ TEST_F(Device, EveryExecutorGivesTheSameBitsForOnePlan) {
   for (Executor* executor : std::array<Executor*, 3>{&serial, &pool, &openmp}) {
     const TestMatrix again(53, 150);
     ASSERT_OK(Mixed({.context = {executor}}).execute(*plan, left, right, again.matrix()));
-    EXPECT_EQ(std::memcmp(again.matrix().data(), result.data(), sizeof(f32) * 53 * 150), 0);
+    EXPECT_TRUE(std::equal(result.data(), result.data() + 53 * 150, again.matrix().data()));
   }
 }
 

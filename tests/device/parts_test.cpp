@@ -78,7 +78,9 @@ TEST_F(Parts, WhatCouldDeadlockOrCannotFitIsRefused) {
   EXPECT_TRUE(fails_with(check({.pipeline = "preload_async", .stages = 1}), "would deadlock"));
   EXPECT_TRUE(fails_with(check({.pipeline = "preload", .stages = 3}), "has no ring"));
   EXPECT_TRUE(fails_with(check({.pipeline = "preload", .block = GemmShape{8, 1 << 20, 1 << 20}}),
-                         "must fit in the largest cache"));
+                         "must fit in the caches"));
+  EXPECT_TRUE(fails_with(check({"preload_async", "auto", GemmShape{8, 512, 512}, {}, 4096, 16}),
+                         "must fit"));
   EXPECT_TRUE(fails_with(check({.schedule = "stream_k"}, true), "batch-invariant mode forbids"));
   EXPECT_TRUE(fails_with(check({.pipeline = "shuffle_k"}, true), "batch-invariant mode forbids"));
 }
@@ -87,7 +89,7 @@ TEST_F(Parts, GroupsAreAListWithPackedWeightsOrRunsOfRows) {
   const auto packed = pack(b.matrix().transposed());
   const std::array<Range, 3> rows{{{0, 1}, {1, 0}, {1, 29}}};
   ASSERT_OK(Grouped(options("auto", "stream_k")).run(3, [&](Index group) {
-    const Range own = rows.data()[group];
+    const Range own = rows[static_cast<std::size_t>(group)];
     return Product{a.matrix().slice_rows(own), std::cref(*packed), out.matrix().slice_rows(own)};
   }));
   EXPECT_TRUE(is_product(out, a, b));
@@ -95,8 +97,19 @@ TEST_F(Parts, GroupsAreAListWithPackedWeightsOrRunsOfRows) {
   const TestMatrix again(30, 100);
   const std::array<Index, 3> ends{1, 1, 30};
   const auto three_times = array(b.matrix().data(), {3, 70, 100}, {0, 1, 70});
-  ASSERT_OK(
-      Grouped({.context = {&pool}}).run(a.matrix(), three_times, again.matrix(), RowGroups{ends}));
+  const Grouped gemm(options("preload_async", "split_k"));
+  const Index bytes =
+      *gemm.workspace_size(a.matrix(), three_times, again.matrix(), RowGroups{ends});
+  const GuardedMemory memory(bytes);
+  const auto run_in = [&](Index size) {
+    return gemm.run_in({memory.data(), static_cast<std::size_t>(size)}, a.matrix(), three_times,
+                       again.matrix(), RowGroups{ends});
+  };
+  EXPECT_TRUE(fails_with(run_in(bytes - 1), "the workspace has"));
+  EXPECT_TRUE(fails_with(
+      gemm.can_implement(a.matrix(), b.matrix(), again.matrix(), RowGroups{ends}), "3 matrices"));
+  EXPECT_EQ(again.written(), 0);
+  ASSERT_OK(run_in(bytes));
   EXPECT_TRUE(is_product(again, a, b));
 }
 

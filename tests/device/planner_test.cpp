@@ -55,7 +55,7 @@ void for_many_workloads(
 TEST(Planner, GivesBlocksThatTheMainLoopCanRun) {
   for (int number = -1; number < std::ssize(pipeline::Auto::pipelines); ++number) {
     const std::string_view name =
-        number < 0 ? "auto" : pipeline::Auto::pipelines.data()[number].name();
+        number < 0 ? "auto" : pipeline::Auto::pipelines[static_cast<std::size_t>(number)].name();
     for_many_workloads([&](const block::Workload& work, const block::Machine& machine) {
       const auto recipe = request(work, machine, {.pipeline = name}).recipe(nullptr);
       ASSERT_OK(recipe.status()) << name;
@@ -125,6 +125,23 @@ TEST(PlanCache, ChangingTokenCountsCostNeitherPlanningNorPadding) {
     }
     EXPECT_EQ(planned, 16 + 4 * 8);
   }
+}
+
+TEST(PlanCache, HoldsAllOfAModelsShapesAndBinsADepthThatVaries) {
+  const auto cache = std::make_unique<detail::PlanCache>();
+  const auto plan_all = [&](Index less) {
+    const int before = Counted::calls;
+    for (Index shape = 0; shape < 200; ++shape) {
+      PlanRequest asked =
+          request(workload({1 + shape % 16, 64 * (1 + shape / 16), 2048 - less}), narrow);
+      asked.pipelines = pipeline::OneOf<Counted>::pipelines;
+      asked.depth_varies = true;
+      EXPECT_OK(asked.recipe(cache.get()).status());
+    }
+    return Counted::calls - before;
+  };
+  EXPECT_GE(plan_all(0), 200);
+  EXPECT_EQ(plan_all(0) + plan_all(101), 0);
 }
 
 TEST(PlanCache, GivesWhatPlanningAfreshWouldWhenItOverflows) {

@@ -12,8 +12,9 @@ template <class S>
 std::vector<std::vector<WorkItem>> work_of(const S& schedule, const Grid& grid) {
   std::vector<std::vector<WorkItem>> work(static_cast<std::size_t>(grid.workers));
   for (Index share = 0; share < schedule.outline(grid).shares; ++share) {
-    for_each_item(schedule, grid, share,
-                  [&](const WorkItem& item) { work.data()[share % grid.workers].push_back(item); });
+    for_each_item(schedule, grid, share, [&](const WorkItem& item) {
+      work[static_cast<std::size_t>(share % grid.workers)].push_back(item);
+    });
   }
   return work;
 }
@@ -81,6 +82,7 @@ TEST(StreamK, RunsItsRaggedWaveBeforeTheLastFullOne) {
   for (const auto& items :
        work_of(StreamK<>{}, {.rows = 13, .columns = 1, .k_steps = 8, .workers = 4})) {
     std::vector<Index> sizes;
+    sizes.reserve(items.size());
     for (const WorkItem& item : items) sizes.push_back(item.k_steps.size);
     EXPECT_EQ(sizes, (std::vector<Index>{8, 8, 2, 8}));
   }

@@ -52,39 +52,44 @@ struct Blocking {
   bool repack_a = false;
   bool repack_b = false;
 
-  bool repacks() const { return repack_a || repack_b; }
-
   /// The block, in the caller's terms.
   GemmShape output_block() const { return transposed ? block.transposed() : block; }
-
-  /// What the loop sees of the caller's workload.
-  Workload seen(Workload work) const {
-    if (repack_a) work.a = work.a.repacked();
-    if (repack_b) work.b = work.b.repacked();
-    return transposed ? work.transposed() : work;
-  }
-
-  /// The panels of B that one worker accounts for.
-  Index panels() const {
-    if (staging == Staging::shared_ring) return stages.value_or(0);
-    return staging == Staging::in_place ? 0 : staging == Staging::one_buffer ? 1 : 2;
-  }
-
-  // The sums that go through the epilogue together: few enough that the B which streams past
-  // meanwhile does not push them, or the epilogue's prefetched arrays, out of L2.
-
-  /// Transposed, these rows are the output's columns, and must fill its vectors.
-  Index finished_rows() const {
-    return transposed ? std::lcm(strip_rows, tile::panel_width) : strip_rows;
-  }
-
-  Index finished_columns() const {
-    constexpr Index elements_of_b = 64 << 10;
-    return transposed ? block.n : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
-  }
 };
 
 namespace detail {
+
+inline bool repacks(const Blocking& blocking) { return blocking.repack_a || blocking.repack_b; }
+
+/// What the loop sees of the caller's workload.
+inline Workload seen_by(const Blocking& blocking, Workload work) {
+  if (blocking.repack_a) work.a = work.a.repacked();
+  if (blocking.repack_b) work.b = work.b.repacked();
+  return blocking.transposed ? work.transposed() : work;
+}
+
+/// The panels of B that one worker accounts for.
+inline Index panel_count(const Blocking& blocking) {
+  if (blocking.staging == Staging::shared_ring) return blocking.stages.value_or(0);
+  return blocking.staging == Staging::in_place     ? 0
+         : blocking.staging == Staging::one_buffer ? 1
+                                                   : 2;
+}
+
+// The sums that go through the epilogue together: few enough that the B which streams past
+// meanwhile does not push them, or the epilogue's prefetched arrays, out of L2.
+
+/// Transposed, these rows are the output's columns, and must fill its vectors.
+inline Index finished_rows(const Blocking& blocking) {
+  return blocking.transposed ? std::lcm(blocking.strip_rows, tile::panel_width)
+                             : blocking.strip_rows;
+}
+
+inline Index finished_columns(const Blocking& blocking) {
+  constexpr Index elements_of_b = 64 << 10;
+  const GemmShape block = blocking.block;
+  return blocking.transposed ? block.n
+                             : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
+}
 
 inline Status check_stages(Index stages) {
   if (stages < 2) {
@@ -121,7 +126,7 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
                          " rows to a strip; it must be at least 1");
   }
   if (blocking.staging == Staging::in_place &&
-      blocking.seen(given).b.storage == Storage::scattered) {
+      seen_by(blocking, given).b.storage == Storage::scattered) {
     return invalid_value("b has no contiguous axis; pipeline '", name,
                          "' must copy it, but reads it in place");
   }

@@ -65,7 +65,7 @@ class MainLoop {
   void reduce(const Place& place, const SumSlots& sums, Range slots) const {
     const Sums first = sums[slots.begin];
     const Region region{place, {}};
-    for_each_part(place, blocking_.finished_columns(), [&](const Piece& part) {
+    for_each_part(place, finished_columns(blocking_), [&](const Piece& part) {
       station_.tracer.enter(Phase::reduce);
       if (sink_.holds_sums()) {
         return sums.add_up<Plain>(slots, 0, part, part.of(sink_.sums_at(place)));
@@ -144,7 +144,7 @@ class MainLoop {
   void for_each_part(const Place& place, Index width, const Function& function) const {
     const Range rows{0, place.rows.size};
     const Range columns{0, place.columns.size};
-    const Index height = blocking_.finished_rows();
+    const Index height = finished_rows(blocking_);
     for (Index row = 0; row < rows.size; row += height) {
       for (Index column = 0; column < columns.size; column += width) {
         function(Piece{rows.part(row, height), columns.part(column, width)});
@@ -156,7 +156,7 @@ class MainLoop {
   void sweep(const Panel& panel, const Step& step, const Step* next, bool finishing) {
     const Place& place = step.region.place;
     Progress progress{place.rows.size * place.columns.size};
-    const Index width = finishing ? blocking_.finished_columns() : place.columns.size;
+    const Index width = finishing ? finished_columns(blocking_) : place.columns.size;
 
     for_each_part(place, width, [&](const Piece& part) {
       for (Index offset = 0; offset < part.rows.size; offset += blocking_.strip_rows) {
@@ -173,7 +173,7 @@ class MainLoop {
         tile::multiply<StepAtom>(left, panel.slice_columns(strip.columns),
                                  sums(step, step.product, strip), step.update, ahead);
         if constexpr (!packed) {
-          if (next != nullptr && blocking_.panels() > 1) {
+          if (next != nullptr && panel_count(blocking_) > 1) {
             panels_.prepare(key_of(*next), portion.end(), packer(*next));
           }
         }

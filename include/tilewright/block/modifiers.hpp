@@ -11,9 +11,6 @@ template <Pipeline Base = Preload>
 struct ShuffleK {
   static constexpr std::string_view name = "shuffle_k";
 
-  /// Cores that share a cache gain from asking for the same lines at once.
-  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
-
   static Blocking blocking(const Workload& work, const Machine& machine) {
     Blocking blocking = Base{}.blocking(work, machine);
     blocking.shuffle_k = true;
@@ -27,14 +24,11 @@ template <Pipeline Base = Preload>
 struct Padded {
   static constexpr std::string_view name = "padded";
 
-  /// The copies that the loop makes anyway, of one strip or panel, cure the same thing for less.
-  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
-
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const Blocking repacking{.block = {},
                              .repack_a = work.a != work.a.repacked(),
                              .repack_b = work.b != work.b.repacked()};
-    Blocking blocking = Base{}.blocking(repacking.seen(work), machine);
+    Blocking blocking = Base{}.blocking(block::detail::seen_by(repacking, work), machine);
     blocking.repack_a = repacking.repack_a;
     blocking.repack_b = repacking.repack_b;
     if (blocking.repack_a && !blocking.transposed) blocking.copy_a = false;
@@ -42,8 +36,11 @@ struct Padded {
   }
 };
 
-using Auto =
-    OneOf<Small, FewRows, ResidentA, Preload, Pingpong, PreloadAsync<>, ShuffleK<>, Padded<>>;
+/// The last four have not been measured to win. One core does both of Pingpong's jobs; PreloadAsync
+/// would take more workers than B has panels; cores that share a cache gain from reading the same
+/// lines at once; and the copies that the loop makes anyway cure what Padded does, for less.
+using Auto = OneOf<Small, FewRows, ResidentA, Preload, OnRequest<Pingpong>,
+                   OnRequest<PreloadAsync<>>, OnRequest<ShuffleK<>>, OnRequest<Padded<>>>;
 
 /// Calls `on_finished(place)` once for each block, when all of it has been written. That happens on
 /// the worker that wrote it, while others are still at work.
@@ -54,5 +51,18 @@ struct WithCallback : Base {
 
   Callback on_finished;
 };
+
+namespace detail {
+
+/// The part of a policy on which its plans depend.
+template <class P>
+struct Planned {
+  using Type = P;
+};
+
+template <class Callback, class Base>
+struct Planned<WithCallback<Callback, Base>> : Planned<Base> {};
+
+}  // namespace detail
 
 }  // namespace tilewright::pipeline

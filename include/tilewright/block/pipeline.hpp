@@ -52,6 +52,7 @@ class AnyPipeline {
  private:
   template <class P>
   static bool call_suits(const P& policy, const Workload& work, const Machine& machine) {
+    if constexpr (requires { P::on_request; }) return false;
     if constexpr (requires { policy.suits(work, machine); }) return policy.suits(work, machine);
     return true;
   }
@@ -67,6 +68,9 @@ class AnyPipeline {
 /// Lets the planner, or a Choice, pick one of these. Where none suits, the first is used.
 template <Pipeline... Policies>
 struct OneOf {
+  static_assert(tilewright::detail::have_distinct_names<Policies...>,
+                "The policies of a OneOf need different names.");
+
   static constexpr std::array<detail::AnyPipeline, sizeof...(Policies)> pipelines{
       detail::AnyPipeline(tilewright::detail::default_part<Policies>)...};
 };

@@ -179,9 +179,6 @@ struct Preload {
 struct Pingpong {
   static constexpr std::string_view name = "pingpong";
 
-  /// On a CPU one core does both jobs, and the second buffer only crowds its cache.
-  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
-
   static Blocking blocking(const Workload& work, const Machine& machine) {
     Blocking blocking = Preload::blocking(work, machine);
     if (blocking.staging == Staging::one_buffer) blocking.staging = Staging::two_buffers;
@@ -199,9 +196,6 @@ struct PreloadAsync {
                 "next, and with fewer they would deadlock.");
 
   static constexpr std::string_view name = "preload_async";
-
-  /// It has not been measured to win: that would take more workers than B has panels.
-  static bool suits(const Workload& /*work*/, const Machine& /*machine*/) { return false; }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
     Blocking blocking = Preload::blocking(work, machine);

@@ -27,15 +27,15 @@ class ScratchLayout {
 
     // Sums that one pass finishes need only last until the epilogue.
     const bool keeps_block_sums = k < work.shape.k || work.products > 1;
-    sums_columns_ = keeps_block_sums ? n : blocking.finished_columns();
+    sums_columns_ = keeps_block_sums ? n : finished_columns(blocking);
     sums_stride_ = padded(sums_columns_);
-    sums_rows_ = keeps_block_sums ? m : std::min(m, blocking.finished_rows());
+    sums_rows_ = keeps_block_sums ? m : std::min(m, finished_rows(blocking));
 
     panel_depth_ = k;
     panel_bytes_ = with_element(operand, [&]<class T>(T) {
       return tile::packed_bytes<T, tile::packed_group<T>>(blocking.block.k, blocking.block.n);
     });
-    own_panels_ = blocking.staging == Staging::shared_ring ? 0 : blocking.panels();
+    own_panels_ = blocking.staging == Staging::shared_ring ? 0 : panel_count(blocking);
     a_offset_ = own_panels_ * panel_bytes_;
     sums_offset_ = a_offset_ + (a_in_place_ ? 0 : strip_rows * a_stride_ * bytes_of<f32>);
     bytes_ =

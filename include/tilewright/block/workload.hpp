@@ -67,6 +67,11 @@ struct Workload {
            size(shape.k, shape.n) * size(b.matrices, element_bytes(b.dtype)) * products;
   }
 
+  /// With the result too, taken to be of A's type.
+  double bytes_moved() const {
+    return bytes_read() + size(shape.m, shape.n) * size(batches, element_bytes(a.dtype));
+  }
+
   friend bool operator==(const Workload&, const Workload&) = default;
 
  private:

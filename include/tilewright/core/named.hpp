@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <span>
 
@@ -7,7 +9,21 @@
 
 // Lists of parts that are chosen between, by name or by the planner.
 
-namespace tilewright::detail {
+namespace tilewright {
+
+/// A policy or schedule in a OneOf that the planner leaves out, unless a Choice names it.
+template <class Part>
+struct OnRequest : Part {
+  static constexpr bool on_request = true;
+};
+
+namespace detail {
+
+template <class... Parts>
+inline constexpr bool have_distinct_names = [] {
+  const std::array<std::string_view, sizeof...(Parts)> names{Parts::name...};
+  return ((std::count(names.begin(), names.end(), Parts::name) == 1) && ...);
+}();
 
 template <class Part>
 inline constexpr Part default_part{};
@@ -24,4 +40,5 @@ Result<int> find_named(std::span<const Part> parts, std::string_view name, std::
   return invalid_value(kind, " is '", name, "'; it must be one of ", known);
 }
 
-}  // namespace tilewright::detail
+}  // namespace detail
+}  // namespace tilewright

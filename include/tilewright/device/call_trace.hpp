@@ -28,7 +28,7 @@ class CallTrace {
     double bytes = 0;
     for (const Job& job : jobs) {
       operations += job.recipe.work.operations();
-      bytes += job.recipe.work.bytes_read();
+      bytes += job.recipe.work.bytes_moved();
     }
     const kernel::detail::GemmRecipe& first = jobs.front().recipe;
     std::string text;

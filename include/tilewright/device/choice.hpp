@@ -10,7 +10,7 @@ namespace tilewright {
 /// What the caller decides in the planner's place. It changes the speed, and the result only by
 /// rounding.
 struct Choice {
-  /// The names of parts that the composition has.
+  /// The names of parts that the composition has. They are borrowed.
   std::string_view pipeline = "auto";
   std::string_view schedule = "auto";
 

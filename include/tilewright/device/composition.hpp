@@ -5,9 +5,7 @@
 #include "tilewright/device/planner/request.hpp"
 #include "tilewright/tile/copies.hpp"
 
-namespace tilewright {
-
-namespace detail {
+namespace tilewright::detail {
 
 template <class T>
 inline constexpr bool is_targets = false;
@@ -70,7 +68,10 @@ auto with_schedules(const S& part, const Function& function) {
 /// Null if a part has state, on which its plans might depend.
 template <class P, class S>
 PlanCache* plan_cache() {
-  if constexpr ((PipelineList<P> || std::is_empty_v<P>)&&std::is_empty_v<S>) {
+  using Planned = typename pipeline::detail::Planned<P>::Type;
+  if constexpr (!std::same_as<Planned, P>) {
+    return plan_cache<Planned, S>();
+  } else if constexpr (std::is_empty_v<P> && std::is_empty_v<S>) {
     static constinit PlanCache cache;
     return &cache;
   } else {
@@ -99,5 +100,4 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
   return PlanRequest{work, machine, threads, *forced, options.tuning, pipelines, schedules};
 }
 
-}  // namespace detail
-}  // namespace tilewright
+}  // namespace tilewright::detail

@@ -79,7 +79,7 @@ class Gemm {
       TILEWRIGHT_TRY(detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
         return plan.check_serves(work, schedules);
       }));
-      TILEWRIGHT_TRY(plan.check_workspace(workspace));
+      TILEWRIGHT_TRY(plan.memory_.check(workspace));
       if (!TargetList::dispatch(plan.isa(), [](auto /*target*/) {})) {
         return invalid_value("the plan is for ", name_of(plan.isa()),
                              "; it must be for one of this composition's targets");

@@ -64,19 +64,6 @@ class GemmPlan {
     return {};
   }
 
-  Status check_workspace(std::span<std::byte> workspace) const {
-    if (workspace.data() == nullptr) return {};
-    if (std::ssize(workspace) < workspace_bytes()) {
-      return invalid_value("the workspace has ", workspace.size(), " bytes; it must have ",
-                           workspace_bytes());
-    }
-    if (reinterpret_cast<std::uintptr_t>(workspace.data()) % cache_line_bytes != 0) {
-      return invalid_value("the workspace is not aligned; it must begin at a multiple of ",
-                           cache_line_bytes, " bytes");
-    }
-    return {};
-  }
-
   detail::Job job_;
   detail::LaunchMemory memory_;
 };

@@ -24,31 +24,63 @@ class GroupedGemm {
                        const Schedule& schedule = {})
       : options_(options), pipeline_(pipeline), schedule_(schedule) {}
 
-  /// `groups` is RowGroups or DepthGroups. On an error, nothing has been written.
+  /// The arguments are `(a, b, out, groups)`, with RowGroups or DepthGroups and perhaps an epilogue
+  /// after them; or `(count, product)`, where `product(g)` gives the Product of group g. That is
+  /// called several times, and on any worker. A callback is told g as the place's batch.
+  ///
+  /// On an error, nothing has been written.
+  Status run(const auto&... arguments) const { return run_in({}, arguments...); }
+
+  /// With `workspace_size` bytes of the caller's, aligned to 64.
+  Status run_in(std::span<std::byte> workspace, const auto&... arguments) const {
+    return process({workspace, nullptr}, arguments...);
+  }
+
+  /// The bytes of scratch memory that `run` would use.
+  Result<Index> workspace_size(const auto&... arguments) const {
+    Index bytes = 0;
+    TILEWRIGHT_TRY(process({{}, &bytes}, arguments...));
+    return bytes;
+  }
+
+  /// Why `run` would refuse these arguments, if it would.
+  Status can_implement(const auto&... arguments) const {
+    return workspace_size(arguments...).status();
+  }
+
+ private:
+  using GroupLoad = schedule::detail::GroupLoad;
+
+  struct Purpose {
+    std::span<std::byte> workspace;
+    Index* size_only;  ///< If it is not null, it gets the workspace's size, and nothing runs.
+    bool depth_varies = false;
+  };
+
   template <class Groups, class E = Identity>
-  Status run(const auto& a, const auto& b, const auto& out, const Groups& groups,
-             const E& epilogue = {}) const {
+  Status process(Purpose purpose, const auto& a, const auto& b, const auto& out,
+                 const Groups& groups, const E& epilogue = {}) const {
+    purpose.depth_varies = std::same_as<Groups, DepthGroups>;
     return detail::with_arguments<A, B, D, Status>(
         a, b, out, epilogue, [&]<class Call>(const Call& whole) {
           static_assert(!Call::packed,
                         "Packed weights are one matrix; run them as a list of tw::Product.");
           TILEWRIGHT_TRY(detail::check_groups(whole, groups));
-          const Index count = std::ssize(groups.ends);
-          TILEWRIGHT_TRY(launch<Call>(count, [&](Index group, FunctionRef<void(const Call&)> use) {
-            use(detail::group_of(whole, groups, group));
-          }));
-          if constexpr (std::same_as<Groups, RowGroups>) {
-            const Index used = count > 0 ? groups.ends.back() : 0;
+          const Index count = std::ssize(groups.offs);
+          TILEWRIGHT_TRY(
+              launch<Call>(purpose, count, [&](Index group, FunctionRef<void(const Call&)> use) {
+                use(detail::group_of(whole, groups, group));
+              }));
+          if (!purpose.depth_varies && purpose.size_only == nullptr) {
+            const Index used = count > 0 ? groups.offs.back() : 0;
             detail::zero_rows(whole.out, {used, whole.out.rows() - used});
           }
           return Status();
         });
   }
 
-  /// `product(g)` gives the Product of group g. It is called several times, and on any worker. A
-  /// callback is told g as the place's batch.
   template <class Function>
-  Status run(Index count, const Function& product) const {
+  Status process(const Purpose& purpose, Index count, const Function& product) const {
     if (count < 0) return invalid_value("there are ", count, " products; it must be at least 0");
     if (count == 0) return {};
     const auto with_product = [&](Index group, const auto& function) {
@@ -74,15 +106,13 @@ class GroupedGemm {
       TILEWRIGHT_TRY(detail::with_table<Range>(count, [&](std::span<Range> written) {
         return detail::check_products_apart(count, visit, written);
       }));
-      return launch<Call>(count, visit);
+      return launch<Call>(purpose, count, visit);
     });
   }
 
- private:
-  using GroupLoad = schedule::detail::GroupLoad;
-
   template <class Call>
-  Status launch(Index count, typename detail::Launch<Parts, Call>::Groups groups) const {
+  Status launch(const Purpose& purpose, Index count,
+                typename detail::Launch<Parts, Call>::Groups groups) const {
     const auto workload = [&](Index group) {
       block::Workload work;
       groups(group, [&](const Call& call) { work = call.workload(); });
@@ -90,22 +120,29 @@ class GroupedGemm {
     };
     return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
       return detail::with_table<detail::Job>(count, [&](std::span<detail::Job> jobs) {
-        const Result<int> workers = plan(jobs, workload, schedules);
+        const Result<int> workers = plan(jobs, workload, schedules, purpose.depth_varies);
         TILEWRIGHT_TRY(workers.status());
         const detail::LaunchMemory memory(jobs, *workers);
+        if (purpose.size_only != nullptr) {
+          *purpose.size_only = memory.bytes();
+          return Status();
+        }
+        TILEWRIGHT_TRY(memory.check(purpose.workspace));
         return detail::Launch<Parts, Call>(jobs, memory, groups, schedules, pipeline_)
-            .run(options_.context, true, nullptr);
+            .run(options_.context, true, purpose.workspace.data());
       });
     });
   }
 
   /// Fills `jobs` in running order, and returns how many workers they are worth.
   Result<int> plan(std::span<detail::Job> jobs, FunctionRef<block::Workload(Index)> workload,
-                   detail::Schedules schedules) const {
+                   detail::Schedules schedules, bool depth_varies) const {
     return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) -> Result<int> {
       Result<detail::PlanRequest> request =
           detail::request_for<typename Parts::TargetList, A, B>({}, options_, pipelines, schedules);
       TILEWRIGHT_TRY(request.status());
+      request->depth_varies = depth_varies;
+      if (depth_varies) request->tuning = nullptr;
       int workers = request->most_workers;
       TILEWRIGHT_TRY(
           detail::with_table<GroupLoad>(std::ssize(jobs), [&](std::span<GroupLoad> loads) {

@@ -6,16 +6,16 @@
 
 namespace tilewright {
 
-/// Group g has the rows of `a` and `out` from `ends[g - 1]` to `ends[g]`, and matrix g of `b`.
+/// Group g has the rows of `a` and `out` from `offs[g - 1]` to `offs[g]`, and matrix g of `b`.
 /// Rows past the last end become zero. To the epilogue, the output is [groups, rows, columns].
 struct RowGroups {
-  std::span<const Index> ends;
+  std::span<const Index> offs;
 };
 
-/// Group g has the columns of `a` and the rows of `b` from `ends[g - 1]` to `ends[g]`, and matrix g
+/// Group g has the columns of `a` and the rows of `b` from `offs[g - 1]` to `offs[g]`, and matrix g
 /// of `out`.
 struct DepthGroups {
-  std::span<const Index> ends;
+  std::span<const Index> offs;
 };
 
 /// One of a list of unrelated products of matrices, with the arguments that `Gemm::run` takes.
@@ -35,11 +35,11 @@ Product(Left, Right, Out, E) -> Product<Left, Right, Out, E>;
 
 namespace detail {
 
-inline Status check_ends(std::span<const Index> ends, Index extent, std::string_view what) {
+inline Status check_offs(std::span<const Index> offs, Index extent, std::string_view what) {
   Index last = 0;
-  for (std::size_t i = 0; i < ends.size(); last = ends[i++]) {
-    if (ends[i] < last || ends[i] > extent) {
-      return invalid_value("offs[", i, "] is ", ends[i], "; it must be from ", last,
+  for (std::size_t i = 0; i < offs.size(); last = offs[i++]) {
+    if (offs[i] < last || offs[i] > extent) {
+      return invalid_value("offs[", i, "] is ", offs[i], "; it must be from ", last,
                            i > 0 ? ", the one before," : "", " to ", extent, ", the ", what);
     }
   }
@@ -55,9 +55,9 @@ inline Status check_dimensions(std::string_view name, const ArrayLayout& layout,
                        " matrices, one for each of offs");
 }
 
-inline Range group_range(std::span<const Index> ends, Index group) {
-  const Index begin = group > 0 ? ends.data()[group - 1] : 0;
-  return {begin, ends.data()[group] - begin};
+inline Range group_range(std::span<const Index> offs, Index group) {
+  const Index begin = group > 0 ? offs.data()[group - 1] : 0;
+  return {begin, offs.data()[group] - begin};
 }
 
 template <class T>
@@ -68,26 +68,26 @@ Array<T> matrix_at(const Array<T>& array, Index group, Range rows, Range columns
 template <class Call>
 Status check_groups(const Call& whole, const RowGroups& groups) {
   TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
-  TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::ssize(groups.ends)));
+  TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::ssize(groups.offs)));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::nullopt));
-  TILEWRIGHT_TRY(whole.check(std::ssize(groups.ends)));
-  return check_ends(groups.ends, whole.a.rows(), "rows of a");
+  TILEWRIGHT_TRY(whole.check(std::ssize(groups.offs)));
+  return check_offs(groups.offs, whole.a.rows(), "rows of a");
 }
 
 template <class Call>
 Status check_groups(const Call& whole, const DepthGroups& groups) {
   TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::nullopt));
-  TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.ends)));
+  TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.offs)));
   TILEWRIGHT_TRY(whole.check());
-  return check_ends(groups.ends, whole.a.columns(), "columns of a");
+  return check_offs(groups.offs, whole.a.columns(), "columns of a");
 }
 
 /// The arguments of one group.
 template <class Call, class Groups>
 Call group_of(Call call, const Groups& groups, Index group) {
   constexpr bool by_rows = std::same_as<Groups, RowGroups>;
-  const Range own = group_range(groups.ends, group);
+  const Range own = group_range(groups.offs, group);
   const Range rows = by_rows ? own : Range{0, call.a.rows()};
   const Range depth = by_rows ? Range{0, call.a.columns()} : own;
   call.a = matrix_at(call.a, 0, rows, depth);

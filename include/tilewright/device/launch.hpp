@@ -53,13 +53,14 @@ class Launch {
       memory_.workers() == 1 ? task(0) : executor.run(memory_.workers(), task);
     };
 
-    bool repacks = false;
+    bool any_repacks = false;
     for (const Job& job : jobs_) {
       if (job.shares.size == 0) continue;
       kernel::detail::GemmKernel::prepare(job.recipe, memory + job.offset);
-      repacks |= job.recipe.blocking.repacks();
+      any_repacks |= block::detail::repacks(job.recipe.blocking);
     }
-    if (repacks) on_each_worker([&](int worker, Tracer tracer) { repack(worker, tracer, memory); });
+    if (any_repacks)
+      on_each_worker([&](int worker, Tracer tracer) { repack(worker, tracer, memory); });
 
     block::detail::PanelRing ring = memory_.make_ring(memory);
     kernel::detail::ShareQueue queue(memory_.workers());
@@ -73,7 +74,7 @@ class Launch {
           const auto run = [&](const Call& operands) {
             share = run_job(*job, operands, station, memory + job->offset, share, queue);
           };
-          if (!job->recipe.blocking.repacks()) return run(call);
+          if (!block::detail::repacks(job->recipe.blocking)) return run(call);
           run(call.repacked(job->recipe, memory + job->offset,
                             [](const block::detail::Repacked&) {}));
         });

@@ -32,7 +32,7 @@ class LaunchMemory {
       jobs_bytes_ += recipe.shared_bytes();
       worker_bytes_ = std::max(worker_bytes_, recipe.worker_bytes());
       if (recipe.blocking.staging == block::Staging::shared_ring) {
-        stages = std::max(stages, recipe.blocking.panels());
+        stages = std::max(stages, block::detail::panel_count(recipe.blocking));
         panel_bytes_ = std::max(panel_bytes_, recipe.scratch.panel_bytes());
       }
     }
@@ -46,6 +46,20 @@ class LaunchMemory {
 
   Index worker_offset(int worker) const {
     return panels_offset() + ring_slots_ * panel_bytes_ + worker * worker_bytes_;
+  }
+
+  /// Whether the caller's own will do. A null one stands for the calling thread's.
+  Status check(std::span<std::byte> workspace) const {
+    if (workspace.data() == nullptr) return {};
+    if (std::ssize(workspace) < bytes()) {
+      return invalid_value("the workspace has ", workspace.size(), " bytes; it must have ",
+                           bytes());
+    }
+    if (reinterpret_cast<std::uintptr_t>(workspace.data()) % cache_line_bytes != 0) {
+      return invalid_value("the workspace is not aligned; it must begin at a multiple of ",
+                           cache_line_bytes, " bytes");
+    }
+    return {};
   }
 
   /// Starts the ring's life in `memory`. It has no slots if no job uses it.

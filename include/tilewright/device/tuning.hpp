@@ -61,12 +61,10 @@ class Tuning {
       return kind;
     };
     const ProductKind kind = binned({work.shape, work.a.dtype, work.b.dtype, work.b.storage});
-    for (auto row = rows_.rbegin(); row != rows_.rend(); ++row) {
-      if (row->isa == machine.isa && row->threads == machine.threads && binned(row->kind) == kind) {
-        return &*row;
-      }
-    }
-    return nullptr;
+    const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {
+      return row.isa == machine.isa && row.threads == machine.threads && binned(row.kind) == kind;
+    });
+    return last != rows_.rend() ? &*last : nullptr;
   }
 
  private:

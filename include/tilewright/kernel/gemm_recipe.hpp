@@ -52,7 +52,9 @@ struct GemmRecipe {
   }
 
   /// Sums are carried in the output if it can hold them.
-  Index own_slots() const { return blocking.seen(work).output_holds_sums ? 0 : outline.own_slots; }
+  Index own_slots() const {
+    return block::detail::seen_by(blocking, work).output_holds_sums ? 0 : outline.own_slots;
+  }
 
   Index slot_bytes(Index slots) const {
     return block::detail::SumSlots::bytes(slots, blocking.block, work.products);

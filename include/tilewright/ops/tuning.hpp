@@ -21,7 +21,8 @@ struct Tuned {
 struct TuneOptions {
   Context context{};
 
-  /// The search stops after about this long.
+  /// The search stops after this long. With the last race it may take half as long again, and
+  /// always a few calls.
   double seconds = 5;
 
   /// Told now and then how much is done, from 0 to 1. It may throw, to give up.

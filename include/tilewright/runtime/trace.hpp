@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -41,15 +42,23 @@ class TraceFile {
       return invalid_value("this process is the child of a fork, where there is no tracing");
     }
     const std::lock_guard lock(mutex_);
-    if (file_ >= 0) return invalid_value("a trace is being recorded already; stop it first");
-    file_ = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (file_ >= 0) {
+      return invalid_value("a trace is being recorded already, in '", path_,
+                           "'; stop it, or unset TILEWRIGHT_TRACE");
+    }
+    path_ = path;
+    if (!open_alone()) {
+      path_ = path + "." + std::to_string(process_);
+      open_alone();
+    }
     end_ = 0;
     named_tracks_.clear();
     origin_ = Timeline::now();
-    if (file_ < 0 || !append(R"({"displayTimeUnit":"ns","traceEvents":[)"
-                             "\n" +
-                             name_event("process", 0, "Tilewright"))) {
-      Status failure = invalid_value(source, " is '", path,
+    if (file_ < 0 || ftruncate(file_, 0) != 0 ||
+        !append(R"({"displayTimeUnit":"ns","traceEvents":[)"
+                "\n" +
+                name_event("process", 0, "Tilewright"))) {
+      Status failure = invalid_value(source, " is '", path_,
                                      "', which cannot be written: ", std::strerror(errno));
       close();
       return failure;
@@ -84,7 +93,7 @@ class TraceFile {
     }
     const bool full = end_ + std::ssize(text) > most_bytes;
     if (full || !append(text)) {
-      cut_short_ = invalid_value("the trace ends early: ",
+      cut_short_ = invalid_value("the trace in '", path_, "' ends early: ",
                                  full ? "it reached its limit of 1 GiB" : std::strerror(errno));
       if (append("")) static_cast<void>(ftruncate(file_, end_ + std::ssize(ending)) == 0);
       recording_ = false;
@@ -101,17 +110,32 @@ class TraceFile {
     misconfigured_ = !from_environment_.ok();
   }
 
+  /// False if another process is writing it, as a child that inherits TILEWRIGHT_TRACE would find.
+  bool open_alone() {
+    file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (file_ < 0 || flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    ::close(std::exchange(file_, -1));
+    return false;
+  }
+
   /// Writes over the last ending.
   bool append(std::string text) {
     text += ending;
-    if (pwrite(file_, text.data(), text.size(), end_) != std::ssize(text)) return false;
+    for (Index done = 0; done < std::ssize(text);) {
+      const Index written = pwrite(file_, text.data() + done,
+                                   text.size() - static_cast<std::size_t>(done), end_ + done);
+      if (written < 0) return false;
+      done += written;
+    }
     end_ += std::ssize(text) - std::ssize(ending);
     return true;
   }
 
   void close() {
-    if (file_ >= 0) ::close(std::exchange(file_, -1));
     recording_ = false;
+    if (file_ < 0) return;
+    flock(file_, LOCK_UN);  // The child of a fork may have it open too.
+    ::close(std::exchange(file_, -1));
   }
 
   Index caller_number() {
@@ -125,7 +149,8 @@ class TraceFile {
   std::string name_tracks(Index caller, Index workers) {
     named_tracks_.resize(static_cast<std::size_t>(callers_), -1);
     std::string text;
-    for (Index& worker = named_tracks_.data()[caller]; worker < workers; ++worker) {
+    for (Index& worker = named_tracks_[static_cast<std::size_t>(caller)]; worker < workers;
+         ++worker) {
       text += ",\n" + name_event("thread", track(caller, worker),
                                  worker < 0 ? "calls" : "worker " + std::to_string(worker));
     }
@@ -159,6 +184,7 @@ class TraceFile {
   std::atomic<bool> recording_{false};
   std::atomic<bool> misconfigured_{false};
   std::mutex mutex_;
+  std::string path_;
   int file_ = -1;
   Index end_ = 0;
   Index origin_ = 0;
@@ -170,7 +196,8 @@ class TraceFile {
 
 }  // namespace detail
 
-/// Records every later call, of any thread, in a file for ui.perfetto.dev.
+/// Records every later call, of any thread, in a file for ui.perfetto.dev. If another process is
+/// recording there, this one's number is added to the name.
 inline Status start_trace(const std::string& path) {
   return detail::TraceFile::instance().start(path, "the trace's path");
 }

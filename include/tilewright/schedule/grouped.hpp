@@ -22,10 +22,11 @@ inline void balance_groups(std::span<GroupLoad> groups, Index workers) {
     return x.cost != y.cost ? x.cost > y.cost : x.group < y.group;
   });
   Index after = 0;
-  for (auto load = groups.rbegin(); load != groups.rend(); ++load) {
+  for (const GroupLoad& load : groups) after += load.cost;
+  for (GroupLoad& load : groups) {
+    after -= load.cost;
     const Index each = std::max<Index>(after / workers, 1);
-    load->workers = std::clamp<Index>(ceil_div(load->cost, each), 1, workers);
-    after += load->cost;
+    load.workers = std::clamp<Index>(ceil_div(load.cost, each), 1, workers);
   }
 }
 

@@ -26,11 +26,13 @@ class AnySchedule {
         }) {
     if constexpr (requires { schedule.swizzle; }) swizzle_ = schedule.swizzle;
     if constexpr (requires { schedule.splits_k; }) splits_k_ = schedule.splits_k;
+    on_request_ = requires { S::on_request; };
   }
 
   std::string_view name() const { return name_; }
   const std::optional<RuntimeSwizzle>& swizzle() const { return swizzle_; }
   bool splits_k() const { return splits_k_; }
+  bool on_request() const { return on_request_; }
 
   Outline outline(const Grid& grid) const {
     return grid.blocks() == 0 ? Outline{} : outline_(schedule_, grid);
@@ -47,6 +49,7 @@ class AnySchedule {
   std::optional<WorkItem> (*item_)(const void*, const Grid&, Index, Index);
   std::optional<RuntimeSwizzle> swizzle_{};
   bool splits_k_ = false;
+  bool on_request_ = false;
 };
 
 }  // namespace detail
@@ -54,11 +57,15 @@ class AnySchedule {
 /// Lets the planner, or a Choice, pick one of these. A tie goes to the first.
 template <Schedule... Schedules>
 struct OneOf {
+  static_assert(tilewright::detail::have_distinct_names<Schedules...>,
+                "The schedules of a OneOf need different names.");
+
   static constexpr std::array<detail::AnySchedule, sizeof...(Schedules)> schedules{
       detail::AnySchedule(tilewright::detail::default_part<Schedules>)...};
 };
 
-using Auto = OneOf<DataParallel<>, TailSplitK<>, StreamK<>, SplitK<>, SingleCoreSplitK<>>;
+using Auto =
+    OneOf<DataParallel<>, TailSplitK<>, StreamK<>, SplitK<>, OnRequest<SingleCoreSplitK<>>>;
 
 /// Calls `function` with the items of one share, in order.
 template <class S, class Function>

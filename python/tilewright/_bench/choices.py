@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import tilewright as tw
@@ -24,8 +23,8 @@ def _solver(problem: Problem) -> Callable[..., Entry]:
 
     def solve(label: str, **choice: Any) -> Entry:
         out = problem.new_output()
-        call = partial(tw.linear, problem.a, out=out, **choice)
-        return entry_of(label, problem, repeating(lambda copy: call(weights[copy])), out)
+        run = repeating(lambda copy: tw.linear(problem.a, weights[copy], out=out, **choice))
+        return entry_of(label, problem, run, out)
 
     return solve
 

@@ -1,6 +1,7 @@
 """The `tilewright` command. Each subcommand is a module with JOB, EXAMPLE, `declare` and `run`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -31,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    if options.run in (tune.run, profile.run):  # They would overwrite that trace, and time it.
+        os.environ.pop("TILEWRIGHT_TRACE", None)
     try:
         options.run(options)
     except BrokenPipeError:

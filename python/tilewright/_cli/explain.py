@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright._cli import arguments
 from tilewright._cli.output import console, print_json, print_table, sizes
 
-JOB = "show how a product would run, and why, on any number of workers"
+JOB = "show how a product would run, and why, on up to 4096 workers"
 EXAMPLE = "tilewright explain 512x2048x1280 --workers 20 --tile 128x256x256 --plot plan.png"
 
 _MOST_LINES, _MOST_COLUMNS, _BAR = 32, 16, 48
@@ -22,8 +22,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    shape = arguments.one_shape(options.shape)
-    plan = tw.explain(*shape, **arguments.operands(options), **arguments.choice(options))
+    m, n, k = arguments.one_shape(options.shape)
+    plan = tw.explain(m, n, k, **arguments.operands(options), **arguments.choice(options))
     if options.plot:
         plan.plot(options.plot)
     if options.json:
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         return
 
     bands = f"{plan.swizzle[0]} {('row', 'column')[plan.swizzle[1]]}(s)"
-    print(f"{sizes(shape)}: {plan.pipeline} and {plan.schedule} on {plan.workers} worker(s)")
+    print(f"{sizes(plan.shape)}: {plan.pipeline} and {plan.schedule} on {plan.workers} worker(s)")
     print(f"Reason     {plan.reason}")
     print(f"Tiles      {sizes(plan.grid)} of {sizes(plan.tile)}, in bands of {bands}")
     print(f"Balance    {plan.balance:.1%}")

@@ -1,7 +1,7 @@
 import argparse
 import math
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import tilewright as tw
@@ -41,10 +41,11 @@ def _record(options: argparse.Namespace) -> None:
     copies = right_operands(n, k, dtype=operands["dtype_b"], transposed=layout != "row", cold=cold)
     weights = [tw.pack(b.T) if layout == "packed" else b.T for b in copies]
     x = random(m, k, dtype=operands["dtype"])
-    call = partial(tw.linear, x, activation=options.activation, **choice)
-    out = call(weights[0])
+    choice["activation"] = options.activation
+    out = tw.linear(x, weights[0], **choice)
 
-    product = Contender("", repeating(lambda copy: call(weights[copy], out=out)), len(weights))
+    run = repeating(lambda copy: tw.linear(x, weights[copy], out=out, **choice))
+    product = Contender("", run, len(weights))
     product.sample()
     with tw.trace(options.output):
         product.time(min(math.ceil(0.2 / product.timing.seconds), 50))
@@ -62,11 +63,20 @@ def _judge(calls: _profile.Calls) -> _profile.Verdict:
     return _profile.judge(calls, *_ceilings(a if a == b else "f32"))
 
 
+def _defaults(options: argparse.Namespace) -> argparse.Namespace:
+    """The options, had the first subject been all that was given."""
+    parser = argparse.ArgumentParser()
+    declare(parser)
+    return argparse.Namespace(**vars(options) | vars(parser.parse_args(options.subject[:1])))
+
+
 def run(options: argparse.Namespace) -> None:
     path = Path(options.subject[0])
     if not path.is_file() and not path.suffix:
         _record(options)
         path = options.output
+    elif vars(options) != vars(_defaults(options)):
+        raise ValueError(f"{path} is read as a trace, which takes no other arguments but --json")
     kinds = [(calls, _judge(calls)) for calls in _profile.read_trace(path)]
     if options.json:
         rows = [asdict(calls) | asdict(verdict) for calls, verdict in kinds]

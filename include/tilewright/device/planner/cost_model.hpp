@@ -12,7 +12,10 @@ class CostModel {
  public:
   CostModel(const block::Workload& work, const block::Machine& machine,
             const block::Blocking& blocking)
-      : given_(work), work_(blocking.seen(work)), machine_(machine), blocking_(blocking) {}
+      : given_(work),
+        work_(block::detail::seen_by(blocking, work)),
+        machine_(machine),
+        blocking_(blocking) {}
 
   /// Until the last worker is done, if they take the shares in turn. Of many workers or many waves,
   /// it looks at a sample.

@@ -28,12 +28,15 @@ class PlanCache {
   /// `decide` must be a function of `key` alone. A failure is not kept.
   template <class Decide>
   Result<Candidate> get(const Key& key, const Decide& decide) {
-    Entry& entry = entries_[position_of(key)];
-    if (const Use use(entry); use.granted && entry.held && entry.held->first == key)
-      return entry.held->second;
+    const std::size_t first = position_of(key);
+    for (std::size_t way = 0; way < ways; ++way) {
+      Entry& entry = entries_[(first + way) % capacity];
+      if (const Use use(entry); use.granted && entry.held && entry.held->first == key)
+        return entry.held->second;
+    }
 
     Result<Candidate> decided = decide();
-    if (const Use use(entry); use.granted && decided.ok()) entry.held.emplace(key, *decided);
+    if (decided.ok()) keep(first, key, *decided);
     return decided;
   }
 
@@ -57,6 +60,21 @@ class PlanCache {
     bool granted;
   };
 
+  /// A key may be in any of this many entries, so that shapes which alternate do not evict each
+  /// other.
+  static constexpr std::size_t ways = 8;
+
+  /// In an empty entry, or else in each in turn.
+  void keep(std::size_t first, const Key& key, const Candidate& candidate) {
+    for (std::size_t way = 0; way <= ways; ++way) {
+      Entry& entry = entries_[(first + (way < ways ? way : evictions_++ % ways)) % capacity];
+      if (const Use use(entry); use.granted && (!entry.held || way == ways)) {
+        entry.held.emplace(key, candidate);
+        return;
+      }
+    }
+  }
+
   static std::size_t position_of(const Key& key) {
     const block::Workload& work = key.work;
     const auto kind = [](const block::OperandForm& form) {
@@ -65,15 +83,17 @@ class PlanCache {
     const Index flags = (kind(work.a) * 64 + kind(work.b)) * 8 + work.products * 2 +
                         static_cast<Index>(work.output_holds_sums);
     const Index parts = (key.most_workers * 64 + key.forced.pipeline) * 64 + key.forced.schedule;
+    const GemmShape block = key.forced.block.value_or(GemmShape{});
     std::uint64_t hash = 0;
-    for (const Index field :
-         {work.shape.m, work.shape.n, work.shape.k, work.batches, flags, parts}) {
+    for (const Index field : {work.shape.m, work.shape.n, work.shape.k, work.batches, flags, parts,
+                              block.m ^ block.n ^ block.k ^ key.tuning}) {
       hash = (std::rotl(hash, 23) ^ static_cast<std::uint64_t>(field)) * 0x9e3779b97f4a7c15;
     }
     return (hash >> 40) % capacity;
   }
 
   std::array<Entry, capacity> entries_{};
+  std::atomic<std::size_t> evictions_{0};
 };
 
 }  // namespace tilewright::detail

@@ -41,6 +41,11 @@ struct Forced {
   friend bool operator==(const Forced&, const Forced&) = default;
 };
 
+inline Status refuse_to_split(std::string_view schedule) {
+  return invalid_value("schedule '", schedule,
+                       "' splits K between workers, which batch-invariant mode forbids");
+}
+
 /// One way to run a workload.
 struct Candidate {
   int pipeline = 0;
@@ -48,7 +53,7 @@ struct Candidate {
   block::Blocking blocking;
   int workers = 1;
   RuntimeSwizzle swizzle;
-  Index m = 0;  ///< The rows that its block was cut for.
+  GemmShape shape;  ///< What its block was cut for.
   double cycles = 0;
 };
 
@@ -94,7 +99,7 @@ class Planner {
     Candidate candidate{.pipeline = number,
                         .blocking = pipeline(number).blocking(work_, machine_),
                         .swizzle = {},
-                        .m = work_.shape.m};
+                        .shape = work_.shape};
     block::Blocking& blocking = candidate.blocking;
     if (forced_.stages) {
       if (!blocking.stages) {
@@ -116,7 +121,7 @@ class Planner {
     // A policy's own block is only a limit: `partition` gives it the granules that it needs.
     block::Blocking checked = blocking;
     if (!forced_.block && std::min({blocking.block.m, blocking.block.n, blocking.block.k}) > 0) {
-      checked.block = partition(blocking.seen(work_), machine_, blocking, 1);
+      checked.block = partition(block::detail::seen_by(blocking, work_), machine_, blocking, 1);
     }
     TILEWRIGHT_TRY(block::detail::check_blocking(name, checked, work_, machine_));
 
@@ -130,7 +135,7 @@ class Planner {
 
   /// Dot products sum in another order, and B in the caller's layout goes through another atom.
   void keep_one_order_of_sums(block::Blocking& blocking) const {
-    const block::Storage storage = blocking.seen(work_).b.storage;
+    const block::Storage storage = block::detail::seen_by(blocking, work_).b.storage;
     if (blocking.staging == block::Staging::in_place && storage != block::Storage::panels &&
         (storage == block::Storage::columns || machine_.operand != DType::f32)) {
       blocking.staging = block::Staging::one_buffer;
@@ -139,24 +144,28 @@ class Planner {
 
   /// A panel that is in no cache when it is used would have been copied for nothing.
   Status check_fit(std::string_view name, const block::Blocking& blocking) const {
-    const Index cache = std::max(machine_.caches.l2, machine_.caches.l3);
-    const Index bytes =
-        blocking.panels() * blocking.block.n * blocking.block.k * element_bytes(machine_.operand);
+    const bool shared = blocking.staging == block::Staging::shared_ring;
+    const Index workers = shared ? most_workers_ : 1;
+    const Index cache = workers * machine_.caches.l2 + machine_.caches.l3;
+    const double needed =
+        real(workers * block::detail::panel_count(blocking) * element_bytes(machine_.operand)) *
+        real(blocking.block.n) * real(blocking.block.k);
+    const auto bytes = static_cast<Index>(std::min(needed, 0x1p62));
     if (bytes <= cache) return {};
     const auto [m, n, k] = blocking.output_block();
     return invalid_value("the block is ", m, "x", n, "x", k, ", for which pipeline '", name,
-                         "' needs ", bytes,
-                         " bytes of panels; they must fit in the largest cache, ", cache, " bytes");
+                         "' needs ", bytes, " bytes of panels; they must fit in the caches, ",
+                         cache, " bytes");
   }
 
   Status try_schedules(Candidate candidate, Visitor visit) const {
     Status status;
     bool any = false;
     for (int number = 0; number < std::ssize(schedules_); ++number) {
-      if (forced_.schedule >= 0 && number != forced_.schedule) continue;
+      const bool left_out = number > 0 && schedule(number).on_request();
+      if (forced_.schedule >= 0 ? number != forced_.schedule : left_out) continue;
       if (work_.batch_invariant && schedule(number).splits_k()) {
-        status = invalid_value("schedule '", schedule(number).name(),
-                               "' splits K between workers, which batch-invariant mode forbids");
+        status = refuse_to_split(schedule(number).name());
         continue;
       }
       if (schedule(number).swizzle()) TILEWRIGHT_TRY(schedule(number).swizzle()->check());
@@ -170,7 +179,7 @@ class Planner {
 
   void try_blocks(const Candidate& largest, Visitor visit) const {
     if (forced_.block) return visit(priced(largest));
-    const block::Workload work = largest.blocking.seen(work_);
+    const block::Workload work = block::detail::seen_by(largest.blocking, work_);
     const Index workers = largest.blocking.undivided ? 1 : largest.workers;
     const bool splits = schedule(largest.schedule).splits_k() && largest.workers > 1;
     GemmShape tried;
@@ -199,8 +208,8 @@ class Planner {
 
   Candidate priced(Candidate candidate) const {
     block::Blocking& blocking = candidate.blocking;
-    const Index b_bytes =
-        blocking.block.n * blocking.block.k * element_bytes(blocking.seen(work_).b.dtype);
+    const Index b_bytes = blocking.block.n * blocking.block.k *
+                          element_bytes(block::detail::seen_by(blocking, work_).b.dtype);
     blocking.prefetch = blocking.prefetch && b_bytes < machine_.caches.l2_share();
 
     const auto& chosen = schedule(candidate.schedule);

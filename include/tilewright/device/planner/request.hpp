@@ -15,12 +15,16 @@ struct PlanRequest {
   Pipelines pipelines;
   Schedules schedules;
 
+  /// Whether K is a count of tokens too, and so is binned. Then there must be no tuning.
+  bool depth_varies = false;
+
   /// The largest workload in this one's bin. A forced block leaves nothing to fit.
   block::Workload binned() const {
     block::Workload largest = work;
     largest.a.matrices = largest.b.matrices = 1;
     if (forced.block) return largest;
     largest.shape.m = bin_of(work.shape.m);
+    if (depth_varies) largest.shape.k = bin_of(work.shape.k);
     largest.batches = bin_of(work.batches);
     return largest;
   }
@@ -75,30 +79,32 @@ struct PlanRequest {
     block::Blocking blocking = candidate.blocking;
     Index& rows = blocking.transposed ? blocking.block.n : blocking.block.m;
     const Index m = std::max<Index>(work.shape.m, 1);
-    if (work.shape.m != candidate.m) {
+    if (work.shape.m != candidate.shape.m) {
       const Index granule = blocking.transposed ? tile::panel_width : machine.tile_rows;
-      const Index shared = round_up(ceil_div(m, ceil_div(candidate.m, rows)), granule);
-      rows = m < candidate.m ? std::min(rows, shared) : shared;
+      const Index shared = round_up(ceil_div(m, ceil_div(candidate.shape.m, rows)), granule);
+      rows = m < candidate.shape.m ? std::min(rows, shared) : shared;
     }
     rows = std::min(rows, m);
+    if (work.shape.k != candidate.shape.k)
+      blocking.block.k = even_depth(work.shape.k, blocking.block.k);
 
     const auto& schedule = schedules.data()[candidate.schedule];
     const schedule::Grid grid = kernel::detail::grid_of(work, blocking.output_block(),
                                                         candidate.workers, candidate.swizzle);
     const schedule::Outline outline = schedule.outline(grid);
     if (work.batch_invariant && outline.shared_slots > 0) {
-      return invalid_value("schedule '", schedule.name(),
-                           "' splits K between workers, which batch-invariant mode forbids");
+      return refuse_to_split(schedule.name());
     }
-    return kernel::detail::GemmRecipe{machine.isa,
-                                      work,
-                                      pipelines.data()[candidate.pipeline].name(),
-                                      blocking,
-                                      {blocking.seen(work), blocking, machine.operand},
-                                      schedule.name(),
-                                      candidate.schedule,
-                                      grid,
-                                      outline};
+    return kernel::detail::GemmRecipe{
+        machine.isa,
+        work,
+        pipelines.data()[candidate.pipeline].name(),
+        blocking,
+        {block::detail::seen_by(blocking, work), blocking, machine.operand},
+        schedule.name(),
+        candidate.schedule,
+        grid,
+        outline};
   }
 };
 
