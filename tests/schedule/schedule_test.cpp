@@ -88,6 +88,15 @@ TEST(StreamK, RunsItsRaggedWaveBeforeTheLastFullOne) {
   }
 }
 
+TEST(SplitK, CutsTheLastQuarterOfADeepKFiner) {
+  for (const auto& items :
+       work_of(SplitK<>{}, {.rows = 1, .columns = 2, .k_steps = 48, .workers = 4})) {
+    ASSERT_EQ(items.size(), 4);
+    EXPECT_EQ(items.front().k_steps.size, 18);
+    EXPECT_EQ(steps_of(items), 24);
+  }
+}
+
 TEST(TailSplitK, CutsEachTailBlockIntoEqualParts) {
   std::vector<Index> steps;
   for (const auto& items :
@@ -104,7 +113,7 @@ TEST(SingleCoreSplitK, DoesOneStepOfEveryBlockBeforeTheNext) {
   EXPECT_EQ(order, (std::vector<std::pair<Index, Index>>{{0, 0}, {0, 1}, {1, 0}, {1, 1}}));
 }
 
-/// Split-K, with its second share's item changed.
+/// Split-K, with its third share's item changed.
 struct Faulty {
   std::function<void(WorkItem&)> change;
 
@@ -112,7 +121,7 @@ struct Faulty {
 
   std::optional<WorkItem> item(const Grid& grid, Index share, Index position) const {
     auto item = SplitK<AnySwizzle, 2>::item(grid, share, position);
-    if (item && share == 1) change(*item);
+    if (item && share == 2) change(*item);
     return item;
   }
 };

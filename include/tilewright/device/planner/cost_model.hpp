@@ -95,13 +95,8 @@ class CostModel {
   // The share of an evenly paced fetch that the multiplies do not hide.
   static constexpr double exposed = 0.45;
 
-  /// Cores start at different times and differ in pace, so the last share ends late. More shares
-  /// cure that, but lose as much if a worker could have found its operands where it left them last
-  /// time.
-  double straggling(double share) const {
-    const bool cached = given_.bytes_read() < 1.5 * real(machine_.caches.l3);
-    return 0.1 * std::min(share, 100000.0) + (cached ? 0 : 0.03 * share);
-  }
+  /// Cores start at different times and differ in pace, so the last share ends late.
+  static double straggling(double share) { return 0.03 * share + 0.1 * std::min(share, 100000.0); }
 
   /// The first item stands for those after the first few.
   double share_cycles(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
