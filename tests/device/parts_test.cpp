@@ -42,6 +42,20 @@ TEST_F(Parts, ACallbackIsToldOfEachBlockOnceItIsWritten) {
   }
 }
 
+TEST_F(Parts, ACallbackMayRunItsOwnCompositionOnAnotherShape) {
+  using Policy = pipeline::WithCallback<std::function<void(const Place&)>>;
+  SerialExecutor serial;
+  const TestMatrix tall = TestMatrix(2200, 70).randomize(3);
+  const TestMatrix result(2200, 100);
+  const Plain::with<Policy> inner({.context = {&serial}}, Policy([](const Place& /*place*/) {}));
+  const Plain::with<Policy> outer({.context = {&serial}}, Policy([&](const Place& /*place*/) {
+                                    EXPECT_OK(inner.run(a.matrix(), b.matrix(), out.matrix()));
+                                  }));
+  ASSERT_OK(outer.run(tall.matrix(), b.matrix(), result.matrix()));
+  EXPECT_TRUE(is_product(result, tall, b));
+  EXPECT_TRUE(is_product(out, a, b));
+}
+
 struct CountedPanels : tile::Copies {
   static inline std::atomic<Index> elements{0};
 

@@ -14,7 +14,8 @@ class CallTrace {
     begin_ = Timeline::now();
   }
 
-  Tracer tracer(int worker) { return {timelines_.empty() ? nullptr : timelines_.data() + worker}; }
+  /// One for each worker, or null.
+  Timeline* timelines() { return timelines_.empty() ? nullptr : timelines_.data(); }
 
   void finish(std::span<const Job> jobs, bool grouped) const {
     if (!timelines_.empty()) record(jobs, grouped);

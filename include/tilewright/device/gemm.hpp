@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/gemm_plan.hpp"
+#include "tilewright/device/last_plan.hpp"
 #include "tilewright/device/launch.hpp"
 
 namespace tilewright {
@@ -38,8 +38,12 @@ class Gemm {
   Result<GemmPlan> plan(const auto& a, const auto& b, const auto& out,
                         const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Result<GemmPlan>>(
-        a, b, out, epilogue,
-        [&](const auto& call) { return with_plan<Result<GemmPlan>>(call, std::identity{}); });
+        a, b, out, epilogue, [&](const auto& call) -> Result<GemmPlan> {
+          TILEWRIGHT_TRY(call.check());
+          const auto recipe = make_recipe(call.workload());
+          TILEWRIGHT_TRY(recipe.status());
+          return GemmPlan(*recipe);
+        });
   }
 
   /// Why `run` would refuse these arguments, if it would.
@@ -62,8 +66,9 @@ class Gemm {
   template <class E = Identity>
   Status run(const auto& a, const auto& b, const auto& out, const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
-      return with_plan<Status>(
-          call, [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
+      TILEWRIGHT_TRY(call.check());
+      return with_plan(call.workload(),
+                       [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
     });
   }
 
@@ -89,13 +94,14 @@ class Gemm {
   }
 
  private:
-  /// Checks the arguments, and gives their plan to `use`.
-  template <class Outcome>
-  Outcome with_plan(const auto& call, const auto& use) const {
-    TILEWRIGHT_TRY(call.check());
-    const auto recipe = make_recipe(call.workload());
-    TILEWRIGHT_TRY(recipe.status());
-    return use(GemmPlan(*recipe));
+  Status with_plan(const block::Workload& work, FunctionRef<Status(const GemmPlan&)> use) const {
+    thread_local detail::LastPlan last;
+    if (detail::plan_cache<Pipeline, Schedule>() != nullptr && last.serves(options_)) {
+      return last.with(
+          work, options_, [&] { return make_recipe(work); }, use);
+    }
+    const auto recipe = make_recipe(work);
+    return recipe.ok() ? use(GemmPlan(*recipe)) : recipe.status();
   }
 
   Result<kernel::detail::GemmRecipe> make_recipe(const block::Workload& work) const {

@@ -45,10 +45,12 @@ class Launch {
 
  private:
   void run_workers(Executor& executor, std::byte* memory, CallTrace& trace) const {
-    const auto on_each_worker = [&](FunctionRef<void(int, Tracer)> function) {
-      const auto task = [&](int worker) {
-        function(worker, trace.tracer(worker));
-        trace.tracer(worker).enter(Phase::wait);
+    // Captured by value, as each pointer that a worker follows is a miss in this core's cache.
+    const auto on_each_worker = [&](const auto& function) {
+      const auto task = [function, timelines = trace.timelines()](int worker) {
+        const Tracer tracer{timelines != nullptr ? timelines + worker : nullptr};
+        function(worker, tracer);
+        tracer.enter(Phase::wait);
       };
       memory_.workers() == 1 ? task(0) : executor.run(memory_.workers(), task);
     };
@@ -64,7 +66,7 @@ class Launch {
 
     block::detail::PanelRing ring = memory_.make_ring(memory);
     kernel::detail::ShareQueue queue(memory_.workers());
-    on_each_worker([&](int worker, Tracer tracer) {
+    on_each_worker([*this, memory, &ring, &queue](int worker, Tracer tracer) {
       const Job* job = jobs_.data();
       for (Index share = worker; share < memory_.shares();) {
         while (job->shares.end() <= share) ++job;
