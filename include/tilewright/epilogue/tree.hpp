@@ -49,7 +49,8 @@ struct Accumulator : Node<Accumulator<Product>> {
   }
 };
 
-struct Scalar : Node<Scalar> {
+/// Padded, or g++ for AArch64 prints a note on how it is passed, in every file that includes this.
+struct alignas(8) Scalar : Node<Scalar> {
   f32 value;
 
   auto bind(const Tile& /*tile*/) const {

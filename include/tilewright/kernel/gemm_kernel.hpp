@@ -54,7 +54,8 @@ class GemmKernel {
     share_ = share;
     std::array<Turn, 2> turns;  // This one and the next.
     bool more = advance(queue, turns[0]);
-    for (std::size_t now = 0; more; now = 1 - now) {
+    std::size_t now = 0;
+    while (more) {
       const auto& [task, slots] = turns[now];
       main_loop.run(task, [&] {
         more = advance(queue, turns[1 - now]);
@@ -63,6 +64,7 @@ class GemmKernel {
       const bool reduces = slots.size > 0 && is_last_to_arrive(slots);
       if (reduces) main_loop.reduce(task.region.place, shared_slots_, slots);
       if (reduces || task.finishes) finished(task.region.place);
+      now = 1 - now;
     }
     return share_;
   }
