@@ -171,7 +171,10 @@ struct Preload {
     const Index depth = elements >= (256 << 10) ? 1024 : 512;
     const Index width =
         round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
-    return {detail::most_block_rows, width, std::clamp<Index>(elements / width, depth, 1024)};
+    const Index deepest = std::clamp<Index>(elements / width, depth, 1024);
+    // A panel that is a little too deep costs less than a second pass over the sums.
+    return {detail::most_block_rows, width,
+            k <= deepest + deepest / 16 ? std::max(k, deepest) : deepest};
   }
 };
 
