@@ -17,7 +17,7 @@ Status run(const AnyArray& a, const Operand& b, const Operand* second_b, const A
   const auto products =
       second_b != nullptr ? both(b, *second_b) : tilewright::detail::products_of(b);
   return with_element(a.dtype(), [&]<class A>(A) {
-    return Gemm<A, B, void>(*tuned).run(a.as<A>(), products, out, program);
+    return Gemm<A, B, void, Parts>(*tuned).run(a.as<A>(), products, out, program);
   });
 }
 
@@ -27,7 +27,8 @@ Status with_grouped_gemm(DType a, DType b, const Execution& execution, const Fun
   const Result<Execution> tuned = with_default_tuning(execution);
   TILEWRIGHT_TRY(tuned.status());
   return with_element(a, [&]<class A>(A) {
-    return with_element(b, [&]<class B>(B) { return function(GroupedGemm<A, B, void>(*tuned)); });
+    return with_element(
+        b, [&]<class B>(B) { return function(GroupedGemm<A, B, void, Parts>(*tuned)); });
   });
 }
 
@@ -58,7 +59,7 @@ Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, co
 
 Status any_grouped_gemm(const AnyArray& a, const AnyArray& b, std::span<const Index> ends,
                         const AnyOutput& out, const Program& program, const Execution& execution) {
-  const auto run = [&]<class A, class B>(const GroupedGemm<A, B, void>& gemm) {
+  const auto run = [&]<class A, class B>(const GroupedGemm<A, B, void, Parts>& gemm) {
     return b.layout().rank() == 3 ? gemm.run(a.as<A>(), b.as<B>(), out, RowGroups{ends}, program)
                                   : gemm.run(a.as<A>(), b.as<B>(), out, DepthGroups{ends}, program);
   };
@@ -67,7 +68,7 @@ Status any_grouped_gemm(const AnyArray& a, const AnyArray& b, std::span<const In
 
 Status any_grouped_gemm(std::span<const MatrixProduct> products, const Program& program,
                         const Execution& execution) {
-  const auto run = [&]<class A, class B>(const GroupedGemm<A, B, void>& gemm) {
+  const auto run = [&]<class A, class B>(const GroupedGemm<A, B, void, Parts>& gemm) {
     return gemm.run(std::ssize(products), [&](Index number) {
       const MatrixProduct& product = products.data()[number];
       return Product<Array<const A>, Array<const B>, AnyOutput, const Program&>{

@@ -13,6 +13,19 @@ Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
 Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const epilogue::Program& program, const Execution& execution);
 
+/// With an `out` of i32, `program` must only add up to two arrays of i32.
+Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
+                    const AnyOutput& out, const epilogue::Program& program,
+                    const Execution& execution);
+
+Status quantized_gemm(const AnyArray& a, const QuantizedWeights& b,
+                      const QuantizedWeights* second_b, const AnyOutput& out,
+                      const epilogue::Program& program, const Execution& execution);
+
+Status quantized_gemm(const QuantizedActivations& a, const QuantizedWeights& b,
+                      const QuantizedWeights* second_b, const AnyOutput& out,
+                      const epilogue::Program& program, const Execution& execution);
+
 /// By rows if `b` is a batch, else by depth.
 Status any_grouped_gemm(const AnyArray& a, const AnyArray& b, std::span<const Index> ends,
                         const AnyOutput& out, const epilogue::Program& program,

@@ -6,6 +6,13 @@
 namespace tilewright::ops {
 namespace {
 
+Status check_types(const AnyArray& a, const AnyArray& b, const AnyArray& out) {
+  using tilewright::detail::Kinds;
+  TILEWRIGHT_TRY(check_type("a", a.dtype(), Kinds::floats));
+  TILEWRIGHT_TRY(check_type("b", b.dtype(), Kinds::floats));
+  return check_type("out", out.dtype(), Kinds::floats);
+}
+
 Status build(epilogue::Program& program, const GroupedOptions& options,
              std::optional<Index> groups) {
   std::optional<AnyArray> bias = options.bias;
@@ -37,6 +44,7 @@ Result<ArrayLayout> grouped_matmul_shape(const ArrayLayout& a, const ArrayLayout
 Status grouped_matmul(const AnyArray& a, const AnyArray& b, std::span<const Index> offs,
                       const AnyOutput& out, const GroupedOptions& options) {
   TILEWRIGHT_TRY(grouped_matmul_shape(a.layout(), b.layout(), std::ssize(offs)).status());
+  TILEWRIGHT_TRY(check_types(a, b, out));
   epilogue::Program program;
   TILEWRIGHT_TRY(build(program, options, std::ssize(offs)));
   return detail::any_grouped_gemm(a, b, offs, out, program, options.execution);
@@ -50,6 +58,7 @@ Status grouped_matmul(std::span<const MatrixProduct> products, const GroupedOpti
                           name_of(own.dtype()), "; it must be ", name_of(first.dtype()),
                           " as the first is");
     };
+    TILEWRIGHT_TRY(check_types(product.a, product.b, product.out));
     TILEWRIGHT_TRY(check("a", product.a, products.front().a));
     TILEWRIGHT_TRY(check("b", product.b, products.front().b));
   }

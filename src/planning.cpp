@@ -48,6 +48,8 @@ Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& k
     return invalid_value("the shape is ", m, "x", n, "x", k,
                          "; no size may be negative, and their product must stay within 2^52");
   }
+  TILEWRIGHT_TRY(tilewright::detail::check_type("a", kind.a, tilewright::detail::Kinds::floats));
+  TILEWRIGHT_TRY(tilewright::detail::check_type("b", kind.b, tilewright::detail::Kinds::floats));
   if (kind.b_storage == block::Storage::scattered)
     return invalid_value("b_storage is scattered; it must be rows, columns or panels");
   const auto form = [](DType dtype, block::Storage storage, Index stride) {
@@ -63,7 +65,7 @@ Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& k
                              .output_holds_sums = kind.a == DType::f32};
   return with_element(kind.a, [&]<class A>(A) {
     return with_element(kind.b, [&]<class B>(B) {
-      return tilewright::detail::request_for<AllTargets, A, B>(
+      return tilewright::detail::request_for<Parts, A, B>(
           work, execution, pipeline::Auto::pipelines, schedule::Auto::schedules);
     });
   });

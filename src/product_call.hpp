@@ -5,10 +5,30 @@
 
 namespace tilewright::ops::detail {
 
+inline Status check_rank(std::string_view name, const ArrayLayout& layout) {
+  if (layout.rank() >= 1 && layout.well_formed()) return {};
+  return invalid_value(name, " has ", layout.rank(), " dimensions; it must have from 1 to ",
+                       max_rank, ", and one stride for each");
+}
+
+inline Status check_pair(std::string_view name, std::string_view first_type,
+                         const ArrayLayout& first, std::string_view second_type,
+                         const ArrayLayout& second) {
+  if (first_type != second_type)
+    return invalid_type("the second ", name, " is ", second_type, "; it must be ", first_type,
+                        " as the first is");
+  if (first.rank() != second.rank() || !tilewright::detail::same_shape(first, second)) {
+    return invalid_value("the second ", name, " has shape ", second.shape_text(),
+                         "; it must have the first's, ", first.shape_text());
+  }
+  return {};
+}
+
 /// The arrays of one product that have the result's rows, reshaped together from the form in which
 /// the caller gave them to the one in which a Gemm takes them.
 struct ProductCall {
   AnyArray a;
+  std::array<std::optional<AnyArray>, 2> beside_a;  ///< Its scales and zero points.
   AnyOutput out;
   epilogue::Program program;
 
@@ -16,7 +36,7 @@ struct ProductCall {
 
   /// Checks the arrays in the caller's own shapes, so that errors speak of those.
   Status check(const ArrayLayout& result_shape) const {
-    TILEWRIGHT_TRY(tilewright::detail::check_array("out", out));
+    TILEWRIGHT_TRY(tilewright::detail::check_array("out", out, tilewright::detail::Kinds::numbers));
     if (out.layout().rank() != result_shape.rank() ||
         !tilewright::detail::same_shape(out.layout(), result_shape)) {
       return invalid_value("out has shape ", out.layout().shape_text(), "; it must be ",
@@ -46,6 +66,7 @@ struct ProductCall {
       };
       bool all_fold = folds(a) && folds(out);
       for (const epilogue::Operand& operand : program.operands()) all_fold &= folds(operand.array);
+      for (const std::optional<AnyArray>& array : beside_a) all_fold &= !array || folds(*array);
       if (!all_fold) return;
 
       const auto fold = [&](const ArrayLayout& layout) {
@@ -54,6 +75,9 @@ struct ProductCall {
         return folded;
       };
       a = a.with_layout(fold(a.layout()));
+      for (std::optional<AnyArray>& array : beside_a) {
+        if (array) array = array->with_layout(fold(array->layout()));
+      }
       change_result_layouts(fold);
     }
   }

@@ -3,21 +3,13 @@
 namespace tilewright::ops {
 namespace {
 
-/// Row i of `out` becomes row `source_row(i)` of the weights.
-template <class SourceRow>
-Status unpack(const Weights& weights, Index count, const SourceRow& source_row,
-              const Matrix<f32>& out) {
-  if (out.rows() != count || out.columns() != weights.k()) {
-    return invalid_value("out has shape [", out.rows(), ", ", out.columns(), "]; it must be [",
-                         count, ", ", weights.k(), "]");
-  }
-  TILEWRIGHT_TRY(tilewright::detail::check_array("out", out));
+/// `out` has as many rows.
+Status read(const Weights& weights, Range rows, const Matrix<f32>& out) {
+  if (weights.quantized() != nullptr) return weights.quantized()->read(rows, out);
   weights.visit([&](const auto& packed) {
-    for (Index row = 0; row < count; ++row) {
-      const Index source = source_row(row);
-      for (Index k = 0; k < out.columns(); ++k) {
-        write_element(out.address(row, k), static_cast<f32>(packed(source, k)));
-      }
+    for (Index row = 0; row < rows.size; ++row) {
+      for (Index k = 0; k < out.columns(); ++k)
+        write_element(out.address(row, k), static_cast<f32>(packed(rows.begin + row, k)));
     }
   });
   return {};
@@ -26,24 +18,29 @@ Status unpack(const Weights& weights, Index count, const SourceRow& source_row,
 }  // namespace
 
 Index Weights::n() const {
-  return visit([](const auto& packed) { return packed.n(); });
+  return visit_any([](const auto& packed) { return packed.n(); });
 }
 
 Index Weights::k() const {
-  return visit([](const auto& packed) { return packed.k(); });
+  return visit_any([](const auto& packed) { return packed.k(); });
 }
 
 Index Weights::bytes() const {
-  return visit([](const auto& packed) { return packed.bytes(); });
+  return visit_any([](const auto& packed) { return packed.bytes(); });
 }
 
 DType Weights::dtype() const {
+  if (quantized() != nullptr) return DType::f32;
   return visit([]<class T>(const PackedWeights<T>&) { return dtype_of<T>; });
 }
 
+std::string_view Weights::format() const {
+  return quantized() != nullptr ? quantized()->format() : name_of(dtype());
+}
+
 Status Weights::dequantize(const Matrix<f32>& out) const {
-  return unpack(
-      *this, n(), [](Index row) { return row; }, out);
+  TILEWRIGHT_TRY(tilewright::detail::check_matrix("out", out, n(), k()));
+  return read(*this, {0, n()}, out);
 }
 
 Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out) const {
@@ -54,15 +51,21 @@ Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out) const {
                            count);
     }
   }
-  return unpack(
-      *this, std::ssize(ids), [&](Index row) { return ids.data()[row]; }, out);
+  TILEWRIGHT_TRY(tilewright::detail::check_matrix("out", out, std::ssize(ids), k()));
+  for (Index row = 0; const Index id : ids)
+    TILEWRIGHT_TRY(read(*this, {id, 1}, out.slice_rows({row++, 1})));
+  return {};
+}
+
+Result<Weights> Weights::slice(Range rows, Range columns, const Context& context) const {
+  return visit_any(
+      [&](const auto& packed) { return detail::weights_of(packed.slice(rows, columns, context)); });
 }
 
 Result<Weights> pack(const AnyArray& weight, const Context& context) {
-  return with_element(weight.dtype(), [&]<class T>(T) -> Result<Weights> {
-    Result<PackedWeights<T>> packed = PackedWeights<T>::pack(weight.as<T>(), context);
-    TILEWRIGHT_TRY(packed.status());
-    return Weights(std::move(*packed));
+  TILEWRIGHT_TRY(tilewright::detail::check_array("weight", weight));
+  return with_element(weight.dtype(), [&]<class T>(T) {
+    return detail::weights_of(PackedWeights<T>::pack(weight.as<T>(), context));
   });
 }
 

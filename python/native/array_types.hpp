@@ -1,21 +1,30 @@
 #pragma once
 
 #include "errors.hpp"
-#include "tilewright/core/array.hpp"
+#include "tilewright/device/checks.hpp"
 
 // What the readers of each library's arrays share.
 
 namespace tilewright::python {
 
-inline constexpr std::array all_dtypes{DType::f32, DType::f16, DType::bf16};
+using tilewright::detail::Kinds;
+
+inline constexpr std::array all_dtypes{DType::f32, DType::f16, DType::bf16,    DType::i8,
+                                       DType::u8,  DType::i32, DType::f8_e4m3, DType::f8_e5m2};
 
 /// As NumPy and torch spell it.
 inline const char* long_name(DType dtype) {
-  return std::array{"float32", "float16", "bfloat16"}[static_cast<std::size_t>(dtype)];
+  return std::array{"float32", "float16", "bfloat16",      "int8",
+                    "uint8",   "int32",   "float8_e4m3fn", "float8_e5m2"}[static_cast<std::size_t>(
+      dtype)];
 }
 
-[[noreturn]] inline void refuse_type(std::string_view name, std::string_view type) {
-  raise(invalid_type(name, " has type ", type, "; it must be float32, float16 or bfloat16"));
+inline bool is_among(std::optional<DType> dtype, Kinds kinds) {
+  return dtype && admits(kinds, *dtype);
+}
+
+[[noreturn]] inline void refuse_type(std::string_view name, std::string_view type, Kinds kinds) {
+  raise(invalid_type(name, " has type ", type, "; it must be ", list_of(kinds, long_name)));
 }
 
 /// `extent(i)` and `stride(i)` are outermost first.

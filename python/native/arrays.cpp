@@ -6,7 +6,6 @@
 
 #include <memory>
 
-#include "array_types.hpp"
 #include "tensors.hpp"
 
 namespace tilewright::python {
@@ -19,13 +18,15 @@ namespace {
 // NumPy
 
 int numpy_type(DType dtype) {
-  if (dtype != DType::bf16) return dtype == DType::f32 ? NPY_FLOAT : NPY_HALF;
-  static int bfloat16 = NPY_NOTYPE;  // Not an initialiser: importing lets other threads run.
-  if (bfloat16 == NPY_NOTYPE) {
-    const nb::object type = nb::module_::import_("ml_dtypes").attr("bfloat16");
-    bfloat16 = nb::cast<int>(nb::module_::import_("numpy").attr("dtype")(type).attr("num"));
+  // ml_dtypes' are filled in later, and not by an initialiser: importing lets other threads run.
+  static std::array<int, all_dtypes.size()> numbers{NPY_FLOAT, NPY_HALF,  NPY_NOTYPE, NPY_INT8,
+                                                    NPY_UINT8, NPY_INT32, NPY_NOTYPE, NPY_NOTYPE};
+  int& number = numbers[static_cast<std::size_t>(dtype)];
+  if (number == NPY_NOTYPE) {
+    const nb::object type = nb::module_::import_("ml_dtypes").attr(long_name(dtype));
+    number = nb::cast<int>(nb::module_::import_("numpy").attr("dtype")(type).attr("num"));
   }
-  return bfloat16;
+  return number;
 }
 
 std::optional<DType> dtype_from_numpy(const PyArray_Descr* descriptor) {
@@ -36,16 +37,16 @@ std::optional<DType> dtype_from_numpy(const PyArray_Descr* descriptor) {
   return std::nullopt;
 }
 
-BorrowedArray borrow_numpy(nb::handle object, std::string_view name, Access access) {
+BorrowedArray borrow_numpy(nb::handle object, std::string_view name, Access access, Kinds kinds) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const std::optional<DType> dtype = dtype_from_numpy(PyArray_DESCR(array));
-  if (!dtype) refuse_type(name, text_of(object.attr("dtype")));
+  if (!is_among(dtype, kinds)) refuse_type(name, text_of(object.attr("dtype")), kinds);
   if (!PyArray_CheckExact(object.ptr()) && nb::hasattr(object, "mask")) {
     raise(invalid_type(name, " is a masked array; it must be a plain one, as filled() gives"));
   }
   if (access == Access::write && !PyArray_ISWRITEABLE(array)) refuse_read_only(name);
 
-  const int size_bits = element_bytes(*dtype) == 4 ? 2 : 1;
+  const int size_bits = static_cast<int>(element_bytes(*dtype) / 2);
   bool whole_elements = true;
   const ArrayLayout layout = layout_of(
       name, PyArray_NDIM(array), [&](std::size_t i) { return PyArray_DIMS(array)[i]; },
@@ -61,7 +62,7 @@ BorrowedArray borrow_numpy(nb::handle object, std::string_view name, Access acce
     raise(invalid_value(name,
                         " has a stride that is not a whole number of elements; it must be one"));
   }
-  return borrow_numpy(own(PyArray_NewCopy(array, NPY_CORDER)), name, access);
+  return borrow_numpy(own(PyArray_NewCopy(array, NPY_CORDER)), name, access, kinds);
 }
 
 nb::object new_numpy(const ArrayLayout& shape, DType dtype) {
@@ -81,10 +82,13 @@ std::optional<DType> dtype_from_dlpack(nb::dlpack::dtype type) {
   };
   if (is(Code::Float, 32)) return DType::f32;
   if (is(Code::Float, 16)) return DType::f16;
+  if (is(Code::Int, 8)) return DType::i8;
+  if (is(Code::UInt, 8)) return DType::u8;
+  if (is(Code::Int, 32)) return DType::i32;
   return is(Code::Bfloat, 16) ? std::optional(DType::bf16) : std::nullopt;
 }
 
-BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access access) {
+BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access access, Kinds kinds) {
   using Imported = nb::ndarray<nb::ro>;
   auto array = std::make_unique<Imported>();
   if (!nb::try_cast(object, *array, false)) {
@@ -95,7 +99,8 @@ BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access acc
     raise(invalid_value(name, " is on another device; it must be on the CPU"));
   }
   const std::optional<DType> dtype = dtype_from_dlpack(array->dtype());
-  if (!dtype) refuse_type(name, text_of(nb::getattr(object, "dtype", nb::str("unknown"))));
+  if (!is_among(dtype, kinds))
+    refuse_type(name, text_of(nb::getattr(object, "dtype", nb::str("unknown"))), kinds);
   if (nb::ndarray<> writable; access == Access::write && !nb::try_cast(object, writable, false)) {
     refuse_read_only(name);
   }
@@ -114,13 +119,13 @@ void import_array_libraries() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-BorrowedArray borrow(nb::handle object, std::string_view name, Access access) {
-  if (PyArray_Check(object.ptr())) return borrow_numpy(object, name, access);
-  if (is_tensor(object)) return borrow_tensor(object, name, access);
-  return borrow_dlpack(object, name, access);
+BorrowedArray borrow(nb::handle object, std::string_view name, Access access, Kinds kinds) {
+  if (PyArray_Check(object.ptr())) return borrow_numpy(object, name, access, kinds);
+  if (is_tensor(object)) return borrow_tensor(object, name, access, kinds);
+  return borrow_dlpack(object, name, access, kinds);
 }
 
-DType parse_dtype(nb::handle dtype, std::string_view name) {
+DType parse_dtype(nb::handle dtype, std::string_view name, Kinds kinds) {
   std::optional<DType> parsed;
   if (nb::isinstance<nb::str>(dtype)) {
     for (const DType known : all_dtypes) {
@@ -129,7 +134,7 @@ DType parse_dtype(nb::handle dtype, std::string_view name) {
   } else {
     parsed = dtype_from_torch(dtype);
   }
-  if (parsed) return *parsed;
+  if (is_among(parsed, kinds)) return *parsed;
 
   PyArray_Descr* descriptor = nullptr;
   if (PyArray_DescrConverter(dtype.ptr(), &descriptor) == NPY_SUCCEED) {
@@ -137,8 +142,8 @@ DType parse_dtype(nb::handle dtype, std::string_view name) {
     parsed = dtype_from_numpy(descriptor);
   }
   PyErr_Clear();
-  if (parsed) return *parsed;
-  raise(invalid_type(name, " is ", text_of(dtype), "; it must be float32, float16 or bfloat16"));
+  if (is_among(parsed, kinds)) return *parsed;
+  raise(invalid_type(name, " is ", text_of(dtype), "; it must be ", list_of(kinds, long_name)));
 }
 
 BorrowedArray new_array(nb::handle like, const ArrayLayout& shape, DType dtype) {

@@ -4,8 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "errors.hpp"
-#include "tilewright/core/array.hpp"
+#include "array_types.hpp"
 
 // Views of NumPy arrays, torch tensors and DLPack objects, and new results of the same kinds.
 
@@ -27,10 +26,11 @@ struct BorrowedArray {
 void import_array_libraries();
 
 /// Raises an error that names the argument if `object` is not an array that operators take.
-BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read);
+BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read,
+                     Kinds kinds = Kinds::floats);
 
 /// The element type that a string, a NumPy type or a torch type names.
-DType parse_dtype(nb::handle dtype, std::string_view name = "dtype");
+DType parse_dtype(nb::handle dtype, std::string_view name = "dtype", Kinds kinds = Kinds::floats);
 
 /// A new contiguous array, to be filled and then passed to `as_result`.
 BorrowedArray new_array(nb::handle like, const ArrayLayout& shape, DType dtype);

@@ -12,8 +12,9 @@ class Call {
   using Program = epilogue::Program;
 
  public:
-  AnyOutput array(nb::handle object, std::string_view name, Access access = Access::read) {
-    BorrowedArray borrowed = borrow(object, name, access);
+  AnyOutput array(nb::handle object, std::string_view name, Access access = Access::read,
+                  Kinds kinds = Kinds::floats) {
+    BorrowedArray borrowed = borrow(object, name, access, kinds);
     if (count_ == owners_.size()) {
       raise(invalid_value("the epilogue has more than ", Program::max_operands, " arrays"));
     }
@@ -23,8 +24,11 @@ class Call {
 
   std::optional<AnyArray> optional_array(nb::handle object, std::string_view name) {
     if (object.is_none()) return std::nullopt;
-    return array(object, name);
+    return array(object, name, Access::read, terms_);
   }
+
+  /// Lets `optional_array` and the epilogue take integers.
+  void admit_integer_terms() { terms_ = Kinds::numbers; }
 
   ops::LinearWeights weights(nb::handle object, std::string_view name) {
     if (nb::isinstance<ops::Weights>(object)) return nb::cast<const ops::Weights&>(object);
@@ -54,12 +58,14 @@ class Call {
     constexpr std::string_view stored = "the array that the epilogue stores to";
     if (operation == "accumulator") return program_.accumulator(nb::cast<int>(payload));
     if (operation == "scalar") return program_.scalar(static_cast<f32>(nb::cast<double>(payload)));
-    if (operation == "load") return program_.load(array(payload, loaded), loaded);
+    if (operation == "load")
+      return program_.load(array(payload, loaded, Access::read, terms_), loaded);
     if (operation == "store")
-      return program_.store(inputs[0], array(payload, stored, Access::write), stored);
+      return program_.store(inputs[0], array(payload, stored, Access::write, terms_), stored);
     return program_.call(operation, inputs);
   }
 
+  Kinds terms_ = Kinds::floats;
   Program program_;
   std::array<nb::object, Program::max_operands + 8> owners_;
   std::size_t count_ = 0;
@@ -69,10 +75,12 @@ class Call {
 class Output {
  public:
   Output(nb::handle first, DType first_type, const ArrayLayout& shape, nb::handle out,
-         nb::handle out_dtype)
+         nb::handle out_dtype, Kinds kinds = Kinds::floats)
       : first_(first), out_(out) {
-    const DType dtype = out_dtype.is_none() ? first_type : parse_dtype(out_dtype, "out_dtype");
-    array_ = out.is_none() ? new_array(first, shape, dtype) : borrow(out, "out", Access::write);
+    const DType dtype =
+        out_dtype.is_none() ? first_type : parse_dtype(out_dtype, "out_dtype", kinds);
+    array_ =
+        out.is_none() ? new_array(first, shape, dtype) : borrow(out, "out", Access::write, kinds);
     if (!out_dtype.is_none() && view().dtype() != dtype) {
       raise(invalid_type("out is ", name_of(view().dtype()), "; it must be ", name_of(dtype),
                          " as out_dtype says"));

@@ -4,6 +4,7 @@
 
 namespace tilewright::python {
 
+void bind_weights(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
 void bind_grouped(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);

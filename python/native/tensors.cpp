@@ -1,7 +1,5 @@
 #include "tensors.hpp"
 
-#include "array_types.hpp"
-
 namespace tilewright::python {
 namespace {
 
@@ -18,8 +16,8 @@ struct Names {
              new_empty = intern("new_empty"), is_nested = intern("is_nested"),
              storage_offset = intern("storage_offset"), jit = intern("jit"),
              is_tracing = intern("is_tracing");
-  std::array<nb::handle, 3> dtypes{intern(long_name(DType::f32)), intern(long_name(DType::f16)),
-                                   intern(long_name(DType::bf16))};
+  std::array<nb::handle, all_dtypes.size()> dtypes =
+      std::apply([](auto... type) { return std::array{intern(long_name(type))...}; }, all_dtypes);
 };
 
 const Names& names() {
@@ -33,8 +31,10 @@ nb::handle loaded_torch() {
   return module == Py_None ? nullptr : module;
 }
 
+/// A stand-in if this version lacks it.
 nb::object torch_type(DType dtype) {
-  return nb::getattr(loaded_torch(), names().dtypes[static_cast<std::size_t>(dtype)]);
+  return nb::getattr(loaded_torch(), names().dtypes[static_cast<std::size_t>(dtype)],
+                     nb::ellipsis());
 }
 
 nb::object call_method(nb::handle object, nb::handle method) {
@@ -97,9 +97,9 @@ std::optional<DType> dtype_from_torch(nb::handle type) {
   return std::nullopt;
 }
 
-BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access) {
+BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access, Kinds kinds) {
   const std::optional<DType> dtype = dtype_from_torch(nb::getattr(tensor, names().dtype));
-  if (!dtype) refuse_type(name, text_of(tensor.attr("dtype")));
+  if (!is_among(dtype, kinds)) refuse_type(name, text_of(tensor.attr("dtype")), kinds);
   check_plain(tensor, name, access);
   if (access == Access::write) {
     refuse_tracing();

@@ -12,7 +12,7 @@ bool is_tensor(nb::handle object);
 /// Nothing, unless `type` is a torch type that operators take.
 std::optional<DType> dtype_from_torch(nb::handle type);
 
-BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access);
+BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access, Kinds kinds);
 
 BorrowedArray new_tensor(nb::handle like, const ArrayLayout& shape, DType dtype);
 

@@ -15,6 +15,7 @@ PIPELINES = [
     "few_rows",
     "resident_a",
     "preload",
+    "decode",
     "pingpong",
     "preload_async",
     "shuffle_k",

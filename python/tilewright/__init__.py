@@ -1,6 +1,18 @@
 """Fused operators for large language models on CPUs."""
 
 from tilewright import expr
+from tilewright._formats import (
+    QuantizedActivations,
+    pack_awq,
+    pack_compressed_tensors,
+    pack_fp8,
+    pack_gguf,
+    pack_gptq,
+    pack_int8,
+    pack_mx,
+    quantize,
+    quantize_activations,
+)
 from tilewright._native import (
     PackedWeights,
     __version__,
@@ -8,11 +20,13 @@ from tilewright._native import (
     grouped_matmul,
     info,
     is_batch_invariant,
+    is_fast_math,
     linear,
     load_tuning,
     matmul,
     pack,
     set_batch_invariant,
+    set_fast_math,
     set_num_threads,
 )
 from tilewright._planning import Choice, Plan, Tuned, explain, trace, tune
@@ -21,6 +35,7 @@ __all__ = [
     "Choice",
     "PackedWeights",
     "Plan",
+    "QuantizedActivations",
     "Tuned",
     "__version__",
     "explain",
@@ -29,11 +44,22 @@ __all__ = [
     "grouped_matmul",
     "info",
     "is_batch_invariant",
+    "is_fast_math",
     "linear",
     "load_tuning",
     "matmul",
     "pack",
+    "pack_awq",
+    "pack_compressed_tensors",
+    "pack_fp8",
+    "pack_gguf",
+    "pack_gptq",
+    "pack_int8",
+    "pack_mx",
+    "quantize",
+    "quantize_activations",
     "set_batch_invariant",
+    "set_fast_math",
     "set_num_threads",
     "trace",
     "tune",

@@ -9,11 +9,24 @@
 namespace tilewright {
 
 /// Instruction sets, in rising order: a cap admits those that do not come after it.
-enum class Isa : std::uint8_t { portable, neon, avx2, avx512, avx512_bf16 };
+enum class Isa : std::uint8_t {
+  portable,
+  neon,
+  neon_dot,
+  neon_i8mm,
+  neon_bf16,
+  avx2,
+  avx_vnni,
+  avx512,
+  avx512_vnni,
+  avx512_bf16,
+  amx
+};
 
 namespace detail {
-inline constexpr std::array<std::string_view, 5> isa_names = {"portable", "neon", "avx2", "avx512",
-                                                              "avx512_bf16"};
+inline constexpr std::array<std::string_view, 11> isa_names = {
+    "portable", "neon",   "neon_dot",    "neon_i8mm",   "neon_bf16", "avx2",
+    "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
 }
 
 constexpr std::string_view name_of(Isa isa) {

@@ -6,10 +6,12 @@
 #include "tilewright/arch/portable/target.hpp"
 
 #if defined(__x86_64__)
+#include "tilewright/arch/amx/target.hpp"
 #include "tilewright/arch/avx2/target.hpp"
+#include "tilewright/arch/avx2/vnni.hpp"
 #include "tilewright/arch/avx512/target.hpp"
 #elif defined(__aarch64__)
-#include "tilewright/arch/neon/target.hpp"
+#include "tilewright/arch/neon/extensions.hpp"
 #endif
 
 namespace tilewright {
@@ -51,9 +53,11 @@ struct Targets {
 
 /// The one list that drives dispatch, tests and benchmarks.
 #if defined(__x86_64__)
-using AllTargets = Targets<arch::Avx512Bf16, arch::Avx512, arch::Avx2, arch::Portable>;
+using AllTargets = Targets<arch::Amx, arch::Avx512Bf16, arch::Avx512Vnni, arch::Avx512,
+                           arch::AvxVnni, arch::Avx2, arch::Portable>;
 #elif defined(__aarch64__)
-using AllTargets = Targets<arch::Neon, arch::Portable>;
+using AllTargets =
+    Targets<arch::NeonBf16, arch::NeonI8mm, arch::NeonDot, arch::Neon, arch::Portable>;
 #else
 using AllTargets = Targets<arch::Portable>;
 #endif

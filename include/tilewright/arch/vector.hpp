@@ -47,29 +47,80 @@ TILEWRIGHT_INLINE inline V from_bits(std::uint32_t bits) {
   return V::splat(std::bit_cast<f32>(bits));
 }
 
+/// A vector whose lanes also serve as 32-bit integers, or as four bytes each.
+template <class V>
+concept WordVector = Vector<V> && requires(const V& v, i8* bytes, const f32* table) {
+  V::widen(bytes);           // One i8 or u8 to each lane.
+  v.store_low_bytes(bytes);  // Of each lane.
+  add_words(v, v);
+  v.shifted(1);                            // To the left, or by a negative count to the right.
+  words_to_floats(v), floats_to_words(v);  // To nearest, for values that an i32 holds.
+
+  // In tables of 16, by each byte and by each lane. Indices must be below 16.
+  look_up_bytes(bytes, v), look_up_floats(table, v);
+
+  { max_lanes(v) } -> std::same_as<f32>;  // Any value, if one is NaN.
+};
+
+template <Vector V>
+TILEWRIGHT_INLINE inline V load_bits(const void* address) {
+  return V::load(static_cast<const f32*>(address));
+}
+
+template <Vector V>
+TILEWRIGHT_INLINE inline void store_bits(const V& value, void* address) {
+  value.store(static_cast<f32*>(address));
+}
+
+/// Values of any type, as f32.
+template <Vector V, Number T>
+TILEWRIGHT_INLINE inline V load(const T* address) {
+  if constexpr (Element<T>) {
+    return V::load(address);
+  } else if constexpr (Byte<T>) {
+    return words_to_floats(V::widen(address));
+  } else {
+    return words_to_floats(load_bits<V>(address));
+  }
+}
+
+/// Rounds as `write_element` does.
+template <Vector V, Number T>
+TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
+  if constexpr (Element<T>) {
+    value.store(address);
+  } else {
+    const V number = if_equal(value, value, value, V::splat(0));
+    const V words =
+        floats_to_words(at_most(at_least(number, V::splat(tilewright::detail::lowest_of<T>)),
+                                V::splat(tilewright::detail::highest_of<T>)));
+    Byte<T> ? words.store_low_bytes(address) : store_bits(words, address);
+  }
+}
+
 /// The first `count` elements, then zeros. Nothing past them is read.
-template <Vector V, Element T>
+template <Vector V, Number T>
 TILEWRIGHT_INLINE inline V load_first(const T* address, Index count) {
   if constexpr (requires { V::load_masked(address, count); }) {
     return V::load_masked(address, count);
   } else {
-    if (count == V::lanes) return V::load(address);
+    if (count == V::lanes) return load<V>(address);
     std::array<T, V::lanes> staged{};
     std::memcpy(staged.data(), static_cast<const void*>(address),
                 static_cast<std::size_t>(count) * sizeof(T));
-    return V::load(staged.data());
+    return load<V>(staged.data());
   }
 }
 
 /// Stores the first `count` lanes and touches nothing else.
-template <Vector V, Element T>
+template <Vector V, Number T>
 TILEWRIGHT_INLINE inline void store_first(const V& value, T* address, Index count) {
   if constexpr (requires { value.store_masked(address, count); }) {
     value.store_masked(address, count);
   } else {
-    if (count == V::lanes) return value.store(address);
+    if (count == V::lanes) return store(value, address);
     std::array<T, V::lanes> staged;
-    value.store(staged.data());
+    store(value, staged.data());
     std::memcpy(static_cast<void*>(address), staged.data(),
                 static_cast<std::size_t>(count) * sizeof(T));
   }
@@ -93,18 +144,18 @@ TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power)
 
 namespace detail {
 /// The number is tested first: Vector looks these operators up, and must not come back to itself.
-template <class Number, class V>
-concept NumberBeside = std::is_arithmetic_v<Number> && Vector<V>;
+template <class Plain, class V>
+concept NumberBeside = std::is_arithmetic_v<Plain> && Vector<V>;
 }  // namespace detail
 
-#define TILEWRIGHT_WITH_NUMBERS(op)                              \
-  template <class V, detail::NumberBeside<V> Number>             \
-  TILEWRIGHT_INLINE inline V operator op(const V& x, Number y) { \
-    return x op V::splat(static_cast<f32>(y));                   \
-  }                                                              \
-  template <class V, detail::NumberBeside<V> Number>             \
-  TILEWRIGHT_INLINE inline V operator op(Number x, const V& y) { \
-    return V::splat(static_cast<f32>(x)) op y;                   \
+#define TILEWRIGHT_WITH_NUMBERS(op)                             \
+  template <class V, detail::NumberBeside<V> Plain>             \
+  TILEWRIGHT_INLINE inline V operator op(const V& x, Plain y) { \
+    return x op V::splat(static_cast<f32>(y));                  \
+  }                                                             \
+  template <class V, detail::NumberBeside<V> Plain>             \
+  TILEWRIGHT_INLINE inline V operator op(Plain x, const V& y) { \
+    return V::splat(static_cast<f32>(x)) op y;                  \
   }
 
 template <Vector V>

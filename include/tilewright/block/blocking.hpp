@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "tilewright/block/workload.hpp"
+#include "tilewright/tile/format.hpp"
 
 // What a pipeline policy decides.
 
@@ -58,8 +59,6 @@ struct Blocking {
 
 namespace detail {
 
-inline bool repacks(const Blocking& blocking) { return blocking.repack_a || blocking.repack_b; }
-
 /// What the loop sees of the caller's workload.
 inline Workload seen_by(const Blocking& blocking, Workload work) {
   if (blocking.repack_a) work.a = work.a.repacked();
@@ -87,8 +86,9 @@ inline Index finished_rows(const Blocking& blocking) {
 inline Index finished_columns(const Blocking& blocking) {
   constexpr Index elements_of_b = 64 << 10;
   const GemmShape block = blocking.block;
-  return blocking.transposed ? block.n
-                             : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
+  return blocking.transposed || block.m <= 2
+             ? block.n
+             : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
 }
 
 inline Status check_stages(Index stages) {
@@ -115,11 +115,17 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
   };
   if (std::min({m, n, k}) < 1) return refuse_block("its sizes must be positive");
   if (packed && n < given.shape.n && n % tile::panel_width != 0) {
-    return refuse_block("for packed weights, its n must be a multiple of 16");
+    return refuse_block("for packed weights or integers, its n must be a multiple of 16");
   }
   const bool in_pairs = machine.operand == DType::bf16 || (packed && given.b.dtype == DType::bf16);
   if (in_pairs && k < given.shape.k && k % 2 != 0) {
     return refuse_block("for bf16, which goes in pairs, its k must be even");
+  }
+  if (given.encoding && k < given.shape.k && k % formats::unit_depth != 0) {
+    return refuse_block("for quantised or integer weights, its k must be a multiple of 32");
+  }
+  if (given.encoding && blocking.repack_a) {
+    return invalid_value("b is quantised or of integers; pipeline '", name, "' must not repack a");
   }
   if (blocking.strip_rows < 1) {
     return invalid_value("pipeline '", name, "' asks for ", blocking.strip_rows,

@@ -45,7 +45,8 @@ struct Region {
   Place b_place() const { return {place.batch, depth, place.columns}; }
 };
 
-/// One block's sums, for each product. With one product, both view it.
+/// One block's sums, for each product. With one product, both view it. For integer operands, their
+/// bits are i32.
 using Sums = std::array<RowMajor<f32>, max_products>;
 
 /// One pass of a main loop.

@@ -26,7 +26,7 @@ struct Padded {
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const Blocking repacking{.block = {},
-                             .repack_a = work.a != work.a.repacked(),
+                             .repack_a = !work.encoding && work.a != work.a.repacked(),
                              .repack_b = work.b != work.b.repacked()};
     Blocking blocking = Base{}.blocking(block::detail::seen_by(repacking, work), machine);
     blocking.repack_a = repacking.repack_a;
@@ -39,7 +39,7 @@ struct Padded {
 /// The last four have not been measured to win. One core does both of Pingpong's jobs; PreloadAsync
 /// would take more workers than B has panels; cores that share a cache gain from reading the same
 /// lines at once; and the copies that the loop makes anyway cure what Padded does, for less.
-using Auto = OneOf<Small, FewRows, ResidentA, Preload, OnRequest<Pingpong>,
+using Auto = OneOf<Small, FewRows, ResidentA, Preload, Decode, OnRequest<Pingpong>,
                    OnRequest<PreloadAsync<>>, OnRequest<ShuffleK<>>, OnRequest<Padded<>>>;
 
 /// Calls `on_finished(place)` once for each block, when all of it has been written. That happens on

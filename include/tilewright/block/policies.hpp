@@ -37,7 +37,7 @@ struct Small {
     constexpr Index cycles_worth_dividing = 12000;
     const auto [m, n, k] = work.shape;
     const Index limit = machine.caches.l1 / bytes_of<f32>;
-    return std::max({m, n, k}) <= limit && n * k <= limit &&
+    return !work.encoding && std::max({m, n, k}) <= limit && n * k <= limit &&
            m * n * k <= cycles_worth_dividing * 2 * machine.multiply_adds;
   }
 
@@ -67,7 +67,7 @@ struct FewRows {
 
   static bool suits(const Workload& work, const Machine& /*machine*/) {
     const auto [m, n, k] = work.shape;
-    if (work.b.storage == Storage::scattered) return false;
+    if (work.encoding || work.b.storage == Storage::scattered) return false;
     if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
     return m <= (work.b.storage == Storage::panels || is_narrow(work) ? 160 : 32);
   }
@@ -79,7 +79,7 @@ struct FewRows {
     // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
     const bool even_pace = storage == Storage::columns || m <= (storage == Storage::rows ? 2 : 1);
     return {.block = block,
-            .strip_rows = most_rows,
+            .strip_rows = round_up(most_rows, machine.bulk_rows),
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
             .prefetch = !even_pace && detail::outgrows_l2(work, machine),
             .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024};
@@ -128,7 +128,7 @@ struct ResidentA {
         std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
     const Index depth = std::clamp<Index>(detail::panel_elements(machine) / width, 16, 4096);
     return {.block = {detail::most_block_rows, width, depth},
-            .strip_rows = machine.tile_rows,
+            .strip_rows = std::max(machine.tile_rows, machine.bulk_rows),
             .staging = Staging::one_buffer,
             .transposed = true};
   }
@@ -145,6 +145,7 @@ struct Preload {
   static constexpr std::string_view name = "preload";
 
   static bool suits(const Workload& work, const Machine& machine) {
+    if (work.encoding) return false;
     return !FewRows::suits(work, machine) ||
            (work.b.storage != Storage::panels && work.shape.m > 8);
   }
@@ -153,7 +154,8 @@ struct Preload {
     const GemmShape block = largest_block(work, machine);
     const bool deep = std::min(block.k, work.shape.k) > 512;
     return {.block = block,
-            .strip_rows = deep && work.a.storage != Storage::columns ? 24 : 48,
+            .strip_rows =
+                round_up(deep && work.a.storage != Storage::columns ? 24 : 48, machine.bulk_rows),
             .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
             .prefetch = detail::outgrows_l2(work, machine),
             .copy_a = block.n >= 256 && work.shape.n >= 512 && work.shape.k >= 1024};
@@ -175,6 +177,36 @@ struct Preload {
     // A panel that is a little too deep costs less than a second pass over the sums.
     return {detail::most_block_rows, width,
             k <= deepest + deepest / 16 ? std::max(k, deepest) : deepest};
+  }
+};
+
+/// For quantised or integer weights, which the multiply decodes anew for each strip: so strips are
+/// tall, and as deep as lets them stay in L2. Any other B is as in FewRows.
+struct Decode {
+  static constexpr std::string_view name = "decode";
+
+  static bool suits(const Workload& work, const Machine& /*machine*/) {
+    return work.encoding.has_value();
+  }
+
+  static Blocking blocking(const Workload& work, const Machine& machine) {
+    if (!work.encoding) return FewRows::blocking(work, machine);
+    const auto [m, n, k] = work.shape;
+    const Index strip_rows = work.multiplies_bytes() ? 144 : 132;
+    const Index activation_bytes = work.multiplies_bytes() ? 2 : 4;
+    const Index room = machine.caches.l2_share() / 2;
+    const Index depth = std::max<Index>(
+        round_down(room / (std::clamp<Index>(m, 1, strip_rows) * activation_bytes), 512), 512);
+
+    // With one strip and one step, a block need only be large enough to hide the cost of claiming
+    // it.
+    const Index width = depth < k || m > strip_rows
+                            ? 256
+                            : round_up(ceil_div(128 << 10, std::max<Index>(k, 1)), 64);
+    return {.block = {8 * strip_rows, width, depth},
+            .strip_rows = strip_rows,
+            .staging = Staging::in_place,
+            .prefetch = m > 2 && detail::outgrows_l2(work, machine)};
   }
 };
 

@@ -18,12 +18,14 @@ class ScratchLayout {
     // Only the f32 atom reads B in the caller's layout, and only a copy can pad an odd K to a pair.
     const bool unpacked =
         blocking.staging == Staging::in_place && work.b.storage != Storage::panels;
-    a_in_place_ = !blocking.copy_a && work.a.storage == Storage::rows &&
-                  work.a.dtype == (unpacked ? DType::f32 : operand) &&
-                  (work.b.dtype != DType::bf16 || work.shape.k % 2 == 0);
+    a_in_place_ =
+        !blocking.copy_a && work.a.storage == Storage::rows &&
+        work.a.dtype == (unpacked ? DType::f32 : operand) &&
+        ((work.b.dtype != DType::bf16 && operand != DType::bf16) || work.shape.k % 2 == 0);
+    if (work.encoding) a_in_place_ = work.multiplies_bytes();
     a_stride_ = padded(k);
     b_by_columns_ = work.b.storage == Storage::columns;
-    update_ = work.batch_invariant ? tile::Update::resume : tile::Update::accumulate;
+    update_ = tile::detail::update_for(work.batch_invariant);
 
     // Sums that one pass finishes need only last until the epilogue.
     const bool keeps_block_sums = k < work.shape.k || work.products > 1;

@@ -26,13 +26,15 @@ class SumSlots {
 
   /// Adds up `part` of one product's sums in these slots, in their order. `out` may be the first.
   template <class Target>
-  void add_up(Range slots, int product, const Piece& part, const RowMajor<f32>& out) const {
+  void add_up(Range slots, int product, const Piece& part, const RowMajor<f32>& out,
+              bool integers) const {
     const RowMajor<f32> first = part.of((*this)[slots.begin][static_cast<std::size_t>(product)]);
-    tile::generate<Target>(out, [first, count = slots.size,
+    tile::generate<Target>(out, [first, integers, count = slots.size,
                                  stride = sums_.row_stride()](const auto& lanes) TILEWRIGHT_INLINE {
       auto sum = lanes.read(first);
       for (Index slot = 1; slot < count; ++slot) {
-        sum = sum + lanes.read(RowMajor<f32>(first.data() + slot * stride, first.layout()));
+        const auto more = lanes.read(RowMajor<f32>(first.data() + slot * stride, first.layout()));
+        sum = integers ? add_words(sum, more) : sum + more;
       }
       return sum;
     });

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/runtime/caches.hpp"
 #include "tilewright/tile/multiply.hpp"
@@ -40,6 +42,19 @@ struct OperandForm {
   friend bool operator==(const OperandForm&, const OperandForm&) = default;
 };
 
+/// Of a B that is quantised or of integers. Its multiply decodes it, so to a policy it is packed,
+/// of bytes; and its K is padded to a multiple of 32.
+struct Encoding {
+  std::string_view format;
+  double bytes_a_weight = 1;
+
+  /// Whether A is first turned into bytes, once for all blocks.
+  bool multiplies_bytes = false;
+  bool integer_sums = false;
+
+  friend bool operator==(const Encoding&, const Encoding&) = default;
+};
+
 /// All that a plan depends on, of a GEMM's arguments.
 struct Workload {
   GemmShape shape;
@@ -52,9 +67,17 @@ struct Workload {
   /// Whether each sum must be one chain of multiply-adds in K's order, whatever the blocks.
   bool batch_invariant = false;
 
+  /// Whether the operands are rounded to bf16, for the target's bf16 atom.
+  bool fast_math = false;
+
+  std::optional<Encoding> encoding{};
+
+  bool multiplies_bytes() const { return encoding && encoding->multiplies_bytes; }
+
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
   Workload transposed() const {
-    return {shape.transposed(), batches, 1, b.transposed(), a.transposed(), false, batch_invariant};
+    return {shape.transposed(), batches,  1, b.transposed(), a.transposed(), false,
+            batch_invariant,    fast_math};
   }
 
   double operations() const {
@@ -64,7 +87,8 @@ struct Workload {
   /// Of both operands, each counted once.
   double bytes_read() const {
     return size(shape.m, shape.k) * size(a.matrices, element_bytes(a.dtype)) +
-           size(shape.k, shape.n) * size(b.matrices, element_bytes(b.dtype)) * products;
+           size(shape.k, shape.n) * size(b.matrices, products) *
+               (encoding ? encoding->bytes_a_weight : size(1, element_bytes(b.dtype)));
   }
 
   /// With the result too, taken to be of A's type.
@@ -89,17 +113,26 @@ struct Machine {
   Index lanes = 1;
   Isa isa = Isa::portable;
 
+  Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
+  Index bulk_rows = 1;           ///< Those that a matrix unit takes at once.
+
   template <class Target, Element A, Element B>
   static Machine of(const Caches& caches, int threads) {
     using Atom = typename Target::template AtomFor<A, B>;
-    return {dtype_of<typename Atom::Operand>,
-            Target::Vector::lanes * Atom::depth,
-            Atom::rows,
-            tile::tile_width<Atom>,
-            caches,
-            threads,
-            Target::Vector::lanes,
-            Target::isa};
+    Machine machine{dtype_of<typename Atom::Operand>,
+                    Target::Vector::lanes * Atom::depth,
+                    Atom::rows,
+                    tile::tile_width<Atom>,
+                    caches,
+                    threads,
+                    Target::Vector::lanes,
+                    Target::isa,
+                    Atom::Target::isa};
+    if constexpr (requires { typename Atom::Bulk; }) {
+      machine.atom_isa = Atom::isa;
+      machine.bulk_rows = Atom::Bulk::most_rows;
+    }
+    return machine;
   }
 };
 

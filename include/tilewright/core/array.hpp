@@ -119,6 +119,16 @@ class ArrayLayout {
     return index;
   }
 
+  /// The number of the matrix that a larger batch's coordinates broadcast to.
+  Index batch_number(const BatchIndex& index) const {
+    Index number = 0;
+    for (int axis = rank_ - 1; axis >= 2; --axis) {
+      if (extent(axis) != 1)
+        number = number * extent(axis) + index[static_cast<std::size_t>(axis - 2)];
+    }
+    return number;
+  }
+
   Index batch_offset(const BatchIndex& index) const {
     Index offset = 0;
     for (int axis = 2; axis < rank_; ++axis) {
@@ -143,6 +153,19 @@ class ArrayLayout {
   int rank_ = 0;
   bool well_formed_ = true;
 };
+
+namespace detail {
+
+/// With the extents that `extent(axis)` gives.
+template <class Extent>
+ArrayLayout contiguous_layout(int rank, const Extent& extent) {
+  std::array<Index, max_rank> shape{};
+  const auto used = std::span(shape).first(static_cast<std::size_t>(rank));
+  for (Index& size : used) size = extent(--rank);
+  return ArrayLayout(used);
+}
+
+}  // namespace detail
 
 /// A batch of matrices with any strides: what operators take. It owns nothing.
 ///
@@ -189,7 +212,7 @@ class Array {
   Array transposed() const { return with_layout(layout_.transposed()); }
 
   /// Requires that `dtype()` names U.
-  template <Element U>
+  template <Stored U>
   Array<Like<U>> as() const {
     return {static_cast<Like<U>*>(data_), layout_};
   }
@@ -201,7 +224,8 @@ class Array {
     return Matrix<Like<U>>(first, layout_.matrix()).slice(place.rows, place.columns);
   }
 
-  /// Calls `function` with the elements at `place`, as a Matrix of their real type.
+  /// Calls `function` with the elements at `place`, as a Matrix of their real type. If that is
+  /// known only at run time, it must be an Element.
   template <class Function>
   void visit(const Place& place, const Function& function) const {
     if constexpr (typed) {
@@ -209,6 +233,23 @@ class Array {
     } else {
       with_element(dtype_, [&]<class U>(U) { function(at<U>(place)); });
     }
+  }
+
+  /// Likewise, for any Number.
+  template <class Function>
+  void visit_numbers(const Place& place, const Function& function) const {
+    if constexpr (typed) {
+      function(at(place));
+    } else {
+      with_number(dtype_, [&]<class U>(U) { function(at<U>(place)); });
+    }
+  }
+
+  /// The first element at `place`, of any Number.
+  f32 first_at(const Place& place) const {
+    return with_number(dtype_, [&]<class U>(U) {
+      return read_element(Array<const void>(*this).template at<U>(place).data());
+    });
   }
 
  private:

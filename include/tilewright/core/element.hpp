@@ -1,17 +1,24 @@
 #pragma once
 
+#include <array>
 #include <bit>
+#include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <string_view>
 #include <type_traits>
 
+#include "tilewright/core/float8.hpp"
 #include "tilewright/core/index.hpp"
 
 namespace tilewright {
 
 using f32 = float;
+using i8 = std::int8_t;
+using u8 = std::uint8_t;
+using i32 = std::int32_t;
 
 /// bfloat16: the upper half of an f32. Conversion rounds to nearest, ties to even.
 struct bf16 {
@@ -61,18 +68,50 @@ struct f16 {
   }
 };
 
+/// The floating-point types that products take.
 template <class T>
 concept Element = std::same_as<T, f32> || std::same_as<T, f16> || std::same_as<T, bf16>;
 
+template <class T>
+concept Byte = std::same_as<T, i8> || std::same_as<T, u8>;
+
+template <class T>
+concept Integer = Byte<T> || std::same_as<T, i32>;
+
+/// What an epilogue reads and writes.
+template <class T>
+concept Number = Element<T> || Integer<T>;
+
+/// What an Array holds.
+template <class T>
+concept Stored = Number<T> || std::same_as<T, f8_e4m3> || std::same_as<T, f8_e5m2>;
+
 /// An element type as a run-time value.
-enum class DType : std::uint8_t { f32, f16, bf16 };
+enum class DType : std::uint8_t { f32, f16, bf16, i8, u8, i32, f8_e4m3, f8_e5m2 };
 
-template <Element T>
-inline constexpr DType dtype_of = std::same_as<T, f32>   ? DType::f32
-                                  : std::same_as<T, f16> ? DType::f16
-                                                         : DType::bf16;
+namespace detail {
 
-/// Calls `function` with a zero of the type that `dtype` names.
+template <class T, class... Types>
+constexpr std::uint8_t position_among() {
+  std::uint8_t position = 0;
+  ((!std::same_as<T, Types> && ++position > 0) && ...);
+  return position;
+}
+
+inline constexpr std::array<std::string_view, 8> dtype_names{"f32", "f16", "bf16",    "i8",
+                                                             "u8",  "i32", "f8_e4m3", "f8_e5m2"};
+inline constexpr std::array<Index, 8> dtype_bytes{4, 2, 2, 1, 1, 4, 1, 1};
+
+}  // namespace detail
+
+template <Stored T>
+inline constexpr DType dtype_of{
+    detail::position_among<T, f32, f16, bf16, i8, u8, i32, f8_e4m3, f8_e5m2>()};
+
+constexpr bool is_element(DType dtype) { return dtype <= DType::bf16; }
+constexpr bool is_byte(DType dtype) { return dtype == DType::i8 || dtype == DType::u8; }
+
+/// Calls `function` with a zero of the Element that `dtype` names.
 template <class Function>
 constexpr decltype(auto) with_element(DType dtype, const Function& function) {
   if (dtype == DType::f32) return function(f32{});
@@ -80,27 +119,62 @@ constexpr decltype(auto) with_element(DType dtype, const Function& function) {
   return function(bf16{});
 }
 
+/// Likewise, of the Number.
+template <class Function>
+constexpr decltype(auto) with_number(DType dtype, const Function& function) {
+  if (is_element(dtype)) return with_element(dtype, function);
+  if (dtype == DType::i8) return function(i8{});
+  if (dtype == DType::u8) return function(u8{});
+  return function(i32{});
+}
+
 constexpr Index element_bytes(DType dtype) {
-  return with_element(dtype, []<class T>(T) { return bytes_of<T>; });
+  return detail::dtype_bytes[static_cast<std::size_t>(dtype)];
 }
 
 constexpr std::string_view name_of(DType dtype) {
-  return dtype == DType::f32 ? "f32" : dtype == DType::f16 ? "f16" : "bf16";
+  return detail::dtype_names[static_cast<std::size_t>(dtype)];
 }
+
+namespace detail {
+
+template <class T>
+T read_unaligned(const void* address) {
+  T value;
+  std::memcpy(static_cast<void*>(&value), address, sizeof value);
+  return value;
+}
+
+template <class T>
+void write_unaligned(void* address, const T& value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+/// The range of T, as far as f32 holds it.
+template <Integer T>
+inline constexpr f32 lowest_of = std::numeric_limits<T>::min();
+template <Integer T>
+inline constexpr f32 highest_of = sizeof(T) == 1 ? static_cast<f32>(std::numeric_limits<T>::max())
+                                                 : 0x1.fffffep30F;
+
+}  // namespace detail
 
 /// Reads one element from an address of any alignment.
-template <Element T>
+template <Stored T>
 f32 read_element(const T* address) {
-  T value;
-  std::memcpy(&value, static_cast<const void*>(address), sizeof value);
-  return static_cast<f32>(value);
+  return static_cast<f32>(detail::read_unaligned<T>(address));
 }
 
-/// Writes one element to an address of any alignment.
-template <Element T>
+/// Writes one element to an address of any alignment. An integer is rounded to nearest, ties to
+/// even, and saturates; NaN becomes 0.
+template <Stored T>
 void write_element(T* address, f32 value) {
-  const T rounded(value);
-  std::memcpy(static_cast<void*>(address), &rounded, sizeof rounded);
+  if constexpr (Integer<T>) {
+    value = std::isnan(value)
+                ? 0
+                : std::nearbyint(std::clamp(value, detail::lowest_of<T>, detail::highest_of<T>));
+  }
+  detail::write_unaligned(address, static_cast<T>(value));
 }
 
 }  // namespace tilewright

@@ -45,7 +45,7 @@ class CallTrace {
     number("k", first.work.shape.k);
     number("matrices", grouped ? std::ssize(jobs) : first.work.batches);
     name("a", name_of(first.work.a.dtype));
-    name("b", name_of(first.work.b.dtype));
+    name("b", first.work.encoding ? first.work.encoding->format : name_of(first.work.b.dtype));
     name("pipeline", first.pipeline);
     name("schedule", first.schedule);
     number("workers", timelines_.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "tilewright/core/overlap.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
@@ -13,7 +14,49 @@ namespace tilewright::detail {
 /// any real array's, and leaves room to compute addresses without overflow.
 inline constexpr Index max_elements = Index{1} << 52;
 
-inline Status check_array(std::string_view name, const AnyArray& array) {
+/// The element types that an argument may have.
+enum class Kinds : std::uint8_t {
+  floats,
+  bytes,
+  integers,
+  floats_or_bytes,
+  numbers,
+  small_floats,
+  any
+};
+
+constexpr bool admits(Kinds kinds, DType dtype) {
+  const bool integer = is_byte(dtype) || dtype == DType::i32;
+  return std::array{is_element(dtype),
+                    is_byte(dtype),
+                    integer,
+                    is_element(dtype) || is_byte(dtype),
+                    is_element(dtype) || integer,
+                    !is_element(dtype) && !integer,
+                    true}[static_cast<std::size_t>(kinds)];
+}
+
+/// Such as "a, b or c", with each type as `name` spells it.
+template <class Name>
+std::string list_of(Kinds kinds, const Name& name) {
+  std::string list;
+  std::string_view last;
+  for (std::size_t i = 0; i < dtype_names.size(); ++i) {
+    if (!admits(kinds, static_cast<DType>(i))) continue;
+    list.append(list.empty() ? "" : ", ").append(std::exchange(last, name(static_cast<DType>(i))));
+  }
+  return list.append(" or ").append(last);
+}
+
+inline Status check_type(std::string_view name, DType dtype, Kinds kinds) {
+  if (admits(kinds, dtype)) return {};
+  return invalid_type(name, " is ", name_of(dtype), "; it must be ",
+                      list_of(kinds, [](DType other) { return name_of(other); }));
+}
+
+inline Status check_array(std::string_view name, const AnyArray& array,
+                          Kinds kinds = Kinds::floats) {
+  if (!admits(kinds, array.dtype())) return check_type(name, array.dtype(), kinds);
   const ArrayLayout& layout = array.layout();
   if (!layout.well_formed()) {
     return invalid_value(name, " has ", layout.rank(), " dimensions; it must have at most ",
@@ -37,6 +80,26 @@ inline Status check_array(std::string_view name, const AnyArray& array) {
     return invalid_value(name, " is null, but has shape ", layout.shape_text());
   }
   return {};
+}
+
+inline Status check_matrix(std::string_view name, const AnyArray& array, Index rows, Index columns,
+                           Kinds kinds = Kinds::floats) {
+  TILEWRIGHT_TRY(check_array(name, array, kinds));
+  if (array.layout().rank() == 2 && array.rows() == rows && array.columns() == columns) return {};
+  return invalid_value(name, " has shape ", array.layout().shape_text(), "; it must be [", rows,
+                       ", ", columns, "]");
+}
+
+inline Status check_within(std::string_view name, Range range, Index extent) {
+  if (range.begin >= 0 && range.size >= 0 && range.size <= extent - range.begin) return {};
+  return invalid_value(range.size, " ", name, " from ", range.begin,
+                       " are asked for; they must be among the ", extent, " that there are");
+}
+
+inline Status check_whole_blocks(Index k, std::string_view format, Index depth) {
+  if (k % depth == 0) return {};
+  return invalid_value("K is ", k, "; it must be a multiple of ", depth,
+                       ", the size of a block of ", format);
 }
 
 inline Status check_writable(std::string_view name, const AnyArray& array) {
@@ -64,7 +127,7 @@ inline bool same_shape(const ArrayLayout& first, const ArrayLayout& second) {
 }
 
 inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayLayout& out) {
-  TILEWRIGHT_TRY(check_array(operand.name, operand.array));
+  TILEWRIGHT_TRY(check_array(operand.name, operand.array, Kinds::numbers));
   const ArrayLayout& layout = operand.array.layout();
   if (operand.written ? same_shape(layout, out) : broadcasts(layout, out)) return {};
   return invalid_value(operand.name, " has shape ", layout.shape_text(), "; it must ",

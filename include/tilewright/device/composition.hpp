@@ -5,6 +5,14 @@
 #include "tilewright/device/planner/request.hpp"
 #include "tilewright/tile/copies.hpp"
 
+namespace tilewright {
+
+/// The part that lets a composition follow `set_fast_math`. It adds the bf16 atoms to what is
+/// compiled.
+struct FastMath {};
+
+}  // namespace tilewright
+
 namespace tilewright::detail {
 
 template <class T>
@@ -24,24 +32,28 @@ concept ScheduleList = requires {
 
 /// The parts of an operator. `With<Part>` replaces the one of Part's kind.
 template <class P = pipeline::Auto, class S = schedule::Auto, class T = AllTargets,
-          class C = tile::Copies>
+          class C = tile::Copies, bool Fast = false>
 struct Composition {
   using Pipeline = P;
   using Schedule = S;
   using TargetList = T;
   using Copies = C;
+  static constexpr bool fast_math = Fast;
 
   template <class Part>
   struct With {
     static constexpr bool is_pipeline = pipeline::Pipeline<Part> || PipelineList<Part>;
     static constexpr bool is_schedule = schedule::Schedule<Part> || ScheduleList<Part>;
     static constexpr bool is_copies = std::is_base_of_v<tile::Copies, Part>;
-    static_assert(is_pipeline || is_schedule || is_targets<Part> || is_copies,
-                  "with<Part> takes a pipeline policy, a schedule, a tw::Targets<...> list or "
-                  "a type derived from tw::tile::Copies.");
-    using Type = Composition<
-        std::conditional_t<is_pipeline, Part, P>, std::conditional_t<is_schedule, Part, S>,
-        std::conditional_t<is_targets<Part>, Part, T>, std::conditional_t<is_copies, Part, C>>;
+    static_assert(is_pipeline || is_schedule || is_targets<Part> || is_copies ||
+                      std::same_as<Part, FastMath>,
+                  "with<Part> takes a pipeline policy, a schedule, a tw::Targets<...> list, "
+                  "tw::FastMath or a type derived from tw::tile::Copies.");
+    using Type =
+        Composition<std::conditional_t<is_pipeline, Part, P>,
+                    std::conditional_t<is_schedule, Part, S>,
+                    std::conditional_t<is_targets<Part>, Part, T>,
+                    std::conditional_t<is_copies, Part, C>, Fast || std::same_as<Part, FastMath>>;
   };
 };
 
@@ -79,10 +91,11 @@ PlanCache* plan_cache() {
   }
 }
 
-/// A request for all the workers, on the best of TargetList.
-template <class TargetList, Element A, Element B>
+/// A request for all the workers, on the best of the composition's targets.
+template <class Parts, class A, class B>
 Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options,
                                 Pipelines pipelines, Schedules schedules) {
+  using TargetList = typename Parts::TargetList;
   const Result<Forced> forced = Forced::of(options.choice, pipelines, schedules);
   TILEWRIGHT_TRY(forced.status());
   const Result<Isa> isa = TargetList::choose(options.context.isa);
@@ -92,11 +105,19 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
 
   const auto threads = static_cast<int>(
       forced->workers.value_or(std::clamp((*executor)->concurrency(), 1, max_threads)));
+  work.batch_invariant = options.context.resolved_batch_invariant();
   block::Machine machine;
   TargetList::dispatch(*isa, [&]<class Target>(Target) {
-    machine = block::Machine::of<Target, A, B>(caches(), threads);
+    if constexpr (Element<B>) {
+      machine = block::Machine::of<Target, A, B>(caches(), threads);
+      work.fast_math = Parts::fast_math && machine.operand != DType::bf16 &&
+                       Target::template AtomFor<bf16, bf16>::depth > 1 &&
+                       options.context.resolved_fast_math();
+      if (work.fast_math) machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);
+    } else {
+      machine = block::Machine::of<Target, f32, f32>(caches(), threads);
+    }
   });
-  work.batch_invariant = options.context.resolved_batch_invariant();
   return PlanRequest{work, machine, threads, *forced, options.tuning, pipelines, schedules};
 }
 

@@ -9,11 +9,18 @@
 namespace tilewright {
 namespace detail {
 inline std::atomic<bool> batch_invariant{false};
-}
+inline std::atomic<bool> fast_math{false};
+}  // namespace detail
 
 /// While it is on, a row's bits depend neither on the other rows nor on the number of threads.
 inline void set_batch_invariant(bool on) { detail::batch_invariant = on; }
 inline bool is_batch_invariant() { return detail::batch_invariant; }
+
+/// While it is on, and where the CPU has bf16 units, a floating-point product may round its
+/// operands to bf16 to use them. It concerns the ready operators, and compositions that have
+/// FastMath.
+inline void set_fast_math(bool on) { detail::fast_math = on; }
+inline bool is_fast_math() { return detail::fast_math; }
 
 /// Where and how an operator runs. What is not given is the process's default.
 struct Context {
@@ -26,11 +33,33 @@ struct Context {
   /// In place of `set_batch_invariant`.
   std::optional<bool> batch_invariant{};
 
+  /// In place of `set_fast_math`.
+  std::optional<bool> fast_math{};
+
   Result<Executor*> resolved_executor() const {
     return executor != nullptr ? executor : default_executor();
   }
 
   bool resolved_batch_invariant() const { return batch_invariant.value_or(is_batch_invariant()); }
+  bool resolved_fast_math() const { return fast_math.value_or(is_fast_math()); }
 };
 
+namespace detail {
+
+/// Deals `count` items, in multiples of `granule`, to as many threads as their `bytes` are worth.
+inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
+                             FunctionRef<void(Range)> function) {
+  constexpr Index bytes_worth_a_task = Index{256} << 10;
+  const Result<Executor*> executor = context.resolved_executor();
+  TILEWRIGHT_TRY(executor.status());
+  const Index tasks =
+      std::clamp<Index>(bytes / bytes_worth_a_task, 1, std::max(1, (*executor)->concurrency()));
+  const Index share = round_up(ceil_div(count, tasks), granule);
+  (*executor)->run(static_cast<int>(tasks), [&](int task) {
+    function(Range{0, count}.part(task * share, share));
+  });
+  return {};
+}
+
+}  // namespace detail
 }  // namespace tilewright

@@ -9,13 +9,19 @@ namespace tilewright {
 ///
 /// `a` is [..., M, K] and `out` is [..., M, N]; each is a Tensor or an Array, with any strides. `b`
 /// is [..., K, N] likewise, or PackedWeights, or `both(b1, b2)`. Batch axes broadcast to `out`'s.
+///
+/// With B = Quantized, `b` is QuantizedWeights; with A = Quantized too, `a` is
+/// QuantizedActivations. Operands of i8 or u8 are summed in i32, and that is the result if D is i32
+/// and there is no epilogue. Otherwise an integer D is rounded, and saturates.
+///
 /// D may be void, for an output whose type is known only at run time.
 ///
 /// A Gemm has no changing state: any number of threads may use one at once.
 template <class A, class B, class D, class Parts = detail::Composition<>>
 class Gemm {
-  static_assert(Element<A> && Element<B> && (Element<D> || std::same_as<D, void>),
-                "Gemm<A, B, D> takes the element types f32, f16 and bf16.");
+  static_assert(detail::GemmTypes<A, B, D>,
+                "Gemm<A, B, D> takes the element types f32, f16 and bf16; or i8 and u8 as both A "
+                "and B; or Quantized as B, and perhaps as A too.");
 
   using Identity = epilogue::Accumulator<0>;
   using TargetList = typename Parts::TargetList;
@@ -24,7 +30,8 @@ class Gemm {
   using Pipeline = typename Parts::Pipeline;
   using Schedule = typename Parts::Schedule;
 
-  /// This composition with another pipeline policy, schedule, list of targets or tile copies.
+  /// This composition with another pipeline policy, schedule, list of targets or tile copies, or
+  /// with FastMath.
   template <class Part>
   using with = Gemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
 
@@ -81,6 +88,7 @@ class Gemm {
       TILEWRIGHT_TRY(call.check());
       block::Workload work = call.workload();
       work.batch_invariant = options_.context.resolved_batch_invariant();
+      work.fast_math = Parts::fast_math && plan.recipe().work.fast_math;
       TILEWRIGHT_TRY(detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
         return plan.check_serves(work, schedules);
       }));
@@ -108,8 +116,7 @@ class Gemm {
     using Outcome = Result<kernel::detail::GemmRecipe>;
     return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) {
       return detail::with_schedules(schedule_, [&](detail::Schedules schedules) -> Outcome {
-        const auto request =
-            detail::request_for<TargetList, A, B>(work, options_, pipelines, schedules);
+        const auto request = detail::request_for<Parts, A, B>(work, options_, pipelines, schedules);
         TILEWRIGHT_TRY(request.status());
         return request->recipe(detail::plan_cache<Pipeline, Schedule>());
       });

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/device/checks.hpp"
 #include "tilewright/device/packed_weights.hpp"
+#include "tilewright/device/quantized_weights.hpp"
 #include "tilewright/epilogue/writer.hpp"
-#include "tilewright/kernel/gemm_recipe.hpp"
+#include "tilewright/kernel/operands.hpp"
 
 namespace tilewright {
 namespace detail {
@@ -14,6 +16,10 @@ namespace detail {
 template <class T>
 block::detail::PackedSource<T> source_of(std::reference_wrapper<const PackedWeights<T>> weights) {
   return source_of(weights.get());
+}
+
+inline block::detail::QuantizedSource source_of(const QuantizedWeights& weights) {
+  return quantized_source(weights);
 }
 
 template <class Strided>
@@ -48,29 +54,34 @@ const ArrayLayout& shape_of(const Array<T>& source) {
   return source.layout();
 }
 
-inline block::Storage storage_of(const ArrayLayout& layout) {
-  if (layout.stride(0) == 1) return block::Storage::rows;
-  if (layout.stride(1) == 1 || layout.extent(1) <= 1) return block::Storage::columns;
-  return layout.extent(0) <= 1 ? block::Storage::rows : block::Storage::scattered;
+inline ArrayLayout shape_of(const block::detail::QuantizedSource& source) {
+  return ArrayLayout(std::array{source.k, source.weights.columns()});
 }
 
-inline block::OperandForm form_of(const AnyArray& array) {
-  const ArrayLayout& layout = array.layout();
-  const block::Storage storage = storage_of(layout);
-  const Index stride = layout.stride(storage == block::Storage::columns ? 0 : 1);
-  return {array.dtype(), storage, block::aliases_in_cache(stride * element_bytes(array.dtype())),
-          layout.batch_count()};
+/// Two products share one copy of A, so their weights must want it in the same form.
+inline Status check_alike(const block::detail::QuantizedSource& first,
+                          const block::detail::QuantizedSource& second) {
+  if (first.decoder != second.decoder || first.activations != second.activations) {
+    return invalid_type(
+        "the second weights are ", second.decoder->name, "; they must be ", first.decoder->name,
+        " as the first are, and like them in their zero points and their activations");
+  }
+  if (first.weights.rows() == second.weights.rows() &&
+      std::ranges::equal(first.order, second.order))
+    return {};
+  return invalid_value(
+      "the second weights have their columns in other groups; they must have the first's g_idx");
 }
 
-/// One call's operands, in the form that the layers below take.
-template <Element Left, class Source, class D, Epilogue E>
-struct GemmArguments {
-  using A = Left;
-  using B = std::remove_const_t<typename Source::Value>;
-  static constexpr bool packed = std::same_as<Source, block::detail::PackedSource<B>>;
+/// One call's arguments, in the form that the layers below take. Operands is one of the kinds in
+/// kernel/operands.hpp.
+template <class Operands, class D, Epilogue E>
+struct GemmArguments : Operands {
+  using Operands::a;
+  using Operands::b;
+  using Operands::packed;
+  static constexpr bool quantized = std::same_as<Operands, kernel::detail::QuantizedOperands>;
 
-  Array<const A> a;
-  block::detail::Products<Source> b;
   Array<D> out;
   const E& epilogue;
 
@@ -81,17 +92,21 @@ struct GemmArguments {
   Status check(std::optional<Index> row_groups = std::nullopt) const {
     ArrayLayout whole = out.layout();
     if (row_groups) whole.set(2, *row_groups, 0);
-    const std::array<std::string_view, max_products> b_names{"b", "the second b"};
-    std::array<epilogue::Operand, 1 + max_products> inputs{{{"a", a}}};
-    std::size_t count = 1;
-    if constexpr (!packed) {
-      for (int i = 0; i < b.count; ++i, ++count) inputs[count] = {b_names[count - 1], b[i]};
+    if constexpr (quantized) {
+      if (this->a_scales) TILEWRIGHT_TRY(check_row_scales(a, *this->a_scales));
     }
+    std::array<epilogue::Operand, 1 + max_products> inputs;
+    std::size_t count = 0;
+    for_each_input([&](const epilogue::Operand& input) { inputs[count++] = input; });
     const auto strided = std::span(inputs).first(count);
 
-    for (const auto& input : strided) TILEWRIGHT_TRY(check_array(input.name, input.array));
-    TILEWRIGHT_TRY(check_array("out", out));
+    for (const auto& input : strided)
+      TILEWRIGHT_TRY(check_array(input.name, input.array, Kinds::any));
+    TILEWRIGHT_TRY(check_array("out", out, Kinds::numbers));
     TILEWRIGHT_TRY(check_shapes(whole));
+    if constexpr (quantized) {
+      if (b.count > 1) TILEWRIGHT_TRY(check_alike(b[0], b[1]));
+    }
     TILEWRIGHT_TRY(check_writable("out", out));
     for (const auto& input : strided)
       TILEWRIGHT_TRY(check_apart("out", out, input.name, input.array));
@@ -105,54 +120,41 @@ struct GemmArguments {
 
   /// Requires that `check()` passed.
   block::Workload workload() const {
-    block::OperandForm b_form{dtype_of<B>, block::Storage::panels};
-    if constexpr (!packed) {
-      b_form = form_of(b[0]);
-      if (b.count > 1 && storage_of(b[1].layout()) != b_form.storage) {
-        b_form.storage = block::Storage::scattered;
-      }
-    }
-    return {{a.rows(), out.columns(), a.columns()},
-            origin ? 1 : out.layout().batch_count(),
-            b.count,
-            form_of(a),
-            b_form,
-            writer(false).holds_sums()};
+    block::Workload work{{a.rows(), out.columns(), a.columns()},
+                         origin ? 1 : out.layout().batch_count(),
+                         b.count,
+                         kernel::detail::form_of(a),
+                         {},
+                         writer(false).holds_sums()};
+    this->describe(work);
+    if (work.multiplies_bytes()) work.a = {DType::i8, block::Storage::rows, false, work.a.matrices};
+    return work;
   }
 
   epilogue::detail::Writer<E, D> writer(bool transposed) const {
-    return {epilogue, out, transposed, origin.value_or(epilogue::detail::Origin{})};
+    return {epilogue, out, transposed, origin.value_or(epilogue::detail::Origin{}),
+            std::same_as<Operands, kernel::detail::IntegerOperands>};
   }
 
   void for_each_array(FunctionRef<void(const epilogue::Operand&)> visit) const {
-    visit({"a", a});
-    if constexpr (!packed) {
-      for (int i = 0; i < b.count; ++i) visit({"b", b[i]});
-    }
+    for_each_input(visit);
     visit({"out", out, true});
     epilogue.for_each_operand(visit);
   }
 
-  /// With the copies that `recipe` has in `shared`, each of which is shown to `visit`.
-  GemmArguments repacked(const kernel::detail::GemmRecipe& recipe, std::byte* shared,
-                         FunctionRef<void(const block::detail::Repacked&)> visit) const {
-    GemmArguments result = *this;
-    const auto replace = [&]<class T>(Array<const T>& array, block::Storage storage, Index offset) {
-      const block::detail::Repacked copy(array, storage, shared + offset);
-      visit(copy);
-      array = copy.array().as<T>();
-    };
-    if (recipe.blocking.repack_a)
-      replace(result.a, recipe.work.a.storage, recipe.repacked_a_offset());
-    if constexpr (!packed) {
-      for (int i = 0; recipe.blocking.repack_b && i < b.count; ++i) {
-        replace(result.b.sources.data()[i], recipe.work.b.storage, recipe.repacked_b_offset(i));
-      }
+ private:
+  template <class Visit>
+  void for_each_input(const Visit& visit) const {
+    visit({"a", a});
+    if constexpr (quantized) {
+      if (this->a_scales) visit({"x's scales", this->a_scales->scales});
+      if (this->a_scales && this->a_scales->zero_points)
+        visit({"x's zero points", *this->a_scales->zero_points});
+    } else if constexpr (!packed) {
+      for (int i = 0; i < b.count; ++i) visit({i == 0 ? "b" : "the second b", b[i]});
     }
-    return result;
   }
 
- private:
   Status check_shapes(const ArrayLayout& whole) const {
     const ArrayLayout& left = a.layout();
     const ArrayLayout& right = shape_of(b[0]);
@@ -174,23 +176,47 @@ struct GemmArguments {
   }
 };
 
+template <class A, class B, class D>
+concept GemmTypes = ((Element<A> && Element<B>) || (Byte<A> && Byte<B>) ||
+                     ((Element<A> || std::same_as<A, Quantized>)&&std::same_as<B, Quantized>)) &&
+                    (Number<D> || std::same_as<D, void>);
+
+template <class A, class Left, class Source>
+auto operands_of(const Left& a, const block::detail::Products<Source>& b) {
+  if constexpr (std::same_as<A, Quantized>) {
+    return kernel::detail::QuantizedOperands{a.values, b, scales_of(a)};
+  } else if constexpr (std::same_as<Source, block::detail::QuantizedSource>) {
+    return kernel::detail::QuantizedOperands{Array<const A>(a), b};
+  } else if constexpr (Byte<A>) {
+    return kernel::detail::IntegerOperands{Array<const A>(a), {{b[0], b[1]}, b.count}};
+  } else {
+    return kernel::detail::FloatOperands<A, Source>{a, b};
+  }
+}
+
 /// Gives `function` the arguments in their inner form, or fails to compile with one sentence.
 template <class A, class B, class D, class Outcome, class Left, class Right, class Out, class E,
           class Function>
 Outcome with_arguments(const Left& a, const Right& b, const Out& out, const E& epilogue,
                        const Function& function) {
-  constexpr bool a_fits = std::convertible_to<Left, Array<const A>>;
+  constexpr bool a_fits = std::convertible_to<
+      Left, std::conditional_t<std::same_as<A, Quantized>, QuantizedActivations, Array<const A>>>;
   constexpr bool b_fits = RightOperand<Right, B>;
   constexpr bool out_fits = std::convertible_to<Out, Array<D>>;
-  static_assert(a_fits, "a must be a Tensor or an Array of the A in Gemm<A, B, D>.");
-  static_assert(b_fits, "b must be a Tensor, an Array or PackedWeights of the B in Gemm<A, B, D>.");
+  static_assert(a_fits,
+                "a must be a Tensor or an Array of the A in Gemm<A, B, D>, or QuantizedActivations "
+                "for Quantized.");
+  static_assert(b_fits,
+                "b must be a Tensor, an Array or PackedWeights of the B in Gemm<A, B, D>, or "
+                "QuantizedWeights for Quantized.");
   static_assert(out_fits, "out must be a writable Tensor or Array of the D in Gemm<A, B, D>.");
   static_assert(
       Epilogue<E>,
       "The epilogue must be a tree or a Program; wrap a lambda as tw::map(tw::acc, lambda).");
   if constexpr (a_fits && b_fits && out_fits && Epilogue<E>) {
-    using Source = std::remove_cvref_t<decltype(products_of(b)[0])>;
-    return function(GemmArguments<A, Source, D, E>{a, products_of(b), out, epilogue});
+    using Operands = decltype(operands_of<A>(a, products_of(b)));
+    return function(
+        GemmArguments<Operands, D, E>{operands_of<A>(a, products_of(b)), out, epilogue});
   } else {
     return Status();
   }

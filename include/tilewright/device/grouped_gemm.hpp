@@ -139,7 +139,7 @@ class GroupedGemm {
                    detail::Schedules schedules, bool depth_varies) const {
     return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) -> Result<int> {
       Result<detail::PlanRequest> request =
-          detail::request_for<typename Parts::TargetList, A, B>({}, options_, pipelines, schedules);
+          detail::request_for<Parts, A, B>({}, options_, pipelines, schedules);
       TILEWRIGHT_TRY(request.status());
       request->depth_varies = depth_varies;
       if (depth_varies) request->tuning = nullptr;
@@ -155,10 +155,11 @@ class GroupedGemm {
             if (!options_.choice.workers) workers = detail::useful_workers(total, workers);
             schedule::detail::balance_groups(loads, workers);
 
-            const bool batch_invariant = request->work.batch_invariant;
+            const block::Workload modes = request->work;
             for (std::size_t i = 0; i < loads.size(); ++i) {
               request->work = workload(loads[i].group);
-              request->work.batch_invariant = batch_invariant;
+              request->work.batch_invariant = modes.batch_invariant;
+              request->work.fast_math = modes.fast_math;
               request->most_workers = static_cast<int>(loads[i].workers);
               const auto recipe = request->recipe(detail::plan_cache<Pipeline, Schedule>());
               TILEWRIGHT_TRY(recipe.status());

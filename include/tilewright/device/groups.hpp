@@ -22,7 +22,7 @@ struct DepthGroups {
 template <class Left, class Right, class Out, class E = epilogue::Accumulator<0>>
 struct Product {
   Left a;
-  Right b;  ///< For PackedWeights, a `std::cref` of them.
+  Right b;  ///< For PackedWeights or QuantizedWeights, a `std::cref` of them.
   Out out;
   E epilogue{};
 };
@@ -62,7 +62,14 @@ inline Range group_range(std::span<const Index> offs, Index group) {
 
 template <class T>
 Array<T> matrix_at(const Array<T>& array, Index group, Range rows, Range columns) {
-  return array.at({{group}, rows, columns});
+  const auto part = [&]<class U>(U) {
+    return Array<T>(array.template at<U>({{group}, rows, columns}));
+  };
+  if constexpr (std::is_void_v<T>) {
+    return with_number(array.dtype(), part);
+  } else {
+    return part(T{});
+  }
 }
 
 template <class Call>
@@ -99,7 +106,7 @@ Call group_of(Call call, const Groups& groups, Index group) {
 }
 
 inline void zero_rows(const AnyOutput& out, Range rows) {
-  out.visit({{}, rows, {0, out.columns()}}, [](const auto& matrix) {
+  out.visit_numbers({{}, rows, {0, out.columns()}}, [](const auto& matrix) {
     for (Index row = 0; row < matrix.rows(); ++row) {
       for (Index column = 0; column < matrix.columns(); ++column) {
         write_element(matrix.address(row, column), 0);

@@ -16,9 +16,9 @@ class LastPlan {
               const Use& use) {
     const Result<Executor*> executor = options.context.resolved_executor();
     TILEWRIGHT_TRY(executor.status());
-    const Setting setting{options.context.isa, (*executor)->concurrency(),
-                          options.context.resolved_batch_invariant(),
-                          options.tuning != nullptr ? options.tuning->id() : 0};
+    const Setting setting{
+        options.context.isa, (*executor)->concurrency(), options.context.resolved_batch_invariant(),
+        options.context.resolved_fast_math(), options.tuning != nullptr ? options.tuning->id() : 0};
     if (!plan_ || work != work_ || setting != setting_) {
       const auto recipe = make();
       TILEWRIGHT_TRY(recipe.status());
@@ -38,6 +38,7 @@ class LastPlan {
     std::optional<Isa> isa;
     int threads = 0;
     bool batch_invariant = false;
+    bool fast_math = false;
     Index tuning = 0;
 
     bool operator==(const Setting&) const = default;

@@ -13,9 +13,6 @@ namespace tilewright::detail {
 /// Runs planned products on an executor's threads. Call is their GemmArguments.
 template <class Parts, class Call>
 class Launch {
-  using A = typename Call::A;
-  using B = typename Call::B;
-
  public:
   /// Calls its second argument with the arguments of a group.
   using Groups = FunctionRef<void(Index, FunctionRef<void(const Call&)>)>;
@@ -55,14 +52,18 @@ class Launch {
       memory_.workers() == 1 ? task(0) : executor.run(memory_.workers(), task);
     };
 
-    bool any_repacks = false;
+    double prepared_elements = 0;
     for (const Job& job : jobs_) {
       if (job.shares.size == 0) continue;
       kernel::detail::GemmKernel::prepare(job.recipe, memory + job.offset);
-      any_repacks |= block::detail::repacks(job.recipe.blocking);
+      prepared_elements += job.recipe.prepared_elements();
     }
-    if (any_repacks)
-      on_each_worker([&](int worker, Tracer tracer) { repack(worker, tracer, memory); });
+    if (prepared_elements > elements_worth_sharing) {
+      on_each_worker(
+          [&](int worker, Tracer tracer) { prepare(worker, memory_.workers(), tracer, memory); });
+    } else if (prepared_elements > 0) {
+      prepare(0, 1, Tracer{trace.timelines()}, memory);
+    }
 
     block::detail::PanelRing ring = memory_.make_ring(memory);
     kernel::detail::ShareQueue queue(memory_.workers());
@@ -73,25 +74,18 @@ class Launch {
         const block::detail::Station station{memory + memory_.worker_offset(worker), &ring,
                                              job->group, tracer};
         groups_(job->group, [&](const Call& call) {
-          const auto run = [&](const Call& operands) {
-            share = run_job(*job, operands, station, memory + job->offset, share, queue);
-          };
-          if (!block::detail::repacks(job->recipe.blocking)) return run(call);
-          run(call.repacked(job->recipe, memory + job->offset,
-                            [](const block::detail::Repacked&) {}));
+          share = run_job(*job, call, station, memory + job->offset, share, queue);
         });
       }
     });
   }
 
-  void repack(int worker, Tracer tracer, std::byte* memory) const {
+  void prepare(int worker, int workers, Tracer tracer, std::byte* memory) const {
     tracer.enter(Phase::pack);
     for (const Job& job : jobs_) {
-      if (job.shares.size == 0) continue;
+      if (job.shares.size == 0 || !job.recipe.prepares()) continue;
       groups_(job.group, [&](const Call& call) {
-        call.repacked(job.recipe, memory + job.offset, [&](const block::detail::Repacked& copy) {
-          copy.fill(worker, memory_.workers());
-        });
+        call.template prepare<Parts>(job.recipe, memory + job.offset, worker, workers);
       });
     }
   }
@@ -100,7 +94,7 @@ class Launch {
   Index run_job(const Job& job, const Call& call, const block::detail::Station& station,
                 std::byte* shared, Index share, kernel::detail::ShareQueue& queue) const {
     const kernel::detail::GemmRecipe& recipe = job.recipe;
-    const auto writer = call.writer(recipe.blocking.transposed);
+    auto writer = call.writer(recipe.blocking.transposed);
     const auto finished = [&]([[maybe_unused]] const Place& place) {
       if constexpr (requires { pipeline_.on_finished; })
         pipeline_.on_finished(writer.in_output(place));
@@ -108,24 +102,18 @@ class Launch {
 
     kernel::detail::GemmKernel kernel(recipe, schedules_.data()[recipe.schedule_number], job.shares,
                                       call.out.layout(), shared, station.scratch);
-    const auto run_loop = [&]<class Left, class Source>(const Array<const Left>& a,
-                                                        const block::detail::Products<Source>& b) {
-      Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
-        block::detail::MainLoop<typename Target::template AtomFor<A, B>, Left, Source,
-                                std::remove_const_t<decltype(writer)>, typename Parts::Copies>
-            loop(a, b, writer, recipe.blocking, recipe.scratch, station);
-        share = kernel.run(loop, share, queue, finished);
-      });
-    };
-    if constexpr (!Call::packed) {
-      if (recipe.blocking.transposed) {
-        run_loop(call.b[0].transposed(), products_of(call.a.transposed()));
-        return share;
-      }
-    }
-    run_loop(call.a, call.b);
+    call.template with_multiplier<Parts>(
+        recipe, shared, station, [&](block::detail::Multiplier& multiplier) {
+          block::detail::MainLoop<typename Parts::TargetList, decltype(writer)> loop(
+              multiplier, recipe.work.products, writer, recipe.isa, recipe.blocking, recipe.scratch,
+              station);
+          share = kernel.run(loop, share, queue, finished);
+        });
     return share;
   }
+
+  /// Fewer are prepared by the caller alone, in less time than it takes to hand them over.
+  static constexpr double elements_worth_sharing = 16384;
 
   std::span<const Job> jobs_;
   const LaunchMemory& memory_;

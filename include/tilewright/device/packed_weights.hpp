@@ -33,16 +33,13 @@ class PackedWeights {
     }
     const Result<Isa> isa = AllTargets::choose(context.isa);
     TILEWRIGHT_TRY(isa.status());
-    const Result<Executor*> executor = context.resolved_executor();
-    TILEWRIGHT_TRY(executor.status());
-
-    const Index n = weight.rows();
-    const Index k = weight.columns();
-    Result<Buffer> buffer = Buffer::allocate(tile::packed_bytes<T, group>(k, n), "packed weights");
-    TILEWRIGHT_TRY(buffer.status());
-    PackedWeights packed(std::move(*buffer), n, k);
-    if (k > 0) packed.fill(weight.at({{}, {0, n}, {0, k}}).transposed(), *isa, **executor);
-    return packed;
+    const auto b = weight.at({{}, {0, weight.rows()}, {0, weight.columns()}}).transposed();
+    return filled(weight.rows(), weight.columns(), context,
+                  [&](Range columns, const tile::Panels<T, group>& to) {
+                    AllTargets::dispatch(*isa, [&]<class Target>(Target) {
+                      tile::pack<arch::Plain<Target>>(b.slice_columns(columns), to);
+                    });
+                  });
   }
 
   Index n() const { return n_; }
@@ -51,6 +48,19 @@ class PackedWeights {
 
   /// The element that was `weight(row, column)`.
   T operator()(Index row, Index column) const { return panels()(column, row); }
+
+  /// A copy of some rows and columns.
+  Result<PackedWeights> slice(Range rows, Range columns, const Context& context = {}) const {
+    TILEWRIGHT_TRY(detail::check_within("rows", rows, n_));
+    TILEWRIGHT_TRY(detail::check_within("columns", columns, k_));
+    return filled(rows.size, columns.size, context,
+                  [&](Range own, const tile::Panels<T, group>& to) {
+                    for (Index k = 0; k < columns.size; ++k) {
+                      for (Index i = 0; i < own.size; ++i)
+                        to(k, i) = (*this)(rows.begin + own.begin + i, columns.begin + k);
+                    }
+                  });
+  }
 
  private:
   friend block::detail::PackedSource<T> detail::source_of<>(const PackedWeights& weights);
@@ -63,22 +73,21 @@ class PackedWeights {
     return tile::packed_panels<group>(reinterpret_cast<T*>(buffer_.data()), k_, n_);
   }
 
-  void fill(const Matrix<const T>& b, Isa isa, Executor& executor) const {
+  /// `fill` is given a few of the N rows at a time, and their panels.
+  static Result<PackedWeights> filled(
+      Index n, Index k, const Context& context,
+      FunctionRef<void(Range, const tile::Panels<T, group>&)> fill) {
     constexpr Index width = 4 * tile::panel_width;
-    constexpr Index bytes_worth_a_task = Index{256} << 10;
-    const int tasks = static_cast<int>(
-        std::clamp<Index>(bytes() / bytes_worth_a_task, 1, std::max(1, executor.concurrency())));
-    const Index share = round_up(ceil_div(n_, tasks), width);
-    executor.run(tasks, [&](int task) {
-      const Range own = Range{0, n_}.part(task * share, share);
-      AllTargets::dispatch(isa, [&]<class Target>(Target) {
-        for (Index offset = 0; offset < own.size; offset += width) {
-          const Range columns = own.part(offset, width);
-          tile::pack<arch::Plain<Target>>(b.slice_columns(columns),
-                                          panels().slice_columns(columns));
-        }
-      });
-    });
+    Result<Buffer> buffer = Buffer::allocate(tile::packed_bytes<T, group>(k, n), "packed weights");
+    TILEWRIGHT_TRY(buffer.status());
+    PackedWeights packed(std::move(*buffer), n, k);
+    TILEWRIGHT_TRY(
+        detail::for_each_share(context, k > 0 ? n : 0, width, packed.bytes(), [&](Range own) {
+          for (Index offset = 0; offset < own.size; offset += width) {
+            fill(own.part(offset, width), packed.panels().slice_columns(own.part(offset, width)));
+          }
+        }));
+    return packed;
   }
 
   Buffer buffer_;

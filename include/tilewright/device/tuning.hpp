@@ -35,7 +35,7 @@ struct ProductKind {
 /// `ops::load_tuning` reads them from a file.
 class Tuning {
  public:
-  /// It applies to every M in the bin of its own.
+  /// It applies to every M in the bin of its own, and on later targets that have the same atom.
   struct Row {
     Isa isa;
     int threads;
@@ -53,7 +53,8 @@ class Tuning {
 
   /// The last row that applies, or null.
   const Row* find(const block::Workload& work, const block::Machine& machine) const {
-    if (work.batches != 1 || work.products != 1 || work.a.storage != block::Storage::rows) {
+    if (work.encoding || work.fast_math || work.batches != 1 || work.products != 1 ||
+        work.a.storage != block::Storage::rows) {
       return nullptr;
     }
     const auto binned = [](ProductKind kind) {
@@ -62,7 +63,8 @@ class Tuning {
     };
     const ProductKind kind = binned({work.shape, work.a.dtype, work.b.dtype, work.b.storage});
     const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {
-      return row.isa == machine.isa && row.threads == machine.threads && binned(row.kind) == kind;
+      return row.isa >= machine.atom_isa && row.isa <= machine.isa &&
+             row.threads == machine.threads && binned(row.kind) == kind;
     });
     return last != rows_.rend() ? &*last : nullptr;
   }

@@ -40,6 +40,7 @@ struct Operand {
 }  // namespace epilogue
 
 /// Beside these, it has `apply<Target>(tile, output)`, which evaluates it and writes the result.
+/// Integer sums come to it as f32, or as their bits if it has a member `takes_integer_sums`.
 template <class E>
 concept Epilogue = requires(const E& e, void (*visitor)(const epilogue::Operand&)) {
   { e.status() } -> std::convertible_to<Status>;  // Whether it was put together properly.

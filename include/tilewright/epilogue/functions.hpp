@@ -101,6 +101,7 @@ TILEWRIGHT_UNARY(relu, tile::relu(x));
 TILEWRIGHT_UNARY(silu, tile::silu(x));
 TILEWRIGHT_UNARY(gelu, tile::gelu(x));
 TILEWRIGHT_UNARY(gelu_tanh, tile::gelu_tanh(x));
+TILEWRIGHT_UNARY(round_to_integer, tile::round_to_integer(x));
 TILEWRIGHT_UNARY(round_to_f16, tile::round_to<f16>(x));
 TILEWRIGHT_UNARY(round_to_bf16, tile::round_to<bf16>(x));
 
@@ -131,10 +132,15 @@ auto operator-(const X& x) {
 namespace detail {
 
 /// Every function above.
-inline constexpr std::tuple functions{
-    add,     subtract, multiply, divide, less, less_equal, greater,      greater_equal, maximum,
-    minimum, where,    negative, abs,    sqrt, exp,        log,          log1p,         tanh,
-    erf,     sigmoid,  relu,     silu,   gelu, gelu_tanh,  round_to_f16, round_to_bf16};
+inline constexpr std::tuple functions{add,          subtract,      multiply,
+                                      divide,       less,          less_equal,
+                                      greater,      greater_equal, maximum,
+                                      minimum,      where,         negative,
+                                      abs,          sqrt,          exp,
+                                      log,          log1p,         tanh,
+                                      erf,          sigmoid,       relu,
+                                      silu,         gelu,          gelu_tanh,
+                                      round_to_f16, round_to_bf16, round_to_integer};
 
 }  // namespace detail
 }  // namespace epilogue

@@ -29,7 +29,7 @@ class Program::Evaluation {
   }
 
   static void write(const RowMajor<const f32>& value, const AnyOutput& output, const Place& place) {
-    output.visit(place, [&](const auto& out) { tile::copy<Target>(value, out); });
+    output.visit_numbers(place, [&](const auto& out) { tile::copy<Target>(value, out); });
   }
 
  private:
@@ -55,7 +55,7 @@ class Program::Evaluation {
       return input(step, 0);
     }
     View value;
-    array.visit(piece_.place, [&](const auto& matrix) { value = load(matrix); });
+    array.visit_numbers(piece_.place, [&](const auto& matrix) { value = load(matrix); });
     return value;
   }
 

@@ -29,7 +29,8 @@ struct Node {
   template <class Target, class D>
   void apply(const Tile& finished, const Array<D>& output) const {
     const auto value = static_cast<const Derived&>(*this).bind(finished);
-    output.visit(finished.place, [&](const auto& out) { tile::generate<Target>(out, value); });
+    output.visit_numbers(finished.place,
+                         [&](const auto& out) { tile::generate<Target>(out, value); });
   }
 };
 
@@ -60,7 +61,7 @@ struct alignas(8) Scalar : Node<Scalar> {
 };
 
 /// Reads an array that broadcasts to the output's shape.
-template <Element T>
+template <Number T>
 struct Load : Node<Load<T>> {
   std::string_view name;
   Array<const T> array;
@@ -74,7 +75,7 @@ struct Load : Node<Load<T>> {
 };
 
 /// Writes its child's value to an array of the output's shape, and passes it on unrounded.
-template <Tree Child, Element T>
+template <Tree Child, Number T>
 struct Store : Node<Store<Child, T>> {
   Child child;
   Array<T> array;
@@ -155,7 +156,8 @@ auto as_array(const Source& source) {
 
 template <class T>
 auto load_node(std::string_view name, const Array<T>& array) {
-  static_assert(Element<std::remove_const_t<T>>, "A tree loads arrays of f32, f16 or bf16.");
+  static_assert(Number<std::remove_const_t<T>>,
+                "A tree loads arrays of f32, f16, bf16, i8, u8 or i32.");
   return epilogue::Load<std::remove_const_t<T>>{{}, name, array};
 }
 
@@ -192,7 +194,7 @@ auto per_row(const auto& vector) {
 template <epilogue::Tree Child, class Destination>
 [[nodiscard]] auto store(const Child& value, const Destination& matrix) {
   using T = typename Destination::Value;
-  static_assert(Element<T>, "tw::store needs a writable matrix of f32, f16 or bf16.");
+  static_assert(Number<T>, "tw::store needs a writable matrix of f32, f16, bf16, i8, u8 or i32.");
   return epilogue::Store<Child, T>{{}, value, matrix};
 }
 

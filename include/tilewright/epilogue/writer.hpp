@@ -17,8 +17,16 @@ template <Epilogue E, class D>
 class Writer {
  public:
   /// If `transposed`, tiles and places are those of the output's transpose, and of one product.
-  Writer(const E& epilogue, const Array<D>& output, bool transposed, Origin origin)
-      : epilogue_(epilogue), output_(output), transposed_(transposed), origin_(origin) {}
+  Writer(const E& epilogue, const Array<D>& output, bool transposed, Origin origin,
+         bool integer_sums)
+      : epilogue_(epilogue),
+        output_(output),
+        transposed_(transposed),
+        integer_sums_(integer_sums),
+        origin_(origin) {}
+
+  /// Whether the sums' bits are i32.
+  bool integer_sums() const { return integer_sums_; }
 
   /// The output's own name for a place that a main loop speaks of.
   Place in_output(Place place) const {
@@ -30,7 +38,7 @@ class Writer {
 
   /// Whether the sums are the result as they stand, so that they can be kept in the output.
   bool holds_sums() const {
-    return !transposed_ && epilogue_.is_identity() && output_.dtype() == DType::f32 &&
+    return !transposed_ && sums_are_result() &&
            (output_.layout().stride(0) == 1 || output_.columns() == 1);
   }
 
@@ -44,18 +52,36 @@ class Writer {
     place = in_output(place);
     const auto queue = [&](const auto& matrix) { ahead.add(tile::Lines::of(matrix)); };
     epilogue_.for_each_operand([&](const Operand& operand) {
-      if (operand.array.rows() > 1) operand.array.visit(place, queue);
+      if (operand.array.rows() > 1) operand.array.visit_numbers(place, queue);
     });
-    output_.visit(place, queue);
+    output_.visit_numbers(place, queue);
   }
 
+  /// It may overwrite the sums.
   template <class Target>
-  void write(const Tile& tile) const {
-    if (transposed_) return write_transposed<Target>(tile);
-    epilogue_.template apply<Target>({tile.sums, in_output(tile.place)}, output_);
+  void write(const std::array<RowMajor<f32>, max_products>& sums, const Place& place) const {
+    const Tile finished{{sums[0], sums[1]}, place};
+    if (transposed_) return write_transposed<Target>(finished);
+    if (integer_sums_ && !requires { E::takes_integer_sums; }) {
+      if (sums_are_result())
+        return tile::copy<Target>(finished.sums[0], AnyOutput(output_).at<f32>(in_output(place)));
+      to_floats<Target>(sums[0]);
+      if (sums[1].data() != sums[0].data()) to_floats<Target>(sums[1]);
+    }
+    epilogue_.template apply<Target>({finished.sums, in_output(place)}, output_);
   }
 
  private:
+  bool sums_are_result() const {
+    return epilogue_.is_identity() && output_.dtype() == (integer_sums_ ? DType::i32 : DType::f32);
+  }
+
+  template <class Target>
+  static void to_floats(const RowMajor<f32>& sums) {
+    tile::copy<Target>(
+        RowMajor<const i32>(reinterpret_cast<const i32*>(sums.data()), sums.layout()), sums);
+  }
+
   template <class Target>
   [[gnu::noinline]] void write_transposed(const Tile& finished) const {
     constexpr Index side = 3 * tile::panel_width;
@@ -76,6 +102,7 @@ class Writer {
   const E& epilogue_;
   const Array<D>& output_;
   bool transposed_;
+  bool integer_sums_;
   Origin origin_;
 };
 

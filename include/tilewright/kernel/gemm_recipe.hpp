@@ -4,6 +4,7 @@
 #include "tilewright/block/scratch.hpp"
 #include "tilewright/block/sum_slots.hpp"
 #include "tilewright/schedule/one_of.hpp"
+#include "tilewright/tile/quantized/byte_rows.hpp"
 
 namespace tilewright::kernel::detail {
 
@@ -47,6 +48,18 @@ struct GemmRecipe {
 
   int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
 
+  /// Whether an operand is copied whole before any multiply.
+  bool prepares() const {
+    return blocking.repack_a || blocking.repack_b || work.multiplies_bytes();
+  }
+
+  double prepared_elements() const {
+    const Index lines =
+        (blocking.repack_a || work.multiplies_bytes() ? work.a.matrices * work.shape.m : 0) +
+        (blocking.repack_b ? work.b.matrices * work.shape.n : 0);
+    return static_cast<double>(lines) * static_cast<double>(work.shape.k);
+  }
+
   Extent extent_of(const schedule::WorkItem& item) const {
     return detail::extent_of(item, work.shape, blocking.output_block());
   }
@@ -65,24 +78,26 @@ struct GemmRecipe {
     return scratch.bytes() + round_up(slot_bytes(own_slots()), cache_line_bytes);
   }
 
-  // For all workers: a count of arrivals for each slot, the slots, then the repacked operands.
+  // For all workers: a count of arrivals for each slot, the slots, then the prepared operands.
 
   Index arrival_bytes() const {
     return round_up(outline.shared_slots * bytes_of<Index>, cache_line_bytes);
   }
 
-  Index repacked_a_offset() const {
+  Index prepared_a_offset() const {
     return arrival_bytes() + round_up(slot_bytes(outline.shared_slots), cache_line_bytes);
   }
 
-  Index repacked_b_offset(int product) const {
+  Index prepared_b_offset(int product) const {
     using block::detail::Repacked;
     const auto [m, n, k] = work.shape;
-    return repacked_a_offset() + (blocking.repack_a ? Repacked::bytes(m, k, work.a) : 0) +
+    if (work.multiplies_bytes())
+      return prepared_a_offset() + work.a.matrices * m * tile::detail::ByteRows::most_row_bytes(k);
+    return prepared_a_offset() + (blocking.repack_a ? Repacked::bytes(m, k, work.a) : 0) +
            (blocking.repack_b ? product * Repacked::bytes(k, n, work.b) : 0);
   }
 
-  Index shared_bytes() const { return repacked_b_offset(work.products); }
+  Index shared_bytes() const { return prepared_b_offset(work.products); }
 };
 
 }  // namespace tilewright::kernel::detail

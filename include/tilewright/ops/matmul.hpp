@@ -16,6 +16,9 @@ enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoi
 
 Result<Activation> parse_activation(std::string_view name);
 
+/// From "auto", "float", "int8" or "int4".
+Result<ActivationFormat> parse_activation_format(std::string_view name);
+
 using Execution = GemmOptions;
 
 /// `c` and `bias` broadcast to the result's shape.
@@ -38,7 +41,14 @@ struct MatmulOptions {
 /// The shape of a × b under NumPy's rules for batches and vectors, as a contiguous layout.
 Result<ArrayLayout> matmul_shape(const ArrayLayout& a, const ArrayLayout& b);
 
+/// The type that suits the result: a's, if it is a float. For operands of i8 or u8 it is i32 if the
+/// options add nothing but arrays of i32, and otherwise f32.
+DType matmul_dtype(DType a, const MatmulOptions& options);
+
 /// out = activation(alpha × a × b + beta × c + bias)
+///
+/// Both operands are floats, or both are i8 or u8. For those, `out` may be i32 where that suits,
+/// and is then exact; or a float; or i8 or u8, to which the f32 result is rounded with saturation.
 Status matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
               const MatmulOptions& options = {});
 
@@ -65,6 +75,13 @@ class LinearWeights {
   AnyArray plain_;
 };
 
+/// The result, divided by `scale` and rounded, plus `zero_point`, saturates to an `out` of i8 or
+/// u8.
+struct Requantization {
+  f32 scale;
+  Index zero_point = 0;
+};
+
 /// `bias` and `residual` broadcast to the result's shape.
 struct LinearOptions {
   std::optional<AnyArray> bias{};
@@ -76,6 +93,11 @@ struct LinearOptions {
   std::optional<LinearWeights> second_w{};
 
   Execution execution{};
+
+  /// For quantised weights.
+  ActivationFormat activations = ActivationFormat::usual;
+
+  std::optional<Requantization> requantization{};
 };
 
 /// [..., N] for an x of [..., K], as a contiguous layout.
@@ -84,5 +106,9 @@ Result<ArrayLayout> linear_shape(const ArrayLayout& x, const ArrayLayout& w);
 /// out = activation(x × wᵀ + bias) + residual
 Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
               const LinearOptions& options = {});
+
+/// Likewise, for activations that are quantised already. So must `w` be.
+Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, const AnyOutput& out,
+                        const LinearOptions& options = {});
 
 }  // namespace tilewright::ops

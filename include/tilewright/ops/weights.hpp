@@ -4,19 +4,29 @@
 #include <variant>
 
 #include "tilewright/device/packed_weights.hpp"
+#include "tilewright/device/quantized_weights.hpp"
 
 namespace tilewright::ops {
 
-/// PackedWeights whose type is known at run time.
+/// PackedWeights or QuantizedWeights, whose type is known at run time.
 class Weights {
  public:
   template <Element T>
-  Weights(PackedWeights<T> packed) : packed_(std::move(packed)) {}
+  Weights(PackedWeights<T> packed) : packed_(Floats(std::move(packed))) {}
+  Weights(QuantizedWeights quantized) : packed_(std::move(quantized)) {}
 
   Index n() const;
   Index k() const;
   Index bytes() const;
+
+  /// f32 if they are quantised.
   DType dtype() const;
+
+  /// The name of their type or format.
+  std::string_view format() const;
+
+  /// Null if they are not.
+  const QuantizedWeights* quantized() const { return std::get_if<QuantizedWeights>(&packed_); }
 
   /// Writes the weights to `out`, which is [N, K].
   Status dequantize(const Matrix<f32>& out) const;
@@ -24,15 +34,36 @@ class Weights {
   /// Writes the rows that `ids` name to `out`, which is [ids.size(), K].
   Status rows(std::span<const Index> ids, const Matrix<f32>& out) const;
 
-  /// Calls a generic `function` with the weights in their real type, as a Gemm takes them.
+  /// A copy of some rows and columns, with the same values.
+  Result<Weights> slice(Range rows, Range columns, const Context& context = {}) const;
+
+  /// Calls a generic `function` with PackedWeights of their real type, as a Gemm takes them. They
+  /// must not be quantised.
   template <class Function>
   decltype(auto) visit(const Function& function) const {
-    return std::visit(function, packed_);
+    return std::visit(function, std::get<Floats>(packed_));
   }
 
  private:
-  std::variant<PackedWeights<f32>, PackedWeights<f16>, PackedWeights<bf16>> packed_;
+  using Floats = std::variant<PackedWeights<f32>, PackedWeights<f16>, PackedWeights<bf16>>;
+
+  template <class Function>
+  auto visit_any(const Function& function) const {
+    return quantized() != nullptr ? function(*quantized()) : visit(function);
+  }
+
+  std::variant<Floats, QuantizedWeights> packed_;
 };
+
+namespace detail {
+
+template <class Packed>
+Result<Weights> weights_of(Result<Packed> packed) {
+  TILEWRIGHT_TRY(packed.status());
+  return Weights(std::move(*packed));
+}
+
+}  // namespace detail
 
 /// Packs `weight`, which is [N, K], for `linear`.
 Result<Weights> pack(const AnyArray& weight, const Context& context = {});

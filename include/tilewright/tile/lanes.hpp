@@ -20,7 +20,7 @@ struct Lanes {
     if constexpr (std::same_as<Count, Index>) {
       return arch::load_first<V>(matrix.address(row, column), count);
     } else {
-      return V::load(matrix.address(row, column));
+      return arch::load<V>(matrix.address(row, column));
     }
   }
 
@@ -31,7 +31,7 @@ struct Lanes {
     }
     std::array<std::remove_const_t<T>, V::lanes> gathered{};
     copy_strided(matrix.address(row, column), matrix.column_stride(), gathered.data(), 1);
-    return V::load(gathered.data());
+    return arch::load<V>(gathered.data());
   }
 
   template <class T>
@@ -39,7 +39,7 @@ struct Lanes {
     if constexpr (std::same_as<Count, Index>) {
       arch::store_first(value, matrix.address(row, column), count);
     } else {
-      value.store(matrix.address(row, column));
+      arch::store(value, matrix.address(row, column));
     }
   }
 
@@ -49,7 +49,7 @@ struct Lanes {
       return write(value, as_row_major(matrix));
     }
     std::array<T, V::lanes> scattered;
-    value.store(scattered.data());
+    arch::store(value, scattered.data());
     copy_strided(scattered.data(), 1, matrix.address(row, column), matrix.column_stride());
   }
 

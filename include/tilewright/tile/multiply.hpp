@@ -18,6 +18,11 @@ enum class Update : std::uint8_t {
 
 namespace detail {
 
+/// For the K steps after the first.
+constexpr Update update_for(bool one_chain) {
+  return one_chain ? Update::resume : Update::accumulate;
+}
+
 /// Cuts `rows` into the fewest groups of at most Tallest, as evenly as can be: a very short group
 /// could not keep the multipliers busy. Calls `function(range, Int<height>{})` for the range of
 /// rows in groups of each height.

@@ -2,6 +2,7 @@
 
 #include "tilewright/tile/lanes.hpp"
 #include "tilewright/tile/panels.hpp"
+#include "tilewright/tile/vector_math.hpp"
 
 // Copies into panels. Each writes whole vectors and groups, filled out with zeros, so the
 // destination must be padded; and each reads nothing outside its source. No value is rounded as
@@ -12,6 +13,16 @@ namespace detail {
 
 // These take views by value: no store can alias a copy, so it stays in registers.
 
+/// A Codec that packs several rows into a lane does not round them.
+template <class T, Index Group, class L, class Source>
+TILEWRIGHT_INLINE inline auto read_for(const L& lanes, const Source& source) {
+  if constexpr (Group > 1 && !std::same_as<typename Source::Value, const T>) {
+    return round_to<T>(lanes.read(source));
+  } else {
+    return lanes.read(source);
+  }
+}
+
 /// One group of rows of one vector's columns.
 template <class L, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
@@ -21,7 +32,8 @@ TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
   std::array<V, Group> group;
   TILEWRIGHT_UNROLL
   for (std::size_t i = 0; i < Group; ++i, ++lanes.row) {
-    group[i] = i == 0 || lanes.row < source.rows() ? lanes.read(source) : V::splat(0);
+    group[i] =
+        i == 0 || lanes.row < source.rows() ? read_for<T, Group>(lanes, source) : V::splat(0);
   }
   Codec<T, Group>::encode(group.data(), target);
 }
@@ -66,7 +78,7 @@ TILEWRIGHT_INLINE inline void pack_by_columns(const RowMajor<Source> columns,
       std::array<V, V::lanes> square;
       TILEWRIGHT_UNROLL
       for (std::size_t i = 0; i < V::lanes; ++i, ++lanes.row) {
-        square[i] = lanes.row < band.rows() ? lanes.read(band) : V::splat(0);
+        square[i] = lanes.row < band.rows() ? read_for<T, Group>(lanes, band) : V::splat(0);
       }
       V::transpose(square);
       const auto target = out.slice({lanes.column, V::lanes}, {first, V::lanes});

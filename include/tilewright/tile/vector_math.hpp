@@ -173,6 +173,14 @@ TILEWRIGHT_INLINE inline V gelu_tanh(const V& x) {
   return detail::gated(x, x * detail::polynomial(x * x, 0.071354814F, 1.5957692F));
 }
 
+/// Ties go to even.
+template <Vector V>
+TILEWRIGHT_INLINE inline V round_to_integer(const V& x) {
+  const V size = abs(x);
+  const V whole = V::splat(0x1p23F);  // From here up, every value is.
+  return if_less(size, whole, detail::with_sign_of(x, size + whole - whole), x);
+}
+
 /// The nearest value that T holds.
 template <Element T, Vector V>
 TILEWRIGHT_INLINE inline V round_to(const V& x) {

@@ -8,6 +8,12 @@ from tilewright._bench.race import Contender
 
 Shape = tuple[int, int, int]
 
+LINEAR_SHAPES: list[Shape] = [
+    (m, n, k)
+    for n, k in ((4096, 4096), (14336, 4096), (1536, 576))
+    for m in (1, 2, 4, 8, 16, 32, 128, 512)
+]
+
 
 @dataclass(frozen=True)
 class Entry:

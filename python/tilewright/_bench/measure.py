@@ -31,8 +31,12 @@ class Row:
         return self.operations / self.peak / self.ours.seconds
 
     @property
+    def share_of_bandwidth(self) -> float:
+        return self.bytes_read / self.bandwidth / self.ours.seconds
+
+    @property
     def share_of_limit(self) -> float:
-        return max(self.share_of_peak, self.bytes_read / self.bandwidth / self.ours.seconds)
+        return max(self.share_of_peak, self.share_of_bandwidth)
 
     @property
     def speedup(self) -> float | None:

@@ -49,6 +49,19 @@ def right_operands(n: int, k: int, *, dtype: str, transposed: bool, cold: bool) 
 
 
 @dataclass(frozen=True)
+class QuantizedWeights:
+    """How a problem's B is stored."""
+
+    format: str
+    nbytes: int
+    """In its checkpoint."""
+
+    copies: int
+    quantizes_activations: bool
+    gguf: Array | None
+
+
+@dataclass(frozen=True)
 class Problem:
     """a @ b for any b of `copies`; with `bias` and `residual`, gelu(a @ b + bias) + residual."""
 
@@ -57,6 +70,8 @@ class Problem:
     prepack: bool = False
     bias: Array | None = None
     residual: Array | None = None
+    quantized: QuantizedWeights | None = None
+    """If so, `copies` is their one dequantised copy."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -76,7 +91,7 @@ class Problem:
 
     @property
     def bytes_read(self) -> int:
-        return self.a.nbytes + self.copies[0].nbytes
+        return self.a.nbytes + (self.quantized or self.copies[0]).nbytes
 
     def new_output(self, dtype: Any = None) -> Array:
         """Poisoned, so that an element that is not written fails the check."""
@@ -95,6 +110,9 @@ class Problem:
             exact += self.bias[columns]
             exact = exact * (1 + np.vectorize(math.erf)(exact / 2**0.5)) / 2 + self.residual[grid]
         summing = 2**-23 * math.sqrt(k) * (np.abs(a) @ np.abs(b))
+        if self.quantized is not None and self.quantized.quantizes_activations:
+            step = np.abs(a).max(axis=1, keepdims=True) / 127
+            summing += 2 * step * np.linalg.norm(b, axis=0)  # Seven standard deviations.
         rounding = float(ml_dtypes.finfo(self.a.dtype).eps) * (np.abs(exact) + 2**-10)
         return bool(np.all(np.abs(result[grid].astype(np.float64) - exact) <= summing + rounding))
 

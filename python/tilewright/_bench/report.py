@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from tilewright._bench.measure import Row
+from tilewright._bench.quantized import FORMATS
 from tilewright._bench.race import Timing
 
 
@@ -72,6 +73,57 @@ def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
         yield from _worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, _SHARE)
 
 
+def _quant_targets(rows: list[Row]) -> Iterator[Target]:
+    def among(heights: range, activations: str, bits: int | None = None) -> list[Row]:
+        forms = ((row, FORMATS[row.label.split()[1]]) for row in rows if row.shape[0] in heights)
+        return [
+            row
+            for row, form in forms
+            if form.activations == activations and bits in (None, form.bits)
+        ]
+
+    one, many = range(1, 2), range(32, 1 << 62)
+    for activations in ("int8", "float"):
+        shares = (row.share_of_bandwidth for row in among(one, activations))
+        yield from _worst(
+            f"M = 1, {activations} activations: lowest share of reads", shares, 0.75, _SHARE
+        )
+    yield from _worst("M = 1: worst beside ggml", _speedups(among(one, "int8")), 1.15, _RATIO)
+    yield from _worst("M from 32: worst beside ggml", _speedups(among(many, "int8")), 1.5, _RATIO)
+    for bits, least in ((4, 1.8), (8, 1.35)):
+        shares = (row.share_of_peak for row in among(many, "int8", bits))
+        yield from _worst(
+            f"M from 32, {bits} bits: lowest multiple of the f32 peak", shares, least, _RATIO
+        )
+
+
+def _quant_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    """A line for each format and weight, with the ratio to ggml in brackets."""
+    heights = list(dict.fromkeys(row.shape[0] for row in rows))
+    lines: dict[str, dict[int, Row]] = {}
+    for row in rows:
+        m, n, k = row.shape
+        lines.setdefault(f"{row.label.split()[1]} {n}×{k}", {})[m] = row
+
+    def speed(row: Row | None) -> str:
+        if row is None:
+            return "-"
+        beside = "" if row.speedup is None else f" ({row.speedup:.2f})"
+        return f"{row.operations / row.ours.seconds / 1e9:.0f}{beside}"
+
+    def cells(line: dict[int, Row]) -> list[str]:
+        peaks = [row.share_of_peak for m, row in line.items() if m >= 32]
+        return [
+            *(speed(line.get(m)) for m in heights),
+            f"{line[1].share_of_bandwidth:.0%}" if 1 in line else "-",
+            f"{min(peaks):.2f}-{max(peaks):.2f}" if peaks else "-",
+            f"±{max(row.ours.spread for row in line.values()) / 2:.0%}",
+        ]
+
+    header = ["N×K", *(f"M = {m}" for m in heights), "1: of reads", "32 up: × peak", "spread"]
+    return header, [[label, *cells(line)] for label, line in lines.items()]
+
+
 def _choice_targets(rows: list[Row]) -> Iterator[Target]:
     yield from _worst("Worst auto beside the best forced choice", _speedups(rows), 0.97, _SHARE)
     balances = (
@@ -86,6 +138,7 @@ _TARGETS: dict[str, Callable[[list[Row]], Iterator[Target]]] = {
     "gemm": _gemm_targets,
     "linear": _linear_targets,
     "epilogue": _epilogue_targets,
+    "quant": _quant_targets,
     "schedule": _choice_targets,
     "policy": _choice_targets,
 }
@@ -102,6 +155,8 @@ class Report:
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the cells. Speeds are GFLOP/s, and our variants' are relative."""
+        if self.suite == "quant":
+            return _quant_table(self.rows)
         peers = list(dict.fromkeys(name for row in self.rows for name in row.peers))
         header = ["M×N×K", "Tilewright", *peers, "× fastest", "of limit"]
         return header, [self._cells(row, peers) for row in self.rows]

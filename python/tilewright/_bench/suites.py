@@ -6,8 +6,8 @@ from functools import lru_cache, partial
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._bench import choices
-from tilewright._bench.heat import Entry, Heat, Shape, entry_of, name_of
+from tilewright._bench import choices, quantized
+from tilewright._bench.heat import LINEAR_SHAPES, Entry, Heat, Shape, entry_of, name_of
 from tilewright._bench.problem import Array, Problem, gemm_problem, random, right_operands
 from tilewright._bench.race import repeating
 
@@ -39,13 +39,6 @@ def gemm(shapes: list[Shape] | None) -> Iterator[Heat]:
         for layout in ("[K,N]", "[N,K]"):
             label = f"{name_of(shape)} {layout}"
             yield Heat(label, partial(prepare, label, shape, layout == "[N,K]"))
-
-
-LINEAR_SHAPES: list[Shape] = [
-    (m, n, k)
-    for n, k in ((4096, 4096), (14336, 4096), (1536, 576))
-    for m in (1, 2, 4, 8, 16, 32, 128, 512)
-]
 
 
 def linear(shapes: list[Shape] | None) -> Iterator[Heat]:
@@ -105,7 +98,8 @@ SUITES = {
     "gemm": gemm,
     "linear": linear,
     "epilogue": epilogue,
+    "quant": quantized.quant,
     "schedule": choices.schedule,
     "policy": choices.policy,
 }
-SUITES_WITH_PEERS = ("gemm", "linear", "epilogue")
+SUITES_WITH_PEERS = ("gemm", "linear", "epilogue", "quant")

@@ -35,7 +35,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FOLDER",
-        help="look here first for OpenBLAS, BLIS, MKL and oneDNN",
+        help="look here first for OpenBLAS, BLIS, MKL and oneDNN, and only here for ggml",
     )
 
 
@@ -43,7 +43,9 @@ def run(options: argparse.Namespace) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
     alone = options.no_peers or options.suite not in SUITES_WITH_PEERS
-    rivals = [] if alone else peers.installed(tw.get_num_threads(), options.libraries)
+    rivals = (
+        [] if alone else peers.installed(options.suite, tw.get_num_threads(), options.libraries)
+    )
     progress = Console(stderr=True, markup=False, highlight=False)
     report = run_suite(
         options.suite,

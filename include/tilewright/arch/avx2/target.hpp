@@ -3,6 +3,7 @@
 #include "tilewright/arch/atom.hpp"
 #include "tilewright/arch/avx2/vector.hpp"
 #include "tilewright/arch/isa.hpp"
+#include "tilewright/arch/pair_atoms.hpp"
 
 namespace tilewright::arch {
 
@@ -12,6 +13,9 @@ struct Avx2 {
 
   template <class A, class B>
   using AtomFor = FloatAtom<Avx2>;
+
+  template <int Largest>
+  using ByteAtomFor = detail::PairAtomFor<Avx2, Largest>;
 
   static constexpr Isa isa = Isa::avx2;
   static constexpr Index tile_rows = 6;

@@ -16,7 +16,7 @@ struct alignas(32) Avx2Vector {
 
   Avx2Vector() = default;
   TILEWRIGHT_AVX2 Avx2Vector(const __m256& floats) : raw(floats) {}
-  TILEWRIGHT_AVX2 Avx2Vector(const __m256i& words) : raw(_mm256_castsi256_ps(words)) {}
+  TILEWRIGHT_AVX2 Avx2Vector(const __m256i& bits) : raw(_mm256_castsi256_ps(bits)) {}
   TILEWRIGHT_AVX2 Avx2Vector(const V& other) : raw(other.raw) {}
   TILEWRIGHT_AVX2 V& operator=(const V& other) {
     raw = other.raw;
@@ -42,10 +42,9 @@ struct alignas(32) Avx2Vector {
                      _mm256_cvtps_ph(raw, _MM_FROUND_TO_NEAREST_INT));
   }
   TILEWRIGHT_AVX2 void store(bf16* address) const {
-    const __m256i words = _mm256_castps_si256(raw);
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(words, 16), _mm256_set1_epi32(1));
-    const V rounded = _mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32(0x7fff)), odd);
-    const V quiet_nan = _mm256_or_si256(words, _mm256_set1_epi32(0x400000));
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(words(), 16), _mm256_set1_epi32(1));
+    const V rounded = _mm256_add_epi32(_mm256_add_epi32(words(), _mm256_set1_epi32(0x7fff)), odd);
+    const V quiet_nan = _mm256_or_si256(words(), _mm256_set1_epi32(0x400000));
     const __m256i result =
         _mm256_castps_si256(if_equal(*this, *this, rounded, quiet_nan).shift_right<16>().raw);
     _mm_storeu_si128(
@@ -86,17 +85,79 @@ struct alignas(32) Avx2Vector {
   TILEWRIGHT_AVX2 friend V operator^(const V& x, const V& y) { return _mm256_xor_ps(x.raw, y.raw); }
   template <int Bits>
   TILEWRIGHT_AVX2 V shift_left() const {
-    return _mm256_slli_epi32(_mm256_castps_si256(raw), Bits);
+    return _mm256_slli_epi32(words(), Bits);
   }
   template <int Bits>
   TILEWRIGHT_AVX2 V shift_right() const {
-    return _mm256_srli_epi32(_mm256_castps_si256(raw), Bits);
+    return _mm256_srli_epi32(words(), Bits);
   }
 
   TILEWRIGHT_AVX2 friend f32 sum_lanes(const V& x) {
     const __m128 four = _mm256_castps256_ps128(x.raw) + _mm256_extractf128_ps(x.raw, 1);
     const __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
+  }
+
+  TILEWRIGHT_AVX2 friend f32 max_lanes(const V& x) {
+    const __m128 four = _mm_max_ps(_mm256_castps256_ps128(x.raw), _mm256_extractf128_ps(x.raw, 1));
+    const __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_max_ss(two, _mm_movehdup_ps(two))[0];
+  }
+
+  TILEWRIGHT_AVX2 __m256i words() const { return _mm256_castps_si256(raw); }
+
+  template <Byte T>
+  TILEWRIGHT_AVX2 static V widen(const T* bytes) {
+    const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(bytes));
+    return std::same_as<T, i8> ? _mm256_cvtepi8_epi32(eight) : _mm256_cvtepu8_epi32(eight);
+  }
+  TILEWRIGHT_AVX2 void store_low_bytes(void* address) const {
+    const __m256i fours = _mm256_shuffle_epi8(words(), _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64(
+        static_cast<__m128i_u*>(address),
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+  }
+  TILEWRIGHT_AVX2 V shifted(int left) const {
+    return left < 0 ? _mm256_srli_epi32(words(), -left) : _mm256_slli_epi32(words(), left);
+  }
+  TILEWRIGHT_AVX2 friend V add_words(const V& x, const V& y) {
+    return _mm256_add_epi32(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX2 friend V words_to_floats(const V& x) { return _mm256_cvtepi32_ps(x.words()); }
+  TILEWRIGHT_AVX2 friend V floats_to_words(const V& x) { return _mm256_cvtps_epi32(x.raw); }
+  TILEWRIGHT_AVX2 static V repeat(const void* sixteen_bytes) {
+    return _mm256_broadcastsi128_si256(halves(sixteen_bytes));
+  }
+  TILEWRIGHT_AVX2 V shuffled_bytes(const V& indices) const {
+    return _mm256_shuffle_epi8(words(), indices.words());
+  }
+  TILEWRIGHT_AVX2 friend V look_up_bytes(const void* table, const V& indices) {
+    return repeat(table).shuffled_bytes(indices);
+  }
+  TILEWRIGHT_AVX2 friend V look_up_floats(const f32* table, const V& indices) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table).raw, indices.words()),
+                            _mm256_permutevar8x32_ps(load(table + lanes).raw, indices.words()),
+                            indices.shift_left<28>().raw);
+  }
+
+  // Sums of two neighbouring products: of unsigned by signed bytes in 16 bits, and of those in 32.
+  // The additions are assembly, or g++ would reorder them and spill the products.
+
+  TILEWRIGHT_AVX2 static V byte_pairs(const V& x, const V& y) {
+    return _mm256_maddubs_epi16(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX2 static V half_pairs(const V& x, const V& y) {
+    return _mm256_madd_epi16(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX2 V plus_halves(const V& x) const {
+    __m256 sum = raw;
+    asm("vpaddw {%1, %0, %0|%0, %0, %1}" : "+x"(sum) : "x"(x.raw));
+    return sum;
+  }
+  TILEWRIGHT_AVX2 V plus_words(const V& x) const {
+    __m256 sum = raw;
+    asm("vpaddd {%1, %0, %0|%0, %0, %1}" : "+x"(sum) : "x"(x.raw));
+    return sum;
   }
 
   /// Transposes the 4×4 blocks, then swaps the two that are off the diagonal.

@@ -3,6 +3,7 @@
 #include "tilewright/arch/atom.hpp"
 #include "tilewright/arch/avx512/vector.hpp"
 #include "tilewright/arch/isa.hpp"
+#include "tilewright/arch/pair_atoms.hpp"
 
 namespace tilewright::arch {
 
@@ -12,6 +13,9 @@ struct Avx512 {
 
   template <class A, class B>
   using AtomFor = FloatAtom<Avx512>;
+
+  template <int Largest>
+  using ByteAtomFor = detail::PairAtomFor<Avx512, Largest>;
 
   static constexpr Isa isa = Isa::avx512;
   static constexpr Index tile_rows = 6;
@@ -29,17 +33,45 @@ struct Avx512 {
   }
 };
 
+namespace detail {
+
+struct Avx512Dot {
+  using V = Avx512Vector;
+
+  TILEWRIGHT_AVX512_VNNI static V add_product(const V& sum, const V& weights,
+                                              const V& activations) {
+    return _mm512_dpbusd_epi32(sum.words(), weights.words(), activations.words());
+  }
+};
+
+}  // namespace detail
+
+/// AVX-512 with the dot product of bytes: Cascade Lake, Zen 4 and later.
+struct Avx512Vnni : Avx512 {
+  template <int Largest>
+  using ByteAtomFor = detail::DotAtom<Avx512Vnni, detail::PlainBytes<Avx512>, detail::Avx512Dot>;
+
+  static constexpr Isa isa = Isa::avx512_vnni;
+
+  static bool available() { return Avx512::available() && TILEWRIGHT_CPU_HAS("avx512vnni"); }
+
+  template <class Function>
+  [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX512_VNNI static void enter(Function function) {
+    function();
+  }
+};
+
 struct Avx512Bf16Atom;
 
-/// AVX-512 with the bf16 dot product: Cooper Lake, Zen 4 and later.
-struct Avx512Bf16 : Avx512 {
+/// That, with the bf16 dot product: Cooper Lake, Zen 4 and later.
+struct Avx512Bf16 : Avx512Vnni {
   template <class A, class B>
   using AtomFor = std::conditional_t<std::same_as<A, bf16> && std::same_as<B, bf16>, Avx512Bf16Atom,
                                      FloatAtom<Avx512>>;
 
   static constexpr Isa isa = Isa::avx512_bf16;
 
-  static bool available() { return Avx512::available() && TILEWRIGHT_CPU_HAS("avx512bf16"); }
+  static bool available() { return Avx512Vnni::available() && TILEWRIGHT_CPU_HAS("avx512bf16"); }
 
   template <class Function>
   [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX512_BF16 static void enter(Function function) {

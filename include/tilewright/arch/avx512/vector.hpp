@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/arch/avx512/intrinsics.hpp"
 #include "tilewright/arch/vector.hpp"
+#include "tilewright/arch/x86.hpp"
 
 // g++ 12 warns about the deliberately undefined operand inside its own unmasked intrinsics.
 #pragma GCC diagnostic push
@@ -20,7 +20,7 @@ struct alignas(64) Avx512Vector {
 
   Avx512Vector() = default;
   TILEWRIGHT_AVX512 Avx512Vector(const __m512& floats) : raw(floats) {}
-  TILEWRIGHT_AVX512 Avx512Vector(const __m512i& words) : raw(_mm512_castsi512_ps(words)) {}
+  TILEWRIGHT_AVX512 Avx512Vector(const __m512i& bits) : raw(_mm512_castsi512_ps(bits)) {}
   TILEWRIGHT_AVX512 Avx512Vector(const V& other) : raw(other.raw) {}
   TILEWRIGHT_AVX512 V& operator=(const V& other) {
     raw = other.raw;
@@ -32,14 +32,14 @@ struct alignas(64) Avx512Vector {
   TILEWRIGHT_AVX512 static V load(const f32* address) { return _mm512_loadu_ps(address); }
   template <Element T>
   TILEWRIGHT_AVX512 static V load(const T* address) {
-    return widen<T>(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(address)));
+    return widen_halves<T>(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(address)));
   }
   template <Element T>
   TILEWRIGHT_AVX512 static V load_masked(const T* address, Index count) {
     if constexpr (std::same_as<T, f32>) {
       return _mm512_maskz_loadu_ps(first(count), address);
     } else {
-      return widen<T>(_mm256_maskz_loadu_epi16(first(count), address));
+      return widen_halves<T>(_mm256_maskz_loadu_epi16(first(count), address));
     }
   }
 
@@ -101,6 +101,65 @@ struct alignas(64) Avx512Vector {
     return _mm512_cvtss_f32(two + _mm512_shuffle_ps(two, two, 0xb1));
   }
 
+  TILEWRIGHT_AVX512 friend f32 max_lanes(const V& x) {
+    const __m512 eight = _mm512_max_ps(x.raw, _mm512_shuffle_f32x4(x.raw, x.raw, 0x4e));
+    const __m512 four = _mm512_max_ps(eight, _mm512_shuffle_f32x4(eight, eight, 0xb1));
+    const __m512 two = _mm512_max_ps(four, _mm512_shuffle_ps(four, four, 0x4e));
+    return _mm512_cvtss_f32(_mm512_max_ps(two, _mm512_shuffle_ps(two, two, 0xb1)));
+  }
+
+  TILEWRIGHT_AVX512 __m512i words() const { return _mm512_castps_si512(raw); }
+
+  template <Byte T>
+  TILEWRIGHT_AVX512 static V widen(const T* bytes) {
+    return std::same_as<T, i8> ? _mm512_cvtepi8_epi32(sixteen(bytes))
+                               : _mm512_cvtepu8_epi32(sixteen(bytes));
+  }
+  TILEWRIGHT_AVX512 void store_low_bytes(void* address) const {
+    _mm_storeu_si128(static_cast<__m128i_u*>(address), _mm512_cvtepi32_epi8(words()));
+  }
+  TILEWRIGHT_AVX512 V shifted(int left) const {
+    using Words = std::uint32_t __attribute__((vector_size(64)));
+    const auto bits = reinterpret_cast<Words>(raw);
+    return reinterpret_cast<__m512>(left < 0 ? bits >> -left : bits << left);
+  }
+  TILEWRIGHT_AVX512 friend V add_words(const V& x, const V& y) {
+    return _mm512_add_epi32(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX512 friend V words_to_floats(const V& x) { return _mm512_cvtepi32_ps(x.words()); }
+  TILEWRIGHT_AVX512 friend V floats_to_words(const V& x) { return _mm512_cvtps_epi32(x.raw); }
+  TILEWRIGHT_AVX512 static V repeat(const void* sixteen_bytes) {
+    return _mm512_broadcast_i32x4(sixteen(sixteen_bytes));
+  }
+  TILEWRIGHT_AVX512 V shuffled_bytes(const V& indices) const {
+    return _mm512_shuffle_epi8(words(), indices.words());
+  }
+  TILEWRIGHT_AVX512 friend V look_up_bytes(const void* table, const V& indices) {
+    return repeat(table).shuffled_bytes(indices);
+  }
+  TILEWRIGHT_AVX512 friend V look_up_floats(const f32* table, const V& indices) {
+    return _mm512_permutexvar_ps(indices.words(), load(table).raw);
+  }
+
+  // As Avx2Vector's.
+  TILEWRIGHT_AVX512 static V byte_pairs(const V& x, const V& y) {
+    return _mm512_maddubs_epi16(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX512 static V half_pairs(const V& x, const V& y) {
+    return _mm512_madd_epi16(x.words(), y.words());
+  }
+  TILEWRIGHT_AVX512 V plus_halves(const V& x) const {
+    return V(_mm512_add_epi16(words(), x.words())).pinned();
+  }
+  TILEWRIGHT_AVX512 V plus_words(const V& x) const { return add_words(*this, x).pinned(); }
+
+  /// The same value, which the optimiser does not look into.
+  TILEWRIGHT_AVX512 V pinned() const {
+    __m512 value = raw;
+    TILEWRIGHT_PIN_VECTOR(value);
+    return value;
+  }
+
   /// Transposes each 4×4 block, then the 4×4 arrangement of the blocks.
   TILEWRIGHT_AVX512 static void transpose(std::array<V, lanes>& rows) {
     TILEWRIGHT_UNROLL
@@ -130,10 +189,12 @@ struct alignas(64) Avx512Vector {
  private:
   static __mmask16 first(Index count) { return static_cast<__mmask16>((1U << count) - 1); }
 
-  TILEWRIGHT_AVX512 __m512i words() const { return _mm512_castps_si512(raw); }
+  TILEWRIGHT_AVX512 static __m128i sixteen(const void* bytes) {
+    return _mm_loadu_si128(static_cast<const __m128i_u*>(bytes));
+  }
 
   template <Element T>
-  TILEWRIGHT_AVX512 static V widen(const __m256i& halves) {
+  TILEWRIGHT_AVX512 static V widen_halves(const __m256i& halves) {
     if constexpr (std::same_as<T, f16>) {
       return _mm512_cvtph_ps(halves);
     } else {

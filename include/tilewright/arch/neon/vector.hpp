@@ -67,6 +67,39 @@ struct NeonVector {
 
   friend f32 sum_lanes(const V& x) { return vaddvq_f32(x.raw); }
 
+  friend f32 max_lanes(const V& x) { return vmaxvq_f32(x.raw); }
+
+  int32x4_t integers() const { return vreinterpretq_s32_f32(raw); }
+  static V of(int32x4_t integers) { return {vreinterpretq_f32_s32(integers)}; }
+
+  template <Byte T>
+  static V widen(const T* address) {
+    const uint32x2_t four = vdup_n_u32(tilewright::detail::read_unaligned<std::uint32_t>(address));
+    if constexpr (std::same_as<T, i8>) {
+      return of(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(four)))));
+    } else {
+      return of(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_u32(four)))));
+    }
+  }
+  void store_low_bytes(void* address) const {
+    const uint16x4_t halves = vmovn_u32(words());
+    const uint8x8_t twice = vmovn_u16(vcombine_u16(halves, halves));
+    tilewright::detail::write_unaligned(address, vget_lane_u32(vreinterpret_u32_u8(twice), 0));
+  }
+  V shifted(int left) const { return of(left < 0 ? words() >> -left : words() << left); }
+  friend V add_words(const V& x, const V& y) { return of(vaddq_u32(x.words(), y.words())); }
+  friend V words_to_floats(const V& x) { return {vcvtq_f32_s32(x.integers())}; }
+  friend V floats_to_words(const V& x) { return of(vcvtnq_s32_f32(x.raw)); }
+  friend V look_up_bytes(const void* table, const V& indices) {
+    return {vreinterpretq_f32_u8(
+        vqtbl1q_u8(vld1q_u8(bytes(table)), vreinterpretq_u8_f32(indices.raw)))};
+  }
+  friend V look_up_floats(const f32* table, const V& indices) {
+    const uint32x4_t places = vmlaq_n_u32(vdupq_n_u32(0x03020100), indices.words(), 0x04040404);
+    return {
+        vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(bytes(table)), vreinterpretq_u8_u32(places)))};
+  }
+
   static void transpose(std::array<V, lanes>& rows) {
     const float32x4x2_t even = vzipq_f32(rows[0].raw, rows[2].raw);
     const float32x4x2_t odd = vzipq_f32(rows[1].raw, rows[3].raw);

@@ -1,10 +1,40 @@
 #pragma once
 
 #include "tilewright/arch/atom.hpp"
+#include "tilewright/arch/byte_atom.hpp"
 #include "tilewright/arch/isa.hpp"
 #include "tilewright/arch/portable/vector.hpp"
 
 namespace tilewright::arch {
+
+struct Portable;
+
+namespace detail {
+
+/// A product of two bytes fits in 16 bits, which even the oldest vector units multiply.
+struct PortableDot {
+  using V = PortableVector;
+  using Halves = std::int16_t __attribute__((vector_size(16)));
+  using UnsignedHalves = std::uint16_t __attribute__((vector_size(16)));
+
+  static V add_product(const V& sum, const V& weights, const V& activations) {
+    const auto left = std::bit_cast<UnsignedHalves>(weights.raw);
+    const auto right = std::bit_cast<UnsignedHalves>(activations.raw);
+    const auto high = [](UnsignedHalves x) {
+      return std::bit_cast<UnsignedHalves>(std::bit_cast<Halves>(x) >> 8);
+    };
+    const auto pair_sums = [](UnsignedHalves x) {
+      const auto words = std::bit_cast<V::Words>(x);
+      return (std::bit_cast<V::Integers>(words << 16) >> 16) +
+             (std::bit_cast<V::Integers>(words) >> 16);
+    };
+    const V::Integers sums =
+        pair_sums((left & 0xff) * high(right << 8)) + pair_sums((left >> 8) * high(right));
+    return add_words(sum, V{std::bit_cast<V::Floats>(sums)});
+  }
+};
+
+}  // namespace detail
 
 /// Any CPU. This is also the pattern for a target: every other one has these members.
 struct Portable {
@@ -13,6 +43,10 @@ struct Portable {
   /// The atom that multiplies operands stored as A and B.
   template <class A, class B>
   using AtomFor = FloatAtom<Portable>;
+
+  /// The atom that multiplies signed bytes by codes from 0 to Largest.
+  template <int Largest>
+  using ByteAtomFor = detail::DotAtom<Portable, detail::PlainBytes<Portable>, detail::PortableDot>;
 
   static constexpr Isa isa = Isa::portable;
 

@@ -11,6 +11,7 @@ struct PortableVector {
   using V = PortableVector;
   using Floats = f32 __attribute__((vector_size(16)));
   using Words = std::uint32_t __attribute__((vector_size(16)));
+  using Integers = i32 __attribute__((vector_size(16)));
   using Halves = std::uint16_t __attribute__((vector_size(8)));
 
   static constexpr Index lanes = 4;
@@ -18,10 +19,12 @@ struct PortableVector {
 
   static V splat(f32 x) { return {Floats{x, x, x, x}}; }
 
-  static V load(const f32* address) { return {read<Floats>(address)}; }
-  static V load(const bf16* address) { return of(widen(address) << 16); }
+  static V load(const f32* address) {
+    return {tilewright::detail::read_unaligned<Floats>(address)};
+  }
+  static V load(const bf16* address) { return of(widen_halves(address) << 16); }
   static V load(const f16* address) {
-    const Words halves = widen(address);
+    const Words halves = widen_halves(address);
     const Words magnitude = halves & 0x7fff;
     const Words rebiased = (magnitude << 13) + (112 << 23);
     const Words subnormal = (of(rebiased + (1 << 23)) - splat(0x1p-14F)).words();
@@ -68,6 +71,37 @@ struct PortableVector {
 
   friend f32 sum_lanes(const V& x) { return (x.raw[0] + x.raw[2]) + (x.raw[1] + x.raw[3]); }
 
+  friend f32 max_lanes(const V& x) { return std::max({x.raw[0], x.raw[1], x.raw[2], x.raw[3]}); }
+
+  template <Byte T>
+  static V widen(const T* bytes) {
+    return {std::bit_cast<Floats>(Integers{bytes[0], bytes[1], bytes[2], bytes[3]})};
+  }
+  void store_low_bytes(void* address) const {
+    for (int lane = 0; lane < lanes; ++lane)
+      static_cast<u8*>(address)[lane] = static_cast<u8>(words()[lane]);
+  }
+  V shifted(int left) const { return of(left < 0 ? words() >> -left : words() << left); }
+  friend V add_words(const V& x, const V& y) { return of(x.words() + y.words()); }
+  friend V words_to_floats(const V& x) {
+    return {__builtin_convertvector(std::bit_cast<Integers>(x.raw), Floats)};
+  }
+  friend V floats_to_words(const V& x) {
+    // From 2^23 up, every value is whole. Below, adding that much does the rounding.
+    const V size = of(x.words() & 0x7fffffff);
+    const V shifter = if_less(size, splat(0x1p23F), splat(0x1p23F), splat(0)) | (x ^ size);
+    return {std::bit_cast<Floats>(__builtin_convertvector((x + shifter - shifter).raw, Integers))};
+  }
+  friend V look_up_bytes(const void* table, const V& indices) {
+    auto bytes = std::bit_cast<std::array<u8, 16>>(indices.raw);
+    for (u8& byte : bytes) byte = static_cast<const u8*>(table)[byte];
+    return {std::bit_cast<Floats>(bytes)};
+  }
+  friend V look_up_floats(const f32* table, const V& indices) {
+    const Words at = indices.words();
+    return {Floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]]}};
+  }
+
   static void transpose(std::array<V, lanes>& rows) {
     const auto [a, b, c, d] = rows;
     TILEWRIGHT_UNROLL
@@ -76,14 +110,8 @@ struct PortableVector {
   }
 
  private:
-  template <class T>
-  static T read(const void* address) {
-    T value;
-    std::memcpy(&value, address, sizeof value);
-    return value;
-  }
-  static Words widen(const void* address) {
-    return __builtin_convertvector(read<Halves>(address), Words);
+  static Words widen_halves(const void* address) {
+    return __builtin_convertvector(tilewright::detail::read_unaligned<Halves>(address), Words);
   }
   static V of(Words words) { return {std::bit_cast<Floats>(words)}; }
   Words words() const { return std::bit_cast<Words>(raw); }

@@ -119,8 +119,9 @@ class CostModel {
   }
 
   double loop_cycles(GemmShape shape, Index steps) const {
-    const bool copies_a = blocking_.copy_a || work_.a.dtype != machine_.operand ||
-                          work_.a.storage != block::Storage::rows;
+    const bool copies_a = work_.encoding ? !work_.multiplies_bytes()
+                                         : blocking_.copy_a || work_.a.dtype != machine_.operand ||
+                                               work_.a.storage != block::Storage::rows;
     const double multiply =
         multiply_cycles(shape, steps) + per_step * real(steps) +
         (copies_a ? per_copy_of_a : per_read_of_a) * real(shape.m) * real(shape.k);

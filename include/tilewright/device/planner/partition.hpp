@@ -5,6 +5,7 @@
 
 #include "tilewright/block/blocking.hpp"
 #include "tilewright/schedule/schedule.hpp"
+#include "tilewright/tile/quantized/byte_rows.hpp"
 
 // Cutting a pipeline's largest block down to suit the workers, and putting the blocks in order.
 
@@ -20,8 +21,15 @@ constexpr Index even_piece(Index extent, Index limit, Index granule) {
   return round_up(ceil_div(extent, ceil_div(extent, largest)), granule);
 }
 
-constexpr Index even_depth(Index depth, Index limit) {
-  return even_piece(depth, limit, limit < 16 ? 4 : 16);
+/// What K steps of up to `limit` are multiples of. Encoded weights like whole runs.
+inline Index depth_granule(const block::Workload& work, Index limit) {
+  if (work.encoding)
+    return limit < tile::detail::longest_run ? formats::unit_depth : tile::detail::longest_run;
+  return limit < 16 ? 4 : 16;
+}
+
+inline Index even_depth(const block::Workload& work, Index limit) {
+  return even_piece(work.shape.k, limit, depth_granule(work, limit));
 }
 
 /// A bound on one worker's time for the whole workload, from operands in cache.
@@ -55,7 +63,7 @@ inline GemmShape partition(const block::Workload& work, const block::Machine& ma
   const Index n = std::max<Index>(work.shape.n, 1);
   const Index wide = round_up(machine.tile_width, tile::panel_width);
   GemmShape best{even_piece(m, largest.m, machine.tile_rows), even_piece(n, largest.n, wide),
-                 even_depth(work.shape.k, largest.k)};
+                 even_depth(work, largest.k)};
   if (workers == 1) return best;
 
   const Index narrow = round_up(wide / 2, tile::panel_width);

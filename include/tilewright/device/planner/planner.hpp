@@ -201,7 +201,8 @@ class Planner {
     candidate.blocking.block = block;
     visit(priced(candidate));
     for (Index cuts = 2; cuts <= most_cuts && block.k >= cuts * shallowest; cuts *= 2) {
-      candidate.blocking.block.k = round_up(ceil_div(block.k, cuts), 16);
+      candidate.blocking.block.k =
+          round_up(ceil_div(block.k, cuts), depth_granule(work_, block.k / cuts));
       visit(priced(candidate));
     }
   }

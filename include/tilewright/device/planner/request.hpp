@@ -85,8 +85,7 @@ struct PlanRequest {
       rows = m < candidate.shape.m ? std::min(rows, shared) : shared;
     }
     rows = std::min(rows, m);
-    if (work.shape.k != candidate.shape.k)
-      blocking.block.k = even_depth(work.shape.k, blocking.block.k);
+    if (work.shape.k != candidate.shape.k) blocking.block.k = even_depth(work, blocking.block.k);
 
     const auto& schedule = schedules.data()[candidate.schedule];
     const schedule::Grid grid = kernel::detail::grid_of(work, blocking.output_block(),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tilewright._bench.peers import blas, onednn, pytorch
+from tilewright._bench.peers import blas, ggml, onednn, pytorch
 from tilewright._bench.problem import Problem
 from tilewright._bench.race import Contender
 
@@ -17,11 +17,13 @@ class Peer(Protocol):
     def contenders(self, problem: Problem) -> Iterator[Contender]: ...
 
 
-def installed(threads: int, folders: Sequence[Path] = ()) -> list[Peer]:
-    """Those that are found, each set to `threads`. Libraries are looked for in `folders` first."""
+def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Peer]:
+    """The suite's that are found, each set to `threads`. `folders` are searched first."""
     for override in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # It would pick slower kernels.
         os.environ.pop(override, None)
     os.environ.setdefault("KMP_BLOCKTIME", "5")  # Still spinning between calls, but not for 200 ms.
+    if suite == "quant":
+        return [peer] if (peer := ggml.find(threads, folders)) else []
     found: list[Peer | None] = [
         pytorch.find(threads),  # First, so that the others share its OpenMP runtime.
         *blas.find(threads, folders),

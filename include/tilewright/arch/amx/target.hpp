@@ -1,0 +1,56 @@
+#pragma once
+
+#include "tilewright/arch/amx/unit.hpp"
+#include "tilewright/arch/avx512/target.hpp"
+
+namespace tilewright::arch {
+
+namespace detail {
+
+/// The tiles do what they can cover, and the Base atom the rest.
+struct AmxBf16Atom : Avx512Bf16Atom {
+  using Base = Avx512Bf16Atom;
+  using Bulk = AmxUnit<bf16>;
+
+  static constexpr Isa isa = Isa::amx;
+};
+
+struct AmxByteAtom : Avx512Vnni::ByteAtomFor<255> {
+  using Base = Avx512Vnni::ByteAtomFor<255>;
+
+  class Bulk {
+   public:
+    static constexpr Index rows = AmxUnit<i8>::tile_rows;
+
+    /// A last, shorter run is read to the end of its step, where the activations must be zeros.
+    explicit Bulk(Index run) : unit_(rows, std::min(run, AmxUnit<i8>::most_depth)) {}
+
+    void multiply(BulkOperands operands, V (&sums)[rows][Target::tile_vectors]) const {
+      for (Index panel = 0; panel < Target::tile_vectors; panel += 2) {
+        unit_.multiply(operands, &sums[0][panel], sizeof sums[0], false);
+        operands.quads += 2 * operands.panel_bytes;
+      }
+    }
+
+   private:
+    AmxUnit<i8> unit_;
+  };
+};
+
+}  // namespace detail
+
+/// AMX's int8 and bf16 tiles, beside AVX-512: Sapphire Rapids and later.
+struct Amx : Avx512Bf16 {
+  template <class A, class B>
+  using AtomFor = std::conditional_t<std::same_as<A, bf16> && std::same_as<B, bf16>,
+                                     detail::AmxBf16Atom, FloatAtom<Avx512>>;
+
+  template <int Largest>
+  using ByteAtomFor = detail::AmxByteAtom;
+
+  static constexpr Isa isa = Isa::amx;
+
+  static bool available() { return Avx512Bf16::available() && detail::AmxInstructions::enable(); }
+};
+
+}  // namespace tilewright::arch

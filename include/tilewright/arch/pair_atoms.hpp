@@ -1,0 +1,73 @@
+#pragma once
+
+#include "tilewright/arch/byte_atom.hpp"
+
+// Byte atoms for x86 without VNNI, which adds only two neighbouring products at a time.
+
+namespace tilewright::arch::detail {
+
+/// Sums of pairs saturate at 16 bits. With small codes, Burst of them still fit, and are widened
+/// together.
+template <class OnTarget, Index Burst>
+struct BytePairAtom {
+  using Target = OnTarget;
+  using Operands = PlainBytes<Target>;
+  using V = typename Target::Vector;
+
+  static constexpr Index burst = Burst;
+
+  TILEWRIGHT_INLINE static V product(const V& weights, const V& activations) {
+    return V::byte_pairs(weights, activations);
+  }
+  TILEWRIGHT_INLINE static V add_product(const V& sum, const V& weights, const V& activations) {
+    return sum.plus_halves(product(weights, activations));
+  }
+  TILEWRIGHT_INLINE static V widen(const V& sum) {
+    return V::half_pairs(sum, from_bits<V>(0x00010001));
+  }
+};
+
+/// Both sides have 16 bits.
+template <class OnTarget>
+struct WidenedBytes {
+  using Target = OnTarget;
+  using Activation = std::int16_t;
+
+  static constexpr Index parts = 2;
+  static constexpr int centre = 0;
+
+  template <Vector V>
+  TILEWRIGHT_INLINE static V part(const V& quad, Index number) {
+    static constexpr i8 spread[parts][16]{
+        {0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1},
+        {2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1}};
+    return quad.shuffled_bytes(V::repeat(spread[number]));
+  }
+};
+
+/// For codes of which even one pair could saturate. It has half the rate.
+template <class OnTarget>
+struct HalfPairAtom {
+  using Target = OnTarget;
+  using Operands = WidenedBytes<Target>;
+  using V = typename Target::Vector;
+
+  static constexpr Index burst = endless;
+
+  TILEWRIGHT_INLINE static V product(const V& weights, const V& activations) {
+    return V::half_pairs(weights, activations);
+  }
+  TILEWRIGHT_INLINE static V add_product(const V& sum, const V& weights, const V& activations) {
+    return sum.plus_words(product(weights, activations));
+  }
+  TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
+};
+
+/// Burst × 2 × Largest × -128 must not be below -32768.
+template <class Target, int Largest>
+using PairAtomFor = std::conditional_t<(Largest > 64), HalfPairAtom<Target>,
+                                       BytePairAtom<Target, (Largest <= 16   ? 8
+                                                             : Largest <= 32 ? 4
+                                                                             : 2)>>;
+
+}  // namespace tilewright::arch::detail

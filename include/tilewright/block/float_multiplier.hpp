@@ -1,0 +1,124 @@
+#pragma once
+
+#include "tilewright/block/multiplier.hpp"
+#include "tilewright/tile/copies.hpp"
+#include "tilewright/tile/multiply_along_k.hpp"
+#include "tilewright/tile/multiply_bf16.hpp"
+
+namespace tilewright::block::detail {
+
+/// For floating-point operands. B is packed ahead, or staged, or read where it lies.
+template <arch::Atom Atom, Element A, class Source, class Copies>
+class FloatMultiplier final : public Multiplier {
+  using B = std::remove_const_t<typename Source::Value>;
+  using Operand = typename Atom::Operand;
+  using Plain = arch::Plain<typename Atom::Target>;
+  static constexpr bool packed = std::same_as<Source, PackedSource<B>>;
+
+ public:
+  /// Everything is borrowed.
+  FloatMultiplier(const Array<const A>& a, const Products<Source>& b, const Blocking& blocking,
+                  const ScratchLayout& layout, const Station& station)
+      : a_(a),
+        b_(b),
+        blocking_(blocking),
+        layout_(layout),
+        station_(station),
+        own_ring_(std::span(own_slots_).first(layout.own_panels()), station.scratch,
+                  layout.panel_bytes()),
+        panels_(shares_panels() ? *station.shared_ring : own_ring_, shares_panels()) {}
+
+  void begin(const Step& step) override {
+    if constexpr (!packed) {
+      if (blocking_.staging != Staging::in_place)
+        staged_ = panels_.take(key_of(step), packer(step), station_.tracer);
+    }
+  }
+
+  void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                tile::Lookahead& ahead) override {
+    const auto with = [&]<class StepAtom>(StepAtom, const auto& panel) {
+      const auto left = a_strip<typename StepAtom::Operand>(step.region.slice(strip));
+      const auto right = panel.slice_columns(strip.columns);
+      station_.tracer.enter(Phase::multiply);
+      if constexpr (StepAtom::depth == 1) {
+        tile::multiply<StepAtom>(left, right, sums, step.update, ahead);
+      } else {
+        tile::detail::multiply_bf16<StepAtom>(left, right, sums, step.update,
+                                              layout_.update() == tile::Update::resume, ahead);
+      }
+    };
+    if constexpr (packed) {
+      with(Atom{}, b_tile(step));
+    } else if (blocking_.staging != Staging::in_place) {
+      with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)));
+    } else if (layout_.b_by_columns()) {
+      with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed());
+    } else {
+      with(arch::FloatAtom<Plain>{}, tile::as_panels(as_row_major(b_tile(step))));
+    }
+  }
+
+  void prefetch(const Step& next, Range portion, tile::Lookahead& ahead) const override {
+    const auto b = b_tile(next);
+    const Piece coming = piece_of(b, portion);
+    if (!coming.empty()) ahead.add(tile::Lines::of(coming.of(b)));
+  }
+
+  void prepare(const Step& next, Index end) override {
+    if constexpr (!packed) panels_.prepare(key_of(next), end, packer(next));
+  }
+
+ private:
+  bool shares_panels() const { return blocking_.staging == Staging::shared_ring; }
+
+  auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }
+
+  PanelKey key_of(const Step& step) const {
+    return {station_.group, step.product, step.region.b_place()};
+  }
+
+  auto b_panel(const Step& step, std::byte* memory) const {
+    return layout_.b_panel<Operand, Atom::depth>(memory, step.region.depth.size,
+                                                 step.region.place.columns.size);
+  }
+
+  auto packer(const Step& step) const {
+    return [this, &step](std::byte* memory, Range portion) {
+      const auto b = b_tile(step);
+      const Piece piece = piece_of(b, portion);
+      if (piece.empty()) return;
+      station_.tracer.enter(Phase::pack);
+      Copies::template panel<Plain>(piece.of(b), piece.of(b_panel(step, memory)));
+    };
+  }
+
+  /// A copy is kept for as long as the same strip is asked for.
+  template <class T>
+  RowMajor<const T> a_strip(const Region& region) {
+    const Place place = region.a_place();
+    const Matrix<const A> strip = a_.at(place);
+    if constexpr (std::same_as<A, T>) {
+      if (layout_.a_in_place()) return as_row_major(strip);
+    }
+    const auto copy = layout_.a_strip<T>(station_.scratch, strip.rows(), strip.columns());
+    if (std::exchange(copied_a_, place) != place) {
+      station_.tracer.enter(Phase::pack);
+      Copies::template strip<Plain>(strip, tile::as_panels(copy));
+    }
+    return copy;
+  }
+
+  const Array<const A>& a_;
+  const Products<Source>& b_;
+  const Blocking& blocking_;
+  const ScratchLayout& layout_;
+  Station station_;
+  Place copied_a_;
+  std::byte* staged_ = nullptr;
+  std::array<PanelSlot, 2> own_slots_;
+  PanelRing own_ring_;
+  PanelHolder panels_;
+};
+
+}  // namespace tilewright::block::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "tilewright/block/inputs.hpp"
+#include "tilewright/block/panel_ring.hpp"
+#include "tilewright/block/scratch.hpp"
+
+namespace tilewright::block::detail {
+
+/// What one worker brings to a main loop. Everything is borrowed.
+struct Station {
+  std::byte* scratch;      ///< For this worker alone, as the ScratchLayout divides it.
+  PanelRing* shared_ring;  ///< Null unless the launch has one.
+  Index group;             ///< Tells this product's panels from others' in the ring.
+  Tracer tracer;
+};
+
+/// One K step of one product.
+struct Step {
+  Region region;
+  int product;
+  tile::Update update;
+};
+
+/// The part of a main loop that knows the operands and the target: it brings tiles of A and B to a
+/// multiply. It is called once for each strip, so the loop is compiled once for them all.
+class Multiplier {
+ public:
+  Multiplier() = default;
+  Multiplier(const Multiplier&) = delete;
+  Multiplier& operator=(const Multiplier&) = delete;
+
+  /// Called before a step's first strip.
+  virtual void begin(const Step& /*step*/) {}
+
+  /// Multiplies one strip of `step` into `sums`.
+  virtual void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                        tile::Lookahead& ahead) = 0;
+
+  /// Queues a portion of the next step's B.
+  virtual void prefetch(const Step& /*next*/, Range /*portion*/, tile::Lookahead& /*ahead*/) const {
+  }
+
+  /// Where B has more than one buffer, stages the next step's up to this portion.
+  virtual void prepare(const Step& /*next*/, Index /*end*/) {}
+
+ protected:
+  ~Multiplier() = default;
+};
+
+}  // namespace tilewright::block::detail

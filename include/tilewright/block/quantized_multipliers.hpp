@@ -1,0 +1,159 @@
+#pragma once
+
+#include "tilewright/block/activation_rows.hpp"
+#include "tilewright/block/multiplier.hpp"
+#include "tilewright/block/quantized_source.hpp"
+#include "tilewright/tile/quantized/multiply_integers.hpp"
+
+// The Multipliers of quantised and integer weights. They borrow everything.
+
+namespace tilewright::block::detail {
+
+/// Floating-point activations by quantised weights, which are decoded to their exact values.
+template <class Target>
+class DecodingMultiplier final : public Multiplier {
+  using Atom = arch::FloatAtom<Target>;
+
+ public:
+  DecodingMultiplier(const ActivationRows& a, const Products<QuantizedSource>& b,
+                     const ScratchLayout& layout, const Station& station)
+      : a_(a),
+        b_(b),
+        kernels_(b[0].decoder->kernels(Target::isa)),
+        layout_(layout),
+        station_(station) {}
+
+  void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                tile::Lookahead& /*ahead*/) override {
+    const Region region = step.region.slice(strip);
+    const RowMajor<const f32> a = a_strip(region.a_place());
+    const tile::detail::Encoded b = b_[step.product].at(region.b_place());
+    station_.tracer.enter(Phase::multiply);
+    if (b.rows() == 0 || (a.rows() <= tile::detail::most_streamed_rows &&
+                          layout_.update() != tile::Update::resume)) {
+      for (Index row = 0; row < a.rows(); row += tile::detail::most_streamed_rows) {
+        const Range rows = Range{0, a.rows()}.part(row, tile::detail::most_streamed_rows);
+        kernels_.stream_floats(a.slice_rows(rows), b, sums.slice_rows(rows), step.update);
+      }
+    } else {
+      multiply_staged(a, b, sums, step.update);
+    }
+  }
+
+ private:
+  /// A register tile's width of B is decoded into L1, and every row passes it.
+  void multiply_staged(const RowMajor<const f32>& a, const tile::detail::Encoded& b,
+                       const RowMajor<f32>& sums, tile::Update update) const {
+    constexpr Index width = round_up(tile::tile_width<Atom>, tile::panel_width);
+    constexpr Index deepest = width > tile::panel_width ? 128 : 256;
+    alignas(cache_line_bytes)
+        f32 buffer[tile::packed_bytes<f32, 1>(deepest, width) / bytes_of<f32>];
+
+    const Index steps = ceil_div(b.rows(), deepest);
+    const auto piece_at = [&](Index number) {
+      return Piece{Range{0, b.rows()}.part(number % steps * deepest, deepest),
+                   Range{0, b.columns()}.part(number / steps * width, width)};
+    };
+    for (Index number = 0; !piece_at(number).empty(); ++number) {
+      const Piece piece = piece_at(number);
+      const auto panels = tile::packed_panels<1>(buffer, deepest, piece.columns.size)
+                              .slice_rows({0, piece.rows.size});
+      kernels_.decode_floats(piece.of(b), panels);
+      tile::Lookahead ahead;
+      if (const Piece next = piece_at(number + 1); !next.empty()) ahead.add(next.of(b).lines());
+      tile::multiply<Atom>(a.slice_columns(piece.rows), tile::Panels<const f32, 1>(panels),
+                           sums.slice_columns(piece.columns),
+                           piece.rows.begin == 0 ? update : layout_.update(), ahead);
+    }
+  }
+
+  /// The copy is kept for as long as the same strip is asked for.
+  RowMajor<const f32> a_strip(const Place& place) {
+    const auto copy = layout_.a_strip<f32>(station_.scratch, place.rows.size, place.columns.size);
+    if (std::exchange(copied_a_, place) == place) return copy;
+    station_.tracer.enter(Phase::pack);
+    for (Index row = 0; row < copy.rows(); ++row)
+      a_.read<Target>(place.batch, place.rows.begin + row, place.columns, copy.address(row, 0));
+    return copy;
+  }
+
+  const ActivationRows& a_;
+  const Products<QuantizedSource>& b_;
+  tile::detail::FormatKernels kernels_;
+  const ScratchLayout& layout_;
+  Station station_;
+  Place copied_a_;
+};
+
+/// All of A, as bytes that the launch has prepared for every block and product to share.
+struct PreparedRows {
+  const ActivationRows& source;
+  tile::detail::ByteRows bytes;
+
+  tile::detail::ByteRows at(const Place& place) const {
+    return bytes.slice({source.first_row(place.batch) + place.rows.begin, place.rows.size},
+                       place.columns);
+  }
+};
+
+/// Those by quantised weights.
+class ByteMultiplier final : public Multiplier {
+ public:
+  ByteMultiplier(const PreparedRows& a, const Products<QuantizedSource>& b, Isa isa, Tracer tracer)
+      : a_(a), b_(b), kernels_(b[0].decoder->kernels(isa)), tracer_(tracer) {}
+
+  void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                tile::Lookahead& ahead) override {
+    const Region region = step.region.slice(strip);
+    tracer_.enter(Phase::multiply);
+    kernels_.multiply_bytes(a_.at(region.a_place()), b_[step.product].at(region.b_place()), sums,
+                            step.update, ahead);
+  }
+
+  void prefetch(const Step& next, Range portion, tile::Lookahead& ahead) const override {
+    const tile::detail::Encoded b = b_[next.product].at(next.region.b_place());
+    const Piece coming = piece_of(b, portion);
+    if (!coming.empty()) ahead.add(coming.of(b).lines());
+  }
+
+ private:
+  const PreparedRows& a_;
+  const Products<QuantizedSource>& b_;
+  tile::detail::FormatKernels kernels_;
+  Tracer tracer_;
+};
+
+/// Those by plain matrices of i8 or u8, into sums that are i32.
+template <class Atom>
+class IntegerMultiplier final : public Multiplier {
+ public:
+  IntegerMultiplier(const PreparedRows& a, const Products<AnyArray>& b, Tracer tracer)
+      : a_(a), b_(b), tracer_(tracer) {}
+
+  void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                tile::Lookahead& ahead) override {
+    const Region region = step.region.slice(strip);
+    tracer_.enter(Phase::multiply);
+    tile::detail::multiply_integers<Atom>(a_.at(region.a_place()), b_tile(region, step.product),
+                                          b_[0].dtype() == DType::i8, sums, step.update, ahead);
+  }
+
+  void prefetch(const Step& next, Range portion, tile::Lookahead& ahead) const override {
+    const Matrix<const u8> b = b_tile(next.region, next.product);
+    const Piece coming = piece_of(b, portion);
+    if (!coming.empty()) ahead.add(tile::Lines::of(coming.of(b)));
+  }
+
+ private:
+  /// Without the padding of its depth.
+  Matrix<const u8> b_tile(Region region, int product) const {
+    region.depth = Range{0, b_[product].rows()}.part(region.depth.begin, region.depth.size);
+    return b_[product].template at<u8>(region.b_place());
+  }
+
+  const PreparedRows& a_;
+  const Products<AnyArray>& b_;
+  Tracer tracer_;
+};
+
+}  // namespace tilewright::block::detail

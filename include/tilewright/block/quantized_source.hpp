@@ -1,0 +1,45 @@
+#pragma once
+
+#include <span>
+
+#include "tilewright/core/array.hpp"
+#include "tilewright/tile/quantized/decoder.hpp"
+
+namespace tilewright {
+
+/// In `Gemm<A, B, D>`, it stands for QuantizedWeights as B, and for QuantizedActivations as A.
+struct Quantized {};
+
+/// What floating-point activations become in a product with quantised weights.
+enum class ActivationFormat : std::uint8_t {
+  usual,     ///< Whichever the weights' format is usually run with.
+  floating,  ///< They stay as they are.
+  int8,      ///< Each 32 of a row get a scale, and codes from -127 to 127.
+  int4,      ///< Likewise, from -7 to 7.
+};
+
+namespace block::detail {
+
+constexpr f32 largest_code(ActivationFormat format) {
+  return format == ActivationFormat::int4 ? 7 : 127;
+}
+
+/// Quantised weights as a source of B's tiles. Their depth may be more than K, and in another
+/// order.
+struct QuantizedSource {
+  using Value = const Quantized;
+
+  tile::detail::Encoded weights;
+  const tile::detail::Decoder* decoder = nullptr;
+  Index k = 0;
+  std::span<const i32> order;  ///< As ActivationRows takes it.
+  Index run = 0;               ///< The longest over which their scales are constant.
+  ActivationFormat activations = ActivationFormat::usual;
+
+  tile::detail::Encoded at(const Place& place) const {
+    return weights.slice(place.rows, place.columns);
+  }
+};
+
+}  // namespace block::detail
+}  // namespace tilewright

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <memory>
+
+#include "tilewright/block/activation_rows.hpp"
+#include "tilewright/device/checks.hpp"
+#include "tilewright/device/weights/grouped.hpp"
+
+namespace tilewright {
+
+/// Constant [N, K] weights in any format, laid out for the multiply. As a GEMM's B, they are their
+/// transpose. They serve every target, and copies share their memory.
+class QuantizedWeights {
+ public:
+  /// Calls `fill(block, column, row, k)` on several threads, to set one column of a block of F to
+  /// the weights of `row` from k on. The blocks begin as zeros.
+  template <formats::Format F, class Fill>
+  static Result<QuantizedWeights> pack(Index n, Index k, const Fill& fill,
+                                       const Context& context = {}) {
+    constexpr Index depth = decltype(F::codes)::depth;
+    TILEWRIGHT_TRY(detail::WeightStorage::check_shape(n, k));
+    TILEWRIGHT_TRY(detail::check_whole_blocks(k, F::name, depth));
+    detail::WeightStorage storage{&tile::detail::decoder_of<F>(), n, k, {0, k}};
+    TILEWRIGHT_TRY(storage.allocate(k / depth * bytes_of<F>));
+    TILEWRIGHT_TRY(storage.fill_rows(context, [&](Range rows) {
+      for (Index row = rows.begin; row < rows.end(); ++row) {
+        F* block = reinterpret_cast<F*>(storage.panel_of(row));
+        for (Index first = 0; first < k; first += depth)
+          fill(*block++, row % tile::panel_width, row, first);
+      }
+    }));
+    const bool bytes = storage.decoder->multiplies_bytes;
+    return QuantizedWeights(std::move(storage),
+                            bytes ? ActivationFormat::int8 : ActivationFormat::floating);
+  }
+
+  /// The loaders in tilewright/ops/formats.hpp make them too.
+  QuantizedWeights(detail::WeightStorage storage, ActivationFormat activations)
+      : storage_(std::make_shared<const detail::WeightStorage>(std::move(storage))),
+        activations_(activations) {}
+
+  Index n() const { return storage_->n; }
+  Index k() const { return storage_->k; }
+  Index bytes() const { return storage_->bytes(); }
+  std::string_view format() const { return storage_->decoder->name; }
+
+  /// What a product with these weights makes of floating-point activations.
+  ActivationFormat activations() const { return activations_; }
+
+  /// The same weights, with another choice.
+  Result<QuantizedWeights> with_activations(ActivationFormat activations) const {
+    QuantizedWeights changed = *this;
+    if (activations != ActivationFormat::usual) changed.activations_ = activations;
+    if (changed.activations_ == ActivationFormat::floating || storage_->decoder->multiplies_bytes)
+      return changed;
+    return invalid_value("activations is ", activations == ActivationFormat::int8 ? "int8" : "int4",
+                         "; it must be float or auto, as the levels of ", format(),
+                         " are not integers");
+  }
+
+  /// Writes the exact values of `rows` to `out`, which is [rows.size, K].
+  Status read(Range rows, const Matrix<f32>& out) const {
+    TILEWRIGHT_TRY(detail::check_within("rows", rows, n()));
+    TILEWRIGHT_TRY(detail::check_matrix("out", out, rows.size, k()));
+    const Result<Isa> isa = AllTargets::choose();
+    TILEWRIGHT_TRY(isa.status());
+    for (Index row = rows.begin; row < rows.end(); row = round_up(row + 1, tile::panel_width)) {
+      const Range own = rows.part(row - rows.begin, tile::panel_width - row % tile::panel_width);
+      read_panel(*isa, own, out.slice_rows({row - rows.begin, own.size}));
+    }
+    return {};
+  }
+
+  /// A copy of some rows and columns, with the same values, that does not keep the rest alive.
+  Result<QuantizedWeights> slice(Range rows, Range columns, const Context& context = {}) const {
+    TILEWRIGHT_TRY(detail::check_within("rows", rows, n()));
+    TILEWRIGHT_TRY(detail::check_within("columns", columns, k()));
+    const auto cut = storage_->sites.empty() ? detail::slice_blocks : detail::slice_groups;
+    Result<detail::WeightStorage> part = cut(*storage_, rows, columns, context);
+    TILEWRIGHT_TRY(part.status());
+    return QuantizedWeights(std::move(*part), activations_);
+  }
+
+  friend block::detail::QuantizedSource quantized_source(const QuantizedWeights& weights) {
+    return weights.storage_->source(weights.activations_);
+  }
+
+ private:
+  void read_panel(Isa isa, Range rows, const Matrix<f32>& out) const {
+    constexpr Index deepest = 256;
+    alignas(cache_line_bytes) f32 buffer[deepest * tile::panel_width];
+    const auto values = tile::packed_panels<1>(buffer, deepest, tile::panel_width);
+    const block::detail::QuantizedSource source = quantized_source(*this);
+    const auto decode = source.decoder->kernels(isa).decode_floats;
+    const Index first_row = round_down(rows.begin, tile::panel_width);
+    for (Index first = 0; first < source.weights.rows(); first += deepest) {
+      const Range depth = Range{0, source.weights.rows()}.part(first, deepest);
+      decode(source.weights.slice(depth, {first_row, tile::panel_width}), values);
+      for (Index row = 0; row < rows.size; ++row) {
+        for (Index i = 0; i < depth.size; ++i) {
+          const Index column = source.order.empty() ? first + i : source.order.data()[first + i];
+          if (column >= 0 && column < source.k)
+            write_element(out.address(row, column), values(i, rows.begin - first_row + row));
+        }
+      }
+    }
+  }
+
+  std::shared_ptr<const detail::WeightStorage> storage_;
+  ActivationFormat activations_;
+};
+
+/// Activations that are bytes already, each of which stands for (value - zero point) × scale. They
+/// own nothing.
+struct QuantizedActivations {
+  AnyArray values;  ///< [..., M, K], of i8 or u8.
+
+  /// Floats and integers that broadcast to [..., M, groups].
+  AnyArray scales;
+  std::optional<AnyArray> zero_points{};
+
+  /// The columns that share a scale; the last group may be shorter. 0 means a whole row.
+  Index group_size = 0;
+};
+
+namespace detail {
+
+inline block::detail::RowScales scales_of(const QuantizedActivations& x) {
+  return {x.scales, x.zero_points,
+          x.group_size != 0 ? x.group_size : std::max<Index>(x.values.columns(), 1)};
+}
+
+inline Status check_row_scales(const AnyArray& values, const block::detail::RowScales& scales) {
+  TILEWRIGHT_TRY(check_array("x", values, Kinds::bytes));
+  if (scales.group_size < 1 || scales.group_size > max_elements)
+    return invalid_value("group_size is ", scales.group_size, "; it must be from 1 to 2^52");
+  ArrayLayout shape = values.layout();
+  shape.set(0, std::max<Index>(ceil_div(values.columns(), scales.group_size), 1), 0);
+  const auto check = [&](std::string_view name, const AnyArray& array, Kinds kinds) {
+    TILEWRIGHT_TRY(check_array(name, array, kinds));
+    if (broadcasts(array.layout(), shape)) return Status();
+    return invalid_value(name, " has shape ", array.layout().shape_text(),
+                         "; it must broadcast to ", shape.shape_text(), ", for x of ",
+                         values.layout().shape_text());
+  };
+  TILEWRIGHT_TRY(check("x's scales", scales.scales, Kinds::floats));
+  return scales.zero_points ? check("x's zero points", *scales.zero_points, Kinds::integers)
+                            : Status();
+}
+
+}  // namespace detail
+}  // namespace tilewright

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "tilewright/block/quantized_source.hpp"
+#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/buffer.hpp"
+
+namespace tilewright::detail {
+
+/// The memory of [N, K] quantised weights.
+struct WeightStorage {
+  /// It keeps a panel's offsets within 32 bits, whatever its groups.
+  static constexpr Index most_depth = Index{1} << 21;
+  static constexpr Index most_rows = Index{1} << 31;
+
+  const tile::detail::Decoder* decoder = nullptr;
+  Index n = 0;
+  Index k = 0;
+  Range depth{};  ///< The part of a panel that is multiplied.
+  Index run = formats::unit_depth;
+  std::vector<i32> order{};
+
+  // For a format that shares scales.
+  std::vector<tile::detail::Site> sites{};
+  DType scale_type = DType::f32;
+
+  Index panel_bytes = 0;
+  Buffer buffer{};
+
+  static Status check_shape(Index n, Index k) {
+    if (n >= 0 && n <= most_rows && k >= 0 && k <= most_depth) return {};
+    return invalid_value("the shape is [", n, ", ", k, "]; N must be from 0 to ", most_rows,
+                         ", and K from 0 to ", most_depth);
+  }
+
+  /// As zeros.
+  Status allocate(Index bytes_a_panel) {
+    // Panels are read side by side, and must not compete for the same cache sets.
+    panel_bytes =
+        bytes_a_panel + (bytes_a_panel > 0 && bytes_a_panel % 2048 == 0 ? cache_line_bytes : 0);
+    Result<Buffer> allocated =
+        Buffer::allocate(ceil_div(n, tile::panel_width) * panel_bytes, "packed weights");
+    TILEWRIGHT_TRY(allocated.status());
+    buffer = std::move(*allocated);
+    return {};
+  }
+
+  Index bytes() const {
+    return buffer.size() + std::ssize(order) * bytes_of<i32> +
+           std::ssize(sites) * bytes_of<tile::detail::Site>;
+  }
+
+  /// The panel that has a row as its column `row % 16`.
+  std::byte* panel_of(Index row) const {
+    return buffer.data() + row / tile::panel_width * panel_bytes;
+  }
+
+  /// Calls `fill` on several threads with ranges of rows, no two of which share a panel.
+  Status fill_rows(const Context& context, FunctionRef<void(Range)> fill) const {
+    return for_each_share(context, k > 0 ? n : 0, tile::panel_width, buffer.size(), fill);
+  }
+
+  block::detail::QuantizedSource source(ActivationFormat activations) const {
+    return {{buffer.data(), panel_bytes, decoder->block_depth, decoder->block_bytes,
+             sites.empty() ? nullptr : sites.data(), scale_type, depth, n},
+            decoder,
+            k,
+            order,
+            run,
+            activations};
+  }
+};
+
+/// Of rows and columns of weights that have whole blocks. Blocks that it cuts are kept whole.
+inline Result<WeightStorage> slice_blocks(const WeightStorage& from, Range rows, Range columns,
+                                          const Context& context) {
+  const tile::detail::Decoder& decoder = *from.decoder;
+  const auto padding = std::find(from.order.begin(), from.order.end(), 0) - from.order.begin();
+  const Index first = from.depth.begin + padding + columns.begin;
+  const Index first_block = first / decoder.block_depth;
+  const Index blocks =
+      columns.size > 0 ? ceil_div(first + columns.size, decoder.block_depth) - first_block : 0;
+  const Index lead = columns.size > 0 ? first % formats::unit_depth : 0;
+
+  WeightStorage to{
+      &decoder,
+      rows.size,
+      columns.size,
+      {first % decoder.block_depth - lead, round_up(lead + columns.size, formats::unit_depth)}};
+  if (to.depth.size != columns.size) {
+    to.order.assign(static_cast<std::size_t>(to.depth.size), -1);
+    std::iota(to.order.begin() + lead, to.order.begin() + lead + columns.size, 0);
+  }
+  TILEWRIGHT_TRY(to.allocate(blocks * decoder.block_bytes));
+  TILEWRIGHT_TRY(to.fill_rows(context, [&](Range own) {
+    for (Index row = own.begin; row < own.end(); ++row) {
+      for (Index block = 0; block < blocks; ++block) {
+        decoder.copy_column(
+            from.panel_of(rows.begin + row) + (first_block + block) * decoder.block_bytes,
+            (rows.begin + row) % tile::panel_width, to.panel_of(row) + block * decoder.block_bytes,
+            row % tile::panel_width);
+      }
+    }
+  }));
+  return to;
+}
+
+}  // namespace tilewright::detail

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "tilewright/ops/weights.hpp"
+
+// Quantising weights, and loading those of checkpoints. A loader keeps every value exactly, and
+// none of the arrays. docs/quantisation.md has the layouts.
+//
+// Where a group's size is 0, it is the one that the scales' shape implies: a power of two, or a
+// divisor of K. If those differ, it must be given.
+
+namespace tilewright::ops {
+
+/// `weight` is [N, K] and finite. `format` is int8, int4, fp8 (which is fp8_e4m3), fp8_e5m2, mxfp4,
+/// mxfp8, q8_0 or q4_0. The first four take a `group_size`: by default 128 for int4, else a whole
+/// row.
+Result<Weights> quantize(const AnyArray& weight, std::string_view format, Index group_size = 0,
+                         const Context& context = {});
+
+/// The bytes of an [n, k] tensor of a GGUF file, whose `type` is such as "Q4_K".
+Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index n, Index k,
+                          const Context& context = {});
+
+/// One scale, or one for each row, or a matrix with one for each block of the weights.
+struct BlockScales {
+  AnyArray scales;
+  std::optional<AnyArray> zero_points{};  ///< One, or as many as the scales.
+
+  /// A block's size. If it is not given, it is 128×128 or a group of one row.
+  Index block_rows = 0;
+  Index block_columns = 0;
+};
+
+/// (weight - zero point) × scale, for an [N, K] `weight` of i8 or u8.
+Result<Weights> pack_int8(const AnyArray& weight, const BlockScales& scales,
+                          const Context& context = {});
+
+/// weight × scale, for an [N, K] `weight` of f8_e4m3 or f8_e5m2.
+Result<Weights> pack_fp8(const AnyArray& weight, const BlockScales& scales,
+                         const Context& context = {});
+
+/// OCP microscaling. `exponents` are [N, K / 32] of u8. `elements` are [N, K] 8-bit floats, or
+/// [N, K / 2] of u8 with two e2m1 floats in each, the first in the low half.
+Result<Weights> pack_mx(const AnyArray& elements, const AnyArray& exponents,
+                        const Context& context = {});
+
+/// As in the checkpoints, where P = 32 / bits codes share an i32.
+struct GptqTensors {
+  AnyArray qweight;                ///< [K / P, N]
+  AnyArray qzeros;                 ///< [groups, N / P]
+  AnyArray scales;                 ///< [groups, N]
+  std::span<const Index> g_idx{};  ///< Each column's group, unless they are in order.
+  Index bits = 4;
+  Index group_size = 0;
+
+  /// In "gptq" each zero point is stored less one, and wraps around. In "gptq_v2" it is as it is.
+  std::string_view checkpoint_format = "gptq";
+};
+
+Result<Weights> pack_gptq(const GptqTensors& tensors, const Context& context = {});
+
+/// AWQ's 4-bit "GEMM" layout.
+struct AwqTensors {
+  AnyArray qweight;  ///< [K, N / 8]
+  AnyArray qzeros;   ///< [groups, N / 8]
+  AnyArray scales;   ///< [groups, N]
+  Index group_size = 0;
+};
+
+Result<Weights> pack_awq(const AwqTensors& tensors, const Context& context = {});
+
+/// compressed-tensors' integer formats.
+struct CompressedTensors {
+  AnyArray weight;  ///< [N, K / P] of i32 if it is packed, or else [N, K] of i8.
+  AnyArray scale;   ///< [N, groups], or one.
+  Index n = 0;
+  Index k = 0;
+  std::optional<AnyArray> zero_point{};  ///< [N / P, groups] of i32, or as the scales of i8.
+  std::span<const Index> g_idx{};
+  Index bits = 0;  ///< 4 or 8. If it is 0, it follows from the shapes.
+  Index group_size = 0;
+};
+
+Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors,
+                                        const Context& context = {});
+
+/// The size of the groups of which `k` columns have this many.
+Result<Index> implied_group_size(Index k, Index groups);
+
+/// [..., groups] for an x of [..., K], as a contiguous layout.
+Result<ArrayLayout> activation_scales_shape(const ArrayLayout& x, Index group_size);
+
+/// Makes of `x`, which is [..., K], what QuantizedActivations hold: `values` of i8 in x's shape,
+/// and `scales` of [..., groups]. A `group_size` of 0 is a whole row. With one of 32, a product
+/// with them has the bits of one that quantises `x` itself.
+Status quantize_activations(const AnyArray& x, ActivationFormat format, Index group_size,
+                            const Array<i8>& values, const Array<f32>& scales,
+                            const Context& context = {});
+
+}  // namespace tilewright::ops

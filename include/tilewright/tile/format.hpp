@@ -1,0 +1,173 @@
+#pragma once
+
+#include <tuple>
+
+#include "tilewright/tile/panels.hpp"
+
+// What a weight format is made of. docs/new_format.md is a tutorial.
+//
+// A weight is (level - zero) × scale + offset, where its level is its code, or what a table has for
+// its code. A format is a struct that holds one block of weights of 16 columns, with
+// - `name`, and `codes`, a Codes member;
+// - PerColumn members, or arrays of them, and `fields`, a tuple of the pointers to them;
+// - `scaling<V>(group, column)`, which gives one of the three structs below for a vector of
+// columns;
+// - perhaps `levels`, a std::array of 16 i8 or f32;
+// - perhaps `zero`, a constant that is taken off each level;
+// - perhaps `group` = 16, if `scaling` changes more often than every 32 weights.
+//
+// Unless its levels are f32, it also multiplies quantised activations.
+
+namespace tilewright::formats {
+
+/// Formats are decoded this many weights deep at a time.
+inline constexpr Index unit_depth = 32;
+
+template <class T>
+using PerColumn = std::array<T, tile::panel_width>;
+
+/// A vector of a field, from `column` on, as f32.
+template <arch::Vector V, Number T>
+TILEWRIGHT_INLINE inline V load(const PerColumn<T>& field, Index column) {
+  return arch::load<V>(field.data() + column);
+}
+
+template <arch::Vector V>
+struct Scale {
+  V scale;
+};
+
+template <arch::Vector V>
+struct ScaleAndZero {
+  V scale;
+  V zero;
+};
+
+template <arch::Vector V>
+struct ScaleAndOffset {
+  V scale;
+  V offset;
+};
+
+/// Depth codes of each column, arranged so that a shift and a mask give what an atom multiplies.
+template <int Bits, Index Depth = unit_depth>
+class Codes {
+  static_assert(Bits >= 1 && Bits <= 8 && Bits != 7, "A code has from 1 to 6 bits, or 8.");
+  static_assert(Depth > 0 && Depth % unit_depth == 0, "A block's depth must be a multiple of 32.");
+
+ public:
+  static constexpr int bits = Bits;
+  static constexpr Index depth = Depth;
+
+  /// From Depth bytes, of which the low Bits count.
+  void set(Index column, const u8* codes) {
+    for (auto& unit : lines_) {
+      std::array<std::uint32_t, Bits> words{};
+      for_each_part([&](Index quad, const Part& part) {
+        const auto four = tilewright::detail::read_unaligned<std::uint32_t>(codes + 4 * quad);
+        words[part.line] |= (four >> part.low & part.mask) << part.shift;
+      });
+      for (std::size_t line = 0; line < Bits; ++line)
+        tilewright::detail::write_unaligned(unit[line] + 4 * column, words[line]);
+      codes += unit_depth;
+    }
+  }
+
+  void get(Index column, u8* codes) const {
+    for (const auto& unit : lines_) {
+      std::array<std::uint32_t, unit_depth / 4> quads{};
+      for_each_part([&](Index quad, const Part& part) {
+        const auto word =
+            tilewright::detail::read_unaligned<std::uint32_t>(unit[part.line] + 4 * column);
+        quads[static_cast<std::size_t>(quad)] |= (word >> part.shift & part.mask) << part.low;
+      });
+      tilewright::detail::write_unaligned(codes, quads);
+      codes += unit_depth;
+    }
+  }
+
+  /// Codes 4 × `number` and the next three of a unit, as the bytes of each lane.
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
+    return extract<V>(unit, number / 2, number % 2, column, 0, 0xffffffff);
+  }
+
+  /// Code 8 × `eight` + `rest` of a unit, as each lane.
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE V single(Index unit, Index eight, Index rest, Index column) const {
+    return extract<V>(unit, eight, rest / 4, column, static_cast<int>(rest % 4 * 8), 0xff);
+  }
+
+ private:
+  /// A code's low bits and its high bits each have a power of two of lines, as many as they are.
+  static constexpr int low_bits = static_cast<int>(std::bit_floor(unsigned{Bits}));
+  static constexpr int high_bits = Bits - low_bits;
+
+  /// Where some of a quad's bits are.
+  struct Part {
+    std::size_t line;
+    int shift;
+    int low;  // In the code.
+    std::uint32_t mask;
+  };
+
+  /// Of quad 2 × `pair` + `odd`. Apart, so that a loop over pairs has constant shifts for 4 bits.
+  template <int Width, int Low>
+  static constexpr Part part_of(Index pair, Index odd) {
+    const auto first = static_cast<std::size_t>(pair) * 2 * Width;
+    const auto second = static_cast<std::size_t>(odd) * Width;
+    return {Low + first / 8 + second / 8, static_cast<int>(first % 8 + second % 8), Low,
+            ((1U << Width) - 1) * 0x01010101};
+  }
+
+  template <class Function>
+  static void for_each_part(const Function& function) {
+    TILEWRIGHT_UNROLL
+    for (Index quad = 0; quad < unit_depth / 4; ++quad) {
+      function(quad, part_of<low_bits, 0>(quad / 2, quad % 2));
+      if constexpr (high_bits > 0) function(quad, part_of<high_bits, low_bits>(quad / 2, quad % 2));
+    }
+  }
+
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE V extract(Index unit, Index pair, Index odd, Index column, int skipped,
+                              std::uint32_t kept) const {
+    const auto bits_of = [&](const Part& part) TILEWRIGHT_INLINE {
+      const V word = arch::load_bits<V>(lines_[unit][part.line] + 4 * column);
+      const std::uint32_t mask = (part.mask << part.low) & kept;
+      const V moved = word.shifted(part.low - part.shift - skipped);
+      return mask == 0xffffffff ? moved : moved & arch::from_bits<V>(mask);
+    };
+    const V low = bits_of(part_of<low_bits, 0>(pair, odd));
+    if constexpr (high_bits == 0) {
+      return low;
+    } else {
+      return low | bits_of(part_of<high_bits, low_bits>(pair, odd));
+    }
+  }
+
+  u8 lines_[Depth / unit_depth][Bits][4 * tile::panel_width];
+};
+
+namespace detail {
+
+/// The base of a format whose scales are outside its blocks, in groups of any size.
+template <bool ZeroPoints>
+struct SharedScales {
+  static constexpr bool zero_points = ZeroPoints;
+  static constexpr std::tuple<> fields{};
+};
+
+template <class F>
+concept SharesScales = std::is_base_of_v<SharedScales<F::zero_points>, F>;
+
+}  // namespace detail
+
+template <class F>
+concept Format = std::is_trivially_copyable_v<F> && requires {
+  { F::name } -> std::convertible_to<std::string_view>;
+  decltype(F::codes)::depth;
+  F::fields;
+};
+
+}  // namespace tilewright::formats

@@ -1,0 +1,161 @@
+#pragma once
+
+#include "tilewright/tile/format.hpp"
+#include "tilewright/tile/lanes.hpp"
+#include "tilewright/tile/vector_math.hpp"
+
+// Activations as signed bytes. They are multiplied in runs along K, over each of which neither
+// their scale nor the weights' changes, so that a run's dot product is an exact integer.
+
+namespace tilewright::tile::detail {
+
+/// How a run's dot product is added to its total. Each kind but the last does more than the one
+/// before, and gives the same bits where the further terms are zero, but for the first.
+enum class Finish : std::uint8_t {
+  symmetric,  ///< The weights' zero is a constant, by which the activations' sum is multiplied
+              ///< ahead.
+  affine,     ///< The weights have offsets.
+  general,    ///< So may the activations, and a run is of any length.
+  exact,      ///< Likewise, with scales of 1, and the total is an i32.
+};
+
+/// Every term of an exact run of this length is below 2^24, and so exact in f32.
+inline constexpr Index longest_run = 256;
+
+/// How a multiply wants its activations.
+struct ByteForm {
+  Finish finish;
+  Index run;
+  Index code_bytes;
+  f32 sum_factor = 1;
+};
+
+/// An activation is code × scale + offset.
+struct RunTerms {
+  f32 scale;
+  f32 sum;  ///< Of the codes, × scale × the form's sum_factor.
+  f32 offset;
+};
+
+/// A view of rows that each hold their codes, and then their runs' terms.
+class ByteRows {
+ public:
+  /// In whichever form.
+  static constexpr Index most_row_bytes(Index depth) { return row_bytes_for(depth, 16, 2); }
+
+  ByteRows(std::byte* memory, Index rows, Index depth, const ByteForm& form)
+      : form_(form),
+        codes_(memory),
+        terms_(memory + round_up(depth, cache_line_bytes) * form.code_bytes),
+        row_bytes_(row_bytes_for(depth, form.run, form.code_bytes)),
+        rows_(rows),
+        depth_(depth) {}
+
+  const ByteForm& form() const { return form_; }
+  Index rows() const { return rows_; }
+  Index depth() const { return depth_; }
+  Index row_bytes() const { return row_bytes_; }
+
+  std::byte* codes(Index row) const { return codes_ + row * row_bytes_; }
+  RunTerms* terms(Index row) const {
+    return reinterpret_cast<RunTerms*>(terms_ + row * row_bytes_);
+  }
+
+  /// `depth` begins at a run.
+  ByteRows slice(Range rows, Range depth) const {
+    ByteRows part = *this;
+    part.codes_ = codes(rows.begin) + depth.begin * form_.code_bytes;
+    const int run_bits = std::countr_zero(static_cast<std::uint64_t>(form_.run));
+    part.terms_ = reinterpret_cast<std::byte*>(terms(rows.begin) + (depth.begin >> run_bits));
+    part.rows_ = rows.size;
+    part.depth_ = depth.size;
+    return part;
+  }
+
+ private:
+  /// An odd number of cache lines, which goes round all the sets.
+  static constexpr Index row_bytes_for(Index depth, Index run, Index code_bytes) {
+    const Index bytes =
+        round_up(depth, cache_line_bytes) * code_bytes + ceil_div(depth, run) * bytes_of<RunTerms>;
+    return (ceil_div(bytes, cache_line_bytes) | 1) * cache_line_bytes;
+  }
+
+  ByteForm form_;
+  std::byte* codes_;
+  std::byte* terms_;
+  Index row_bytes_;
+  Index rows_;
+  Index depth_;
+};
+
+/// The scale that takes a row's largest magnitude to `largest_code`. If a value is not finite, nor
+/// is the scale. Use it inside `Target::enter`.
+template <arch::Vector V, class Row>
+TILEWRIGHT_INLINE inline f32 scale_for(const Row& row, f32 largest_code) {
+  V largest = V::splat(0);
+  for_each_in_row<V>(0, {0, row.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+    const V value = lanes.read(row);
+    largest = at_least(largest, if_equal(value, value, abs(value), V::splat(infinity)));
+  });
+  return max_lanes(largest) / largest_code;
+}
+
+/// What to multiply values by for their codes. Those too small to have an inverse become zero.
+inline f32 inverse_of(f32 scale) {
+  return scale >= std::numeric_limits<f32>::min() ? 1 / scale : 0;
+}
+
+/// Scales each 32 of `values` so that they round to codes, and sets their runs' scales.
+template <class Target>
+void quantize_row(f32* values, f32 largest_code, const ByteRows& row) {
+  using V = typename Target::Vector;
+  Target::enter([=]() TILEWRIGHT_INLINE {
+    RunTerms* terms = row.terms(0);
+    for (Index k = 0; k < row.depth(); k += formats::unit_depth) {
+      const auto unit = row_major(values + k, 1, formats::unit_depth);
+      const f32 scale = scale_for<V>(unit, largest_code);
+      for_each_in_row<V>(0, {0, unit.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+        lanes.write(lanes.read(unit) * inverse_of(scale), unit);
+      });
+      *terms++ = {scale, 0, 0};
+      if (row.form().run < formats::unit_depth) *terms++ = {scale, 0, 0};
+    }
+  });
+}
+
+/// Rounds `values` less `shift` to a row's codes, and sets its runs' sums. Their scales must be
+/// set.
+template <class Target>
+void store_codes(const f32* values, f32 shift, const ByteRows& row) {
+  using V = typename Target::Vector;
+  constexpr Index line = 16;
+  Target::enter([=]() TILEWRIGHT_INLINE {
+    const ByteForm form = row.form();
+    std::byte* const codes = row.codes(0);
+    RunTerms* terms = row.terms(0);
+    for (Index first = 0; first < row.depth(); first += form.run, ++terms) {
+      V sum = V::splat(0);
+      for (Index k = first; k < std::min(first + form.run, row.depth()); k += line) {
+        std::array<i8, line> bytes;
+        TILEWRIGHT_UNROLL
+        for (Index lane = 0; lane < line; lane += V::lanes) {
+          const V words = floats_to_words(V::load(values + k + lane) - shift);
+          words.store_low_bytes(bytes.data() + lane);
+          sum = add_words(sum, words);
+        }
+        if (form.code_bytes == 1) {
+          tilewright::detail::write_unaligned(codes + k, bytes);
+        } else {
+          std::array<std::int16_t, line> halves;
+          std::copy(bytes.begin(), bytes.end(), halves.begin());
+          tilewright::detail::write_unaligned(codes + 2 * k, halves);
+        }
+      }
+      terms->sum = sum_lanes(words_to_floats(sum)) * form.sum_factor * terms->scale;
+    }
+    const Index padding = round_up(row.depth(), cache_line_bytes) - row.depth();
+    std::fill_n(codes + row.depth() * form.code_bytes, padding * form.code_bytes, std::byte{});
+  });
+}
+
+}  // namespace tilewright::tile::detail

@@ -1,0 +1,136 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/tile/quantized/stream.hpp"
+
+// A format as a run-time value. The layers above see only this, so they are compiled once for all
+// formats, and a user's format runs in the ready operators.
+
+namespace tilewright::tile::detail {
+
+/// A format's tile functions on one target.
+struct FormatKernels {
+  void (*decode_floats)(const Encoded&, const Panels<f32, 1>&);
+  void (*stream_floats)(const RowMajor<const f32>&, const Encoded&, const RowMajor<f32>&, Update);
+
+  // These are null if its levels are not integers.
+
+  /// `run` and `offsets` are the activations'. Only a `general` format takes more than a unit's
+  /// run, or offsets.
+  ByteForm (*byte_form)(Index run, bool offsets) = nullptr;
+  void (*multiply_bytes)(const ByteRows&, const Encoded&, const RowMajor<f32>&, Update,
+                         Lookahead&) = nullptr;
+};
+
+struct Decoder {
+  std::string_view name;
+  Index block_depth;
+  Index block_bytes;
+  Index group;
+  bool multiplies_bytes;
+  bool general;
+  bool zero_points;  ///< Among its shared scales.
+  u8 zero_code;      ///< If it shares scales, and has no zero points.
+
+  FormatKernels (*kernels)(Isa);
+
+  // For one column of a block.
+  void (*get_codes)(const std::byte* block, Index column, u8* codes);
+  void (*set_codes)(std::byte* block, Index column, const u8* codes);
+  void (*copy_column)(const std::byte* from, Index from_column, std::byte* to, Index to_column);
+};
+
+template <formats::Format F>
+class DecoderOf {
+  using Is = Traits<F>;
+  using Plain = arch::Portable::Vector;
+
+  static constexpr bool general =
+      Is::multiplies_bytes && Is::Codes::bits == 8 && Is::group == unit_depth;
+  static constexpr Finish finish =
+      std::same_as<decltype(std::declval<Unit<F, Plain>>().scaling(0, 0)), formats::Scale<Plain>>
+          ? Finish::symmetric
+          : Finish::affine;
+
+  template <class Operands>
+  static ByteForm byte_form(Index run, bool offsets) {
+    if (general && (run > unit_depth || offsets)) return {Finish::general, run, Operands::parts};
+    return {finish, Is::group, Operands::parts,
+            finish == Finish::symmetric ? Is::byte_offset + Operands::centre : 1};
+  }
+
+  template <class Atom>
+  static void multiply(const ByteRows& a, const Encoded& b, const RowMajor<f32>& sums,
+                       Update update, Lookahead& ahead) {
+    const auto stage = [&](Range depth, Range columns, BytePanel<typename Atom::Operands>& panel) {
+      decode_bytes<F>(b.slice(depth, columns), a.form().run, panel);
+    };
+    if constexpr (general) {
+      if (a.form().finish == Finish::general)
+        return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
+    }
+    if (a.rows() <= most_streamed_rows)
+      return stream_bytes<F, VectorAtom<Atom>, finish>(a, b, sums, update);
+    multiply_bytes<Atom, finish, Is::group>(a, stage, sums, update, ahead);
+  }
+
+  static FormatKernels kernels(Isa isa) {
+    FormatKernels found{};
+    AllTargets::dispatch(isa, [&]<class Target>(Target) {
+      found = {&decode_floats<F, arch::Plain<Target>>, &stream_floats<F, arch::Plain<Target>>};
+      if constexpr (Is::multiplies_bytes) {
+        using Atom = typename Target::template ByteAtomFor<Is::largest>;
+        found.byte_form = &byte_form<typename Atom::Operands>;
+        found.multiply_bytes = &multiply<Atom>;
+      }
+    });
+    return found;
+  }
+
+  static void get_codes(const std::byte* block, Index column, u8* codes) {
+    reinterpret_cast<const F*>(block)->codes.get(column, codes);
+  }
+  static void set_codes(std::byte* block, Index column, const u8* codes) {
+    reinterpret_cast<F*>(block)->codes.set(column, codes);
+  }
+
+  template <class Field>
+  static void copy_field(const Field& from, Index from_column, Field& to, Index to_column) {
+    if constexpr (std::is_arithmetic_v<std::remove_cvref_t<decltype(to[0])>> ||
+                  Number<std::remove_cvref_t<decltype(to[0])>>) {
+      to[static_cast<std::size_t>(to_column)] = from[static_cast<std::size_t>(from_column)];
+    } else {
+      for (std::size_t i = 0; i < std::size(to); ++i)
+        copy_field(from[i], from_column, to[i], to_column);
+    }
+  }
+
+  static void copy_column(const std::byte* from, Index from_column, std::byte* to,
+                          Index to_column) {
+    std::array<u8, Is::Codes::depth> codes;
+    get_codes(from, from_column, codes.data());
+    set_codes(to, to_column, codes.data());
+    std::apply(
+        [&](auto... field) {
+          (copy_field(reinterpret_cast<const F*>(from)->*field, from_column,
+                      reinterpret_cast<F*>(to)->*field, to_column),
+           ...);
+        },
+        F::fields);
+  }
+
+ public:
+  static constexpr Decoder value{F::name, Is::Codes::depth, bytes_of<F>, Is::group,
+                                 Is::multiplies_bytes, general, requires {requires F::zero_points;
+}, static_cast<u8>(Is::zero), &kernels, &get_codes, &set_codes, &copy_column
+};  // namespace tilewright::tile::detail
+}
+;
+
+/// Calling it compiles the format's kernels for every target.
+template <formats::Format F>
+const Decoder& decoder_of() {
+  return DecoderOf<F>::value;
+}
+
+}  // namespace tilewright::tile::detail

@@ -1,0 +1,232 @@
+#pragma once
+
+#include "tilewright/tile/format.hpp"
+#include "tilewright/tile/lookahead.hpp"
+
+// Quantised weights in memory: panels of 16 columns, each one stream of a format's blocks along K.
+
+namespace tilewright::tile::detail {
+
+using formats::unit_depth;
+
+/// For a format that shares scales: where in a panel 16 weights of each column have their block and
+/// their group's scales, which any zero points follow.
+struct Site {
+  static constexpr Index depth = 16;
+
+  i32 block;
+  i32 scales;
+};
+
+/// A K×N view of them. It begins at a panel, and its depth is whole units.
+struct Encoded {
+  const std::byte* data = nullptr;  ///< Where the first panel has depth 0.
+  Index panel_bytes = 0;
+  Index block_depth = unit_depth;
+  Index block_bytes = 0;
+  const Site* sites = nullptr;
+  DType scale_type = DType::f32;  ///< At the sites.
+  Range depth;
+  Index width = 0;
+
+  Index rows() const { return depth.size; }
+  Index columns() const { return width; }
+  Index panels() const { return ceil_div(width, panel_width); }
+
+  Encoded slice(Range rows, Range columns) const {
+    Encoded part = *this;
+    part.data += columns.begin / panel_width * panel_bytes;
+    part.depth = {depth.begin + rows.begin, rows.size};
+    part.width = columns.size;
+    return part;
+  }
+
+  /// The block that holds depth k, counted from a panel's start.
+  Index block_offset(Index k) const {
+    return sites != nullptr ? sites[k / Site::depth].block : k / block_depth * block_bytes;
+  }
+
+  /// It may have any depth but 0.
+  Lines lines() const {
+    const Index begin = block_offset(depth.begin);
+    const Index end = block_offset(depth.end() - 1) + block_bytes;
+    return Lines::of(
+        Matrix<const std::byte>(row_major(data + begin, panels(), end - begin, panel_bytes)));
+  }
+};
+
+/// What follows from a format's members.
+template <formats::Format F>
+struct Traits {
+  using Codes = decltype(F::codes);
+
+  static constexpr bool has_levels = requires { F::levels; };
+  static constexpr bool has_float_codes = requires { Codes::factor; };
+  static constexpr bool multiplies_bytes = !has_float_codes && !requires {
+    requires std::same_as<typename decltype(F::levels)::value_type, f32>;
+  };
+
+  static constexpr Index group = [] {
+    if constexpr (requires { F::group; }) return F::group;
+    return unit_depth;
+  }();
+
+  static constexpr int zero = [] {
+    if constexpr (requires { F::zero; }) return F::zero;
+    return 0;
+  }();
+
+  /// An atom multiplies the levels less the lowest, which are from 0 to `largest`.
+  static constexpr std::pair<int, int> range = [] {
+    if constexpr (has_levels && multiplies_bytes) {
+      const auto [low, high] = std::minmax_element(F::levels.begin(), F::levels.end());
+      return std::pair<int, int>(*low, *high);
+    }
+    return std::pair(0, (1 << Codes::bits) - 1);
+  }();
+  static constexpr int largest = range.second - range.first;
+
+  /// What to add to those for the level less its zero.
+  static constexpr int byte_offset = range.first - zero;
+
+  static_assert(group == 16 || group == unit_depth, "A format's group is 16 or 32.");
+  static_assert(!has_levels || Codes::bits <= 4, "Levels are for codes of up to 4 bits.");
+};
+
+/// One line of a panel, in f32.
+template <arch::Vector V>
+using Line = std::array<V, panel_width / V::lanes>;
+
+/// 32 weights of each column of one panel.
+template <formats::Format F, arch::Vector V>
+class Unit {
+  using Is = Traits<F>;
+  using Codes = typename Is::Codes;
+
+ public:
+  /// `k` counts from the view's first.
+  Unit(const Encoded& weights, Index panel, Index k)
+      : panel_(weights.data + panel * weights.panel_bytes), scale_type_(weights.scale_type) {
+    const auto position = static_cast<std::size_t>(weights.depth.begin + k);
+    if constexpr (formats::detail::SharesScales<F>) {
+      sites_ = weights.sites + position / Site::depth;
+      block_ = reinterpret_cast<const F*>(panel_ + sites_->block);
+    } else {
+      block_ = reinterpret_cast<const F*>(panel_) + position / Codes::depth;
+      number_ = static_cast<Index>(position % Codes::depth / unit_depth);
+    }
+  }
+
+  /// For the unit that is `distance` bytes on.
+  void prefetch(Index distance) const {
+    constexpr Index share = bytes_of<F> * unit_depth / Codes::depth;
+    constexpr Index bytes = share + (formats::detail::SharesScales<F> ? cache_line_bytes : 0);
+    const char* const first = reinterpret_cast<const char*>(block_) + number_ * share + distance;
+    TILEWRIGHT_UNROLL
+    for (Index offset = 0; offset < bytes; offset += cache_line_bytes)
+      __builtin_prefetch(first + offset);
+  }
+
+  /// Of the unit's first or second group.
+  TILEWRIGHT_INLINE auto scaling(Index group, Index column) const {
+    if constexpr (formats::detail::SharesScales<F>) {
+      const std::byte* const scales = panel_ + sites_[group].scales;
+      const V scale =
+          scale_type_ == DType::f32   ? V::load(reinterpret_cast<const f32*>(scales) + column)
+          : scale_type_ == DType::f16 ? V::load(reinterpret_cast<const f16*>(scales) + column)
+                                      : V::load(reinterpret_cast<const bf16*>(scales) + column);
+      if constexpr (F::zero_points) {
+        const auto* zeros =
+            reinterpret_cast<const u8*>(scales) + panel_width * element_bytes(scale_type_);
+        return formats::ScaleAndZero<V>{scale, arch::load<V>(zeros + column)};
+      } else {
+        return formats::Scale<V>{scale};
+      }
+    } else {
+      return block_->template scaling<V>(number_ * (unit_depth / Is::group) + group, column);
+    }
+  }
+
+  /// Four levels less the lowest, as the bytes of each lane.
+  TILEWRIGHT_INLINE V quad(Index number, Index column) const {
+    const V codes = block_->codes.template quad<V>(number_, number, column);
+    if constexpr (Is::has_levels) {
+      static constexpr auto table = levels_as<u8>(Is::range.first);
+      return look_up_bytes(table.data(), codes);
+    } else {
+      return codes;
+    }
+  }
+
+  /// The levels less their zero at depth 8 × `eight` + `rest`, short of `factor`.
+  TILEWRIGHT_INLINE void levels(Index eight, Index rest, Line<V>& line) const {
+    [[maybe_unused]] formats::PerColumn<f16> halves;
+    if constexpr (Is::has_float_codes) block_->codes.line(eight, rest, halves);
+    TILEWRIGHT_UNROLL
+    for (std::size_t v = 0; v < line.size(); ++v) {
+      const auto column = static_cast<Index>(v) * V::lanes;
+      if constexpr (Is::has_float_codes) {
+        line[v] = formats::load<V>(halves, column);
+      } else {
+        line[v] = level_of(block_->codes.template single<V>(number_, eight, rest, column));
+      }
+    }
+  }
+
+  TILEWRIGHT_INLINE static V with_factor(const V& x) {
+    if constexpr (Is::has_float_codes) return x * Codes::factor;
+    return x;
+  }
+
+ private:
+  template <class T>
+  static constexpr std::array<T, 16> levels_as(int zero) {
+    std::array<T, 16> table{};
+    for (std::size_t i = 0; i < F::levels.size(); ++i)
+      table[i] = static_cast<T>(static_cast<f32>(F::levels[i]) - static_cast<f32>(zero));
+    return table;
+  }
+
+  TILEWRIGHT_INLINE static V level_of(const V& code) {
+    if constexpr (Is::has_levels) {
+      static constexpr auto table = levels_as<f32>(Is::zero);
+      return look_up_floats(table.data(), code);
+    } else {
+      return Is::zero == 0 ? words_to_floats(code) : words_to_floats(code) - Is::zero;
+    }
+  }
+
+  const std::byte* panel_;
+  DType scale_type_;
+  const F* block_;
+  Index number_ = 0;
+  const Site* sites_ = nullptr;
+};
+
+// A weight is `after_sum(scaling, before_sum(scaling, level))`, of which the outer one is linear.
+
+template <class Scaling, arch::Vector V>
+TILEWRIGHT_INLINE inline V before_sum(const Scaling& scaling, const V& level) {
+  if constexpr (requires { scaling.zero; }) return level - scaling.zero;
+  if constexpr (requires { scaling.offset; })
+    return multiply_add(level, scaling.scale, scaling.offset);
+  return level;
+}
+
+template <class Scaling, arch::Vector V>
+TILEWRIGHT_INLINE inline V after_sum(const Scaling& scaling, const V& sum) {
+  if constexpr (requires { scaling.offset; }) return sum;
+  return sum * scaling.scale;
+}
+
+/// The weight whose level, less the format's zero, is Level.
+template <int Level, class Scaling>
+TILEWRIGHT_INLINE inline auto weight_at(const Scaling& scaling) {
+  if constexpr (Level == 0 && requires { scaling.offset; }) {
+    return scaling.offset;
+  } else {
+    return after_sum(scaling, before_sum(scaling, decltype(scaling.scale)::splat(Level)));
+  }
+}
+
+}  // namespace tilewright::tile::detail

@@ -1,0 +1,219 @@
+"""Quantising, and loading quantised checkpoints. This puts the arguments in the form that the
+native loaders take. docs/quantisation.md has the layouts."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tilewright import _native
+from tilewright._native import PackedWeights
+
+_LARGEST = 1 << 62
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}; it must be an integer"
+        ) from None
+    if abs(number) > _LARGEST:
+        raise ValueError(f"{name} is {number}; it must be within 2^62")
+    return number
+
+
+def _optional(value: Any, name: str) -> int:
+    """The native side says 0 for None."""
+    if value is not None and _integer(value, name) == 0:
+        raise ValueError(f"{name} is 0; it must be positive, or None")
+    return 0 if value is None else _integer(value, name)
+
+
+def _pair(value: Any, name: str) -> tuple[int, int]:
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise ValueError(f"{name} is {value!r}; it must be two integers, for N and K")
+    return _integer(value[0], name), _integer(value[1], name)
+
+
+def _block(block: Any) -> tuple[int, int]:
+    if block is None:
+        return 0, 0
+    rows, columns = _pair(block, "block")
+    return _optional(rows, "block"), _optional(columns, "block")
+
+
+def _is_plain(values: Any) -> bool:
+    return isinstance(values, int | float | list | tuple | np.generic)
+
+
+def _scales(scales: Any) -> Any:
+    return np.asarray(scales, np.float32) if _is_plain(scales) else scales
+
+
+def _zero_points(zero_points: Any) -> Any:
+    """Those too wide for int32 stay out of range, and so are refused."""
+    if not (_is_plain(zero_points) or str(getattr(zero_points, "dtype", "")).endswith("int64")):
+        return zero_points
+    values = np.asarray(zero_points)
+    if values.dtype.kind not in "iu" or values.itemsize == 1:
+        return values
+    return np.asarray(values.astype(np.float64).clip(-(1 << 30), 1 << 30), np.int32)
+
+
+def _words(words: Any) -> Any:
+    is_unsigned = isinstance(words, np.ndarray) and words.dtype == np.uint32
+    return words.view(np.int32) if is_unsigned else words
+
+
+def quantize(weight: Any, format: str, *, group_size: int | None = None) -> PackedWeights:
+    """Rounds a [N, K] weight to int8, int4, fp8, fp8_e5m2, mxfp4, mxfp8, q8_0 or q4_0.
+
+    In the first four, `group_size` columns share a scale, or a whole row if it is -1. The default
+    is 128 for int4, and a whole row for the others.
+    """
+    return _native._quantize(weight, format, _optional(group_size, "group_size"))
+
+
+def pack_gguf(raw: Any, type: Any, shape: Any) -> PackedWeights:
+    """A GGUF tensor's bytes, its type (such as "Q4_K") and its (N, K). The file lists K first."""
+    n, k = _pair(shape, "shape")
+    name = getattr(type, "name", type)
+    is_buffer = isinstance(raw, bytes | bytearray | memoryview)
+    data = np.frombuffer(raw, np.uint8) if is_buffer else np.asarray(raw)
+    floats = {"F32": np.float32, "F16": np.float16}.get(str(name).upper())
+    if data.dtype not in (np.uint8, np.int8, floats or np.uint8):
+        raise TypeError(f"raw has type {data.dtype}; it must be uint8")
+    if data.ndim == 2 and len(data) == k != n:
+        raise ValueError(
+            f"raw has {k} rows, but shape is ({n}, {k}); it must be (N, K), not (K, N)"
+        )
+    return _native._pack_gguf(np.ascontiguousarray(data).reshape(-1).view(np.uint8), name, n, k)
+
+
+def pack_int8(
+    weight: Any, scales: Any, zero_points: Any = None, *, block: tuple[int, int] | None = None
+) -> PackedWeights:
+    """(weight - zero_points) * scales, for a [N, K] weight of int8 or uint8.
+
+    `scales` is one number, [N], [N, groups], or has one for each `block` of (rows, columns), which
+    by default is (128, 128). `zero_points` is one number, or like `scales`.
+    """
+    return _native._pack_int8(weight, _scales(scales), _zero_points(zero_points), _block(block))
+
+
+def pack_fp8(weight: Any, scales: Any, *, block: tuple[int, int] | None = None) -> PackedWeights:
+    """weight * scales, for a [N, K] weight of float8_e4m3fn or float8_e5m2. See `pack_int8`."""
+    return _native._pack_fp8(weight, _scales(scales), _block(block))
+
+
+def pack_mx(elements: Any, exponents: Any) -> PackedWeights:
+    """MXFP8 from [N, K] 8-bit floats, or MXFP4 from [N, K / 2] or [N, K / 32, 16] uint8.
+
+    `exponents` is [N, K / 32] of uint8.
+    """
+    if len(shape := getattr(elements, "shape", ())) == 3:
+        elements = elements.reshape(shape[0], shape[1] * shape[2])
+    return _native._pack_mx(elements, exponents)
+
+
+def pack_gptq(
+    qweight: Any,
+    qzeros: Any,
+    scales: Any,
+    g_idx: Any = None,
+    *,
+    bits: int = 4,
+    group_size: int | None = None,
+    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq",
+) -> PackedWeights:
+    """A GPTQ layer's tensors. The keywords are as in its quantization_config."""
+    sizes = _integer(bits, "bits"), _optional(group_size, "group_size")
+    return _native._pack_gptq(
+        _words(qweight), _words(qzeros), scales, g_idx, *sizes, checkpoint_format
+    )
+
+
+def pack_awq(
+    qweight: Any, qzeros: Any, scales: Any, *, group_size: int | None = None
+) -> PackedWeights:
+    """An AWQ layer's tensors, in the 4-bit GEMM layout."""
+    return _native._pack_awq(
+        _words(qweight), _words(qzeros), scales, _optional(group_size, "group_size")
+    )
+
+
+def pack_compressed_tensors(
+    weight: Any,
+    weight_scale: Any,
+    weight_shape: Any = None,
+    weight_zero_point: Any = None,
+    weight_g_idx: Any = None,
+    *,
+    bits: int | None = None,
+    group_size: int | None = None,
+) -> PackedWeights:
+    """compressed-tensors' int32 `weight_packed` and `weight_shape`, or its int8 `weight`."""
+    if weight_shape is None and not str(getattr(weight, "dtype", "")).endswith("int8"):
+        raise ValueError("weight_shape is None; it must be given unless weight is int8")
+    return _native._pack_compressed_tensors(
+        _words(weight),
+        _scales(weight_scale),
+        _pair(weight.shape if weight_shape is None else weight_shape, "weight_shape"),
+        _words(weight_zero_point),
+        weight_g_idx,
+        _optional(bits, "bits"),
+        _optional(group_size, "group_size"),
+    )
+
+
+@dataclass(frozen=True)
+class QuantizedActivations:
+    """(values - zero_points) * scales, as an `x` for `linear`.
+
+    `values` is [..., K] of int8 or uint8. The others are one number, or [...] or [..., 1] for one
+    to each token, or [..., groups] for one to each `group_size` columns.
+    """
+
+    values: Any
+    scales: Any
+    zero_points: Any = None
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        shape = tuple(getattr(self.values, "shape", ()))
+
+        def with_groups(array: Any) -> Any:
+            per_token = len(shape) > 1 and len(getattr(array, "shape", ())) == len(shape) - 1
+            return array[..., None] if per_token else array
+
+        scales, zero_points = map(
+            with_groups, (_scales(self.scales), _zero_points(self.zero_points))
+        )
+        size = _optional(self.group_size, "group_size")
+        groups = max((1, *getattr(array, "shape", ()))[-1] for array in (scales, zero_points))
+        if size == 0 and groups > 1 and shape:
+            size = _native._implied_group_size(shape[-1], groups)
+        known = {
+            "scales": scales,
+            "zero_points": zero_points,
+            "group_size": None if size in (0, -1) else size,
+        }
+        for name, value in known.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+def quantize_activations(
+    x: Any, format: Literal["int8", "int4"] = "int8", *, group_size: int = 32
+) -> QuantizedActivations:
+    """Quantises `x` once for several calls of `linear`, which then give the bits that they would
+    for `x`. A `group_size` of -1 gives one scale to each token."""
+    size = _optional(group_size, "group_size")
+    values, scales = _native._quantize_activations(x, format, 0 if size == -1 else size)
+    return QuantizedActivations(values, scales, group_size=group_size)

@@ -1,0 +1,86 @@
+#include "tilewright/tile/formats/gguf.hpp"
+
+#include "loading.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using detail::GgufBlocks;
+
+struct GgufType {
+  std::string_view name;
+  Index depth;
+  Index bytes;
+  Result<QuantizedWeights> (*pack)(Index n, Index k, GgufBlocks blocks, const Context& context);
+};
+
+template <class F>
+constexpr GgufType type_of() {
+  return {F::name, decltype(F::codes)::depth, F::source_bytes,
+          [](Index n, Index k, GgufBlocks blocks, const Context& context) {
+            const auto fill = [&](F& block, Index column, Index row, Index first) {
+              std::array<u8, F::source_bytes> buffer;
+              block.read(column, blocks(row, first, buffer.data()));
+            };
+            return QuantizedWeights::pack<F>(n, k, fill, context);
+          }};
+}
+
+constexpr std::array gguf_types{type_of<formats::Q8_0>(),   type_of<formats::Q4_0>(),
+                                type_of<formats::Q4_1>(),   type_of<formats::Q5_0>(),
+                                type_of<formats::Q5_1>(),   type_of<formats::Q4_K>(),
+                                type_of<formats::Q5_K>(),   type_of<formats::Q6_K>(),
+                                type_of<formats::IQ4_NL>(), type_of<formats::Mxfp4>()};
+
+std::string upper(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result)
+    letter = letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
+  return result;
+}
+
+Result<GgufType> find_type(std::string_view name) {
+  std::string known;
+  for (const GgufType& type : gguf_types) {
+    if (upper(name) == upper(type.name)) return type;
+    known += upper(type.name) + ", ";
+  }
+  return invalid_value("the GGUF type is '", name, "'; it must be one of ", known,
+                       "F32, F16, BF16");
+}
+
+Status check_bytes(std::span<const u8> raw, Index needed, std::string_view type, Index n, Index k) {
+  if (std::ssize(raw) == needed) return {};
+  return invalid_value("raw has ", raw.size(), " bytes; it must have ", needed, " for [", n, ", ",
+                       k, "] of ", type);
+}
+
+}  // namespace
+
+Result<Weights> detail::pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBlocks blocks,
+                                         const Context& context) {
+  const Result<GgufType> found = find_type(type);
+  TILEWRIGHT_TRY(found.status());
+  return weights_of(found->pack(n, k, blocks, context));
+}
+
+Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index n, Index k,
+                          const Context& context) {
+  TILEWRIGHT_TRY(detail::check_weight_shape(n, k));
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    if (upper(type) != upper(name_of(dtype))) continue;
+    TILEWRIGHT_TRY(check_bytes(raw, n * k * element_bytes(dtype), type, n, k));
+    return pack({raw.data(), dtype, ArrayLayout(std::array{n, k})}, context);
+  }
+
+  const Result<GgufType> found = find_type(type);
+  TILEWRIGHT_TRY(found.status());
+  TILEWRIGHT_TRY(tilewright::detail::check_whole_blocks(k, type, found->depth));
+  TILEWRIGHT_TRY(check_bytes(raw, n * (k / found->depth) * found->bytes, type, n, k));
+  const auto block = [&](Index row, Index first, u8* /*buffer*/) {
+    return raw.data() + (row * k + first) / found->depth * found->bytes;
+  };
+  return detail::weights_of(found->pack(n, k, block, context));
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,56 @@
+#include "loading.hpp"
+#include "tilewright/tile/formats/grouped.hpp"
+
+namespace tilewright::ops::detail {
+namespace {
+
+using formats::detail::GroupedFloats;
+using formats::detail::GroupedIntegers;
+using tile::detail::decoder_of;
+
+/// The columns that there are once each group is padded to a multiple of `granule`.
+Index padded_depth(const Grouping& grouping, Index granule) {
+  std::vector<Index> sizes(static_cast<std::size_t>(grouping.groups));
+  for (const i32 group : grouping.group_of) ++sizes[static_cast<std::size_t>(group)];
+  Index depth = 0;
+  for (const Index size : sizes) depth += round_up(size, granule);
+  return round_up(depth, formats::unit_depth);
+}
+
+const tile::detail::Decoder& decoder_for(const GroupedForm& form, const Grouping& grouping) {
+  if (form.codes == CodeType::e4m3) return decoder_of<GroupedFloats<f8_e4m3>>();
+  if (form.codes == CodeType::e5m2) return decoder_of<GroupedFloats<f8_e5m2>>();
+  if (form.codes == CodeType::int8)
+    return form.zero_points ? decoder_of<GroupedIntegers<8, true>>()
+                            : decoder_of<GroupedIntegers<8, false>>();
+  if (padded_depth(grouping, 16) < padded_depth(grouping, 32))
+    return decoder_of<GroupedIntegers<4, true, 16>>();
+  return form.zero_points ? decoder_of<GroupedIntegers<4, true>>()
+                          : decoder_of<GroupedIntegers<4, false>>();
+}
+
+}  // namespace
+
+Grouping Grouping::even(Index k, Index size) {
+  size = std::clamp<Index>(size, 1, std::max<Index>(k, 1));
+  Grouping grouping{std::vector<i32>(static_cast<std::size_t>(k)), ceil_div(k, size)};
+  for (Index column = 0; i32 & group : grouping.group_of) group = static_cast<i32>(column++ / size);
+  return grouping;
+}
+
+Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& grouping,
+                            FunctionRef<void(Index, const GroupedRow&)> read,
+                            const Context& context) {
+  const auto read_all = [&](Index row, const GroupedRow& to) {
+    if (form.codes == CodeType::int4) std::fill_n(to.zero_points, grouping.groups, 8);
+    read(row, to);
+  };
+  auto storage =
+      tilewright::detail::GroupedPacker(decoder_for(form, grouping), n, grouping.group_of,
+                                        grouping.groups, form.scale_type)
+          .pack(context, read_all);
+  TILEWRIGHT_TRY(storage.status());
+  return Weights(QuantizedWeights(std::move(*storage), form.activations));
+}
+
+}  // namespace tilewright::ops::detail

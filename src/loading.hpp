@@ -1,0 +1,61 @@
+#pragma once
+
+#include "tilewright/ops/formats.hpp"
+
+// How the loaders and `quantize` reach the built-in formats, which are compiled once.
+
+namespace tilewright::ops::detail {
+
+using tilewright::detail::check_array;
+using tilewright::detail::check_matrix;
+using tilewright::detail::GroupedRow;
+using tilewright::detail::Kinds;
+
+/// Gives the GGUF block of a row that begins at column k. It may build it in the buffer.
+using GgufBlocks = FunctionRef<const u8*(Index row, Index k, u8* buffer)>;
+
+Result<Weights> pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBlocks blocks,
+                                 const Context& context);
+
+/// Which group each column is in.
+struct Grouping {
+  std::vector<i32> group_of;
+  Index groups = 0;
+
+  /// Consecutive columns, `size` to a group.
+  static Grouping even(Index k, Index size);
+};
+
+enum class CodeType : std::uint8_t { int4, int8, e4m3, e5m2 };
+
+/// Integer codes count from 0. Without zero points, the middle code stands for zero.
+struct GroupedForm {
+  CodeType codes;
+  bool zero_points;
+  DType scale_type;
+  ActivationFormat activations;
+};
+
+/// `read(row, to)` is called on several threads. The shape must have passed `check_weight_shape`.
+Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& grouping,
+                            FunctionRef<void(Index, const GroupedRow&)> read,
+                            const Context& context);
+
+inline Status check_weight_shape(Index n, Index k) {
+  return tilewright::detail::WeightStorage::check_shape(n, k);
+}
+
+inline Status check_is_matrix(std::string_view name, const AnyArray& array, Kinds kinds,
+                              std::string_view shape) {
+  TILEWRIGHT_TRY(check_array(name, array, kinds));
+  if (array.layout().rank() == 2) return {};
+  return invalid_value(name, " has shape ", array.layout().shape_text(), "; it must be ", shape);
+}
+
+/// Of an array of at most two dimensions, which broadcasts.
+inline const std::byte* address_in(const AnyArray& array, Index row, Index column) {
+  return static_cast<const std::byte*>(array.data()) +
+         array.layout().matrix()(row, column) * element_bytes(array.dtype());
+}
+
+}  // namespace tilewright::ops::detail
