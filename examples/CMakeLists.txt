@@ -1,6 +1,9 @@
 add_executable(fused_gemm fused_gemm.cpp)
 target_link_libraries(fused_gemm PRIVATE tilewright::headers)
 
+add_executable(new_format new_format.cpp)
+target_link_libraries(new_format PRIVATE tilewright::ops)
+
 add_executable(new_schedule new_schedule.cpp)
 target_link_libraries(new_schedule PRIVATE tilewright::headers)
 
@@ -9,6 +12,8 @@ target_link_libraries(ready_operator PRIVATE tilewright::ops)
 
 if(TILEWRIGHT_TESTS)
   add_test(NAME example_fused_gemm COMMAND fused_gemm)
+  add_test(NAME example_new_format COMMAND new_format)
+  set_tests_properties(example_new_format PROPERTIES PASS_REGULAR_EXPRESSION "= -256")
   add_test(NAME example_new_schedule COMMAND new_schedule)
   add_test(NAME example_ready_operator COMMAND ready_operator)
   set_tests_properties(example_ready_operator PROPERTIES PASS_REGULAR_EXPRESSION "= \\[0, 6.5\\]")

@@ -16,15 +16,18 @@ target_link_libraries(test_support PUBLIC tilewright::headers tilewright_gtest)
 
 # Tests of code that differs from target to target. Each runs on every target that it finds.
 set(target_sources
-  arch/vector_test.cpp epilogue/epilogue_test.cpp ops/edge_cases_test.cpp ops/products_test.cpp
-  ops/schedules_test.cpp tile/multiply_test.cpp tile/vector_math_test.cpp)
+  arch/vector_test.cpp epilogue/epilogue_test.cpp ops/bf16_units_test.cpp ops/edge_cases_test.cpp
+  ops/products_test.cpp ops/quantized_test.cpp ops/schedules_test.cpp tile/multiply_test.cpp
+  tile/vector_math_test.cpp)
 add_executable(target_tests ${target_sources})
 target_link_libraries(target_tests PRIVATE test_support tilewright::ops)
 add_test(NAME targets COMMAND target_tests --gtest_brief=1)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  set_tests_properties(targets PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=neon)
-endif()
 if(CMAKE_CROSSCOMPILING)
+  set_tests_properties(targets PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=neon_bf16)
+  add_test(NAME targets_on_armv8_0
+    COMMAND ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu cortex-a53 $<TARGET_FILE:target_tests> --gtest_brief=1
+            --gtest_filter=Targets.*:*/neon_auto)
+  set_tests_properties(targets_on_armv8_0 PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=neon)
   return()
 endif()
 
@@ -60,16 +63,16 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     COMMAND ${TILEWRIGHT_QEMU} -cpu qemu64 $<TARGET_FILE:target_tests> --gtest_brief=1)
   set_tests_properties(targets_without_avx PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=portable)
 
-  # The AVX-512 targets, whatever this CPU has. Unoptimised, which also shows that vectors pass
+  # The targets past AVX2, whatever this CPU has. Unoptimised, which also shows that vectors pass
   # rightly between functions that are not inlined.
   get_target_property(ops_sources tilewright_ops SOURCES)
   list(TRANSFORM ops_sources PREPEND ${PROJECT_SOURCE_DIR}/)
   add_executable(stand_in_tests ${target_sources} ${ops_sources})
   target_link_libraries(stand_in_tests PRIVATE test_support)
-  target_compile_definitions(stand_in_tests PRIVATE TILEWRIGHT_AVX512_STAND_IN="support/avx512_stand_in.hpp")
+  target_compile_definitions(stand_in_tests PRIVATE TILEWRIGHT_X86_STAND_IN="support/x86_stand_in.hpp")
   target_compile_options(stand_in_tests PRIVATE -O0 -Wno-psabi -Wno-ignored-attributes)
   set_target_properties(stand_in_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_test(NAME targets_through_stand_in
     COMMAND stand_in_tests --gtest_brief=1 --gtest_filter=-*/avx2_*:*/portable_*)
-  set_tests_properties(targets_through_stand_in PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=avx512_bf16)
+  set_tests_properties(targets_through_stand_in PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=amx)
 endif()

@@ -83,7 +83,7 @@ TEST(Vector, TransposesAndSumsLanes) {
 
 TEST(Targets, ACapAdmitsNothingAboveIt) {
   for (const Isa isa : available_isas()) EXPECT_EQ(*AllTargets::choose(isa), isa);
-  EXPECT_EQ(*AllTargets::choose(Isa::avx512_bf16), available_isas().front());
+  EXPECT_EQ(*AllTargets::choose(Isa::amx), available_isas().front());
   EXPECT_TRUE(fails_with(parse_isa("sse9").status(), "'sse9'; it must be one of portable, neon"));
 }
 

@@ -8,7 +8,7 @@ namespace tilewright::test {
 namespace {
 
 void everywhere(const std::function<void(const ops::Execution&)>& check) {
-  for (const Isa isa : available_isas()) {
+  for (const Isa isa : float_isas()) {
     for (const char* pipeline : {"small", "few_rows", "resident_a", "preload", "pingpong"}) {
       SCOPED_TRACE(::testing::Message() << name_of(isa) << ", " << pipeline);
       check({{.isa = isa}, {pipeline}});

@@ -31,7 +31,7 @@ class Products : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Ops, Products,
-                         ::testing::Combine(::testing::ValuesIn(available_isas()),
+                         ::testing::Combine(::testing::ValuesIn(float_isas()),
                                             ::testing::Values("auto", "small", "few_rows",
                                                               "resident_a", "preload",
                                                               "preload_async")),

@@ -21,7 +21,7 @@ bool same_bits(const TestMatrix& first, Index first_row, const TestMatrix& secon
 class Schedules : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {};
 
 INSTANTIATE_TEST_SUITE_P(Ops, Schedules,
-                         ::testing::Combine(::testing::ValuesIn(available_isas()),
+                         ::testing::Combine(::testing::ValuesIn(float_isas()),
                                             ::testing::Values("data_parallel", "split_k",
                                                               "tail_split_k", "stream_k",
                                                               "single_core_split_k")),
@@ -86,7 +86,7 @@ TEST_P(Schedules, AreRightAndGiveTheSameBitsInAnyOrder) {
 }
 
 TEST(BatchInvariance, ARowsBitsDependOnNeitherOtherRowsNorThreads) {
-  for (const Isa isa : available_isas()) {
+  for (const Isa isa : float_isas()) {
     for (unsigned trial = 0; trial < 12 && !HasFailure(); ++trial) {
       SCOPED_TRACE(::testing::Message() << name_of(isa) << ", trial " << trial);
       Draws draws(trial);

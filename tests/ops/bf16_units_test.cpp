@@ -1,0 +1,64 @@
+// The bf16 atoms and matrix units, on shapes that cover whole tiles and leave edges.
+
+#include "support/draws.hpp"
+#include "support/targets.hpp"
+#include "tilewright/ops/matmul.hpp"
+
+namespace tilewright::test {
+namespace {
+
+constexpr std::array<GemmShape, 4> shapes{{{1, 40, 65}, {16, 32, 32}, {39, 81, 75}, {70, 33, 301}}};
+
+bool has_bf16_unit(Isa isa) { return isa == Isa::neon_bf16 || isa >= Isa::avx512_bf16; }
+
+TestMatrix rounded_to_bf16(const TestMatrix& x) {
+  return TestMatrix(x.rows(), x.columns(), DType::bf16).fill([&](Index i, Index j) {
+    return static_cast<f32>(x(i, j));
+  });
+}
+
+TestMatrix product_with_packed(const TestMatrix& a, const TestMatrix& b, const Context& context) {
+  TestMatrix out(a.rows(), b.columns());
+  EXPECT_OK(ops::linear(a.array(), *ops::pack(b.array().transposed()), out.array(),
+                        {.execution = {context}}));
+  return out;
+}
+
+TEST(Bf16Units, MultiplyBf16Exactly) {
+  for (const Isa isa : available_isas()) {
+    Draws draws(1);
+    for (const auto [m, n, k] : shapes) {
+      const TestMatrix a = draws.random(m, k, DType::bf16);
+      const TestMatrix b = draws.random(k, n, DType::bf16);
+      EXPECT_TRUE(is_product(product_with_packed(a, b, {.isa = isa}), a, b)) << name_of(isa);
+    }
+  }
+#ifdef TILEWRIGHT_X86_STAND_IN
+  EXPECT_GT(AmxStandIn::products, 0);
+#endif
+}
+
+TEST(Bf16Units, TakeWiderOperandsOnlyInFastMath) {
+  for (const Isa isa : available_isas()) {
+    Draws draws(2);
+    for (const auto [m, n, k] : std::span(shapes).subspan(1)) {
+      SCOPED_TRACE(::testing::Message() << name_of(isa) << ", " << m << "x" << n << "x" << k);
+      const TestMatrix a = draws.random(m, k, DType::f32);
+      const TestMatrix b = draws.random(k, n, m % 2 == 0 ? DType::f32 : DType::f16);
+      const auto as_multiplied = [&](const TestMatrix& x) {
+        return has_bf16_unit(isa) ? rounded_to_bf16(x) : x;
+      };
+      const Context fast{.isa = isa, .fast_math = true};
+      EXPECT_TRUE(is_product(product_with_packed(a, b, {.isa = isa}), a, b));
+      EXPECT_TRUE(is_product(product_with_packed(a, b, fast), as_multiplied(a), as_multiplied(b)));
+
+      const TestMatrix out(m, n);
+      ASSERT_OK(ops::matmul(a.array(), b.array(), out.array(),
+                            {.execution = {fast, {.pipeline = "preload"}}}));
+      EXPECT_TRUE(is_product(out, as_multiplied(a), as_multiplied(b)));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilewright::test
