@@ -15,6 +15,15 @@ namespace tilewright::arch::detail {
 /// The burst of an atom whose partial sums are i32 already.
 inline constexpr Index endless = Index{1} << 30;
 
+/// A target's register tile for bytes. It is whole panels wide.
+struct ByteTileShape {
+  Index rows;
+  Index vectors;
+
+  /// Whether there are registers for the f32 totals too, beside the dot products.
+  bool holds_totals = false;
+};
+
 /// Both sides are bytes, as they come.
 template <class OnTarget>
 struct PlainBytes {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/block/pipeline.hpp"
+#include "tilewright/tile/quantized/stream.hpp"
 
 // The pipeline policies. Their sizes are measured optima; docs/performance.md has what each gains.
 
@@ -192,17 +193,20 @@ struct Decode {
   static Blocking blocking(const Workload& work, const Machine& machine) {
     if (!work.encoding) return FewRows::blocking(work, machine);
     const auto [m, n, k] = work.shape;
-    const Index strip_rows = work.multiplies_bytes() ? 144 : 132;
+    const Index strip_rows = work.multiplies_bytes() ? tile::detail::most_byte_rows : 132;
     const Index activation_bytes = work.multiplies_bytes() ? 2 : 4;
     const Index room = machine.caches.l2_share() / 2;
     const Index depth = std::max<Index>(
         round_down(room / (std::clamp<Index>(m, 1, strip_rows) * activation_bytes), 512), 512);
 
-    // With one strip and one step, a block need only be large enough to hide the cost of claiming
-    // it.
-    const Index width = depth < k || m > strip_rows
-                            ? 256
-                            : round_up(ceil_div(128 << 10, std::max<Index>(k, 1)), 64);
+    // With one strip and one step, a block need only hide the cost of claiming it. If it is
+    // streamed, it must also have panels enough for all the streams.
+    const bool streamed = m <= tile::detail::shared_rows;
+    const Index weights = streamed ? 512 << 10 : 128 << 10;
+    const Index width =
+        depth < k || m > strip_rows
+            ? 256
+            : round_up(ceil_div(weights, std::max<Index>(k, 1)), streamed ? 128 : 64);
     return {.block = {8 * strip_rows, width, depth},
             .strip_rows = strip_rows,
             .staging = Staging::in_place,

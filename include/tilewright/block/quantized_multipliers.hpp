@@ -13,6 +13,7 @@ namespace tilewright::block::detail {
 template <class Target>
 class DecodingMultiplier final : public Multiplier {
   using Atom = arch::FloatAtom<Target>;
+  static constexpr Index streamed_rows = tile::detail::most_streamed_floats<Target>;
 
  public:
   DecodingMultiplier(const ActivationRows& a, const Products<QuantizedSource>& b,
@@ -29,10 +30,9 @@ class DecodingMultiplier final : public Multiplier {
     const RowMajor<const f32> a = a_strip(region.a_place());
     const tile::detail::Encoded b = b_[step.product].at(region.b_place());
     station_.tracer.enter(Phase::multiply);
-    if (b.rows() == 0 || (a.rows() <= tile::detail::most_streamed_rows &&
-                          layout_.update() != tile::Update::resume)) {
-      for (Index row = 0; row < a.rows(); row += tile::detail::most_streamed_rows) {
-        const Range rows = Range{0, a.rows()}.part(row, tile::detail::most_streamed_rows);
+    if (b.rows() == 0 || (a.rows() <= streamed_rows && layout_.update() != tile::Update::resume)) {
+      for (Index row = 0; row < a.rows(); row += streamed_rows) {
+        const Range rows = Range{0, a.rows()}.part(row, streamed_rows);
         kernels_.stream_floats(a.slice_rows(rows), b, sums.slice_rows(rows), step.update);
       }
     } else {

@@ -195,7 +195,7 @@ struct QuantizedOperands {
 
   tile::detail::ByteForm form(const GemmRecipe& recipe) const {
     const bool offsets = rows().has_offsets();
-    const bool streams = !offsets && a.rows() <= tile::detail::most_streamed_rows;
+    const bool streams = !offsets && a.rows() <= tile::detail::most_single_rows;
     const Index run = streams || recipe.work.batch_invariant
                           ? formats::unit_depth
                           : std::min({rows().run(), b[0].run, b[b.count - 1].run,

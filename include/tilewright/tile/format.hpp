@@ -89,13 +89,19 @@ class Codes {
   /// Codes 4 × `number` and the next three of a unit, as the bytes of each lane.
   template <arch::Vector V>
   TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
-    return extract<V>(unit, number / 2, number % 2, column, 0, 0xffffffff);
+    return extract<V>(unit, number / 2, number % 2, column, 0, 0xffffffff, 0);
   }
 
-  /// Code 8 × `eight` + `rest` of a unit, as each lane.
+  /// Code 8 × `eight` + `rest` of a unit, as each lane, shifted left by `place`. That is 0, or
+  /// `place_of(rest)`, where it takes fewer operations.
   template <arch::Vector V>
-  TILEWRIGHT_INLINE V single(Index unit, Index eight, Index rest, Index column) const {
-    return extract<V>(unit, eight, rest / 4, column, static_cast<int>(rest % 4 * 8), 0xff);
+  TILEWRIGHT_INLINE V single(Index unit, Index eight, Index rest, Index column, int place) const {
+    return extract<V>(unit, eight, rest / 4, column, static_cast<int>(rest % 4 * 8), 0xff, place);
+  }
+
+  /// Where the code already is in its half of a lane.
+  static constexpr int place_of(Index rest) {
+    return Bits == 4 || Bits == 8 ? static_cast<int>(rest % 2 * 8 + rest / 4 * Bits % 8) : 0;
   }
 
  private:
@@ -131,11 +137,11 @@ class Codes {
 
   template <arch::Vector V>
   TILEWRIGHT_INLINE V extract(Index unit, Index pair, Index odd, Index column, int skipped,
-                              std::uint32_t kept) const {
+                              std::uint32_t kept, int place) const {
     const auto bits_of = [&](const Part& part) TILEWRIGHT_INLINE {
       const V word = arch::load_bits<V>(lines_[unit][part.line] + 4 * column);
-      const std::uint32_t mask = (part.mask << part.low) & kept;
-      const V moved = word.shifted(part.low - part.shift - skipped);
+      const std::uint32_t mask = ((part.mask << part.low) & kept) << place;
+      const V moved = word.shifted(place + part.low - part.shift - skipped);
       return mask == 0xffffffff ? moved : moved & arch::from_bits<V>(mask);
     };
     const V low = bits_of(part_of<low_bits, 0>(pair, odd));

@@ -25,11 +25,8 @@ struct AmxByteAtom : Avx512Vnni::ByteAtomFor<255> {
     /// A last, shorter run is read to the end of its step, where the activations must be zeros.
     explicit Bulk(Index run) : unit_(rows, std::min(run, AmxUnit<i8>::most_depth)) {}
 
-    void multiply(BulkOperands operands, V (&sums)[rows][Target::tile_vectors]) const {
-      for (Index panel = 0; panel < Target::tile_vectors; panel += 2) {
-        unit_.multiply(operands, &sums[0][panel], sizeof sums[0], false);
-        operands.quads += 2 * operands.panel_bytes;
-      }
+    void multiply(const BulkOperands& operands, V (&sums)[rows][2]) const {
+      unit_.multiply(operands, sums, sizeof sums[0], false);
     }
 
    private:

@@ -21,6 +21,7 @@ struct Avx2 {
   static constexpr Index tile_rows = 6;
   static constexpr Index tile_vectors = 2;
   static constexpr Index tile_steps = 8;
+  static constexpr detail::ByteTileShape byte_tile{4, 2};
 
   /// F16C came before AVX2 from both makers, and clang cannot ask for it here.
   static bool available() {

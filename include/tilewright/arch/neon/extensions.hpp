@@ -55,7 +55,7 @@ struct NeonMatrixAtom : DotAtom<NeonI8mm, PlainBytes<Neon>, NeonMixedDot> {
   /// One instruction multiplies two columns by two rows, eight deep.
   struct Bulk {
     static constexpr Index rows = 4;
-    static constexpr Index vectors = Neon::tile_vectors;
+    static constexpr Index vectors = Neon::byte_tile.vectors;
 
     explicit Bulk(Index /*run*/) {}
 

@@ -38,6 +38,7 @@ struct Neon {
   static constexpr Index tile_rows = 6;
   static constexpr Index tile_vectors = 4;
   static constexpr Index tile_steps = 1;
+  static constexpr detail::ByteTileShape byte_tile{4, 4};
 
   static bool available() { return true; }
 

@@ -57,6 +57,8 @@ struct Portable {
   /// Steps along K in one turn of its loop: 1, 2, 4 or 8. Small tiles need more, to hide the loop.
   static constexpr Index tile_steps = 1;
 
+  static constexpr detail::ByteTileShape byte_tile{4, 4};
+
   static bool available() { return true; }
 
   /// Runs generic code, compiled for this target as one function.

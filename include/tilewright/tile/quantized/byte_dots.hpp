@@ -8,12 +8,11 @@
 
 namespace tilewright::tile::detail {
 
-/// Sets `dots` to, or adds to them, the products of Depth activations of each row with
+/// Sets `dots` to, or adds to them, the products of Depth codes from `activations(row)` with
 /// `weights(step, vector)`, where a step is one part of a quad.
-template <class Atom, Index Depth, bool Begins, arch::Vector V, Index Rows, Index Vectors,
-          class Weights>
-TILEWRIGHT_INLINE inline void multiply_run(V (&dots)[Rows][Vectors], const std::byte* activations,
-                                           Index row_bytes, const Weights& weights) {
+template <class Atom, Index Depth, bool Begins, arch::Vector V, Index Rows, Index Vectors>
+TILEWRIGHT_INLINE inline void multiply_run(V (&dots)[Rows][Vectors], const auto& activations,
+                                           const auto& weights) {
   constexpr Index steps = Depth / 4 * Atom::Operands::parts;
   constexpr bool widens = Atom::burst != arch::detail::endless;
   constexpr Index burst = std::min(Atom::burst, steps);
@@ -26,8 +25,7 @@ TILEWRIGHT_INLINE inline void multiply_run(V (&dots)[Rows][Vectors], const std::
     for (Index v = 0; v < Vectors; ++v) right[v] = weights(step, v);
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) {
-      const V left = V::splat(
-          read_element(reinterpret_cast<const f32*>(activations + row * row_bytes) + step));
+      const V left = V::splat(read_element(reinterpret_cast<const f32*>(activations(row)) + step));
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) {
         V& sum = sums[row][v];

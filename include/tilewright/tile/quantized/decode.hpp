@@ -18,11 +18,10 @@ TILEWRIGHT_INLINE inline void for_each_level(const Unit<F, V>& unit, Index group
   for (Index eight = group * eights; eight < (group + 1) * eights; ++eight) {
     TILEWRIGHT_UNROLL
     for (Index rest = 0; rest < 8; ++rest) {
-      Line<V> levels;
-      unit.levels(eight, rest, levels);
+      Line<V> terms;
+      unit.terms(eight, rest, scalings, terms);
       TILEWRIGHT_UNROLL
-      for (std::size_t v = 0; v < Vectors; ++v)
-        function(8 * eight, rest, v, before_sum(scalings[v], levels[v]));
+      for (std::size_t v = 0; v < Vectors; ++v) function(8 * eight, rest, v, terms[v]);
     }
   }
 }

@@ -93,6 +93,32 @@ struct Traits {
   static_assert(!has_levels || Codes::bits <= 4, "Levels are for codes of up to 4 bits.");
 };
 
+// A weight is `after_sum(scaling, before_sum(scaling, level))`, of which the outer one is linear.
+
+template <class Scaling, arch::Vector V>
+TILEWRIGHT_INLINE inline V before_sum(const Scaling& scaling, const V& level) {
+  if constexpr (requires { scaling.zero; }) return level - scaling.zero;
+  if constexpr (requires { scaling.offset; })
+    return multiply_add(level, scaling.scale, scaling.offset);
+  return level;
+}
+
+template <class Scaling, arch::Vector V>
+TILEWRIGHT_INLINE inline V after_sum(const Scaling& scaling, const V& sum) {
+  if constexpr (requires { scaling.offset; }) return sum;
+  return sum * scaling.scale;
+}
+
+/// The weight whose level, less the format's zero, is Level.
+template <int Level, class Scaling>
+TILEWRIGHT_INLINE inline auto weight_at(const Scaling& scaling) {
+  if constexpr (Level == 0 && requires { scaling.offset; }) {
+    return scaling.offset;
+  } else {
+    return after_sum(scaling, before_sum(scaling, decltype(scaling.scale)::splat(Level)));
+  }
+}
+
 /// One line of a panel, in f32.
 template <arch::Vector V>
 using Line = std::array<V, panel_width / V::lanes>;
@@ -158,8 +184,10 @@ class Unit {
     }
   }
 
-  /// The levels less their zero at depth 8 × `eight` + `rest`, short of `factor`.
-  TILEWRIGHT_INLINE void levels(Index eight, Index rest, Line<V>& line) const {
+  /// `before_sum` of the levels less their zero at depth 8 × `eight` + `rest`, short of `factor`.
+  template <class Scalings>
+  TILEWRIGHT_INLINE void terms(Index eight, Index rest, const Scalings& scalings,
+                               Line<V>& line) const {
     [[maybe_unused]] formats::PerColumn<f16> halves;
     if constexpr (Is::has_float_codes) block_->codes.line(eight, rest, halves);
     TILEWRIGHT_UNROLL
@@ -167,8 +195,12 @@ class Unit {
       const auto column = static_cast<Index>(v) * V::lanes;
       if constexpr (Is::has_float_codes) {
         line[v] = formats::load<V>(halves, column);
+      } else if constexpr (Is::has_levels) {
+        static constexpr auto table = levels_as<f32>(Is::zero);
+        const V code = block_->codes.template single<V>(number_, eight, rest, column, 0);
+        line[v] = before_sum(scalings[v], look_up_floats(table.data(), code));
       } else {
-        line[v] = level_of(block_->codes.template single<V>(number_, eight, rest, column));
+        line[v] = integer_term(eight, rest, column, scalings[v]);
       }
     }
   }
@@ -187,12 +219,19 @@ class Unit {
     return table;
   }
 
-  TILEWRIGHT_INLINE static V level_of(const V& code) {
-    if constexpr (Is::has_levels) {
-      static constexpr auto table = levels_as<f32>(Is::zero);
-      return look_up_floats(table.data(), code);
+  /// Set into the fraction of a power of two, a code is added to it. One exact subtraction then
+  /// takes off that power, the format's zero and a whole zero point.
+  template <class Scaling>
+  TILEWRIGHT_INLINE V integer_term(Index eight, Index rest, Index column,
+                                   const Scaling& scaling) const {
+    const int place = Codes::place_of(rest);
+    const auto power = static_cast<f32>(1 << (23 - place));
+    const V raised =
+        block_->codes.template single<V>(number_, eight, rest, column, place) | V::splat(power);
+    if constexpr (requires { requires F::zero_points; }) {
+      return raised - (scaling.zero + power);
     } else {
-      return Is::zero == 0 ? words_to_floats(code) : words_to_floats(code) - Is::zero;
+      return before_sum(scaling, raised - (power + Is::zero));
     }
   }
 
@@ -202,31 +241,5 @@ class Unit {
   Index number_ = 0;
   const Site* sites_ = nullptr;
 };
-
-// A weight is `after_sum(scaling, before_sum(scaling, level))`, of which the outer one is linear.
-
-template <class Scaling, arch::Vector V>
-TILEWRIGHT_INLINE inline V before_sum(const Scaling& scaling, const V& level) {
-  if constexpr (requires { scaling.zero; }) return level - scaling.zero;
-  if constexpr (requires { scaling.offset; })
-    return multiply_add(level, scaling.scale, scaling.offset);
-  return level;
-}
-
-template <class Scaling, arch::Vector V>
-TILEWRIGHT_INLINE inline V after_sum(const Scaling& scaling, const V& sum) {
-  if constexpr (requires { scaling.offset; }) return sum;
-  return sum * scaling.scale;
-}
-
-/// The weight whose level, less the format's zero, is Level.
-template <int Level, class Scaling>
-TILEWRIGHT_INLINE inline auto weight_at(const Scaling& scaling) {
-  if constexpr (Level == 0 && requires { scaling.offset; }) {
-    return scaling.offset;
-  } else {
-    return after_sum(scaling, before_sum(scaling, decltype(scaling.scale)::splat(Level)));
-  }
-}
 
 }  // namespace tilewright::tile::detail

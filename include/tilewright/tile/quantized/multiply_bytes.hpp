@@ -14,11 +14,11 @@ struct alignas(cache_line_bytes) BytePanel {
   using V = typename Operands::Target::Vector;
 
   /// Of a register tile.
-  static constexpr Index tile_vectors =
-      std::max(Operands::Target::tile_vectors, panel_width / V::lanes);
-  static constexpr Index tile_width = tile_vectors * V::lanes;
+  static constexpr Index tile_width = Operands::Target::byte_tile.vectors * V::lanes;
 
-  static constexpr Index depth = tile_width > panel_width ? longest_run : 2 * longest_run;
+  /// A tile's panels leave room in an L1 of 32 KiB.
+  static constexpr Index depth =
+      Operands::parts == 1 ? 3 * longest_run : (16 << 10) / (tile_width * Operands::parts);
 
   /// ColumnTerms.
   struct Run {
@@ -42,39 +42,41 @@ struct alignas(cache_line_bytes) BytePanel {
 template <class Operands>
 using StageBytes = FunctionRef<void(Range, Range, BytePanel<Operands>&)>;
 
+/// Where a sweep's totals begin, and where they end up.
+struct Passage {
+  RowMajor<const f32> from;
+  RowMajor<f32> to;
+};
+
 /// Rows × a tile's width of totals, over one staged depth. Run is 0 if it is the form's.
 template <class Atom, Index Rows, Finish Kind, Index Run>
 class ByteTile {
   using Panel = BytePanel<typename Atom::Operands>;
   using V = typename Panel::V;
-  static constexpr Index vectors = Panel::tile_vectors;
+  static constexpr arch::detail::ByteTileShape shape = Atom::Target::byte_tile;
+  static constexpr Index vectors = shape.vectors;
   static constexpr Index code_bytes = Atom::Operands::parts;
   static constexpr bool bulk = requires { typename Atom::Bulk; };
 
  public:
-  /// Covers as many of a's `rows` as it can, and returns the rest.
-  static Range sweep(const ByteRows& a, Range rows, const Panel* panels, const RowMajor<f32>& sums,
-                     bool resumes, Lookahead& ahead) {
-    const Index covered = round_down(rows.size, Rows);
-    if (covered == 0) return rows;
+  /// `rows` are whole tiles.
+  static void sweep(const ByteRows& a, Range rows, const Panel* panels, const Passage& sums,
+                    Lookahead& ahead) {
+    if (rows.size == 0) return;
     Atom::Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
       const auto unit = start_unit(a.form().run);
-      for (Index row = rows.begin; row < rows.begin + covered; row += Rows) {
+      for (Index row = rows.begin; row < rows.end(); row += Rows) {
         alignas(cache_line_bytes) f32 buffer[Rows * Panel::tile_width];
         const auto totals = row_major(buffer, Rows, Panel::tile_width);
-        const RowMajor<f32> out = sums.slice_rows({row, Rows});
-        for_each_vector([&](const auto& lanes)
-                            TILEWRIGHT_INLINE { lanes.write(V::splat(0), totals); });
-        if (resumes)
-          for_each_vector([&](const auto& lanes)
-                              TILEWRIGHT_INLINE { lanes.write(lanes.read(out), totals); });
-        for (Index next = Rows; next < 2 * Rows; ++next) __builtin_prefetch(out.address(next, 0));
+        copy_tile(sums.from.slice_rows({row, Rows}), totals);
+        const RowMajor<f32> out = sums.to.slice_rows({row, Rows});
+        for_each_vector([&](const auto& lanes) TILEWRIGHT_INLINE {
+          __builtin_prefetch(out.address(lanes.row, lanes.column));
+        });
         multiply(unit, a.slice({row, Rows}, {0, a.depth()}), panels, buffer, ahead);
-        for_each_vector([&](const auto& lanes)
-                            TILEWRIGHT_INLINE { lanes.write(lanes.read(totals), out); });
+        copy_tile(totals, {arch::detail::opaque(out.data()), out.layout()});
       }
     });
-    return rows.part(covered, rows.size);
   }
 
  private:
@@ -93,6 +95,12 @@ class ByteTile {
       function(Lanes<V, Int<V::lanes>>{i / vectors, i % vectors * V::lanes, {}});
   }
 
+  TILEWRIGHT_INLINE static void copy_tile(const RowMajor<const f32>& from,
+                                          const RowMajor<f32>& to) {
+    for_each_vector([&](const auto& lanes)
+                        TILEWRIGHT_INLINE { lanes.write(lanes.read(from), to); });
+  }
+
   /// Of a line of the first panel.
   TILEWRIGHT_INLINE static V vector_of(const void* line, Index v) {
     const Index column = v * V::lanes;
@@ -101,7 +109,6 @@ class ByteTile {
                               column % panel_width * bytes_of<f32>);
   }
 
-  /// The totals stay in memory, which leaves the registers to the dot products.
   TILEWRIGHT_INLINE static void multiply(const auto& unit, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
     const Index run = Run != 0 ? Run : a.form().run;
@@ -123,7 +130,8 @@ class ByteTile {
           columns[v] = {vector_of(column_terms->scale, v), vector_of(column_terms->offset, v),
                         vector_of(column_terms->sum, v)};
         }
-        totals = arch::detail::opaque(totals);
+        // Otherwise the optimiser keeps them in registers.
+        if constexpr (bulk || !shape.holds_totals) totals = arch::detail::opaque(totals);
         TILEWRIGHT_UNROLL
         for (Index row = 0; row < Rows; ++row) {
           finish_run<Kind>(dots[row],
@@ -145,19 +153,22 @@ class ByteTile {
   TILEWRIGHT_INLINE static void multiply_operands([[maybe_unused]] const auto& unit,
                                                   arch::detail::BulkOperands operands,
                                                   V (&dots)[Rows][vectors]) {
+    const auto activations = [&](Index row) {
+      return operands.activations + row * operands.row_bytes;
+    };
     const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
       return vector_of(operands.quads + step * cache_line_bytes, v);
     };
     if constexpr (bulk) {
       unit.multiply(operands, dots);
     } else if constexpr (Run != 0) {
-      multiply_run<Atom, Run, true>(dots, operands.activations, operands.row_bytes, weights);
+      multiply_run<Atom, Run, true>(dots, activations, weights);
     } else {
       constexpr Index turn = 16;
       TILEWRIGHT_UNROLL
       for (Index i = 0; i < Rows * vectors; ++i) dots[i / vectors][i % vectors] = V::splat(0);
       do {
-        multiply_run<Atom, turn, false>(dots, operands.activations, operands.row_bytes, weights);
+        multiply_run<Atom, turn, false>(dots, activations, weights);
         advance(operands, turn);
       } while ((operands.depth -= turn) > 0);
     }
@@ -194,7 +205,7 @@ void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index r
         V dots[1][1] = {{V::splat(0)}};
         for (Index k = first; k < end; k += turn) {
           multiply_run<Atom, turn, false>(
-              dots, reinterpret_cast<const std::byte*>(ones.data()), 0,
+              dots, [&](Index /*row*/) { return ones.data(); },
               [&](Index step, Index /*vector*/) TILEWRIGHT_INLINE {
                 return V::load(&panel.steps[k / 4 * Atom::Operands::parts + step][column]);
               });
@@ -207,37 +218,72 @@ void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index r
   });
 }
 
-inline constexpr Index byte_tile_rows = 4;
-
 /// All of a's rows, by a whole tile's width.
 template <class Atom, Finish Kind, Index Run>
 void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* panels,
-                 const RowMajor<f32>& sums, bool resumes, Lookahead& ahead) {
+                 const Passage& sums, Lookahead& ahead) {
+  constexpr Index tall = Atom::Target::byte_tile.rows;
+  constexpr Index middle = 4;
   Range rows{0, a.rows()};
-  if constexpr (requires { typename Atom::Bulk; }) {
-    rows =
-        ByteTile<Atom, Atom::Bulk::rows, Kind, Run>::sweep(a, rows, panels, sums, resumes, ahead);
+  const auto cover = [&]<class Own, Index Rows>(Index spared = 0) {
+    const Index count = round_down(rows.size - spared, Rows);
+    ByteTile<Own, Rows, Kind, Run>::sweep(a, rows.part(0, count), panels, sums, ahead);
+    rows = rows.part(count, rows.size);
+  };
+  if constexpr (requires { typename Atom::Bulk; })
+    cover.template operator()<Atom, Atom::Bulk::rows>();
+  if constexpr (tall > middle) {
+    // Single rows are slow, so a tall tile gives way where two middle ones leave fewer of them.
+    const bool gives_way =
+        rows.size >= 2 * middle && (rows.size - 2 * middle) % tall < rows.size % tall % middle;
+    cover.template operator()<VectorAtom<Atom>, tall>(gives_way ? 2 * middle : 0);
   }
-  rows = ByteTile<VectorAtom<Atom>, byte_tile_rows, Kind, Run>::sweep(a, rows, panels, sums,
-                                                                      resumes, ahead);
-  ByteTile<VectorAtom<Atom>, 1, Kind, Run>::sweep(a, rows, panels, sums, resumes, ahead);
+  cover.template operator()<VectorAtom<Atom>, middle>();
+  cover.template operator()<VectorAtom<Atom>, 1>();
 }
 
-/// Lets `sweep(rows, sums)` write a whole tile's width where there are fewer columns.
-template <Index Width>
-void sweep_narrow(const RowMajor<f32>& sums, bool resumes,
-                  FunctionRef<void(Range, const RowMajor<f32>&)> sweep) {
-  constexpr Index height = 16;
-  const auto row_bytes = static_cast<std::size_t>(sums.columns()) * sizeof(f32);
-  alignas(cache_line_bytes) f32 buffer[height][Width] = {};
-  for (Index first = 0; first < sums.rows(); first += height) {
-    const Range rows = Range{0, sums.rows()}.part(first, height);
-    for (Index i = 0; resumes && i < rows.size; ++i)
-      std::memcpy(buffer[i], sums.address(first + i, 0), row_bytes);
-    sweep(rows, row_major(buffer[0], rows.size, Width));
-    for (Index i = 0; i < rows.size; ++i)
-      std::memcpy(sums.address(first + i, 0), buffer[i], row_bytes);
+/// The rows that pass one staging of B.
+inline constexpr Index most_byte_rows = 144;
+
+/// Up to `most_byte_rows` by up to a tile's width, over the whole depth. Between stagings the
+/// totals are kept here, as the rows of `sums` may all be in the same cache sets.
+template <class Atom, Finish Kind, Index Run>
+void multiply_byte_columns(const ByteRows& a, StageBytes<typename Atom::Operands> stage,
+                           Range columns, const RowMajor<f32>& sums, Update update,
+                           Lookahead& ahead) {
+  using Panel = BytePanel<typename Atom::Operands>;
+  constexpr Index width = Panel::tile_width;
+  static constexpr f32 zeros[width] = {};
+  alignas(cache_line_bytes) f32 buffer[most_byte_rows * width];
+  const RowMajor<f32> kept = row_major(buffer, a.rows(), width);
+  const RowMajor<f32> last = columns.size == width ? sums : kept;
+  const auto copy_columns = [&](const RowMajor<f32>& from, const RowMajor<f32>& to) {
+    if (columns.size == width) return;
+    for (Index row = 0; row < a.rows(); ++row)
+      std::memcpy(to.address(row, 0), from.address(row, 0),
+                  static_cast<std::size_t>(columns.size) * sizeof(f32));
+  };
+
+  RowMajor<const f32> from = row_major(zeros, a.rows(), width, 0);
+  if (update != Update::overwrite) {
+    if (columns.size < width) std::fill_n(buffer, a.rows() * width, 0.0F);
+    copy_columns(sums, kept);
+    from = last;
   }
+  Panel panels[width / panel_width];
+  for (Index k = 0; k < std::max<Index>(a.depth(), 1); k += Panel::depth, from = kept) {
+    const Range depth = Range{0, a.depth()}.part(k, Panel::depth);
+    for (Index i = 0; Panel & panel : panels) {
+      // Past the last column, any numbers will do.
+      const Range own = columns.part(panel_width * i++, panel_width);
+      stage(depth, own.size > 0 ? own : columns.part(0, panel_width), panel);
+      if constexpr (Kind >= Finish::general)
+        sum_columns<VectorAtom<Atom>>(panel, depth.size, a.form().run);
+    }
+    sweep_bytes<Atom, Kind, Run>(a.slice({0, a.rows()}, depth), panels,
+                                 {from, depth.end() < a.depth() ? kept : last}, ahead);
+  }
+  copy_columns(kept, sums);
 }
 
 /// sums = a × b, or sums += a × b, where `stage` gives b. Each sum is one chain of runs.
@@ -246,30 +292,16 @@ void multiply_bytes(const ByteRows& a, StageBytes<typename Atom::Operands> stage
                     const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
   using Panel = BytePanel<typename Atom::Operands>;
   constexpr Index width = Panel::tile_width;
-  const Range all_rows{0, a.rows()};
   const Index pieces = std::max<Index>(ceil_div(a.depth(), Panel::depth), 1);
-  ahead.spread_over(pieces * ceil_div(sums.columns(), width) *
-                        (a.rows() / byte_tile_rows + a.rows() % byte_tile_rows),
-                    ceil_div(a.depth(), pieces), a.form().run);
-
-  Panel panels[width / panel_width];
-  for (Index piece = 0; piece < pieces; ++piece) {
-    const Range depth = Range{0, a.depth()}.part(piece * Panel::depth, Panel::depth);
-    const bool resumes = piece > 0 || update != Update::overwrite;
+  const Index tiles =
+      ceil_div(a.rows(), Atom::Target::byte_tile.rows) * ceil_div(sums.columns(), width);
+  ahead.spread_over(pieces * tiles, ceil_div(a.depth(), pieces), a.form().run);
+  for (Index row = 0; row < a.rows(); row += most_byte_rows) {
+    const Range rows = Range{0, a.rows()}.part(row, most_byte_rows);
     for (Index first = 0; first < sums.columns(); first += width) {
       const Range columns = Range{0, sums.columns()}.part(first, width);
-      for (Index i = 0; Panel & panel : panels) {
-        // Past the last column, any numbers will do.
-        const Range own = columns.part(panel_width * i++, panel_width);
-        stage(depth, own.size > 0 ? own : columns.part(0, panel_width), panel);
-        if constexpr (Kind >= Finish::general)
-          sum_columns<VectorAtom<Atom>>(panel, depth.size, a.form().run);
-      }
-      const auto sweep = [&](Range rows, const RowMajor<f32>& out) {
-        sweep_bytes<Atom, Kind, Run>(a.slice(rows, depth), panels, out, resumes, ahead);
-      };
-      const RowMajor<f32> out = sums.slice_columns(columns);
-      columns.size == width ? sweep(all_rows, out) : sweep_narrow<width>(out, resumes, sweep);
+      multiply_byte_columns<Atom, Kind, Run>(a.slice(rows, {0, a.depth()}), stage, columns,
+                                             sums.slice(rows, columns), update, ahead);
     }
   }
 }

@@ -2,11 +2,36 @@
 
 #include "tilewright/tile/quantized/decode.hpp"
 
-// The multiplies of one or two rows, which decode in registers as the weights stream from memory.
+// The multiplies of a few rows, which decode in registers as the weights stream from memory.
 
 namespace tilewright::tile::detail {
 
-inline constexpr Index most_streamed_rows = 2;
+/// Up to this many rows are streamed on every target, each of which decodes for itself.
+inline constexpr Index most_single_rows = 2;
+
+/// Where there are registers for it, this many share the decoding. More gain from staging it.
+inline constexpr Index shared_rows = 4;
+
+template <class Target>
+inline constexpr Index most_streamed_floats =
+    Target::Vector::lanes >= 8 ? shared_rows : most_single_rows;
+
+/// Other atoms are too slow for memory to bound more rows.
+template <class Atom>
+inline constexpr Index most_streamed_bytes =
+    Atom::Target::byte_tile.holds_totals&& Atom::burst ==
+            arch::detail::endless&& Atom::Operands::parts == 1
+        ? shared_rows
+        : most_single_rows;
+
+/// Rows of A from `first`. If they are one short of Count, the last is repeated.
+template <Index Count>
+struct StreamedRows {
+  Index first;
+  Index last;
+
+  Index operator[](Index i) const { return i + 1 < Count ? first + i : std::min(first + i, last); }
+};
 
 /// Calls `function(lanes, i)` for each vector of each row of a panel of sums, whose totals begin at
 /// i.
@@ -21,115 +46,143 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
   }
 }
 
-/// Calls `add(unit, row, k, totals)` for each unit and row, to add to that row's line of totals.
+/// Calls `add(unit, rows, k, totals)` for each unit and some rows, to add to their lines of totals.
 ///
 /// Memory delivers less to a single stream, and is slow to pick up a new one. So the panels are
 /// dealt into a few runs of neighbours, which are read side by side.
-template <class F, arch::Vector V, class Add>
+template <class F, arch::Vector V, Index MostRows, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
-  constexpr Index streams = 4;
-  constexpr Index prefetched_bytes = 1024;
+  constexpr Index streams = 8;
+  constexpr Index prefetched_bytes = 512;
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
   for (Index first = 0; first < apart; ++first) {
-    alignas(cache_line_bytes) f32 totals[streams][most_streamed_rows * panel_width];
-    for (Index i = 0, panel = first; panel < panels; ++i, panel += apart) {
+    alignas(cache_line_bytes) f32 totals[streams][MostRows * panel_width];
+    const auto for_each_stream = [&](const auto& function) TILEWRIGHT_INLINE {
+      for (Index i = 0, panel = first; panel < panels; ++i, panel += apart)
+        function(panel, totals[i]);
+    };
+    for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < most_streamed_rows * panel_width; lane += V::lanes)
-        V::splat(0).store(&totals[i][lane]);
-      if (update == Update::overwrite) continue;
+      for (Index lane = 0; lane < MostRows * panel_width; lane += V::lanes)
+        V::splat(0).store(own + lane);
+      if (update == Update::overwrite) return;
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
-        lanes.read(sums).store(&totals[i][at]);
+        lanes.read(sums).store(own + at);
       });
-    }
+    });
     for (Index k = 0; k < weights.rows(); k += unit_depth) {
-      for (Index row = 0; row < sums.rows(); ++row) {
-        for (Index i = 0, panel = first; panel < panels; ++i, panel += apart) {
+      const auto add_rows = [&](const auto& rows) TILEWRIGHT_INLINE {
+        for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
           const Unit<F, V> unit(weights, panel, k);
           unit.prefetch(prefetched_bytes);
-          add(unit, row, k, &totals[i][row * panel_width]);
+          add(unit, rows, k, own + rows.first * panel_width);
+        });
+      };
+      if constexpr (MostRows > most_single_rows) {
+        if (sums.rows() > most_single_rows) {
+          add_rows(StreamedRows<shared_rows>{0, sums.rows() - 1});
+          continue;
         }
       }
+      for (Index row = 0; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
     }
-    for (Index i = 0, panel = first; panel < panels; ++i, panel += apart) {
+    for_each_stream([&](Index panel, const f32* own) TILEWRIGHT_INLINE {
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
-        lanes.write(V::load(&totals[i][at]), sums);
+        lanes.write(V::load(own + at), sums);
       });
-    }
+    });
   }
 }
 
-/// It sums in another order than `multiply` does.
+template <class F, arch::Vector V, Index Rows>
+TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index group,
+                                              const RowMajor<const f32>& a,
+                                              const StreamedRows<Rows>& rows, f32* totals) {
+  constexpr Index vectors = panel_width / V::lanes;
+  constexpr Index chains = std::max<Index>(4 / (Rows * vectors), 1);
+  const auto scalings = scalings_of(unit, group);
+  V partial[Rows * vectors][chains];
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows * vectors * chains; ++i) partial[i / chains][i % chains] = V::splat(0);
+  for_each_level(unit, group, scalings,
+                 [&](Index first, Index rest, std::size_t v, const V& level) TILEWRIGHT_INLINE {
+                   TILEWRIGHT_UNROLL
+                   for (Index i = 0; i < Rows; ++i) {
+                     V& sum = partial[i * vectors + static_cast<Index>(v)][rest % chains];
+                     sum = multiply_add(V::splat(a(rows[i], first + rest)), level, sum);
+                   }
+                 });
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows * vectors; ++i) {
+    TILEWRIGHT_UNROLL
+    for (Index chain = 1; chain < chains; ++chain)
+      partial[i][0] = partial[i][0] + partial[i][chain];
+    const auto& scaling = scalings[static_cast<std::size_t>(i % vectors)];
+    (V::load(totals + i * V::lanes) + after_sum(scaling, unit.with_factor(partial[i][0])))
+        .store(totals + i * V::lanes);
+  }
+}
+
+/// For up to `most_streamed_floats` rows. It sums in another order than `multiply` does.
 template <formats::Format F, class Target>
 void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const RowMajor<f32>& sums,
                    Update update) {
   using V = typename Target::Vector;
-  constexpr std::size_t vectors = panel_width / V::lanes;
-  constexpr Index chains = vectors > 2 ? 1 : 4 / vectors;
   Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V>(weights, sums, update,
-                 [a](const Unit<F, V>& unit, Index row, Index k, f32* totals) TILEWRIGHT_INLINE {
+    stream<F, V, most_streamed_floats<Target>>(
+        weights, sums, update,
+        [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
 #pragma GCC unroll 1
-                   for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
-                     const auto scalings = scalings_of(unit, group);
-                     V partial[vectors][chains];
-                     TILEWRIGHT_UNROLL
-                     for (std::size_t i = 0; i < vectors * chains; ++i)
-                       partial[i / chains][i % chains] = V::splat(0);
-                     for_each_level(unit, group, scalings,
-                                    [&](Index first, Index rest, std::size_t v, const V& level)
-                                        TILEWRIGHT_INLINE {
-                                          V& sum = partial[v][rest % chains];
-                                          sum = multiply_add(V::splat(a(row, k + first + rest)),
-                                                             level, sum);
-                                        });
-                     TILEWRIGHT_UNROLL
-                     for (std::size_t v = 0; v < vectors; ++v) {
-                       TILEWRIGHT_UNROLL
-                       for (Index i = 1; i < chains; ++i)
-                         partial[v][0] = partial[v][0] + partial[v][i];
-                       (V::load(totals + v * V::lanes) +
-                        after_sum(scalings[v], unit.with_factor(partial[v][0])))
-                           .store(totals + v * V::lanes);
-                     }
-                   }
-                 });
+          for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
+            add_float_group(unit, group, a.slice_columns({k, unit_depth}), rows, totals);
+          }
+        });
   });
 }
 
-/// a's runs are the format's groups, and it has no offsets. The bits are those of `multiply_bytes`.
+/// The group begins at depth k of `a`.
+template <class Atom, Finish Kind, class F, arch::Vector V, Index Rows>
+TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group, const ByteRows& a,
+                                             const StreamedRows<Rows>& rows, Index k, f32* totals) {
+  using Operands = typename Atom::Operands;
+  constexpr Index vectors = panel_width / V::lanes;
+  constexpr Index run = Traits<F>::group;
+  V dots[Rows][vectors];
+  multiply_run<Atom, run, true>(
+      dots, [&](Index i) { return a.codes(rows[i]) + k * Operands::parts; },
+      [&](Index step, Index v) TILEWRIGHT_INLINE {
+        return Operands::part(unit.quad(group * run / 4 + step / Operands::parts, v * V::lanes),
+                              step % Operands::parts);
+      });
+  ColumnTerms<V> columns[vectors];
+  TILEWRIGHT_UNROLL
+  for (Index v = 0; v < vectors; ++v) {
+    const auto scaling = unit.scaling(group, v * V::lanes);
+    columns[v] = {scaling.scale, weight_at<Traits<F>::byte_offset + Operands::centre>(scaling),
+                  V::splat(0)};
+  }
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows; ++i)
+    finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
+}
+
+/// For up to `most_streamed_bytes` rows, whose runs are the format's groups, with no offsets. The
+/// bits are those of `multiply_bytes`.
 template <formats::Format F, class Atom, Finish Kind>
 void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>& sums,
                   Update update) {
-  using Operands = typename Atom::Operands;
   using V = typename Atom::Target::Vector;
-  constexpr Index vectors = panel_width / V::lanes;
-  constexpr Index run = Traits<F>::group;
   Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V>(weights, sums, update,
-                 [a](const Unit<F, V>& unit, Index row, Index k, f32* totals) TILEWRIGHT_INLINE {
-                   TILEWRIGHT_UNROLL
-                   for (Index group = 0; group < unit_depth / run; ++group) {
-                     V dots[1][vectors];
-                     multiply_run<Atom, run, true>(
-                         dots, a.codes(row) + (k + group * run) * Operands::parts, 0,
-                         [&](Index step, Index v) TILEWRIGHT_INLINE {
-                           return Operands::part(
-                               unit.quad(group * run / 4 + step / Operands::parts, v * V::lanes),
-                               step % Operands::parts);
-                         });
-                     ColumnTerms<V> columns[vectors];
-                     TILEWRIGHT_UNROLL
-                     for (Index v = 0; v < vectors; ++v) {
-                       const auto scaling = unit.scaling(group, v * V::lanes);
-                       columns[v] = {scaling.scale,
-                                     weight_at<Traits<F>::byte_offset + Operands::centre>(scaling),
-                                     V::splat(0)};
-                     }
-                     finish_run<Kind>(dots[0], a.terms(row)[k / run + group], columns, totals);
-                   }
-                 });
+    stream<F, V, most_streamed_bytes<Atom>>(
+        weights, sums, update,
+        [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
+          TILEWRIGHT_UNROLL
+          for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
+            add_byte_group<Atom, Kind>(unit, group, a, rows, k + group * Traits<F>::group, totals);
+          }
+        });
   });
 }
 
