@@ -20,6 +20,7 @@
 #define TILEWRIGHT_AVX_VNNI TILEWRIGHT_AVX2
 #define TILEWRIGHT_CPU_HAS(feature) true
 #define TILEWRIGHT_PIN_VECTOR(value)
+#define TILEWRIGHT_ADD_PRODUCT(sum, x, y) ((sum) = _mm512_fmadd_ps(x, y, sum))
 
 namespace tilewright::arch::detail {
 inline bool cpu_has_avx_vnni() { return true; }

@@ -19,6 +19,8 @@
 
 #define TILEWRIGHT_CPU_HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature) != 0)
 #define TILEWRIGHT_PIN_VECTOR(value) asm("" : "+v"(value))
+#define TILEWRIGHT_ADD_PRODUCT(sum, x, y) \
+  asm("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+v"(sum) : "v"(x), "v"(y))
 
 namespace tilewright::arch::detail {
 

@@ -8,13 +8,16 @@
 namespace tilewright::pipeline {
 namespace detail {
 
+/// Whether a register tile reads several panels at once, and so draws B several times as fast.
+inline bool has_wide_tile(const Machine& machine) { return machine.tile_width > tile::panel_width; }
+
 /// The size of the packed panel that a worker sweeps. A narrow register tile reads it slowly enough
 /// to be fed from L3; a wide one needs it in L2.
 inline Index panel_elements(const Machine& machine) {
   const Index l2 = machine.caches.l2_share();
   const Index l3_share = machine.caches.l3 / (4 * Index{machine.threads});
-  const bool narrow = machine.tile_width <= tile::panel_width;
-  return (narrow ? std::clamp(l3_share, l2 / 2, 4 * l2) : l2 / 2) / element_bytes(machine.operand);
+  const Index bytes = has_wide_tile(machine) ? l2 / 2 : std::clamp(l3_share, l2 / 2, 4 * l2);
+  return bytes / element_bytes(machine.operand);
 }
 
 /// Whether B or the output is so large that it will have to come from afar.
@@ -78,7 +81,10 @@ struct FewRows {
     const GemmShape block = largest_block(work, machine);
     const Storage storage = work.b.storage;
     // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
-    const bool even_pace = storage == Storage::columns || m <= (storage == Storage::rows ? 2 : 1);
+    const Index even_rows = storage == Storage::rows         ? 2
+                            : detail::has_wide_tile(machine) ? machine.tile_rows
+                                                             : 1;
+    const bool even_pace = storage == Storage::columns || m <= even_rows;
     return {.block = block,
             .strip_rows = round_up(most_rows, machine.bulk_rows),
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
@@ -98,7 +104,17 @@ struct FewRows {
     if (work.b.storage == Storage::rows) {
       if (is_narrow(work)) return {most_rows, 128, 1024};
       // Each row is a stream, and long ones may all fall in the same cache sets.
-      return m <= 2 ? GemmShape{most_rows, 4096, 4} : GemmShape{most_rows, 2048, 16};
+      if (m > 2) return {most_rows, 2048, 16};
+      return {most_rows, 4096, detail::has_wide_tile(machine) ? 16 : 4};
+    }
+    if (work.b.storage == Storage::panels && detail::has_wide_tile(machine) &&
+        m > machine.tile_rows) {
+      // Each tile of rows passes over the step's B, so it must stay in L2 beside the next.
+      const Index depth =
+          std::max<Index>(machine.caches.l2_share() / (5 * machine.tile_width * bytes_of<f32>) / 64,
+                          4) *
+          64;
+      if (k > depth) return {3 * most_rows, machine.tile_width, depth};
     }
     // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
     // copied once. Otherwise blocks are wide, to share the copies of A.
@@ -154,12 +170,15 @@ struct Preload {
   static Blocking blocking(const Workload& work, const Machine& machine) {
     const GemmShape block = largest_block(work, machine);
     const bool deep = std::min(block.k, work.shape.k) > 512;
+    // A wide tile's panel needs all the room in L2, and the tile passes over A too few times to
+    // repay a copy.
+    const bool narrow = !detail::has_wide_tile(machine);
     return {.block = block,
             .strip_rows =
                 round_up(deep && work.a.storage != Storage::columns ? 24 : 48, machine.bulk_rows),
             .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
-            .prefetch = detail::outgrows_l2(work, machine),
-            .copy_a = block.n >= 256 && work.shape.n >= 512 && work.shape.k >= 1024};
+            .prefetch = narrow && detail::outgrows_l2(work, machine),
+            .copy_a = narrow && block.n >= 256 && work.shape.n >= 512 && work.shape.k >= 1024};
   }
 
  private:
@@ -171,7 +190,7 @@ struct Preload {
     if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
       return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
-    const Index depth = elements >= (256 << 10) ? 1024 : 512;
+    const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
     const Index width =
         round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
     const Index deepest = std::clamp<Index>(elements / width, depth, 1024);

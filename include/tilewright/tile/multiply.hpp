@@ -49,10 +49,12 @@ constexpr Index vectors_for(Index rows) {
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
-/// Only tiles that can keep the multipliers busy are worth unrolling.
-template <arch::Atom Atom>
+/// Only tiles that can keep the multipliers busy are worth unrolling, and a wide one that decodes
+/// groups has no registers left for it.
+template <arch::Atom Atom, Index Group>
 constexpr Index steps_for(Index rows) {
-  return 3 * rows >= 2 * Atom::rows ? Atom::Target::tile_steps : 1;
+  const bool unrolls = 3 * rows >= 2 * Atom::rows && (Group == Atom::depth || Atom::vectors <= 2);
+  return unrolls ? std::max(Group, Atom::Target::tile_steps) : Group;
 }
 
 /// Rows × Vectors sums, held in registers for the whole depth. A Ragged tile has one vector, whose
@@ -86,7 +88,7 @@ class RegisterTile {
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) a[row] = strip.address(row, 0);
 
-    constexpr Index turn = std::max(Group, Vectors == Atom::vectors ? steps_for<Atom>(Rows) : 1);
+    constexpr Index turn = Vectors == Atom::vectors ? steps_for<Atom, Group>(Rows) : Group;
     const Index depth = round_up(b.rows(), Group);
     for (Index left = round_down(depth, turn); left > 0; left -= ahead.interval()) {
       ahead.pause();
@@ -237,7 +239,7 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
   ahead.spread_over(
       ceil_div(a.rows(), Atom::rows) *
           ceil_div(b.columns(), detail::vectors_for<Atom>(a.rows()) * Target::Vector::lanes),
-      b.rows(), std::max(Group, detail::steps_for<Atom>(a.rows())));
+      b.rows(), detail::steps_for<Atom, Group>(a.rows()));
 
   detail::for_each_group_height<Atom::rows>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     const auto cover = [&]<Index Vectors, bool Ragged>(Range columns) {

@@ -64,7 +64,7 @@ void multiply(const RowMajor<const f32>& a, const ColumnMajor<const T>& b,
   const Index height = ceil_div(a.rows(), ceil_div(a.rows(), Atom::rows));
   with_constant<Atom::rows>(height, [&]<Index Rows>(Int<Rows>) {
     Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-      constexpr Index width = std::min<Index>(4, Atom::rows * Atom::vectors / Rows);
+      constexpr Index width = std::min(2 * Atom::vectors, Atom::rows * Atom::vectors / Rows);
       for (Index column = 0; column < b.columns(); column += width) {
         const Range columns = Range{0, b.columns()}.part(column, width);
         for (Index row = 0; row < a.rows(); row += Rows) {

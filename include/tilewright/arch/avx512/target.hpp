@@ -20,7 +20,7 @@ struct Avx512 {
   static constexpr Isa isa = Isa::avx512;
   static constexpr Index tile_rows = 6;
   static constexpr Index tile_vectors = 4;
-  static constexpr Index tile_steps = 1;
+  static constexpr Index tile_steps = 4;
   static constexpr detail::ByteTileShape byte_tile{6, 2, true};
 
   static bool available() {

@@ -142,6 +142,11 @@ struct alignas(64) Avx512Vector {
   }
 
   // As Avx2Vector's.
+  TILEWRIGHT_AVX512 V plus_product(const V& x, const V& y) const {
+    __m512 sum = raw;
+    TILEWRIGHT_ADD_PRODUCT(sum, x.raw, y.raw);
+    return sum;
+  }
   TILEWRIGHT_AVX512 static V byte_pairs(const V& x, const V& y) {
     return _mm512_maddubs_epi16(x.words(), y.words());
   }
