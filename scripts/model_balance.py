@@ -44,7 +44,8 @@ def main() -> None:
 
     header = ["workers", "schedule", "mean balance", "median", "shapes at 90% or more"]
     table = markdown_table([*header, "modelled speed-up"], rows)
-    replace_section("balance", f"![The modelled balance of each schedule](balance.png)\n\n{table}")
+    picture = "![The modelled balance of each schedule](balance.png)"
+    replace_section(DOCS / "performance.md", "balance", f"{picture}\n\n{table}")
 
 
 if __name__ == "__main__":

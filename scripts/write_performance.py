@@ -1,4 +1,4 @@
-"""Writes a run of `tilewright bench SUITE --json` into docs/performance.md, and plots it."""
+"""Writes a run of `tilewright bench SUITE --json` into its target's page in docs/figures."""
 
 import json
 import sys
@@ -17,8 +17,7 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
 
 
-def replace_section(name: str, text: str) -> None:
-    page = DOCS / "performance.md"
+def replace_section(page: Path, name: str, text: str) -> None:
     begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
     before, _, rest = page.read_text().partition(begin)
     _, found, after = rest.partition(end)
@@ -27,16 +26,35 @@ def replace_section(name: str, text: str) -> None:
     page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
 
 
+def page_for(report: Report) -> Path:
+    """It has a section for the suite."""
+    isa, suite = report.machine["isa"], report.suite
+    page = DOCS / "figures" / f"{isa}.md"
+    title = f"# Figures for `{isa}`\n\n[Performance](../performance.md) says how to read them.\n"
+    text = page.read_text() if page.exists() else title
+    if f"<!-- begin {suite} -->" not in text:
+        text += f"\n## `{suite}`\n\n<!-- begin {suite} -->\n<!-- end {suite} -->\n"
+    page.write_text(text)
+    return page
+
+
+def plot_name(report: Report) -> str | None:
+    """`quant` has too many rows for one."""
+    plotted = report.peers and report.suite != "quant"
+    return f"{report.machine['isa']}_{report.suite}.png" if plotted else None
+
+
 def section(report: Report) -> str:
     setting = f"{summary(report.machine)}. {report.ceilings()}."
     parts = [setting, "\n".join(f"- {target}" for target in report.targets())]
     if report.peers:
         parts[0] += f" Peers: {', '.join(map(' '.join, report.peers.items()))}."
-        parts += [f"![The suite beside its fastest peers and the limit]({report.suite}.png)"]
+    if name := plot_name(report):
+        parts += [f"![The suite beside its fastest peers and the limit]({name})"]
     return "\n\n".join([*parts, markdown_table(*report.table())])
 
 
-def plot(report: Report) -> None:
+def plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(8, 1.2 + 0.17 * len(report.rows)), layout="constrained")
     axes = figure.subplots()
     labels = [row.label for row in report.rows]
@@ -49,14 +67,15 @@ def plot(report: Report) -> None:
     axes.set(xlabel="% of the limit", xlim=(0, max(100, *ours)), ylim=(len(labels) - 0.4, -0.6))
     axes.tick_params(labelsize=8)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    figure.savefig(DOCS / f"{report.suite}.png", dpi=90)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     report = Report.from_json(json.loads(Path(sys.argv[1]).read_text()))
-    replace_section(report.suite, section(report))
-    if report.peers:
-        plot(report)
+    page = page_for(report)
+    replace_section(page, report.suite, section(report))
+    if name := plot_name(report):
+        plot(report, page.with_name(name))
     print(*report.targets(), sep="\n")
 
 

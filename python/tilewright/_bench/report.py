@@ -73,25 +73,30 @@ def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
         yield from _worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, _SHARE)
 
 
-def _quant_targets(rows: list[Row]) -> Iterator[Target]:
-    def among(heights: range, activations: str, bits: int | None = None) -> list[Row]:
-        forms = ((row, FORMATS[row.label.split()[1]]) for row in rows if row.shape[0] in heights)
-        return [
-            row
-            for row, form in forms
-            if form.activations == activations and bits in (None, form.bits)
-        ]
+_ONE_ROW, _MANY_ROWS = range(1, 2), range(32, 1 << 62)
 
-    one, many = range(1, 2), range(32, 1 << 62)
+
+def _among(rows: list[Row], heights: range, activations: str, bits: int | None = None) -> list[Row]:
+    forms = ((row, FORMATS[row.label.split()[1]]) for row in rows if row.shape[0] in heights)
+    return [
+        row for row, form in forms if form.activations == activations and bits in (None, form.bits)
+    ]
+
+
+def _quant_targets(rows: list[Row]) -> Iterator[Target]:
     for activations in ("int8", "float"):
-        shares = (row.share_of_bandwidth for row in among(one, activations))
+        shares = (row.share_of_bandwidth for row in _among(rows, _ONE_ROW, activations))
         yield from _worst(
             f"M = 1, {activations} activations: lowest share of reads", shares, 0.75, _SHARE
         )
-    yield from _worst("M = 1: worst beside ggml", _speedups(among(one, "int8")), 1.15, _RATIO)
-    yield from _worst("M from 32: worst beside ggml", _speedups(among(many, "int8")), 1.5, _RATIO)
+    for name, heights, least in (("M = 1", _ONE_ROW, 1.15), ("M from 32", _MANY_ROWS, 1.5)):
+        speedups = _speedups(_among(rows, heights, "int8"))
+        yield from _worst(f"{name}: worst beside ggml", speedups, least, _RATIO)
+
+
+def _avx2_quant_targets(rows: list[Row]) -> Iterator[Target]:
     for bits, least in ((4, 1.8), (8, 1.35)):
-        shares = (row.share_of_peak for row in among(many, "int8", bits))
+        shares = (row.share_of_peak for row in _among(rows, _MANY_ROWS, "int8", bits))
         yield from _worst(
             f"M from 32, {bits} bits: lowest multiple of the f32 peak", shares, least, _RATIO
         )
@@ -162,7 +167,10 @@ class Report:
         return header, [self._cells(row, peers) for row in self.rows]
 
     def targets(self) -> list[Target]:
-        return list(_TARGETS[self.suite](self.rows))
+        targets = list(_TARGETS[self.suite](self.rows))
+        if self.suite == "quant" and self.machine["isa"] == "avx2":
+            targets += _avx2_quant_targets(self.rows)
+        return targets
 
     def ceilings(self) -> str:
         peaks = [row.peak / 1e9 for row in self.rows]
