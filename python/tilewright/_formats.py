@@ -114,7 +114,8 @@ def pack_mx(elements: Any, exponents: Any) -> PackedWeights:
 
     `exponents` is [N, K / 32] of uint8.
     """
-    if len(shape := getattr(elements, "shape", ())) == 3:
+    shape: Any = getattr(elements, "shape", ())
+    if len(shape) == 3:
         elements = elements.reshape(shape[0], shape[1] * shape[2])
     return _native._pack_mx(elements, exponents)
 

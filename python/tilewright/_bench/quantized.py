@@ -71,7 +71,8 @@ def _int4(n: int, k: int) -> Source:
 
 
 def _finite_fp8(n: int, k: int) -> Array:
-    return (_bytes(n, k) & 0xBF).view(ml_dtypes.float8_e4m3fn)
+    codes: Array = (_bytes(n, k) & 0xBF).view(ml_dtypes.float8_e4m3fn)
+    return codes
 
 
 def _fp8(n: int, k: int) -> Source:
