@@ -24,11 +24,23 @@ struct Checkpoint {
   AnyArray scales;  ///< It broadcasts to [blocks of rows, groups].
   Index block_rows = 1;
 
+  Status check_finite() const {
+    for (Index i = 0; i < scales.rows() * scales.columns(); ++i) {
+      const Index row = i / scales.columns();
+      const Index group = i % scales.columns();
+      if (std::isfinite(scales.first_at({{}, {row, 1}, {group, 1}}))) continue;
+      return invalid_value("the scale of row ", row * block_rows, " and group ", group,
+                           " is NaN or infinite; it must be finite");
+    }
+    return {};
+  }
+
   /// `zero_code(row, group)` is an integer format's zero point, as a code.
   Result<Weights> pack(FunctionRef<void(Index, u8*)> read_codes,
                        std::optional<FunctionRef<Index(Index, Index)>> zero_code,
                        const Context& context) const {
     const Index middle = codes == CodeType::int4 ? 8 : 128;
+    TILEWRIGHT_TRY(check_finite());
     bool zero_points = false;
     for (Index row = 0; zero_code && row < n; ++row) {
       for (Index group = 0; group < grouping.groups; ++group) {
@@ -72,9 +84,11 @@ Status check_words(std::string_view name, const AnyArray& array, Index rows, Ind
 
 /// Checkpoints say -1 for a whole row.
 Result<Grouping> grouping_of(Index k, Index groups, Index size, std::span<const Index> g_idx = {}) {
-  if (groups < 1 || groups > std::max<Index>(k, 1)) {
-    if (g_idx.empty())
-      return invalid_value("the scales have ", groups, " groups; there must be from 1 to K, ", k);
+  if (size < -1) return invalid_value("the group size is ", size, "; it must be positive, or -1");
+  if (size == -1) size = std::max<Index>(k, 1);
+  if (size != 0 && k > 0 && groups != ceil_div(k, std::min(size, k))) {
+    return invalid_value("the scales have ", groups, " groups; they must have ",
+                         ceil_div(k, std::min(size, k)), ", for K = ", k, " in groups of ", size);
   }
   if (!g_idx.empty()) {
     if (std::ssize(g_idx) != k)
@@ -91,22 +105,29 @@ Result<Grouping> grouping_of(Index k, Index groups, Index size, std::span<const 
     return grouping;
   }
 
-  const Result<Index> known = size == 0    ? implied_group_size(k, groups)
-                              : size == -1 ? std::max<Index>(k, 1)
-                                           : size;
+  if (groups < 1 || groups > std::max<Index>(k, 1)) {
+    return invalid_value("the scales have ", groups, " groups; there must be from 1 to K, ", k);
+  }
+  const Result<Index> known = size == 0 ? detail::implied_group_size(k, groups) : size;
   TILEWRIGHT_TRY(known.status());
-  if (*known < 1) return invalid_value("the group size is ", size, "; it must be positive, or -1");
-  Grouping grouping = Grouping::even(k, *known);
-  if (grouping.groups == groups || k == 0) return grouping;
-  return invalid_value("the scales have ", groups, " groups; they must have ", grouping.groups,
-                       ", for K = ", k, " in groups of ", *known);
+  return Grouping::even(k, *known);
 }
 
-/// Code number `position` of a word, counted from its low bits.
-u8 code_in(const AnyArray& words, Index row, Index column, Index position, Index bits) {
-  return static_cast<u8>(read_unaligned<std::uint32_t>(address_in(words, row, column)) >>
-                             (position * bits) &
-                         ((1U << bits) - 1));
+/// They are [n, groups] if each row is a `row_of_groups`, and otherwise the transpose.
+Status check_scales(std::string_view name, const AnyArray& scales, bool row_of_groups, Index n) {
+  TILEWRIGHT_TRY(check_array(name, scales));
+  if (scales.layout().rank() == 2 && (row_of_groups ? scales.rows() : scales.columns()) == n)
+    return {};
+  const std::string size = std::to_string(n);
+  return invalid_value(name, " has shape ", scales.layout().shape_text(), "; it must be [",
+                       row_of_groups ? size + ", groups]" : "groups, " + size + "]");
+}
+
+/// Code number `position` of a word plus `added`, counted from its low bits.
+u8 code_in(const AnyArray& words, Index row, Index column, Index position, Index bits,
+           std::uint32_t added = 0) {
+  const std::uint32_t word = read_unaligned<std::uint32_t>(address_in(words, row, column)) + added;
+  return static_cast<u8>(word >> (position * bits) & ((1U << bits) - 1));
 }
 
 /// `count` codes that are packed along a row of words.
@@ -167,7 +188,8 @@ Result<Checkpoint> with_block_scales(CodeType codes, ActivationFormat activation
     return refuse("be [", ceil_div(n, rows), ", ", ceil_div(k, columns), "]");
   }
   Result<Grouping> grouping = grouping_of(k, scales.columns(), columns);
-  if (!grouping.ok()) return refuse("have other groups: ", grouping.status().message());
+  if (!grouping.ok())
+    return refuse("come with its block, (1, columns): ", grouping.status().message());
   return Checkpoint{codes, activations, n, std::move(*grouping), scales, rows};
 }
 
@@ -185,7 +207,7 @@ Status check_like_scales(std::string_view name, const AnyArray& zero_points,
 
 }  // namespace
 
-Result<Index> implied_group_size(Index k, Index groups) {
+Result<Index> detail::implied_group_size(Index k, Index groups) {
   if (groups == 1) return std::max<Index>(k, 1);
   if (groups >= 1 && groups <= k && k <= tilewright::detail::max_elements) {
     const Index even = ceil_div(k, groups);
@@ -296,16 +318,16 @@ Result<Weights> pack_gptq(const GptqTensors& tensors, const Context& context) {
   const Index k = tensors.qweight.rows() * per_word;
   const Index groups = tensors.scales.rows();
   TILEWRIGHT_TRY(detail::check_weight_shape(n, k));
-  TILEWRIGHT_TRY(check_matrix("scales", tensors.scales, groups, n));
+  TILEWRIGHT_TRY(check_scales("scales", tensors.scales, false, n));
   TILEWRIGHT_TRY(check_words("qzeros", tensors.qzeros, groups, ceil_div(n, per_word)));
   Result<Grouping> grouping = grouping_of(k, groups, tensors.group_size, tensors.g_idx);
   TILEWRIGHT_TRY(grouping.status());
 
   const AnyArray words = tensors.qweight.transposed();
-  const Index lowered = tensors.checkpoint_format == "gptq" ? 1 : 0;
+  const std::uint32_t ones = bits == 4 ? 0x11111111 : 0x01010101;
+  const std::uint32_t lowered = tensors.checkpoint_format == "gptq" ? ones : 0;
   const auto zero_code = [&](Index row, Index group) {
-    return (code_in(tensors.qzeros, group, row / per_word, row % per_word, bits) + lowered) %
-           (1 << bits);
+    return code_in(tensors.qzeros, group, row / per_word, row % per_word, bits, lowered);
   };
   return Checkpoint{*codes, ActivationFormat::floating, n, std::move(*grouping),
                     tensors.scales.transposed()}
@@ -319,7 +341,7 @@ Result<Weights> pack_awq(const AwqTensors& tensors, const Context& context) {
   const Index k = tensors.qweight.rows();
   const Index groups = tensors.scales.rows();
   TILEWRIGHT_TRY(detail::check_weight_shape(n, k));
-  TILEWRIGHT_TRY(check_matrix("scales", tensors.scales, groups, n));
+  TILEWRIGHT_TRY(check_scales("scales", tensors.scales, false, n));
   TILEWRIGHT_TRY(check_words("qzeros", tensors.qzeros, groups, n / 8));
   Result<Grouping> grouping = grouping_of(k, groups, tensors.group_size);
   TILEWRIGHT_TRY(grouping.status());
@@ -341,9 +363,11 @@ Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors, const 
   const auto& [weight, given_scale, n, k, zero_point, g_idx, given_bits, group_size] = tensors;
   const bool packed = weight.dtype() != DType::i8;
   TILEWRIGHT_TRY(detail::check_weight_shape(n, k));
-  const Index bits = given_bits != 0                                    ? given_bits
-                     : !packed || weight.columns() > ceil_div(k, 8) + 1 ? 8
-                                                                        : 4;
+  if (packed && weight.dtype() != DType::i32) {
+    return invalid_type("weight is ", name_of(weight.dtype()), "; it must be i32 or i8");
+  }
+  const Index likely_bits = packed && weight.columns() <= ceil_div(k, 8) ? 4 : 8;
+  const Index bits = given_bits != 0 ? given_bits : likely_bits;
   const Result<CodeType> codes = integer_codes(bits);
   TILEWRIGHT_TRY(codes.status());
   const Index per_word = 32 / bits;
@@ -353,7 +377,7 @@ Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors, const 
   const AnyArray scale = as_column(given_scale);
   const bool single = tilewright::detail::same_shape(scale.layout(), ArrayLayout());
   TILEWRIGHT_TRY(single ? check_array("weight_scale", scale)
-                        : check_matrix("weight_scale", scale, n, scale.columns()));
+                        : check_scales("weight_scale", scale, true, n));
   const bool packed_zeros = zero_point && zero_point->dtype() == DType::i32;
   if (packed_zeros) {
     TILEWRIGHT_TRY(

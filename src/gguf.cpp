@@ -26,11 +26,12 @@ constexpr GgufType type_of() {
           }};
 }
 
-constexpr std::array gguf_types{type_of<formats::Q8_0>(),   type_of<formats::Q4_0>(),
-                                type_of<formats::Q4_1>(),   type_of<formats::Q5_0>(),
-                                type_of<formats::Q5_1>(),   type_of<formats::Q4_K>(),
-                                type_of<formats::Q5_K>(),   type_of<formats::Q6_K>(),
-                                type_of<formats::IQ4_NL>(), type_of<formats::Mxfp4>()};
+constexpr std::array gguf_types{
+    type_of<formats::detail::Q8_0>(),   type_of<formats::detail::Q4_0>(),
+    type_of<formats::detail::Q4_1>(),   type_of<formats::detail::Q5_0>(),
+    type_of<formats::detail::Q5_1>(),   type_of<formats::detail::Q4_K>(),
+    type_of<formats::detail::Q5_K>(),   type_of<formats::detail::Q6_K>(),
+    type_of<formats::detail::IQ4_NL>(), type_of<formats::detail::Mxfp4>()};
 
 std::string upper(std::string_view text) {
   std::string result(text);

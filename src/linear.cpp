@@ -86,9 +86,10 @@ Status run_quantized(const auto& x, const ProductCall& call, const QuantizedWeig
 }  // namespace
 
 Result<ActivationFormat> parse_activation_format(std::string_view name) {
-  constexpr std::array<std::string_view, 4> names{"auto", "float", "int8", "int4"};
-  const auto position = std::find(names.begin(), names.end(), name) - names.begin();
-  if (position < std::ssize(names)) return static_cast<ActivationFormat>(position);
+  using enum ActivationFormat;
+  for (const ActivationFormat format : {automatic, floating, int8, int4}) {
+    if (name == name_of(format)) return format;
+  }
   return invalid_value("activations is '", name, "'; it must be auto, float, int8 or int4");
 }
 
@@ -111,10 +112,9 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
   TILEWRIGHT_TRY(prepare(call, w, options));
   if (quantized(w) != nullptr)
     return run_quantized(call.a, call, *quantized(w), options.activations, options);
-  if (options.activations != ActivationFormat::usual &&
+  if (options.activations != ActivationFormat::automatic &&
       options.activations != ActivationFormat::floating) {
-    return invalid_value("activations is '",
-                         options.activations == ActivationFormat::int8 ? "int8" : "int4",
+    return invalid_value("activations is '", name_of(options.activations),
                          "'; with floating-point weights it must be auto or float");
   }
 
@@ -135,7 +135,7 @@ Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, c
   TILEWRIGHT_TRY(tilewright::detail::check_row_scales(x.values, tilewright::detail::scales_of(x)));
   if (quantized(w) == nullptr)
     return invalid_type("w is ", name_of(w.dtype()), "; it must be quantised, as x is");
-  if (options.activations != ActivationFormat::usual)
+  if (options.activations != ActivationFormat::automatic)
     return invalid_value("x is quantised already; activations must be auto");
 
   ProductCall call(x.values, out);

@@ -63,9 +63,9 @@ void q4_0_block(Values values, u8* bytes) {
 }
 
 void mxfp4_block(Values values, u8* bytes) {
-  constexpr auto& levels = formats::Mxfp4::levels;
+  constexpr auto& levels = formats::detail::Mxfp4::levels;
   bytes[0] = static_cast<u8>(shared_exponent(values, 2) + 127);
-  const auto code = [scale = formats::Mxfp4::scale_for(bytes[0])](f32 value) {
+  const auto code = [scale = formats::detail::Mxfp4::scale_for(bytes[0])](f32 value) {
     const f32 twice = 2 * (std::abs(value) / scale);
     int size = 0;  // Ties go towards zero.
     for (std::size_t i = 0; i < 7; ++i)

@@ -35,7 +35,7 @@ Status check_output(std::string_view name, const AnyArray& out, const ArrayLayou
 Result<ArrayLayout> activation_scales_shape(const ArrayLayout& x, Index group_size) {
   if (x.rank() < 1 || !x.well_formed())
     return invalid_value("x has ", x.rank(), " dimensions; it must have from 1 to ", max_rank);
-  if (group_size < 0 || group_size > tilewright::detail::max_elements)
+  if (group_size < -1 || group_size > tilewright::detail::max_elements)
     return invalid_value("group_size is ", group_size, "; it must be from 1 to 2^52");
   const Index groups = group_size > 0 ? std::max<Index>(ceil_div(x.extent(0), group_size), 1) : 1;
   return tilewright::detail::contiguous_layout(

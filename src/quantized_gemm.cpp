@@ -9,6 +9,7 @@ using epilogue::Program;
 /// Adds a Program's arrays, which are all i32, to integer sums without leaving the integers.
 struct IntegerSum {
   static constexpr bool takes_integer_sums = true;
+  static constexpr bool writes_integers = true;
 
   const Program& terms;
 

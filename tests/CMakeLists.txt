@@ -34,7 +34,8 @@ endif()
 find_package(OpenMP REQUIRED)
 add_executable(host_tests
   layers_test.cpp block/panel_ring_test.cpp core/element_test.cpp core/overlap_test.cpp
-  core/tensor_test.cpp device/gemm_test.cpp device/parts_test.cpp device/planner_test.cpp
+  core/tensor_test.cpp device/gemm_test.cpp device/own_parts_test.cpp
+  device/parts_test.cpp device/planner_test.cpp
   ops/host_test.cpp runtime/executor_test.cpp runtime/topology_test.cpp schedule/schedule_test.cpp)
 target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
 target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")

@@ -221,8 +221,9 @@ void bind_weights(nb::module_& module) {
   module.def("_pack_compressed_tensors", &pack_compressed_tensors, any, any, any, any, any, any,
              any);
   module.def("_quantize_activations", &quantize_activations, any, any, any);
-  module.def("_implied_group_size",
-             [](Index k, Index groups) { return unwrap(ops::implied_group_size(k, groups)); });
+  module.def("_implied_group_size", [](Index k, Index groups) {
+    return unwrap(ops::detail::implied_group_size(k, groups));
+  });
 }
 
 }  // namespace tilewright::python

@@ -77,8 +77,10 @@ def grouped(n, k, bits, size, *, symmetric=False, shuffled=False, dtype=np.float
 
 def from_gptq(n, k, bits=4, size=128, version="gptq", **options):
     codes, zeros, scales, g_idx, values = grouped(n, k, bits, size, **options)
-    stored = (zeros - (version == "gptq")) % (1 << bits)
-    tensors = words(codes, bits).T.copy(), words(stored.T, bits), scales.T.copy(), g_idx
+    qzeros = words(zeros.T, bits)
+    if version == "gptq":  # GPTQModel lowers whole words, so a zero point of 0 borrows.
+        qzeros = qzeros - words(np.ones((1, 32 // bits), np.int64), bits)
+    tensors = words(codes, bits).T.copy(), qzeros, scales.T.copy(), g_idx
     packed = tw.pack_gptq(*tensors, bits=bits, checkpoint_format=version)
     return packed, values, sum(tensor.nbytes for tensor in tensors)
 

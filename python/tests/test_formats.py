@@ -1,6 +1,7 @@
 """Loading, quantising and slicing weights."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from checkpoints import (
@@ -135,6 +136,23 @@ def test_gptq_needs_no_g_idx_and_takes_uneven_groups():
     )
 
 
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbour():
+    codes, zeros = np.full((1, 8), 0x55555555, np.int32), np.int32([[0x55555550 - 0x11111111]])
+    values = tw.pack_gptq(codes, zeros, np.ones((1, 8), np.float16)).dequantize()
+    assert values[:, 0].tolist() == [5, 0, 0, 0, 0, 0, 0, 0]
+
+
+def test_mx_exponents_may_have_their_own_type():
+    elements, exponents = np.full((1, 16), 0x22, np.uint8), np.uint8([[130]])
+    packed = tw.pack_mx(elements, exponents.view(ml_dtypes.float8_e8m0fnu))
+    assert np.all(packed.dequantize() == 8)
+
+
+def test_eight_bits_are_told_from_four_in_a_short_row():
+    packed = tw.pack_compressed_tensors(np.zeros((1, 2), np.int32), 1.0, (1, 8))
+    assert np.all(packed.dequantize() == -128)
+
+
 def test_compressed_tensors_may_be_plain_int8():
     codes, zeros, scales, _, values = grouped(20, 100, 8, 100)
     weight, zero_point = (np.int8(x - 128) for x in (codes, zeros))
@@ -220,9 +238,22 @@ QWEIGHT, QZEROS, SCALES = np.zeros((16, 8), np.int32), np.zeros((2, 1), np.int32
         (lambda: tw.pack_gptq(QWEIGHT, QZEROS.T, SCALES), ValueError, r"qzeros has shape \[1, 2\]"),
         (lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES, [2] * 128), ValueError, r"g_idx\[0\] is 2"),
         (lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES, [0]), ValueError, "g_idx has 1 elements"),
+        (
+            lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES, [0] * 128, group_size=32),
+            ValueError,
+            "must have 4",
+        ),
+        (lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES * np.nan), ValueError, "must be finite"),
+        (lambda: tw.pack_gguf(RAW, "Q4_0", (32, 32)), ValueError, "raw has 16 rows"),
+        (lambda: tw.QuantizedActivations(BYTES, 1.0, 2**40), ValueError, "out of range"),
+        (
+            lambda: tw.QuantizedActivations(BYTES.reshape(2, 8, 192), np.ones(16, "f4")),
+            ValueError,
+            r"have shape \[16\]",
+        ),
         (lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES, bits=3), ValueError, "bits is 3"),
         (lambda: tw.pack_gptq(QWEIGHT, QZEROS, SCALES, group_size=32), ValueError, "must have 4"),
-        (lambda: tw.pack_awq(QWEIGHT, QZEROS, SCALES), ValueError, r"must be \[2, 64\]"),
+        (lambda: tw.pack_awq(QWEIGHT, QZEROS, SCALES), ValueError, r"must be \[groups, 64\]"),
         (lambda: tw.pack_compressed_tensors(QWEIGHT, SCALES), ValueError, "weight_shape is None"),
         (
             lambda: tw.pack_compressed_tensors(QWEIGHT, SCALES, (16, 64)),

@@ -270,7 +270,7 @@ def test_integer_terms_stay_exact_and_others_go_through_floats():
         tw.matmul(a, b, alpha=2**-10, out_dtype=np.int8), np.rint(exact / 1024).clip(-128, 127)
     )
     assert np.array_equal(
-        tw.matmul(a, b, epilogue=lambda acc: tw.expr.round(acc / 4)), np.rint(exact / 4)
+        tw.matmul(a, b, epilogue=lambda acc: tw.expr.round_to_integer(acc / 4)), np.rint(exact / 4)
     )
 
 

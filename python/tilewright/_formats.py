@@ -2,6 +2,7 @@
 native loaders take. docs/quantisation.md has the layouts."""
 
 import operator
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,7 +35,10 @@ def _optional(value: Any, name: str) -> int:
 
 def _pair(value: Any, name: str) -> tuple[int, int]:
     if not hasattr(value, "__len__") or len(value) != 2:
-        raise ValueError(f"{name} is {value!r}; it must be two integers, for N and K")
+        shown = (
+            tuple(map(int, value)) if isinstance(value, np.ndarray) and value.ndim == 1 else value
+        )
+        raise ValueError(f"{name} is {shown!r}; it must be two integers, for one matrix's N and K")
     return _integer(value[0], name), _integer(value[1], name)
 
 
@@ -54,13 +58,14 @@ def _scales(scales: Any) -> Any:
 
 
 def _zero_points(zero_points: Any) -> Any:
-    """Those too wide for int32 stay out of range, and so are refused."""
     if not (_is_plain(zero_points) or str(getattr(zero_points, "dtype", "")).endswith("int64")):
         return zero_points
     values = np.asarray(zero_points)
     if values.dtype.kind not in "iu" or values.itemsize == 1:
         return values
-    return np.asarray(values.astype(np.float64).clip(-(1 << 30), 1 << 30), np.int32)
+    if values.size and not -256 < values.min() <= values.max() < 256:
+        raise ValueError("a zero point is out of range; it must be a value that a code can have")
+    return np.asarray(values, np.int32)
 
 
 def _words(words: Any) -> Any:
@@ -83,12 +88,12 @@ def pack_gguf(raw: Any, type: Any, shape: Any) -> PackedWeights:
     name = getattr(type, "name", type)
     is_buffer = isinstance(raw, bytes | bytearray | memoryview)
     data = np.frombuffer(raw, np.uint8) if is_buffer else np.asarray(raw)
-    floats = {"F32": np.float32, "F16": np.float16}.get(str(name).upper())
-    if data.dtype not in (np.uint8, np.int8, floats or np.uint8):
-        raise TypeError(f"raw has type {data.dtype}; it must be uint8")
-    if data.ndim == 2 and len(data) == k != n:
+    floats = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}.get(str(name).upper())
+    if data.dtype.name not in ("uint8", "int8", floats):
+        raise TypeError(f"raw has type {data.dtype}; for {name} it must be {floats or 'uint8'}")
+    if data.ndim == 2 and n > 0 and len(data) != n:
         raise ValueError(
-            f"raw has {k} rows, but shape is ({n}, {k}); it must be (N, K), not (K, N)"
+            f"raw has {len(data)} rows, but shape is ({n}, {k}); it must be (N, K), not (K, N)"
         )
     return _native._pack_gguf(np.ascontiguousarray(data).reshape(-1).view(np.uint8), name, n, k)
 
@@ -112,8 +117,11 @@ def pack_fp8(weight: Any, scales: Any, *, block: tuple[int, int] | None = None) 
 def pack_mx(elements: Any, exponents: Any) -> PackedWeights:
     """MXFP8 from [N, K] 8-bit floats, or MXFP4 from [N, K / 2] or [N, K / 32, 16] uint8.
 
-    `exponents` is [N, K / 32] of uint8.
+    `exponents` is [N, K / 32] of uint8 or float8_e8m0fnu. Experts are loaded one by one.
     """
+    if str(getattr(exponents, "dtype", "")).endswith("e8m0fnu"):
+        is_numpy = isinstance(exponents, np.ndarray)
+        exponents = exponents.view(np.uint8 if is_numpy else sys.modules["torch"].uint8)
     shape: Any = getattr(elements, "shape", ())
     if len(shape) == 3:
         elements = elements.reshape(shape[0], shape[1] * shape[2])
@@ -157,6 +165,8 @@ def pack_compressed_tensors(
     group_size: int | None = None,
 ) -> PackedWeights:
     """compressed-tensors' int32 `weight_packed` and `weight_shape`, or its int8 `weight`."""
+    if "float8" in str(getattr(weight, "dtype", "")):
+        raise TypeError("weight is of 8-bit floats; those are for pack_fp8")
     if weight_shape is None and not str(getattr(weight, "dtype", "")).endswith("int8"):
         raise ValueError("weight_shape is None; it must be given unless weight is int8")
     return _native._pack_compressed_tensors(
@@ -187,7 +197,13 @@ class QuantizedActivations:
         shape = tuple(getattr(self.values, "shape", ()))
 
         def with_groups(array: Any) -> Any:
-            per_token = len(shape) > 1 and len(getattr(array, "shape", ())) == len(shape) - 1
+            own = tuple(getattr(array, "shape", ()))
+            if len(own) < len(shape) - 1 and any(size != 1 for size in own):
+                raise ValueError(
+                    f"x's scales or zero points have shape {list(own)}; for values of "
+                    f"{list(shape)} they must be one number, [...] or [..., groups]"
+                )
+            per_token = len(shape) > 1 and len(own) == len(shape) - 1
             return array[..., None] if per_token else array
 
         scales, zero_points = map(
@@ -213,8 +229,7 @@ class QuantizedActivations:
 def quantize_activations(
     x: Any, format: Literal["int8", "int4"] = "int8", *, group_size: int = 32
 ) -> QuantizedActivations:
-    """Quantises `x` once for several calls of `linear`, which then give the bits that they would
-    for `x`. A `group_size` of -1 gives one scale to each token."""
+    """Quantises `x` once for several calls of `linear`. A `group_size` of -1 is a whole token."""
     size = _optional(group_size, "group_size")
-    values, scales = _native._quantize_activations(x, format, 0 if size == -1 else size)
+    values, scales = _native._quantize_activations(x, format, size)
     return QuantizedActivations(values, scales, group_size=group_size)

@@ -33,7 +33,7 @@ __all__ = [
     "per_column",
     "per_row",
     "relu",
-    "round",
+    "round_to_integer",
     "sigmoid",
     "silu",
     "sqrt",
@@ -211,7 +211,7 @@ tanh = _function("tanh", "The hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 sigmoid = _function("sigmoid", "1 / (1 + exp(-x))")
 relu = _function("relu", "maximum(x, 0)")
-round = _function("round_to_integer", "To the nearest whole number; ties go to even.")
+round_to_integer = _function("round_to_integer", "To the nearest whole number; ties go to even.")
 silu = _function("silu", "x * sigmoid(x)")
 gelu = _function("gelu", "x times the normal distribution function of x.")
 gelu_tanh = _function("gelu_tanh", "GELU's approximation by tanh.")

@@ -81,6 +81,17 @@ TEST(Vector, TransposesAndSumsLanes) {
   });
 }
 
+TEST(Targets, KeepTheirNumbersAndCompareInRisingOrder) {
+  for (int number = 0;
+       const Isa isa :
+       {Isa::portable, Isa::neon, Isa::avx2, Isa::avx512, Isa::avx512_bf16, Isa::neon_dot,
+        Isa::neon_i8mm, Isa::neon_bf16, Isa::avx_vnni, Isa::avx512_vnni, Isa::amx}) {
+    EXPECT_EQ(static_cast<int>(isa), number++);
+  }
+  EXPECT_TRUE(Isa::neon_bf16 < Isa::avx2 && Isa::avx_vnni <= Isa::avx512);
+  EXPECT_TRUE(Isa::avx512_bf16 > Isa::avx512_vnni && Isa::amx >= Isa::avx512_bf16);
+}
+
 TEST(Targets, ACapAdmitsNothingAboveIt) {
   for (const Isa isa : available_isas()) EXPECT_EQ(*AllTargets::choose(isa), isa);
   EXPECT_EQ(*AllTargets::choose(Isa::amx), available_isas().front());

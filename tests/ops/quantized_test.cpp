@@ -95,7 +95,7 @@ TestMatrix representable(Index m, Index k, DType dtype, int largest_code) {
 class LowPrecision : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
  protected:
   /// Rows that stream, that fill register tiles, and that fill a matrix unit.
-  static Index rows(Draws& draws) { return draws.up_to(2) + draws.among(std::array{0, 4, 17}); }
+  static Index rows(Draws& draws) { return draws.up_to(2) + draws.among(std::array{0, 2, 4, 17}); }
 
   ops::Execution execution(Draws& draws) {
     Choice choice{.schedule = std::get<1>(GetParam())};
@@ -188,6 +188,30 @@ TEST_P(LowPrecision, IntegersAreExactOverTheirWholeRange) {
       for (Index j = 0; j < k; ++j) sum += a(i / n, j) * (by_columns ? b(i % n, j) : b(j, i % n));
       ASSERT_EQ(out(i / n, i % n), sum) << "trial " << trial << ", element " << i;
     }
+  }
+}
+
+TEST(Stagings, ManyRowsAndADeepKTakeSeveral) {
+  const auto [m, n, k] = GemmShape{150, 35, 1056};
+  const TestMatrix x = representable(m, k, DType::f32, 127);
+  const Result<ops::Weights> weights = all_formats().front().make(n, k);
+  const TestMatrix b = values_of(*weights);
+  const ByteMatrix codes(19, k, DType::i8, 1);
+  const f32 one = 1;
+  for (const Isa isa : available_isas()) {
+    SCOPED_TRACE(name_of(isa));
+    const ops::LinearOptions options{.execution = {{.isa = isa}, {.block = GemmShape{m, 48, k}}}};
+    const TestMatrix out(m, n);
+    ASSERT_OK(ops::linear(x.array(), *weights, out.array(), options));
+    EXPECT_TRUE(is_product(out, x, b));
+
+    const Result<ops::Weights> by_row = asymmetric_int8(n, k);
+    const TestMatrix sums(19, n);
+    ASSERT_OK(ops::quantized_linear({codes.array(), row_major(&one, 1, 1)}, *by_row, sums.array(),
+                                    options));
+    const TestMatrix values =
+        TestMatrix(19, k).fill([&](Index i, Index j) { return static_cast<f32>(codes(i, j)); });
+    EXPECT_TRUE(is_product(sums, values, values_of(*by_row)));
   }
 }
 

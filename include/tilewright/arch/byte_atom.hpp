@@ -8,7 +8,8 @@
 // - `Operands`, which say in what form it wants both sides;
 // - `product` and `add_product`, which begin and continue a partial sum;
 // - `burst`, the products that a partial sum can take, and `widen`, which makes i32 lanes of it;
-// - perhaps `Bulk`, a matrix unit that does `Bulk::rows` rows at once, with the same result.
+// - perhaps `Bulk`, a matrix unit that does `Bulk::rows` rows at once, with the same result,
+//   in runs of at least `Bulk::shortest_run`.
 
 namespace tilewright::arch::detail {
 

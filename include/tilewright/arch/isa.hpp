@@ -8,37 +8,65 @@
 
 namespace tilewright {
 
-/// Instruction sets, in rising order: a cap admits those that do not come after it.
+/// Instruction sets. New ones are added last; `<` gives their rising order, and a cap admits those
+/// that do not come after it.
 enum class Isa : std::uint8_t {
   portable,
   neon,
+  avx2,
+  avx512,
+  avx512_bf16,
   neon_dot,
   neon_i8mm,
   neon_bf16,
-  avx2,
   avx_vnni,
-  avx512,
   avx512_vnni,
-  avx512_bf16,
   amx
 };
 
 namespace detail {
-inline constexpr std::array<std::string_view, 11> isa_names = {
-    "portable", "neon",   "neon_dot",    "neon_i8mm",   "neon_bf16", "avx2",
-    "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
+
+struct NamedIsa {
+  Isa isa;
+  std::string_view name;
+};
+
+inline constexpr std::array<NamedIsa, 11> rising_isas{{{Isa::portable, "portable"},
+                                                       {Isa::neon, "neon"},
+                                                       {Isa::neon_dot, "neon_dot"},
+                                                       {Isa::neon_i8mm, "neon_i8mm"},
+                                                       {Isa::neon_bf16, "neon_bf16"},
+                                                       {Isa::avx2, "avx2"},
+                                                       {Isa::avx_vnni, "avx_vnni"},
+                                                       {Isa::avx512, "avx512"},
+                                                       {Isa::avx512_vnni, "avx512_vnni"},
+                                                       {Isa::avx512_bf16, "avx512_bf16"},
+                                                       {Isa::amx, "amx"}}};
+
+constexpr std::size_t rank_of(Isa isa) {
+  std::size_t rank = 0;
+  while (rank + 1 < rising_isas.size() && rising_isas[rank].isa != isa) ++rank;
+  return rank;
 }
 
+}  // namespace detail
+
+// Each by itself, as a <=> would not replace the built-in ones.
+constexpr bool operator<(Isa x, Isa y) { return detail::rank_of(x) < detail::rank_of(y); }
+constexpr bool operator>(Isa x, Isa y) { return y < x; }
+constexpr bool operator<=(Isa x, Isa y) { return !(y < x); }
+constexpr bool operator>=(Isa x, Isa y) { return !(x < y); }
+
 constexpr std::string_view name_of(Isa isa) {
-  return detail::isa_names[static_cast<std::size_t>(isa)];
+  return detail::rising_isas[detail::rank_of(isa)].name;
 }
 
 /// The Isa called `name`. An error names `source` as where that came from.
 inline Result<Isa> parse_isa(std::string_view name, std::string_view source = "isa") {
   std::string known;
-  for (std::size_t i = 0; i < detail::isa_names.size(); ++i) {
-    if (name == detail::isa_names[i]) return static_cast<Isa>(i);
-    known.append(i == 0 ? "" : ", ").append(detail::isa_names[i]);
+  for (const auto& [isa, own_name] : detail::rising_isas) {
+    if (name == own_name) return isa;
+    known.append(known.empty() ? "" : ", ").append(own_name);
   }
   return invalid_value(source, " is '", name, "'; it must be one of ", known);
 }

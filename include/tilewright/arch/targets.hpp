@@ -46,7 +46,7 @@ struct Targets {
  private:
   static Result<Isa> environment_cap() {
     const char* name = std::getenv("TILEWRIGHT_ISA");
-    if (name == nullptr || *name == '\0') return *parse_isa(detail::isa_names.back());
+    if (name == nullptr || *name == '\0') return detail::rising_isas.back().isa;
     return parse_isa(name, "TILEWRIGHT_ISA");
   }
 };

@@ -47,7 +47,8 @@ TILEWRIGHT_INLINE inline V from_bits(std::uint32_t bits) {
   return V::splat(std::bit_cast<f32>(bits));
 }
 
-/// A vector whose lanes also serve as 32-bit integers, or as four bytes each.
+/// A vector whose lanes also serve as 32-bit integers, or as four bytes each. Quantised
+/// weights need one.
 template <class V>
 concept WordVector = Vector<V> && requires(const V& v, i8* bytes, const f32* table) {
   V::widen(bytes);           // One i8 or u8 to each lane.
@@ -77,6 +78,10 @@ template <Vector V, Number T>
 TILEWRIGHT_INLINE inline V load(const T* address) {
   if constexpr (Element<T>) {
     return V::load(address);
+  } else if constexpr (!WordVector<V>) {
+    std::array<f32, V::lanes> values;
+    for (f32& value : values) value = read_element(address++);
+    return V::load(values.data());
   } else if constexpr (Byte<T>) {
     return words_to_floats(V::widen(address));
   } else {
@@ -89,6 +94,10 @@ template <Vector V, Number T>
 TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
   if constexpr (Element<T>) {
     value.store(address);
+  } else if constexpr (!WordVector<V>) {
+    std::array<f32, V::lanes> values;
+    value.store(values.data());
+    for (const f32 lane : values) write_element(address++, lane);
   } else {
     const V number = if_equal(value, value, value, V::splat(0));
     const V words =

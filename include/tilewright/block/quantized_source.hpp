@@ -12,11 +12,15 @@ struct Quantized {};
 
 /// What floating-point activations become in a product with quantised weights.
 enum class ActivationFormat : std::uint8_t {
-  usual,     ///< Whichever the weights' format is usually run with.
-  floating,  ///< They stay as they are.
-  int8,      ///< Each 32 of a row get a scale, and codes from -127 to 127.
-  int4,      ///< Likewise, from -7 to 7.
+  automatic,  ///< Whichever the weights' format is usually run with.
+  floating,   ///< They stay as they are.
+  int8,       ///< Each 32 of a row get a scale, and codes from -127 to 127.
+  int4,       ///< Likewise, from -7 to 7.
 };
+
+constexpr std::string_view name_of(ActivationFormat format) {
+  return std::array{"auto", "float", "int8", "int4"}[static_cast<std::size_t>(format)];
+}
 
 namespace block::detail {
 
@@ -34,7 +38,7 @@ struct QuantizedSource {
   Index k = 0;
   std::span<const i32> order;  ///< As ActivationRows takes it.
   Index run = 0;               ///< The longest over which their scales are constant.
-  ActivationFormat activations = ActivationFormat::usual;
+  ActivationFormat activations = ActivationFormat::automatic;
 
   tile::detail::Encoded at(const Place& place) const {
     return weights.slice(place.rows, place.columns);

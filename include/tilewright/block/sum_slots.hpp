@@ -34,7 +34,11 @@ class SumSlots {
       auto sum = lanes.read(first);
       for (Index slot = 1; slot < count; ++slot) {
         const auto more = lanes.read(RowMajor<f32>(first.data() + slot * stride, first.layout()));
-        sum = integers ? add_words(sum, more) : sum + more;
+        if constexpr (arch::WordVector<typename Target::Vector>) {
+          sum = integers ? add_words(sum, more) : sum + more;
+        } else {
+          sum = sum + more;
+        }
       }
       return sum;
     });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -93,9 +94,8 @@ namespace detail {
 
 template <class T, class... Types>
 constexpr std::uint8_t position_among() {
-  std::uint8_t position = 0;
-  ((!std::same_as<T, Types> && ++position > 0) && ...);
-  return position;
+  constexpr std::array same{std::same_as<T, Types>...};
+  return static_cast<std::uint8_t>(std::find(same.begin(), same.end(), true) - same.begin());
 }
 
 inline constexpr std::array<std::string_view, 8> dtype_names{"f32", "f16", "bf16",    "i8",

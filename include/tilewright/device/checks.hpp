@@ -27,13 +27,23 @@ enum class Kinds : std::uint8_t {
 
 constexpr bool admits(Kinds kinds, DType dtype) {
   const bool integer = is_byte(dtype) || dtype == DType::i32;
-  return std::array{is_element(dtype),
-                    is_byte(dtype),
-                    integer,
-                    is_element(dtype) || is_byte(dtype),
-                    is_element(dtype) || integer,
-                    !is_element(dtype) && !integer,
-                    true}[static_cast<std::size_t>(kinds)];
+  switch (kinds) {
+    case Kinds::floats:
+      return is_element(dtype);
+    case Kinds::bytes:
+      return is_byte(dtype);
+    case Kinds::integers:
+      return integer;
+    case Kinds::floats_or_bytes:
+      return is_element(dtype) || is_byte(dtype);
+    case Kinds::numbers:
+      return is_element(dtype) || integer;
+    case Kinds::small_floats:
+      return !is_element(dtype) && !integer;
+    case Kinds::any:
+      break;
+  }
+  return true;
 }
 
 /// Such as "a, b or c", with each type as `name` spells it.

@@ -88,7 +88,8 @@ class Gemm {
       TILEWRIGHT_TRY(call.check());
       block::Workload work = call.workload();
       work.batch_invariant = options_.context.resolved_batch_invariant();
-      work.fast_math = Parts::fast_math && plan.recipe().work.fast_math;
+      work.fast_math =
+          Parts::fast_math && plan.recipe().work.fast_math && options_.context.resolved_fast_math();
       TILEWRIGHT_TRY(detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
         return plan.check_serves(work, schedules);
       }));

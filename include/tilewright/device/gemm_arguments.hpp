@@ -6,9 +6,10 @@
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/device/checks.hpp"
 #include "tilewright/device/packed_weights.hpp"
+#include "tilewright/device/quantized_activations.hpp"
 #include "tilewright/device/quantized_weights.hpp"
 #include "tilewright/epilogue/writer.hpp"
-#include "tilewright/kernel/operands.hpp"
+#include "tilewright/kernel/quantized_operands.hpp"
 
 namespace tilewright {
 namespace detail {
@@ -73,6 +74,9 @@ inline Status check_alike(const block::detail::QuantizedSource& first,
       "the second weights have their columns in other groups; they must have the first's g_idx");
 }
 
+template <class E>
+concept WritesIntegers = E::writes_integers;
+
 /// One call's arguments, in the form that the layers below take. Operands is one of the kinds in
 /// kernel/operands.hpp.
 template <class Operands, class D, Epilogue E>
@@ -102,7 +106,8 @@ struct GemmArguments : Operands {
 
     for (const auto& input : strided)
       TILEWRIGHT_TRY(check_array(input.name, input.array, Kinds::any));
-    TILEWRIGHT_TRY(check_array("out", out, Kinds::numbers));
+    constexpr bool any_number = !std::same_as<D, void> || WritesIntegers<E>;
+    TILEWRIGHT_TRY(check_array("out", out, any_number ? Kinds::numbers : Kinds::floats));
     TILEWRIGHT_TRY(check_shapes(whole));
     if constexpr (quantized) {
       if (b.count > 1) TILEWRIGHT_TRY(check_alike(b[0], b[1]));

@@ -48,6 +48,9 @@ class GemmPlan {
       return invalid_value("the plan was made with batch-invariant mode ",
                            planned.batch_invariant ? "on" : "off", "; it must be so now");
     }
+    if (work.fast_math != planned.fast_math) {
+      return invalid_value("the plan was made with fast maths on; it must be so now");
+    }
     if (work != planned) {
       const auto [m, n, k] = planned.shape;
       return invalid_value(

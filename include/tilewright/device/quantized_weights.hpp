@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "tilewright/block/activation_rows.hpp"
 #include "tilewright/device/checks.hpp"
 #include "tilewright/device/weights/grouped.hpp"
 
@@ -50,10 +49,10 @@ class QuantizedWeights {
   /// The same weights, with another choice.
   Result<QuantizedWeights> with_activations(ActivationFormat activations) const {
     QuantizedWeights changed = *this;
-    if (activations != ActivationFormat::usual) changed.activations_ = activations;
+    if (activations != ActivationFormat::automatic) changed.activations_ = activations;
     if (changed.activations_ == ActivationFormat::floating || storage_->decoder->multiplies_bytes)
       return changed;
-    return invalid_value("activations is ", activations == ActivationFormat::int8 ? "int8" : "int4",
+    return invalid_value("activations is ", name_of(activations),
                          "; it must be float or auto, as the levels of ", format(),
                          " are not integers");
   }
@@ -110,43 +109,4 @@ class QuantizedWeights {
   ActivationFormat activations_;
 };
 
-/// Activations that are bytes already, each of which stands for (value - zero point) × scale. They
-/// own nothing.
-struct QuantizedActivations {
-  AnyArray values;  ///< [..., M, K], of i8 or u8.
-
-  /// Floats and integers that broadcast to [..., M, groups].
-  AnyArray scales;
-  std::optional<AnyArray> zero_points{};
-
-  /// The columns that share a scale; the last group may be shorter. 0 means a whole row.
-  Index group_size = 0;
-};
-
-namespace detail {
-
-inline block::detail::RowScales scales_of(const QuantizedActivations& x) {
-  return {x.scales, x.zero_points,
-          x.group_size != 0 ? x.group_size : std::max<Index>(x.values.columns(), 1)};
-}
-
-inline Status check_row_scales(const AnyArray& values, const block::detail::RowScales& scales) {
-  TILEWRIGHT_TRY(check_array("x", values, Kinds::bytes));
-  if (scales.group_size < 1 || scales.group_size > max_elements)
-    return invalid_value("group_size is ", scales.group_size, "; it must be from 1 to 2^52");
-  ArrayLayout shape = values.layout();
-  shape.set(0, std::max<Index>(ceil_div(values.columns(), scales.group_size), 1), 0);
-  const auto check = [&](std::string_view name, const AnyArray& array, Kinds kinds) {
-    TILEWRIGHT_TRY(check_array(name, array, kinds));
-    if (broadcasts(array.layout(), shape)) return Status();
-    return invalid_value(name, " has shape ", array.layout().shape_text(),
-                         "; it must broadcast to ", shape.shape_text(), ", for x of ",
-                         values.layout().shape_text());
-  };
-  TILEWRIGHT_TRY(check("x's scales", scales.scales, Kinds::floats));
-  return scales.zero_points ? check("x's zero points", *scales.zero_points, Kinds::integers)
-                            : Status();
-}
-
-}  // namespace detail
 }  // namespace tilewright

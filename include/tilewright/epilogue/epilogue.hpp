@@ -40,7 +40,8 @@ struct Operand {
 }  // namespace epilogue
 
 /// Beside these, it has `apply<Target>(tile, output)`, which evaluates it and writes the result.
-/// Integer sums come to it as f32, or as their bits if it has a member `takes_integer_sums`.
+/// Integer sums come to it as f32, or as their bits if it has a member `takes_integer_sums`. An
+/// output whose type is known only at run time is of floats, unless it has `writes_integers`.
 template <class E>
 concept Epilogue = requires(const E& e, void (*visitor)(const epilogue::Operand&)) {
   { e.status() } -> std::convertible_to<Status>;  // Whether it was put together properly.

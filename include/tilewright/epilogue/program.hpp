@@ -13,6 +13,8 @@ namespace tilewright::epilogue {
 /// which an operator returns.
 class Program {
  public:
+  static constexpr bool writes_integers = true;
+
   static constexpr std::size_t max_steps = 64;
   static constexpr std::size_t max_operands = 16;
 

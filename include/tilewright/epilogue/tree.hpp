@@ -26,6 +26,8 @@ struct Node {
   template <class Visitor>
   void for_each_operand(const Visitor& /*visitor*/) const {}
 
+  static constexpr bool writes_integers = true;
+
   template <class Target, class D>
   void apply(const Tile& finished, const Array<D>& output) const {
     const auto value = static_cast<const Derived&>(*this).bind(finished);

@@ -52,7 +52,8 @@ struct GptqTensors {
   Index bits = 4;
   Index group_size = 0;
 
-  /// In "gptq" each zero point is stored less one, and wraps around. In "gptq_v2" it is as it is.
+  /// In "gptq" each word of zero points is stored less one in every code, with borrows, as
+  /// GPTQModel does. In "gptq_v2" they are as they are.
   std::string_view checkpoint_format = "gptq";
 };
 
@@ -83,15 +84,18 @@ struct CompressedTensors {
 Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors,
                                         const Context& context = {});
 
+namespace detail {
+
 /// The size of the groups of which `k` columns have this many.
 Result<Index> implied_group_size(Index k, Index groups);
+
+}  // namespace detail
 
 /// [..., groups] for an x of [..., K], as a contiguous layout.
 Result<ArrayLayout> activation_scales_shape(const ArrayLayout& x, Index group_size);
 
 /// Makes of `x`, which is [..., K], what QuantizedActivations hold: `values` of i8 in x's shape,
-/// and `scales` of [..., groups]. A `group_size` of 0 is a whole row. With one of 32, a product
-/// with them has the bits of one that quantises `x` itself.
+/// and `scales` of [..., groups]. A `group_size` of 0 or -1 is a whole row.
 Status quantize_activations(const AnyArray& x, ActivationFormat format, Index group_size,
                             const Array<i8>& values, const Array<f32>& scales,
                             const Context& context = {});

@@ -95,7 +95,7 @@ struct LinearOptions {
   Execution execution{};
 
   /// For quantised weights.
-  ActivationFormat activations = ActivationFormat::usual;
+  ActivationFormat activations = ActivationFormat::automatic;
 
   std::optional<Requantization> requantization{};
 };

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "tilewright/device/packed_weights.hpp"
+#include "tilewright/device/quantized_activations.hpp"
 #include "tilewright/device/quantized_weights.hpp"
 
 namespace tilewright::ops {

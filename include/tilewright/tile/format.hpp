@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "tilewright/arch/portable/vector.hpp"
 #include "tilewright/tile/panels.hpp"
 
 // What a weight format is made of. docs/new_format.md is a tutorial.
@@ -17,6 +18,11 @@
 // - perhaps `group` = 16, if `scaling` changes more often than every 32 weights.
 //
 // Unless its levels are f32, it also multiplies quantised activations.
+
+namespace tilewright::tile::detail {
+template <class F, arch::Vector V>
+class Unit;
+}
 
 namespace tilewright::formats {
 
@@ -86,6 +92,10 @@ class Codes {
     }
   }
 
+ private:
+  template <class F, arch::Vector V>
+  friend class tile::detail::Unit;
+
   /// Codes 4 × `number` and the next three of a unit, as the bytes of each lane.
   template <arch::Vector V>
   TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
@@ -104,7 +114,6 @@ class Codes {
     return Bits == 4 || Bits == 8 ? static_cast<int>(rest % 2 * 8 + rest / 4 * Bits % 8) : 0;
   }
 
- private:
   /// A code's low bits and its high bits each have a power of two of lines, as many as they are.
   static constexpr int low_bits = static_cast<int>(std::bit_floor(unsigned{Bits}));
   static constexpr int high_bits = Bits - low_bits;
@@ -165,6 +174,11 @@ struct SharedScales {
 };
 
 template <class F>
+concept HasScaling = requires(const F& block) {
+  block.template scaling<arch::PortableVector>(0, 0);
+};
+
+template <class F>
 concept SharesScales = std::is_base_of_v<SharedScales<F::zero_points>, F>;
 
 }  // namespace detail
@@ -174,6 +188,6 @@ concept Format = std::is_trivially_copyable_v<F> && requires {
   { F::name } -> std::convertible_to<std::string_view>;
   decltype(F::codes)::depth;
   F::fields;
-};
+} &&(detail::SharesScales<F> || detail::HasScaling<F>);
 
 }  // namespace tilewright::formats

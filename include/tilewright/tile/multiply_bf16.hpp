@@ -22,7 +22,7 @@ void multiply_in_bulk(const RowMajor<const bf16>& a, const Panels<const bf16, 2>
   const Index tall_rows = round_down(a.rows(), Bulk::most_rows);
   for (const Range rows : {Range{0, tall_rows}, Range{tall_rows, a.rows() - tall_rows}}) {
     if (rows.size == 0) continue;
-    const Bulk unit(std::min(rows.size, Bulk::most_rows), Bulk::most_depth);
+    const Bulk unit(std::min(rows.size, Bulk::most_rows));
     for (Index column = 0; column < columns.size; column += Bulk::columns) {
       for (Index row = rows.begin; row < rows.end(); row += Bulk::most_rows) {
         ahead.pause();

@@ -50,7 +50,7 @@ def _gguf(name: str, bits: int, depth: int, size: int, *scales_at: int) -> tuple
             blocks[:, 0] = 118 + blocks[:, 0] % 3
         if name == "q8_0":  # Its quantiser never gives -128, and ggml relies on that.
             blocks[:, 2:][blocks[:, 2:] == 128] = 0
-        return Source(lambda: tw.pack_gguf(blocks, name, (n, k)), blocks.nbytes, blocks)
+        return Source(lambda: tw.pack_gguf(blocks.ravel(), name, (n, k)), blocks.nbytes, blocks)
 
     return name, Format(source, depth, bits)
 

@@ -22,15 +22,16 @@ struct AmxByteAtom : Avx512Vnni::ByteAtomFor<255> {
    public:
     static constexpr Index rows = AmxUnit<i8>::tile_rows;
 
-    /// A last, shorter run is read to the end of its step, where the activations must be zeros.
-    explicit Bulk(Index run) : unit_(rows, std::min(run, AmxUnit<i8>::most_depth)) {}
+    /// Over a shorter one, storing the sums would stall the tiles for longer than they multiply. A
+    /// last run is read to the end of its step, where the activations must be zeros.
+    static constexpr Index shortest_run = AmxUnit<i8>::most_depth;
 
     void multiply(const BulkOperands& operands, V (&sums)[rows][2]) const {
       unit_.multiply(operands, sums, sizeof sums[0], false);
     }
 
    private:
-    AmxUnit<i8> unit_;
+    AmxUnit<i8> unit_{rows};
   };
 };
 

@@ -17,23 +17,22 @@ class AmxUnit {
   static constexpr Index columns = 32;
   static constexpr Index most_depth = cache_line_bytes / bytes_of<T>;
 
-  /// `step` is the depth of one instruction: whole lanes, and up to `most_depth`.
-  AmxUnit(Index rows, Index step) : two_tall_(rows > tile_rows), step_(step) {
+  explicit AmxUnit(Index rows) : two_tall_(rows > tile_rows) {
     struct alignas(cache_line_bytes) {
       std::array<u8, 16> palette{1};
       std::array<std::uint16_t, 16> row_bytes{};
       std::array<u8, 16> rows{};
     } shapes;
-    const auto shape = [&](std::size_t tile, Index height, Index bytes) {
+    const auto shape = [&](std::size_t tile, Index height) {
       shapes.rows[tile] = static_cast<u8>(height);
-      shapes.row_bytes[tile] = static_cast<std::uint16_t>(height > 0 ? bytes : 0);
+      shapes.row_bytes[tile] = static_cast<std::uint16_t>(height > 0 ? cache_line_bytes : 0);
     };
     for (std::size_t half = 0; half < 2; ++half) {
       const Index height = Range{0, rows}.part(half == 0 ? 0 : tile_rows, tile_rows).size;
-      shape(2 * half, height, cache_line_bytes);
-      shape(2 * half + 1, height, cache_line_bytes);
-      shape(4 + half, height, step * bytes_of<T>);
-      shape(6 + half, step * bytes_of<T> / 4, cache_line_bytes);
+      shape(2 * half, height);
+      shape(2 * half + 1, height);
+      shape(4 + half, height);
+      shape(6 + half, tile_rows);
     }
     Amx::configure(&shapes);
   }
@@ -42,13 +41,13 @@ class AmxUnit {
   AmxUnit& operator=(const AmxUnit&) = delete;
   ~AmxUnit() { Amx::release(); }
 
-  /// Two panels, in whole steps. The sums are i32 or f32.
+  /// Two panels, in whole steps of `most_depth`. The sums are i32 or f32.
   void multiply(const BulkOperands& operands, void* sums, Index sum_row_bytes,
                 bool accumulate) const {
     auto* const top = static_cast<std::byte*>(sums);
     start<0>(top, sum_row_bytes, accumulate);
     if (two_tall_) start<2>(top + tile_rows * sum_row_bytes, sum_row_bytes, accumulate);
-    for (Index k = 0; k < operands.depth; k += step_) {
+    for (Index k = 0; k < operands.depth; k += most_depth) {
       const std::byte* const left = operands.activations + k * bytes_of<T>;
       const std::byte* const right = operands.quads + k * bytes_of<T> * 16;
       Amx::load<6>(right, cache_line_bytes);
@@ -86,7 +85,6 @@ class AmxUnit {
   }
 
   bool two_tall_;
-  Index step_;
 };
 
 }  // namespace tilewright::arch::detail

@@ -31,6 +31,10 @@ struct NeonBf16;
 
 namespace detail {
 
+// Older C libraries do not name these bits.
+inline constexpr unsigned hwcap2_i8mm = 1U << 13;
+inline constexpr unsigned hwcap2_bf16 = 1U << 14;
+
 struct NeonSignedDot {
   using V = NeonVector;
 
@@ -57,7 +61,7 @@ struct NeonMatrixAtom : DotAtom<NeonI8mm, PlainBytes<Neon>, NeonMixedDot> {
     static constexpr Index rows = 4;
     static constexpr Index vectors = Neon::byte_tile.vectors;
 
-    explicit Bulk(Index /*run*/) {}
+    static constexpr Index shortest_run = 16;
 
     TILEWRIGHT_NEON_I8MM static void multiply(const BulkOperands& operands,
                                               V (&sums)[rows][vectors]) {
@@ -138,7 +142,7 @@ struct NeonI8mm : NeonDot {
   static constexpr Isa isa = Isa::neon_i8mm;
 
   static bool available() {
-    return NeonDot::available() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+    return NeonDot::available() && (getauxval(AT_HWCAP2) & detail::hwcap2_i8mm) != 0;
   }
 
   template <class Function>
@@ -156,7 +160,7 @@ struct NeonBf16 : NeonI8mm {
   static constexpr Isa isa = Isa::neon_bf16;
 
   static bool available() {
-    return NeonI8mm::available() && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+    return NeonI8mm::available() && (getauxval(AT_HWCAP2) & detail::hwcap2_bf16) != 0;
   }
 
   template <class Function>

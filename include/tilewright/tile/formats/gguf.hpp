@@ -4,8 +4,7 @@
 
 // GGUF's formats. `read(column, bytes)` takes one block as the file has it, of `source_bytes`.
 
-namespace tilewright::formats {
-namespace detail {
+namespace tilewright::formats::detail {
 
 using tilewright::detail::read_unaligned;
 
@@ -130,45 +129,43 @@ struct Nested {
   }
 };
 
-}  // namespace detail
-
 // NOLINTBEGIN(readability-identifier-naming): they are GGUF's names.
 
-struct Q4_0 : detail::Scaled<4> {
+struct Q4_0 : Scaled<4> {
   static constexpr std::string_view name = "q4_0";
   static constexpr int zero = 8;
 };
 
-struct Q5_0 : detail::Scaled<5> {
+struct Q5_0 : Scaled<5> {
   static constexpr std::string_view name = "q5_0";
   static constexpr int zero = 16;
 };
 
-struct Q8_0 : detail::Scaled<8> {
+struct Q8_0 : Scaled<8> {
   static constexpr std::string_view name = "q8_0";
   static constexpr int zero = 128;
 
   void read(Index column, const u8* bytes) {
-    detail::at(scale, column) = detail::read_unaligned<f16>(bytes);
-    auto values = detail::read_unaligned<std::array<u8, unit_depth>>(bytes + 2);
+    at(scale, column) = read_unaligned<f16>(bytes);
+    auto values = read_unaligned<std::array<u8, unit_depth>>(bytes + 2);
     for (u8& value : values) value ^= 0x80;
     codes.set(column, values.data());
   }
 };
 
-struct Q4_1 : detail::Shifted<4> {
+struct Q4_1 : Shifted<4> {
   static constexpr std::string_view name = "q4_1";
 };
 
-struct Q5_1 : detail::Shifted<5> {
+struct Q5_1 : Shifted<5> {
   static constexpr std::string_view name = "q5_1";
 };
 
-struct Q4_K : detail::Nested<4> {
+struct Q4_K : Nested<4> {
   static constexpr std::string_view name = "q4_k";
 };
 
-struct Q5_K : detail::Nested<5> {
+struct Q5_K : Nested<5> {
   static constexpr std::string_view name = "q5_k";
 };
 
@@ -192,16 +189,16 @@ struct Q6_K {
   void read(Index column, const u8* bytes) {
     u8 values[256];
     for (Index half = 0; half < 2; ++half)
-      detail::split_nibbles(bytes + 64 * half, 64, values + 128 * half);
+      split_nibbles(bytes + 64 * half, 64, values + 128 * half);
     for (int i = 0; i < 8; ++i)
-      detail::add_high_bits(bytes + 128 + i / 4 * 32, i % 4 * 2, 2, values + 32 * i);
+      add_high_bits(bytes + 128 + i / 4 * 32, i % 4 * 2, 2, values + 32 * i);
     codes.set(column, values);
-    for (Index i = 0; i < 16; ++i) detail::at(scales[i], column) = static_cast<i8>(bytes[192 + i]);
-    detail::at(scale, column) = detail::read_unaligned<f16>(bytes + 208);
+    for (Index i = 0; i < 16; ++i) at(scales[i], column) = static_cast<i8>(bytes[192 + i]);
+    at(scale, column) = read_unaligned<f16>(bytes + 208);
   }
 };
 
-struct IQ4_NL : detail::Scaled<4> {
+struct IQ4_NL : Scaled<4> {
   static constexpr std::string_view name = "iq4_nl";
   static constexpr std::array<i8, 16> levels{-127, -104, -83, -65, -49, -35, -22, -10,
                                              1,    13,   25,  38,  53,  69,  89,  113};
@@ -210,7 +207,7 @@ struct IQ4_NL : detail::Scaled<4> {
 // NOLINTEND(readability-identifier-naming)
 
 /// Its levels are twice the e2m1 floats, so that they are whole, and its scales are halved.
-struct Mxfp4 : detail::Scaled<4, bf16> {
+struct Mxfp4 : Scaled<4, bf16> {
   static constexpr std::string_view name = "mxfp4";
   static constexpr std::array<i8, 16> levels{0, 1,  2,  3,  4,  6,  8,  12,
                                              0, -1, -2, -3, -4, -6, -8, -12};
@@ -219,9 +216,9 @@ struct Mxfp4 : detail::Scaled<4, bf16> {
   static f32 scale_for(u8 exponent) { return std::ldexp(1.0F, exponent - 128); }
 
   void read(Index column, const u8* bytes) {
-    detail::at(scale, column) = bf16(scale_for(bytes[0]));
-    detail::read_codes(codes, column, bytes + 1);
+    at(scale, column) = bf16(scale_for(bytes[0]));
+    read_codes(codes, column, bytes + 1);
   }
 };
 
-}  // namespace tilewright::formats
+}  // namespace tilewright::formats::detail

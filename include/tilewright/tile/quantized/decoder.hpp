@@ -120,12 +120,19 @@ class DecoderOf {
   }
 
  public:
-  static constexpr Decoder value{F::name, Is::Codes::depth, bytes_of<F>, Is::group,
-                                 Is::multiplies_bytes, general, requires {requires F::zero_points;
-}, static_cast<u8>(Is::zero), &kernels, &get_codes, &set_codes, &copy_column
-};  // namespace tilewright::tile::detail
-}
-;
+  static constexpr Decoder value{F::name,
+                                 Is::Codes::depth,
+                                 bytes_of<F>,
+                                 Is::group,
+                                 Is::multiplies_bytes,
+                                 general,
+                                 SharesZeroPoints<F>,
+                                 static_cast<u8>(Is::zero),
+                                 &kernels,
+                                 &get_codes,
+                                 &set_codes,
+                                 &copy_column};
+};
 
 /// Calling it compiles the format's kernels for every target.
 template <formats::Format F>

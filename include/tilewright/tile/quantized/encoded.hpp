@@ -55,24 +55,43 @@ struct Encoded {
   }
 };
 
+template <class F>
+concept HasFloatCodes = decltype(F::codes)::factor > 0;
+
+// A format may have data members of the same names as its constants.
+
+template <class F>
+concept HasLevels = std::is_pointer_v<decltype(&F::levels)>;
+
+template <class F>
+concept HasFloatLevels =
+    HasLevels<F> && std::same_as<typename decltype(F::levels)::value_type, f32>;
+
+template <class F>
+concept HasZero = std::is_pointer_v<decltype(&F::zero)>;
+
+template <class F>
+concept HasGroup = std::is_pointer_v<decltype(&F::group)>;
+
+template <class F>
+concept SharesZeroPoints = formats::detail::SharesScales<F> && F::zero_points;
+
 /// What follows from a format's members.
 template <formats::Format F>
 struct Traits {
   using Codes = decltype(F::codes);
 
-  static constexpr bool has_levels = requires { F::levels; };
-  static constexpr bool has_float_codes = requires { Codes::factor; };
-  static constexpr bool multiplies_bytes = !has_float_codes && !requires {
-    requires std::same_as<typename decltype(F::levels)::value_type, f32>;
-  };
+  static constexpr bool has_levels = HasLevels<F>;
+  static constexpr bool has_float_codes = HasFloatCodes<F>;
+  static constexpr bool multiplies_bytes = !has_float_codes && !HasFloatLevels<F>;
 
   static constexpr Index group = [] {
-    if constexpr (requires { F::group; }) return F::group;
+    if constexpr (HasGroup<F>) return F::group;
     return unit_depth;
   }();
 
   static constexpr int zero = [] {
-    if constexpr (requires { F::zero; }) return F::zero;
+    if constexpr (HasZero<F>) return F::zero;
     return 0;
   }();
 
@@ -89,6 +108,12 @@ struct Traits {
   /// What to add to those for the level less its zero.
   static constexpr int byte_offset = range.first - zero;
 
+  static constexpr std::size_t field_bytes = std::apply(
+      [](auto... field) { return (sizeof(std::declval<F>().*field) + ... + 0); }, F::fields);
+
+  static_assert(field_bytes + sizeof(Codes) == sizeof(F),
+                "A format's `fields` must name each data member but `codes`, and each must be a "
+                "PerColumn or an array of them.");
   static_assert(group == 16 || group == unit_depth, "A format's group is 16 or 32.");
   static_assert(!has_levels || Codes::bits <= 4, "Levels are for codes of up to 4 bits.");
 };
@@ -124,7 +149,7 @@ template <arch::Vector V>
 using Line = std::array<V, panel_width / V::lanes>;
 
 /// 32 weights of each column of one panel.
-template <formats::Format F, arch::Vector V>
+template <class F, arch::Vector V>
 class Unit {
   using Is = Traits<F>;
   using Codes = typename Is::Codes;
@@ -228,7 +253,7 @@ class Unit {
     const auto power = static_cast<f32>(1 << (23 - place));
     const V raised =
         block_->codes.template single<V>(number_, eight, rest, column, place) | V::splat(power);
-    if constexpr (requires { requires F::zero_points; }) {
+    if constexpr (SharesZeroPoints<F>) {
       return raised - (scaling.zero + power);
     } else {
       return before_sum(scaling, raised - (power + Is::zero));

@@ -64,7 +64,7 @@ class ByteTile {
                     Lookahead& ahead) {
     if (rows.size == 0) return;
     Atom::Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
-      const auto unit = start_unit(a.form().run);
+      const auto unit = start_unit();
       for (Index row = rows.begin; row < rows.end(); row += Rows) {
         alignas(cache_line_bytes) f32 buffer[Rows * Panel::tile_width];
         const auto totals = row_major(buffer, Rows, Panel::tile_width);
@@ -80,9 +80,9 @@ class ByteTile {
   }
 
  private:
-  static auto start_unit([[maybe_unused]] Index run) {
+  static auto start_unit() {
     if constexpr (bulk) {
-      return typename Atom::Bulk(run);
+      return typename Atom::Bulk();
     } else {
       return nullptr;
     }
@@ -218,6 +218,9 @@ void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index r
   });
 }
 
+template <class Atom, Index Run>
+concept BulkFor = (Run == 0 ? longest_run : Run) >= Atom::Bulk::shortest_run;
+
 /// All of a's rows, by a whole tile's width.
 template <class Atom, Finish Kind, Index Run>
 void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* panels,
@@ -230,8 +233,10 @@ void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* pa
     ByteTile<Own, Rows, Kind, Run>::sweep(a, rows.part(0, count), panels, sums, ahead);
     rows = rows.part(count, rows.size);
   };
-  if constexpr (requires { typename Atom::Bulk; })
-    cover.template operator()<Atom, Atom::Bulk::rows>();
+  if constexpr (BulkFor<Atom, Run>) {
+    if (a.form().run >= Atom::Bulk::shortest_run)
+      cover.template operator()<Atom, Atom::Bulk::rows>();
+  }
   if constexpr (tall > middle) {
     // Single rows are slow, so a tall tile gives way where two middle ones leave fewer of them.
     const bool gives_way =

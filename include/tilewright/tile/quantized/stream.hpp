@@ -18,11 +18,10 @@ inline constexpr Index most_streamed_floats =
 
 /// Other atoms are too slow for memory to bound more rows.
 template <class Atom>
-inline constexpr Index most_streamed_bytes =
-    Atom::Target::byte_tile.holds_totals&& Atom::burst ==
-            arch::detail::endless&& Atom::Operands::parts == 1
-        ? shared_rows
-        : most_single_rows;
+inline constexpr Index most_streamed_bytes = [] {
+  const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
+  return dots && Atom::Target::byte_tile.holds_totals ? shared_rows : most_single_rows;
+}();
 
 /// Rows of A from `first`. If they are one short of Count, the last is repeated.
 template <Index Count>
