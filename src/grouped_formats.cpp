@@ -8,7 +8,7 @@ using formats::detail::GroupedFloats;
 using formats::detail::GroupedIntegers;
 using tile::detail::decoder_of;
 
-/// The columns that there are once each group is padded to a multiple of `granule`.
+/// About the depth that is multiplied: as if each group is padded to a multiple of `granule`.
 Index padded_depth(const Grouping& grouping, Index granule) {
   std::vector<Index> sizes(static_cast<std::size_t>(grouping.groups));
   for (const i32 group : grouping.group_of) ++sizes[static_cast<std::size_t>(group)];
@@ -24,7 +24,8 @@ const tile::detail::Decoder& decoder_for(const GroupedForm& form, const Grouping
     return form.zero_points ? decoder_of<GroupedIntegers<8, true>>()
                             : decoder_of<GroupedIntegers<8, false>>();
   if (padded_depth(grouping, 16) < padded_depth(grouping, 32))
-    return decoder_of<GroupedIntegers<4, true, 16>>();
+    return form.zero_points ? decoder_of<GroupedIntegers<4, true, 16>>()
+                            : decoder_of<GroupedIntegers<4, false, 16>>();
   return form.zero_points ? decoder_of<GroupedIntegers<4, true>>()
                           : decoder_of<GroupedIntegers<4, false>>();
 }
@@ -41,14 +42,10 @@ Grouping Grouping::even(Index k, Index size) {
 Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& grouping,
                             FunctionRef<void(Index, const GroupedRow&)> read,
                             const Context& context) {
-  const auto read_all = [&](Index row, const GroupedRow& to) {
-    if (form.codes == CodeType::int4) std::fill_n(to.zero_points, grouping.groups, 8);
-    read(row, to);
-  };
   auto storage =
       tilewright::detail::GroupedPacker(decoder_for(form, grouping), n, grouping.group_of,
                                         grouping.groups, form.scale_type)
-          .pack(context, read_all);
+          .pack(context, read);
   TILEWRIGHT_TRY(storage.status());
   return Weights(QuantizedWeights(std::move(*storage), form.activations));
 }

@@ -9,6 +9,7 @@ from checkpoints import (
     E4M3,
     E5M2,
     FORMATS,
+    from_compressed_tensors,
     from_gguf,
     from_gptq,
     gguf_bytes,
@@ -30,6 +31,32 @@ def test_values_are_the_checkpoints_own_and_take_little_more_room(name):
     assert np.array_equal(packed.dequantize(), values)
     assert np.array_equal(packed.rows([[271, 0], [17, 17]]), values[[[271, 0], [17, 17]]])
     assert packed.nbytes <= 1.1 * source_bytes
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("size", [8, 16, 20, 48])
+def test_small_and_odd_groups_are_not_padded(size, bits, symmetric):
+    packed, values, source_bytes = from_compressed_tensors(1024, 960, bits, size, symmetric)
+    assert np.array_equal(packed.dequantize(), values)
+    assert packed.nbytes <= 1.1 * source_bytes
+    for m in (1, 9):
+        x = random(m, 960)
+        assert_product(tw.linear(x, packed), x, values.T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("shards", [2, 8, 16])
+def test_a_shard_of_an_act_order_checkpoint_takes_its_codes_and_the_scales(shards, bits):
+    n, k = 1024, 2048
+    packed, values, source_bytes = from_gptq(n, k, bits, shuffled=True)
+    shard, own = packed[:, : k // shards], values[:, : k // shards]
+    others_codes = n * (k - k // shards) * bits // 8
+    assert shard.nbytes <= 1.1 * (source_bytes - others_codes)
+    assert np.array_equal(shard.dequantize(), own)
+    x = np.random.default_rng(0).choice(np.float32([-127, 127]), (5, k // shards))  # Exact as int8.
+    for activations in ("float", "int8"):
+        assert_product(tw.linear(x, shard, activations=activations), x, own.T)
 
 
 @settings(max_examples=25)

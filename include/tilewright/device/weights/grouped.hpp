@@ -1,9 +1,9 @@
 #pragma once
 
+#include "tilewright/device/weights/arrangement.hpp"
 #include "tilewright/device/weights/storage.hpp"
 
-// Packing a format that shares scales. Its columns are sorted by group, and each group is padded to
-// what the format decodes at once, so that groups may have any size and be in any order.
+// Packing a format that shares scales, whose groups may have any size and be in any order.
 
 namespace tilewright::detail {
 
@@ -27,8 +27,12 @@ class GroupedPacker {
                  .run = tile::detail::longest_run,
                  .scale_type = scale_type},
         scale_bytes_(element_bytes(scale_type)),
-        headers_(static_cast<std::size_t>(groups), -1) {
-    sort_columns(group_of);
+        headers_(static_cast<std::size_t>(groups), -1),
+        arrangement_(group_of, groups, decoder.group) {
+    const std::vector<i32>& order = arrangement_.order;
+    storage_.depth = {0, std::ssize(order)};
+    for (Index k = 0; k < storage_.k; ++k) in_order_ = in_order_ && order.data()[k] == k;
+    if (!in_order_) storage_.order = order;
     place_sites();
   }
 
@@ -46,53 +50,31 @@ class GroupedPacker {
         write(row, buffers);
       }
     }));
-    if (in_order_) storage_.order = std::vector<i32>();
+
     return std::move(storage_);
   }
 
  private:
-  void sort_columns(std::span<const i32> group_of) {
-    std::vector<i32> columns(group_of.size());
-    std::iota(columns.begin(), columns.end(), 0);
-    const auto group = [&](i32 column) { return group_of.data()[column]; };
-    std::stable_sort(columns.begin(), columns.end(),
-                     [&](i32 x, i32 y) { return group(x) < group(y); });
-
-    std::vector<i32>& order = storage_.order;
-    const auto pad = [&](Index step) {
-      order.resize(static_cast<std::size_t>(round_up(std::ssize(order), step)), -1);
-    };
-    for (i32 current = -1; const i32 column : columns) {
-      if (std::exchange(current, group(column)) != group(column)) {
-        pad(storage_.decoder->group);
-        storage_.run = std::gcd(storage_.run, std::ssize(order));
-      }
-      in_order_ = in_order_ && column == std::ssize(order);
-      order.push_back(column);
-    }
-    pad(formats::unit_depth);
-    storage_.depth = {0, std::ssize(order)};
-
-    // Padding is in the group before it.
-    for (std::size_t k = 0; k < order.size(); k += Site::depth)
-      site_groups_.push_back(order[k] >= 0 ? group(order[k]) : site_groups_.back());
-  }
-
   /// A group's scales come just before its first block.
   void place_sites() {
+    std::vector<tile::detail::Site>& sites = storage_.sites;
     const Index header_bytes =
         tile::panel_width * (scale_bytes_ + (storage_.decoder->zero_points ? 1 : 0));
     const auto take = [&](Index bytes) {
       return static_cast<i32>(std::exchange(used_bytes_, used_bytes_ + bytes));
     };
-    for (std::size_t site = 0; site < site_groups_.size(); site += 2) {
-      const auto header = [&](std::size_t number) {
-        i32& offset = headers_[static_cast<std::size_t>(site_groups_[number])];
-        return offset = offset < 0 ? take(header_bytes) : offset;
-      };
-      const std::array scales{header(site), header(site + 1)};
-      const i32 block = take(storage_.decoder->block_bytes);
-      for (const i32 offset : scales) storage_.sites.push_back({block, offset});
+    const auto header = [&](i32 group) {
+      i32& offset = headers_.data()[group];
+      return offset = offset < 0 ? take(header_bytes) : offset;
+    };
+    for (const auto& [block, groups] : arrangement_.visits) {
+      const std::array scales{header(groups[0]), header(groups[1])};
+      if (block == std::ssize(blocks_)) blocks_.push_back(take(storage_.decoder->block_bytes));
+      for (const i32 offset : scales) {
+        if (!sites.empty() && sites.back().scales != offset)
+          storage_.run = std::gcd(storage_.run, std::ssize(sites) * Site::depth);
+        sites.push_back({blocks_.back(), offset});
+      }
     }
   }
 
@@ -107,23 +89,25 @@ class GroupedPacker {
       if (storage_.decoder->zero_points)
         header[tile::panel_width * scale_bytes_ + column] = std::byte{from.zero_points[group]};
     }
-    for (std::size_t k = 0; k < storage_.order.size(); k += formats::unit_depth) {
+    for (const i32* columns = arrangement_.stored.data(); const i32 block : blocks_) {
       std::array<u8, formats::unit_depth> codes;
-      const bool whole = in_order_ && storage_.order[k + codes.size() - 1] >= 0;
+      const bool whole = in_order_ && columns[codes.size() - 1] >= 0;
+      // Padding is zero, as activations that have offsets need it to be.
       for (std::size_t i = 0; !whole && i < codes.size(); ++i) {
-        const i32 source = storage_.order[k + i];
-        codes[i] = source >= 0 ? from.codes[source]
-                               : from.zero_points[site_groups_[(k + i) / Site::depth]];
+        codes[i] = columns[i] >= 0 ? from.codes[columns[i]]
+                                   : from.zero_points[arrangement_.visits.back().groups[1]];
       }
-      storage_.decoder->set_codes(panel + storage_.sites[k / Site::depth].block, column,
-                                  whole ? from.codes + k : codes.data());
+      storage_.decoder->set_codes(panel + block, column,
+                                  whole ? from.codes + *columns : codes.data());
+      columns += codes.size();
     }
   }
 
   WeightStorage storage_;
   Index scale_bytes_;
   std::vector<i32> headers_;  // Where each group's scales are, or -1 if it has no columns.
-  std::vector<i32> site_groups_;
+  Arrangement arrangement_;
+  std::vector<i32> blocks_;
   Index used_bytes_ = 0;
   bool in_order_ = true;
 };
@@ -135,14 +119,16 @@ inline Result<WeightStorage> slice_groups(const WeightStorage& from, Range rows,
   std::vector<i32> places(static_cast<std::size_t>(columns.size));
   std::vector<i32> group_of(places.size());
   std::vector<i32> headers;
+  std::map<i32, i32> group_at;  // By its header.
   for (i32 k = 0; k < from.depth.size; ++k) {
     const Index column =
         (from.order.empty() ? k : from.order[static_cast<std::size_t>(k)]) - columns.begin;
     if (column < 0 || column >= columns.size) continue;
     const i32 header = from.sites[static_cast<std::size_t>(k / Site::depth)].scales;
-    if (headers.empty() || headers.back() != header) headers.push_back(header);
+    const auto [group, is_new] = group_at.try_emplace(header, static_cast<i32>(headers.size()));
+    if (is_new) headers.push_back(header);
     places[static_cast<std::size_t>(column)] = k;
-    group_of[static_cast<std::size_t>(column)] = static_cast<i32>(headers.size() - 1);
+    group_of[static_cast<std::size_t>(column)] = group->second;
   }
 
   const Index scale_bytes = element_bytes(from.scale_type);
