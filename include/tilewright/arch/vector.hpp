@@ -73,8 +73,27 @@ TILEWRIGHT_INLINE inline void store_bits(const V& value, void* address) {
   value.store(static_cast<f32*>(address));
 }
 
+namespace detail {
+
+/// From the bytes of 8-bit floats, sign-extended in each lane. No step has a subnormal operand.
+template <class T, Vector V>
+TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
+  constexpr bool e4m3 = std::same_as<T, f8_e4m3>;
+  constexpr int shift = e4m3 ? 20 : 21;
+  const V placed = bytes.template shift_left<shift>();
+  const V biased =
+      add_words(placed & from_bits<V>(0x7fU << shift), from_bits<V>((e4m3 ? 120U : 112U) << 23));
+  // A subnormal has been given a leading 1 and half its size.
+  const V finite =
+      at_most(biased, multiply_add(biased, V::splat(2), V::splat(e4m3 ? -0x1p-6F : -0x1p-14F)));
+  const V size = if_less(V::splat(T::largest), biased, biased | from_bits<V>(0x7f800000), finite);
+  return size | (placed & V::splat(-0.0F));
+}
+
+}  // namespace detail
+
 /// Values of any type, as f32.
-template <Vector V, Number T>
+template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline V load(const T* address) {
   if constexpr (Element<T>) {
     return V::load(address);
@@ -82,6 +101,8 @@ TILEWRIGHT_INLINE inline V load(const T* address) {
     std::array<f32, V::lanes> values;
     for (f32& value : values) value = read_element(address++);
     return V::load(values.data());
+  } else if constexpr (!Integer<T>) {
+    return detail::widen_float8<T>(V::widen(reinterpret_cast<const i8*>(address)));
   } else if constexpr (Byte<T>) {
     return words_to_floats(V::widen(address));
   } else {
@@ -90,11 +111,11 @@ TILEWRIGHT_INLINE inline V load(const T* address) {
 }
 
 /// Rounds as `write_element` does.
-template <Vector V, Number T>
+template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
   if constexpr (Element<T>) {
     value.store(address);
-  } else if constexpr (!WordVector<V>) {
+  } else if constexpr (!WordVector<V> || !Integer<T>) {
     std::array<f32, V::lanes> values;
     value.store(values.data());
     for (const f32 lane : values) write_element(address++, lane);
@@ -108,7 +129,7 @@ TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
 }
 
 /// The first `count` elements, then zeros. Nothing past them is read.
-template <Vector V, Number T>
+template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline V load_first(const T* address, Index count) {
   if constexpr (requires { V::load_masked(address, count); }) {
     return V::load_masked(address, count);
@@ -122,7 +143,7 @@ TILEWRIGHT_INLINE inline V load_first(const T* address, Index count) {
 }
 
 /// Stores the first `count` lanes and touches nothing else.
-template <Vector V, Number T>
+template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline void store_first(const V& value, T* address, Index count) {
   if constexpr (requires { value.store_masked(address, count); }) {
     value.store_masked(address, count);

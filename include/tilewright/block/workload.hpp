@@ -72,6 +72,9 @@ struct Workload {
 
   std::optional<Encoding> encoding{};
 
+  /// If A has a prologue, the type of the copy that it makes.
+  std::optional<DType> prologue{};
+
   bool multiplies_bytes() const { return encoding && encoding->multiplies_bytes; }
 
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.

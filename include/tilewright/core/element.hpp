@@ -128,6 +128,14 @@ constexpr decltype(auto) with_number(DType dtype, const Function& function) {
   return function(i32{});
 }
 
+/// Likewise, of whatever an Array holds.
+template <class Function>
+constexpr decltype(auto) with_stored(DType dtype, const Function& function) {
+  if (dtype == DType::f8_e4m3) return function(f8_e4m3{});
+  if (dtype == DType::f8_e5m2) return function(f8_e5m2{});
+  return with_number(dtype, function);
+}
+
 constexpr Index element_bytes(DType dtype) {
   return detail::dtype_bytes[static_cast<std::size_t>(dtype)];
 }

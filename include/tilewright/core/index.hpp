@@ -42,6 +42,19 @@ struct Range {
   friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 
+/// The indices that are in both.
+constexpr Range intersection(Range x, Range y) {
+  const Index begin = std::max(x.begin, y.begin);
+  return {begin, std::max<Index>(std::min(x.end(), y.end()) - begin, 0)};
+}
+
+/// The shortest range that has the indices of both.
+constexpr Range hull(Range x, Range y) {
+  if (x.size == 0 || y.size == 0) return x.size == 0 ? y : x;
+  const Index begin = std::min(x.begin, y.begin);
+  return {begin, std::max(x.end(), y.end()) - begin};
+}
+
 /// Part number `part` of `size` indices that are dealt evenly into `parts`, the longer ones first.
 constexpr Range even_part(Index size, Index parts, Index part) {
   const Index longer = size % parts;

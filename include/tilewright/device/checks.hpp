@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -22,6 +23,7 @@ enum class Kinds : std::uint8_t {
   floats_or_bytes,
   numbers,
   small_floats,
+  cached,
   any
 };
 
@@ -40,11 +42,17 @@ constexpr bool admits(Kinds kinds, DType dtype) {
       return is_element(dtype) || integer;
     case Kinds::small_floats:
       return !is_element(dtype) && !integer;
+    case Kinds::cached:
+      return dtype != DType::u8 && dtype != DType::i32;
     case Kinds::any:
       break;
   }
   return true;
 }
+
+/// What keys and values may be stored as.
+template <class T>
+concept Cached = Stored<T> && admits(Kinds::cached, dtype_of<T>);
 
 /// Such as "a, b or c", with each type as `name` spells it.
 template <class Name>
@@ -134,6 +142,58 @@ inline bool broadcasts(const ArrayLayout& array, const ArrayLayout& target, int 
 
 inline bool same_shape(const ArrayLayout& first, const ArrayLayout& second) {
   return broadcasts(first, second) && broadcasts(second, first);
+}
+
+/// That it has the extents of `shape`.
+inline Status check_shaped(std::string_view name, const AnyArray& array, const ArrayLayout& shape,
+                           Kinds kinds = Kinds::floats) {
+  TILEWRIGHT_TRY(check_array(name, array, kinds));
+  if (array.layout().rank() == shape.rank() && same_shape(array.layout(), shape)) return {};
+  return invalid_value(name, " has shape ", array.layout().shape_text(), "; it must be ",
+                       shape.shape_text());
+}
+
+inline Status check_vector(std::string_view name, const AnyArray& array, Index size) {
+  return check_shaped(name, array, ArrayLayout(std::array{size}));
+}
+
+/// A head of this size still fits on the stack as f32.
+inline constexpr Index most_head_size = 8192;
+
+inline Status check_head_size(std::string_view name, const AnyArray& array) {
+  if (array.columns() <= most_head_size) return {};
+  return invalid_value(name, " has shape ", array.layout().shape_text(),
+                       "; a head's size must be at most ", most_head_size);
+}
+
+/// That `ends` never fall, from 0 to `extent`, which errors call `what`.
+inline Status check_rising(std::string_view name, std::span<const Index> ends, Index extent,
+                           std::string_view what) {
+  Index last = 0;
+  for (std::size_t i = 0; i < ends.size(); last = ends[i++]) {
+    if (ends[i] < last || ends[i] > extent) {
+      return invalid_value(name, "[", i, "] is ", ends[i], "; it must be from ", last,
+                           i > 0 ? ", the one before," : "", " to ", extent, ", the ", what);
+    }
+  }
+  return {};
+}
+
+/// An argument that an output must not overlap, if it is given. It is borrowed.
+struct NamedInput {
+  std::string_view name;
+  std::optional<AnyArray> array;
+  bool may_be_it = false;  ///< Whether it may be the output itself.
+};
+
+inline Status check_output(std::string_view name, const AnyArray& written,
+                           std::initializer_list<NamedInput> inputs) {
+  TILEWRIGHT_TRY(check_writable(name, written));
+  for (const NamedInput& input : inputs) {
+    if (input.array && !(input.may_be_it && same_elements(*input.array, written)))
+      TILEWRIGHT_TRY(check_apart(name, written, input.name, *input.array));
+  }
+  return {};
 }
 
 inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayLayout& out) {

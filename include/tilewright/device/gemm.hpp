@@ -10,6 +10,8 @@ namespace tilewright {
 /// `a` is [..., M, K] and `out` is [..., M, N]; each is a Tensor or an Array, with any strides. `b`
 /// is [..., K, N] likewise, or PackedWeights, or `both(b1, b2)`. Batch axes broadcast to `out`'s.
 ///
+/// `a` may be `with_prologue(a, norm)`, for one.
+///
 /// With B = Quantized, `b` is QuantizedWeights; with A = Quantized too, `a` is
 /// QuantizedActivations. Operands of i8 or u8 are summed in i32, and that is the result if D is i32
 /// and there is no epilogue. Otherwise an integer D is rounded, and saturates.

@@ -6,6 +6,7 @@
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/device/checks.hpp"
 #include "tilewright/device/packed_weights.hpp"
+#include "tilewright/device/prologue.hpp"
 #include "tilewright/device/quantized_activations.hpp"
 #include "tilewright/device/quantized_weights.hpp"
 #include "tilewright/epilogue/writer.hpp"
@@ -59,17 +60,24 @@ inline ArrayLayout shape_of(const block::detail::QuantizedSource& source) {
   return ArrayLayout(std::array{source.k, source.weights.columns()});
 }
 
-/// Two products share one copy of A, so their weights must want it in the same form.
+/// Whether one copy of A serves both.
+inline bool want_the_same_a(const block::detail::QuantizedSource& first,
+                            const block::detail::QuantizedSource& second) {
+  return first.decoder == second.decoder && first.activations == second.activations &&
+         first.weights.rows() == second.weights.rows() &&
+         std::ranges::equal(first.order, second.order);
+}
+
+/// Two products share one copy of A.
 inline Status check_alike(const block::detail::QuantizedSource& first,
                           const block::detail::QuantizedSource& second) {
+  if (want_the_same_a(first, second)) return {};
   if (first.decoder != second.decoder || first.activations != second.activations) {
     return invalid_type(
         "the second weights are ", second.decoder->name, "; they must be ", first.decoder->name,
         " as the first are, and like them in their zero points and their activations");
   }
-  if (first.weights.rows() == second.weights.rows() &&
-      std::ranges::equal(first.order, second.order))
-    return {};
+
   return invalid_value(
       "the second weights have their columns in other groups; they must have the first's g_idx");
 }
@@ -91,6 +99,8 @@ struct GemmArguments : Operands {
 
   /// For one group of several. Then `a` and `b` are its own matrices, and `out` is everyone's.
   std::optional<epilogue::detail::Origin> origin{};
+
+  std::optional<AnyPrologue> prologue{};
 
   /// With `row_groups`, b and the epilogue have a batch of that size, which `out` lacks.
   Status check(std::optional<Index> row_groups = std::nullopt) const {
@@ -115,6 +125,7 @@ struct GemmArguments : Operands {
     TILEWRIGHT_TRY(check_writable("out", out));
     for (const auto& input : strided)
       TILEWRIGHT_TRY(check_apart("out", out, input.name, input.array));
+    if (prologue) TILEWRIGHT_TRY(prologue->check(a, out));
     TILEWRIGHT_TRY(check_epilogue(epilogue, out, whole, strided));
     if (std::max(epilogue.products(), 1) != b.count) {
       return invalid_value("the epilogue reads ", epilogue.products(), " product(s), but b holds ",
@@ -132,8 +143,34 @@ struct GemmArguments : Operands {
                          {},
                          writer(false).holds_sums()};
     this->describe(work);
+    if (prologue) {
+      work.a = {a.dtype(), block::Storage::rows, false, work.a.matrices};
+      work.prologue = a.dtype();
+    }
     if (work.multiplies_bytes()) work.a = {DType::i8, block::Storage::rows, false, work.a.matrices};
     return work;
+  }
+
+  /// As the operands', after the prologue of the same rows.
+  template <class Parts>
+  void prepare(const kernel::detail::GemmRecipe& recipe, std::byte* shared, Index worker,
+               Index workers) const {
+    if (!prologue) return Operands::template prepare<Parts>(recipe, shared, worker, workers);
+    const Operands staged = after_prologue(recipe, shared);
+    const AnyOutput copy(const_cast<void*>(AnyArray(staged.a).data()), a.dtype(),
+                         staged.a.layout());
+    const Range rows = even_part(a.layout().batch_count() * a.rows(), workers, worker);
+    for (Index row = rows.begin; row < rows.end(); ++row)
+      prologue->apply(recipe.isa, {a, row}, {copy, row});
+    if (recipe.prepares()) staged.template prepare<Parts>(recipe, shared, worker, workers);
+  }
+
+  template <class Parts>
+  void with_multiplier(const kernel::detail::GemmRecipe& recipe, std::byte* shared,
+                       const block::detail::Station& station,
+                       kernel::detail::UseMultiplier use) const {
+    if (!prologue) return Operands::template with_multiplier<Parts>(recipe, shared, station, use);
+    after_prologue(recipe, shared).template with_multiplier<Parts>(recipe, shared, station, use);
   }
 
   epilogue::detail::Writer<E, D> writer(bool transposed) const {
@@ -148,6 +185,19 @@ struct GemmArguments : Operands {
   }
 
  private:
+  Operands after_prologue(const kernel::detail::GemmRecipe& recipe, std::byte* shared) const {
+    Operands staged = *this;
+    const AnyArray copy =
+        block::detail::Repacked(a, block::Storage::rows, shared + recipe.prologue_offset()).array();
+    using T = typename decltype(Operands::a)::Value;
+    if constexpr (std::is_void_v<T>) {
+      staged.a = copy;
+    } else {
+      staged.a = copy.as<std::remove_const_t<T>>();
+    }
+    return staged;
+  }
+
   template <class Visit>
   void for_each_input(const Visit& visit) const {
     visit({"a", a});
@@ -220,8 +270,8 @@ Outcome with_arguments(const Left& a, const Right& b, const Out& out, const E& e
       "The epilogue must be a tree or a Program; wrap a lambda as tw::map(tw::acc, lambda).");
   if constexpr (a_fits && b_fits && out_fits && Epilogue<E>) {
     using Operands = decltype(operands_of<A>(a, products_of(b)));
-    return function(
-        GemmArguments<Operands, D, E>{operands_of<A>(a, products_of(b)), out, epilogue});
+    return function(GemmArguments<Operands, D, E>{
+        operands_of<A>(a, products_of(b)), out, epilogue, {}, prologue_of(a)});
   } else {
     return Status();
   }

@@ -35,17 +35,6 @@ Product(Left, Right, Out, E) -> Product<Left, Right, Out, E>;
 
 namespace detail {
 
-inline Status check_offs(std::span<const Index> offs, Index extent, std::string_view what) {
-  Index last = 0;
-  for (std::size_t i = 0; i < offs.size(); last = offs[i++]) {
-    if (offs[i] < last || offs[i] > extent) {
-      return invalid_value("offs[", i, "] is ", offs[i], "; it must be from ", last,
-                           i > 0 ? ", the one before," : "", " to ", extent, ", the ", what);
-    }
-  }
-  return {};
-}
-
 inline Status check_dimensions(std::string_view name, const ArrayLayout& layout,
                                std::optional<Index> groups) {
   if (layout.rank() == (groups ? 3 : 2) && layout.extent(2) == groups.value_or(1)) return {};
@@ -78,7 +67,7 @@ Status check_groups(const Call& whole, const RowGroups& groups) {
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::ssize(groups.offs)));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::nullopt));
   TILEWRIGHT_TRY(whole.check(std::ssize(groups.offs)));
-  return check_offs(groups.offs, whole.a.rows(), "rows of a");
+  return check_rising("offs", groups.offs, whole.a.rows(), "rows of a");
 }
 
 template <class Call>
@@ -87,7 +76,7 @@ Status check_groups(const Call& whole, const DepthGroups& groups) {
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.offs)));
   TILEWRIGHT_TRY(whole.check());
-  return check_offs(groups.offs, whole.a.columns(), "columns of a");
+  return check_rising("offs", groups.offs, whole.a.columns(), "columns of a");
 }
 
 /// The arguments of one group.
@@ -119,13 +108,11 @@ inline void zero_rows(const AnyOutput& out, Range rows) {
 template <class Visit>
 Status check_products_apart(Index count, const Visit& visit, std::span<Range> written) {
   for (Index group = 0; group < count; ++group) {
-    Range& hull = written.data()[group] = {};
+    Range& all = written.data()[group] = {};
     visit(group, [&](const auto& call) {
       call.for_each_array([&](const epilogue::Operand& operand) {
-        if (!operand.written || operand.array.layout().empty()) return;
-        const Range span = address_span(operand.array);
-        const Index begin = hull.size == 0 ? span.begin : std::min(hull.begin, span.begin);
-        hull = {begin, std::max(hull.end(), span.end()) - begin};
+        if (operand.written && !operand.array.layout().empty())
+          all = hull(all, address_span(operand.array));
       });
     });
   }
@@ -145,8 +132,7 @@ Status check_products_apart(Index count, const Visit& visit, std::span<Range> wr
       call.for_each_array([&](const epilogue::Operand& read) {
         const Range span = address_span(read.array);
         for (Index writer = 0; writer < count; ++writer) {
-          const Range hull = written.data()[writer];
-          if (writer != reader && hull.begin < span.end() && span.begin < hull.end()) {
+          if (writer != reader && intersection(written.data()[writer], span).size > 0) {
             check(writer, reader, read);
           }
         }

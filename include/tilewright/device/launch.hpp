@@ -1,14 +1,35 @@
 #pragma once
 
 #include "tilewright/block/main_loop.hpp"
-#include "tilewright/device/call_trace.hpp"
+
 #include "tilewright/device/composition.hpp"
 #include "tilewright/device/gemm_arguments.hpp"
+#include "tilewright/device/launch_memory.hpp"
+#include "tilewright/device/workers.hpp"
 #include "tilewright/epilogue/program_evaluation.hpp"
 #include "tilewright/kernel/gemm_kernel.hpp"
-#include "tilewright/runtime/workspace.hpp"
 
 namespace tilewright::detail {
+
+/// Several groups are described by the first, which is the largest.
+inline CallFacts facts_of(std::span<const Job> jobs, bool grouped) {
+  const kernel::detail::GemmRecipe& first = jobs.front().recipe;
+  const block::Workload& work = first.work;
+  CallFacts facts{grouped ? "grouped_gemm" : "gemm",
+                  work.shape,
+                  grouped ? std::ssize(jobs) : work.batches,
+                  name_of(work.a.dtype),
+                  work.encoding ? work.encoding->format : name_of(work.b.dtype),
+                  first.pipeline,
+                  first.schedule,
+                  0,
+                  0};
+  for (const Job& job : jobs) {
+    facts.operations += job.recipe.work.operations();
+    facts.bytes += job.recipe.work.bytes_moved();
+  }
+  return facts;
+}
 
 /// Runs planned products on an executor's threads. Call is their GemmArguments.
 template <class Parts, class Call>
@@ -24,50 +45,30 @@ class Launch {
 
   /// Without a `workspace`, the calling thread's own is used.
   Status run(const Context& context, bool grouped, std::byte* workspace) const {
-    const Result<Executor*> executor = context.resolved_executor();
-    TILEWRIGHT_TRY(executor.status());
-    const Result<bool> traced = TraceFile::instance().wanted();
-    TILEWRIGHT_TRY(traced.status());
-    if (memory_.workers() == 0) return {};
-
-    const auto run_in = [&](std::byte* memory) {
-      CallTrace trace(*traced, memory_.workers());
-      run_workers(**executor, memory, trace);
-      trace.finish(jobs_, grouped);
-    };
-    if (workspace == nullptr) return with_workspace(memory_.bytes(), run_in);
-    run_in(workspace);
-    return {};
+    return with_workers(
+        context, memory_.workers(), memory_.bytes(), workspace,
+        [&] { return facts_of(jobs_, grouped); },
+        [&](const Workers& workers, std::byte* memory) { run_on(workers, memory, false); });
   }
 
- private:
-  void run_workers(Executor& executor, std::byte* memory, CallTrace& trace) const {
-    // Captured by value, as each pointer that a worker follows is a miss in this core's cache.
-    const auto on_each_worker = [&](const auto& function) {
-      const auto task = [function, timelines = trace.timelines()](int worker) {
-        const Tracer tracer{timelines != nullptr ? timelines + worker : nullptr};
-        function(worker, tracer);
-        tracer.enter(Phase::wait);
-      };
-      memory_.workers() == 1 ? task(0) : executor.run(memory_.workers(), task);
-    };
-
+  /// With `prepared`, `memory` still has the copies of the operands that the jobs need.
+  void run_on(const Workers& workers, std::byte* memory, bool prepared) const {
     double prepared_elements = 0;
     for (const Job& job : jobs_) {
       if (job.shares.size == 0) continue;
       kernel::detail::GemmKernel::prepare(job.recipe, memory + job.offset);
-      prepared_elements += job.recipe.prepared_elements();
+      if (!prepared) prepared_elements += job.recipe.prepared_elements();
     }
     if (prepared_elements > elements_worth_sharing) {
-      on_each_worker(
+      workers.run(
           [&](int worker, Tracer tracer) { prepare(worker, memory_.workers(), tracer, memory); });
     } else if (prepared_elements > 0) {
-      prepare(0, 1, Tracer{trace.timelines()}, memory);
+      prepare(0, 1, Tracer{workers.timelines}, memory);
     }
 
     block::detail::PanelRing ring = memory_.make_ring(memory);
     kernel::detail::ShareQueue queue(memory_.workers());
-    on_each_worker([*this, memory, &ring, &queue](int worker, Tracer tracer) {
+    workers.run([*this, memory, &ring, &queue](int worker, Tracer tracer) {
       const Job* job = jobs_.data();
       for (Index share = worker; share < memory_.shares();) {
         while (job->shares.end() <= share) ++job;
@@ -80,10 +81,11 @@ class Launch {
     });
   }
 
+ private:
   void prepare(int worker, int workers, Tracer tracer, std::byte* memory) const {
     tracer.enter(Phase::pack);
     for (const Job& job : jobs_) {
-      if (job.shares.size == 0 || !job.recipe.prepares()) continue;
+      if (job.shares.size == 0 || job.recipe.prepared_elements() == 0) continue;
       groups_(job.group, [&](const Call& call) {
         call.template prepare<Parts>(job.recipe, memory + job.offset, worker, workers);
       });

@@ -64,9 +64,13 @@ class Program {
 
   /// Appends `next`, whose first accumulator stands for the result so far.
   void then(const Program& next) {
+    const std::array so_far{static_cast<Value>(size_ - 1)};
+    then(next, std::span(so_far).first(size_ > 0 ? 1 : 0));
+  }
+
+  /// Appends `next`, whose first accumulators stand for `values`.
+  void then(const Program& next, std::span<const Value> values) {
     if (status_.ok()) status_ = next.status_;
-    const bool chained = size_ > 0;
-    const auto so_far = static_cast<Value>(size_ - 1);
     std::array<Value, max_steps> moved{};
     for (std::size_t i = 0; i < next.size_ && status_.ok(); ++i) {
       Step step = next.steps_[i];
@@ -74,8 +78,8 @@ class Program {
       if (step.kind == Kind::load || step.kind == Kind::store) {
         step.number = remember(next.operands()[step.number]);
       }
-      if (chained && step.kind == Kind::accumulator && step.number == 0)
-        step = {Kind::copy, 0, {so_far}, 0};
+      if (step.kind == Kind::accumulator && step.number < values.size())
+        step = {Kind::copy, 0, {checked(values[step.number])}, 0};
       moved[i] = add(step.kind, step.number, step.inputs, step.scalar);
     }
     products_ = std::max(products_, next.products_);

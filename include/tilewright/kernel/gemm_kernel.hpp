@@ -1,28 +1,13 @@
 #pragma once
 
-#include <atomic>
 #include <optional>
 
 #include "tilewright/block/sum_slots.hpp"
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
+#include "tilewright/kernel/shares.hpp"
 
 namespace tilewright::kernel::detail {
-
-/// Hands out a launch's shares after each worker's first.
-class ShareQueue {
- public:
-  explicit ShareQueue(int workers) : shared_(workers > 1), unclaimed_(workers) {}
-
-  Index claim() {
-    if (!shared_) return unclaimed_++;
-    return std::atomic_ref(unclaimed_).fetch_add(1, std::memory_order_relaxed);
-  }
-
- private:
-  bool shared_;
-  alignas(cache_line_bytes) Index unclaimed_;
-};
 
 using Finished = FunctionRef<void(const Place&)>;
 
@@ -61,7 +46,7 @@ class GemmKernel {
         more = advance(queue, turns[1 - now]);
         return more ? &turns[1 - now].task : nullptr;
       });
-      const bool reduces = slots.size > 0 && is_last_to_arrive(slots);
+      const bool reduces = slots.size > 0 && is_last_to_arrive(arrivals_, slots);
       if (reduces) main_loop.reduce(task.region.place, shared_slots_, slots);
       if (reduces || task.finishes) finished(task.region.place);
       now = 1 - now;
@@ -103,12 +88,6 @@ class GemmKernel {
       task.first_step = (share_ - shares_.begin) % workers * item.k_steps.size / workers;
     }
     return task;
-  }
-
-  /// If so, the other pieces' sums are visible.
-  bool is_last_to_arrive(Range slots) const {
-    return std::atomic_ref(arrivals_[slots.begin]).fetch_add(1, std::memory_order_acq_rel) + 1 ==
-           slots.size;
   }
 
   const GemmRecipe& recipe_;

@@ -48,15 +48,16 @@ struct GemmRecipe {
 
   int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
 
-  /// Whether an operand is copied whole before any multiply.
+  /// Whether an operand is copied whole before any multiply, beside what a prologue writes.
   bool prepares() const {
     return blocking.repack_a || blocking.repack_b || work.multiplies_bytes();
   }
 
   double prepared_elements() const {
-    const Index lines =
-        (blocking.repack_a || work.multiplies_bytes() ? work.a.matrices * work.shape.m : 0) +
-        (blocking.repack_b ? work.b.matrices * work.shape.n : 0);
+    const Index lines = (blocking.repack_a || work.multiplies_bytes() || work.prologue
+                             ? work.a.matrices * work.shape.m
+                             : 0) +
+                        (blocking.repack_b ? work.b.matrices * work.shape.n : 0);
     return static_cast<double>(lines) * static_cast<double>(work.shape.k);
   }
 
@@ -84,8 +85,14 @@ struct GemmRecipe {
     return round_up(outline.shared_slots * bytes_of<Index>, cache_line_bytes);
   }
 
-  Index prepared_a_offset() const {
+  Index prologue_offset() const {
     return arrival_bytes() + round_up(slot_bytes(outline.shared_slots), cache_line_bytes);
+  }
+
+  Index prepared_a_offset() const {
+    if (!work.prologue) return prologue_offset();
+    const block::OperandForm copy{*work.prologue, block::Storage::rows, false, work.a.matrices};
+    return prologue_offset() + block::detail::Repacked::bytes(work.shape.m, work.shape.k, copy);
   }
 
   Index prepared_b_offset(int product) const {

@@ -63,6 +63,17 @@ struct Lanes {
   }
 };
 
+/// 0, 1, 2 and so on.
+template <arch::Vector V>
+TILEWRIGHT_INLINE inline V lane_numbers() {
+  static constexpr auto numbers = [] {
+    std::array<f32, V::lanes> rising{};
+    for (std::size_t i = 0; i < rising.size(); ++i) rising[i] = static_cast<f32>(i);
+    return rising;
+  }();
+  return V::load(numbers.data());
+}
+
 /// Calls `function` with the Lanes of each vector in part of a row. Use it inside `Target::enter`.
 template <arch::Vector V, class Function>
 TILEWRIGHT_INLINE inline void for_each_in_row(Index row, Range columns, const Function& function) {

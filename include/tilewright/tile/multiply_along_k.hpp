@@ -55,17 +55,18 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
 
 }  // namespace detail
 
-/// sums = a × b, or sums += a × b. It prefetches nothing: it reads a few long runs at an even pace,
-/// which the hardware follows better by itself.
+/// sums = a × b, or sums += a × b.
 template <arch::Atom Atom, class T>
 void multiply(const RowMajor<const f32>& a, const ColumnMajor<const T>& b,
-              const RowMajor<f32>& sums, Update update, Lookahead& /*ahead*/) {
+              const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
   if (a.rows() == 0) return;
   const Index height = ceil_div(a.rows(), ceil_div(a.rows(), Atom::rows));
   with_constant<Atom::rows>(height, [&]<Index Rows>(Int<Rows>) {
-    Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-      constexpr Index width = std::min(2 * Atom::vectors, Atom::rows * Atom::vectors / Rows);
+    constexpr Index width = std::min(2 * Atom::vectors, Atom::rows * Atom::vectors / Rows);
+    ahead.spread_over(ceil_div(b.columns(), width), 1, 1);
+    Atom::Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
       for (Index column = 0; column < b.columns(); column += width) {
+        ahead.pause();
         const Range columns = Range{0, b.columns()}.part(column, width);
         for (Index row = 0; row < a.rows(); row += Rows) {
           const Range rows = Range{0, a.rows()}.part(row, Rows);

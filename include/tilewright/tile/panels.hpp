@@ -68,11 +68,11 @@ namespace detail {
 template <class T, Index Group>
 struct Codec;
 
-template <Element T>
+template <Stored T>
 struct Codec<T, 1> {
   template <arch::Vector V>
   TILEWRIGHT_INLINE static V decode(const T* group, Index /*row*/) {
-    return V::load(group);
+    return arch::load<V>(group);
   }
 
   template <arch::Vector V>

@@ -34,15 +34,19 @@ TILEWRIGHT_INLINE inline V round(const V& x) {
   return (x + 0x1.8p23F) - 0x1.8p23F;
 }
 
+/// 2^x for x from -½ to ½.
+template <Vector V>
+TILEWRIGHT_INLINE inline V exp2_near_zero(const V& x) {
+  return polynomial(x, 0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1.0F);
+}
+
 /// 2^x for x from -127.5 to 127. Below -126.5 it is 0.
 template <Vector V>
 TILEWRIGHT_INLINE inline V bounded_exp2(const V& x) {
   // The addition rounds x, and leaves the biased exponent in the low bits.
   constexpr f32 shifter = 0x1.8p23F + 127;
   const V shifted = x + shifter;
-  const V fraction = polynomial(x - (shifted - shifter), 0.0013264727F, 0.009671513F, 0.055507336F,
-                                0.24022242F, 0.693147F, 1.0F);
-  return fraction * shifted.template shift_left<23>();
+  return exp2_near_zero(x - (shifted - shifter)) * shifted.template shift_left<23>();
 }
 
 template <Vector V>

@@ -11,6 +11,11 @@ namespace tilewright::detail {
 using Pipelines = std::span<const pipeline::detail::AnyPipeline>;
 using Schedules = std::span<const schedule::detail::AnySchedule>;
 
+inline Status check_workers(Index workers) {
+  if (workers >= 1 && workers <= max_threads) return {};
+  return invalid_value("workers is ", workers, "; it must be from 1 to ", max_threads);
+}
+
 /// A Choice that has been checked, with its names as positions in the composition's lists.
 struct Forced {
   int pipeline = -1;
@@ -30,9 +35,7 @@ struct Forced {
                            "; its sizes must be positive");
     }
     if (choice.swizzle) TILEWRIGHT_TRY(choice.swizzle->check());
-    if (choice.workers && (*choice.workers < 1 || *choice.workers > max_threads)) {
-      return invalid_value("workers is ", *choice.workers, "; it must be from 1 to ", max_threads);
-    }
+    if (choice.workers) TILEWRIGHT_TRY(check_workers(*choice.workers));
     if (choice.stages) TILEWRIGHT_TRY(block::detail::check_stages(*choice.stages));
     return Forced{*pipeline,      *schedule,      choice.block,
                   choice.swizzle, choice.workers, choice.stages};

@@ -1,0 +1,205 @@
+#pragma once
+
+#include "tilewright/block/attention/readers.hpp"
+#include "tilewright/runtime/timeline.hpp"
+
+namespace tilewright {
+
+/// Keys or values. It owns nothing.
+struct ScaledArray {
+  AnyArray values;
+
+  /// Floats that each row is multiplied by, as quantised ones need. They broadcast to the values'
+  /// shape with 1 as its last size.
+  std::optional<AnyArray> scales{};
+
+  ScaledArray() = default;
+
+  template <std::convertible_to<AnyArray> Values>
+  ScaledArray(const Values& stored, const std::optional<AnyArray>& row_scales = std::nullopt)
+      : values(stored), scales(row_scales) {}
+};
+
+namespace block::detail {
+
+/// With a matrix for each head, and a row for each token.
+struct AttentionInputs {
+  AnyArray queries;
+  ScaledArray keys;
+  ScaledArray values;
+  f32 scale;
+};
+
+/// The loop of one block of queries over tiles of keys.
+///
+/// Strips of the block pass each tile: a multiply gives their scores, the online softmax turns
+/// those into weights in L1, and a second multiply adds the weighted values. A strip leaves out
+/// the keys at either end that none of its rows sees, and a tile that no strip needs is not read.
+template <class Target>
+class AttentionLoop {
+  using V = typename Target::Vector;
+  using RunningRows = tile::detail::RunningRows;
+  using Phase = tilewright::detail::Phase;
+
+ public:
+  /// Everything is borrowed.
+  AttentionLoop(const AttentionInputs& inputs, const AttentionBlocking& blocking,
+                const AttentionScratch& scratch, const Scorer& scorer, KeyValueReader& reader,
+                KeyRuns runs, tilewright::detail::Tracer tracer)
+      : inputs_(inputs),
+        blocking_(blocking),
+        scratch_(scratch),
+        scorer_(scorer),
+        reader_(reader),
+        runs_(runs),
+        tracer_(tracer) {}
+
+  /// Sets `running` to what `rows` make of `keys`, which begin at a tile. The first row of their
+  /// sequence is number `first_row` of its matrices.
+  void run(QueryRows rows, Index first_row, Range keys, const RunningRows& running) {
+    tracer_.enter(Phase::pack);
+    for (Index number = 0; const QueryRow& row : rows) {
+      tile::InputRow(inputs_.queries, row.query.batch, first_row + row.query.index)
+          .read<Target>({0, blocking_.key_size}, scratch_.queries.address(number++, 0),
+                        reader_.narrows() ? 1 : inputs_.scale);
+    }
+    running.clear();
+
+    const Range needed = from_a_panel(intersection(keys, keys_of(rows)));
+    const auto tile_at = [&](Index first) { return intersection(needed, {first, blocking_.keys}); };
+    for (Index first = round_down(needed.begin, blocking_.keys); first < needed.end();
+         first += blocking_.keys) {
+      sweep(rows, tile_at(first), tile_at(first + blocking_.keys), running);
+    }
+  }
+
+ private:
+  static Range from_a_panel(Range keys) {
+    const Index lead = keys.size > 0 ? keys.begin % tile::panel_width : 0;
+    return {keys.begin - lead, keys.size + lead};
+  }
+
+  void sweep(QueryRows rows, Range keys, Range next, const RunningRows& running) {
+    const Range all{0, std::ssize(rows)};
+    const Index strips = ceil_div(all.size, blocking_.strip_rows);
+    const Index share = round_up(ceil_div(next.size, strips), tile::panel_width);
+    bool loaded = false;
+    for (Index number = 0; number < strips; ++number) {
+      const Range strip = all.part(number * blocking_.strip_rows, blocking_.strip_rows);
+      const QueryRows own(rows.data() + strip.begin, rows.data() + strip.end());
+      const Pass pass{from_a_panel(scorer_.visible(own, keys)), next.part(number * share, share),
+                      blocking_.batch_invariant};
+      if (pass.keys.size == 0) continue;
+      if (!std::exchange(loaded, true)) load(keys);
+      attend(own, scratch_.queries.slice_rows(strip), pass, running.slice(strip));
+    }
+  }
+
+  void load(Range keys) {
+    tracer_.enter(Phase::pack);
+    loaded_ = keys;
+    reader_.load(keys);
+    if (inputs_.keys.scales) load_scales(*inputs_.keys.scales, 0);
+    if (inputs_.values.scales) load_scales(*inputs_.values.scales, 1);
+  }
+
+  void load_scales(const AnyArray& scales, Index which) const {
+    with_element(scales.dtype(), [&]<class T>(T) {
+      KeySource{scales, runs_}.for_each_run<T>(loaded_, [&](const auto& run, Index offset) {
+        tile::copy<Target>(Matrix<const T>(run.transposed()),
+                           scratch_.scales.slice({which, 1}, {offset, run.rows()}));
+      });
+    });
+  }
+
+  void attend(QueryRows rows, const RowMajor<const f32>& queries, const Pass& pass,
+              const RunningRows& running) const {
+    const RowMajor<f32> scores = scratch_.scores.slice({0, queries.rows()}, {0, pass.keys.size});
+    tracer_.enter(Phase::multiply);
+    reader_.score(queries, pass, scores);
+
+    tracer_.enter(Phase::epilogue);
+    if (reader_.narrows()) {
+      tile::generate<Target>(scores, [scores, scale = inputs_.scale](const auto& lanes)
+                                         TILEWRIGHT_INLINE { return lanes.read(scores) * scale; });
+    }
+    if (inputs_.keys.scales) scale_columns(scores, pass.keys, 0);
+    const bool hides = scorer_.masks() || pass.keys.size % tile::panel_width != 0 ||
+                       std::ranges::any_of(rows, [&](const QueryRow& row) {
+                         return intersection(row.keys, pass.keys) != pass.keys;
+                       });
+    if (hides) scorer_.adjust(rows, pass.keys, scores);
+    tile::detail::weigh_scores<Target>(scores, running);
+    if (inputs_.values.scales) scale_columns(scores, pass.keys, 1);
+
+    tracer_.enter(Phase::multiply);
+    if (hides) return mix_around_hidden(scores, pass, running);
+    reader_.mix(scores, pass, running.values, tile::Update::accumulate);
+  }
+
+  /// A weight of 0 stays so, whatever its scale.
+  void scale_columns(const RowMajor<f32>& matrix, Range keys, Index which) const {
+    const auto scales = row_major(scratch_.scales.address(which, keys.begin - loaded_.begin),
+                                  matrix.rows(), keys.size, 0);
+    tile::generate<Target>(matrix, [=](const auto& lanes) TILEWRIGHT_INLINE {
+      const V x = lanes.read(matrix);
+      const V scaled = x * lanes.read(scales);
+      return which == 0 ? scaled : if_equal(x, V::splat(0), x, scaled);
+    });
+  }
+
+  /// A hidden value may be anything, and 0 × NaN would spoil a row that does not see it.
+  void mix_around_hidden(const RowMajor<const f32>& weights, const Pass& pass,
+                         const RunningRows& running) const {
+    const RowMajor<f32> mixed = scratch_.mixed.slice_rows({0, weights.rows()});
+    reader_.mix(weights, pass, mixed, tile::Update::overwrite);
+    for (Index row = 0;
+         row < mixed.rows() && holds_nan(mixed.slice_rows({row, mixed.rows() - row})); ++row) {
+      if (!std::isnan(running.totals[row]) && holds_nan(mixed.slice_rows({row, 1})))
+        mix_weighted_only(weights.address(row, 0), pass.keys, mixed.slice_rows({row, 1}));
+    }
+    tile::generate<Target>(running.values,
+                           [mixed, sums = running.values](const auto& lanes)
+                               TILEWRIGHT_INLINE { return lanes.read(mixed) + lanes.read(sums); });
+  }
+
+  static bool holds_nan(const RowMajor<const f32>& matrix) {
+    f32 total = 0;
+    Target::enter([&total, matrix]() TILEWRIGHT_INLINE {
+      V sum = V::splat(0);
+      for (Index row = 0; row < matrix.rows(); ++row) {
+        V own = V::splat(0);
+        tile::for_each_in_row<V>(row, {0, matrix.columns()},
+                                 [&](const auto& lanes)
+                                     TILEWRIGHT_INLINE { own = own + lanes.read(matrix); });
+        sum = sum + own;
+      }
+      total = sum_lanes(sum);
+    });
+    return std::isnan(total);
+  }
+
+  [[gnu::noinline]] void mix_weighted_only(const f32* weights, Range keys,
+                                           const RowMajor<f32>& sums) const {
+    std::fill_n(sums.data(), sums.columns(), 0.0F);
+    for (Index i = 0; i < keys.size; ++i) {
+      if (weights[i] == 0) continue;
+      const Place place = runs_({keys.begin + i, 1});
+      const auto value = tile::InputRow(inputs_.values.values, place.batch, place.rows.begin)
+                             .floats<Target>({0, sums.columns()}, scratch_.gathered.data());
+      Target::enter([&]() TILEWRIGHT_INLINE { tile::add_multiple<V>(sums, weights[i], value); });
+    }
+  }
+
+  const AttentionInputs& inputs_;
+  const AttentionBlocking& blocking_;
+  const AttentionScratch& scratch_;
+  const Scorer& scorer_;
+  KeyValueReader& reader_;
+  KeyRuns runs_;
+  tilewright::detail::Tracer tracer_;
+  Range loaded_;
+};
+
+}  // namespace block::detail
+}  // namespace tilewright

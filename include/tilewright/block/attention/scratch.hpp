@@ -1,0 +1,64 @@
+#pragma once
+
+#include "tilewright/block/attention/variant.hpp"
+#include "tilewright/runtime/carver.hpp"
+#include "tilewright/tile/panels.hpp"
+
+namespace tilewright::block::detail {
+
+using tilewright::detail::Carver;
+
+/// How the attention loop is to run.
+struct AttentionBlocking {
+  Index key_size = 0;  ///< A head's.
+  Index value_size = 0;
+  Index rows = 1;  ///< Queries to a block.
+  Index keys = 1;  ///< To a tile: whole panels.
+  Index strip_rows = 1;
+
+  /// Up to this many rows read keys and values where they lie. More share a copy.
+  Index streamed_rows = 0;
+
+  /// Whether each sum must be one chain, whatever the other rows.
+  bool batch_invariant = false;
+};
+
+/// Rows of whole vectors, which share no cache sets.
+inline RowMajor<f32> take_rows(Carver& memory, Index rows, Index columns) {
+  const Index stride = (ceil_div(columns, tile::panel_width) | 1) * tile::panel_width;
+  return row_major(memory.take<f32>(rows * stride), rows, columns, stride);
+}
+
+inline tile::detail::RunningRows take_running_rows(Carver& memory, Index rows, Index columns) {
+  return {take_rows(memory, rows, columns), memory.take<f32>(rows), memory.take<f32>(rows)};
+}
+
+/// One worker's memory. None of it grows with a sequence's length.
+struct AttentionScratch {
+  QueryRow* rows;
+  RowMajor<f32> queries;
+  tile::detail::RunningRows running;
+  RowMajor<f32> scores;
+  RowMajor<f32> mixed;     ///< A strip's share of one tile's values.
+  RowMajor<f32> gathered;  ///< A panel's worth of keys or values.
+  RowMajor<f32> narrowed;  ///< A strip, in the atom's type.
+  RowMajor<f32> scales;    ///< Of a tile's keys, and of its values.
+  std::byte* key_panels;
+  std::byte* value_panels;
+
+  AttentionScratch(const AttentionBlocking& size, Carver& memory)
+      : rows(memory.take<QueryRow>(size.rows)),
+        queries(take_rows(memory, size.rows, size.key_size)),
+        running(take_running_rows(memory, size.rows, size.value_size)),
+        scores(take_rows(memory, size.strip_rows, size.keys)),
+        mixed(take_rows(memory, size.strip_rows, size.value_size)),
+        gathered(take_rows(memory, tile::panel_width, std::max(size.key_size, size.value_size))),
+        narrowed(take_rows(memory, size.strip_rows, std::max(size.key_size, size.keys))),
+        scales(take_rows(memory, 2, size.keys)),
+        key_panels(
+            memory.take<std::byte>(tile::packed_bytes<f32, 1>(size.key_size + 1, size.keys))),
+        value_panels(
+            memory.take<std::byte>(tile::packed_bytes<f32, 1>(size.keys, size.value_size))) {}
+};
+
+}  // namespace tilewright::block::detail

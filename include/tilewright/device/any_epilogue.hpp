@@ -1,0 +1,48 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/core/function_ref.hpp"
+#include "tilewright/epilogue/program_evaluation.hpp"
+
+namespace tilewright::detail {
+
+/// A borrowed epilogue of any type, so that it adds no instantiation of a launch.
+template <class TargetList>
+class AnyEpilogue {
+ public:
+  using Visitor = FunctionRef<void(const epilogue::Operand&)>;
+
+  template <Epilogue E>
+  explicit AnyEpilogue(const E& epilogue) requires(!std::same_as<E, AnyEpilogue>)
+      : epilogue_(&epilogue),
+        status_(epilogue.status()),
+        products_(epilogue.products()),
+        visit_([](const void* self, Visitor visit) {
+          static_cast<const E*>(self)->for_each_operand(visit);
+        }),
+        apply_([](const void* self, Isa isa, const epilogue::Tile& tile, const AnyOutput& out) {
+          TargetList::dispatch(isa, [&]<class Target>(Target) {
+            static_cast<const E*>(self)->template apply<arch::Plain<Target>>(tile, out);
+          });
+        }) {}
+
+  const Status& status() const { return status_; }
+  int products() const { return products_; }
+  static bool is_identity() { return false; }
+  void for_each_operand(const auto& visit) const { visit_(epilogue_, visit); }
+
+  auto on(Isa isa) const {
+    return [this, isa](const epilogue::Tile& tile, const AnyOutput& out) {
+      apply_(epilogue_, isa, tile, out);
+    };
+  }
+
+ private:
+  const void* epilogue_;
+  Status status_;
+  int products_;
+  void (*visit_)(const void*, Visitor);
+  void (*apply_)(const void*, Isa, const epilogue::Tile&, const AnyOutput&);
+};
+
+}  // namespace tilewright::detail

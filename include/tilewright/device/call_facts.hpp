@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "tilewright/core/index.hpp"
+
+namespace tilewright::detail {
+
+/// What the trace says of one call. An operator that is no plain product gives its first one's
+/// shape.
+struct CallFacts {
+  std::string_view name;
+  GemmShape shape;
+  Index matrices;
+  std::string_view a;
+  std::string_view b;
+  std::string_view pipeline;
+  std::string_view schedule;
+  double operations;
+  double bytes;
+
+  /// The members of a JSON object.
+  [[gnu::cold, gnu::noinline]] std::string json(Index workers) const {
+    std::string text;
+    const auto word = [&](const char* key, std::string_view value) {
+      text.append("\"").append(key).append("\":\"").append(value).append("\",");
+    };
+    const auto number = [&](const char* key, auto value) {
+      text.append("\"").append(key).append("\":");
+      text.append(std::to_string(static_cast<Index>(value))).append(",");
+    };
+    number("m", shape.m);
+    number("n", shape.n);
+    number("k", shape.k);
+    number("matrices", matrices);
+    word("a", a);
+    word("b", b);
+    word("pipeline", pipeline);
+    word("schedule", schedule);
+    number("workers", workers);
+    number("operations", operations);
+    number("bytes", bytes);
+    text.pop_back();
+    return text;
+  }
+};
+
+}  // namespace tilewright::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <variant>
+
+#include "tilewright/device/gemm_arguments.hpp"
+
+namespace tilewright {
+
+namespace detail {
+template <class B, class Parts>
+class Projector;
+}
+
+/// Some rows of a layer's [N, K] weights: a Tensor, an Array, PackedWeights or QuantizedWeights. It
+/// borrows them.
+class WeightView {
+  using Quantization = block::detail::QuantizedSource;
+
+ public:
+  template <std::convertible_to<AnyArray> Plain>
+  WeightView(const Plain& plain)
+      : WeightView(AnyArray(plain), AnyArray(plain).rows(), AnyArray(plain).columns()) {}
+
+  template <Element T>
+  WeightView(const PackedWeights<T>& packed)
+      : WeightView(detail::source_of(packed), packed.n(), packed.k()) {}
+
+  WeightView(const QuantizedWeights& weights)
+      : WeightView(quantized_source(weights), weights.n(), weights.k()) {}
+
+  Index n() const { return rows_.size; }
+  Index k() const { return k_; }
+
+  /// Those of its rows that are in `range`, such as the gate's half of a fused matrix.
+  WeightView rows(Range range) const {
+    WeightView part = *this;
+    part.rows_ = intersection(rows_, {rows_.begin + range.begin, range.size});
+    return part;
+  }
+
+  /// Nothing if they are quantised.
+  std::optional<DType> dtype() const {
+    if (const auto* plain = std::get_if<AnyArray>(&source_)) return plain->dtype();
+    return quantized() != nullptr ? std::nullopt
+                                  : std::optional(static_cast<DType>(source_.index()));
+  }
+
+  /// The name of their type or format.
+  std::string_view format() const {
+    return dtype() ? name_of(*dtype()) : quantized()->decoder->name;
+  }
+
+ private:
+  template <class B, class Parts>
+  friend class detail::Projector;
+
+  /// The packed ones are in DType's order.
+  using Source = std::variant<block::detail::PackedSource<f32>, block::detail::PackedSource<f16>,
+                              block::detail::PackedSource<bf16>, AnyArray, Quantization>;
+
+  WeightView(const Source& source, Index n, Index k) : source_(source), rows_{0, n}, k_(k) {}
+
+  const Quantization* quantized() const { return std::get_if<Quantization>(&source_); }
+
+  Source source_;
+  Range rows_;
+  Index k_;
+};
+
+/// The layers of down(gate(x) ∘ up(x)), or of down(up(x)). Each may have its own format.
+struct FeedForwardWeights {
+  WeightView up;    ///< [intermediate, input]
+  WeightView down;  ///< [output, intermediate]
+  std::optional<WeightView> gate{};
+};
+
+}  // namespace tilewright

@@ -1,0 +1,167 @@
+#pragma once
+
+#include "tilewright/device/feed_forward/call.hpp"
+#include "tilewright/kernel/ffn_kernel.hpp"
+
+namespace tilewright {
+
+/// out = epilogue(down(gate(gate's product, up's product))), in one launch. The intermediate exists
+/// only a tile at a time, so the workspace does not grow with the tokens.
+///
+/// `x` is [..., input size], perhaps `with_prologue`. `gate` is an epilogue in which `acc` is the
+/// gate's product and `acc2` is up's; without gate weights, `acc` is up's. Its arrays have one row.
+/// By default it is SiLU.
+///
+/// B is the type of all the weights: an Element or Quantized; or void, for any mixture. The parts
+/// are a Gemm's. The pipeline serves the three products, and the schedule deals out the down
+/// product's blocks. An Ffn has no changing state.
+template <class B, class Parts = detail::Composition<>>
+class Ffn {
+  static_assert(detail::FeedForwardType<B>, "Ffn<B> takes f32, f16, bf16, Quantized or void.");
+  using Identity = epilogue::Accumulator<0>;
+  using Call = detail::FeedForwardCall<B, Parts>;
+
+ public:
+  template <class Part>
+  using with = Ffn<B, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+
+  Ffn() = default;
+  explicit Ffn(const FeedForwardOptions& options) : options_(options) {}
+
+  /// On an error, nothing has been written.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status run(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+             const Gate& gate = {}, const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, true).status();
+  }
+
+  /// The bytes of scratch memory that `run` would use.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Result<Index> workspace_size(const auto& x, const FeedForwardWeights& weights,
+                               const AnyOutput& out, const Gate& gate = {},
+                               const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, false);
+  }
+
+  /// Why `run` would refuse these arguments, if it would.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status can_implement(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+                       const Gate& gate = {}, const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, false).status();
+  }
+
+ private:
+  using AnySchedule = schedule::detail::AnySchedule;
+
+  Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+                        const auto& gate, const auto& epilogue, bool runs) const {
+    using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
+    const auto only = [&](Index /*expert*/) { return weights; };
+    return detail::with_gate(gate, weights.gate.has_value(), [&](const auto& own) {
+      return process(
+          {x, detail::prologue_of(x), 1, only, out, Erased(own), Erased(epilogue), options_}, runs);
+    });
+  }
+
+  Result<Index> process(const typename Call::Arguments& arguments, bool runs) const {
+    return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
+      return detail::catching_allocation([&]() -> Result<Index> {
+        Call call(arguments);
+        TILEWRIGHT_TRY(call.check());
+        const Result<int> threads =
+            detail::workers_for(options_.choice, formats::unit_depth, options_.context,
+                                call.cycles(call.tokens()) * detail::real(call.size().inner_size));
+        TILEWRIGHT_TRY(threads.status());
+        call.choose_tiles(call.tokens(), *threads);
+        const Index blocks =
+            call.size().output_size > 0 ? ceil_div(call.tokens(), call.size().rows) : 0;
+
+        // Where blocks can be neither cut nor dealt out, the workers share each product.
+        const bool whole = !call.divisible() || options_.context.resolved_batch_invariant();
+        const bool shared = whole && blocks < *threads;
+        const schedule::Grid grid{1, blocks, 1, call.size().steps(), shared ? 1 : *threads};
+        const Result<const AnySchedule*> schedule = choose(schedules, grid);
+        TILEWRIGHT_TRY(schedule.status());
+        call.begin_plan(shared ? *threads : 1);
+        TILEWRIGHT_TRY(plan_items(call, **schedule, grid));
+        return launch(arguments, call, **schedule, grid, shared ? *threads : 0, runs);
+      });
+    });
+  }
+
+  /// That whose busiest worker has the fewest steps, counting one for each piece to be added up.
+  Result<const AnySchedule*> choose(detail::Schedules schedules, const schedule::Grid& grid) const {
+    const Result<int> named = detail::find_named(schedules, options_.choice.schedule, "schedule");
+    TILEWRIGHT_TRY(named.status());
+    const AnySchedule* best = nullptr;
+    Index least = 0;
+    for (const AnySchedule& schedule : schedules) {
+      const auto number = &schedule - schedules.data();
+      if (*named >= 0 ? number != *named : number > 0 && schedule.on_request()) continue;
+      if (schedule.splits_k() && options_.context.resolved_batch_invariant()) continue;
+      std::vector<Index> steps(static_cast<std::size_t>(grid.workers));
+      for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
+        schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+          steps.data()[share % grid.workers] += item.k_steps.size + (item.slots.size > 0 ? 1 : 0);
+        });
+      }
+      if (const Index most = std::ranges::max(steps); best == nullptr || most < least) {
+        best = &schedule;
+        least = most;
+      }
+    }
+    if (best != nullptr) return best;
+    return detail::refuse_to_split(schedules.data()[std::max(*named, 0)].name());
+  }
+
+  static Status plan_items(Call& call, const AnySchedule& schedule, const schedule::Grid& grid) {
+    Status status;
+    for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
+      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+        const Range tokens =
+            Range{0, call.tokens()}.part(item.row * call.size().rows, call.size().rows);
+        if (status.ok())
+          status = call.plan(0, tokens.size, call.size().columns_of(item.k_steps),
+                             kernel::detail::FfnKernel::continues(item));
+      });
+    }
+    return status;
+  }
+
+  /// With `sharers`, one loop runs on the caller and each product on that many workers.
+  Result<Index> launch(const typename Call::Arguments& arguments, const Call& call,
+                       const AnySchedule& schedule, const schedule::Grid& grid, int sharers,
+                       bool runs) const {
+    const auto loops = static_cast<int>(std::min(grid.workers, schedule.outline(grid).shares));
+    const Index worker_bytes = call.worker_bytes();
+    detail::Carver counted;
+    const kernel::detail::FfnKernel measured(call.size(), schedule, grid, loops, counted);
+    const Index bytes = counted.bytes() + loops * worker_bytes;
+    if (!runs || loops == 0) return bytes;
+
+    const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
+      detail::Carver memory(workspace);
+      kernel::detail::FfnKernel kernel(call.size(), schedule, grid, loops, memory);
+      kernel.prepare();
+      detail::Workers{workers.executor, loops, workers.timelines}.run(
+          [&](int number, detail::Tracer tracer) {
+            detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
+            typename Call::Worker worker(call, own,
+                                         sharers > 0 ? workers : detail::Workers::alone(tracer));
+            Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
+              kernel.run<arch::Plain<Target>>(number, worker, arguments.out,
+                                              arguments.epilogue.on(call.isa()), tracer);
+            });
+          });
+    };
+    const auto facts = [&] { return call.facts("ffn", schedule.name(), call.tokens(), 1); };
+    TILEWRIGHT_TRY(detail::with_workers(options_.context, std::max(loops, sharers), bytes, nullptr,
+                                        facts, body));
+    return bytes;
+  }
+
+  FeedForwardOptions options_;
+  typename Parts::Schedule schedule_;
+};
+
+}  // namespace tilewright

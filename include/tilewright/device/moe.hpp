@@ -1,0 +1,192 @@
+#pragma once
+
+#include "tilewright/device/feed_forward/call.hpp"
+#include "tilewright/kernel/moe_kernel.hpp"
+#include "tilewright/schedule/ragged.hpp"
+
+namespace tilewright {
+
+/// Feed-forward networks of one shape. It owns nothing.
+struct Experts {
+  Index count;
+
+  /// It is called several times for an expert, and on any worker.
+  FunctionRef<FeedForwardWeights(Index)> weights;
+
+  std::optional<AnyArray> down_bias{};  ///< [count, output size]
+};
+
+/// Where each token goes. Both are [tokens, choices].
+struct Routes {
+  Matrix<const Index> ids;  ///< -1, and the number of experts, stand for none.
+  AnyArray weights;
+};
+
+/// out = epilogue(Σ weight × the expert's FFN of x), over each token's routes.
+///
+/// No permuted copy of the tokens or the results is made, and the same inputs give the same bits.
+/// The rest is as in Ffn, but that the gate's arrays may have a matrix for each expert, and that
+/// blocks are dealt out largest first.
+template <class B, class Parts = detail::Composition<>>
+class Moe {
+  static_assert(detail::FeedForwardType<B>, "Moe<B> takes f32, f16, bf16, Quantized or void.");
+  using Identity = epilogue::Accumulator<0>;
+  using Call = detail::FeedForwardCall<B, Parts>;
+
+ public:
+  template <class Part>
+  using with = Moe<B, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+
+  Moe() = default;
+  explicit Moe(const FeedForwardOptions& options) : options_(options) {}
+
+  /// On an error, nothing has been written.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status run(const auto& x, const Experts& experts, const Routes& routes, const AnyOutput& out,
+             const Gate& gate = {}, const E& epilogue = {}) const {
+    using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
+    if (experts.count < 1)
+      return invalid_value("there are ", experts.count, " experts; there must be at least 1");
+    return detail::with_gate(gate, experts.weights(0).gate.has_value(), [&](const auto& own) {
+      return detail::catching_allocation([&] {
+        return process({x, detail::prologue_of(x), experts.count, experts.weights, out, Erased(own),
+                        Erased(epilogue), options_},
+                       experts, routes);
+      });
+    });
+  }
+
+ private:
+  using ExpertRows = schedule::detail::ExpertRows;
+
+  Status process(const typename Call::Arguments& arguments, const Experts& experts,
+                 const Routes& routes) const {
+    Call call(arguments);
+    TILEWRIGHT_TRY(call.check());
+    TILEWRIGHT_TRY(check(experts, routes, call, arguments.out));
+
+    const ExpertRows rows(routes.ids, experts.count);
+    Index tallest = 0;
+    double cycles = 0;
+    for (Index expert = 0; expert < experts.count; ++expert) {
+      if (rows.count(expert) == 0) continue;
+      if (const Status status = call.check_expert(expert); !status.ok())
+        return Status(status.code(), "in expert ", expert, ", ", status.message());
+      tallest = std::max(tallest, rows.count(expert));
+      cycles += call.cycles(rows.count(expert)) * detail::real(call.size().inner_size);
+    }
+    const Result<int> workers =
+        detail::workers_for(options_.choice, formats::unit_depth, options_.context, cycles);
+    TILEWRIGHT_TRY(workers.status());
+    const Result<bool> splits = detail::may_split(options_.choice, options_.context);
+    TILEWRIGHT_TRY(splits.status());
+    if (arguments.out.layout().empty()) return {};
+
+    call.choose_tiles(tallest, *workers);
+    const auto schedule = deal(call, rows, experts.count, *splits ? *workers : 1);
+    const kernel::detail::MoeWork work{call.size(),   rows,           schedule.items(),
+                                       call.tokens(), routes.weights, experts.down_bias};
+    call.begin_plan(1);
+    for (const schedule::WorkItem& item : work.items) {
+      TILEWRIGHT_TRY(call.plan(item.batch, std::ssize(work.routes(item)),
+                               call.size().columns_of(item.k_steps), work.adds_bias(item)));
+    }
+    return launch(arguments, call, work,
+                  static_cast<int>(std::clamp<Index>(std::ssize(work.items), 1, *workers)));
+  }
+
+  static Status check(const Experts& experts, const Routes& routes, const Call& call,
+                      const AnyArray& out) {
+    const auto& [ids, weights] = routes;
+    if (ids.rows() != call.tokens() || ids.columns() < 0) {
+      return invalid_value("topk_ids has shape [", ids.rows(), ", ", ids.columns(),
+                           "]; it must have a row for each of the ", call.tokens(), " tokens");
+    }
+    TILEWRIGHT_TRY(detail::check_matrix("topk_weights", weights, ids.rows(), ids.columns()));
+    for (Index token = 0; token < ids.rows(); ++token) {
+      for (Index choice = 0; choice < ids.columns(); ++choice) {
+        if (const Index id = ids(token, choice); id < -1 || id > experts.count) {
+          return invalid_value("topk_ids[", token, ", ", choice, "] is ", id,
+                               "; it must be an expert, from 0 to ", experts.count - 1,
+                               ", or else -1 or ", experts.count, " for none");
+        }
+      }
+    }
+    if (experts.down_bias)
+      TILEWRIGHT_TRY(
+          detail::check_matrix("down_bias", *experts.down_bias, experts.count, out.columns()));
+    return detail::check_output("out", out,
+                                {{"topk_weights", weights}, {"down_bias", experts.down_bias}});
+  }
+
+  /// In batch-invariant mode, a token's results are added in the order of its experts.
+  schedule::detail::RaggedStreamK deal(const Call& call, const ExpertRows& rows, Index experts,
+                                       int workers) const {
+    constexpr Index cycles_worth_a_piece = 100000;
+    const auto& size = call.size();
+    std::vector<schedule::detail::RaggedBlock> blocks;
+    for (Index expert = 0; expert < experts; ++expert) {
+      for (Index block = 0; block * size.rows < rows.count(expert); ++block) {
+        const double step =
+            call.cycles(std::ssize(rows.block(expert, block, size.rows))) * detail::real(size.step);
+        blocks.push_back({{expert, block, 0, {0, size.steps()}}, static_cast<Index>(step) + 1});
+      }
+    }
+    if (options_.context.resolved_batch_invariant())
+      return schedule::detail::RaggedStreamK::in_order(blocks);
+    return {blocks, workers, options_.choice.workers ? 1 : cycles_worth_a_piece};
+  }
+
+  Status launch(const typename Call::Arguments& arguments, const Call& call,
+                const kernel::detail::MoeWork& work, int count) const {
+    const Index worker_bytes = call.worker_bytes();
+    detail::Carver counted;
+    const kernel::detail::MoeKernel measured(work, count, counted);
+
+    const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
+      detail::Carver memory(workspace);
+      kernel::detail::MoeKernel kernel(work, count, memory);
+      const RowMajor<f32> sums = kernel.sums();
+      kernel.prepare();
+      for_each_token(workers, sums, [&](Range own) {
+        std::fill(sums.address(own.begin, 0), sums.address(own.end(), 0), 0.0F);
+      });
+      workers.run([&](int number, detail::Tracer tracer) {
+        detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
+        typename Call::Worker worker(call, own, detail::Workers::alone(tracer));
+        Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
+          kernel.run<arch::Plain<Target>>(worker, tracer);
+        });
+      });
+      for_each_token(workers, sums, [&](Range own) {
+        kernel::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
+                                   arguments.epilogue.on(call.isa()));
+      });
+    };
+    const auto facts = [&] {
+      Index routes = 0;
+      Index used = 0;
+      for (Index expert = 0; expert < arguments.experts; ++expert) {
+        routes += work.rows.count(expert);
+        used += work.rows.count(expert) > 0 ? 1 : 0;
+      }
+      return call.facts("moe", "stream_k", routes, used);
+    };
+    return detail::with_workers(options_.context, count, counted.bytes() + count * worker_bytes,
+                                nullptr, facts, body);
+  }
+
+  /// A few are not worth handing over.
+  static void for_each_token(detail::Workers workers, const RowMajor<f32>& sums,
+                             FunctionRef<void(Range)> function) {
+    if (sums.rows() * sums.columns() < (1 << 16)) workers.count = 1;
+    workers.run([&](int worker, detail::Tracer tracer) {
+      tracer.enter(detail::Phase::epilogue);
+      function(even_part(sums.rows(), workers.count, worker));
+    });
+  }
+
+  FeedForwardOptions options_;
+};
+
+}  // namespace tilewright

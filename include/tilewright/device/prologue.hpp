@@ -1,0 +1,112 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/device/checks.hpp"
+#include "tilewright/tile/normalize.hpp"
+
+namespace tilewright {
+
+/// What each row of A goes through as it is packed, once for all the blocks. Beside `check`, which
+/// is given A and the output, it has `apply<Target>(from, to)` for an InputRow and an OutputRow.
+template <class P>
+concept Prologue = requires(const P& prologue, const AnyArray& array) {
+  { prologue.check(array, array) } -> std::same_as<Status>;
+};
+
+enum class NormKind : std::uint8_t {
+  rms,    ///< x / √(mean(x²) + eps)
+  layer,  ///< The same, of x - mean(x).
+};
+
+/// The prologue that normalises each row, multiplies it by `weight` and adds `bias`.
+struct Norm {
+  NormKind kind = NormKind::rms;
+  std::optional<AnyArray> weight{};
+  std::optional<AnyArray> bias{};
+  f32 eps = 1e-6F;
+
+  Status check(const AnyArray& x, const AnyArray& out) const {
+    if (!(eps >= 0) || std::isinf(eps))
+      return invalid_value("eps is ", std::to_string(eps), "; it must be finite and at least 0");
+    if (weight) TILEWRIGHT_TRY(detail::check_vector("the norm's weight", *weight, x.columns()));
+    if (bias) TILEWRIGHT_TRY(detail::check_vector("the norm's bias", *bias, x.columns()));
+    return detail::check_output("out", out,
+                                {{"the norm's weight", weight}, {"the norm's bias", bias}});
+  }
+
+  template <class Target>
+  void apply(const tile::InputRow& from, const tile::OutputRow& to) const {
+    const auto row = [](const std::optional<AnyArray>& vector) {
+      return vector ? std::optional(tile::InputRow(*vector, {}, 0)) : std::nullopt;
+    };
+    tile::detail::normalize<Target>(from, to, kind == NormKind::layer, eps, row(weight), row(bias));
+  }
+};
+
+namespace detail {
+
+/// A borrowed prologue of any type, so that it adds no instantiation of a launch.
+class AnyPrologue {
+ public:
+  template <Prologue P>
+  explicit AnyPrologue(const P& prologue) requires(!std::same_as<P, AnyPrologue>)
+      : prologue_(&prologue),
+        check_([](const void* self, const AnyArray& a, const AnyArray& out) {
+          return static_cast<const P*>(self)->check(a, out);
+        }),
+        apply_(
+            [](const void* self, Isa isa, const tile::InputRow& from, const tile::OutputRow& to) {
+              AllTargets::dispatch(isa, [&]<class Target>(Target) {
+                static_cast<const P*>(self)->template apply<arch::Plain<Target>>(from, to);
+              });
+            }) {}
+
+  Status check(const AnyArray& a, const AnyArray& out) const { return check_(prologue_, a, out); }
+
+  void apply(Isa isa, const tile::InputRow& from, const tile::OutputRow& to) const {
+    apply_(prologue_, isa, from, to);
+  }
+
+ private:
+  const void* prologue_;
+  Status (*check_)(const void*, const AnyArray&, const AnyArray&);
+  void (*apply_)(const void*, Isa, const tile::InputRow&, const tile::OutputRow&);
+};
+
+/// An A operand that may have a prologue.
+template <class T>
+struct Prologued : Array<const T> {
+  std::optional<AnyPrologue> prologue;
+
+  template <Element U>
+  Prologued<U> as() const {
+    return {Array<const T>::template as<U>(), prologue};
+  }
+};
+
+/// Nothing but `a`, if the optional `norm` is empty.
+Prologued<void> with_norm(const AnyArray& a, const auto& norm) {
+  return {a, norm ? std::optional(AnyPrologue(*norm)) : std::nullopt};
+}
+
+template <class Left>
+std::optional<AnyPrologue> prologue_of(const Left& a) {
+  if constexpr (requires { a.prologue; }) {
+    return a.prologue;
+  } else {
+    return std::nullopt;
+  }
+}
+
+}  // namespace detail
+
+/// As the A of a Gemm or the x of an Ffn: a Tensor or an Array of floats, whose rows first go
+/// through `prologue`. That must outlive the call.
+template <class Left, Prologue P>
+auto with_prologue(const Left& a, const P& prologue) {
+  using T = std::remove_const_t<typename Left::Value>;
+  static_assert(Element<T> || std::is_void_v<T>, "A prologue is for an A of f32, f16 or bf16.");
+  return detail::Prologued<T>{a, detail::AnyPrologue(prologue)};
+}
+
+}  // namespace tilewright

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "tilewright/core/function_ref.hpp"
+#include "tilewright/core/index.hpp"
+#include "tilewright/runtime/timeline.hpp"
+
+namespace tilewright::kernel::detail {
+
+/// Lets workers compute shares in any order, and has the results committed in theirs, one at a
+/// time. So sums to which several shares add have the same bits in every run.
+///
+/// Each share is computed into a slot of a ring, and committed by whoever finishes the last one
+/// before it, or else by its own worker. Shares are claimed in order, so a worker that waits for a
+/// slot waits only for others that are running.
+class CommitRing {
+ public:
+  using Step = FunctionRef<void(Index share, Index slot)>;
+
+  /// `finished` has room for a flag for each slot.
+  CommitRing(Index shares, Index slots, bool* finished)
+      : shares_(shares), slots_(slots), finished_(finished) {}
+
+  /// Call once before any worker starts.
+  void prepare() const { std::fill_n(finished_, slots_, false); }
+
+  /// One worker's part. If `compute` throws, the others stop too.
+  void run(Step compute, Step commit, tilewright::detail::Tracer tracer) {
+    try {
+      for (Index share = unclaimed_++; share < shares_; share = unclaimed_++) {
+        while (committed_.load(std::memory_order_acquire) + slots_ <= share) {
+          if (abandoned_) return;
+          tracer.enter(tilewright::detail::Phase::wait);
+          std::this_thread::yield();
+        }
+        compute(share, share % slots_);
+        tracer.enter(tilewright::detail::Phase::reduce);
+        finish(share, commit);
+      }
+    } catch (...) {
+      abandoned_ = true;
+      throw;
+    }
+  }
+
+ private:
+  /// The lock is not held during a commit, so that nobody waits for one.
+  void finish(Index share, Step commit) {
+    std::unique_lock lock(mutex_);
+    finished_[share % slots_] = true;
+    if (share != committed_) return;
+    for (; finished_[share % slots_]; committed_.store(++share, std::memory_order_release)) {
+      lock.unlock();
+      commit(share, share % slots_);
+      lock.lock();
+      finished_[share % slots_] = false;
+    }
+  }
+
+  Index shares_;
+  Index slots_;
+  bool* finished_;
+  std::mutex mutex_;
+  std::atomic<Index> unclaimed_{0};
+  std::atomic<Index> committed_{0};
+  std::atomic<bool> abandoned_{false};
+};
+
+}  // namespace tilewright::kernel::detail

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <new>
+#include <stdexcept>
+
+#include "tilewright/core/status.hpp"
+
+namespace tilewright::detail {
+
+/// What `function` returns, or an error if one of its standard containers could not grow.
+template <class Function>
+auto catching_allocation(const Function& function) -> decltype(function()) {
+  try {
+    return function();
+  } catch (const std::bad_alloc&) {
+  } catch (const std::length_error&) {
+  }
+  return Status(StatusCode::out_of_memory, "could not allocate the call's tables");
+}
+
+}  // namespace tilewright::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+
+#include "tilewright/core/index.hpp"
+
+namespace tilewright::detail {
+
+/// Deals out a workspace in whole cache lines. Without one it only counts the bytes, and what it
+/// gives may be offset, but not followed.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory = nullptr)
+      : first_(memory != nullptr ? reinterpret_cast<Index>(memory) : nowhere) {}
+
+  template <class T>
+  T* take(Index count) {
+    T* const taken = reinterpret_cast<T*>(first_ + bytes_);  // NOLINT(*-no-int-to-ptr)
+    bytes_ += round_up(count * bytes_of<T>, cache_line_bytes);
+    return taken;
+  }
+
+  Index bytes() const { return bytes_; }
+
+ private:
+  static constexpr Index nowhere = Index{1} << 60;
+
+  Index first_;
+  Index bytes_ = 0;
+};
+
+}  // namespace tilewright::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "tilewright/core/tensor.hpp"
+
+namespace tilewright::schedule::detail {
+
+/// The remapper of MoE: the rows of each expert's product are the routes that name it, in order.
+class ExpertRows {
+ public:
+  struct Route {
+    Index token;
+    Index choice;  ///< Which of the token's.
+  };
+
+  /// `ids` is [tokens, choices]. Those that name none of the experts are left out.
+  ExpertRows(const Matrix<const Index>& ids, Index experts)
+      : ends_(static_cast<std::size_t>(experts) + 1) {
+    const auto for_each_route = [&](const auto& function) {
+      for (Index token = 0; token < ids.rows(); ++token) {
+        for (Index choice = 0; choice < ids.columns(); ++choice) {
+          if (const Index id = ids(token, choice); id >= 0 && id < experts)
+            function(id, Route{token, choice});
+        }
+      }
+    };
+    for_each_route([&](Index id, Route) { ++ends_.data()[id + 1]; });
+    std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
+    routes_.resize(static_cast<std::size_t>(ends_.back()));
+    for_each_route([&](Index id, Route route) { routes_.data()[ends_.data()[id]++] = route; });
+  }
+
+  Index count(Index expert) const { return ends_.data()[expert] - begin(expert); }
+
+  /// Block number `block` of the fewest equal ones that have at most `most` rows.
+  std::span<const Route> block(Index expert, Index block, Index most) const {
+    const Range rows = even_part(count(expert), ceil_div(count(expert), most), block);
+    return {routes_.data() + begin(expert) + rows.begin, static_cast<std::size_t>(rows.size)};
+  }
+
+ private:
+  Index begin(Index expert) const { return expert > 0 ? ends_.data()[expert - 1] : 0; }
+
+  std::vector<Index> ends_;
+  std::vector<Route> routes_;
+};
+
+}  // namespace tilewright::schedule::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <optional>
+
+#include "tilewright/tile/row.hpp"
+
+namespace tilewright::tile::detail {
+
+/// The mean of `function(x)` over a row.
+template <class Target, class Function>
+f32 mean_of(const InputRow& row, const Function& function) {
+  using V = typename Target::Vector;
+  alignas(cache_line_bytes) f32 buffer[row_piece];
+  f32 total = 0;
+  for_each_piece(row.size(), [&](Range piece) {
+    Target::enter([&total, function, x = row.floats<Target>(piece, buffer)]() TILEWRIGHT_INLINE {
+      V sums[2] = {V::splat(0), V::splat(0)};  // In turn, to hide the addition's latency.
+      for_each_in_row<V>(0, {0, x.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+        V term = function(lanes.read(x));
+        if (lanes.count < V::lanes)
+          term = if_less(lane_numbers<V>(), V::splat(static_cast<f32>(lanes.count)), term,
+                         V::splat(0));
+        const V sum = sums[0] + term;
+        sums[0] = sums[1];
+        sums[1] = sum;
+      });
+      total += sum_lanes(sums[0] + sums[1]);
+    });
+  });
+  return total / static_cast<f32>(row.size());
+}
+
+/// to = (from - mean) / √(variance + eps) × weight + bias, where the mean is taken to be 0 unless
+/// it `centres`. `to` may be `from`.
+template <class Target>
+void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
+               const std::optional<InputRow>& weight, const std::optional<InputRow>& bias) {
+  const f32 mean =
+      centres ? mean_of<Target>(from, [](const auto& x) TILEWRIGHT_INLINE { return x; }) : 0;
+  const f32 variance = mean_of<Target>(
+      from, [mean](const auto& x) TILEWRIGHT_INLINE { return (x - mean) * (x - mean); });
+  const f32 factor = 1 / std::sqrt(variance + eps);
+
+  alignas(cache_line_bytes) f32 buffers[3][row_piece];
+  for_each_piece(from.size(), [&](Range piece) {
+    const RowMajor<const f32> x = from.floats<Target>(piece, buffers[0]);
+    const RowMajor<const f32> gains = weight ? weight->floats<Target>(piece, buffers[1]) : x;
+    const RowMajor<const f32> offsets = bias ? bias->floats<Target>(piece, buffers[2]) : x;
+    generate<Target>(row_major(buffers[0], 1, piece.size),
+                     [=, scales = weight.has_value(), shifts = bias.has_value()](const auto& lanes)
+                         TILEWRIGHT_INLINE {
+                           auto y = (lanes.read(x) - mean) * factor;
+                           if (scales) y = y * lanes.read(gains);
+                           return shifts ? y + lanes.read(offsets) : y;
+                         });
+    to.write<Target>(piece, buffers[0]);
+  });
+}
+
+}  // namespace tilewright::tile::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include "tilewright/core/array.hpp"
+#include "tilewright/tile/lanes.hpp"
+
+namespace tilewright::tile {
+
+/// One row of an Array whose type is known at run time, for code that computes on f32 copies. T is
+/// void, or const void.
+template <class T>
+class AnyRow {
+  template <class U>
+  using Like = std::conditional_t<std::is_const_v<T>, const U, U>;
+
+ public:
+  AnyRow(const Array<T>& array, const BatchIndex& batch, Index row)
+      : data_(static_cast<Like<std::byte>*>(array.data()) +
+              (array.layout().batch_offset(batch) + row * array.layout().stride(1)) *
+                  element_bytes(array.dtype())),
+        dtype_(array.dtype()),
+        columns_(array.layout().matrix().template mode<1>()) {}
+
+  /// Row number `number` of all the matrices' rows.
+  AnyRow(const Array<T>& array, Index number)
+      : AnyRow(array, array.layout().batch_index(number / array.rows()), number % array.rows()) {}
+
+  Index size() const { return columns_.extent; }
+
+  /// Copies `columns` to `to`, times `factor`.
+  template <class Target>
+  [[gnu::noinline]] void read(Range columns, f32* to, f32 factor = 1) const {
+    visit(columns, [&](const auto& from) {
+      generate<Target>(row_major(to, 1, columns.size),
+                       [from, factor](const auto& lanes)
+                           TILEWRIGHT_INLINE { return lanes.read(from) * factor; });
+    });
+  }
+
+  /// Likewise, but f32 that is contiguous already stays where it is.
+  template <class Target>
+  RowMajor<const f32> floats(Range columns, f32* buffer) const {
+    if (dtype_ == DType::f32 && columns_.stride == 1)
+      return row_major(static_cast<const f32*>(data_) + columns.begin, 1, columns.size);
+    read<Target>(columns, buffer);
+    return row_major(buffer, 1, columns.size);
+  }
+
+  /// Sets `columns` to `from`, times `factor`.
+  template <class Target>
+  [[gnu::noinline]] void write(Range columns, const f32* from, f32 factor = 1) const {
+    visit(columns, [&](const auto& to) {
+      generate<Target>(to, [from = row_major(from, 1, columns.size), factor](const auto& lanes)
+                               TILEWRIGHT_INLINE { return lanes.read(from) * factor; });
+    });
+  }
+
+ private:
+  template <class Function>
+  void visit(Range columns, const Function& function) const {
+    with_stored(dtype_, [&]<class U>(U) {
+      function(Matrix<Like<U>>(static_cast<Like<U>*>(data_), Layout(mode(1, 0), columns_))
+                   .slice_columns(columns));
+    });
+  }
+
+  T* data_;
+  DType dtype_;
+  Mode<> columns_;
+};
+
+using InputRow = AnyRow<const void>;
+using OutputRow = AnyRow<void>;
+
+/// A row of any length is computed in pieces of this many f32, which fit on the stack.
+inline constexpr Index row_piece = 1024;
+
+template <class Function>
+void for_each_piece(Index size, const Function& function) {
+  for (Index first = 0; first < size; first += row_piece)
+    function(Range{0, size}.part(first, row_piece));
+}
+
+template <class Target>
+void copy_row(const InputRow& from, const OutputRow& to) {
+  alignas(cache_line_bytes) f32 buffer[row_piece];
+  for_each_piece(from.size(), [&](Range piece) {
+    to.write<Target>(piece, from.floats<Target>(piece, buffer).data());
+  });
+}
+
+/// to += factor × from, for rows of one length. Use it inside `Target::enter`.
+template <arch::Vector V>
+TILEWRIGHT_INLINE inline void add_multiple(const RowMajor<f32> to, f32 factor,
+                                           const RowMajor<const f32> from) {
+  for_each_in_row<V>(0, {0, to.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+    lanes.write(multiply_add(V::splat(factor), lanes.read(from), lanes.read(to)), to);
+  });
+}
+
+}  // namespace tilewright::tile
