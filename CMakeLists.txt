@@ -29,10 +29,12 @@ target_link_libraries(tilewright_headers INTERFACE Threads::Threads)
 
 # The ready operators.
 add_library(tilewright_ops STATIC
-  src/any_gemm.cpp src/checkpoints.cpp src/csv.cpp src/explain.cpp src/files.cpp src/gguf.cpp
-  src/grouped_formats.cpp src/grouped_matmul.cpp src/linear.cpp src/matmul.cpp src/planning.cpp
-  src/quantize.cpp src/quantize_activations.cpp src/quantized_gemm.cpp src/trial.cpp src/tune.cpp
-  src/tuning_file.cpp src/weights.cpp)
+  src/any_gemm.cpp src/attention.cpp src/block_allocator.cpp src/checkpoints.cpp src/csv.cpp
+  src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
+  src/grouped_matmul.cpp src/kv_cache.cpp src/linear.cpp src/matmul.cpp src/merge_attention.cpp
+  src/norm.cpp src/paged_kv_cache.cpp src/planning.cpp src/quantize.cpp
+  src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp src/trial.cpp
+  src/tune.cpp src/tuning_file.cpp src/weights.cpp)
 add_library(tilewright::ops ALIAS tilewright_ops)
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)

@@ -1,6 +1,7 @@
 #include "any_gemm.hpp"
 
 #include "planning.hpp"
+#include "shared_tiles.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "tilewright/device/grouped_gemm.hpp"
 
@@ -10,7 +11,7 @@ namespace {
 using epilogue::Program;
 
 template <Element B, class Operand>
-Status run(const AnyArray& a, const Operand& b, const Operand* second_b, const AnyOutput& out,
+Status run(const Left& a, const Operand& b, const Operand* second_b, const AnyOutput& out,
            const Program& program, const Execution& execution) {
   const Result<Execution> tuned = with_default_tuning(execution);
   TILEWRIGHT_TRY(tuned.status());
@@ -34,8 +35,8 @@ Status with_grouped_gemm(DType a, DType b, const Execution& execution, const Fun
 
 }  // namespace
 
-Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
-                const AnyOutput& out, const Program& program, const Execution& execution) {
+Status any_gemm(const Left& a, const AnyArray& b, const AnyArray* second_b, const AnyOutput& out,
+                const Program& program, const Execution& execution) {
   return with_element(b.dtype(), [&]<class B>(B) {
     if (second_b == nullptr)
       return run<B, Array<const B>>(a, b.as<B>(), nullptr, out, program, execution);
@@ -44,7 +45,7 @@ Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
   });
 }
 
-Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
+Status any_gemm(const Left& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const Program& program, const Execution& execution) {
   return b.visit([&]<class B>(const PackedWeights<B>& first) {
     const PackedWeights<B>* second = nullptr;

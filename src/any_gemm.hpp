@@ -7,10 +7,12 @@
 
 namespace tilewright::ops::detail {
 
-Status any_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
-                const AnyOutput& out, const epilogue::Program& program, const Execution& execution);
+using Left = tilewright::detail::Prologued<void>;
 
-Status any_gemm(const AnyArray& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
+Status any_gemm(const Left& a, const AnyArray& b, const AnyArray* second_b, const AnyOutput& out,
+                const epilogue::Program& program, const Execution& execution);
+
+Status any_gemm(const Left& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const epilogue::Program& program, const Execution& execution);
 
 /// With an `out` of i32, `program` must only add up to two arrays of i32.
@@ -18,9 +20,9 @@ Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second
                     const AnyOutput& out, const epilogue::Program& program,
                     const Execution& execution);
 
-Status quantized_gemm(const AnyArray& a, const QuantizedWeights& b,
-                      const QuantizedWeights* second_b, const AnyOutput& out,
-                      const epilogue::Program& program, const Execution& execution);
+Status quantized_gemm(const Left& a, const QuantizedWeights& b, const QuantizedWeights* second_b,
+                      const AnyOutput& out, const epilogue::Program& program,
+                      const Execution& execution);
 
 Status quantized_gemm(const QuantizedActivations& a, const QuantizedWeights& b,
                       const QuantizedWeights* second_b, const AnyOutput& out,

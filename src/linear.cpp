@@ -70,7 +70,7 @@ Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& o
   return {};
 }
 
-/// `x` is an AnyArray or QuantizedActivations.
+/// `x` is a Left or QuantizedActivations.
 Status run_quantized(const auto& x, const ProductCall& call, const QuantizedWeights& w,
                      ActivationFormat activations, const LinearOptions& options) {
   const Result<QuantizedWeights> first = w.with_activations(activations);
@@ -110,8 +110,9 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
   TILEWRIGHT_TRY(check_array("x", x));
   ProductCall call(x, out);
   TILEWRIGHT_TRY(prepare(call, w, options));
+  const detail::Left a = tilewright::detail::with_norm(call.a, options.norm);
   if (quantized(w) != nullptr)
-    return run_quantized(call.a, call, *quantized(w), options.activations, options);
+    return run_quantized(a, call, *quantized(w), options.activations, options);
   if (options.activations != ActivationFormat::automatic &&
       options.activations != ActivationFormat::floating) {
     return invalid_value("activations is '", name_of(options.activations),
@@ -120,13 +121,13 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
 
   const std::optional<LinearWeights>& second = options.second_w;
   if (w.packed() != nullptr) {
-    return detail::any_gemm(call.a, *w.packed(), second ? second->packed() : nullptr, call.out,
+    return detail::any_gemm(a, *w.packed(), second ? second->packed() : nullptr, call.out,
                             call.program, options.execution);
   }
   TILEWRIGHT_TRY(check_array("w", w.plain()));
   TILEWRIGHT_TRY(check_apart("out", out, "w", w.plain()));
   const AnyArray second_b = second ? second->plain().transposed() : AnyArray();
-  return detail::any_gemm(call.a, w.plain().transposed(), second ? &second_b : nullptr, call.out,
+  return detail::any_gemm(a, w.plain().transposed(), second ? &second_b : nullptr, call.out,
                           call.program, options.execution);
 }
 
@@ -138,6 +139,7 @@ Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, c
   if (options.activations != ActivationFormat::automatic)
     return invalid_value("x is quantised already; activations must be auto");
 
+  if (options.norm) return invalid_value("x is quantised already; it can have no norm");
   ProductCall call(x.values, out);
   call.beside_a = {x.scales, x.zero_points};
   TILEWRIGHT_TRY(prepare(call, w, options));

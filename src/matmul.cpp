@@ -106,7 +106,8 @@ Status matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
   if (is_byte(a.dtype()))
     return detail::integer_gemm(call.a, as_matrix(b), second, call.out, call.program,
                                 options.execution);
-  return detail::any_gemm(call.a, as_matrix(b), second, call.out, call.program, options.execution);
+  return detail::any_gemm({call.a, {}}, as_matrix(b), second, call.out, call.program,
+                          options.execution);
 }
 
 }  // namespace tilewright::ops

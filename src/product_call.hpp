@@ -36,12 +36,8 @@ struct ProductCall {
 
   /// Checks the arrays in the caller's own shapes, so that errors speak of those.
   Status check(const ArrayLayout& result_shape) const {
-    TILEWRIGHT_TRY(tilewright::detail::check_array("out", out, tilewright::detail::Kinds::numbers));
-    if (out.layout().rank() != result_shape.rank() ||
-        !tilewright::detail::same_shape(out.layout(), result_shape)) {
-      return invalid_value("out has shape ", out.layout().shape_text(), "; it must be ",
-                           result_shape.shape_text());
-    }
+    TILEWRIGHT_TRY(tilewright::detail::check_shaped("out", out, result_shape,
+                                                    tilewright::detail::Kinds::numbers));
     for (const epilogue::Operand& operand : program.operands()) {
       TILEWRIGHT_TRY(tilewright::detail::check_operand_shape(operand, out.layout()));
     }

@@ -8,6 +8,14 @@ namespace tilewright::ops::detail {
 inline constexpr std::array activation_names{relu.name, gelu.name,    gelu_tanh.name,
                                              silu.name, sigmoid.name, tanh.name};
 
+inline epilogue::Program::Value activated(epilogue::Program& program,
+                                          epilogue::Program::Value value, Activation activation) {
+  if (activation == Activation::none) return value;
+  const std::size_t number = static_cast<std::size_t>(activation) - 1;
+  return program.call(number < activation_names.size() ? activation_names[number] : "?",
+                      std::array{value});
+}
+
 /// Adds the terms that are asked for, and no step at all if none is.
 class ProgramBuilder {
   using Program = epilogue::Program;
@@ -26,10 +34,7 @@ class ProgramBuilder {
   }
 
   void activate(Activation activation) {
-    if (activation == Activation::none) return;
-    const std::size_t number = static_cast<std::size_t>(activation) - 1;
-    value_ = program_.call(number < activation_names.size() ? activation_names[number] : "?",
-                           std::array{value()});
+    if (activation != Activation::none) value_ = activated(program_, value(), activation);
   }
 
   void finish_with(const Program* epilogue) {

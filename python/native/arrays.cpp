@@ -161,6 +161,14 @@ nb::object as_result(nb::handle like, BorrowedArray array) {
   return own(PyArray_Return(reinterpret_cast<PyArrayObject*>(array.owner.release().ptr())));
 }
 
+nb::object new_indices(std::span<const Index> values) {
+  npy_intp size = std::ssize(values);
+  nb::object array = own(PyArray_SimpleNew(1, &size, NPY_INT64));
+  std::ranges::copy(
+      values, static_cast<Index*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr()))));
+  return array;
+}
+
 Indices read_indices(nb::handle object, std::string_view name) {
   const nb::object given = own(PyArray_FROM_O(object.ptr()));
   auto* array = reinterpret_cast<PyArrayObject*>(given.ptr());

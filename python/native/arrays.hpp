@@ -46,4 +46,12 @@ struct Indices {
 /// Reads an integer array or sequence.
 Indices read_indices(nb::handle object, std::string_view name);
 
+/// A NumPy vector of int64.
+nb::object new_indices(std::span<const Index> values);
+
+inline ArrayLayout contiguous_like(const ArrayLayout& layout) {
+  return tilewright::detail::contiguous_layout(layout.rank(),
+                                               [&](int axis) { return layout.extent(axis); });
+}
+
 }  // namespace tilewright::python

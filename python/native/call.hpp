@@ -1,5 +1,7 @@
 #pragma once
 
+#include <forward_list>
+
 #include "arrays.hpp"
 #include "tilewright/ops/matmul.hpp"
 
@@ -35,6 +37,32 @@ class Call {
     return AnyArray(array(object, name));
   }
 
+  /// From None, a tilewright.RMSNorm or a tilewright.LayerNorm.
+  std::optional<Norm> norm(nb::handle object) {
+    if (object.is_none()) return std::nullopt;
+    if (!nb::hasattr(object, "_centres")) {
+      raise(invalid_type("norm is of type ", class_name(object),
+                         "; it must be a tilewright.RMSNorm or LayerNorm"));
+    }
+    return Norm{nb::cast<bool>(object.attr("_centres")) ? NormKind::layer : NormKind::rms,
+                optional_array(object.attr("weight"), "the norm's weight"),
+                optional_array(object.attr("bias"), "the norm's bias"),
+                number_argument(object.attr("eps"), "eps")};
+  }
+
+  const Indices& indices(nb::handle object, std::string_view name) {
+    return indices_.emplace_front(read_indices(object, name));
+  }
+
+  std::span<const Index> index_vector(nb::handle object, std::string_view name) {
+    return ranked(object, name, 1).values;
+  }
+
+  Matrix<const Index> index_matrix(nb::handle object, std::string_view name) {
+    const auto& [values, shape] = ranked(object, name, 2);
+    return row_major(values.data(), nb::cast<Index>(shape[0]), nb::cast<Index>(shape[1]));
+  }
+
   /// Traces an `epilogue` argument. Null if there is none.
   const Program* program(nb::handle function, int products) {
     if (function.is_none()) return nullptr;
@@ -52,6 +80,13 @@ class Call {
   }
 
  private:
+  const Indices& ranked(nb::handle object, std::string_view name, std::size_t rank) {
+    const Indices& read = indices(object, name);
+    if (nb::len(read.shape) == rank) return read;
+    raise(invalid_value(name, " has shape ", text_of(read.shape), "; it must be a ",
+                        rank == 1 ? "vector" : "matrix"));
+  }
+
   Program::Value add_step(std::string_view operation, std::span<const Program::Value> inputs,
                           nb::handle payload) {
     constexpr std::string_view loaded = "an array in the epilogue";
@@ -67,7 +102,8 @@ class Call {
 
   Kinds terms_ = Kinds::floats;
   Program program_;
-  std::array<nb::object, Program::max_operands + 8> owners_;
+  std::array<nb::object, Program::max_operands + 12> owners_;
+  std::forward_list<Indices> indices_;
   std::size_t count_ = 0;
 };
 
@@ -75,12 +111,12 @@ class Call {
 class Output {
  public:
   Output(nb::handle first, DType first_type, const ArrayLayout& shape, nb::handle out,
-         nb::handle out_dtype, Kinds kinds = Kinds::floats)
+         nb::handle out_dtype, Kinds kinds = Kinds::floats, std::string_view name = "out")
       : first_(first), out_(out) {
     const DType dtype =
         out_dtype.is_none() ? first_type : parse_dtype(out_dtype, "out_dtype", kinds);
     array_ =
-        out.is_none() ? new_array(first, shape, dtype) : borrow(out, "out", Access::write, kinds);
+        out.is_none() ? new_array(first, shape, dtype) : borrow(out, name, Access::write, kinds);
     if (!out_dtype.is_none() && view().dtype() != dtype) {
       raise(invalid_type("out is ", name_of(view().dtype()), "; it must be ", name_of(dtype),
                          " as out_dtype says"));

@@ -12,11 +12,6 @@ bool is_sequence_of(nb::handle object, Py_ssize_t size) {
   return fits;
 }
 
-std::optional<Index> optional_integer(nb::handle object, std::string_view name) {
-  if (object.is_none()) return std::nullopt;
-  return integer_argument(object, name);
-}
-
 std::optional<GemmShape> tile_argument(nb::handle tile) {
   if (tile.is_none()) return std::nullopt;
   if (!is_sequence_of(tile, 3)) {
@@ -50,6 +45,23 @@ Choice ChoiceArguments::choice() const {
           swizzle_argument(swizzle),
           optional_integer(workers, "workers"),
           optional_integer(stages, "stages")};
+}
+
+std::pair<Index, Index> pair_argument(nb::handle pair, std::string_view name,
+                                      std::string_view form) {
+  if (!is_sequence_of(pair, 2))
+    raise(invalid_value(name, " is ", text_of(pair), "; it must be two integers, ", form));
+  const std::string part = "a size of " + std::string(name);
+  return {integer_argument(nb::object(pair[0]), part), integer_argument(nb::object(pair[1]), part)};
+}
+
+FusedChoice fused_choice(nb::handle schedule, nb::handle tile, nb::handle workers) {
+  FusedChoice choice{string_argument(schedule, "schedule"), std::nullopt,
+                     optional_integer(workers, "workers")};
+  if (tile.is_none()) return choice;
+  const auto [rows, depth] = pair_argument(tile, "tile", "(rows, depth)");
+  choice.tile = {rows, depth};
+  return choice;
 }
 
 nb::dict dict_of(const Choice& choice) {

@@ -2,6 +2,7 @@
 
 #include "errors.hpp"
 #include "tilewright/device/choice.hpp"
+#include "tilewright/device/fused_choice.hpp"
 
 namespace tilewright::python {
 
@@ -27,6 +28,13 @@ void def_with_choice(nb::module_& module, const char* name, Function function, c
              "tile"_a = nb::none(), "swizzle"_a = nb::none(), "workers"_a = nb::none(),
              "stages"_a = nb::none(), doc);
 }
+
+/// An error says that it must be `form`.
+std::pair<Index, Index> pair_argument(nb::handle pair, std::string_view name,
+                                      std::string_view form);
+
+/// It lasts as long as `schedule` does.
+FusedChoice fused_choice(nb::handle schedule, nb::handle tile, nb::handle workers);
 
 /// With the arguments' names as keys.
 nb::dict dict_of(const Choice& choice);

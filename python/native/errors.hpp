@@ -75,4 +75,22 @@ inline float number_argument(nb::handle object, std::string_view name) {
   raise(invalid_type(name, " is of type ", class_name(object), "; it must be a number"));
 }
 
+inline std::optional<Index> optional_integer(nb::handle object, std::string_view name) {
+  if (object.is_none()) return std::nullopt;
+  return integer_argument(object, name);
+}
+
+inline std::optional<float> optional_number(nb::handle object, std::string_view name) {
+  if (object.is_none()) return std::nullopt;
+  return number_argument(object, name);
+}
+
+/// None is false. Text is refused, as any would count as true.
+inline bool flag_argument(nb::handle object, std::string_view name) {
+  const int truth = nb::isinstance<nb::str>(object) ? -1 : PyObject_IsTrue(object.ptr());
+  if (truth >= 0) return truth != 0;
+  PyErr_Clear();
+  raise(invalid_type(name, " is of type ", class_name(object), "; it must be True or False"));
+}
+
 }  // namespace tilewright::python

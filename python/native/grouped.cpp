@@ -70,14 +70,11 @@ nb::object grouped_matmul(nb::handle a, nb::handle b, nb::handle offs, nb::handl
 
   const AnyArray left = call.array(a, "a");
   const AnyArray right = call.array(b, "b");
-  const Indices ends = read_indices(offs, "offs");
-  if (nb::len(ends.shape) != 1) {
-    raise(invalid_value("offs has shape ", text_of(ends.shape), "; it must be a vector"));
-  }
+  const std::span<const Index> ends = call.index_vector(offs, "offs");
   const ArrayLayout shape =
-      unwrap(ops::grouped_matmul_shape(left.layout(), right.layout(), std::ssize(ends.values)));
+      unwrap(ops::grouped_matmul_shape(left.layout(), right.layout(), std::ssize(ends)));
   return Output(a, left.dtype(), shape, out, out_dtype).fill([&](const AnyOutput& result) {
-    return ops::grouped_matmul(left, right, ends.values, result, options);
+    return ops::grouped_matmul(left, right, ends, result, options);
   });
 }
 

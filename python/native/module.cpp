@@ -63,6 +63,10 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_products(module);
   bind_grouped(module);
+  bind_cache(module);
+  bind_attention(module);
+  bind_feed_forward(module);
+  bind_rows(module);
   bind_planning(module);
   bind_benchmarks(module);
 }

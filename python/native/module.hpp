@@ -7,6 +7,10 @@ namespace tilewright::python {
 void bind_weights(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
 void bind_grouped(nanobind::module_& module);
+void bind_cache(nanobind::module_& module);
+void bind_attention(nanobind::module_& module);
+void bind_feed_forward(nanobind::module_& module);
+void bind_rows(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
 
 /// The native half of `tilewright bench`, from bench/.

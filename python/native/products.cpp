@@ -86,8 +86,8 @@ std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle
 nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
                   nb::handle residual, nb::handle activations, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype, nb::handle out_scale, nb::handle out_zero_point,
-                  nb::handle schedule, nb::handle pipeline, nb::handle tile, nb::handle swizzle,
-                  nb::handle workers, nb::handle stages) {
+                  nb::handle norm, nb::handle schedule, nb::handle pipeline, nb::handle tile,
+                  nb::handle swizzle, nb::handle workers, nb::handle stages) {
   const ChoiceArguments chosen{schedule, pipeline, tile, swizzle, workers, stages};
   Call call;
   const OneOrTwo operands(w, "w", epilogue);
@@ -105,7 +105,8 @@ nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activa
       .execution = {.choice = chosen.choice()},
       .activations =
           unwrap(ops::parse_activation_format(string_argument(activations, "activations"))),
-      .requantization = requantization_of(out_scale, out_zero_point)};
+      .requantization = requantization_of(out_scale, out_zero_point),
+      .norm = call.norm(norm)};
   const ArrayLayout shape = unwrap(ops::linear_shape(input.layout(), weights.layout()));
   const nb::object like = bytes ? x.attr("values") : nb::borrow(x);
   const DType dtype = options.requantization ? DType::i8 : bytes ? DType::f32 : input.dtype();
@@ -138,14 +139,14 @@ void bind_products(nb::module_& module) {
       module, "linear", &linear,
       "activation(x @ w.T + bias) + residual, summed in float32.\n\n"
       "`w` is [N, K], packed or a plain array. `epilogue` is as in `matmul`; if `w` is a\n"
-      "tuple of two, it gets both products.\n\n"
+      "tuple of two, it gets both products. `norm`, an RMSNorm or a LayerNorm, applies to x.\n\n"
       "With quantised weights, `activations` is 'float' to keep x as it is, 'int8' or 'int4' to\n"
       "quantise it, or 'auto' for the format's usual choice; or x is QuantizedActivations. With\n"
       "`out_scale`, the result is round(y / out_scale) + out_zero_point, in int8 or uint8.",
       "x"_a.none(), "w"_a.none(), "bias"_a = nb::none(), nb::kw_only(), "activation"_a = nb::none(),
       "residual"_a = nb::none(), "activations"_a.none() = "auto", "epilogue"_a = nb::none(),
       "out"_a = nb::none(), "out_dtype"_a = nb::none(), "out_scale"_a = nb::none(),
-      "out_zero_point"_a = nb::none());
+      "out_zero_point"_a = nb::none(), "norm"_a = nb::none());
 }
 
 }  // namespace tilewright::python

@@ -130,11 +130,7 @@ nb::tuple quantize_activations(nb::handle x, nb::handle format, Index group_size
       unwrap(ops::parse_activation_format(string_argument(format, "format")));
   BorrowedArray scales =
       new_array(x, unwrap(ops::activation_scales_shape(layout, group_size)), DType::f32);
-  BorrowedArray values =
-      new_array(x,
-                tilewright::detail::contiguous_layout(
-                    layout.rank(), [&](int axis) { return layout.extent(axis); }),
-                DType::i8);
+  BorrowedArray values = new_array(x, contiguous_like(layout), DType::i8);
   check(without_gil([&] {
     return ops::quantize_activations(input.view, parsed, group_size, values.view.as<i8>(),
                                      scales.view.as<f32>());
@@ -207,10 +203,8 @@ void bind_weights(nb::module_& module) {
             .format(shape_of(weights), weights.format());
       });
 
-  module.def("pack", &pack, "weight"_a.none(),
-             "Lays a [N, K] weight out for `linear`, in its own type. The array is not kept.");
-
   const auto any = nb::arg().none();
+  module.def("_pack", &pack, any);
   module.def("_quantize", &quantize, any, any, any);
   module.def("_pack_gguf", &pack_gguf, any, any, any, any);
   module.def("_pack_int8", &pack_int8, any, any, any, any);

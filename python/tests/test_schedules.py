@@ -74,15 +74,6 @@ def test_explain_names_a_bad_argument(arguments, error, words):
         tw.explain(**{"m": 4096, "n": 4096, "k": 4096} | arguments)
 
 
-@pytest.fixture
-def batch_invariant():
-    threads = tw.get_num_threads()
-    tw.set_batch_invariant(True)
-    yield
-    tw.set_batch_invariant(False)
-    tw.set_num_threads(threads)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "k"), [(1100, 2051), (24, 30000), (1, 700)])
 def test_batch_invariance(batch_invariant, dtype, n, k):

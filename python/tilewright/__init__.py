@@ -1,8 +1,19 @@
 """Fused operators for large language models on CPUs."""
 
 from tilewright import expr
+from tilewright._attention import (
+    attention,
+    attention_varlen,
+    merge_attention,
+    paged_attention,
+    plan_attention,
+)
+from tilewright._cache import BlockAllocator, PagedKVCache
+from tilewright._experts import PackedExperts
+from tilewright._feed_forward import Routes, ffn, moe, route
 from tilewright._formats import (
     QuantizedActivations,
+    pack,
     pack_awq,
     pack_compressed_tensors,
     pack_fp8,
@@ -14,6 +25,7 @@ from tilewright._formats import (
     quantize_activations,
 )
 from tilewright._native import (
+    AttentionPlan,
     PackedWeights,
     __version__,
     get_num_threads,
@@ -24,30 +36,43 @@ from tilewright._native import (
     linear,
     load_tuning,
     matmul,
-    pack,
     set_batch_invariant,
     set_fast_math,
     set_num_threads,
 )
 from tilewright._planning import Choice, Plan, Tuned, explain, trace, tune
+from tilewright._rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
 
 __all__ = [
+    "AttentionPlan",
+    "BlockAllocator",
     "Choice",
+    "LayerNorm",
+    "PackedExperts",
     "PackedWeights",
+    "PagedKVCache",
     "Plan",
     "QuantizedActivations",
+    "RMSNorm",
+    "Routes",
     "Tuned",
     "__version__",
+    "attention",
+    "attention_varlen",
     "explain",
     "expr",
+    "ffn",
     "get_num_threads",
     "grouped_matmul",
     "info",
     "is_batch_invariant",
     "is_fast_math",
+    "layer_norm",
     "linear",
     "load_tuning",
     "matmul",
+    "merge_attention",
+    "moe",
     "pack",
     "pack_awq",
     "pack_compressed_tensors",
@@ -56,8 +81,14 @@ __all__ = [
     "pack_gptq",
     "pack_int8",
     "pack_mx",
+    "paged_attention",
+    "plan_attention",
     "quantize",
     "quantize_activations",
+    "rms_norm",
+    "rope",
+    "rope_table",
+    "route",
     "set_batch_invariant",
     "set_fast_math",
     "set_num_threads",

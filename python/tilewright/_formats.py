@@ -3,12 +3,14 @@ native loaders take. docs/quantisation.md has the layouts."""
 
 import operator
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from tilewright import _native
+from tilewright._experts import PackedExperts
 from tilewright._native import PackedWeights
 
 _LARGEST = 1 << 62
@@ -73,24 +75,48 @@ def _words(words: Any) -> Any:
     return words.view(np.int32) if is_unsigned else words
 
 
-def quantize(weight: Any, format: str, *, group_size: int | None = None) -> PackedWeights:
+def _each_expert(weight: Any, pack_one: Callable[[Any], PackedWeights]) -> Any:
+    if len(getattr(weight, "shape", ())) != 3:
+        return pack_one(weight)
+    return PackedExperts(pack_one(weight[expert]) for expert in range(weight.shape[0]))
+
+
+def pack(weight: Any) -> Any:
+    """Lays a [N, K] weight out for `linear`, in its own type. The array is not kept.
+
+    That gives PackedWeights. Here and in `quantize`, [E, N, K] gives PackedExperts for `moe`.
+    """
+    return _each_expert(weight, _native._pack)
+
+
+def quantize(weight: Any, format: str, *, group_size: int | None = None) -> Any:
     """Rounds a [N, K] weight to int8, int4, fp8, fp8_e5m2, mxfp4, mxfp8, q8_0 or q4_0.
 
     In the first four, `group_size` columns share a scale, or a whole row if it is -1. The default
     is 128 for int4, and a whole row for the others.
     """
-    return _native._quantize(weight, format, _optional(group_size, "group_size"))
+    size = _optional(group_size, "group_size")
+    return _each_expert(weight, lambda matrix: _native._quantize(matrix, format, size))
 
 
-def pack_gguf(raw: Any, type: Any, shape: Any) -> PackedWeights:
-    """A GGUF tensor's bytes, its type (such as "Q4_K") and its (N, K). The file lists K first."""
-    n, k = _pair(shape, "shape")
+def pack_gguf(raw: Any, type: Any, shape: Any) -> Any:
+    """A GGUF tensor's bytes, its type (such as "Q4_K") and its (N, K). The file lists K first.
+
+    That gives PackedWeights, and (E, N, K) gives PackedExperts.
+    """
     name = getattr(type, "name", type)
     is_buffer = isinstance(raw, bytes | bytearray | memoryview)
     data = np.frombuffer(raw, np.uint8) if is_buffer else np.asarray(raw)
     floats = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}.get(str(name).upper())
     if data.dtype.name not in ("uint8", "int8", floats):
         raise TypeError(f"raw has type {data.dtype}; for {name} it must be {floats or 'uint8'}")
+    if hasattr(shape, "__len__") and len(shape) == 3:
+        experts = _integer(shape[0], "shape")
+        if experts < 1 or data.size % experts != 0 or (data.ndim == 3 and len(data) != experts):
+            raise ValueError(f"raw has shape {list(data.shape)}; it must hold {experts} experts")
+        parts = data if data.ndim == 3 else data.reshape(experts, -1)
+        return PackedExperts(pack_gguf(part, type, shape[1:]) for part in parts)
+    n, k = _pair(shape, "shape")
     if data.ndim == 2 and n > 0 and len(data) != n:
         raise ValueError(
             f"raw has {len(data)} rows, but shape is ({n}, {k}); it must be (N, K), not (K, N)"

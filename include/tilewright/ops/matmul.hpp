@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "tilewright/device/options.hpp"
+#include "tilewright/device/prologue.hpp"
 #include "tilewright/epilogue/program.hpp"
 #include "tilewright/ops/weights.hpp"
 
@@ -98,6 +99,8 @@ struct LinearOptions {
   ActivationFormat activations = ActivationFormat::automatic;
 
   std::optional<Requantization> requantization{};
+
+  std::optional<Norm> norm{};  ///< Of x, as it is packed.
 };
 
 /// [..., N] for an x of [..., K], as a contiguous layout.

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "tilewright/device/attention/plan.hpp"
+#include "tilewright/ops/kv_cache.hpp"
+
+// The ready attention: tw::Attention, compiled once for every type. On an error, nothing has been
+// written.
+
+namespace tilewright::ops {
+
+/// What is done to the scaled scores, in this order. The arrays are borrowed.
+struct ScoreOptions {
+  /// softcap × tanh(score / softcap)
+  std::optional<f32> softcap{};
+
+  /// [heads] or [sequences, heads]. A score loses slope × the key's distance from the query's
+  /// position.
+  std::optional<AnyArray> alibi_slopes{};
+
+  /// It broadcasts to [..., heads, queries, keys]. Floats are added; of u8, 0 hides a key. Only
+  /// `attention` takes one.
+  std::optional<AnyArray> mask{};
+};
+
+/// The result's shape for `attention`, as a contiguous layout.
+Result<ArrayLayout> attention_shape(const ArrayLayout& query, const ArrayLayout& key,
+                                    const ArrayLayout& value);
+
+/// For arrays of [..., heads, tokens, size].
+Status attention(const AnyArray& query, const AnyArray& key, const AnyArray& value,
+                 const AnyOutput& out, const AttentionOptions& options = {},
+                 const ScoreOptions& scores = {});
+
+/// For arrays of [tokens, heads, size].
+Status attention_varlen(const AnyArray& query, const AnyArray& key, const AnyArray& value,
+                        const attention::Varlen& sequences, const AnyOutput& out,
+                        const AttentionOptions& options = {}, const ScoreOptions& scores = {});
+
+/// For a query of [tokens, heads, size]. The cache is only read.
+Status paged_attention(const AnyArray& query, const KVCache& cache,
+                       const attention::Paged& sequences, const AnyOutput& out,
+                       const AttentionOptions& options = {}, const ScoreOptions& scores = {});
+
+/// The plan that `paged_attention` would make, for the options of the same step's other layers.
+Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache,
+                                     const attention::Paged& sequences, const AnyOutput& out,
+                                     const AttentionOptions& options = {});
+
+/// What some queries have made of some of their keys.
+struct PartialAttention {
+  AnyArray out;
+  AnyArray lse;
+};
+
+/// What they make of all those keys. `out` and `lse` may be one of the parts.
+Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput& out,
+                       const std::optional<AnyOutput>& lse = std::nullopt,
+                       const Context& context = {});
+
+}  // namespace tilewright::ops

@@ -1,0 +1,202 @@
+// Attention. tilewright._attention is its front, and passes the options as a dict.
+
+#include "tilewright/ops/attention.hpp"
+
+#include "cache.hpp"
+#include "choices.hpp"
+#include "module.hpp"
+
+namespace tilewright::python {
+namespace {
+
+/// What every kind of attention takes beside its keys and values.
+class AttentionCall {
+ public:
+  Call call;
+  AnyArray query;
+
+  AttentionCall(nb::handle given_query, const nb::dict& given)
+      : query(call.array(given_query, "query")), like_(given_query), given_(given) {
+    options_ = {.scale = optional_number(option("scale"), "scale"),
+                .causal = flag_argument(option("causal"), "causal"),
+                .align = align_of(option("causal_align")),
+                .window = window_of(option("window")),
+                .sinks = call.optional_array(option("sinks"), "sinks"),
+                .choice = fused_choice(option("schedule"), option("tile"), option("workers"))};
+    if (const nb::handle plan = option("plan"); !plan.is_none())
+      options_.plan = &nb::cast<const AttentionPlan&>(plan);
+    scores_ = {optional_number(option("softcap"), "softcap"),
+               call.optional_array(option("alibi_slopes"), "alibi_slopes")};
+    if (const nb::handle mask = option("attn_mask"); !mask.is_none())
+      scores_.mask = call.array(mask, "attn_mask", Access::read, Kinds::any);
+  }
+
+  const AttentionOptions& options() const { return options_; }
+
+  /// The query's, with another last size.
+  ArrayLayout shape_with(Index value_size) const {
+    return tilewright::detail::contiguous_layout(query.layout().rank(), [&](int axis) {
+      return axis == 0 ? value_size : query.layout().extent(axis);
+    });
+  }
+
+  /// What `operate(out, options, scores)` writes.
+  template <class Operate>
+  nb::object run(const ArrayLayout& shape, const Operate& operate) {
+    Output output(like_, query.dtype(), shape, option("out"), option("out_dtype"));
+    const auto fill = [&] {
+      return std::move(output).fill(
+          [&](const AnyOutput& out) { return operate(out, options_, scores_); });
+    };
+    if (!flag_argument(option("return_lse"), "return_lse")) return fill();
+    BorrowedArray lse = new_array(like_, rows_shape(shape), DType::f32);
+    options_.lse = lse.view;
+    const nb::object result = fill();
+    return nb::make_tuple(result, as_result(like_, std::move(lse)));
+  }
+
+  static ArrayLayout rows_shape(const ArrayLayout& shape) {
+    return tilewright::detail::contiguous_layout(std::max(shape.rank() - 1, 0),
+                                                 [&](int axis) { return shape.extent(axis + 1); });
+  }
+
+ private:
+  /// None if the function has no such argument.
+  nb::handle option(const char* name) const {
+    const nb::handle value = PyDict_GetItemString(given_.ptr(), name);
+    return value.is_valid() ? value : Py_None;
+  }
+
+  static std::optional<attention::Align> align_of(nb::handle given) {
+    if (given.is_none()) return std::nullopt;
+    const std::string_view name = string_argument(given, "causal_align");
+    if (name == "top_left") return attention::Align::top_left;
+    if (name == "bottom_right") return attention::Align::bottom_right;
+    raise(invalid_value("causal_align is '", name, "'; it must be top_left or bottom_right"));
+  }
+
+  static attention::Window window_of(nb::handle given) {
+    if (given.is_none()) return {};
+    const auto [left, right] = pair_argument(given, "window", "(left, right)");
+    return {left, right};
+  }
+
+  nb::handle like_;
+  const nb::dict& given_;
+  AttentionOptions options_;
+  ops::ScoreOptions scores_;
+};
+
+nb::object dense(nb::handle query, nb::handle key, nb::handle value, nb::handle enable_gqa,
+                 const nb::dict& options) {
+  AttentionCall given(query, options);
+  const AnyArray keys = given.call.array(key, "key");
+  const AnyArray values = given.call.array(value, "value");
+  const ArrayLayout shape =
+      unwrap(ops::attention_shape(given.query.layout(), keys.layout(), values.layout()));
+  const Index key_heads = keys.layout().extent(2);
+  if (!flag_argument(enable_gqa, "enable_gqa") && key_heads != 1 && key_heads != shape.extent(2)) {
+    raise(invalid_value("query has ", shape.extent(2), " heads and key has ", key_heads,
+                        "; without enable_gqa, key must have as many, or 1"));
+  }
+  return given.run(shape, [&](const auto&... rest) {
+    return ops::attention(given.query, keys, values, rest...);
+  });
+}
+
+nb::object varlen(nb::handle q, nb::handle k, nb::handle v, nb::handle cu_seqlens_q,
+                  nb::handle cu_seqlens_k, const nb::dict& options) {
+  AttentionCall given(q, options);
+  const AnyArray keys = given.call.array(k, "key");
+  const AnyArray values = given.call.array(v, "value");
+  const attention::Varlen sequences{given.call.index_vector(cu_seqlens_q, "cu_seqlens_q"),
+                                    given.call.index_vector(cu_seqlens_k, "cu_seqlens_k")};
+  return given.run(given.shape_with(values.columns()), [&](const auto&... rest) {
+    return ops::attention_varlen(given.query, keys, values, sequences, rest...);
+  });
+}
+
+attention::Paged pages_of(Call& call, const nb::tuple& tables) {
+  return {call.index_matrix(tables[0], "block_table"), call.index_vector(tables[1], "seq_lens"),
+          call.index_vector(tables[2], "query_start_loc")};
+}
+
+nb::object paged(nb::handle query, const Cache& cache, const nb::tuple& tables,
+                 const nb::dict& options) {
+  AttentionCall given(query, options);
+  const attention::Paged sequences = pages_of(given.call, tables);
+  return given.run(given.shape_with(cache.view.values.columns()), [&](const auto&... rest) {
+    return ops::paged_attention(given.query, cache.view, sequences, rest...);
+  });
+}
+
+AttentionPlan plan(nb::handle query, const Cache& cache, const nb::tuple& tables,
+                   const nb::dict& options) {
+  AttentionCall given(query, options);
+  const attention::Paged sequences = pages_of(given.call, tables);
+  const BorrowedArray out =
+      new_array(nb::none(), given.shape_with(cache.view.values.columns()), DType::f32);
+  return unwrap(without_gil([&] {
+    return ops::plan_attention(given.query, cache.view, sequences, out.view, given.options());
+  }));
+}
+
+nb::tuple merge(const nb::tuple& outs, const nb::tuple& lses, nb::handle out,
+                nb::handle out_dtype) {
+  if (outs.size() != lses.size() || outs.size() == 0) {
+    raise(invalid_value("outs has ", outs.size(), " parts and lses has ", lses.size(),
+                        "; they must have as many, and at least one"));
+  }
+  std::vector<BorrowedArray> owners;
+  std::vector<ops::PartialAttention> parts;
+  for (std::size_t i = 0; i < outs.size(); ++i) {
+    const auto part = [&](const nb::tuple& list, const std::string& name) -> AnyArray {
+      return owners.emplace_back(borrow(list[i], name + "[" + std::to_string(i) + "]")).view;
+    };
+    parts.push_back({part(outs, "outs"), part(lses, "lses")});
+  }
+  const nb::object like = outs[0];
+  const ArrayLayout& shape = parts[0].out.layout();
+  BorrowedArray lse = new_array(like, AttentionCall::rows_shape(shape), DType::f32);
+  const nb::object merged =
+      Output(like, parts[0].out.dtype(), contiguous_like(shape), out, out_dtype)
+          .fill([&](const AnyOutput& result) {
+            return ops::merge_attention(parts, result, lse.view);
+          });
+  return nb::make_tuple(merged, as_result(like, std::move(lse)));
+}
+
+nb::list work_of(const AttentionPlan& plan) {
+  nb::list items;
+  for (const schedule::WorkItem& item : plan.work())
+    items.append(
+        nb::make_tuple(item.batch, item.column, item.row, item.k_steps.begin, item.k_steps.end()));
+  return items;
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  nb::class_<AttentionPlan>(module, "AttentionPlan",
+                            "How a step's attention will run. `plan_attention` makes them.")
+      .def_prop_ro("workers", &AttentionPlan::workers, "How many it is divided for.")
+      .def_prop_ro(
+          "tile",
+          [](const AttentionPlan& plan) {
+            return nb::make_tuple(plan.tile().rows, plan.tile().depth);
+          },
+          "(rows, keys). The query heads of a KV head are rows of one tile, token by token.")
+      .def_prop_ro("workspace_bytes", &AttentionPlan::workspace_bytes,
+                   "All the memory that a run needs.")
+      .def_prop_ro(
+          "work", &work_of,
+          "In running order: (sequence, kv_head, tile_row, key_begin, key_end), counted in tiles.");
+  const auto any = nb::arg().none();
+  module.def("_attention", &dense, any, any, any, any, any);
+  module.def("_attention_varlen", &varlen, any, any, any, any, any, any);
+  module.def("_paged_attention", &paged, any, any, any, any);
+  module.def("_plan_attention", &plan, any, any, any, any);
+  module.def("_merge_attention", &merge, any, any, any, any);
+}
+
+}  // namespace tilewright::python

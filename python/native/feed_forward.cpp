@@ -1,0 +1,144 @@
+// ffn, moe and route. tilewright._feed_forward is their front, and passes the options as a dict.
+
+#include "tilewright/ops/feed_forward.hpp"
+
+#include "call.hpp"
+#include "choices.hpp"
+#include "module.hpp"
+#include "tilewright/ops/route.hpp"
+
+namespace tilewright::python {
+namespace {
+
+ops::FfnOptions options_of(Call& call, const nb::dict& given, int products) {
+  const nb::object activation = given["activation"];
+  const bool own = PyCallable_Check(activation.ptr()) != 0;
+  return {
+      own ? ops::Activation::none : activation_of(activation),
+      own ? call.program(activation, products) : nullptr,
+      call.optional_array(given["gate_bias"], "gate_bias"),
+      call.optional_array(given["up_bias"], "up_bias"),
+      call.optional_array(given["down_bias"], "down_bias"),
+      call.optional_array(given["residual"], "residual"),
+      call.norm(given["norm"]),
+      unwrap(ops::parse_activation_format(string_argument(given["activations"], "activations"))),
+      {},
+      fused_choice(given["schedule"], given["tile"], given["workers"])};
+}
+
+/// `down` is the layout of the down weights.
+Output output_for(nb::handle x, const AnyArray& input, const ArrayLayout& down,
+                  const nb::dict& given) {
+  ArrayLayout shape = input.layout();
+  shape.set(0, down.extent(1), 1);
+  return {x, input.dtype(), contiguous_like(shape), given["out"], given["out_dtype"]};
+}
+
+nb::object ffn(nb::handle x, nb::handle up, nb::handle down, nb::handle gate,
+               const nb::dict& given) {
+  Call call;
+  const AnyArray input = call.array(x, "x");
+  const ops::FfnWeights weights{
+      call.weights(up, "up"), call.weights(down, "down"),
+      gate.is_none() ? std::nullopt : std::optional(call.weights(gate, "gate"))};
+  const ops::FfnOptions options = options_of(call, given, gate.is_none() ? 1 : 2);
+  return output_for(x, input, weights.down.layout(), given).fill([&](const AnyOutput& out) {
+    return ops::ffn(input, weights, out, options);
+  });
+}
+
+/// A tuple with weights for each expert, or one array.
+class ExpertArgument {
+ public:
+  ExpertArgument(nb::handle given, const std::string& name) {
+    if (!nb::isinstance<nb::tuple>(given)) {
+      whole_ = keep(given, name);
+      return;
+    }
+    for (const nb::handle own : given) {
+      if (nb::isinstance<ops::Weights>(own)) {
+        list_.emplace_back(nb::cast<const ops::Weights&>(own));
+      } else {
+        list_.emplace_back(keep(own, name + "[" + std::to_string(list_.size()) + "]"));
+      }
+    }
+  }
+
+  ops::ExpertWeights weights() const { return whole_ ? ops::ExpertWeights(*whole_) : list_; }
+
+ private:
+  AnyArray keep(nb::handle object, std::string_view name) {
+    return owners_.emplace_back(borrow(object, name)).view;
+  }
+
+  std::optional<AnyArray> whole_;
+  std::vector<ops::LinearWeights> list_;
+  std::vector<BorrowedArray> owners_;
+};
+
+nb::object moe(nb::handle x, nb::handle gate_up, nb::handle down, nb::handle up,
+               nb::handle topk_ids, nb::handle topk_weights, const nb::dict& given) {
+  Call call;
+  const AnyArray input = call.array(x, "x");
+  const ExpertArgument first(gate_up, "gate_up");
+  const ExpertArgument last(down, "down");
+  const ExpertArgument second(up.is_none() ? nb::object(nb::tuple()) : nb::borrow(up), "up");
+  const ops::MoeWeights weights{first.weights(), last.weights(),
+                                up.is_none() ? std::nullopt : std::optional(second.weights())};
+  check(weights.down.check("down"));
+  const Matrix<const Index> ids = call.index_matrix(topk_ids, "topk_ids");
+  const AnyArray shares = call.array(topk_weights, "topk_weights");
+  const ops::FfnOptions options = options_of(call, given, 2);
+  return output_for(x, input, weights.down[0].layout(), given).fill([&](const AnyOutput& out) {
+    return ops::moe(input, weights, ids, shares, out, options);
+  });
+}
+
+ops::Scoring scoring_of(nb::handle given) {
+  const std::string_view name = string_argument(given, "scoring");
+  if (name == "softmax") return ops::Scoring::softmax;
+  if (name == "sigmoid") return ops::Scoring::sigmoid;
+  raise(invalid_value("scoring is '", name, "'; it must be softmax or sigmoid"));
+}
+
+nb::tuple route(nb::handle logits, nb::handle top_k, const nb::dict& given) {
+  Call call;
+  const AnyArray input = call.array(logits, "logits");
+  const Index groups = integer_argument(given["groups"], "groups");
+  const ops::RouteOptions options{
+      scoring_of(given["scoring"]),
+      flag_argument(given["renormalize"], "renormalize"),
+      number_argument(given["scale"], "scale"),
+      call.optional_array(given["bias"], "bias"),
+      groups,
+      optional_integer(given["top_groups"], "top_groups").value_or(groups)};
+  const Index choices = integer_argument(top_k, "top_k");
+  if (choices < 1 || choices > input.columns())
+    raise(invalid_value("top_k is ", choices, "; it must be from 1 to the ", input.columns(),
+                        " experts"));
+  ArrayLayout shape = input.layout();
+  shape.set(0, choices, 1);
+  BorrowedArray ids = new_array(logits, contiguous_like(shape), DType::i32);
+  BorrowedArray weights = new_array(logits, contiguous_like(shape), DType::f32);
+
+  const Index tokens = shape.batch_count() * shape.extent(1);
+  std::vector<Index> chosen(static_cast<std::size_t>(tokens * choices));
+  check(without_gil([&] {
+    return ops::route(input, row_major(chosen.data(), tokens, choices),
+                      row_major(static_cast<f32*>(weights.view.data()), tokens, choices), options);
+  }));
+  std::ranges::transform(chosen, static_cast<i32*>(ids.view.data()),
+                         [](Index id) { return static_cast<i32>(id); });
+  return nb::make_tuple(as_result(logits, std::move(ids)), as_result(logits, std::move(weights)));
+}
+
+}  // namespace
+
+void bind_feed_forward(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("_ffn", &ffn, any, any, any, any, any);
+  module.def("_moe", &moe, any, any, any, any, any, any, any);
+  module.def("_route", &route, any, any, any);
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,122 @@
+#include "tilewright/ops/attention.hpp"
+
+#include "attention_variants.hpp"
+#include "shared_tiles.hpp"
+#include "tilewright/device/attention.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using tilewright::detail::broadcasts;
+using tilewright::detail::check_array;
+using tilewright::detail::check_output;
+
+/// `shape` is that of all the scores: [..., heads, queries, keys].
+Status check_mask(const AnyArray& mask, const ArrayLayout& shape) {
+  if (mask.dtype() != DType::u8)
+    TILEWRIGHT_TRY(tilewright::detail::check_type("unless it is boolean, attn_mask", mask.dtype(),
+                                                  tilewright::detail::Kinds::floats));
+  TILEWRIGHT_TRY(check_array("attn_mask", mask, tilewright::detail::Kinds::any));
+  if (broadcasts(mask.layout(), shape)) return {};
+  return invalid_value("attn_mask has shape ", mask.layout().shape_text(),
+                       "; it must broadcast to ", shape.shape_text());
+}
+
+Status check_scores(const ScoreOptions& scores, Index sequences, Index heads, const AnyArray& out,
+                    const std::optional<AnyOutput>& lse) {
+  if (scores.softcap && !(std::isnormal(*scores.softcap) && *scores.softcap > 0))
+    return invalid_value("softcap is ", std::to_string(*scores.softcap),
+                         "; it must be positive and finite");
+  if (const auto& slopes = scores.alibi_slopes) {
+    TILEWRIGHT_TRY(check_array("alibi_slopes", *slopes));
+    if (slopes->columns() != heads ||
+        !broadcasts(slopes->layout(), ArrayLayout(std::array{sequences, heads}))) {
+      return invalid_value("alibi_slopes has shape ", slopes->layout().shape_text(),
+                           "; it must be [", heads, "] or [", sequences, ", ", heads, "]");
+    }
+  }
+  const auto apart = [&](std::string_view name, const AnyArray& written) {
+    TILEWRIGHT_TRY(check_array(name, written));
+    return check_output(name, written,
+                        {{"attn_mask", scores.mask}, {"alibi_slopes", scores.alibi_slopes}});
+  };
+  TILEWRIGHT_TRY(apart("out", out));
+  return lse ? apart("lse", *lse) : Status();
+}
+
+template <class Layout>
+Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
+           const AnyOutput& out, const Layout& layout, const AttentionOptions& options,
+           const ScoreOptions& scores) {
+  const auto with = [&]<class Variant>(const Variant& variant) {
+    return Attention<void, Variant>(options, variant).run(query, key, value, out, layout);
+  };
+  if constexpr (Layout::tokens_first) {
+    if (scores.mask) return invalid_value("a mask is given; only dense attention takes one");
+  } else if (scores.mask) {
+    if (scores.mask->dtype() == DType::u8) return with(detail::Masked<u8>{scores});
+    return with_element(scores.mask->dtype(),
+                        [&]<class T>(T) { return with(detail::Masked<T>{scores}); });
+  }
+  return scores.softcap || scores.alibi_slopes ? with(detail::Biased{scores})
+                                               : with(attention::Plain{});
+}
+
+}  // namespace
+
+Result<ArrayLayout> attention_shape(const ArrayLayout& query, const ArrayLayout& key,
+                                    const ArrayLayout& value) {
+  if (std::min({query.rank(), key.rank(), value.rank()}) < 2 ||
+      std::max(query.rank(), key.rank()) > max_rank) {
+    return invalid_value("query, key and value have shapes ", query.shape_text(), ", ",
+                         key.shape_text(), " and ", value.shape_text(),
+                         "; each must be [..., heads, tokens, size]");
+  }
+  return tilewright::detail::contiguous_layout(std::max(query.rank(), key.rank()), [&](int axis) {
+    if (axis == 0) return value.extent(0);
+    return axis > 2 && query.extent(axis) == 1 ? key.extent(axis) : query.extent(axis);
+  });
+}
+
+Status attention(const AnyArray& query, const AnyArray& key, const AnyArray& value,
+                 const AnyOutput& out, const AttentionOptions& options,
+                 const ScoreOptions& scores) {
+  TILEWRIGHT_TRY(check_array("key", key));
+  const Result<ArrayLayout> result = attention_shape(query.layout(), key.layout(), value.layout());
+  TILEWRIGHT_TRY(result.status());
+  TILEWRIGHT_TRY(tilewright::detail::check_shaped("out", out, *result));
+  ArrayLayout shape = *result;
+  shape.set(0, key.rows(), 1);
+  if (scores.mask) TILEWRIGHT_TRY(check_mask(*scores.mask, shape));
+  TILEWRIGHT_TRY(
+      check_scores(scores, shape.without_axis(2).batch_count(), shape.extent(2), out, options.lse));
+  return run(query, key, value, out, attention::Dense{}, options, scores);
+}
+
+Status attention_varlen(const AnyArray& query, const AnyArray& key, const AnyArray& value,
+                        const attention::Varlen& sequences, const AnyOutput& out,
+                        const AttentionOptions& options, const ScoreOptions& scores) {
+  TILEWRIGHT_TRY(check_array("key", key));
+  TILEWRIGHT_TRY(
+      check_scores(scores, std::ssize(sequences.cu_seqlens_q) - 1, query.rows(), out, options.lse));
+  return run(query, key, value, out, sequences, options, scores);
+}
+
+Status paged_attention(const AnyArray& query, const KVCache& cache,
+                       const attention::Paged& sequences, const AnyOutput& out,
+                       const AttentionOptions& options, const ScoreOptions& scores) {
+  TILEWRIGHT_TRY(cache.check());
+  TILEWRIGHT_TRY(
+      check_scores(scores, std::ssize(sequences.seq_lens), query.rows(), out, options.lse));
+  return run(query, {cache.keys, cache.key_scales}, {cache.values, cache.value_scales}, out,
+             sequences, options, scores);
+}
+
+Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache,
+                                     const attention::Paged& sequences, const AnyOutput& out,
+                                     const AttentionOptions& options) {
+  TILEWRIGHT_TRY(cache.check());
+  return Attention<void>(options).plan(query, cache.keys, cache.values, out, sequences);
+}
+
+}  // namespace tilewright::ops

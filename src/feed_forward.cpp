@@ -1,0 +1,135 @@
+#include "tilewright/ops/feed_forward.hpp"
+
+#include "planning.hpp"
+#include "program_builder.hpp"
+#include "shared_tiles.hpp"
+#include "tilewright/device/ffn.hpp"
+#include "tilewright/device/moe.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using epilogue::Program;
+using tilewright::detail::check_matrix;
+using tilewright::detail::check_vector;
+using tilewright::detail::with_norm;
+
+WeightView view_of(const LinearWeights& weights) {
+  const Weights* packed = weights.packed();
+  if (packed == nullptr) return weights.plain();
+  if (packed->quantized() != nullptr) return *packed->quantized();
+  return packed->visit([](const auto& floats) { return WeightView(floats); });
+}
+
+/// With `experts`, each bias has a row for each.
+Status build_gate(Program& program, const FfnOptions& options, bool gated, Index size,
+                  std::optional<Index> experts) {
+  if (options.gate_bias && !gated) return invalid_value("gate_bias is given, but there is no gate");
+  std::array<Program::Value, max_products> inputs{};
+  std::size_t count = 0;
+  const auto add_input = [&](std::string_view name, std::optional<AnyArray> bias) {
+    Program::Value& input = inputs[count] = program.accumulator(static_cast<int>(count));
+    ++count;
+    if (!bias) return Status();
+    TILEWRIGHT_TRY(experts ? check_matrix(name, *bias, *experts, size)
+                           : check_vector(name, *bias, size));
+    input = program.call(add, input,
+                         program.load(bias->with_layout(bias->layout().with_axis(1)), name));
+    return Status();
+  };
+  if (gated) TILEWRIGHT_TRY(add_input("gate_bias", options.gate_bias));
+  TILEWRIGHT_TRY(add_input("up_bias", options.up_bias));
+
+  if (options.gate_function != nullptr) {
+    program.then(*options.gate_function, std::span(inputs).first(count));
+    return {};
+  }
+  const Program::Value activated = detail::activated(program, inputs[0], options.activation);
+  if (gated) program.call(multiply, activated, inputs[1]);
+  return {};
+}
+
+FeedForwardOptions running(const FfnOptions& options) {
+  return {options.context, options.choice, options.activations};
+}
+
+}  // namespace
+
+Status ffn(const AnyArray& x, const FfnWeights& weights, const AnyOutput& out,
+           const FfnOptions& options) {
+  const FeedForwardWeights views{
+      view_of(weights.up), view_of(weights.down),
+      weights.gate ? std::optional(view_of(*weights.gate)) : std::nullopt};
+  Program gate;
+  TILEWRIGHT_TRY(build_gate(gate, options, weights.gate.has_value(), views.up.n(), std::nullopt));
+  if (options.down_bias)
+    TILEWRIGHT_TRY(check_vector("down_bias", *options.down_bias, views.down.n()));
+  Program last;
+  detail::ProgramBuilder builder(last);
+  builder.add_array("down_bias", options.down_bias);
+  builder.add_array("residual", options.residual);
+  return Ffn<void, detail::Parts>(running(options))
+      .run(with_norm(x, options.norm), views, out, gate, last);
+}
+
+Status ExpertWeights::check(std::string_view name) const {
+  if (plain_) {
+    TILEWRIGHT_TRY(tilewright::detail::check_array(name, *plain_));
+    if (plain_->layout().rank() != 3)
+      return invalid_value(name, " has shape ", plain_->layout().shape_text(),
+                           "; it must be [experts, N, K]");
+  }
+  if (count() == 0) return invalid_value(name, " has no experts; it must have at least one");
+  const ArrayLayout first = (*this)[0].layout();
+  for (const LinearWeights& own : list_) {
+    if (const ArrayLayout shape = own.layout();
+        shape.rank() != 2 || !tilewright::detail::same_shape(shape, first)) {
+      return invalid_value(name, "[", &own - list_.data(), "] has shape ", shape.shape_text(),
+                           "; each must be a matrix of the first's shape, ", first.shape_text());
+    }
+  }
+  return {};
+}
+
+LinearWeights ExpertWeights::operator[](Index expert) const {
+  if (!plain_) return list_.data()[expert];
+  return with_element(plain_->dtype(), [&]<class T>(T) {
+    return LinearWeights(plain_->at<T>({{expert}, {0, plain_->rows()}, {0, plain_->columns()}}));
+  });
+}
+
+Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Index>& topk_ids,
+           const AnyArray& topk_weights, const AnyOutput& out, const FfnOptions& options) {
+  const Index experts = weights.gate_up.count();
+  const auto check = [&](std::string_view name, const ExpertWeights& own) {
+    TILEWRIGHT_TRY(own.check(name));
+    if (own.count() == experts) return Status();
+    return invalid_value(name, " has ", own.count(), " experts; it must have ", experts,
+                         ", as gate_up does");
+  };
+  TILEWRIGHT_TRY(check("gate_up", weights.gate_up));
+  TILEWRIGHT_TRY(check("down", weights.down));
+  if (weights.up) TILEWRIGHT_TRY(check("up", *weights.up));
+  const Index size = weights.down[0].layout().extent(0);
+  if (const ArrayLayout fused = weights.gate_up[0].layout();
+      !weights.up && fused.extent(1) != 2 * size) {
+    return invalid_value("each of gate_up has shape ", fused.shape_text(), "; it must have ",
+                         2 * size, " rows, twice as many as down has columns");
+  }
+
+  const auto views = [&](Index expert) -> FeedForwardWeights {
+    const WeightView first = view_of(weights.gate_up[expert]);
+    const WeightView down = view_of(weights.down[expert]);
+    if (weights.up) return {view_of((*weights.up)[expert]), down, first};
+    return {first.rows({size, size}), down, first.rows({0, size})};
+  };
+  Program gate;
+  TILEWRIGHT_TRY(build_gate(gate, options, true, size, experts));
+  Program last;
+  detail::ProgramBuilder(last).add_array("residual", options.residual);
+  return Moe<void, detail::Parts>(running(options))
+      .run(with_norm(x, options.norm), {experts, views, options.down_bias},
+           {topk_ids, topk_weights}, out, gate, last);
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "row_work.hpp"
+#include "tilewright/ops/rope.hpp"
+#include "tilewright/tile/rotation.hpp"
+
+// What `rope` and a cache's `write` share: both take each head of each token through a rotation.
+
+namespace tilewright::ops::detail {
+
+using tilewright::detail::most_head_size;
+
+/// For an `x` of [..., heads, size].
+Status check_rope(const Rope& rope, const AnyArray& x);
+
+/// Calls `use(head, values)` with some of a token's heads as f32, rotated if there is a `rope`.
+template <class Target, class Use>
+void for_each_head(const AnyArray& x, Index token, Range heads, const Rope* rope, const Use& use) {
+  alignas(cache_line_bytes) f32 values[most_head_size];
+  const BatchIndex batch = x.layout().batch_index(token);
+  const auto each = [&](const auto& change) {
+    for (Index head = heads.begin; head < heads.end(); ++head) {
+      tile::InputRow(x, batch, head).read<Target>({0, x.columns()}, values);
+      change();
+      use(head, values);
+    }
+  };
+  if (rope == nullptr) return each([] {});
+  tile::detail::Rotation<Target> rotation({rope->table, {}, rope->positions.data()[token]},
+                                          rope->interleaved);
+  each([&] { rotation.apply(values + rope->offset); });
+}
+
+}  // namespace tilewright::ops::detail

@@ -1,0 +1,194 @@
+#include "tilewright/ops/kv_cache.hpp"
+
+#include "heads.hpp"
+#include "tilewright/device/attention/arguments.hpp"
+#include "tilewright/tile/quantized/byte_rows.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using tilewright::detail::check_output;
+using tilewright::detail::check_shaped;
+
+/// The keys or the values of a cache.
+struct Side {
+  std::string_view name;
+  const AnyOutput& stored;
+  const std::optional<AnyOutput>& scales;
+
+  BatchIndex token_at(Index slot) const {
+    const Index block_size = stored.layout().extent(2);
+    return {slot % block_size, slot / block_size};
+  }
+
+  f32 scale(const BatchIndex& token, Index head) const {
+    return scales ? scales->first_at({token, {head, 1}, {0, 1}}) : 1;
+  }
+
+  ArrayLayout shape_of_tokens(Index count) const {
+    return ArrayLayout(std::array{count, stored.rows(), stored.columns()});
+  }
+
+  Status check(bool chooses_scales) const {
+    const std::string whole = std::string(name) + "_cache";
+    TILEWRIGHT_TRY(tilewright::detail::check_scaled(whole, {stored, scales}));
+    TILEWRIGHT_TRY(attention::detail::check_rank(whole, stored.layout(), 4,
+                                                 "[blocks, block_size, heads, size]"));
+    if (!chooses_scales) return {};
+    ArrayLayout rows = stored.layout();
+    rows.set(0, 1, 0);
+    if (!scales || scales->dtype() != DType::f32)
+      return invalid_type(whole, " must have scales of f32, as it chooses them");
+    return check_shaped(whole + "'s scales", *scales, rows);
+  }
+
+  template <class Target>
+  void write(Index slot, Index head, const f32* values, bool chooses_scale) const {
+    const BatchIndex token = token_at(slot);
+    const auto row = row_major(values, 1, stored.columns());
+    if (chooses_scale) {
+      const f32 largest = stored.dtype() == DType::i8        ? 127
+                          : stored.dtype() == DType::f8_e4m3 ? f8_e4m3::largest
+                                                             : f8_e5m2::largest;
+      f32* const to = scales->at<f32>({token, {head, 1}, {0, 1}}).data();
+      Target::enter([=]() TILEWRIGHT_INLINE {
+        write_element(to, tile::detail::scale_for<typename Target::Vector>(row, largest));
+      });
+    }
+    tile::OutputRow(stored, token, head)
+        .write<Target>({0, row.columns()}, values, tile::detail::inverse_of(scale(token, head)));
+  }
+
+  void read(std::span<const Index> slots, const AnyOutput& out) const {
+    alignas(cache_line_bytes) f32 values[detail::most_head_size];
+    const Range all{0, stored.columns()};
+    for (Index i = 0; i < std::ssize(slots); ++i) {
+      const BatchIndex token = token_at(slots.data()[i]);
+      for (Index head = 0; head < stored.rows(); ++head) {
+        tile::InputRow(stored, token, head).read<arch::Portable>(all, values, scale(token, head));
+        tile::OutputRow(out, {i}, head).write<arch::Portable>(all, values);
+      }
+    }
+  }
+};
+
+Side keys_of(const KVCache& cache) { return {"key", cache.keys, cache.key_scales}; }
+Side values_of(const KVCache& cache) { return {"value", cache.values, cache.value_scales}; }
+
+Status check_slots(std::span<const Index> slots, const KVCache& cache, bool skips_negative) {
+  const Index count = cache.blocks() * cache.block_size();
+  for (std::size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i] < count && (skips_negative || slots[i] >= 0)) continue;
+    return invalid_value("slot_mapping[", i, "] is ", slots[i], "; it must be ",
+                         skips_negative ? "" : "at least 0 and ", "less than ", count,
+                         ", the cache's slots");
+  }
+  return {};
+}
+
+Status check_writable(const KVCache& cache) {
+  TILEWRIGHT_TRY(check_output("key_cache", cache.keys, {}));
+  return cache.is_latent() ? Status()
+                           : check_output("value_cache", cache.values, {{"key_cache", cache.keys}});
+}
+
+/// Bit for bit, within one array of [blocks, ...].
+void copy_within(const AnyOutput& array, Index from, Index to) {
+  const ArrayLayout& layout = array.layout();
+  const Index size = element_bytes(array.dtype());
+  auto* const source = static_cast<std::byte*>(array.data()) + from * layout.stride(3) * size;
+  const Index distance = (to - from) * layout.stride(3) * size;
+  const Index run = layout.stride(0) == 1 ? layout.extent(0) : 1;
+  for (Index token = 0; token < layout.extent(2); ++token) {
+    for (Index head = 0; head < layout.extent(1); ++head) {
+      for (Index i = 0; i < layout.extent(0); i += run) {
+        std::byte* const own =
+            source + (token * layout.stride(2) + layout.matrix()(head, i)) * size;
+        std::copy_n(own, run * size, own + distance);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Status KVCache::check() const {
+  TILEWRIGHT_TRY(keys_of(*this).check(chooses_scales));
+  TILEWRIGHT_TRY(values_of(*this).check(chooses_scales));
+  if (values.dtype() != keys.dtype())
+    return invalid_type("value_cache is ", name_of(values.dtype()), "; it must be ",
+                        name_of(keys.dtype()), " as key_cache is");
+  if (tilewright::detail::same_shape(keys.layout().without_axis(0),
+                                     values.layout().without_axis(0)))
+    return {};
+  return invalid_value("key_cache has shape ", keys.layout().shape_text(),
+                       " and value_cache has shape ", values.layout().shape_text(),
+                       "; only their last sizes may differ");
+}
+
+Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
+                      std::span<const Index> slots, const std::optional<Rope>& rotation,
+                      const Context& context) const {
+  TILEWRIGHT_TRY(check());
+  TILEWRIGHT_TRY(check_writable(*this));
+  if (value.has_value() == is_latent()) {
+    return invalid_value(
+        value ? "value is given; a latent cache takes none, as its values are a view of its keys"
+              : "value is not given; only a latent cache does without");
+  }
+  const Index count = std::ssize(slots);
+  TILEWRIGHT_TRY(check_shaped("key", key, keys_of(*this).shape_of_tokens(count)));
+  if (value) TILEWRIGHT_TRY(check_shaped("value", *value, values_of(*this).shape_of_tokens(count)));
+  for (const AnyOutput* own : {&keys, &values})
+    TILEWRIGHT_TRY(check_output("the cache", *own, {{"key", key}, {"value", value}}));
+  TILEWRIGHT_TRY(check_slots(slots, *this, true));
+  if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key));
+
+  // By heads, so that no two threads write one slot.
+  const Index bytes = 4 * count * (keys.columns() + values.columns()) * bytes_of<f32>;
+  return detail::for_each_share_on_target(
+      context, heads(), bytes, [&]<class Target>(Target, Range own) {
+        for (Index token = 0; token < count && own.size > 0; ++token) {
+          const Index slot = slots.data()[token];
+          const auto store = [&](const Side& side, const AnyArray& from, const Rope* rope) {
+            detail::for_each_head<Target>(from, token, own, rope, [&](Index head, const f32* row) {
+              side.write<Target>(slot, head, row, chooses_scales);
+            });
+          };
+          if (slot >= 0) store(keys_of(*this), key, rotation ? &*rotation : nullptr);
+          if (slot >= 0 && value) store(values_of(*this), *value, nullptr);
+        }
+      });
+}
+
+Status KVCache::read(std::span<const Index> slots, const AnyOutput& key,
+                     const AnyOutput& value) const {
+  TILEWRIGHT_TRY(check());
+  TILEWRIGHT_TRY(check_slots(slots, *this, false));
+  const auto sides = {std::pair(keys_of(*this), &key), std::pair(values_of(*this), &value)};
+  for (const auto& [side, out] : sides) {
+    TILEWRIGHT_TRY(check_shaped(side.name, *out, side.shape_of_tokens(std::ssize(slots))));
+    TILEWRIGHT_TRY(check_output(side.name, *out, {{"key_cache", keys}, {"value_cache", values}}));
+  }
+  TILEWRIGHT_TRY(check_output("value", value, {{"key", key}}));
+  for (const auto& [side, out] : sides) side.read(slots, *out);
+  return {};
+}
+
+Status KVCache::copy_block(Index from, Index to) const {
+  TILEWRIGHT_TRY(check());
+  TILEWRIGHT_TRY(check_writable(*this));
+  if (std::min(from, to) < 0 || std::max(from, to) >= blocks()) {
+    return invalid_value("block ", from, " is to be copied to block ", to,
+                         "; both must be at least 0 and less than ", blocks(),
+                         ", the cache's blocks");
+  }
+  if (from == to) return {};
+  for (const Side& side : {keys_of(*this), values_of(*this)}) {
+    copy_within(side.stored, from, to);
+    if (side.scales && side.scales->layout().stride(3) != 0) copy_within(*side.scales, from, to);
+  }
+  return {};
+}
+
+}  // namespace tilewright::ops

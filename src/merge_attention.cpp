@@ -1,0 +1,78 @@
+#include "row_work.hpp"
+#include "tilewright/ops/attention.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+using tilewright::detail::check_output;
+using tilewright::detail::check_shaped;
+using tilewright::detail::most_head_size;
+
+Status check(std::span<const PartialAttention> parts, const AnyOutput& out,
+             const std::optional<AnyOutput>& lse) {
+  if (parts.empty()) return invalid_value("there are no parts; there must be at least one");
+  TILEWRIGHT_TRY(detail::check_rows("out", out, 1, "[..., size]"));
+  TILEWRIGHT_TRY(tilewright::detail::check_head_size("out", out));
+  const ArrayLayout rows = out.layout().without_axis(0);
+  if (lse) TILEWRIGHT_TRY(check_shaped("lse", *lse, rows));
+  for (const PartialAttention& part : parts) {
+    const std::string number = "[" + std::to_string(&part - parts.data()) + "]";
+    const std::string out_name = "outs" + number;
+    const std::string lse_name = "lses" + number;
+    TILEWRIGHT_TRY(check_shaped(out_name, part.out, out.layout()));
+    TILEWRIGHT_TRY(check_shaped(lse_name, part.lse, rows));
+    TILEWRIGHT_TRY(check_output("out", out, {{out_name, part.out, true}, {lse_name, part.lse}}));
+    if (lse)
+      TILEWRIGHT_TRY(check_output(
+          "lse", *lse, {{"out", out}, {out_name, part.out}, {lse_name, part.lse, true}}));
+  }
+  return {};
+}
+
+template <class T>
+Array<T> as_column(const Array<T>& lse) {
+  return lse.with_layout(lse.layout().with_axis(0));
+}
+
+/// One row's sums.
+class OneRow {
+ public:
+  tile::detail::RunningRows rows(Index size) {
+    return {row_major(values_, 1, size), &maximum_, &total_};
+  }
+
+ private:
+  alignas(cache_line_bytes) f32 values_[most_head_size];
+  f32 maximum_;
+  f32 total_;
+};
+
+}  // namespace
+
+Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput& out,
+                       const std::optional<AnyOutput>& lse, const Context& context) {
+  TILEWRIGHT_TRY(check(parts, out, lse));
+  const Range size{0, out.columns()};
+  const Index bytes = std::ssize(parts) * size.size * bytes_of<f32>;
+  return detail::for_each_share_on_target(
+      context, detail::rows_of(out), bytes, [&]<class Target>(Target, Range rows) {
+        OneRow memory[2];
+        const auto merged = memory[0].rows(size.size);
+        const auto next = memory[1].rows(size.size);
+        for (Index row = rows.begin; row < rows.end(); ++row) {
+          merged.clear();
+          for (const PartialAttention& part : parts) {
+            // A mean is a sum whose weights add up to 1.
+            tile::InputRow(part.out, row).read<Target>(size, next.values.data());
+            tile::InputRow(as_column(part.lse), row).read<Target>({0, 1}, next.maxima);
+            *next.totals = 1;
+            merged.absorb<Target>(next);
+          }
+          merged.write_mean<Target>(0, {out, row});
+          const f32 total = merged.log_sum_exp(0);
+          if (lse) tile::OutputRow(as_column(*lse), row).write<Target>({0, 1}, &total);
+        }
+      });
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,137 @@
+#include "tilewright/ops/route.hpp"
+
+#include <numeric>
+#include <vector>
+
+#include "row_work.hpp"
+#include "tilewright/runtime/allocation.hpp"
+#include "tilewright/tile/vector_math.hpp"
+
+namespace tilewright::ops {
+namespace {
+
+Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>& weights,
+             const RouteOptions& options) {
+  TILEWRIGHT_TRY(detail::check_rows("logits", logits, 1, "[..., experts]"));
+  const Index experts = logits.columns();
+  const auto& [scoring, renormalize, scale, bias, groups, top_groups, context] = options;
+  if (groups < 1 || experts % groups != 0)
+    return invalid_value("groups is ", groups, "; it must divide the ", experts, " experts");
+  if (top_groups < 1 || top_groups > groups)
+    return invalid_value("top_groups is ", top_groups, "; it must be from 1 to groups, ", groups);
+  if (const Index most = experts / groups * top_groups; ids.columns() < 1 || ids.columns() > most)
+    return invalid_value("top_k is ", ids.columns(), "; it must be from 1 to ", most,
+                         ", the experts to choose from");
+  if (ids.rows() != detail::rows_of(logits))
+    return invalid_value("topk_ids has ", ids.rows(), " rows; it must have one for each of the ",
+                         detail::rows_of(logits), " tokens");
+  if (!std::isfinite(scale)) return invalid_value("scale is NaN or infinite; it must be finite");
+  if (bias) TILEWRIGHT_TRY(tilewright::detail::check_vector("bias", *bias, experts));
+  TILEWRIGHT_TRY(
+      tilewright::detail::check_matrix("topk_weights", weights, ids.rows(), ids.columns()));
+  return tilewright::detail::check_output("topk_weights", weights,
+                                          {{"logits", logits}, {"bias", bias}});
+}
+
+/// Puts the `count` best of `candidates` first, in order.
+void choose(std::vector<Index>& candidates, Index count, const std::vector<f32>& merits) {
+  std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(),
+                    [&](Index x, Index y) {
+                      return std::pair(merits.data()[x], y) > std::pair(merits.data()[y], x);
+                    });
+}
+
+/// One thread's, for one token after another.
+template <class Target>
+class Router {
+ public:
+  Router(Index experts, const RouteOptions& options)
+      : options_(options),
+        scores_(static_cast<std::size_t>(experts)),
+        merits_(scores_),
+        bias_(scores_) {
+    if (options.bias) tile::InputRow(*options.bias, 0).read<Target>({0, experts}, bias_.data());
+  }
+
+  void route(const tile::InputRow& logits, const Matrix<Index>& ids, const Matrix<f32>& weights) {
+    score(logits);
+    list_candidates();
+    choose(candidates_, ids.columns(), merits_);
+    f32 total = 0;
+    for (Index i = 0; i < ids.columns(); ++i)
+      total += scores_.data()[ids(0, i) = candidates_.data()[i]];
+    if (!options_.renormalize || total == 0) total = 1;
+    for (Index i = 0; i < ids.columns(); ++i)
+      write_element(weights.address(0, i), scores_.data()[ids(0, i)] / total * options_.scale);
+  }
+
+ private:
+  /// Without a bias, experts are ranked by their logits, which do not saturate.
+  void score(const tile::InputRow& logits) {
+    logits.read<Target>({0, logits.size()}, merits_.data());
+    const auto row = [&](std::vector<f32>& values) {
+      return row_major(values.data(), 1, logits.size());
+    };
+    if (options_.scoring == Scoring::sigmoid) {
+      tile::generate<Target>(row(scores_), [x = row(merits_)](const auto& lanes) TILEWRIGHT_INLINE {
+        return tile::sigmoid(lanes.read(x));
+      });
+    } else {
+      tile::generate<Target>(
+          row(scores_), [x = row(merits_), largest = std::ranges::max(merits_)](const auto& lanes)
+                            TILEWRIGHT_INLINE { return tile::exp(lanes.read(x) - largest); });
+      const f32 total = std::accumulate(scores_.begin(), scores_.end(), 0.0F);
+      for (f32& score : scores_) score /= total;
+    }
+    for (std::size_t i = 0; i < merits_.size(); ++i)
+      merits_[i] = ordered(options_.bias ? scores_[i] + bias_[i] : merits_[i]);
+  }
+
+  static f32 ordered(f32 merit) { return std::isnan(merit) ? tile::detail::infinity : merit; }
+
+  void list_candidates() {
+    const Index size = std::ssize(merits_) / options_.groups;
+    groups_.resize(static_cast<std::size_t>(options_.groups));
+    std::iota(groups_.begin(), groups_.end(), 0);
+    if (options_.top_groups < options_.groups) {
+      group_merits_.clear();
+      for (auto first = merits_.begin(); first != merits_.end(); first += size) {
+        std::array<f32, 2> best{};
+        std::partial_sort_copy(first, first + size, best.begin(), best.end(), std::greater());
+        group_merits_.push_back(options_.bias ? ordered(best[0] + best[1]) : best[0]);
+      }
+      choose(groups_, options_.top_groups, group_merits_);
+    }
+    candidates_.clear();
+    for (Index i = 0; i < options_.top_groups * size; ++i)
+      candidates_.push_back(groups_.data()[i / size] * size + i % size);
+  }
+
+  const RouteOptions& options_;
+  std::vector<f32> scores_;
+  std::vector<f32> merits_;  // What the experts are chosen by.
+  std::vector<f32> bias_;
+  std::vector<f32> group_merits_;
+  std::vector<Index> groups_;
+  std::vector<Index> candidates_;
+};
+
+}  // namespace
+
+Status route(const AnyArray& logits, const Matrix<Index>& topk_ids, const Matrix<f32>& topk_weights,
+             const RouteOptions& options) {
+  TILEWRIGHT_TRY(check(logits, topk_ids, topk_weights, options));
+  constexpr Index bytes_as_slow_as_a_logit = 64;
+  return tilewright::detail::catching_allocation([&] {
+    return detail::for_each_share_on_target(
+        options.context, topk_ids.rows(), logits.columns() * bytes_as_slow_as_a_logit,
+        [&]<class Target>(Target, Range tokens) {
+          Router<Target> router(logits.columns(), options);
+          for (Index token = tokens.begin; token < tokens.end(); ++token)
+            router.route({logits, token}, topk_ids.slice_rows({token, 1}),
+                         topk_weights.slice_rows({token, 1}));
+        });
+  });
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,2 @@
+#define TILEWRIGHT_SHARED template
+#include "shared_tiles.hpp"
