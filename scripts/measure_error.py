@@ -11,7 +11,7 @@ from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
 from tilewright._bench.peers import ggml
-from tilewright._bench.problem import Array
+from tilewright._bench.problem import Array, Problem
 from tilewright._bench.quantized import FORMATS, prepare
 from tilewright._bench.race import Contender
 
@@ -26,6 +26,7 @@ def error(contender: Contender, exact: Array) -> float:
 
 def cells(name: str, x: Array, peer: ggml.Ggml) -> list[str]:
     (entry,) = prepare(name, (M, N, K), x)
+    assert isinstance(entry.problem, Problem)
     exact = x.astype(np.float64) @ entry.problem.copies[0].astype(np.float64)
     theirs = min(error(way, exact) for way in peer.contenders(entry.problem))
     return [f"{value:.3%}" for value in (error(entry.contender, exact), theirs)]

@@ -5,6 +5,7 @@ import pytest
 from reference import run_python
 
 import tilewright as tw
+from tilewright._bench.layer_problems import AttentionProblem, ExpertsProblem
 from tilewright._bench.problem import Problem, random
 from tilewright._cli import main
 
@@ -56,6 +57,25 @@ def test_profile_gives_a_trace_and_a_verdict(tmp_path):
     run = command("profile", "64x256x256", "--layout-b", "packed", "-o", tmp_path / "trace.json")
     assert "64×256×256 is bound by" in run.stdout
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize(
+    ("suite", "rows"), [("attention", 2), ("decode", 7), ("ffn", 4), ("moe", 4)]
+)
+def test_each_suite_of_layers_runs(suite, rows):
+    run = command("bench", suite, "--shape", "20x36x32", "--rounds", 1, "--json")
+    assert run.returncode == 0, run.stderr
+    assert len(json.loads(run.stdout)["rows"]) == rows
+
+
+def test_the_layers_judges_refuse_wrong_results():
+    q, k, v = random(3, 2, 9, 8)
+    right = tw.attention(q, k, v, is_causal=True).swapaxes(0, 1)
+    assert AttentionProblem([q], [k], [v]).is_solved_by(right)
+    assert not AttentionProblem([q], [k], [v]).is_solved_by(tw.attention(q, k, v).swapaxes(0, 1))
+    arguments = random(5, 8), random(3, 12, 8), random(3, 8, 6), *tw.route(random(5, 3), 2)
+    assert ExpertsProblem(*arguments).is_solved_by(tw.moe(*arguments))
+    assert not ExpertsProblem(*arguments).is_solved_by(tw.moe(*arguments, activation="gelu"))
 
 
 def test_the_benchmarks_judge_refuses_wrong_results():

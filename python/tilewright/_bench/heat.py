@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tilewright._bench.problem import Array, Problem
 from tilewright._bench.race import Contender
@@ -15,11 +16,25 @@ LINEAR_SHAPES: list[Shape] = [
 ]
 
 
+class Task(Protocol):
+    """What the problems of every suite have."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def operations(self) -> int: ...
+    @property
+    def bytes_read(self) -> int: ...
+    def is_solved_by(self, result: Array) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Entry:
     """One of our ways to solve a problem: a row of the table."""
 
-    problem: Problem
+    problem: Task
     contender: Contender
     variants: Sequence[Contender] = ()
     """Our other ways, which stand beside it in place of the peers."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright._bench import limits
-from tilewright._bench.heat import Heat
+from tilewright._bench.heat import Heat, Task
 from tilewright._bench.peers import Peer
-from tilewright._bench.problem import Problem
 from tilewright._bench.race import Contender, Timing, race
 
 
@@ -46,7 +45,7 @@ class Row:
         return min(timing.seconds for timing in self.peers.values()) / self.ours.seconds
 
 
-def _check(contender: Contender, problem: Problem) -> None:
+def _check(contender: Contender, problem: Task) -> None:
     contender.run(0, 1)
     if contender.result is None or not problem.is_solved_by(contender.result()):
         shape = "×".join(map(str, problem.shape))

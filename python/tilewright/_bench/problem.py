@@ -28,6 +28,17 @@ def aligned_copy(array: Array, dtype: Any = None) -> Array:
     return copy
 
 
+def poisoned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An output, of which an element that is not written fails the check."""
+    out = aligned(shape, dtype)
+    out[...] = np.nan
+    return out
+
+
+def dtype_name(array: Array) -> str:
+    return next(name for name, dtype in DTYPES.items() if array.dtype == dtype)
+
+
 def random(*shape: int, dtype: str = "f32", scale: float = 1.0) -> Array:
     values = np.random.default_rng(shape).random(shape, np.float32)
     values -= 0.5
@@ -79,7 +90,7 @@ class Problem:
 
     @property
     def dtype(self) -> str:
-        return next(name for name, dtype in DTYPES.items() if self.a.dtype == dtype)
+        return dtype_name(self.a)
 
     @property
     def transposed(self) -> bool:
@@ -94,10 +105,7 @@ class Problem:
         return self.a.nbytes + (self.quantized or self.copies[0]).nbytes
 
     def new_output(self, dtype: Any = None) -> Array:
-        """Poisoned, so that an element that is not written fails the check."""
-        out = aligned(self.shape[:2], dtype or self.a.dtype)
-        out[...] = np.nan
-        return out
+        return poisoned(self.shape[:2], dtype or self.a.dtype)
 
     def is_solved_by(self, result: Array) -> bool:
         """Compares a grid of elements, the edges among them, with float64."""

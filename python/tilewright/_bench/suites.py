@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._bench import choices, quantized
+from tilewright._bench import choices, layers, quantized
 from tilewright._bench.heat import LINEAR_SHAPES, Entry, Heat, Shape, entry_of, name_of
 from tilewright._bench.problem import Array, Problem, gemm_problem, random, right_operands
 from tilewright._bench.race import repeating
@@ -101,5 +101,9 @@ SUITES = {
     "quant": quantized.quant,
     "schedule": choices.schedule,
     "policy": choices.policy,
+    "attention": layers.attention,
+    "decode": layers.decode,
+    "ffn": layers.ffn,
+    "moe": layers.moe,
 }
-SUITES_WITH_PEERS = ("gemm", "linear", "epilogue", "quant")
+SUITES_WITH_PEERS = ("gemm", "linear", "epilogue", "quant", "attention", "decode", "ffn", "moe")

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from tilewright._bench.peers import blas, ggml, onednn, pytorch
-from tilewright._bench.problem import Problem
+from tilewright._bench.peers import blas, ggml, layers, onednn, pytorch
 from tilewright._bench.race import Contender
 
 
@@ -14,7 +13,8 @@ class Peer(Protocol):
     name: str
     version: str
 
-    def contenders(self, problem: Problem) -> Iterator[Contender]: ...
+    def contenders(self, problem: Any) -> Iterator[Contender]:
+        """For the kind of problem that its suites have."""
 
 
 def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Peer]:
@@ -24,6 +24,8 @@ def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Pe
     os.environ.setdefault("KMP_BLOCKTIME", "5")  # Still spinning between calls, but not for 200 ms.
     if suite == "quant":
         return [peer] if (peer := ggml.find(threads, folders)) else []
+    if suite in layers.SUITES:
+        return [rival] if (rival := layers.find(suite, pytorch.find(threads))) else []
     found: list[Peer | None] = [
         pytorch.find(threads),  # First, so that the others share its OpenMP runtime.
         *blas.find(threads, folders),

@@ -13,35 +13,35 @@ class PyTorch:
     name = "PyTorch"
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self.torch = torch
         self.version = str(torch.__version__)
 
     def contenders(self, problem: Problem) -> Iterator[Contender]:
-        torch = self._torch
-        a, out = self._tensor(problem.a), self._tensor(problem.new_output())
-        copies = [self._tensor(b) for b in problem.copies]
+        torch = self.torch
+        a, out = self.tensor(problem.a), self.tensor(problem.new_output())
+        copies = [self.tensor(b) for b in problem.copies]
         if problem.bias is not None and problem.residual is not None:
-            bias, residual = self._tensor(problem.bias), self._tensor(problem.residual)
+            bias, residual = self.tensor(problem.bias), self.tensor(problem.residual)
             gelu_in_place = torch.ops.aten.gelu_
-            yield self._contender(
+            yield self.contender(
                 lambda b: gelu_in_place(torch.addmm(bias, a, b, out=out)).add_(residual), copies
             )
             return
-        yield self._contender(lambda b: torch.mm(a, b, out=out), copies)
+        yield self.contender(lambda b: torch.mm(a, b, out=out), copies)
 
-        if problem.prepack and self._prepacks(problem.dtype):
+        if problem.prepack and self.prepacks(problem.dtype):
             mkldnn = torch.ops.mkldnn
             packed = [mkldnn._reorder_linear_weight(b.T, len(a)) for b in copies]
             linear = mkldnn._linear_pointwise.default
-            yield self._contender(lambda w: linear(a, w, None, "none", [], ""), packed)
+            yield self.contender(lambda w: linear(a, w, None, "none", [], ""), packed)
 
-    def _prepacks(self, dtype: str) -> bool:
-        if not self._torch.backends.mkldnn.is_available():
+    def prepacks(self, dtype: str) -> bool:
+        if not self.torch.backends.mkldnn.is_available():
             return False
         query = {"bf16": "_is_mkldnn_bf16_supported", "f16": "_is_mkldnn_fp16_supported"}.get(dtype)
-        return query is None or bool(getattr(self._torch.ops.mkldnn, query)())
+        return query is None or bool(getattr(self.torch.ops.mkldnn, query)())
 
-    def _contender(self, call: Callable[[Any], Any], weights: list[Any]) -> Contender:
+    def contender(self, call: Callable[[Any], Any], weights: list[Any]) -> Contender:
         last: list[Any] = [None]
 
         def keep(copy: int) -> None:
@@ -49,10 +49,10 @@ class PyTorch:
 
         return Contender(self.name, repeating(keep), len(weights), lambda: last[0].float().numpy())
 
-    def _tensor(self, array: Array) -> Any:
+    def tensor(self, array: Array) -> Any:
         if array.dtype.name == "bfloat16":
-            return self._torch.from_numpy(array.view(np.int16)).view(self._torch.bfloat16)
-        return self._torch.from_numpy(array)
+            return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16)
+        return self.torch.from_numpy(array)
 
 
 def find(threads: int) -> PyTorch | None:
