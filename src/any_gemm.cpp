@@ -17,7 +17,7 @@ Status run(const Left& a, const Operand& b, const Operand* second_b, const AnyOu
   TILEWRIGHT_TRY(tuned.status());
   const auto products =
       second_b != nullptr ? both(b, *second_b) : tilewright::detail::products_of(b);
-  return with_element(a.dtype(), [&]<class A>(A) {
+  return with_element(a.array.dtype(), [&]<class A>(A) {
     return Gemm<A, B, void, Parts>(*tuned).run(a.as<A>(), products, out, program);
   });
 }

@@ -106,10 +106,18 @@ Status paged_attention(const AnyArray& query, const KVCache& cache,
                        const attention::Paged& sequences, const AnyOutput& out,
                        const AttentionOptions& options, const ScoreOptions& scores) {
   TILEWRIGHT_TRY(cache.check());
+  return paged_attention(query, {cache.keys, cache.key_scales}, {cache.values, cache.value_scales},
+                         sequences, out, options, scores);
+}
+
+Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
+                       const ScaledArray& value_cache, const attention::Paged& sequences,
+                       const AnyOutput& out, const AttentionOptions& options,
+                       const ScoreOptions& scores) {
+  TILEWRIGHT_TRY(check_array("key_cache", key_cache.values, tilewright::detail::Kinds::cached));
   TILEWRIGHT_TRY(
       check_scores(scores, std::ssize(sequences.seq_lens), query.rows(), out, options.lse));
-  return run(query, {cache.keys, cache.key_scales}, {cache.values, cache.value_scales}, out,
-             sequences, options, scores);
+  return run(query, key_cache, value_cache, out, sequences, options, scores);
 }
 
 Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache,

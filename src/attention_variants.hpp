@@ -49,9 +49,9 @@ struct Masked {
     TILEWRIGHT_INLINE auto mask(const auto& at) const {
       using V = decltype(at.key);
       const V value = at.read(values);
-      return Element<T>
-                 ? if_equal(value, V::splat(-tile::detail::infinity), V::splat(0), V::splat(1))
-                 : value;
+      return Element<T> ? if_equal(value, V::splat(-std::numeric_limits<f32>::infinity()),
+                                   V::splat(0), V::splat(1))
+                        : value;
     }
   };
 

@@ -49,13 +49,13 @@ Status build_gate(Program& program, const FfnOptions& options, bool gated, Index
   return {};
 }
 
-FeedForwardOptions running(const FfnOptions& options) {
+FeedForwardSettings running(const FfnOptions& options) {
   return {options.context, options.choice, options.activations};
 }
 
 }  // namespace
 
-Status ffn(const AnyArray& x, const FfnWeights& weights, const AnyOutput& out,
+Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
            const FfnOptions& options) {
   const FeedForwardWeights views{
       view_of(weights.up), view_of(weights.down),
@@ -128,7 +128,7 @@ Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Inde
   Program last;
   detail::ProgramBuilder(last).add_array("residual", options.residual);
   return Moe<void, detail::Parts>(running(options))
-      .run(with_norm(x, options.norm), {experts, views, options.down_bias},
+      .run(with_norm(x, options.norm), Experts{experts, views, options.down_bias},
            {topk_ids, topk_weights}, out, gate, last);
 }
 

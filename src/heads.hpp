@@ -13,13 +13,13 @@ using tilewright::detail::most_head_size;
 /// For an `x` of [..., heads, size].
 Status check_rope(const Rope& rope, const AnyArray& x);
 
-/// Calls `use(head, values)` with some of a token's heads as f32, rotated if there is a `rope`.
+/// Calls `use(head, values)` with each of a token's heads as f32, rotated if there is a `rope`.
 template <class Target, class Use>
-void for_each_head(const AnyArray& x, Index token, Range heads, const Rope* rope, const Use& use) {
+void for_each_head(const AnyArray& x, Index token, const Rope* rope, const Use& use) {
   alignas(cache_line_bytes) f32 values[most_head_size];
   const BatchIndex batch = x.layout().batch_index(token);
   const auto each = [&](const auto& change) {
-    for (Index head = heads.begin; head < heads.end(); ++head) {
+    for (Index head = 0; head < x.rows(); ++head) {
       tile::InputRow(x, batch, head).read<Target>({0, x.columns()}, values);
       change();
       use(head, values);

@@ -1,7 +1,6 @@
 #include "tilewright/ops/kv_cache.hpp"
 
 #include "heads.hpp"
-#include "tilewright/device/attention/arguments.hpp"
 #include "tilewright/tile/quantized/byte_rows.hpp"
 
 namespace tilewright::ops {
@@ -32,14 +31,15 @@ struct Side {
   Status check(bool chooses_scales) const {
     const std::string whole = std::string(name) + "_cache";
     TILEWRIGHT_TRY(tilewright::detail::check_scaled(whole, {stored, scales}));
-    TILEWRIGHT_TRY(attention::detail::check_rank(whole, stored.layout(), 4,
-                                                 "[blocks, block_size, heads, size]"));
+    TILEWRIGHT_TRY(tilewright::detail::check_rank(whole, stored.layout(), 4,
+                                                  "[blocks, block_size, heads, size]"));
     if (!chooses_scales) return {};
     ArrayLayout rows = stored.layout();
     rows.set(0, 1, 0);
     if (!scales || scales->dtype() != DType::f32)
       return invalid_type(whole, " must have scales of f32, as it chooses them");
-    return check_shaped(whole + "'s scales", *scales, rows);
+    TILEWRIGHT_TRY(check_shaped(whole + "'s scales", *scales, rows));
+    return check_output(whole + "'s scales", *scales, {{whole, stored}});
   }
 
   template <class Target>
@@ -144,19 +144,22 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
   TILEWRIGHT_TRY(check_slots(slots, *this, true));
   if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key));
 
-  // By heads, so that no two threads write one slot.
-  const Index bytes = 4 * count * (keys.columns() + values.columns()) * bytes_of<f32>;
+  // Slots are dealt into classes, so that no two threads write the same one.
+  constexpr Index classes = 64;
+  const auto class_of = [](Index slot) { return slot / tile::panel_width * 37 % classes; };
+  const Index bytes = count * heads() * (keys.columns() + values.columns()) * bytes_of<f32> / 16;
   return detail::for_each_share_on_target(
-      context, heads(), bytes, [&]<class Target>(Target, Range own) {
-        for (Index token = 0; token < count && own.size > 0; ++token) {
+      context, classes, bytes, [&]<class Target>(Target, Range own) {
+        for (Index token = 0; token < count; ++token) {
           const Index slot = slots.data()[token];
+          if (slot < 0 || intersection(own, {class_of(slot), 1}).size == 0) continue;
           const auto store = [&](const Side& side, const AnyArray& from, const Rope* rope) {
-            detail::for_each_head<Target>(from, token, own, rope, [&](Index head, const f32* row) {
+            detail::for_each_head<Target>(from, token, rope, [&](Index head, const f32* row) {
               side.write<Target>(slot, head, row, chooses_scales);
             });
           };
-          if (slot >= 0) store(keys_of(*this), key, rotation ? &*rotation : nullptr);
-          if (slot >= 0 && value) store(values_of(*this), *value, nullptr);
+          store(keys_of(*this), key, rotation ? &*rotation : nullptr);
+          if (value) store(values_of(*this), *value, nullptr);
         }
       });
 }

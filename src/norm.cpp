@@ -23,8 +23,8 @@ Status check_residual(const Residual& residual, const AnyArray& x, const Norm& n
 
 template <class Target>
 void add(const tile::InputRow& x, const tile::InputRow& y, const tile::OutputRow& sum) {
-  alignas(cache_line_bytes) f32 buffers[2][tile::row_piece];
-  tile::for_each_piece(x.size(), [&](Range piece) {
+  alignas(cache_line_bytes) f32 buffers[2][tile::detail::row_piece];
+  tile::detail::for_each_piece(x.size(), [&](Range piece) {
     tile::generate<Target>(row_major(buffers[0], 1, piece.size),
                            [left = x.floats<Target>(piece, buffers[0]),
                             right = y.floats<Target>(piece, buffers[1])](const auto& lanes)

@@ -63,7 +63,7 @@ Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second
 
 Status quantized_gemm(const Left& a, const QuantizedWeights& b, const QuantizedWeights* second_b,
                       const AnyOutput& out, const Program& program, const Execution& execution) {
-  return with_element(a.dtype(), [&]<class A>(A) {
+  return with_element(a.array.dtype(), [&]<class A>(A) {
     return Gemm<A, Quantized, void>(execution).run(a.as<A>(), products(b, second_b), out, program);
   });
 }

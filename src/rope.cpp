@@ -65,10 +65,9 @@ Status rope(const AnyArray& x, const Rope& rotation, const AnyOutput& out, const
       context, x.layout().batch_count(), bytes, [&]<class Target>(Target, Range tokens) {
         for (Index token = tokens.begin; token < tokens.end(); ++token) {
           const BatchIndex batch = out.layout().batch_index(token);
-          detail::for_each_head<Target>(
-              x, token, {0, x.rows()}, &rotation, [&](Index head, const f32* values) {
-                tile::OutputRow(out, batch, head).write<Target>({0, x.columns()}, values);
-              });
+          detail::for_each_head<Target>(x, token, &rotation, [&](Index head, const f32* values) {
+            tile::OutputRow(out, batch, head).write<Target>({0, x.columns()}, values);
+          });
         }
       });
 }

@@ -14,7 +14,8 @@ Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>
              const RouteOptions& options) {
   TILEWRIGHT_TRY(detail::check_rows("logits", logits, 1, "[..., experts]"));
   const Index experts = logits.columns();
-  const auto& [scoring, renormalize, scale, bias, groups, top_groups, context] = options;
+  const auto& [scoring, renormalize, scale, bias, groups, wanted_groups, context] = options;
+  const Index top_groups = wanted_groups.value_or(groups);
   if (groups < 1 || experts % groups != 0)
     return invalid_value("groups is ", groups, "; it must divide the ", experts, " experts");
   if (top_groups < 1 || top_groups > groups)
@@ -27,8 +28,17 @@ Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>
                          detail::rows_of(logits), " tokens");
   if (!std::isfinite(scale)) return invalid_value("scale is NaN or infinite; it must be finite");
   if (bias) TILEWRIGHT_TRY(tilewright::detail::check_vector("bias", *bias, experts));
+  // An Array has no 64-bit type, so each id is checked as a pair of i32.
+  const AnyArray pairs(
+      reinterpret_cast<const i32*>(ids.data()),
+      ArrayLayout(std::array{ids.rows(), ids.columns(), Index{2}},
+                  std::array{2 * ids.row_stride(), 2 * ids.column_stride(), Index{1}}));
+  TILEWRIGHT_TRY(
+      tilewright::detail::check_array("topk_ids", pairs, tilewright::detail::Kinds::any));
   TILEWRIGHT_TRY(
       tilewright::detail::check_matrix("topk_weights", weights, ids.rows(), ids.columns()));
+  TILEWRIGHT_TRY(tilewright::detail::check_output(
+      "topk_ids", pairs, {{"logits", logits}, {"bias", bias}, {"topk_weights", weights}}));
   return tilewright::detail::check_output("topk_weights", weights,
                                           {{"logits", logits}, {"bias", bias}});
 }
@@ -91,19 +101,20 @@ class Router {
 
   void list_candidates() {
     const Index size = std::ssize(merits_) / options_.groups;
+    const Index top_groups = options_.top_groups.value_or(options_.groups);
     groups_.resize(static_cast<std::size_t>(options_.groups));
     std::iota(groups_.begin(), groups_.end(), 0);
-    if (options_.top_groups < options_.groups) {
+    if (top_groups < options_.groups) {
       group_merits_.clear();
       for (auto first = merits_.begin(); first != merits_.end(); first += size) {
         std::array<f32, 2> best{};
         std::partial_sort_copy(first, first + size, best.begin(), best.end(), std::greater());
         group_merits_.push_back(options_.bias ? ordered(best[0] + best[1]) : best[0]);
       }
-      choose(groups_, options_.top_groups, group_merits_);
+      choose(groups_, top_groups, group_merits_);
     }
     candidates_.clear();
-    for (Index i = 0; i < options_.top_groups * size; ++i)
+    for (Index i = 0; i < top_groups * size; ++i)
       candidates_.push_back(groups_.data()[i / size] * size + i % size);
   }
 

@@ -34,10 +34,14 @@ Cache view(nb::handle keys, nb::handle values, nb::handle key_scales, nb::handle
   const Access access = writable ? Access::write : Access::read;
   cache.view = {keep(keys, "key_cache", access, Kinds::cached),
                 keep(values, "value_cache", access, Kinds::cached)};
-  if (!key_scales.is_none())
-    cache.view.key_scales = keep(key_scales, "key_scale", Access::read, Kinds::floats);
-  if (!value_scales.is_none())
-    cache.view.value_scales = keep(value_scales, "value_scale", Access::read, Kinds::floats);
+  const auto scales = [&](nb::handle object, std::string_view name) -> std::optional<AnyOutput> {
+    if (object.is_none()) return std::nullopt;
+    // Those that differ from block to block are copied with their blocks.
+    const bool by_block = borrow(object, name).view.layout().stride(3) != 0;
+    return keep(object, name, by_block ? access : Access::read, Kinds::floats);
+  };
+  cache.view.key_scales = scales(key_scales, "key_scale");
+  cache.view.value_scales = scales(value_scales, "value_scale");
   check(cache.view.check());
   return cache;
 }

@@ -38,7 +38,7 @@ nb::object ffn(nb::handle x, nb::handle up, nb::handle down, nb::handle gate,
                const nb::dict& given) {
   Call call;
   const AnyArray input = call.array(x, "x");
-  const ops::FfnWeights weights{
+  const ops::FfnLayers weights{
       call.weights(up, "up"), call.weights(down, "down"),
       gate.is_none() ? std::nullopt : std::optional(call.weights(gate, "gate"))};
   const ops::FfnOptions options = options_of(call, given, gate.is_none() ? 1 : 2);
@@ -104,14 +104,13 @@ ops::Scoring scoring_of(nb::handle given) {
 nb::tuple route(nb::handle logits, nb::handle top_k, const nb::dict& given) {
   Call call;
   const AnyArray input = call.array(logits, "logits");
-  const Index groups = integer_argument(given["groups"], "groups");
-  const ops::RouteOptions options{
-      scoring_of(given["scoring"]),
-      flag_argument(given["renormalize"], "renormalize"),
-      number_argument(given["scale"], "scale"),
-      call.optional_array(given["bias"], "bias"),
-      groups,
-      optional_integer(given["top_groups"], "top_groups").value_or(groups)};
+
+  const ops::RouteOptions options{scoring_of(given["scoring"]),
+                                  flag_argument(given["renormalize"], "renormalize"),
+                                  number_argument(given["scale"], "scale"),
+                                  call.optional_array(given["bias"], "bias"),
+                                  integer_argument(given["groups"], "groups"),
+                                  optional_integer(given["top_groups"], "top_groups")};
   const Index choices = integer_argument(top_k, "top_k");
   if (choices < 1 || choices > input.columns())
     raise(invalid_value("top_k is ", choices, "; it must be from 1 to the ", input.columns(),

@@ -63,7 +63,7 @@ def test_profile_gives_a_trace_and_a_verdict(tmp_path):
     ("suite", "rows"), [("attention", 2), ("decode", 7), ("ffn", 4), ("moe", 4)]
 )
 def test_each_suite_of_layers_runs(suite, rows):
-    run = command("bench", suite, "--shape", "20x36x32", "--rounds", 1, "--json")
+    run = command("bench", suite, "--shape", "20x48x32", "--rounds", 1, "--json")
     assert run.returncode == 0, run.stderr
     assert len(json.loads(run.stdout)["rows"]) == rows
 

@@ -94,6 +94,15 @@ def test_quantised_activations_are_those_of_the_separate_products(name, tokens, 
     assert_close(out, (wide(tw.linear(hidden, down, **int8)), tolerance))
 
 
+def test_a_float_up_does_not_spoil_the_gates_quantised_activations():
+    x, weights = random(9, 64), layers(64, 128, np.float16)
+    gate = tw.quantize(weights["gate"], "q8_0")
+    up = weights["up"].repeat(2, 1)[:, ::2]  # With no contiguous axis, it needs scratch memory.
+    hidden = tw.linear(x, gate, activation="relu") * tw.linear(x, up)
+    out = tw.ffn(x, up, weights["down"], gate=gate, activation="relu", tile=(9, 32), workers=1)
+    assert_close(out, (hidden @ wide(weights["down"]).T, 1e-6))
+
+
 def test_a_users_own_gate_gets_both_results_with_their_biases():
     x, weights, (first, second, scale) = random(7, 32), layers(32, 200), random(3, 200)
 

@@ -124,7 +124,10 @@ def plan_attention(
     tile: tuple[int, int] | None = None,
     workers: int | None = None,
 ) -> AttentionPlan:
-    """The `plan` for one step's `paged_attention`, in every layer with these lengths and heads."""
+    """The `plan` for one step's `paged_attention`, in every layer with these lengths and heads.
+
+    It is right for any window, but balanced only for its own.
+    """
     tables = block_table, seq_lens, query_start_loc
     return _native._plan_attention(query, pool_of(cache), tables, locals())
 

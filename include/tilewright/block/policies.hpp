@@ -24,7 +24,8 @@ inline Index panel_elements(const Machine& machine) {
 inline bool outgrows_l2(const Workload& work, const Machine& machine) {
   const auto [m, n, k] = work.shape;
   const Index limit = machine.caches.l2_share() / std::max<Index>(work.batches, 1);
-  return n * k * element_bytes(work.b.dtype) > limit || m * n * bytes_of<f32> > limit;
+  return work.b_is_far || n * k * element_bytes(work.b.dtype) > limit ||
+         m * n * bytes_of<f32> > limit;
 }
 
 /// Enough rows that packing B is about 1% of a block's time.

@@ -75,6 +75,9 @@ struct Workload {
   /// If A has a prologue, the type of the copy that it makes.
   std::optional<DType> prologue{};
 
+  /// Whether B is a part of weights that outgrow L2, however small it is itself.
+  bool b_is_far = false;
+
   bool multiplies_bytes() const { return encoding && encoding->multiplies_bytes; }
 
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.

@@ -3,10 +3,12 @@
 #include "tilewright/device/attention/plan.hpp"
 #include "tilewright/device/composition.hpp"
 #include "tilewright/device/workers.hpp"
+#include "tilewright/epilogue/functions.hpp"
 
 namespace tilewright {
 
-/// out = softmax(variant(scale × query × keyᵀ)) × value, a tile at a time and in f32.
+/// out = softmax(variant(scale × query × keyᵀ)) × value, a tile at a time. Sums are f32. If all
+/// three are bf16 and the target has a bf16 atom, the softmax's weights are rounded to bf16 for it.
 ///
 /// The layout, which is attention::Dense, Varlen or Paged, says what shapes the arrays have. Any
 /// strides will do. Query heads are dealt in turn to the key heads, an equal number to each. A row
@@ -18,6 +20,8 @@ template <class Storage, class Variant = attention::Plain, class TargetList = Al
 class Attention {
   static_assert(std::is_void_v<Storage> || detail::Cached<Storage>,
                 "Attention<Storage> takes f32, f16, bf16, i8, f8_e4m3, f8_e5m2 or void.");
+  static_assert(attention::detail::Variant<Variant>,
+                "An attention variant needs one of the hooks score, mask, keys and for_query.");
   using Call = kernel::detail::AttentionCall;
 
  public:

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tilewright/core/overlap.hpp"
+#include "tilewright/core/scaled_array.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 
 // Checks of arguments that every operator shares. Each error names the argument.
@@ -164,6 +165,26 @@ inline Status check_head_size(std::string_view name, const AnyArray& array) {
   if (array.columns() <= most_head_size) return {};
   return invalid_value(name, " has shape ", array.layout().shape_text(),
                        "; a head's size must be at most ", most_head_size);
+}
+
+/// For keys or values.
+inline Status check_scaled(const std::string& name, const ScaledArray& array) {
+  TILEWRIGHT_TRY(check_array(name, array.values, Kinds::cached));
+  TILEWRIGHT_TRY(check_head_size(name, array.values));
+  if (!array.scales) return {};
+  TILEWRIGHT_TRY(check_array(name + "'s scales", *array.scales));
+  ArrayLayout rows = array.values.layout();
+  rows.set(0, 1, 0);
+  if (broadcasts(array.scales->layout(), rows)) return {};
+  return invalid_value(name, "'s scales have shape ", array.scales->layout().shape_text(),
+                       "; they must broadcast to ", rows.shape_text());
+}
+
+/// An error says that it must be `shape`.
+inline Status check_rank(std::string_view name, const ArrayLayout& layout, int rank,
+                         std::string_view shape) {
+  if (layout.rank() == rank) return {};
+  return invalid_value(name, " has shape ", layout.shape_text(), "; it must be ", shape);
 }
 
 /// That `ends` never fall, from 0 to `extent`, which errors call `what`.

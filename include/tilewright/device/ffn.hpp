@@ -10,7 +10,8 @@ namespace tilewright {
 ///
 /// `x` is [..., input size], perhaps `with_prologue`. `gate` is an epilogue in which `acc` is the
 /// gate's product and `acc2` is up's; without gate weights, `acc` is up's. Its arrays have one row.
-/// By default it is SiLU.
+/// By default it is SiLU. The intermediate is f32, or bf16 if x and the weights are and the target
+/// has an atom for that.
 ///
 /// B is the type of all the weights: an Element or Quantized; or void, for any mixture. The parts
 /// are a Gemm's. The pipeline serves the three products, and the schedule deals out the down
@@ -26,7 +27,7 @@ class Ffn {
   using with = Ffn<B, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
 
   Ffn() = default;
-  explicit Ffn(const FeedForwardOptions& options) : options_(options) {}
+  explicit Ffn(const FeedForwardSettings& options) : options_(options) {}
 
   /// On an error, nothing has been written.
   template <class Gate = detail::DefaultGate, Epilogue E = Identity>
@@ -58,8 +59,9 @@ class Ffn {
     using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
     const auto only = [&](Index /*expert*/) { return weights; };
     return detail::with_gate(gate, weights.gate.has_value(), [&](const auto& own) {
-      return process(
-          {x, detail::prologue_of(x), 1, only, out, Erased(own), Erased(epilogue), options_}, runs);
+      return process({detail::without_prologue(x), detail::prologue_of(x), 1, only, out,
+                      Erased(own), Erased(epilogue), options_},
+                     runs);
     });
   }
 
@@ -80,7 +82,7 @@ class Ffn {
         const bool whole = !call.divisible() || options_.context.resolved_batch_invariant();
         const bool shared = whole && blocks < *threads;
         const schedule::Grid grid{1, blocks, 1, call.size().steps(), shared ? 1 : *threads};
-        const Result<const AnySchedule*> schedule = choose(schedules, grid);
+        const Result<const AnySchedule*> schedule = choose(schedules, grid, call);
         TILEWRIGHT_TRY(schedule.status());
         call.begin_plan(shared ? *threads : 1);
         TILEWRIGHT_TRY(plan_items(call, **schedule, grid));
@@ -89,29 +91,41 @@ class Ffn {
     });
   }
 
-  /// That whose busiest worker has the fewest steps, counting one for each piece to be added up.
-  Result<const AnySchedule*> choose(detail::Schedules schedules, const schedule::Grid& grid) const {
+  /// That which ends soonest.
+  Result<const AnySchedule*> choose(detail::Schedules schedules, const schedule::Grid& grid,
+                                    const Call& call) const {
     const Result<int> named = detail::find_named(schedules, options_.choice.schedule, "schedule");
     TILEWRIGHT_TRY(named.status());
     const AnySchedule* best = nullptr;
-    Index least = 0;
+    double least = 0;
     for (const AnySchedule& schedule : schedules) {
       const auto number = &schedule - schedules.data();
       if (*named >= 0 ? number != *named : number > 0 && schedule.on_request()) continue;
       if (schedule.splits_k() && options_.context.resolved_batch_invariant()) continue;
-      std::vector<Index> steps(static_cast<std::size_t>(grid.workers));
-      for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
-        schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-          steps.data()[share % grid.workers] += item.k_steps.size + (item.slots.size > 0 ? 1 : 0);
-        });
-      }
-      if (const Index most = std::ranges::max(steps); best == nullptr || most < least) {
+      if (const double most = cycles(schedule, grid, call); best == nullptr || most < least) {
         best = &schedule;
         least = most;
       }
     }
     if (best != nullptr) return best;
     return detail::refuse_to_split(schedules.data()[std::max(*named, 0)].name());
+  }
+
+  /// Of the busiest worker. Cores differ in pace, so its last share ends a little late.
+  static double cycles(const AnySchedule& schedule, const schedule::Grid& grid, const Call& call) {
+    constexpr double straggling = 0.03;
+    const auto& size = call.size();
+    const double step = call.cycles(size.rows) * detail::real(size.step);
+    const double piece = 60000 + 4 * detail::real(size.rows * size.output_size);
+    std::vector<double> workers(static_cast<std::size_t>(grid.workers));
+    for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
+      const double pace = 1 + (share + grid.workers >= shares ? straggling : 0);
+      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+        workers.data()[share % grid.workers] +=
+            pace * step * detail::real(item.k_steps.size) + (item.slots.size > 0 ? piece : 0);
+      });
+    }
+    return std::ranges::max(workers);
   }
 
   static Status plan_items(Call& call, const AnySchedule& schedule, const schedule::Grid& grid) {
@@ -160,7 +174,7 @@ class Ffn {
     return bytes;
   }
 
-  FeedForwardOptions options_;
+  FeedForwardSettings options_;
   typename Parts::Schedule schedule_;
 };
 

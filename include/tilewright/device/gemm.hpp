@@ -10,7 +10,7 @@ namespace tilewright {
 /// `a` is [..., M, K] and `out` is [..., M, N]; each is a Tensor or an Array, with any strides. `b`
 /// is [..., K, N] likewise, or PackedWeights, or `both(b1, b2)`. Batch axes broadcast to `out`'s.
 ///
-/// `a` may be `with_prologue(a, norm)`, for one.
+/// `with_prologue(a, norm)` in place of `a` normalises its rows as they are packed.
 ///
 /// With B = Quantized, `b` is QuantizedWeights; with A = Quantized too, `a` is
 /// QuantizedActivations. Operands of i8 or u8 are summed in i32, and that is the result if D is i32

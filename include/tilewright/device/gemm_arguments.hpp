@@ -255,7 +255,8 @@ template <class A, class B, class D, class Outcome, class Left, class Right, cla
 Outcome with_arguments(const Left& a, const Right& b, const Out& out, const E& epilogue,
                        const Function& function) {
   constexpr bool a_fits = std::convertible_to<
-      Left, std::conditional_t<std::same_as<A, Quantized>, QuantizedActivations, Array<const A>>>;
+      decltype(without_prologue(a)),
+      std::conditional_t<std::same_as<A, Quantized>, QuantizedActivations, Array<const A>>>;
   constexpr bool b_fits = RightOperand<Right, B>;
   constexpr bool out_fits = std::convertible_to<Out, Array<D>>;
   static_assert(a_fits,
@@ -269,9 +270,9 @@ Outcome with_arguments(const Left& a, const Right& b, const Out& out, const E& e
       Epilogue<E>,
       "The epilogue must be a tree or a Program; wrap a lambda as tw::map(tw::acc, lambda).");
   if constexpr (a_fits && b_fits && out_fits && Epilogue<E>) {
-    using Operands = decltype(operands_of<A>(a, products_of(b)));
+    using Operands = decltype(operands_of<A>(without_prologue(a), products_of(b)));
     return function(GemmArguments<Operands, D, E>{
-        operands_of<A>(a, products_of(b)), out, epilogue, {}, prologue_of(a)});
+        operands_of<A>(without_prologue(a), products_of(b)), out, epilogue, {}, prologue_of(a)});
   } else {
     return Status();
   }

@@ -72,6 +72,8 @@ Status check_groups(const Call& whole, const RowGroups& groups) {
 
 template <class Call>
 Status check_groups(const Call& whole, const DepthGroups& groups) {
+  if (whole.prologue)
+    return invalid_value("a has a prologue; groups along K must have none, as they cut its rows");
   TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.offs)));

@@ -6,15 +6,19 @@
 
 namespace tilewright {
 
-/// Feed-forward networks of one shape. It owns nothing.
+/// Feed-forward networks of one shape.
+template <class Function>
 struct Experts {
   Index count;
 
-  /// It is called several times for an expert, and on any worker.
-  FunctionRef<FeedForwardWeights(Index)> weights;
+  /// From an expert's number to its FeedForwardWeights. It is called several times, on any worker.
+  Function weights;
 
   std::optional<AnyArray> down_bias{};  ///< [count, output size]
 };
+
+template <class Function, class... Bias>
+Experts(Index, Function, Bias...) -> Experts<Function>;
 
 /// Where each token goes. Both are [tokens, choices].
 struct Routes {
@@ -30,6 +34,8 @@ struct Routes {
 template <class B, class Parts = detail::Composition<>>
 class Moe {
   static_assert(detail::FeedForwardType<B>, "Moe<B> takes f32, f16, bf16, Quantized or void.");
+  static_assert(std::same_as<typename Parts::Schedule, schedule::Auto>,
+                "A Moe takes no schedule: its blocks differ in size, and go largest first.");
   using Identity = epilogue::Accumulator<0>;
   using Call = detail::FeedForwardCall<B, Parts>;
 
@@ -38,29 +44,50 @@ class Moe {
   using with = Moe<B, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
 
   Moe() = default;
-  explicit Moe(const FeedForwardOptions& options) : options_(options) {}
+  explicit Moe(const FeedForwardSettings& options) : options_(options) {}
 
-  /// On an error, nothing has been written.
-  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
-  Status run(const auto& x, const Experts& experts, const Routes& routes, const AnyOutput& out,
-             const Gate& gate = {}, const E& epilogue = {}) const {
-    using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
-    if (experts.count < 1)
-      return invalid_value("there are ", experts.count, " experts; there must be at least 1");
-    return detail::with_gate(gate, experts.weights(0).gate.has_value(), [&](const auto& own) {
-      return detail::catching_allocation([&] {
-        return process({x, detail::prologue_of(x), experts.count, experts.weights, out, Erased(own),
-                        Erased(epilogue), options_},
-                       experts, routes);
-      });
-    });
+  /// The arguments are `(x, experts, routes, out)`, then perhaps a gate and an epilogue. On an
+  /// error, nothing has been written.
+  Status run(const auto& x, const auto& experts, const Routes& routes, const AnyOutput& out,
+             const auto&... epilogues) const {
+    return process(true, x, experts, routes, out, epilogues...).status();
+  }
+
+  /// The bytes of scratch memory that `run` would use.
+  Result<Index> workspace_size(const auto& x, const auto& experts, const Routes& routes,
+                               const AnyOutput& out, const auto&... epilogues) const {
+    return process(false, x, experts, routes, out, epilogues...);
+  }
+
+  /// Why `run` would refuse these arguments, if it would.
+  Status can_implement(const auto& x, const auto& experts, const Routes& routes,
+                       const AnyOutput& out, const auto&... epilogues) const {
+    return process(false, x, experts, routes, out, epilogues...).status();
   }
 
  private:
   using ExpertRows = schedule::detail::ExpertRows;
+  using AnyExperts = Experts<FunctionRef<FeedForwardWeights(Index)>>;
 
-  Status process(const typename Call::Arguments& arguments, const Experts& experts,
-                 const Routes& routes) const {
+  template <class Function, class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Result<Index> process(bool runs, const auto& x, const Experts<Function>& given,
+                        const Routes& routes, const AnyOutput& out, const Gate& gate = {},
+                        const E& epilogue = {}) const {
+    using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
+    const AnyExperts experts{given.count, given.weights, given.down_bias};
+    if (experts.count < 1)
+      return invalid_value("there are ", experts.count, " experts; there must be at least 1");
+    return detail::with_gate(gate, experts.weights(0).gate.has_value(), [&](const auto& own) {
+      return detail::catching_allocation([&] {
+        return plan_and_launch({detail::without_prologue(x), detail::prologue_of(x), experts.count,
+                                experts.weights, out, Erased(own), Erased(epilogue), options_},
+                               experts, routes, runs);
+      });
+    });
+  }
+
+  Result<Index> plan_and_launch(const typename Call::Arguments& arguments,
+                                const AnyExperts& experts, const Routes& routes, bool runs) const {
     Call call(arguments);
     TILEWRIGHT_TRY(call.check());
     TILEWRIGHT_TRY(check(experts, routes, call, arguments.out));
@@ -69,7 +96,8 @@ class Moe {
     Index tallest = 0;
     double cycles = 0;
     for (Index expert = 0; expert < experts.count; ++expert) {
-      if (rows.count(expert) == 0) continue;
+      // The tiles depend on the formats, and in batch-invariant mode must not on the routes.
+      if (rows.count(expert) == 0 && !options_.context.resolved_batch_invariant()) continue;
       if (const Status status = call.check_expert(expert); !status.ok())
         return Status(status.code(), "in expert ", expert, ", ", status.message());
       tallest = std::max(tallest, rows.count(expert));
@@ -80,7 +108,7 @@ class Moe {
     TILEWRIGHT_TRY(workers.status());
     const Result<bool> splits = detail::may_split(options_.choice, options_.context);
     TILEWRIGHT_TRY(splits.status());
-    if (arguments.out.layout().empty()) return {};
+    if (arguments.out.layout().empty()) return 0;
 
     call.choose_tiles(tallest, *workers);
     const auto schedule = deal(call, rows, experts.count, *splits ? *workers : 1);
@@ -92,10 +120,10 @@ class Moe {
                                call.size().columns_of(item.k_steps), work.adds_bias(item)));
     }
     return launch(arguments, call, work,
-                  static_cast<int>(std::clamp<Index>(std::ssize(work.items), 1, *workers)));
+                  static_cast<int>(std::clamp<Index>(std::ssize(work.items), 1, *workers)), runs);
   }
 
-  static Status check(const Experts& experts, const Routes& routes, const Call& call,
+  static Status check(const AnyExperts& experts, const Routes& routes, const Call& call,
                       const AnyArray& out) {
     const auto& [ids, weights] = routes;
     if (ids.rows() != call.tokens() || ids.columns() < 0) {
@@ -137,11 +165,13 @@ class Moe {
     return {blocks, workers, options_.choice.workers ? 1 : cycles_worth_a_piece};
   }
 
-  Status launch(const typename Call::Arguments& arguments, const Call& call,
-                const kernel::detail::MoeWork& work, int count) const {
+  Result<Index> launch(const typename Call::Arguments& arguments, const Call& call,
+                       const kernel::detail::MoeWork& work, int count, bool runs) const {
     const Index worker_bytes = call.worker_bytes();
     detail::Carver counted;
     const kernel::detail::MoeKernel measured(work, count, counted);
+    const Index bytes = counted.bytes() + count * worker_bytes;
+    if (!runs) return bytes;
 
     const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
       detail::Carver memory(workspace);
@@ -172,8 +202,8 @@ class Moe {
       }
       return call.facts("moe", "stream_k", routes, used);
     };
-    return detail::with_workers(options_.context, count, counted.bytes() + count * worker_bytes,
-                                nullptr, facts, body);
+    TILEWRIGHT_TRY(detail::with_workers(options_.context, count, bytes, nullptr, facts, body));
+    return bytes;
   }
 
   /// A few are not worth handing over.
@@ -186,7 +216,7 @@ class Moe {
     });
   }
 
-  FeedForwardOptions options_;
+  FeedForwardSettings options_;
 };
 
 }  // namespace tilewright

@@ -9,8 +9,10 @@ namespace tilewright {
 /// What each row of A goes through as it is packed, once for all the blocks. Beside `check`, which
 /// is given A and the output, it has `apply<Target>(from, to)` for an InputRow and an OutputRow.
 template <class P>
-concept Prologue = requires(const P& prologue, const AnyArray& array) {
+concept Prologue = requires(const P& prologue, const AnyArray& array, const tile::InputRow& from,
+                            const tile::OutputRow& to) {
   { prologue.check(array, array) } -> std::same_as<Status>;
+  prologue.template apply<arch::Portable>(from, to);
 };
 
 enum class NormKind : std::uint8_t {
@@ -23,7 +25,7 @@ struct Norm {
   NormKind kind = NormKind::rms;
   std::optional<AnyArray> weight{};
   std::optional<AnyArray> bias{};
-  f32 eps = 1e-6F;
+  f32 eps = kind == NormKind::rms ? 1e-6F : 1e-5F;
 
   Status check(const AnyArray& x, const AnyArray& out) const {
     if (!(eps >= 0) || std::isinf(eps))
@@ -75,12 +77,13 @@ class AnyPrologue {
 
 /// An A operand that may have a prologue.
 template <class T>
-struct Prologued : Array<const T> {
+struct Prologued {
+  Array<const T> array;
   std::optional<AnyPrologue> prologue;
 
   template <Element U>
   Prologued<U> as() const {
-    return {Array<const T>::template as<U>(), prologue};
+    return {array.template as<U>(), prologue};
   }
 };
 
@@ -90,12 +93,23 @@ Prologued<void> with_norm(const AnyArray& a, const auto& norm) {
 }
 
 template <class Left>
-std::optional<AnyPrologue> prologue_of(const Left& a) {
-  if constexpr (requires { a.prologue; }) {
-    return a.prologue;
-  } else {
-    return std::nullopt;
-  }
+std::optional<AnyPrologue> prologue_of(const Left& /*a*/) {
+  return std::nullopt;
+}
+
+template <class T>
+std::optional<AnyPrologue> prologue_of(const Prologued<T>& a) {
+  return a.prologue;
+}
+
+template <class Left>
+const Left& without_prologue(const Left& a) {
+  return a;
+}
+
+template <class T>
+const Array<const T>& without_prologue(const Prologued<T>& a) {
+  return a.array;
 }
 
 }  // namespace detail

@@ -156,7 +156,7 @@ class AttentionKernel {
       };
       using Streaming = block::detail::StreamingReader<Plain, T>;
       if (rows <= blocking_.streamed_rows && Streaming::can_read(keys.array, values.array)) {
-        Streaming reader(keys, values);
+        Streaming reader(keys, values, scratch_);
         return use(reader);
       }
       if constexpr (std::same_as<T, bf16>) {
@@ -176,17 +176,18 @@ class AttentionKernel {
 
   void finish(QueryRows rows, Index first_row, const tile::detail::RunningRows& running) const {
     tracer_.enter(Phase::epilogue);
-    for (Index number = 0; const auto& [query, keys] : rows) {
-      const Index row = first_row + query.index;
-      if (call_.sinks)
-        running.count<Plain>(number, call_.sinks->first_at({{}, {0, 1}, {query.head, 1}}), 1);
-      running.write_mean<Plain>(number, {call_.out, query.batch, row});
-      if (call_.lse) {
-        write_element(call_.lse->at<f32>({query.batch, {row, 1}, {0, 1}}).data(),
-                      running.log_sum_exp(number));
-      }
-      ++number;
-    }
+    block::detail::for_each_row_of(
+        call_.out, rows, first_row, [&](Index number, const tile::OutputRow& out) {
+          const attention::Query& query = rows.data()[number].query;
+          if (call_.sinks)
+            running.count<Plain>(number, call_.sinks->first_at({{}, {0, 1}, {query.head, 1}}), 1);
+          running.write_mean<Plain>(number, out);
+          if (call_.lse) {
+            write_element(
+                call_.lse->at<f32>({query.batch, {first_row + query.index, 1}, {0, 1}}).data(),
+                running.log_sum_exp(number));
+          }
+        });
   }
 
   const AttentionCall& call_;

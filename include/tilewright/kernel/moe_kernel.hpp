@@ -73,9 +73,10 @@ class MoeKernel {
     const RowMajor<f32> own = results(slot, std::ssize(routes));
     for (Index row = 0; const auto& [token, choice] : routes) {
       const f32 weight = work_.weights.first_at({{}, {token, 1}, {choice, 1}});
-      Target::enter(
-          [weight, to = sums_.slice_rows({token, 1}), from = own.slice_rows({row++, 1})]()
-              TILEWRIGHT_INLINE { tile::add_multiple<typename Target::Vector>(to, weight, from); });
+      Target::enter([weight, to = sums_.slice_rows({token, 1}), from = own.slice_rows({row++, 1})]()
+                        TILEWRIGHT_INLINE {
+                          tile::detail::add_multiple<typename Target::Vector>(to, weight, from);
+                        });
     }
   }
 

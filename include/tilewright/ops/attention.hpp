@@ -41,6 +41,12 @@ Status paged_attention(const AnyArray& query, const KVCache& cache,
                        const attention::Paged& sequences, const AnyOutput& out,
                        const AttentionOptions& options = {}, const ScoreOptions& scores = {});
 
+/// Likewise, for arrays that may be const, each [blocks, block size, heads, size].
+Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
+                       const ScaledArray& value_cache, const attention::Paged& sequences,
+                       const AnyOutput& out, const AttentionOptions& options = {},
+                       const ScoreOptions& scores = {});
+
 /// The plan that `paged_attention` would make, for the options of the same step's other layers.
 Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache,
                                      const attention::Paged& sequences, const AnyOutput& out,

@@ -28,14 +28,14 @@ struct FfnOptions {
   FusedChoice choice{};
 };
 
-struct FfnWeights {
+struct FfnLayers {
   LinearWeights up;    ///< [intermediate, input]
   LinearWeights down;  ///< [output, intermediate]
   std::optional<LinearWeights> gate{};
 };
 
 /// out = down(activation(gate x) × up x), or down(activation(up x)), for an x of [..., input].
-Status ffn(const AnyArray& x, const FfnWeights& weights, const AnyOutput& out,
+Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
            const FfnOptions& options = {});
 
 /// One matrix for each expert: a plain array of [experts, N, K], or a list. It borrows them.

@@ -24,7 +24,7 @@ struct RouteOptions {
   /// The experts are in this many equal groups, of which only the best `top_groups` are chosen
   /// from. A group is as good as its best expert; with a bias, as its best two together.
   Index groups = 1;
-  Index top_groups = 1;
+  std::optional<Index> top_groups{};  ///< By default, all.
 
   Context context{};
 };

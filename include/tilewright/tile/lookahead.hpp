@@ -12,6 +12,9 @@ namespace tilewright::tile {
 /// bursts of one line from each of four streams, as memory delivers less to a single stream.
 class Lines {
  public:
+  static constexpr Index streams = 4;
+  static constexpr Index burst_bytes = streams * cache_line_bytes;
+
   /// None, if the matrix has no contiguous axis.
   template <class T>
   static Lines of(const Matrix<T>& matrix) {
@@ -29,13 +32,36 @@ class Lines {
             panels.column_mode().outer.stride * bytes_of<T>};
   }
 
+  /// Quarter number `quarter` of each of four matrices that lie as `first` does, at `others`.
+  template <class T>
+  static Lines of_four(const RowMajor<const T>& first, const std::array<const T*, 3>& others,
+                       Index quarter) {
+    const bool contiguous = first.row_stride() == first.columns();
+    const Index rows = contiguous ? 1 : ceil_div(first.rows(), streams);
+    const Index length =
+        contiguous ? ceil_div(first.rows() * first.columns(), streams) : first.columns();
+    const auto address = [](const T* pointer) { return reinterpret_cast<Index>(pointer); };
+    Lines lines;
+    lines.step_ = first.row_stride() * bytes_of<T> / streams;
+    lines.next_ = address(first.data()) +
+                  quarter * (contiguous ? length : rows * first.row_stride()) * bytes_of<T>;
+    for (std::size_t i = 0; i < others.size(); ++i)
+      lines.apart_[i] = address(others[i]) - address(first.data());
+    lines.runs_ = streams * rows;
+    lines.run_lines_ =
+        ceil_div(lines.next_ % cache_line_bytes + length * bytes_of<T>, cache_line_bytes);
+    lines.run_end_ = lines.next_ + lines.run_lines_ * cache_line_bytes;
+    return lines;
+  }
+
   Lines() = default;
 
   Index bursts() const { return ceil_div(runs_, streams) * run_lines_; }
 
   /// Prefetches the next burst into L2. False if that was the last.
   bool prefetch_burst() {
-    for (const Index address : {next_, next_ + near_, next_ + far_, next_ + near_ + far_}) {
+    TILEWRIGHT_UNROLL
+    for (const Index address : {next_, next_ + apart_[0], next_ + apart_[1], next_ + apart_[2]}) {
       __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
     }
     next_ += cache_line_bytes;
@@ -44,14 +70,12 @@ class Lines {
     }
     // The last four runs may overlap those before, so that nothing outside is fetched.
     runs_ -= streams;
-    run_end_ += std::min(runs_, streams) * near_;
+    run_end_ += std::min(runs_, streams) * step_;
     next_ = run_end_ - run_lines_ * cache_line_bytes;
     return runs_ > 0;
   }
 
  private:
-  static constexpr Index streams = 4;
-
   Lines(const void* first, Index runs, Index run_bytes, Index run_stride)
       : next_(static_cast<Index>(reinterpret_cast<std::uintptr_t>(first))) {
     if (run_stride == run_bytes) run_bytes *= std::exchange(runs, std::min<Index>(runs, 1));
@@ -61,8 +85,9 @@ class Lines {
     // One or two runs are cut into four streams.
     const Index cuts = runs == 1 ? 4 : runs == 2 ? 2 : 1;
     run_lines_ = run_bytes > 0 ? ceil_div(lead + run_bytes, cuts * cache_line_bytes) : 0;
-    near_ = cuts > 1 ? run_lines_ * cache_line_bytes : run_stride;
-    far_ = runs == 2 || runs == 3 ? run_stride : 2 * near_;
+    step_ = cuts > 1 ? run_lines_ * cache_line_bytes : run_stride;
+    const Index far = runs == 2 || runs == 3 ? run_stride : 2 * step_;
+    apart_ = {step_, far, step_ + far};
     runs_ = runs;
     run_end_ = next_ + run_lines_ * cache_line_bytes;
   }
@@ -71,8 +96,8 @@ class Lines {
   Index next_;
   Index run_end_;
 
-  Index near_;
-  Index far_;
+  Index step_;  // From one run to the next.
+  std::array<Index, streams - 1> apart_;
   Index runs_;
   Index run_lines_;
 };

@@ -84,18 +84,25 @@ class RegisterTile {
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
                                   Panels<const T, Group, Stride> b, Lookahead& ahead) {
+    constexpr Index turn = Vectors == Atom::vectors ? steps_for<Atom, Group>(Rows) : Group;
+    multiply<turn>(strip, b, ahead.interval(), ahead);
+  }
+
+  /// Turn steps at a time, with a pause for `ahead` before each `interval` of them.
+  template <Index Turn, class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
+                                  Panels<const T, Group, Stride> b, Index interval, auto& ahead) {
     Left a;
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) a[row] = strip.address(row, 0);
 
-    constexpr Index turn = Vectors == Atom::vectors ? steps_for<Atom, Group>(Rows) : Group;
     const Index depth = round_up(b.rows(), Group);
-    for (Index left = round_down(depth, turn); left > 0; left -= ahead.interval()) {
+    for (Index left = round_down(depth, Turn); left > 0; left -= interval) {
       ahead.pause();
-      multiply_steps<turn>(a, b, std::min(left, ahead.interval()));
+      multiply_steps<Turn>(a, b, std::min(left, interval));
     }
-    if constexpr (turn > Group) {
-      if (depth % turn != 0) multiply_steps<Group>(a, b, depth % turn);
+    if constexpr (Turn > Group) {
+      if (depth % Turn != 0) multiply_steps<Group>(a, b, depth % Turn);
     }
   }
 

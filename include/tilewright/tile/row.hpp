@@ -26,6 +26,13 @@ class AnyRow {
 
   Index size() const { return columns_.extent; }
 
+  /// If it is contiguous.
+  void prefetch() const {
+    const Index bytes = columns_.stride == 1 ? size() * element_bytes(dtype_) : 0;
+    for (Index offset = 0; offset < bytes; offset += cache_line_bytes)
+      __builtin_prefetch(static_cast<const std::byte*>(data_) + offset);
+  }
+
   /// Copies `columns` to `to`, times `factor`.
   template <class Target>
   [[gnu::noinline]] void read(Range columns, f32* to, f32 factor = 1) const {
@@ -71,6 +78,8 @@ class AnyRow {
 using InputRow = AnyRow<const void>;
 using OutputRow = AnyRow<void>;
 
+namespace detail {
+
 /// A row of any length is computed in pieces of this many f32, which fit on the stack.
 inline constexpr Index row_piece = 1024;
 
@@ -97,4 +106,5 @@ TILEWRIGHT_INLINE inline void add_multiple(const RowMajor<f32> to, f32 factor,
   });
 }
 
+}  // namespace detail
 }  // namespace tilewright::tile

@@ -1,26 +1,10 @@
 #pragma once
 
 #include "tilewright/block/attention/readers.hpp"
+#include "tilewright/core/scaled_array.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
-namespace tilewright {
-
-/// Keys or values. It owns nothing.
-struct ScaledArray {
-  AnyArray values;
-
-  /// Floats that each row is multiplied by, as quantised ones need. They broadcast to the values'
-  /// shape with 1 as its last size.
-  std::optional<AnyArray> scales{};
-
-  ScaledArray() = default;
-
-  template <std::convertible_to<AnyArray> Values>
-  ScaledArray(const Values& stored, const std::optional<AnyArray>& row_scales = std::nullopt)
-      : values(stored), scales(row_scales) {}
-};
-
-namespace block::detail {
+namespace tilewright::block::detail {
 
 /// With a matrix for each head, and a row for each token.
 struct AttentionInputs {
@@ -29,6 +13,22 @@ struct AttentionInputs {
   ScaledArray values;
   f32 scale;
 };
+
+/// Calls `function(number, row)` with each query's row of `array`. They lie far apart, so each is
+/// prefetched a few turns earlier.
+template <class T, class Function>
+void for_each_row_of(const Array<T>& array, QueryRows rows, Index first_row,
+                     const Function& function) {
+  constexpr Index ahead = 4;
+  const auto row = [&](Index number) {
+    const attention::Query& query = rows.data()[number].query;
+    return tile::AnyRow<T>(array, query.batch, first_row + query.index);
+  };
+  for (Index number = 0; number < std::ssize(rows); ++number) {
+    if (number + ahead < std::ssize(rows)) row(number + ahead).prefetch();
+    function(number, row(number));
+  }
+}
 
 /// The loop of one block of queries over tiles of keys.
 ///
@@ -58,11 +58,11 @@ class AttentionLoop {
   /// sequence is number `first_row` of its matrices.
   void run(QueryRows rows, Index first_row, Range keys, const RunningRows& running) {
     tracer_.enter(Phase::pack);
-    for (Index number = 0; const QueryRow& row : rows) {
-      tile::InputRow(inputs_.queries, row.query.batch, first_row + row.query.index)
-          .read<Target>({0, blocking_.key_size}, scratch_.queries.address(number++, 0),
-                        reader_.narrows() ? 1 : inputs_.scale);
-    }
+    for_each_row_of(
+        inputs_.queries, rows, first_row, [&](Index number, const tile::InputRow& query) {
+          query.read<Target>({0, blocking_.key_size}, scratch_.queries.address(number, 0),
+                             reader_.narrows() ? 1 : inputs_.scale);
+        });
     running.clear();
 
     const Range needed = from_a_panel(intersection(keys, keys_of(rows)));
@@ -82,23 +82,22 @@ class AttentionLoop {
   void sweep(QueryRows rows, Range keys, Range next, const RunningRows& running) {
     const Range all{0, std::ssize(rows)};
     const Index strips = ceil_div(all.size, blocking_.strip_rows);
-    const Index share = round_up(ceil_div(next.size, strips), tile::panel_width);
+
     bool loaded = false;
     for (Index number = 0; number < strips; ++number) {
       const Range strip = all.part(number * blocking_.strip_rows, blocking_.strip_rows);
       const QueryRows own(rows.data() + strip.begin, rows.data() + strip.end());
-      const Pass pass{from_a_panel(scorer_.visible(own, keys)), next.part(number * share, share),
-                      blocking_.batch_invariant};
+      const Pass pass{from_a_panel(scorer_.visible(own, keys)), blocking_.batch_invariant};
       if (pass.keys.size == 0) continue;
-      if (!std::exchange(loaded, true)) load(keys);
+      if (!std::exchange(loaded, true)) load(keys, next);
       attend(own, scratch_.queries.slice_rows(strip), pass, running.slice(strip));
     }
   }
 
-  void load(Range keys) {
+  void load(Range keys, Range next) {
     tracer_.enter(Phase::pack);
     loaded_ = keys;
-    reader_.load(keys);
+    reader_.load(keys, next);
     if (inputs_.keys.scales) load_scales(*inputs_.keys.scales, 0);
     if (inputs_.values.scales) load_scales(*inputs_.values.scales, 1);
   }
@@ -187,7 +186,8 @@ class AttentionLoop {
       const Place place = runs_({keys.begin + i, 1});
       const auto value = tile::InputRow(inputs_.values.values, place.batch, place.rows.begin)
                              .floats<Target>({0, sums.columns()}, scratch_.gathered.data());
-      Target::enter([&]() TILEWRIGHT_INLINE { tile::add_multiple<V>(sums, weights[i], value); });
+      Target::enter(
+          [&]() TILEWRIGHT_INLINE { tile::detail::add_multiple<V>(sums, weights[i], value); });
     }
   }
 
@@ -201,5 +201,4 @@ class AttentionLoop {
   Range loaded_;
 };
 
-}  // namespace block::detail
-}  // namespace tilewright
+}  // namespace tilewright::block::detail

@@ -4,6 +4,8 @@
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
+
+#include "tilewright/tile/multiply_streamed.hpp"
 #include "tilewright/tile/pack.hpp"
 
 // How keys and values reach the GEMM's multiplies.
@@ -34,17 +36,12 @@ struct KeySource {
       function(run, std::exchange(offset, offset + run.rows()));
     }
   }
-
-  template <class T>
-  void prefetch(Range keys, tile::Lookahead& ahead) const {
-    for_each_run<T>(keys, [&](const auto& run, Index) { ahead.add(tile::Lines::of(run)); });
-  }
 };
 
 /// A strip's turn at a tile.
 struct Pass {
-  Range keys;    ///< They begin at a panel of the tile.
-  Range coming;  ///< Its share of the next tile's, to prefetch.
+  Range keys;  ///< They begin at a panel of the tile.
+
   bool in_order;
 };
 
@@ -54,10 +51,11 @@ class KeyValueReader {
   /// Whether it rounds queries, so that they must be scaled afterwards.
   virtual bool narrows() const { return false; }
 
-  /// Called before a tile's first pass, with all the keys that its passes may have.
-  virtual void load(Range /*keys*/) {}
+  /// Called before a tile's first pass, with all the keys that its passes may have, and the next
+  /// tile's.
+  virtual void load(Range keys, Range next) = 0;
 
-  /// scores = queries × keysᵀ
+  /// scores = queries × keysᵀ. It may write past them, up to a tile's width.
   virtual void score(const RowMajor<const f32>& queries, const Pass& pass,
                      const RowMajor<f32>& scores) = 0;
 
@@ -88,8 +86,8 @@ class StagingReader final : public KeyValueReader {
 
   bool narrows() const override { return Atom::depth > 1; }
 
-  void load(Range keys) override {
-    first_ = keys.begin;
+  void load(Range keys, Range /*next*/) override {
+    loaded_ = keys;
     for_each_panel_run(keys_, keys, [&]<class U>(const Matrix<const U>& run, Index offset) {
       tile::pack<Plain>(Matrix<const U>(run.transposed()),
                         key_panels_.slice_columns({offset, run.rows()}));
@@ -101,13 +99,18 @@ class StagingReader final : public KeyValueReader {
 
   void score(const RowMajor<const f32>& queries, const Pass& pass,
              const RowMajor<f32>& scores) override {
-    multiply(queries, key_panels_.slice_columns(staged(pass)), scores, tile::Update::overwrite,
-             keys_, pass);
+    // More keys cost less than the narrow register tiles that a ragged edge takes.
+    Range keys = staged(pass);
+    keys.size =
+        std::min(round_up(keys.size, std::max(tile::tile_width<Atom> / 2, tile::panel_width)),
+                 round_up(loaded_.size, tile::panel_width) - keys.begin);
+    multiply(queries, key_panels_.slice_columns(keys), scores.slice_columns({0, keys.size}),
+             tile::Update::overwrite, pass);
   }
 
   void mix(const RowMajor<const f32>& weights, const Pass& pass, const RowMajor<f32>& sums,
            tile::Update update) override {
-    multiply(weights, value_panels_.slice_rows(staged(pass)), sums, update, values_, pass);
+    multiply(weights, value_panels_.slice_rows(staged(pass)), sums, update, pass);
   }
 
  private:
@@ -115,7 +118,7 @@ class StagingReader final : public KeyValueReader {
     return tile::packed_panels<Atom::depth>(reinterpret_cast<Operand*>(memory), rows, columns);
   }
 
-  Range staged(const Pass& pass) const { return {pass.keys.begin - first_, pass.keys.size}; }
+  Range staged(const Pass& pass) const { return {pass.keys.begin - loaded_.begin, pass.keys.size}; }
 
   /// As `for_each_run`, but each begins at a panel. Shorter ones are gathered first.
   template <class Function>
@@ -139,9 +142,8 @@ class StagingReader final : public KeyValueReader {
   }
 
   void multiply(const RowMajor<const f32>& a, const Staged& b, const RowMajor<f32>& sums,
-                tile::Update update, const KeySource& source, const Pass& pass) const {
+                tile::Update update, const Pass& pass) const {
     tile::Lookahead ahead;
-    source.prefetch<T>(pass.coming, ahead);
     if constexpr (Atom::depth == 1) {
       tile::multiply<Atom>(a, b, sums, update, ahead);
     } else {
@@ -157,55 +159,103 @@ class StagingReader final : public KeyValueReader {
   const AttentionScratch& scratch_;
   Panels key_panels_;
   Panels value_panels_;
-  Index first_ = 0;
+  Range loaded_;
 };
 
-/// For one strip of few rows: each run is multiplied where it lies, and meanwhile the one that is
-/// half a tile later is prefetched.
+/// For few rows: each run is multiplied where it lies, while a later one is prefetched.
 template <class Target, Stored T>
 class StreamingReader final : public KeyValueReader {
-  using Atom = arch::FloatAtom<Target>;
-
  public:
-  StreamingReader(const KeySource& keys, const KeySource& values) : keys_(keys), values_(values) {}
+  StreamingReader(const KeySource& keys, const KeySource& values, const AttentionScratch& scratch)
+      : keys_(keys.array), values_(values.array), locate_(keys.runs), runs_(scratch.runs) {}
 
   static bool can_read(const AnyArray& keys, const AnyArray& values) {
     const bool by_rows = Element<T> && keys.layout().stride(0) == 1;
     return (by_rows || is_transposed(keys)) && values.layout().stride(0) == 1;
   }
 
+  void load(Range keys, Range next) override {
+    count_ = 0;
+    const Range all{keys.begin, keys.size + next.size};
+    Index key = keys.begin;
+    const auto add = [&] {
+      const Place place = locate_(all.part(key - all.begin, longest_run - key % longest_run));
+      runs_[count_++] = {
+          {key, place.rows.size}, keys_.at<T>(place).data(), values_.at<T>(place).data()};
+      key += place.rows.size;
+    };
+    while (key < keys.end()) add();
+    for (Index i = 0; i < 2 * runs_ahead && key < all.end(); ++i) add();
+  }
+
   void score(const RowMajor<const f32>& queries, const Pass& pass,
              const RowMajor<f32>& scores) override {
-    keys_.for_each_run<T>(pass.keys, [&](const Matrix<const T>& run, Index offset) {
-      tile::Lookahead ahead;
-      values_.prefetch<T>(pass.keys.part(offset, run.rows()), ahead);
-      const auto with = [&](const auto& b) {
-        tile::multiply<Atom>(queries, b, scores.slice_columns({offset, run.rows()}),
-                             tile::Update::overwrite, ahead);
-      };
-      if (is_transposed(keys_.array))
-        return with(tile::as_panels(as_row_major(Matrix<const T>(run.transposed()))));
-      if constexpr (Element<T>) with(as_row_major(run).transposed());
-    });
+    for_each_run(pass, keys_, &StreamedRun::keys,
+                 [&](Range columns, const RowMajor<const T>& run, const tile::Lines& later) {
+                   const RowMajor<f32> own = scores.slice_columns(columns);
+                   if (is_transposed(keys_)) {
+                     tile::detail::multiply_streamed<Target>(queries, run, own,
+                                                             tile::Update::overwrite, later);
+                   } else if constexpr (Element<T>) {
+                     tile::Lookahead ahead;
+                     ahead.add(later);
+                     tile::multiply<arch::FloatAtom<Target>>(queries, run.transposed(), own,
+                                                             tile::Update::overwrite, ahead);
+                   }
+                 });
   }
 
   void mix(const RowMajor<const f32>& weights, const Pass& pass, const RowMajor<f32>& sums,
            tile::Update update) override {
-    values_.for_each_run<T>(pass.keys, [&](const Matrix<const T>& run, Index offset) {
-      tile::Lookahead ahead;
-      keys_.prefetch<T>(pass.coming.part(offset, run.rows()), ahead);
-      tile::multiply<Atom>(weights.slice_columns({offset, run.rows()}),
-                           tile::as_panels(as_row_major(run)), sums,
-                           offset == 0 ? update : tile::Update::accumulate, ahead);
-    });
+    for_each_run(pass, values_, &StreamedRun::values,
+                 [&](Range columns, const RowMajor<const T>& run, const tile::Lines& later) {
+                   tile::detail::multiply_streamed<Target>(
+                       weights.slice_columns(columns), run, sums,
+                       std::exchange(update, tile::Update::accumulate), later);
+                 });
   }
 
  private:
+  static constexpr Index longest_run = 2 * tile::panel_width;
+
+  /// Calls `function(columns, run, later)`, with the run's place among the pass's keys. Four runs
+  /// prefetch the next four side by side, as memory delivers less to a single stream.
+  template <class Function>
+  void for_each_run(const Pass& pass, const AnyArray& array, const void* StreamedRun::*side,
+                    const Function& function) const {
+    const ArrayLayout& layout = array.layout();
+    const auto as_stored = [&, transposed = side == &StreamedRun::keys && is_transposed(array)](
+                               const T* first, Index count) {
+      return transposed ? row_major(first, array.columns(), count, layout.stride(0))
+                        : row_major(first, count, array.columns(), layout.stride(1));
+    };
+    const auto start = [&](Index number) {
+      return static_cast<const T*>(runs_[std::min(number, count_ - 1)].*side);
+    };
+    for (Index i = 0; i < count_; ++i) {
+      const Range own = intersection(runs_[i].numbers, pass.keys);
+      if (own.size == 0) continue;
+      const Index next = round_down(i, runs_ahead) + runs_ahead;
+      const tile::Lines later =
+          next >= count_ ? tile::Lines{}
+                         : tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size),
+                                                {start(next + 1), start(next + 2), start(next + 3)},
+                                                i % runs_ahead);
+      function(
+          Range{own.begin - pass.keys.begin, own.size},
+          as_stored(start(i) + (own.begin - runs_[i].numbers.begin) * layout.stride(1), own.size),
+          later);
+    }
+  }
+
   /// So that a vector holds one element of several keys.
   static bool is_transposed(const AnyArray& keys) { return keys.layout().stride(1) == 1; }
 
-  const KeySource& keys_;
-  const KeySource& values_;
+  const AnyArray& keys_;
+  const AnyArray& values_;
+  KeyRuns locate_;
+  StreamedRun* runs_;
+  Index count_ = 0;
 };
 
 }  // namespace tilewright::block::detail

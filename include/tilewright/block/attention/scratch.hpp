@@ -1,8 +1,8 @@
 #pragma once
 
-#include "tilewright/block/attention/variant.hpp"
+#include "tilewright/block/attention/scorer.hpp"
 #include "tilewright/runtime/carver.hpp"
-#include "tilewright/tile/panels.hpp"
+#include "tilewright/tile/lookahead.hpp"
 
 namespace tilewright::block::detail {
 
@@ -33,9 +33,20 @@ inline tile::detail::RunningRows take_running_rows(Carver& memory, Index rows, I
   return {take_rows(memory, rows, columns), memory.take<f32>(rows), memory.take<f32>(rows)};
 }
 
+/// Some keys that follow each other in memory, and their values.
+struct StreamedRun {
+  Range numbers;
+  const void* keys;
+  const void* values;
+};
+
+/// How far ahead those are prefetched.
+inline constexpr Index runs_ahead = tile::Lines::streams;
+
 /// One worker's memory. None of it grows with a sequence's length.
 struct AttentionScratch {
   QueryRow* rows;
+  StreamedRun* runs;
   RowMajor<f32> queries;
   tile::detail::RunningRows running;
   RowMajor<f32> scores;
@@ -48,6 +59,7 @@ struct AttentionScratch {
 
   AttentionScratch(const AttentionBlocking& size, Carver& memory)
       : rows(memory.take<QueryRow>(size.rows)),
+        runs(memory.take<StreamedRun>(size.keys + 2 * runs_ahead)),
         queries(take_rows(memory, size.rows, size.key_size)),
         running(take_running_rows(memory, size.rows, size.value_size)),
         scores(take_rows(memory, size.strip_rows, size.keys)),

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/tile/panels.hpp"
-#include "tilewright/tile/softmax.hpp"
+#include "tilewright/core/array.hpp"
+#include "tilewright/tile/lanes.hpp"
 
 // What changes attention's scores. docs/new_attention.md is a tutorial.
 //
@@ -40,172 +40,40 @@ struct Site {
 /// The variant that changes nothing.
 struct Plain {};
 
+namespace detail {
+
+// Hooks are found by name, so that one with wrong parameters is an error and is not passed over: a
+// name that both bases have is ambiguous.
+struct HookNames {
+  int score;
+  int mask;
+  int keys;
+  int for_query;
+};
+
+template <class T>
+struct BesideNames : T, HookNames {};
+
+template <class T>
+concept HasScore = !requires {
+  &BesideNames<T>::score;
+};
+template <class T>
+concept HasMask = !requires {
+  &BesideNames<T>::mask;
+};
+template <class T>
+concept HasKeys = !requires {
+  &BesideNames<T>::keys;
+};
+template <class T>
+concept HasForQuery = !requires {
+  &BesideNames<T>::for_query;
+};
+
+template <class T>
+concept Variant =
+    std::same_as<T, Plain> || HasScore<T> || HasMask<T> || HasKeys<T> || HasForQuery<T>;
+
+}  // namespace detail
 }  // namespace tilewright::attention
-
-namespace tilewright::block::detail {
-
-/// A query, and the keys that its window and its variant's `keys` leave it.
-struct QueryRow {
-  attention::Query query;
-  Range keys;
-};
-
-using QueryRows = std::span<const QueryRow>;
-
-inline Range keys_of(QueryRows rows) {
-  Range keys;
-  for (const QueryRow& row : rows) keys = hull(keys, row.keys);
-  return keys;
-}
-
-/// A variant on a target. It is called once for each strip, so the loop is compiled once.
-class Scorer {
- public:
-  /// Whether it may hide keys within a row's own.
-  virtual bool masks() const = 0;
-
-  virtual Range keys(const attention::Query& query, Range window) const = 0;
-
-  /// From the first of `keys` that any of the rows sees, to the last.
-  virtual Range visible(QueryRows rows, Range keys) const = 0;
-
-  /// Applies the hooks to the scores of `keys`, which begin at a panel. Hidden ones become -∞, as
-  /// does the rest of their last panel.
-  virtual void adjust(QueryRows rows, Range keys, const RowMajor<f32>& scores) const = 0;
-
- protected:
-  ~Scorer() = default;
-};
-
-template <class Variant>
-decltype(auto) hooks_for(const Variant& variant, const attention::Query& query) {
-  if constexpr (requires { variant.for_query(query); }) {
-    return variant.for_query(query);
-  } else {
-    return variant;
-  }
-}
-
-/// By name, so that a hook with wrong parameters is an error and is not passed over.
-template <class Variant>
-class HookNames {
-  struct Fallback {
-    int score;
-    int mask;
-    int keys;
-  };
-  struct Both : Variant, Fallback {};
-
-  template <class T>
-  static constexpr std::array<bool, 3> missing{requires {&T::score;
-}, requires {
-  &T::mask;
-}
-, requires { &T::keys; }
-};  // namespace tilewright::block::detail
-
-public:
-static constexpr bool has_score = !missing<Both>[0];
-static constexpr bool has_mask = !missing<Both>[1];
-static constexpr bool has_keys = !missing<Both>[2];
-}
-;
-
-template <class Variant, class Target>
-class VariantScorer final : public Scorer {
-  using V = typename Target::Vector;
-  using Hooks = HookNames<
-      std::remove_cvref_t<decltype(hooks_for(std::declval<const Variant&>(), attention::Query{}))>>;
-
- public:
-  explicit VariantScorer(const Variant& variant) : variant_(variant) {}
-
-  bool masks() const override { return Hooks::has_score || Hooks::has_mask; }
-
-  Range keys(const attention::Query& query, Range window) const override {
-    if constexpr (HookNames<Variant>::has_keys) {
-      if (window.size > 0) return intersection(window, variant_.keys(query));
-    }
-    return window;
-  }
-
-  Range visible(QueryRows rows, Range keys) const override {
-    if constexpr (!Hooks::has_mask) {
-      return intersection(keys_of(rows), keys);
-    } else {
-      Range seen;
-      Target::enter([&]() TILEWRIGHT_INLINE {
-        for (const QueryRow& row : rows) {
-          const Range own = intersection(row.keys, keys);
-          if (own.size > 0 && hull(seen, own) != seen) widen(seen, row.query, own);
-        }
-      });
-      return seen;
-    }
-  }
-
-  void adjust(QueryRows rows, Range keys, const RowMajor<f32>& scores) const override {
-    Target::enter([=, this]() TILEWRIGHT_INLINE {
-      for (Index number = 0; const QueryRow& row : rows) {
-        f32* const first = scores.address(number++, 0);
-        const Range own = intersection(row.keys, keys);
-        const Range columns{own.size > 0 ? own.begin - keys.begin : 0, own.size};
-        if constexpr (Hooks::has_score || Hooks::has_mask) {
-          if (own.size > 0) apply_hooks(row.query, own, first + columns.begin);
-        }
-        std::fill(first, first + columns.begin, -tile::detail::infinity);
-        std::fill(first + columns.end(), first + round_up(keys.size, tile::panel_width),
-                  -tile::detail::infinity);
-      }
-    });
-  }
-
- private:
-  template <class Lanes>
-  TILEWRIGHT_INLINE static attention::Site<Lanes> site(const attention::Query& query,
-                                                       const Lanes& lanes) {
-    return {query, tile::lane_numbers<V>() + lanes.column,
-            (query.position - lanes.column) - tile::lane_numbers<V>(), lanes};
-  }
-
-  /// Looks inwards from both ends of `own`, as far as `seen`.
-  TILEWRIGHT_INLINE void widen(Range& seen, const attention::Query& query, Range own) const {
-    const auto& hooks = hooks_for(variant_, query);
-    const auto shows = [&](Range keys) TILEWRIGHT_INLINE {
-      const V kept = hooks.mask(site(query, tile::Lanes<V, Index>{0, keys.begin, keys.size}));
-      const V counted =
-          if_equal(kept, V::splat(0), V::splat(0), tile::lane_numbers<V>() < keys.size);
-      if (max_lanes(counted) == 0) return false;
-      seen = hull(seen, keys);
-      return true;
-    };
-    Index first = 0;
-    while (first < own.size && (seen.size == 0 || own.begin + first < seen.begin) &&
-           !shows(own.part(first, V::lanes))) {
-      first += V::lanes;
-    }
-    for (Index last = round_down(own.size - 1, V::lanes); last >= first; last -= V::lanes) {
-      const Range keys = own.part(last, V::lanes);
-      if (keys.end() <= seen.end() || shows(keys)) break;
-    }
-  }
-
-  TILEWRIGHT_INLINE void apply_hooks(const attention::Query query, Range keys, f32* scores) const {
-    const auto& hooks = hooks_for(variant_, query);
-    const RowMajor<f32> row = row_major(scores, 1, keys.size);
-    tile::for_each_in_row<V>(0, keys, [&](const auto& lanes) TILEWRIGHT_INLINE {
-      const auto at = site(query, lanes);
-      auto own = lanes;
-      own.column -= keys.begin;
-      V score = own.read(row);
-      if constexpr (Hooks::has_score) score = hooks.score(score, at);
-      if constexpr (Hooks::has_mask)
-        score = if_equal(V(hooks.mask(at)), V::splat(0), V::splat(-tile::detail::infinity), score);
-      own.write(score, row);
-    });
-  }
-
-  const Variant& variant_;
-};
-
-}  // namespace tilewright::block::detail

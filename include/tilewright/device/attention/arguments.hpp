@@ -45,18 +45,6 @@ Array<T> swap_heads(const Array<T>& array) {
   return array.with_layout(layout);
 }
 
-inline Status check_scaled(const std::string& name, const ScaledArray& array) {
-  TILEWRIGHT_TRY(check_array(name, array.values, Kinds::cached));
-  TILEWRIGHT_TRY(check_head_size(name, array.values));
-  if (!array.scales) return {};
-  TILEWRIGHT_TRY(check_array(name + "'s scales", *array.scales));
-  ArrayLayout rows = array.values.layout();
-  rows.set(0, 1, 0);
-  if (broadcasts(array.scales->layout(), rows)) return {};
-  return invalid_value(name, "'s scales have shape ", array.scales->layout().shape_text(),
-                       "; they must broadcast to ", rows.shape_text());
-}
-
 /// One call's arrays, as the caller has them.
 struct AttentionArguments {
   AnyArray query;

@@ -15,11 +15,7 @@ using Sequences = Result<std::vector<Sequence>>;
 
 namespace detail {
 
-inline Status check_rank(std::string_view name, const ArrayLayout& layout, int rank,
-                         std::string_view shape) {
-  if (layout.rank() == rank) return {};
-  return invalid_value(name, " has shape ", layout.shape_text(), "; it must be ", shape);
-}
+using tilewright::detail::check_rank;
 
 inline Status check_starts(std::string_view name, std::span<const Index> starts, Index tokens) {
   if (starts.empty() || starts[0] != 0)

@@ -58,11 +58,12 @@ class AttentionPlanner {
   /// For a block of `rows`. Fetching a key costs as much as some more of them.
   Index key_cycles(Index rows) const { return ceil_div((rows + 12) * sizes_, 2 * machine_.lanes); }
 
-  /// A tile's copy, the next tile, and a block's queries and sums share L2.
+  /// A tile, its copy, and a block's queries and sums share L2.
   block::detail::AttentionBlocking blocking(const Context& context) const {
     const bool invariant = context.resolved_batch_invariant();
     const Index fitting = machine_.caches.l2_share() / (sizes_ * bytes_of<f32>);
-    const Index strip_rows = round_up(24, machine_.bulk_rows);
+    const Index strip_rows =
+        std::min(round_up(24, machine_.bulk_rows), tile::detail::most_softmax_rows);
     return {.key_size = call_.queries.columns(),
             .value_size = call_.out.columns(),
             .rows = std::clamp<Index>(round_down(fitting * 2 / 5, strip_rows), 6 * strip_rows, 768),
@@ -146,17 +147,10 @@ inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
 }  // namespace detail
 
 /// How attention will run. It refers to no array, and serves every call with the same lengths,
-/// heads and head sizes: so every layer of a step, whatever its window.
+/// heads and head sizes: so every layer of a step. It is right for any window, but balanced only
+/// for its own.
 class AttentionPlan {
  public:
-  /// `Attention::plan` makes them.
-  AttentionPlan(kernel::detail::AttentionRecipe recipe, const kernel::detail::AttentionCall& call)
-      : recipe_(std::move(recipe)), heads_(call.heads()), key_heads_(call.key_heads()) {
-    lengths_.reserve(call.sequences.size());
-    for (const attention::Sequence& sequence : call.sequences)
-      lengths_.push_back(lengths_of(sequence));
-  }
-
   int workers() const { return recipe_.workers; }
   FusedChoice::Tile tile() const { return {recipe_.blocking.rows, recipe_.blocking.keys}; }
   Index workspace_bytes() const {
@@ -170,6 +164,13 @@ class AttentionPlan {
  private:
   template <class Storage, class Variant, class TargetList>
   friend class Attention;
+
+  AttentionPlan(kernel::detail::AttentionRecipe recipe, const kernel::detail::AttentionCall& call)
+      : recipe_(std::move(recipe)), heads_(call.heads()), key_heads_(call.key_heads()) {
+    lengths_.reserve(call.sequences.size());
+    for (const attention::Sequence& sequence : call.sequences)
+      lengths_.push_back(lengths_of(sequence));
+  }
 
   static std::pair<Index, Index> lengths_of(const attention::Sequence& sequence) {
     return {sequence.queries.size, sequence.keys.size};

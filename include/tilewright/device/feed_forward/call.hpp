@@ -29,7 +29,7 @@ class FeedForwardCall {
     AnyOutput out;
     AnyEpilogue<TargetList> gate;
     AnyEpilogue<TargetList> epilogue;
-    const FeedForwardOptions& options;
+    const FeedForwardSettings& options;
   };
 
   explicit FeedForwardCall(const Arguments& arguments) : given_(arguments) {}
@@ -102,11 +102,9 @@ class FeedForwardCall {
     const bool invariant = context.resolved_batch_invariant();
     const Index inner = std::max<Index>(size_.inner_size, 1);
     size_.operand = all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
-    size_.rows = std::max<Index>(
-        choice.tile
-            ? std::min(choice.tile->rows, tallest)
-            : even_piece(tallest, divisible_ ? most_rows : most_rows / 4, machine_.tile_rows),
-        1);
+    size_.rows = std::max<Index>(choice.tile ? std::min(choice.tile->rows, tallest)
+                                             : even_piece(tallest, most_rows(), machine_.tile_rows),
+                                 1);
     if (!divisible_) {
       size_.step = size_.width = inner;
     } else if (choice.tile) {
@@ -117,13 +115,18 @@ class FeedForwardCall {
       size_.step = !invariant && inner >= 4 * workers * tile::detail::longest_run
                        ? tile::detail::longest_run
                        : 64;
-      size_.width = invariant ? 1024 : std::clamp<Index>(round_down(fitting, 256), 512, 4096);
+      size_.width = invariant ? 1024 : std::clamp<Index>(round_down(fitting, 256), 1024, 4096);
       size_.width = std::min(size_.width, round_up(inner, size_.step));
     }
   }
 
   /// Starts planning the products, for this many workers each.
-  void begin_plan(int workers) { projector_.emplace(given_.options, workers); }
+  void begin_plan(int workers) {
+    const double bytes = real(weights_a_column() * size_.inner_size) *
+                         Products::bytes_a_weight(given_.weights(0).up);
+    projector_.emplace(given_.options, workers,
+                       given_.experts > 1 || bytes > real(workers * machine_.caches.l2_share()));
+  }
 
   /// Plans those of one item, by running the loop without memory.
   Status plan(Index expert, Index rows, Range inner, bool adds) {
@@ -161,7 +164,7 @@ class FeedForwardCall {
           continue;
         }
         TargetList::dispatch(call_.isa(), [&]<class Target>(Target) {
-          tile::copy_row<arch::Plain<Target>>(from, loop_.token(row));
+          tile::detail::copy_row<arch::Plain<Target>>(from, loop_.token(row));
         });
       }
     }
@@ -207,8 +210,15 @@ class FeedForwardCall {
   }
 
  private:
-  /// Enough that reading the weights again for each block is a small part of its time.
-  static constexpr Index most_rows = 528;
+  /// Enough that reading the weights again for each block is a small part of its time, or nearly so
+  /// if the tokens then stay in L2.
+  Index most_rows() const {
+    constexpr Index plenty = 528;
+    if (!divisible_) return plenty / 4;
+    const Index fitting =
+        machine_.caches.l2_share() / (2 * std::max<Index>(size_.input_size, 1) * bytes_of<f32>);
+    return fitting >= plenty / 3 ? std::min(fitting, plenty) : plenty;
+  }
 
   Index weights_a_column() const {
     return size_.input_size * (size_.gated ? 2 : 1) + size_.output_size;

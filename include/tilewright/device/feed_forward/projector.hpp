@@ -8,11 +8,11 @@
 namespace tilewright {
 
 /// How an Ffn or a Moe runs.
-struct FeedForwardOptions {
+struct FeedForwardSettings {
   Context context{};
   FusedChoice choice{};
 
-  /// For those of the weights that are quantised.
+  /// For quantised weights. With int8 or int4, all must be of integers.
   ActivationFormat activations = ActivationFormat::automatic;
 };
 
@@ -52,9 +52,9 @@ class Projector {
     Quantization weights;
   };
 
-  /// Each projection is planned for `workers`.
-  Projector(const FeedForwardOptions& options, int workers)
-      : options_(options), workers_(workers) {}
+  /// Each projection is planned for `workers`, and for weights that are `far` from L2.
+  Projector(const FeedForwardSettings& options, int workers, bool far)
+      : options_(options), workers_(workers), far_(far) {}
 
   static Status check(std::string_view name, const WeightView& weights, const AnyArray& out,
                       ActivationFormat activations) {
@@ -124,6 +124,8 @@ class Projector {
                      want_the_same_a(last.weights, call.b[0]);
           last = {&planned.job, call.b[0]};
         }
+      } else if (part.role != Role::down) {
+        last = {};  // Its scratch is where the bytes were.
       }
       const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
       Launch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
@@ -157,6 +159,7 @@ class Projector {
       Result<PlanRequest> request = request_for<Parts, A, T>(work, {.context = options_.context},
                                                              pipelines, schedule::Auto::schedules);
       TILEWRIGHT_TRY(request.status());
+      request->work.b_is_far = far_;
       request->most_workers = workers_;
       const auto recipe = request->recipe(plan_cache<typename Parts::Pipeline, schedule::Auto>());
       TILEWRIGHT_TRY(recipe.status());
@@ -224,8 +227,9 @@ class Projector {
     return source;
   }
 
-  const FeedForwardOptions& options_;
+  const FeedForwardSettings& options_;
   int workers_;
+  bool far_;
   typename Parts::Pipeline pipeline_;
   std::vector<Planned> plans_;
   Index up_bytes_ = 0;

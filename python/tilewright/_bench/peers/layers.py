@@ -84,8 +84,14 @@ class TransformersExperts(_OnTorch):
 
     def contenders(self, problem: ExpertsProblem) -> Iterator[Contender]:
         gathered = problem.ids.size * 3 * problem.down[0].nbytes  # batched_mm copies each route's.
-        for path in ("eager", "grouped_mm", "batched_mm")[: 2 + (gathered < 2 << 30)]:
-            yield self._on_path(path, problem)
+        aligned = all(size % 8 == 0 for size in problem.down.shape[1:])
+        for path, runs in (
+            ("eager", True),
+            ("grouped_mm", aligned),
+            ("batched_mm", gathered < 3 << 30),
+        ):
+            if runs:
+                yield self._on_path(path, problem)
 
     def _on_path(self, path: str, problem: ExpertsProblem) -> Contender:
         torch, tensor = self._torch, self._peer.tensor

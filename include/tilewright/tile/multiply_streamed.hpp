@@ -1,0 +1,71 @@
+#pragma once
+
+#include "tilewright/tile/multiply.hpp"
+
+// The multiply of a few rows by one of many small matrices that stream from memory, as the pages of
+// a KV cache do. Setting up and keeping a Lookahead would take an eighth of its time.
+
+namespace tilewright::tile::detail {
+
+/// With one vector to a row nothing is broadcast twice, so the compiler may fold each broadcast
+/// into its multiply.
+template <class Target>
+struct FoldingAtom : arch::FloatAtom<Target> {
+  using V = typename Target::Vector;
+
+  TILEWRIGHT_INLINE static V step(const V& a, const V& b, const V& sum) {
+    return multiply_add(a, b, sum);
+  }
+};
+
+/// Prefetches Lines as fast as as many others are read.
+struct InStep {
+  Lines lines;
+  bool more = lines.bursts() > 0;
+
+  void pause() {
+    if (more) more = lines.prefetch_burst();
+  }
+};
+
+/// sums = a × b, or sums += a × b, while `later`, which is about as large as b, is prefetched.
+template <class Target, class T>
+void multiply_streamed(const RowMajor<const f32>& a, const RowMajor<const T>& b,
+                       const RowMajor<f32>& sums, Update update, const Lines& later) {
+  constexpr Index tallest = 4;
+  constexpr Index lanes = Target::Vector::lanes;
+  const Index passes = ceil_div(a.rows(), tallest);
+  InStep shared{later};
+  for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
+    Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
+      InStep ahead = shared;  // In registers.
+      Range columns{0, b.columns()};
+      const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {
+        using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
+        using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
+        constexpr Index steps_a_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
+        constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_a_burst, Vectors == 1 ? 8 : 2);
+        for (; columns.size >= (Ragged ? 1 : Tile::width);
+             columns = columns.part(Tile::width, columns.size)) {
+          const Range own = columns.part(0, Tile::width);
+          for (Index row = rows.begin; row < rows.end(); row += Rows) {
+            const RowMajor<f32> out = sums.slice({row, Rows}, own);
+            Tile tile;
+            tile.start(out, false);
+            tile.template multiply<turn>(a.slice_rows({row, Rows}), as_panels(b.slice_columns(own)),
+                                         passes * steps_a_burst, ahead);
+            tile.write(out, update);
+          }
+        }
+      };
+      cover.template operator()<Target::tile_vectors, false>();
+      if constexpr (Target::tile_vectors * lanes > panel_width && lanes == panel_width)
+        cover.template operator()<1, false>();
+      cover.template operator()<1, true>();
+      shared = ahead;
+    });
+  });
+  while (shared.more) shared.pause();
+}
+
+}  // namespace tilewright::tile::detail
