@@ -1,6 +1,9 @@
 add_executable(fused_gemm fused_gemm.cpp)
 target_link_libraries(fused_gemm PRIVATE tilewright::headers)
 
+add_executable(new_attention new_attention.cpp)
+target_link_libraries(new_attention PRIVATE tilewright::headers)
+
 add_executable(new_format new_format.cpp)
 target_link_libraries(new_format PRIVATE tilewright::ops)
 
@@ -12,6 +15,8 @@ target_link_libraries(ready_operator PRIVATE tilewright::ops)
 
 if(TILEWRIGHT_TESTS)
   add_test(NAME example_fused_gemm COMMAND fused_gemm)
+  add_test(NAME example_new_attention COMMAND new_attention)
+  set_tests_properties(example_new_attention PROPERTIES PASS_REGULAR_EXPRESSION "= \\[1.00, 2.00, 6.82\\]")
   add_test(NAME example_new_format COMMAND new_format)
   set_tests_properties(example_new_format PROPERTIES PASS_REGULAR_EXPRESSION "= -256")
   add_test(NAME example_new_schedule COMMAND new_schedule)

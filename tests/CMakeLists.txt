@@ -17,8 +17,8 @@ target_link_libraries(test_support PUBLIC tilewright::headers tilewright_gtest)
 # Tests of code that differs from target to target. Each runs on every target that it finds.
 set(target_sources
   arch/vector_test.cpp epilogue/epilogue_test.cpp ops/bf16_units_test.cpp ops/edge_cases_test.cpp
-  ops/products_test.cpp ops/quantized_test.cpp ops/schedules_test.cpp tile/multiply_test.cpp
-  tile/vector_math_test.cpp)
+  ops/products_test.cpp ops/quantized_test.cpp ops/schedules_test.cpp ops/transformer_test.cpp
+  tile/multiply_test.cpp tile/vector_math_test.cpp)
 add_executable(target_tests ${target_sources})
 target_link_libraries(target_tests PRIVATE test_support tilewright::ops)
 add_test(NAME targets COMMAND target_tests --gtest_brief=1)
@@ -35,7 +35,7 @@ find_package(OpenMP REQUIRED)
 add_executable(host_tests
   layers_test.cpp block/panel_ring_test.cpp core/element_test.cpp core/overlap_test.cpp
   core/tensor_test.cpp device/gemm_test.cpp device/own_parts_test.cpp
-  device/parts_test.cpp device/planner_test.cpp
+  device/parts_test.cpp device/planner_test.cpp device/transformer_test.cpp
   ops/host_test.cpp runtime/executor_test.cpp runtime/topology_test.cpp schedule/schedule_test.cpp)
 target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
 target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")
@@ -56,6 +56,7 @@ tilewright_wrong_composition(EPILOGUE "wrap a lambda")
 tilewright_wrong_composition(LAMBDA "needs a generic function")
 tilewright_wrong_composition(ELEMENT "takes the element types")
 tilewright_wrong_composition(STAGES "they would deadlock")
+tilewright_wrong_composition(VARIANT "needs one of the hooks")
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # The same binary, on a CPU that has nothing past SSE3.

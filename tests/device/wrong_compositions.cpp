@@ -17,6 +17,8 @@ tw::Status compose(tw::Matrix<tw::f32> a, tw::Matrix<tw::bf16> b) {
   return tw::Gemm<double, tw::bf16, tw::f32>{}.can_implement(a, b, a);
 #elif defined(WRONG_STAGES)
   return Gemm::with<tw::pipeline::PreloadAsync<1> >{}.can_implement(a, b, a);
+#elif defined(WRONG_VARIANT)
+  return tw::Attention<tw::f32>::with<tw::schedule::StreamK<> >{}.can_implement(a, a, a, a);
 #else
   return Gemm{}.can_implement(a, b, a);
 #endif
