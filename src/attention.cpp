@@ -24,9 +24,9 @@ Status check_mask(const AnyArray& mask, const ArrayLayout& shape) {
 
 Status check_scores(const ScoreOptions& scores, Index sequences, Index heads, const AnyArray& out,
                     const std::optional<AnyOutput>& lse) {
-  if (scores.softcap && !(std::isnormal(*scores.softcap) && *scores.softcap > 0))
+  if (const f32 cap = scores.softcap.value_or(0); cap != 0 && !(std::isnormal(cap) && cap > 0))
     return invalid_value("softcap is ", std::to_string(*scores.softcap),
-                         "; it must be positive and finite");
+                         "; it must be positive and finite, or 0 for none");
   if (const auto& slopes = scores.alibi_slopes) {
     TILEWRIGHT_TRY(check_array("alibi_slopes", *slopes));
     if (slopes->columns() != heads ||
@@ -44,6 +44,19 @@ Status check_scores(const ScoreOptions& scores, Index sequences, Index heads, co
   return lse ? apart("lse", *lse) : Status();
 }
 
+/// Lengths that leave the new tokens out would shift every query. One of 0 is padding.
+Status check_new_tokens_count(const attention::Paged& sequences, Index tokens) {
+  const auto& [table, lengths, starts] = sequences;
+  TILEWRIGHT_TRY(attention::detail::check_starts("query_start_loc", starts, tokens));
+  for (std::size_t i = 0; i < lengths.size() && i + 1 < starts.size(); ++i) {
+    if (const Index queries = starts[i + 1] - starts[i]; lengths[i] > 0 && lengths[i] < queries) {
+      return invalid_value("seq_lens[", i, "] is ", lengths[i], "; it must count the sequence's ",
+                           queries, " new tokens too");
+    }
+  }
+  return {};
+}
+
 template <class Layout>
 Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
            const AnyOutput& out, const Layout& layout, const AttentionOptions& options,
@@ -58,8 +71,8 @@ Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& val
     return with_element(scores.mask->dtype(),
                         [&]<class T>(T) { return with(detail::Masked<T>{scores}); });
   }
-  return scores.softcap || scores.alibi_slopes ? with(detail::Biased{scores})
-                                               : with(attention::Plain{});
+  return scores.softcap.value_or(0) != 0 || scores.alibi_slopes ? with(detail::Biased{scores})
+                                                                : with(attention::Plain{});
 }
 
 }  // namespace
@@ -117,6 +130,8 @@ Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
   TILEWRIGHT_TRY(check_array("key_cache", key_cache.values, tilewright::detail::Kinds::cached));
   TILEWRIGHT_TRY(
       check_scores(scores, std::ssize(sequences.seq_lens), query.rows(), out, options.lse));
+  if (options.causal && query.layout().rank() == 3)
+    TILEWRIGHT_TRY(check_new_tokens_count(sequences, query.layout().extent(2)));
   return run(query, key_cache, value_cache, out, sequences, options, scores);
 }
 

@@ -26,7 +26,8 @@ struct Biased {
 
   Row for_query(const attention::Query& query) const {
     const auto& [softcap, slopes, mask] = options;
-    return {softcap.value_or(0), 1 / softcap.value_or(1),
+    const f32 cap = softcap.value_or(0);
+    return {cap, cap != 0 ? 1 / cap : 0,
             slopes ? slopes->first_at({{}, {query.sequence, 1}, {query.head, 1}}) : 0};
   }
 };

@@ -9,6 +9,7 @@
 namespace tilewright::ops {
 
 using tilewright::detail::catching_allocation;
+using tilewright::detail::nth;
 
 BlockAllocator::BlockAllocator(Index num_blocks, Index block_size)
     : block_size_(block_size),
@@ -53,7 +54,7 @@ Status BlockAllocator::fork(Index parent, Index child, std::optional<Index> toke
     const auto first = source.blocks.begin();
     const auto added =
         sequences_.emplace(child, Sequence{{first, first + ceil_div(length, block_size_)}, length});
-    for (const Index block : added.first->second.blocks) ++holders_.data()[block];
+    for (const Index block : added.first->second.blocks) ++nth(holders_, block);
     return Status();
   });
 }
@@ -62,7 +63,7 @@ Status BlockAllocator::free(Index sequence) {
   TILEWRIGHT_TRY(check_known(sequence));
   const std::vector<Index>& own = sequences_.at(sequence).blocks;
   std::for_each(own.rbegin(), own.rend(), [&](Index block) {
-    if (--holders_.data()[block] == 0) free_.push_back(block);
+    if (--nth(holders_, block) == 0) free_.push_back(block);
   });
   sequences_.erase(sequence);
   return {};
@@ -94,7 +95,7 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
   if (tokens < 0) return invalid_value("tokens is ", tokens, "; it must be at least 0");
   std::vector<Index>& own = sequence.blocks;
   const Index room = std::ssize(own) * block_size_ - sequence.length;
-  const bool copies = tokens > 0 && room > 0 && holders_.data()[own.back()] > 1;
+  const bool copies = tokens > 0 && room > 0 && nth(holders_, own.back()) > 1;
   const Index more = tokens > room ? (tokens - room - 1) / block_size_ + 1 : 0;
   if (more > free_blocks() - (copies ? 1 : 0)) {
     return Status(StatusCode::out_of_memory, "the pool is exhausted: it has ", free_blocks(),
@@ -106,14 +107,14 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
   const Index had = std::ssize(own);
   own.resize(static_cast<std::size_t>(had + more));
   if (copies) {
-    Index& last = own.data()[had - 1];
-    --holders_.data()[last];
+    Index& last = nth(own, had - 1);
+    --nth(holders_, last);
     growth.copy = {last, take_block()};
     last = growth.copy->to;
   }
   std::generate(own.begin() + had, own.end(), [&] { return take_block(); });
   for (Index& slot : growth.slots) {
-    slot = own.data()[sequence.length / block_size_] * block_size_ + sequence.length % block_size_;
+    slot = nth(own, sequence.length / block_size_) * block_size_ + sequence.length % block_size_;
     ++sequence.length;
   }
   return growth;
@@ -122,7 +123,7 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
 Index BlockAllocator::take_block() {
   const Index block = free_.back();
   free_.pop_back();
-  holders_.data()[block] = 1;
+  nth(holders_, block) = 1;
   return block;
 }
 

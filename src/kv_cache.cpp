@@ -33,6 +33,8 @@ struct Side {
     TILEWRIGHT_TRY(tilewright::detail::check_scaled(whole, {stored, scales}));
     TILEWRIGHT_TRY(tilewright::detail::check_rank(whole, stored.layout(), 4,
                                                   "[blocks, block_size, heads, size]"));
+    if (stored.dtype() == DType::i8 && !scales)
+      return invalid_value(whole, " is of 8-bit integers; it must be given a scale");
     if (!chooses_scales) return {};
     ArrayLayout rows = stored.layout();
     rows.set(0, 1, 0);
@@ -142,7 +144,7 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
   for (const AnyOutput* own : {&keys, &values})
     TILEWRIGHT_TRY(check_output("the cache", *own, {{"key", key}, {"value", value}}));
   TILEWRIGHT_TRY(check_slots(slots, *this, true));
-  if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key));
+  if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key, slots));
 
   // Slots are dealt into classes, so that no two threads write the same one.
   constexpr Index classes = 64;

@@ -7,7 +7,7 @@ namespace tilewright::ops {
 using tilewright::detail::check_array;
 using tilewright::detail::check_output;
 
-Status detail::check_rope(const Rope& rope, const AnyArray& x) {
+Status detail::check_rope(const Rope& rope, const AnyArray& x, std::span<const Index> slots) {
   constexpr Index most = tile::detail::Rotation<arch::Portable>::most_size;
   TILEWRIGHT_TRY(check_array("table", rope.table));
   const Index size = rope.table.columns();
@@ -26,6 +26,7 @@ Status detail::check_rope(const Rope& rope, const AnyArray& x) {
                          " tokens of ", x.layout().shape_text());
   }
   for (std::size_t i = 0; i < rope.positions.size(); ++i) {
+    if (i < slots.size() && slots[i] < 0) continue;
     if (rope.positions[i] >= 0 && rope.positions[i] < rope.table.rows()) continue;
     return invalid_value("positions[", i, "] is ", rope.positions[i],
                          "; it must be at least 0 and less than ", rope.table.rows(),

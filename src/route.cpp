@@ -10,6 +10,8 @@
 namespace tilewright::ops {
 namespace {
 
+using tilewright::detail::nth;
+
 Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>& weights,
              const RouteOptions& options) {
   TILEWRIGHT_TRY(detail::check_rows("logits", logits, 1, "[..., experts]"));
@@ -47,7 +49,7 @@ Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>
 void choose(std::vector<Index>& candidates, Index count, const std::vector<f32>& merits) {
   std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(),
                     [&](Index x, Index y) {
-                      return std::pair(merits.data()[x], y) > std::pair(merits.data()[y], x);
+                      return std::pair(nth(merits, x), y) > std::pair(nth(merits, y), x);
                     });
 }
 
@@ -69,10 +71,10 @@ class Router {
     choose(candidates_, ids.columns(), merits_);
     f32 total = 0;
     for (Index i = 0; i < ids.columns(); ++i)
-      total += scores_.data()[ids(0, i) = candidates_.data()[i]];
+      total += nth(scores_, ids(0, i) = nth(candidates_, i));
     if (!options_.renormalize || total == 0) total = 1;
     for (Index i = 0; i < ids.columns(); ++i)
-      write_element(weights.address(0, i), scores_.data()[ids(0, i)] / total * options_.scale);
+      write_element(weights.address(0, i), nth(scores_, ids(0, i)) / total * options_.scale);
   }
 
  private:
@@ -97,7 +99,10 @@ class Router {
       merits_[i] = ordered(options_.bias ? scores_[i] + bias_[i] : merits_[i]);
   }
 
-  static f32 ordered(f32 merit) { return std::isnan(merit) ? tile::detail::infinity : merit; }
+  static f32 ordered(f32 merit) {
+    if (std::isnan(merit)) return tile::detail::infinity;
+    return merit;
+  }
 
   void list_candidates() {
     const Index size = std::ssize(merits_) / options_.groups;
@@ -115,7 +120,7 @@ class Router {
     }
     candidates_.clear();
     for (Index i = 0; i < top_groups * size; ++i)
-      candidates_.push_back(groups_.data()[i / size] * size + i % size);
+      candidates_.push_back(nth(groups_, i / size) * size + i % size);
   }
 
   const RouteOptions& options_;

@@ -143,7 +143,7 @@ AttentionPlan plan(nb::handle query, const Cache& cache, const nb::tuple& tables
 
 nb::tuple merge(const nb::tuple& outs, const nb::tuple& lses, nb::handle out,
                 nb::handle out_dtype) {
-  if (outs.size() != lses.size() || outs.size() == 0) {
+  if (outs.size() != lses.size() || outs.empty()) {
     raise(invalid_value("outs has ", outs.size(), " parts and lses has ", lses.size(),
                         "; they must have as many, and at least one"));
   }

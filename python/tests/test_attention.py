@@ -89,6 +89,11 @@ def test_latent_attention_has_value_as_a_view_of_key(queries):
     assert_close(tw.attention(q, k, k[..., :512]), exact_attention(q, k, k[..., :512])[0])
 
 
+def test_a_softcap_of_zero_is_none():
+    q, k, v = inputs(3, 9)
+    assert np.array_equal(tw.attention(q, k, v, softcap=0.0), tw.attention(q, k, v))
+
+
 def test_two_three_and_five_dimensions():
     q, k, v = (random(2, 3, 4, 5, 8, seed=i) for i in range(3))
     whole = tw.attention(q, k, v)
@@ -243,10 +248,14 @@ Q, K, V = inputs(3, 5, 8, heads=4)
         (TypeError, "value is f16", {"value": V.astype(np.float16)}),
         (TypeError, "query has type float64", {"query": Q.astype(np.float64)}),
         (ValueError, r"broadcast to \[1, 4, 3, 5\]", {"attn_mask": np.ones((3, 4), bool)}),
-        (TypeError, "attn_mask is i32", {"attn_mask": np.ones((3, 5), np.int32)}),
+        (
+            TypeError,
+            "attn_mask has type int32; it must be bool",
+            {"attn_mask": np.ones((3, 5), np.int32)},
+        ),
         (ValueError, "window is", {"window": (-2, 0)}),
         (ValueError, "two integers", {"window": 3}),
-        (ValueError, "softcap", {"softcap": 0.0}),
+        (ValueError, "softcap", {"softcap": -1.0}),
         (ValueError, "scale", {"scale": math.nan}),
         (ValueError, "causal_align is 'left'", {"causal_align": "left"}),
         (ValueError, r"alibi_slopes has shape \[3\]", {"alibi_slopes": random(3)}),

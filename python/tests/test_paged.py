@@ -194,6 +194,8 @@ def test_a_plan_serves_every_layer_of_its_step_and_no_other_step():
         )
     with pytest.raises(ValueError, match="the plan is for other sequences"):
         tw.paged_attention(q, layers[0], step[0], [601, 333], step[2], plan=plan)
+    with pytest.raises(ValueError, match="must then be left to it"):
+        tw.paged_attention(q, layers[0], *step, plan=plan, workers=2)
     with pytest.raises(ValueError, match="the plan is for 4 query heads"):
         tw.paged_attention(q[:, :2], layers[0], *step, plan=plan)
 
@@ -204,6 +206,7 @@ def test_a_plan_serves_every_layer_of_its_step_and_no_other_step():
         ([[0, 4]], [20], [0, 2], r"block_table\[0, 1\] is 4"),
         ([[-1, 1]], [20], [0, 2], r"block_table\[0, 0\] is -1"),
         ([[0, 1]], [33], [0, 2], r"seq_lens\[0\] is 33"),
+        ([[0, 1]], [1], [0, 2], "must count the sequence's 2 new tokens"),
         ([[0, 1]], [-1], [0, 2], r"seq_lens\[0\] is -1"),
         ([[0, 1]], [20, 20], [0, 2], "seq_lens has 2 elements"),
         ([[0], [1]], [9, 9], [0, 2, 1], r"query_start_loc\[2\] is 1"),
@@ -228,6 +231,9 @@ def test_a_wrong_write_leaves_the_cache_as_it_was():
     with pytest.raises(ValueError, match=r"positions\[1\] is 9"):
         cache.write(x, x, [0, 1], positions=[0, 9], rope_table=tw.rope_table(9, 8))
     assert not np.any(cache.read(range(16)))
+    cache.write(x, x, [-1, -1], positions=[-1, 9], rope_table=tw.rope_table(9, 8))
+    with pytest.raises(ValueError, match="must be given a scale"):
+        tw.PagedKVCache.from_arrays(*np.zeros((2, 1, 16, 1, 8), np.int8))
     with pytest.raises(ValueError, match="block_size is 0"):
         tw.PagedKVCache(1, 0, 1, 8)
     with pytest.raises(MemoryError, match="the KV cache"):

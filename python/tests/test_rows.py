@@ -52,6 +52,16 @@ def test_any_norm(data):
     assert_close(result, exact_norm(x, weight, bias, 1e-3, centres))
 
 
+@pytest.mark.parametrize(("size", "value"), [(768, 3.3), (1000, 10000.1), (4099, -0.7)])
+def test_layer_norm_of_a_constant_row_is_zero(size, value):
+    assert not np.any(tw.layer_norm(np.full((1, size), value, np.float32), eps=1e-12))
+
+
+def test_one_row_of_positions_serves_a_batch():
+    x, table = random(2, 3, 4, 8), tw.rope_table(9, 8)
+    assert np.array_equal(tw.rope(x, [[5, 6, 7]], table)[1], tw.rope(x[1], [5, 6, 7], table))
+
+
 def test_a_norm_and_its_residual_in_place_on_many_rows():
     x, residual, weight = random(300, 1000), random(300, 1000, seed=1), random(1000)
     total = x + residual
@@ -124,7 +134,7 @@ X = random(2, 3, 8)
         (lambda: tw.rms_norm(X, residual=X, residual_out=X, out=X), "residual_out overlaps out"),
         (lambda: tw.linear(X, X[0], norm=tw.RMSNorm(random(3))), "weight has shape"),
         (lambda: tw.rope(X, [0, 5], tw.rope_table(5, 8)), r"positions\[1\] is 5"),
-        (lambda: tw.rope(X, [0], tw.rope_table(5, 8)), "one for each of the 2 tokens"),
+        (lambda: tw.rope(X, [0, 1, 2], tw.rope_table(5, 8)), r"must broadcast to \[2\]"),
         (lambda: tw.rope(X, [0, 1], tw.rope_table(5, 8), offset=1), "within a head's 8"),
         (lambda: tw.rope_table(5, 7), "must be even"),
     ],

@@ -12,6 +12,9 @@ from tilewright._native import AttentionPlan
 
 
 def _as_bytes_if_boolean(mask: Any) -> Any:
+    name = str(getattr(mask, "dtype", "bool")).rpartition(".")[2]
+    if name not in ("bool", "uint8", "float32", "float16", "bfloat16"):
+        raise TypeError(f"attn_mask has type {name}; it must be bool, float32, float16 or bfloat16")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(mask, torch.Tensor):
         return mask.view(torch.uint8) if mask.dtype == torch.bool else mask

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tilewright import _native
+from tilewright._formats import _scales
 from tilewright._rows import LayerNorm, RMSNorm
 from tilewright.expr import Expr
 
@@ -78,7 +79,8 @@ def moe(
     lists of weights. With `up`, `gate_up` is the gate alone. Each bias has a row for each expert.
     """
     weights = _experts(gate_up, "gate_up"), _experts(down, "down"), _experts(up, "up")
-    return _native._moe(x, *weights, _by_token(topk_ids, x), _by_token(topk_weights, x), locals())
+    routes = _by_token(topk_ids, x), _by_token(_scales(topk_weights), x)
+    return _native._moe(x, *weights, *routes, locals())
 
 
 class Routes(NamedTuple):

@@ -1,6 +1,5 @@
 """The norms and the rotary embedding."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -70,7 +69,7 @@ def rope_table(
     rotary_dim: int,
     theta: float = 10000.0,
     *,
-    frequencies: Sequence[float] | None = None,
+    frequencies: Any = None,
     scale: float = 1.0,
 ) -> NDArray[np.float32]:
     """[positions, rotary_dim]: each pair's cosine and then each pair's sine, times `scale`.
@@ -82,8 +81,9 @@ def rope_table(
         raise ValueError(f"rotary_dim is {size}; it must be even, and at least 0")
     if frequencies is None and not theta > 0:
         raise ValueError(f"theta is {theta}; it must be positive")
-    rates = theta ** (-np.arange(0, size, 2) / size) if frequencies is None else frequencies
-    rates = np.asarray(rates, np.float64)
+    given = frequencies.tolist() if hasattr(frequencies, "tolist") else frequencies
+    usual = given is None
+    rates = np.asarray(theta ** (-np.arange(0, size, 2) / size) if usual else given, np.float64)
     if rates.shape != (size // 2,):
         raise ValueError(f"frequencies has shape {list(rates.shape)}; it must be [{size // 2}]")
     return _native._rope_table(positions, rates.tolist(), float(scale))
@@ -101,7 +101,15 @@ def rope(
 ) -> Any:
     """Rotates each head of x, which is [..., H, D], by its token's row of a `rope_table`.
 
-    `positions` has one for each token. The table's width is rotated, from `offset` on. A pair is an
-    element from each half of that, or two neighbours if `interleaved`. `out` may be `x`.
+    `positions` broadcasts to the leading axes. The table's width is rotated, from `offset` on. A
+    pair is an element from each half of that, or two neighbours if `interleaved`. `out` may be `x`.
     """
+    tokens = tuple(getattr(x, "shape", ()))[:-2]
+    try:
+        positions = np.broadcast_to(positions, tokens or np.shape(positions))
+    except ValueError:
+        raise ValueError(
+            f"positions has shape {list(np.shape(positions))}; it must broadcast to "
+            f"{list(tokens)}, the axes of x before its heads"
+        ) from None
     return _native._rope(x, (positions, table, interleaved, offset), out, out_dtype)

@@ -115,7 +115,8 @@ class Mixture : public ::testing::Test {
     std::vector<Index> ids;
     for (Index token = 0; token < tokens; ++token) ids.insert(ids.end(), {0, 1 + token % 2});
     const f32 half = 0.5F;
-    const Experts experts{3, [&](Index expert) { return weights_of(networks_.data()[expert]); }};
+    const Experts experts{3,
+                          [&](Index expert) { return weights_of(detail::nth(networks_, expert)); }};
     return PlainMoe({.context = {&executor}, .choice = {.tile = {{4, 32}}, .workers = 4}})
         .run(x_.array(), experts,
              {row_major(ids.data(), tokens, 2), array(&half, {tokens, 2}, {0, 0})}, out.array(),
@@ -135,8 +136,8 @@ TEST_F(Mixture, HasTheSameBitsOnThreadsAndOneTaskAfterAnother) {
   ASSERT_OK(run(pool, first, reglu));
   ASSERT_OK(run(shuffled, second, reglu));
   EXPECT_TRUE(matches(first, [&](Index token, Index column) {
-    const Expected x = networks_[0].of(x_, token).data()[column];
-    const Expected y = networks_.data()[1 + token % 2].of(x_, token).data()[column];
+    const Expected x = detail::nth(networks_[0].of(x_, token), column);
+    const Expected y = detail::nth(detail::nth(networks_, 1 + token % 2).of(x_, token), column);
     return Expected{(x.value + y.value) / 2, (x.tolerance + y.tolerance) / 2};
   }));
   EXPECT_TRUE(

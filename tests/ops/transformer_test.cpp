@@ -86,7 +86,7 @@ TEST_P(Transformer, EveryCacheWithNanPastTheEnd) {
       const auto cache = ops::PagedKVCache::allocate({6, block_size, 1, size, dtype});
       std::vector<Index> slots;
       for (Index key = 0; key <= keys; ++key)
-        slots.push_back(table.data()[key / block_size] * block_size + key % block_size);
+        slots.push_back(detail::nth(table, key / block_size) * block_size + key % block_size);
       const TestMatrix nans(1, size);
       ASSERT_OK(
           cache->write(one_head(nans), one_head(nans), std::span(slots).last(1), {}, context()));

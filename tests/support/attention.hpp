@@ -38,7 +38,7 @@ struct Head {
     return matches(out, [&](Index row, Index column) {
       Expected sum;
       for (Index i = 0; i < key.rows(); ++i) {
-        const double weight = weights.data()[row].data()[i];
+        const double weight = detail::nth(detail::nth(weights, row), i);
         if (weight == 0) continue;
         sum = {sum.value + weight * value(i, column),
                sum.tolerance + error * weight * std::abs(value(i, column))};

@@ -38,7 +38,8 @@ struct Network {
                                    double hidden_error = 0) const {
     std::vector<std::vector<Expected>> rows;
     for (Index token = 0; token < x.rows(); ++token) rows.push_back(of(x, token, hidden_error));
-    return matches(out, [&](Index row, Index column) { return rows.data()[row].data()[column]; });
+    return matches(
+        out, [&](Index row, Index column) { return detail::nth(detail::nth(rows, row), column); });
   }
 
  private:

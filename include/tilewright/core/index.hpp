@@ -27,6 +27,15 @@ constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor -
 constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
 constexpr Index round_down(Index value, Index step) { return value / step * step; }
 
+namespace detail {
+
+/// An element of a standard container, whose own subscript is unsigned.
+constexpr decltype(auto) nth(auto&& container, Index number) {
+  return container[static_cast<std::size_t>(number)];
+}
+
+}  // namespace detail
+
 /// `size` consecutive indices from `begin`.
 struct Range {
   Index begin = 0;

@@ -101,6 +101,9 @@ class Attention {
   [[gnu::noinline]] Status with_plan(const Call& call, const Scorer& scorer,
                                      const block::Machine& machine, UsePlan use) const {
     if (options_.plan != nullptr) {
+      const auto& [schedule, tile, workers] = options_.choice;
+      if (schedule != "auto" || tile || workers)
+        return invalid_value("plan is given; schedule, tile and workers must then be left to it");
       TILEWRIGHT_TRY(options_.plan->check_serves(call, options_.context));
       return use(call, *options_.plan, machine.isa, scorer);
     }

@@ -108,7 +108,7 @@ class Ffn {
       }
     }
     if (best != nullptr) return best;
-    return detail::refuse_to_split(schedules.data()[std::max(*named, 0)].name());
+    return detail::refuse_to_split(detail::nth(schedules, std::max(*named, 0)).name());
   }
 
   /// Of the busiest worker. Cores differ in pace, so its last share ends a little late.
@@ -121,7 +121,7 @@ class Ffn {
     for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
       const double pace = 1 + (share + grid.workers >= shares ? straggling : 0);
       schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        workers.data()[share % grid.workers] +=
+        detail::nth(workers, share % grid.workers) +=
             pace * step * detail::real(item.k_steps.size) + (item.slots.size > 0 ? piece : 0);
       });
     }

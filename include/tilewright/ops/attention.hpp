@@ -10,7 +10,7 @@ namespace tilewright::ops {
 
 /// What is done to the scaled scores, in this order. The arrays are borrowed.
 struct ScoreOptions {
-  /// softcap × tanh(score / softcap)
+  /// softcap × tanh(score / softcap), unless it is 0.
   std::optional<f32> softcap{};
 
   /// [heads] or [sequences, heads]. A score loses slope × the key's distance from the query's

@@ -8,6 +8,8 @@
 
 namespace tilewright::schedule::detail {
 
+using tilewright::detail::nth;
+
 /// The remapper of MoE: the rows of each expert's product are the routes that name it, in order.
 class ExpertRows {
  public:
@@ -27,13 +29,13 @@ class ExpertRows {
         }
       }
     };
-    for_each_route([&](Index id, Route) { ++ends_.data()[id + 1]; });
+    for_each_route([&](Index id, Route) { ++nth(ends_, id + 1); });
     std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
     routes_.resize(static_cast<std::size_t>(ends_.back()));
-    for_each_route([&](Index id, Route route) { routes_.data()[ends_.data()[id]++] = route; });
+    for_each_route([&](Index id, Route route) { nth(routes_, nth(ends_, id)++) = route; });
   }
 
-  Index count(Index expert) const { return ends_.data()[expert] - begin(expert); }
+  Index count(Index expert) const { return nth(ends_, expert) - begin(expert); }
 
   /// Block number `block` of the fewest equal ones that have at most `most` rows.
   std::span<const Route> block(Index expert, Index block, Index most) const {
@@ -42,7 +44,7 @@ class ExpertRows {
   }
 
  private:
-  Index begin(Index expert) const { return expert > 0 ? ends_.data()[expert - 1] : 0; }
+  Index begin(Index expert) const { return expert > 0 ? nth(ends_, expert - 1) : 0; }
 
   std::vector<Index> ends_;
   std::vector<Route> routes_;

@@ -35,8 +35,10 @@ f32 mean_of(const InputRow& row, const Function& function) {
 template <class Target>
 void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
                const std::optional<InputRow>& weight, const std::optional<InputRow>& bias) {
-  const f32 mean =
-      centres ? mean_of<Target>(from, [](const auto& x) TILEWRIGHT_INLINE { return x; }) : 0;
+  // The second pass takes the first's rounding off, which a small variance would magnify.
+  f32 mean = 0;
+  for (int pass = 0; centres && pass < 2; ++pass)
+    mean += mean_of<Target>(from, [mean](const auto& x) TILEWRIGHT_INLINE { return x - mean; });
   const f32 variance = mean_of<Target>(
       from, [mean](const auto& x) TILEWRIGHT_INLINE { return (x - mean) * (x - mean); });
   const f32 factor = 1 / std::sqrt(variance + eps);

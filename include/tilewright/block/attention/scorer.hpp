@@ -88,7 +88,7 @@ class VariantScorer final : public Scorer {
   }
 
   void adjust(QueryRows rows, Range keys, const RowMajor<f32>& scores) const override {
-    Target::enter([=, this]() TILEWRIGHT_INLINE {
+    Target::enter([&, rows, keys, scores]() TILEWRIGHT_INLINE {
       for (Index number = 0; const QueryRow& row : rows) {
         f32* const first = scores.address(number++, 0);
         const Range own = intersection(row.keys, keys);

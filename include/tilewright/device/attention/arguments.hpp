@@ -30,7 +30,7 @@ struct AttentionOptions {
   Context context{};
   FusedChoice choice{};
 
-  /// Borrowed. With one, `choice` is not used.
+  /// Borrowed. With one, `choice` must leave everything open.
   const AttentionPlan* plan = nullptr;
 };
 

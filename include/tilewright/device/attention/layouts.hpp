@@ -106,7 +106,7 @@ struct Paged {
     }
     for (Index i = 0; i < count; ++i) {
       TILEWRIGHT_TRY(check_blocks(i, key.extent(3), key.extent(2)));
-      Sequence& sequence = all->data()[i];
+      Sequence& sequence = tilewright::detail::nth(*all, i);
       sequence.keys = {0, seq_lens.data()[i]};
       sequence.blocks = block_table.slice_rows({i, 1});
       sequence.block_size = key.extent(2);

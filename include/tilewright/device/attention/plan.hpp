@@ -124,7 +124,7 @@ inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
                   call.heads(),
                   name_of(call.queries.dtype()),
                   name_of(call.keys.values.dtype()),
-                  "online_softmax",
+                  "attention",
                   recipe.schedule.shared_slots() > 0 ? "stream_k" : "data_parallel",
                   0,
                   0};

@@ -203,7 +203,7 @@ class FeedForwardCall {
             experts,
             name_of(given_.x.dtype()),
             up.format(),
-            "feed_forward",
+            name,
             schedule,
             2 * real(rows) * weights,
             real(experts) * weights * Products::bytes_a_weight(up)};

@@ -27,12 +27,12 @@ struct Arrangement {
   /// `group_of` gives each column a group below `groups`.
   Arrangement(std::span<const i32> group_of, Index groups, Index granule) : granule_(granule) {
     std::vector<std::vector<i32>> members(static_cast<std::size_t>(groups));
-    for (i32 column = 0; const i32 group : group_of) members.data()[group].push_back(column++);
+    for (i32 column = 0; const i32 group : group_of) nth(members, group).push_back(column++);
 
     std::vector<Slot> slots;
     Remainders remainders;
     for (i32 group = 0; group < groups; ++group) {
-      Part rest{group, members.data()[group]};
+      Part rest{group, nth(members, group)};
       while (rest.size() >= granule) slots.push_back({rest.take(granule)});
       if (rest.size() > 0) remainders.emplace(rest.size(), rest);
     }

@@ -31,7 +31,7 @@ class GroupedPacker {
         arrangement_(group_of, groups, decoder.group) {
     const std::vector<i32>& order = arrangement_.order;
     storage_.depth = {0, std::ssize(order)};
-    for (Index k = 0; k < storage_.k; ++k) in_order_ = in_order_ && order.data()[k] == k;
+    for (Index k = 0; k < storage_.k; ++k) in_order_ = in_order_ && nth(order, k) == k;
     if (!in_order_) storage_.order = order;
     place_sites();
   }
@@ -64,7 +64,7 @@ class GroupedPacker {
       return static_cast<i32>(std::exchange(used_bytes_, used_bytes_ + bytes));
     };
     const auto header = [&](i32 group) {
-      i32& offset = headers_.data()[group];
+      i32& offset = nth(headers_, group);
       return offset = offset < 0 ? take(header_bytes) : offset;
     };
     for (const auto& [block, groups] : arrangement_.visits) {
