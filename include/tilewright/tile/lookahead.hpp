@@ -58,11 +58,13 @@ class Lines {
 
   Index bursts() const { return ceil_div(runs_, streams) * run_lines_; }
 
-  /// Prefetches the next burst into L2. False if that was the last.
+  /// Prefetches the next burst into L2, or L1. False if that was the last.
+  template <bool IntoL1 = false>
   bool prefetch_burst() {
     TILEWRIGHT_UNROLL
     for (const Index address : {next_, next_ + apart_[0], next_ + apart_[1], next_ + apart_[2]}) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+      // NOLINTNEXTLINE(*-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, IntoL1 ? 3 : 2);
     }
     next_ += cache_line_bytes;
     if (next_ != run_end_) [[likely]] {

@@ -18,13 +18,13 @@ struct FoldingAtom : arch::FloatAtom<Target> {
   }
 };
 
-/// Prefetches Lines as fast as as many others are read.
+/// Prefetches Lines at the pace at which others are read.
 struct InStep {
   Lines lines;
   bool more = lines.bursts() > 0;
 
   void pause() {
-    if (more) more = lines.prefetch_burst();
+    if (more) more = lines.prefetch_burst<true>();
   }
 };
 

@@ -174,7 +174,7 @@ class StreamingReader final : public KeyValueReader {
     return (by_rows || is_transposed(keys)) && values.layout().stride(0) == 1;
   }
 
-  void load(Range keys, Range next) override {
+  [[gnu::flatten]] void load(Range keys, Range next) override {
     count_ = 0;
     const Range all{keys.begin, keys.size + next.size};
     Index key = keys.begin;
@@ -221,8 +221,9 @@ class StreamingReader final : public KeyValueReader {
   /// Calls `function(columns, run, later)`, with the run's place among the pass's keys. Four runs
   /// prefetch the next four side by side, as memory delivers less to a single stream.
   template <class Function>
-  void for_each_run(const Pass& pass, const AnyArray& array, const void* StreamedRun::*side,
-                    const Function& function) const {
+  [[gnu::flatten]] void for_each_run(const Pass& pass, const AnyArray& array,
+                                     const void* StreamedRun::*side,
+                                     const Function& function) const {
     const ArrayLayout& layout = array.layout();
     const auto as_stored = [&, transposed = side == &StreamedRun::keys && is_transposed(array)](
                                const T* first, Index count) {

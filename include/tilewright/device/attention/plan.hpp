@@ -37,6 +37,7 @@ class AttentionPlanner {
     kernel::detail::AttentionRecipe recipe;
     block::detail::AttentionBlocking& size = recipe.blocking = blocking(context);
     size.rows = choice.tile ? choice.tile->rows : rows_for(size, tallest, *workers);
+    if (tallest <= size.streamed_rows) size.keys = 512;  // No copy has to fit.
     if (choice.tile) size.keys = choice.tile->depth;
     size.rows = std::min(size.rows, tallest);
     size.keys = std::min(size.keys, round_up(longest, tile::panel_width));
