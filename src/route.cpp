@@ -112,9 +112,12 @@ class Router {
     if (top_groups < options_.groups) {
       group_merits_.clear();
       for (auto first = merits_.begin(); first != merits_.end(); first += size) {
-        std::array<f32, 2> best{};
-        std::partial_sort_copy(first, first + size, best.begin(), best.end(), std::greater());
-        group_merits_.push_back(options_.bias ? ordered(best[0] + best[1]) : best[0]);
+        const auto best = std::max_element(first, first + size);
+        f32 second = size > 1 ? std::numeric_limits<f32>::lowest() : 0;
+        for (auto other = first; other != first + size; ++other) {
+          if (other != best) second = std::max(second, *other);
+        }
+        group_merits_.push_back(options_.bias ? ordered(*best + second) : *best);
       }
       choose(groups_, top_groups, group_merits_);
     }
