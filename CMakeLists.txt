@@ -25,7 +25,7 @@ add_library(tilewright_headers INTERFACE)
 add_library(tilewright::headers ALIAS tilewright_headers)
 target_include_directories(tilewright_headers INTERFACE "${PROJECT_SOURCE_DIR}/include")
 target_compile_features(tilewright_headers INTERFACE cxx_std_20)
-target_link_libraries(tilewright_headers INTERFACE Threads::Threads)
+target_link_libraries(tilewright_headers INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The ready operators.
 add_library(tilewright_ops STATIC
@@ -33,8 +33,8 @@ add_library(tilewright_ops STATIC
   src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
   src/grouped_matmul.cpp src/kv_cache.cpp src/linear.cpp src/matmul.cpp src/merge_attention.cpp
   src/norm.cpp src/paged_kv_cache.cpp src/planning.cpp src/quantize.cpp
-  src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp src/trial.cpp
-  src/tune.cpp src/tuning_file.cpp src/weights.cpp)
+  src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp
+  src/sliced_gemm.cpp src/trial.cpp src/tune.cpp src/tuning_file.cpp src/weights.cpp)
 add_library(tilewright::ops ALIAS tilewright_ops)
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)

@@ -1,25 +1,19 @@
 #include "tilewright/ops/feed_forward.hpp"
+#include "experts.hpp"
 
 #include "planning.hpp"
 #include "program_builder.hpp"
-#include "shared_tiles.hpp"
+#include "sliced_gemm.hpp"
 #include "tilewright/device/ffn.hpp"
-#include "tilewright/device/moe.hpp"
 
 namespace tilewright::ops {
 namespace {
 
+using detail::view_of;
 using epilogue::Program;
 using tilewright::detail::check_matrix;
 using tilewright::detail::check_vector;
 using tilewright::detail::with_norm;
-
-WeightView view_of(const LinearWeights& weights) {
-  const Weights* packed = weights.packed();
-  if (packed == nullptr) return weights.plain();
-  if (packed->quantized() != nullptr) return *packed->quantized();
-  return packed->visit([](const auto& floats) { return WeightView(floats); });
-}
 
 /// With `experts`, each bias has a row for each.
 Status build_gate(Program& program, const FfnOptions& options, bool gated, Index size,
@@ -49,10 +43,6 @@ Status build_gate(Program& program, const FfnOptions& options, bool gated, Index
   return {};
 }
 
-FeedForwardSettings running(const FfnOptions& options) {
-  return {options.context, options.choice, options.activations};
-}
-
 }  // namespace
 
 Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
@@ -68,18 +58,23 @@ Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
   detail::ProgramBuilder builder(last);
   builder.add_array("down_bias", options.down_bias);
   builder.add_array("residual", options.residual);
-  return Ffn<void, detail::Parts>(running(options))
+  return Ffn<void, detail::Parts>(detail::settings_of(options))
       .run(with_norm(x, options.norm), views, out, gate, last);
 }
 
 Status ExpertWeights::check(std::string_view name) const {
+  TILEWRIGHT_TRY(check_shapes(name));
+  return count() > 0 ? Status() : invalid_value(name, " has no experts; it must have at least one");
+}
+
+Status ExpertWeights::check_shapes(std::string_view name) const {
   if (plain_) {
     TILEWRIGHT_TRY(tilewright::detail::check_array(name, *plain_));
     if (plain_->layout().rank() != 3)
       return invalid_value(name, " has shape ", plain_->layout().shape_text(),
                            "; it must be [experts, N, K]");
   }
-  if (count() == 0) return invalid_value(name, " has no experts; it must have at least one");
+  if (count() == 0) return {};
   const ArrayLayout first = (*this)[0].layout();
   for (const LinearWeights& own : list_) {
     if (const ArrayLayout shape = own.layout();
@@ -98,38 +93,51 @@ LinearWeights ExpertWeights::operator[](Index expert) const {
   });
 }
 
-Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Index>& topk_ids,
-           const AnyArray& topk_weights, const AnyOutput& out, const FfnOptions& options) {
-  const Index experts = weights.gate_up.count();
+namespace detail {
+
+MoeCall::MoeCall(const MoeWeights& weights, const FfnOptions& options)
+    : weights_(weights), options_(options), status_(build()) {}
+
+Status MoeCall::build() {
+  const Index experts = weights_.gate_up.count();
   const auto check = [&](std::string_view name, const ExpertWeights& own) {
-    TILEWRIGHT_TRY(own.check(name));
+    TILEWRIGHT_TRY(own.check_shapes(name));
     if (own.count() == experts) return Status();
     return invalid_value(name, " has ", own.count(), " experts; it must have ", experts,
                          ", as gate_up does");
   };
-  TILEWRIGHT_TRY(check("gate_up", weights.gate_up));
-  TILEWRIGHT_TRY(check("down", weights.down));
-  if (weights.up) TILEWRIGHT_TRY(check("up", *weights.up));
-  const Index size = weights.down[0].layout().extent(0);
-  if (const ArrayLayout fused = weights.gate_up[0].layout();
-      !weights.up && fused.extent(1) != 2 * size) {
-    return invalid_value("each of gate_up has shape ", fused.shape_text(), "; it must have ",
-                         2 * size, " rows, twice as many as down has columns");
-  }
+  TILEWRIGHT_TRY(check("gate_up", weights_.gate_up));
+  TILEWRIGHT_TRY(check("down", weights_.down));
+  if (weights_.up) TILEWRIGHT_TRY(check("up", *weights_.up));
+  ProgramBuilder(last_).add_array("residual", options_.residual);
+  if (experts == 0) return {};
 
-  const auto views = [&](Index expert) -> FeedForwardWeights {
-    const WeightView first = view_of(weights.gate_up[expert]);
-    const WeightView down = view_of(weights.down[expert]);
-    if (weights.up) return {view_of((*weights.up)[expert]), down, first};
-    return {first.rows({size, size}), down, first.rows({0, size})};
-  };
-  Program gate;
-  TILEWRIGHT_TRY(build_gate(gate, options, true, size, experts));
-  Program last;
-  detail::ProgramBuilder(last).add_array("residual", options.residual);
-  return Moe<void, detail::Parts>(running(options))
-      .run(with_norm(x, options.norm), Experts{experts, views, options.down_bias},
-           {topk_ids, topk_weights}, out, gate, last);
+  inner_size_ = weights_.down[0].layout().extent(0);
+  if (const ArrayLayout fused = weights_.gate_up[0].layout();
+      !weights_.up && fused.extent(1) != 2 * inner_size_) {
+    return invalid_value("each of gate_up has shape ", fused.shape_text(), "; it must have ",
+                         2 * inner_size_, " rows, twice as many as down has columns");
+  }
+  return build_gate(gate_, options_, true, inner_size_, experts);
+}
+
+FeedForwardWeights MoeCall::operator()(Index expert) const {
+  const WeightView first = view_of(weights_.gate_up[expert]);
+  const WeightView down = view_of(weights_.down[expert]);
+  if (weights_.up) return {view_of((*weights_.up)[expert]), down, first};
+  return {first.rows({inner_size_, inner_size_}), down, first.rows({0, inner_size_})};
+}
+
+}  // namespace detail
+
+Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Index>& topk_ids,
+           const AnyArray& topk_weights, const AnyOutput& out, const FfnOptions& options) {
+  TILEWRIGHT_TRY(weights.gate_up.check("gate_up"));
+  const detail::MoeCall call(weights, options);
+  TILEWRIGHT_TRY(call.status());
+  return Moe<void, detail::Parts>(detail::settings_of(options))
+      .run(with_norm(x, options.norm), call.experts(), {topk_ids, topk_weights}, out, call.gate(),
+           call.last());
 }
 
 }  // namespace tilewright::ops

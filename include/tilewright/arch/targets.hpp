@@ -70,4 +70,13 @@ template <class Target>
 using Plain = typename Target::template AtomFor<f32, f32>::Target;
 
 }  // namespace arch
+namespace detail {
+
+/// Calls `function` with the Plain of the member that `isa` names.
+template <class TargetList, class Function>
+void on_target(Isa isa, const Function& function) {
+  TargetList::dispatch(isa, [&]<class Target>(Target) { function(arch::Plain<Target>{}); });
+}
+
+}  // namespace detail
 }  // namespace tilewright

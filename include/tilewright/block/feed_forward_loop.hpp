@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/core/function_ref.hpp"
-#include "tilewright/epilogue/epilogue.hpp"
+#include "tilewright/epilogue/rows.hpp"
 #include "tilewright/runtime/carver.hpp"
 #include "tilewright/runtime/timeline.hpp"
 #include "tilewright/tile/panels.hpp"
@@ -41,9 +41,6 @@ struct Projection {
   bool adds;
 };
 
-/// An epilogue on the launch's target.
-using ApplyEpilogue = FunctionRef<void(const epilogue::Tile&, const AnyOutput&)>;
-
 /// The loop of one block of tokens over tiles of the intermediate. It is the K loop of the down
 /// product, whose A is made a tile at a time from the gate's and up's products.
 class FeedForwardLoop {
@@ -63,7 +60,7 @@ class FeedForwardLoop {
   /// Sets `sums` to, or adds to them, what `inner` contributes for the packed tokens. The gate's
   /// places have `expert` as their batch.
   void run(Index expert, Range inner, const RowMajor<f32>& sums, bool adds,
-           FunctionRef<void(const Projection&)> project, ApplyEpilogue gate,
+           FunctionRef<void(const Projection&)> project, epilogue::detail::Apply gate,
            tilewright::detail::Tracer tracer) const {
     const Index rows = sums.rows();
     const Index steps = ceil_div(inner.size, size_.step);
@@ -81,39 +78,27 @@ class FeedForwardLoop {
         if (size_.gated) project({Role::gate, own, tokens, gates, false});
         project({Role::up, own, tokens, ups, false});
         tracer.enter(Phase::epilogue);
-        gate({{gates, ups}, {{expert}, {0, rows}, own}}, shifted(hidden, own.begin));
+        const Place place{{expert}, {0, rows}, own};
+        gate({{gates, ups}, place}, Span::whole(hidden).seen_at(place));
       }
       project({Role::down, own, hidden, sums, adds || first > 0});
     } while ((first += width) < inner.size);
   }
 
  private:
-  /// Its rows are an odd number of cache lines, and so share no sets.
+  using Span = tile::detail::OutputSpan;
+
   AnyOutput take(tilewright::detail::Carver& memory, Index columns, DType dtype) const {
-    const Index line = cache_line_bytes / element_bytes(dtype);
-    const Index stride = columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
-    return {memory.take<std::byte>(size_.rows * stride * element_bytes(dtype)), dtype,
-            ArrayLayout(std::array{size_.rows, columns}, std::array{stride, Index{1}})};
+    return take_rows(memory, size_.rows, columns, dtype);
   }
 
   static AnyOutput corner(const AnyOutput& array, Index rows, Index columns) {
-    return array.with_layout(
-        ArrayLayout(std::array{rows, columns}, std::array{array.layout().stride(1), Index{1}}));
+    return *Span{array, {0, rows}, {0, columns}}.matrix();
   }
 
   static RowMajor<f32> sums_in(const AnyOutput& array, Index rows, Index columns) {
-    return row_major(static_cast<f32*>(shifted(array, -tile::panel_width).data()), rows, columns,
+    return row_major(static_cast<f32*>(array.data()) + tile::panel_width, rows, columns,
                      array.layout().stride(1));
-  }
-
-  /// The array in which this one begins at `column`. By address, as that may lie outside the
-  /// memory.
-  static AnyOutput shifted(const AnyOutput& array, Index column) {
-    const Index address =
-        reinterpret_cast<Index>(array.data()) - column * element_bytes(array.dtype());
-    ArrayLayout layout = array.layout();
-    layout.set(0, layout.extent(0) + column, 1);
-    return {reinterpret_cast<void*>(address), array.dtype(), layout};  // NOLINT(*-no-int-to-ptr)
   }
 
   const FeedForwardBlocking& size_;

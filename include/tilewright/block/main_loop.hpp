@@ -109,6 +109,7 @@ class MainLoop {
         multiplier_.multiply(step, strip, sums(task, step.product, strip), ahead);
         if (next != nullptr && panel_count(blocking_) > 1)
           multiplier_.prepare(*next, portion.end());
+        if (station_.chore != nullptr) (*station_.chore)();
       }
       if (finishing)
         finish({sums(task, 0, part), sums(task, step.product, part)},

@@ -3,6 +3,7 @@
 #include "tilewright/block/inputs.hpp"
 #include "tilewright/block/panel_ring.hpp"
 #include "tilewright/block/scratch.hpp"
+#include "tilewright/runtime/executor.hpp"
 
 namespace tilewright::block::detail {
 
@@ -12,6 +13,7 @@ struct Station {
   PanelRing* shared_ring;  ///< Null unless the launch has one.
   Index group;             ///< Tells this product's panels from others' in the ring.
   Tracer tracer;
+  const Chore* chore = nullptr;
 };
 
 /// One K step of one product.

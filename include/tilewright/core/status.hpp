@@ -9,7 +9,13 @@
 
 namespace tilewright {
 
-enum class StatusCode : std::uint8_t { ok, invalid_value, invalid_type, out_of_memory };
+enum class StatusCode : std::uint8_t {
+  ok,
+  invalid_value,
+  invalid_type,
+  out_of_memory,
+  comm_error,  ///< Another rank is lost, late, or made another call.
+};
 
 /// Success, or a failure whose message names the argument, what it was and what it must be.
 class [[nodiscard]] Status {
@@ -43,6 +49,11 @@ Status invalid_value(const Pieces&... pieces) {
 template <class... Pieces>
 Status invalid_type(const Pieces&... pieces) {
   return Status(StatusCode::invalid_type, pieces...);
+}
+
+template <class... Pieces>
+Status comm_error(const Pieces&... pieces) {
+  return Status(StatusCode::comm_error, pieces...);
 }
 
 /// A value, or the Status that says why there is none. Check `ok()` before using the value.

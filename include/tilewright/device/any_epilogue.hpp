@@ -17,6 +17,7 @@ class AnyEpilogue {
       : epilogue_(&epilogue),
         status_(epilogue.status()),
         products_(epilogue.products()),
+        identity_(epilogue.is_identity()),
         visit_([](const void* self, Visitor visit) {
           static_cast<const E*>(self)->for_each_operand(visit);
         }),
@@ -28,7 +29,7 @@ class AnyEpilogue {
 
   const Status& status() const { return status_; }
   int products() const { return products_; }
-  static bool is_identity() { return false; }
+  bool is_identity() const { return identity_; }
   void for_each_operand(const auto& visit) const { visit_(epilogue_, visit); }
 
   auto on(Isa isa) const {
@@ -41,6 +42,7 @@ class AnyEpilogue {
   const void* epilogue_;
   Status status_;
   int products_;
+  bool identity_;
   void (*visit_)(const void*, Visitor);
   void (*apply_)(const void*, Isa, const epilogue::Tile&, const AnyOutput&);
 };

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "tilewright/core/index.hpp"
+#include "tilewright/runtime/timeline.hpp"
 
 namespace tilewright::detail {
 
@@ -18,6 +19,7 @@ struct CallFacts {
   std::string_view schedule;
   double operations;
   double bytes;
+  const Timeline* link = nullptr;  ///< Of transfers between hosts, if there are any.
 
   /// The members of a JSON object.
   [[gnu::cold, gnu::noinline]] std::string json(Index workers) const {

@@ -226,6 +226,19 @@ inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayL
                        out.shape_text());
 }
 
+/// That `written` is apart from the epilogue's arrays; but one that it loads `may_be_it`.
+template <class E>
+Status check_untouched(const E& epilogue, std::string_view name, const AnyArray& written,
+                       bool may_be_it = false) {
+  Status status;
+  epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+    if (status.ok())
+      status = check_output(name, written,
+                            {{operand.name, operand.array, may_be_it && !operand.written}});
+  });
+  return status;
+}
+
 /// `inputs` are the arrays that the products read, and `whole` is what loaded arrays broadcast to.
 template <Epilogue E>
 Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout& whole,

@@ -36,6 +36,9 @@ struct Context {
   /// In place of `set_fast_math`.
   std::optional<bool> fast_math{};
 
+  /// Borrowed. The workers of a product, an FFN or a MoE call it.
+  const Chore* chore = nullptr;
+
   Result<Executor*> resolved_executor() const {
     return executor != nullptr ? executor : default_executor();
   }

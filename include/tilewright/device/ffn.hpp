@@ -157,16 +157,14 @@ class Ffn {
       detail::Carver memory(workspace);
       kernel::detail::FfnKernel kernel(call.size(), schedule, grid, loops, memory);
       kernel.prepare();
-      detail::Workers{workers.executor, loops, workers.timelines}.run(
-          [&](int number, detail::Tracer tracer) {
-            detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
-            typename Call::Worker worker(call, own,
-                                         sharers > 0 ? workers : detail::Workers::alone(tracer));
-            Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
-              kernel.run<arch::Plain<Target>>(number, worker, arguments.out,
-                                              arguments.epilogue.on(call.isa()), tracer);
-            });
-          });
+      workers.first(loops).run([&](int number, detail::Tracer tracer) {
+        detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
+        typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
+        Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
+          kernel.run<arch::Plain<Target>>(number, worker, arguments.out,
+                                          arguments.epilogue.on(call.isa()), tracer);
+        });
+      });
     };
     const auto facts = [&] { return call.facts("ffn", schedule.name(), call.tokens(), 1); };
     TILEWRIGHT_TRY(detail::with_workers(options_.context, std::max(loops, sharers), bytes, nullptr,

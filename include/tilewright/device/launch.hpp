@@ -68,12 +68,12 @@ class Launch {
 
     block::detail::PanelRing ring = memory_.make_ring(memory);
     kernel::detail::ShareQueue queue(memory_.workers());
-    workers.run([*this, memory, &ring, &queue](int worker, Tracer tracer) {
+    workers.run([*this, memory, &ring, &queue, chore = workers.chore](int worker, Tracer tracer) {
       const Job* job = jobs_.data();
       for (Index share = worker; share < memory_.shares();) {
         while (job->shares.end() <= share) ++job;
         const block::detail::Station station{memory + memory_.worker_offset(worker), &ring,
-                                             job->group, tracer};
+                                             job->group, tracer, chore};
         groups_(job->group, [&](const Call& call) {
           share = run_job(*job, call, station, memory + job->offset, share, queue);
         });

@@ -26,6 +26,41 @@ struct Routes {
   AnyArray weights;
 };
 
+namespace detail {
+
+inline Status check_route_shapes(const Routes& routes, Index tokens) {
+  const auto& [ids, weights] = routes;
+  if (ids.rows() == tokens && ids.columns() >= 0)
+    return check_matrix("topk_weights", weights, ids.rows(), ids.columns());
+  return invalid_value("topk_ids has shape [", ids.rows(), ", ", ids.columns(),
+                       "]; it must have a row for each of the ", tokens, " tokens");
+}
+
+inline Status check_expert_ids(const Matrix<const Index>& ids, Index experts) {
+  for (Index token = 0; token < ids.rows(); ++token) {
+    for (Index choice = 0; choice < ids.columns(); ++choice) {
+      if (const Index id = ids(token, choice); id < -1 || id > experts) {
+        return invalid_value("topk_ids[", token, ", ", choice, "] is ", id,
+                             "; it must be an expert, from 0 to ", experts - 1, ", or else -1 or ",
+                             experts, " for none");
+      }
+    }
+  }
+  return {};
+}
+
+/// Deals the tokens to the workers, unless they are too few to be worth handing over.
+inline void for_each_token(Workers workers, Index tokens, Index columns,
+                           FunctionRef<void(Range)> function) {
+  if (tokens * columns < (1 << 16)) workers.count = 1;
+  workers.run([&](int worker, Tracer tracer) {
+    tracer.enter(Phase::epilogue);
+    function(even_part(tokens, workers.count, worker));
+  });
+}
+
+}  // namespace detail
+
 /// out = epilogue(Σ weight × the expert's FFN of x), over each token's routes.
 ///
 /// No permuted copy of the tokens or the results is made, and the same inputs give the same bits.
@@ -125,26 +160,13 @@ class Moe {
 
   static Status check(const AnyExperts& experts, const Routes& routes, const Call& call,
                       const AnyArray& out) {
-    const auto& [ids, weights] = routes;
-    if (ids.rows() != call.tokens() || ids.columns() < 0) {
-      return invalid_value("topk_ids has shape [", ids.rows(), ", ", ids.columns(),
-                           "]; it must have a row for each of the ", call.tokens(), " tokens");
-    }
-    TILEWRIGHT_TRY(detail::check_matrix("topk_weights", weights, ids.rows(), ids.columns()));
-    for (Index token = 0; token < ids.rows(); ++token) {
-      for (Index choice = 0; choice < ids.columns(); ++choice) {
-        if (const Index id = ids(token, choice); id < -1 || id > experts.count) {
-          return invalid_value("topk_ids[", token, ", ", choice, "] is ", id,
-                               "; it must be an expert, from 0 to ", experts.count - 1,
-                               ", or else -1 or ", experts.count, " for none");
-        }
-      }
-    }
+    TILEWRIGHT_TRY(detail::check_route_shapes(routes, call.tokens()));
+    TILEWRIGHT_TRY(detail::check_expert_ids(routes.ids, experts.count));
     if (experts.down_bias)
       TILEWRIGHT_TRY(
           detail::check_matrix("down_bias", *experts.down_bias, experts.count, out.columns()));
-    return detail::check_output("out", out,
-                                {{"topk_weights", weights}, {"down_bias", experts.down_bias}});
+    return detail::check_output(
+        "out", out, {{"topk_weights", routes.weights}, {"down_bias", experts.down_bias}});
   }
 
   /// In batch-invariant mode, a token's results are added in the order of its experts.
@@ -178,19 +200,19 @@ class Moe {
       kernel::detail::MoeKernel kernel(work, count, memory);
       const RowMajor<f32> sums = kernel.sums();
       kernel.prepare();
-      for_each_token(workers, sums, [&](Range own) {
+      for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
         std::fill(sums.address(own.begin, 0), sums.address(own.end(), 0), 0.0F);
       });
       workers.run([&](int number, detail::Tracer tracer) {
         detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
-        typename Call::Worker worker(call, own, detail::Workers::alone(tracer));
+        typename Call::Worker worker(call, own, workers.alone(tracer));
         Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
           kernel.run<arch::Plain<Target>>(worker, tracer);
         });
       });
-      for_each_token(workers, sums, [&](Range own) {
-        kernel::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
-                                   arguments.epilogue.on(call.isa()));
+      for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
+        epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
+                                     arguments.epilogue.on(call.isa()));
       });
     };
     const auto facts = [&] {
@@ -204,16 +226,6 @@ class Moe {
     };
     TILEWRIGHT_TRY(detail::with_workers(options_.context, count, bytes, nullptr, facts, body));
     return bytes;
-  }
-
-  /// A few are not worth handing over.
-  static void for_each_token(detail::Workers workers, const RowMajor<f32>& sums,
-                             FunctionRef<void(Range)> function) {
-    if (sums.rows() * sums.columns() < (1 << 16)) workers.count = 1;
-    workers.run([&](int worker, detail::Tracer tracer) {
-      tracer.enter(detail::Phase::epilogue);
-      function(even_part(sums.rows(), workers.count, worker));
-    });
   }
 
   FeedForwardSettings options_;

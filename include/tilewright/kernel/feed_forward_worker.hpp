@@ -27,18 +27,4 @@ inline block::detail::SumSlots take_results(tilewright::detail::Carver& memory, 
   return {memory.take<std::byte>(block::detail::SumSlots::bytes(slots, shape, 1)), shape, 1};
 }
 
-/// Gives `sums` to the epilogue, as some of all the rows of out's matrices from `first` on.
-inline void write_rows(RowMajor<const f32> sums, Index first, const AnyOutput& out,
-                       block::detail::ApplyEpilogue epilogue) {
-  for (Index done = 0; done < sums.rows();) {
-    const Index number = first + done;
-    const Range rows = Range{0, out.rows()}.part(number % out.rows(), sums.rows() - done);
-    const RowMajor<const f32> own = sums.slice_rows({done, rows.size});
-    epilogue(
-        {{own, own}, {out.layout().batch_index(number / out.rows()), rows, {0, out.columns()}}},
-        out);
-    done += rows.size;
-  }
-}
-
 }  // namespace tilewright::kernel::detail

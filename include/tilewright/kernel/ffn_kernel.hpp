@@ -34,7 +34,7 @@ class FfnKernel {
 
   template <class Target>
   void run(int number, FeedForwardWorker& worker, const AnyOutput& out,
-           block::detail::ApplyEpilogue epilogue, tilewright::detail::Tracer tracer) {
+           epilogue::detail::Apply epilogue, tilewright::detail::Tracer tracer) {
     const Range all{0, out.layout().batch_count() * out.rows()};
     Range packed;
     const auto run_item = [&](const schedule::WorkItem& item) {
@@ -63,8 +63,8 @@ class FfnKernel {
 
   /// A few rows at a time, which stay in cache between the sum and the epilogue.
   template <class Target>
-  void finish(Range tokens, Range slots, const AnyOutput& out,
-              block::detail::ApplyEpilogue epilogue, tilewright::detail::Tracer tracer) const {
+  void finish(Range tokens, Range slots, const AnyOutput& out, epilogue::detail::Apply epilogue,
+              tilewright::detail::Tracer tracer) const {
     constexpr Index height = 8;
     for (Index first = 0; first < tokens.size; first += height) {
       const Range rows = Range{0, tokens.size}.part(first, height);
@@ -74,7 +74,7 @@ class FfnKernel {
                               false);
       }
       tracer.enter(Phase::epilogue);
-      write_rows(sums(slots.begin, rows), tokens.begin + first, out, epilogue);
+      epilogue::detail::write_rows(sums(slots.begin, rows), tokens.begin + first, out, epilogue);
     }
   }
 

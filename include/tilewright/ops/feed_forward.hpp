@@ -49,6 +49,9 @@ class ExpertWeights {
   /// That they are at least one, and all of one shape.
   Status check(std::string_view name) const;
 
+  /// Likewise, but there may be none.
+  Status check_shapes(std::string_view name) const;
+
   Index count() const { return plain_ ? plain_->layout().extent(2) : std::ssize(list_); }
   LinearWeights operator[](Index expert) const;
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "tilewright/core/array.hpp"
 #include "tilewright/core/index.hpp"
 
 namespace tilewright::detail {
@@ -28,5 +29,13 @@ class Carver {
   Index first_;
   Index bytes_ = 0;
 };
+
+/// A matrix whose rows are an odd number of cache lines apart, and so share no sets.
+inline AnyOutput take_rows(Carver& memory, Index rows, Index columns, DType dtype) {
+  const Index line = cache_line_bytes / element_bytes(dtype);
+  const Index stride = columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
+  return {memory.take<std::byte>(rows * stride * element_bytes(dtype)), dtype,
+          ArrayLayout(std::array{rows, columns}, std::array{stride, Index{1}})};
+}
 
 }  // namespace tilewright::detail

@@ -9,6 +9,10 @@ namespace tilewright {
 
 using TaskRef = FunctionRef<void(int)>;
 
+/// What workers see to between one tile and the next, such as a transfer's progress. They call it
+/// often, and several at once.
+using Chore = FunctionRef<void()>;
+
 /// The threads that operators run on. Derive from it to lend them your own.
 class Executor {
  public:

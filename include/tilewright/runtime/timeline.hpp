@@ -10,11 +10,11 @@
 
 namespace tilewright::detail {
 
-enum class Phase : std::uint8_t { wait, pack, multiply, epilogue, reduce };
+enum class Phase : std::uint8_t { wait, pack, multiply, epilogue, reduce, send, receive, transfer };
 
 constexpr std::string_view phase_name(Phase phase) {
-  return std::array{"wait", "pack", "multiply", "epilogue",
-                    "reduce"}[static_cast<std::size_t>(phase)];
+  return std::array{"wait", "pack", "multiply", "epilogue", "reduce", "send", "receive", "transfer"}
+      [static_cast<std::size_t>(phase)];
 }
 
 /// What one worker did during one call. It begins by waiting.

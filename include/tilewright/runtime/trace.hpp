@@ -14,6 +14,7 @@
 
 #include "tilewright/core/status.hpp"
 #include "tilewright/runtime/fork.hpp"
+#include "tilewright/runtime/thread_pool.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
 // The process's trace, in the JSON format that Perfetto reads.
@@ -78,7 +79,7 @@ class TraceFile {
 
   /// One call. `arguments` are the members of a JSON object.
   void record(std::string_view name, const std::string& arguments, Index begin, Index end,
-              std::span<const Timeline> workers) {
+              std::span<const Timeline> workers, const Timeline* link) {
     const std::lock_guard lock(mutex_);
     if (!recording_ || begin < origin_) return;
 
@@ -91,6 +92,7 @@ class TraceFile {
         text += span_event(phase_name(phase), own, from, to) + "}";
       });
     }
+    if (link != nullptr) text += link_events(*link, track(caller, max_threads), begin, end);
     const bool full = end_ + std::ssize(text) > most_bytes;
     if (full || !append(text)) {
       cut_short_ = invalid_value("the trace in '", path_, "' ends early: ",
@@ -154,6 +156,14 @@ class TraceFile {
       text += ",\n" + name_event("thread", track(caller, worker),
                                  worker < 0 ? "calls" : "worker " + std::to_string(worker));
     }
+    return text;
+  }
+
+  std::string link_events(const Timeline& link, Index own, Index begin, Index end) const {
+    std::string text = ",\n" + name_event("thread", own, "link");
+    link.for_each_span(begin, end, [&](Phase phase, Index from, Index to) {
+      if (phase == Phase::transfer) text += span_event(phase_name(phase), own, from, to) + "}";
+    });
     return text;
   }
 

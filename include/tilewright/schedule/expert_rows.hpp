@@ -37,6 +37,9 @@ class ExpertRows {
 
   Index count(Index expert) const { return nth(ends_, expert) - begin(expert); }
 
+  /// Row `row` of all the experts' rows.
+  Route operator[](Index row) const { return nth(routes_, row); }
+
   /// Block number `block` of the fewest equal ones that have at most `most` rows.
   std::span<const Route> block(Index expert, Index block, Index most) const {
     const Range rows = even_part(count(expert), ceil_div(count(expert), most), block);

@@ -20,11 +20,23 @@ class AnyRow {
         dtype_(array.dtype()),
         columns_(array.layout().matrix().template mode<1>()) {}
 
+  AnyRow(T* data, DType dtype, Mode<> columns) : data_(data), dtype_(dtype), columns_(columns) {}
+
   /// Row number `number` of all the matrices' rows.
   AnyRow(const Array<T>& array, Index number)
       : AnyRow(array, array.layout().batch_index(number / array.rows()), number % array.rows()) {}
 
   Index size() const { return columns_.extent; }
+  DType dtype() const { return dtype_; }
+  bool is_contiguous() const { return columns_.stride == 1 || size() <= 1; }
+
+  Like<std::byte>* address(Index column) const {
+    return static_cast<Like<std::byte>*>(data_) + columns_(column) * element_bytes(dtype_);
+  }
+
+  AnyRow slice(Range columns) const {
+    return {address(columns.begin), dtype_, columns_.resized(columns.size)};
+  }
 
   /// If it is contiguous.
   void prefetch() const {
@@ -89,8 +101,19 @@ void for_each_piece(Index size, const Function& function) {
     function(Range{0, size}.part(first, row_piece));
 }
 
+/// Between rows of one type, it copies the bits.
 template <class Target>
 void copy_row(const InputRow& from, const OutputRow& to) {
+  if (from.dtype() == to.dtype()) {
+    const Index run = from.is_contiguous() && to.is_contiguous() ? from.size() : 1;
+    const auto bytes = static_cast<std::size_t>(run * element_bytes(to.dtype()));
+    for (Index column = 0; column < from.size(); column += run)
+      std::memcpy(to.address(column), from.address(column), bytes);
+    return;
+  }
+  if (to.dtype() == DType::f32 && to.is_contiguous())
+    return from.read<Target>({0, from.size()}, reinterpret_cast<f32*>(to.address(0)));
+
   alignas(cache_line_bytes) f32 buffer[row_piece];
   for_each_piece(from.size(), [&](Range piece) {
     to.write<Target>(piece, from.floats<Target>(piece, buffer).data());

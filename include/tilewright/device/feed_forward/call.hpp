@@ -17,7 +17,7 @@ struct DefaultGate {};
 template <class B, class Parts>
 class FeedForwardCall {
   using TargetList = typename Parts::TargetList;
-  using Products = Projector<B, Parts>;
+  using Products = SlicedGemm<B, Parts>;
   using Blocking = block::detail::FeedForwardBlocking;
 
  public:
@@ -80,7 +80,7 @@ class FeedForwardCall {
     if (own.gate) TILEWRIGHT_TRY(check("gate", *own.gate, size_.inner_size, size_.input_size));
     TILEWRIGHT_TRY(check("down", own.down, size_.output_size, size_.inner_size));
     divisible_ = divisible_ && Products::can_cut_along_k(own.down);
-    return Products::check_first_row(own.down);
+    return Products::check_first_row("down", own.down);
   }
 
   Isa isa() const { return machine_.isa; }
@@ -251,7 +251,7 @@ class FeedForwardCall {
   block::Machine machine_;
   bool all_bf16_ = true;
   bool divisible_ = true;
-  std::optional<Products> projector_;
+  std::optional<Projector<B, Parts>> projector_;
 };
 
 /// Calls `function` with `gate`, or for a DefaultGate with SiLU.

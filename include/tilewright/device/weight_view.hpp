@@ -8,7 +8,7 @@ namespace tilewright {
 
 namespace detail {
 template <class B, class Parts>
-class Projector;
+class SlicedGemm;
 }
 
 /// Some rows of a layer's [N, K] weights: a Tensor, an Array, PackedWeights or QuantizedWeights. It
@@ -52,7 +52,7 @@ class WeightView {
 
  private:
   template <class B, class Parts>
-  friend class detail::Projector;
+  friend class detail::SlicedGemm;
 
   /// The packed ones are in DType's order.
   using Source = std::variant<block::detail::PackedSource<f32>, block::detail::PackedSource<f16>,
@@ -65,13 +65,6 @@ class WeightView {
   Source source_;
   Range rows_;
   Index k_;
-};
-
-/// The layers of down(gate(x) ∘ up(x)), or of down(up(x)). Each may have its own format.
-struct FeedForwardWeights {
-  WeightView up;    ///< [intermediate, input]
-  WeightView down;  ///< [output, intermediate]
-  std::optional<WeightView> gate{};
 };
 
 }  // namespace tilewright

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "tilewright/device/moe.hpp"
+#include "tilewright/ops/feed_forward.hpp"
+
+namespace tilewright::ops::detail {
+
+inline FeedForwardSettings settings_of(const FfnOptions& options) {
+  return {options.context, options.choice, options.activations};
+}
+
+/// The ready MoE's arguments, as tw::Moe takes them. It borrows them. There may be no experts.
+class MoeCall {
+ public:
+  MoeCall(const MoeWeights& weights, const FfnOptions& options);
+
+  /// The rest requires that it is ok.
+  const Status& status() const { return status_; }
+
+  Experts<FunctionRef<FeedForwardWeights(Index)>> experts() const {
+    return {weights_.gate_up.count(), *this, options_.down_bias};
+  }
+  const epilogue::Program& gate() const { return gate_; }
+  const epilogue::Program& last() const { return last_; }
+
+  FeedForwardWeights operator()(Index expert) const;
+
+ private:
+  Status build();
+
+  const MoeWeights& weights_;
+  const FfnOptions& options_;
+  Index inner_size_ = 0;
+  epilogue::Program gate_;
+  epilogue::Program last_;
+  Status status_;
+};
+
+}  // namespace tilewright::ops::detail
