@@ -13,10 +13,9 @@ namespace fs = std::filesystem;
 /// What each layer may include, beside what those include.
 std::vector<std::string> layers_below(const std::string& layer) {
   const std::map<std::string, std::vector<std::string>> below{
-      {"core", {}},           {"arch", {"core"}},
-      {"tile", {"arch"}},     {"epilogue", {"tile"}},
-      {"schedule", {"core"}}, {"block", {"epilogue", "runtime"}},
-      {"runtime", {"core"}},  {"kernel", {"block", "schedule"}},
+      {"core", {}},           {"arch", {"core"}},     {"tile", {"arch"}},
+      {"epilogue", {"tile"}}, {"schedule", {"core"}}, {"block", {"epilogue", "runtime"}},
+      {"runtime", {"core"}},  {"comm", {"runtime"}},  {"kernel", {"block", "schedule", "comm"}},
       {"device", {"kernel"}}, {"ops", {"device"}}};
   return below.at(layer);
 }

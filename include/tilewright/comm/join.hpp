@@ -1,0 +1,183 @@
+#pragma once
+
+// The ways to make a Team. Each waits until every rank has joined.
+
+#include <fstream>
+#include <numeric>
+#include <random>
+
+#include "tilewright/comm/launchers.hpp"
+#include "tilewright/comm/mpi_link.hpp"
+#include "tilewright/comm/rendezvous.hpp"
+#include "tilewright/comm/team.hpp"
+
+namespace tilewright::comm {
+namespace detail {
+
+inline Index segment_bytes(const Wiring& wiring, const TeamOptions& options) {
+  return std::ssize(wiring.neighbours) *
+         Mailbox::bytes(wiring.size, TeamLayout(options, wiring.size).bytes());
+}
+
+inline Result<std::shared_ptr<Segment>> private_segment(Index bytes) {
+  Result<Descriptor> file = Segment::create_file(bytes);
+  TILEWRIGHT_TRY(file.status());
+  return Segment::map(std::move(*file), bytes);
+}
+
+inline Wiring on_one_host(Index rank, Index size) {
+  Wiring wiring{static_cast<int>(rank), static_cast<int>(size),
+                std::vector<int>(static_cast<std::size_t>(size))};
+  std::iota(wiring.neighbours.begin(), wiring.neighbours.end(), 0);
+  return wiring;
+}
+
+inline Team team_of(Wiring wiring, const TeamOptions& options) {
+  const TeamLayout layout(options, wiring.size);
+  return Team(std::make_unique<TeamState>(std::move(wiring), layout, options.patience));
+}
+
+/// Gives `wiring` the segment that its neighbours know by `name`.
+inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions& options) {
+  const Index bytes = segment_bytes(wiring, options);
+  Rendezvous rendezvous(name);
+  const auto segment = wiring.neighbours.size() == 1 ? private_segment(bytes)
+                                                     : rendezvous.meet(bytes, options.patience);
+  TILEWRIGHT_TRY(segment.status());
+  if (!(*segment)->hold(wiring.rank))
+    return comm_error("another process is rank ", wiring.rank, " of this job");
+  wiring.segment = *segment;
+
+  Team team = team_of(std::move(wiring), options);
+  const Signal joined{TeamLayout::joined_flag, 1};
+  for (int peer = 0; peer < team.size(); ++peer)
+    TILEWRIGHT_TRY(team.transport().signal(peer, joined));
+  TILEWRIGHT_TRY(team.transport().wait({0, team.size()}, joined));
+  return team;
+}
+
+/// What each rank of a communicator tells the others.
+struct Card {
+  std::uint64_t host;
+  std::uint64_t secret;  ///< The first rank's names the job.
+  Index bytes;
+
+  /// Processes can meet if they have the same kernel, network namespace and user.
+  static Card of(const TeamOptions& options, int ranks) {
+    std::string host;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
+    std::array<char, 256> name{};
+    gethostname(name.data(), name.size() - 1);
+    struct stat network {};
+    stat("/proc/self/ns/net", &network);
+    host += name.data() + std::to_string(network.st_ino) + " " + std::to_string(geteuid()) + " " +
+            options.host;
+    std::random_device random;
+    return {Rendezvous::digest(host), std::uint64_t{random()} << 32 | random(),
+            TeamLayout(options, ranks).bytes()};
+  }
+};
+
+inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request, const Patience& patience) {
+  for (const Wait wait(patience); request != 0;
+       std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+    TILEWRIGHT_TRY(mpi.test(request));
+    TILEWRIGHT_TRY(wait.check_interrupt());
+    if (wait.is_over())
+      return comm_error("a rank of the communicator did not join the team", patience.within());
+  }
+  return {};
+}
+
+inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle given,
+                                      const TeamOptions& options) {
+  if (given == 0 || given == mpi.null_communicator())
+    return invalid_value("the communicator is null");
+  TILEWRIGHT_TRY(mpi.start());
+  Wiring wiring{};
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_rank(given, &wiring.rank)));
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_size(given, &wiring.size)));
+  TILEWRIGHT_TRY(TeamLayout::check(options, wiring.size));
+
+  // Left allocated on a failure, as MPI may yet write to it.
+  struct Pending {
+    Card card;
+    std::vector<Card> cards;
+    MpiLibrary::Handle communicator = 0;
+    MpiLibrary::Handle request = 0;
+  };
+  auto* const pending = new Pending{Card::of(options, wiring.size),
+                                    std::vector<Card>(static_cast<std::size_t>(wiring.size))};
+  auto& [card, cards, own, request] = *pending;
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_idup(given, &own, &request)));
+  TILEWRIGHT_TRY(finish(mpi, request, options.patience));
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_set_errhandler(own, mpi.errors_return())));
+  TILEWRIGHT_TRY(mpi.check(mpi.iallgather(&card, sizeof card, mpi.byte, cards.data(), sizeof card,
+                                          mpi.byte, own, &request)));
+  TILEWRIGHT_TRY(finish(mpi, request, options.patience));
+  const std::unique_ptr<Pending> finished(pending);
+
+  for (int rank = 0; const Card& other : cards) {
+    if (other.bytes != card.bytes)
+      return comm_error("rank ", rank, " has other memory options than rank ", wiring.rank);
+    if (other.host == card.host) wiring.neighbours.push_back(rank);
+    ++rank;
+  }
+  auto link = std::make_unique<MpiLink>(mpi, own);
+  std::ssize(wiring.neighbours) < wiring.size ? void(wiring.link = std::move(link)) : link->close();
+  return join(std::move(wiring), std::to_string(cards[0].secret) + " " + std::to_string(card.host),
+              options);
+}
+
+}  // namespace detail
+
+/// The ranks that `tilewright launch`, torchrun or mpirun started; or else a team of one. MPI is
+/// loaded only if they are on several hosts, or are given a `host`.
+inline Result<Team> team_from_env(const TeamOptions& options = {}) {
+  const Result<detail::Launched> launched = detail::read_launch();
+  TILEWRIGHT_TRY(launched.status());
+  const auto& [rank, size, on_one_host, job, family] = *launched;
+  TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
+  if (size == 1 || (on_one_host && options.host.empty())) {
+    static std::atomic<Index> teams{0};
+    return detail::join(detail::on_one_host(rank, size), job + " " + std::to_string(teams++),
+                        options);
+  }
+  if (!family) {
+    return comm_error(
+        "the ranks are on several hosts, which needs MPI. On every host, install Open MPI "
+        "(apt install openmpi-bin) or MPICH (apt install mpich), and start them with mpirun");
+  }
+  const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::load(*family);
+  TILEWRIGHT_TRY(mpi.status());
+  Result<Team> team = detail::join_communicator(*mpi, mpi->world(), options);
+  if (!team.ok() || team->size() == size) return team;
+  return comm_error("mpirun started ", size, " ranks, but the MPI library sees ", team->size(),
+                    "; both must be of the same MPI");
+}
+
+/// The ranks of a communicator of Open MPI or MPICH, given as `MPI_Comm_c2f(comm)`. The team has a
+/// duplicate, and must be destroyed before MPI is finalised.
+inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options = {}) {
+  const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::loaded();
+  TILEWRIGHT_TRY(mpi.status());
+  TILEWRIGHT_TRY(mpi->start());
+  return detail::join_communicator(*mpi, mpi->from_fortran(communicator), options);
+}
+
+/// Every rank of a team within this process, for a thread each.
+inline Result<std::vector<Team>> teams_of_threads(Index size, const TeamOptions& options = {}) {
+  TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
+  const auto segment =
+      detail::private_segment(detail::segment_bytes(detail::on_one_host(0, size), options));
+  TILEWRIGHT_TRY(segment.status());
+  std::vector<Team> teams;
+  for (Index rank = 0; rank < size; ++rank) {
+    detail::Wiring wiring = detail::on_one_host(rank, size);
+    wiring.segment = *segment;
+    teams.push_back(detail::team_of(std::move(wiring), options));
+  }
+  return teams;
+}
+
+}  // namespace tilewright::comm

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+
+#include "tilewright/core/function_ref.hpp"
+#include "tilewright/core/index.hpp"
+#include "tilewright/core/status.hpp"
+
+namespace tilewright::comm {
+
+/// Sets one of the flags that a peer keeps for this rank.
+struct Signal {
+  int flag;
+  Index value;
+};
+
+namespace detail {
+
+/// What one rank tells another that shares no memory with it.
+struct Notice {
+  enum class Kind : std::uint8_t {
+    signal,   ///< Its data has been put.
+    get,      ///< Put `wanted` at `reply_to`, and send the signal back.
+    leaving,  ///< The last that a rank sends, unless it fails.
+    failing,  ///< Its data is the reason.
+  };
+
+  Kind kind;
+  int from;
+  Signal signal{};
+  Range wanted{};
+  Index reply_to = 0;
+};
+
+/// Carries notices and data between hosts. Nothing moves unless it is polled. One thread calls it
+/// at a time.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  /// Starts to copy `data` to `offset` in the peer's `memory`. It must stay as it is until that is
+  /// done. The peer gets the notice after its data, and after all earlier notices.
+  virtual Status send(int peer, const Notice& notice, std::span<const std::byte> data,
+                      Index offset) = 0;
+
+  /// Moves what it can without waiting. `deliver` may send.
+  virtual Status poll(std::byte* memory, FunctionRef<void(const Notice&)> deliver) = 0;
+
+  /// A peer to which a send is not yet done, or -1.
+  virtual int sending_to() const = 0;
+  virtual bool is_receiving() const = 0;
+
+  /// Whether any thread may call it, and not just the one that calls the team.
+  virtual bool serves_any_thread() const = 0;
+
+  /// Call it only when nothing is on its way, or ever will be. If it is never called, the link must
+  /// not be destroyed.
+  virtual void close() = 0;
+};
+
+}  // namespace detail
+}  // namespace tilewright::comm

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <string_view>
+
+#include "tilewright/core/index.hpp"
+
+namespace tilewright::comm::detail {
+
+enum class Presence : std::uint32_t { expected, joined, left, failed };
+
+/// Text of a bounded length, which is cut to fit.
+template <std::size_t Capacity>
+class FixedText {
+ public:
+  void assign(std::string_view text) { size_ = text.copy(letters_.data(), Capacity); }
+  std::string_view view() const { return {letters_.data(), std::min(size_, Capacity)}; }
+
+ private:
+  std::size_t size_;
+  std::array<char, Capacity> letters_;
+};
+
+/// All that one rank knows of another, in the first rank's part of the Segment. The other writes
+/// it, or on another host has it written. It begins as zeros.
+struct alignas(cache_line_bytes) PeerState {
+  static constexpr int flag_count = 16;
+
+  std::array<std::atomic<Index>, flag_count> flags;
+  std::atomic<Presence> presence;
+  pid_t process;          ///< Set before it has joined.
+  FixedText<488> reason;  ///< Set before it has failed.
+};
+
+static_assert(std::atomic<Index>::is_always_lock_free, "Flags are shared between processes.");
+
+/// Lets a rank's threads sleep until one of its flags changes.
+class alignas(cache_line_bytes) Doorbell {
+ public:
+  /// Call it after the change, which must be sequentially consistent.
+  void ring() {
+    if (sleepers_ == 0) return;
+    ++rings_;
+    syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  /// `longest` is under a second.
+  template <class Ready>
+  void sleep_unless(const Ready& ready, std::chrono::nanoseconds longest) {
+    ++sleepers_;
+    const std::uint32_t seen = rings_;
+    const timespec limit{0, longest.count()};
+    if (!ready()) syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, &limit, nullptr, 0);
+    --sleepers_;
+  }
+
+ private:
+  std::atomic<std::uint32_t> rings_;
+  std::atomic<std::uint32_t> sleepers_;
+};
+
+/// One rank's part of a Segment: its doorbell, a PeerState for each rank, and its symmetric memory.
+class Mailbox {
+ public:
+  /// Of a rank on another host.
+  Mailbox() = default;
+  Mailbox(std::byte* part, int ranks) : part_(part), ranks_(ranks) {}
+
+  static Index bytes(int ranks, Index symmetric_bytes) {
+    return head_bytes(ranks) + round_up(symmetric_bytes, page_bytes);
+  }
+
+  bool is_mapped() const { return part_ != nullptr; }
+  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(part_); }
+  PeerState& of(int peer) const { return reinterpret_cast<PeerState*>(&doorbell() + 1)[peer]; }
+  std::byte* memory() const { return is_mapped() ? part_ + head_bytes(ranks_) : nullptr; }
+
+ private:
+  static constexpr Index page_bytes = 4096;
+
+  static Index head_bytes(int ranks) {
+    return round_up(bytes_of<Doorbell> + ranks * bytes_of<PeerState>, page_bytes);
+  }
+
+  std::byte* part_ = nullptr;
+  int ranks_ = 0;
+};
+
+}  // namespace tilewright::comm::detail

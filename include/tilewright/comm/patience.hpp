@@ -1,0 +1,70 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "tilewright/core/status.hpp"
+
+namespace tilewright::comm {
+
+/// What bounds each wait for another rank.
+struct Patience {
+  std::chrono::duration<double> timeout{60};
+
+  /// Asked now and then by a thread that waits. If it says so, the team fails.
+  std::function<bool()> interrupted{};
+
+  Status check() const {
+    if (timeout.count() > 0 && timeout.count() <= 1e9) return {};
+    return invalid_value("timeout is ", seconds(),
+                         "; it must be above 0, and at most 10^9 seconds");
+  }
+
+  /// Such as " within 1.5 s".
+  std::string within() const { return " within " + seconds() + " s"; }
+
+ private:
+  std::string seconds() const {
+    std::string text = std::to_string(timeout.count());
+    text.erase(text.find_last_not_of('0') + 1);
+    if (text.ends_with('.')) text.pop_back();
+    return text;
+  }
+};
+
+namespace detail {
+
+/// One wait, from the moment that it is made.
+class Wait {
+  using Clock = std::chrono::steady_clock;
+
+ public:
+  explicit Wait(const Patience& patience) : patience_(patience) {}
+
+  Clock::duration elapsed() const { return Clock::now() - start_; }
+  bool is_over() const { return elapsed() > patience_.timeout; }
+
+  Status check_interrupt() const {
+    if (patience_.interrupted && patience_.interrupted()) return comm_error("it was interrupted");
+    return {};
+  }
+
+ private:
+  const Patience& patience_;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// Such as "rank 1", or "ranks 1, 2 and 5".
+inline std::string name_ranks(std::span<const int> ranks) {
+  constexpr std::size_t most = 16;
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < std::min(ranks.size(), most); ++i)
+    text += (i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ") + std::to_string(ranks[i]);
+  if (ranks.size() > most) text += " and " + std::to_string(ranks.size() - most) + " more";
+  return text;
+}
+
+}  // namespace detail
+}  // namespace tilewright::comm

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <system_error>
+#include <thread>
+
+#include "tilewright/comm/patience.hpp"
+#include "tilewright/comm/segment.hpp"
+
+namespace tilewright::comm::detail {
+
+/// How the processes of one host come by their Segment. The first to arrive makes it, and while
+/// this object lives, hands it to the same user's other processes that know the name. That is of a
+/// socket in the abstract namespace, which leaves nothing behind.
+class Rendezvous {
+ public:
+  explicit Rendezvous(std::string_view name) {
+    const std::string path =
+        "tilewright-" + std::to_string(geteuid()) + "-" + std::to_string(digest(name));
+    address_.sun_family = AF_UNIX;
+    path.copy(address_.sun_path + 1, sizeof address_.sun_path - 1);
+  }
+
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+
+  ~Rendezvous() {
+    if (!usher_.joinable()) return;
+    shutdown(listener_.number(), SHUT_RDWR);
+    usher_.join();
+  }
+
+  /// FNV-1a.
+  static std::uint64_t digest(std::string_view text) {
+    std::uint64_t hash = 0xcbf29ce484222325;
+    for (const char letter : text)
+      hash = (hash ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
+    return hash;
+  }
+
+  Result<std::shared_ptr<Segment>> meet(Index bytes, const Patience& patience) {
+    for (const Wait wait(patience); !wait.is_over();) {
+      TILEWRIGHT_TRY(wait.check_interrupt());
+      Descriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+      if (!socket.is_open()) return system_error("open a socket to meet the other ranks");
+      const auto* const address = reinterpret_cast<const sockaddr*>(&address_);
+      if (bind(socket.number(), address, sizeof address_) == 0)
+        return host(std::move(socket), bytes);
+      if (errno != EADDRINUSE) return system_error("bind a socket to meet the other ranks");
+      if (connect(socket.number(), address, sizeof address_) == 0) {
+        if (!is_ours(socket)) return comm_error("another user's process has this job's socket");
+        if (Descriptor file = receive(socket); file.is_open())
+          return Segment::map(std::move(file), bytes);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return comm_error("the first rank of this host did not share its memory", patience.within());
+  }
+
+ private:
+  /// One byte, with a file beside it.
+  struct Envelope {
+    char byte = 0;
+    iovec content{&byte, 1};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+    msghdr message{nullptr, 0, &content, 1, control.data(), control.size(), 0};
+
+    cmsghdr* header() { return reinterpret_cast<cmsghdr*>(control.data()); }
+  };
+
+  static bool is_ours(const Descriptor& socket) {
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    return getsockopt(socket.number(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+           peer.uid == geteuid();
+  }
+
+  static Descriptor receive(const Descriptor& socket) {
+    Envelope envelope;
+    pollfd readable{socket.number(), POLLIN, 0};
+    int file = -1;
+    if (poll(&readable, 1, 200) == 1 &&
+        recvmsg(socket.number(), &envelope.message, MSG_CMSG_CLOEXEC) == 1 &&
+        envelope.header()->cmsg_type == SCM_RIGHTS) {
+      std::memcpy(&file, CMSG_DATA(envelope.header()), sizeof file);
+    }
+    return Descriptor(file);
+  }
+
+  static void send(const Descriptor& socket, int file) {
+    Envelope envelope;
+    envelope.header()->cmsg_len = CMSG_LEN(sizeof file);
+    envelope.header()->cmsg_level = SOL_SOCKET;
+    envelope.header()->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(envelope.header()), &file, sizeof file);
+    sendmsg(socket.number(), &envelope.message,
+            MSG_NOSIGNAL);  // A guest that gets none asks again.
+  }
+
+  Result<std::shared_ptr<Segment>> host(Descriptor socket, Index bytes) {
+    listener_ = std::move(socket);
+    if (listen(listener_.number(), SOMAXCONN) != 0)
+      return system_error("listen for the other ranks");
+    Result<Descriptor> file = Segment::create_file(bytes);
+    TILEWRIGHT_TRY(file.status());
+    auto segment = Segment::map(std::move(*file), bytes);
+    TILEWRIGHT_TRY(segment.status());
+    try {
+      usher_ = std::thread([this, shared = *segment] { serve(*shared); });
+    } catch (const std::system_error& error) {
+      return comm_error("could not start a thread to meet the other ranks: ", error.what());
+    }
+    return segment;
+  }
+
+  /// Until the listener is shut down.
+  void serve(const Segment& segment) const {
+    for (pollfd door{listener_.number(), POLLIN, 0}; (door.revents & POLLHUP) == 0;) {
+      if (poll(&door, 1, -1) != 1) continue;
+      const Descriptor guest(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
+      if (guest.is_open() && is_ours(guest)) send(guest, segment.file().number());
+    }
+  }
+
+  sockaddr_un address_{};
+  Descriptor listener_;
+  std::thread usher_;
+};
+
+}  // namespace tilewright::comm::detail

@@ -1,0 +1,203 @@
+#pragma once
+
+#include "tilewright/comm/agreement.hpp"
+#include "tilewright/runtime/allocation.hpp"
+#include "tilewright/runtime/thread_pool.hpp"
+
+namespace tilewright::comm {
+
+/// Every rank must give the same sizes.
+struct TeamOptions {
+  Patience patience{};
+
+  /// Of each of a rank's 8 stages, which bounds a cluster. Only pages that are used take memory.
+  Index stage_bytes = Index{8} << 20;
+
+  /// Symmetric memory for the caller's own use, from offset 0 on.
+  Index spare_bytes = 0;
+
+  /// In place of the host that is detected. Ranks share memory only if theirs is the same.
+  std::string host{};
+};
+
+namespace detail {
+
+/// A team's symmetric memory and flags: the caller's, the two channels', then the agreement's.
+class TeamLayout {
+ public:
+  static constexpr int most_ranks = 1024;
+  static constexpr int spare_flags = 8;
+  static constexpr int joined_flag = spare_flags + 3 * Channel::flags;
+  static_assert(joined_flag < Transport::flag_count);
+
+  static Status check(const TeamOptions& options, Index ranks) {
+    constexpr Index most_bytes = Index{1} << 30;
+    if (ranks < 1 || ranks > most_ranks)
+      return invalid_value("the team has ", ranks, " ranks; it must have from 1 to ", most_ranks);
+    if (options.stage_bytes < 1 || options.stage_bytes > most_bytes)
+      return invalid_value("stage_bytes is ", options.stage_bytes, "; it must be from 1 to 2^30");
+    if (options.spare_bytes < 0 || options.spare_bytes > 64 * most_bytes)
+      return invalid_value("spare_bytes is ", options.spare_bytes, "; it must be from 0 to 2^36");
+    return options.patience.check();
+  }
+
+  TeamLayout(const TeamOptions& options, int ranks)
+      : ranks_(ranks),
+        spare_bytes_(round_up(options.spare_bytes, cache_line_bytes)),
+        size_{
+            round_up(std::max(options.stage_bytes / ranks, least_message_bytes), cache_line_bytes),
+            ranks} {}
+
+  Channel channel(Transport& transport, int number) const {
+    return {transport, size_, offset(number), first_flag(number)};
+  }
+
+  Agreement agreement(Transport& transport) const { return {transport, offset(2), first_flag(2)}; }
+  Index bytes() const { return offset(2) + Agreement::channel_size.bytes(ranks_); }
+
+ private:
+  /// A row of 16384 floats.
+  static constexpr Index least_message_bytes = Index{64} << 10;
+
+  Index offset(int channel) const { return spare_bytes_ + channel * size_.bytes(ranks_); }
+  static int first_flag(int channel) { return spare_flags + channel * Channel::flags; }
+
+  int ranks_;
+  Index spare_bytes_;
+  Channel::Size size_;
+};
+
+/// All that a team keeps from call to call.
+struct TeamState {
+  TeamState(Wiring wiring, const TeamLayout& layout, const Patience& patience)
+      : transport(std::move(wiring), layout.bytes(), patience),
+        channels{layout.channel(transport, 0), layout.channel(transport, 1)},
+        agreement(layout.agreement(transport)) {}
+
+  Transport transport;
+  std::array<Channel, 2> channels;  ///< For an operator that sends its results on, or back.
+  Agreement agreement;
+
+  // Threads that are dedicated to communication start when a call first asks for them.
+  ThreadPool both_sides{2};
+  ThreadPool couriers{1};
+
+  std::atomic_flag in_call;
+  Index calls = 0;
+};
+
+/// One call of all the ranks, as one of them takes part in it.
+class Collective {
+ public:
+  explicit Collective(TeamState& team) : team_(team) {}
+
+  TeamState& team() const { return team_; }
+  Transport& transport() const { return team_.transport; }
+
+  /// Waits for every rank's numbers, which `take` is given in turn.
+  Status poll_ranks(std::string_view call, std::span<const Index> numbers,
+                    FunctionRef<void(std::span<const Index>)> take) {
+    TILEWRIGHT_TRY(propose(call, numbers));
+    TILEWRIGHT_TRY(hear(take));
+    step_ = Step::checking;
+    return {};
+  }
+
+  /// Says that this rank's arguments are sound. It may then compute, but not send.
+  Status propose(std::string_view call, std::span<const Index> numbers = {}) {
+    step_ = Step::proposed;
+    return team_.agreement.propose(call, numbers);
+  }
+
+  /// Waits, the first time, until all have proposed the same.
+  Status confirm() {
+    return step_ == Step::agreed ? Status() : hear([](std::span<const Index>) {});
+  }
+
+  /// Waits until the others need nothing more of this rank.
+  Status finish() {
+    TILEWRIGHT_TRY(confirm());
+    return transport().flush();
+  }
+
+  /// Lets the others know how this rank's part has ended.
+  Status conclude(const Status& outcome) {
+    if (outcome.ok()) return finish();
+    if (step_ == Step::checking) {
+      static_cast<void>(team_.agreement.refuse(outcome.message()));
+    } else if (step_ != Step::disagreed) {
+      static_cast<void>(transport().fail("rank " + std::to_string(transport().rank()) +
+                                         " failed: " + outcome.message()));
+    }
+    return outcome;
+  }
+
+ private:
+  enum class Step : std::uint8_t { checking, proposed, agreed, disagreed };
+
+  Status hear(FunctionRef<void(std::span<const Index>)> take) {
+    Status verdict = team_.agreement.hear(take);
+    step_ = verdict.ok() ? Step::agreed : Step::disagreed;
+    return verdict;
+  }
+
+  TeamState& team_;
+  Step step_ = Step::checking;
+};
+
+}  // namespace detail
+
+/// One rank's membership of a team; comm/join.hpp makes them. All ranks make the same calls in the
+/// same order, one at a time. A rank leaves when this is destroyed.
+///
+/// A call whose arguments one rank refuses, or that differs between ranks, fails on every rank, and
+/// the team goes on. Once a rank is lost or late, every call fails.
+class Team {
+ public:
+  /// The flags of `transport()` that are the caller's, from 0 on.
+  static constexpr int spare_flags = detail::TeamLayout::spare_flags;
+
+  explicit Team(std::unique_ptr<detail::TeamState> state) : state_(std::move(state)) {}
+
+  int rank() const { return transport().rank(); }
+  int size() const { return transport().size(); }
+  Transport& transport() const { return state_->transport; }
+
+  Status barrier() {
+    return call([](detail::Collective& all) { return all.propose("barrier"); });
+  }
+
+  /// Takes this rank's turn in a call that it cannot make, so that the others do not wait for it.
+  /// It returns `why`.
+  Status refuse(const Status& why) {
+    return call([&](detail::Collective& /*all*/) { return why; });
+  }
+
+  /// How many calls have been begun, the refused ones too.
+  Index calls() const { return state_->calls; }
+
+  /// For operators.
+  Status call(FunctionRef<Status(detail::Collective&)> body) {
+    if (!transport().is_in_own_process())
+      return comm_error("this process is the child of a fork, and the team is its parent's");
+    if (state_->in_call.test_and_set(std::memory_order_acquire))
+      return invalid_value("the team is in another call; it takes one at a time");
+    const std::unique_ptr<std::atomic_flag, void (*)(std::atomic_flag*)> leave(
+        &state_->in_call, [](std::atomic_flag* flag) { flag->clear(std::memory_order_release); });
+    ++state_->calls;
+    TILEWRIGHT_TRY(transport().status());
+
+    detail::Collective all(*state_);
+    try {
+      return all.conclude(tilewright::detail::catching_allocation([&] { return body(all); }));
+    } catch (...) {
+      static_cast<void>(all.conclude(invalid_value("an exception was thrown")));
+      throw;
+    }
+  }
+
+ private:
+  std::unique_ptr<detail::TeamState> state_;
+};
+
+}  // namespace tilewright::comm

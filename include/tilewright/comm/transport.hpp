@@ -1,0 +1,341 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "tilewright/comm/link.hpp"
+#include "tilewright/comm/mailbox.hpp"
+#include "tilewright/comm/patience.hpp"
+#include "tilewright/comm/segment.hpp"
+#include "tilewright/core/compiler.hpp"
+#include "tilewright/runtime/fork.hpp"
+#include "tilewright/runtime/timeline.hpp"
+
+namespace tilewright::comm {
+namespace detail {
+
+/// Where the ranks of a team are, as one of them sees it.
+struct Wiring {
+  int rank;
+  int size;
+  std::vector<int> neighbours;  ///< Those that share the segment, in order, with this one.
+  std::shared_ptr<Segment> segment{};
+  std::unique_ptr<Link> link{};  ///< To the others, if there are any.
+};
+
+}  // namespace detail
+
+/// Symmetric memory, with put, get, signal and wait. Every rank has the same number of bytes, and
+/// keeps `flag_count` flags for each rank, which begin as 0. Within a host these are loads and
+/// stores; between hosts they move while a rank waits or calls `progress`.
+///
+/// Any thread may call it. Once it has failed, as it does when a wait runs out, it does so on every
+/// rank, for good and for the same reason.
+class Transport {
+  using Notice = detail::Notice;
+  using Presence = detail::Presence;
+
+ public:
+  static constexpr int flag_count = detail::PeerState::flag_count - 1;
+
+  /// Use the functions of comm/join.hpp.
+  Transport(detail::Wiring wiring, Index bytes, Patience patience)
+      : rank_(wiring.rank),
+        size_(wiring.size),
+        bytes_(bytes),
+        patience_(std::move(patience)),
+        segment_(std::move(wiring.segment)),
+        link_(std::move(wiring.link)),
+        mailboxes_(static_cast<std::size_t>(size_)) {
+    std::byte* part = segment_->data();
+    for (const int neighbour : wiring.neighbours) {
+      tilewright::detail::nth(mailboxes_, neighbour) = {part, size_};
+      part += detail::Mailbox::bytes(size_, bytes_);
+    }
+    for (const int neighbour : wiring.neighbours) {
+      mailbox(neighbour).of(rank_).process = getpid();
+      mailbox(neighbour).of(rank_).presence = Presence::joined;
+    }
+  }
+
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+
+  ~Transport() {
+    if (is_in_own_process() && !failed_) announce(Presence::left, {});
+    if (link_) is_in_own_process() && drain() ? link_->close() : abandon_link();
+  }
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Index bytes() const { return bytes_; }
+  bool spans_hosts() const { return link_ != nullptr; }
+
+  /// False if the MPI library was started for one thread, which must then be the only caller.
+  bool serves_any_thread() const { return !link_ || link_->serves_any_thread(); }
+
+  /// False in the child of a fork, which must not use it.
+  bool is_in_own_process() const { return generation_ == tilewright::detail::fork_generation(); }
+
+  /// Null if that rank is on another host.
+  std::byte* memory(int rank) const { return mailbox(rank).memory(); }
+
+  /// Copies bytes of this rank's memory to the peer's, and then signals. They must stay as they are
+  /// until `flush`, or until the peer has answered.
+  Status put(int peer, Range from, Index to, Signal then) {
+    TILEWRIGHT_TRY(check(peer, from, to, then.flag));
+    if (memory(peer) == nullptr) return send(peer, {Notice::Kind::signal, rank_, then}, from, to);
+    std::memmove(memory(peer) + to, memory(rank_) + from.begin,
+                 static_cast<std::size_t>(from.size));
+    raise(mailbox(peer), rank_, then);
+    return {};
+  }
+
+  /// What this rank wrote before is visible to a peer that has waited for it.
+  Status signal(int peer, Signal signal) { return put(peer, {}, 0, signal); }
+
+  /// Copies bytes of the peer's memory to this rank's. One thread may do so at a time.
+  Status get(int peer, Range from, Index to) {
+    TILEWRIGHT_TRY(check(peer, from, to, 0));
+    if (memory(peer) != nullptr) {
+      std::memmove(memory(rank_) + to, memory(peer) + from.begin,
+                   static_cast<std::size_t>(from.size));
+      return {};
+    }
+    const Signal reply{flag_count, ++gets_};
+    TILEWRIGHT_TRY(send(peer, {Notice::Kind::get, rank_, reply, from, to}, {}, 0));
+    return wait_while({peer, 1}, [&](int rank) { return is_short_of(rank, reply); });
+  }
+
+  /// Until each of `peers` has signalled at least that value.
+  Status wait(Range peers, Signal least) {
+    if (peers.size == 0) return {};
+    TILEWRIGHT_TRY(check(peers.begin, {}, 0, least.flag));
+    TILEWRIGHT_TRY(check(peers.end() - 1, {}, 0, least.flag));
+    return wait_while(peers, [&](int rank) { return is_short_of(rank, least); });
+  }
+
+  /// Until this rank's puts need nothing more of it.
+  Status flush() {
+    if (!link_) return {};
+    return wait_while({0, size_}, [&](int rank) { return sending_to_ == rank; });
+  }
+
+  /// Moves the transfers between hosts along, unless another thread is doing so.
+  void progress() {
+    if (!link_) return;
+    std::unique_lock lock(link_mutex_, std::try_to_lock);
+    if (!lock) return;
+    const Status status = link_->poll(memory(rank_), [&](const Notice& notice) { obey(notice); });
+    note_link_state();
+    lock.unlock();
+    if (!status.ok()) static_cast<void>(fail(status.message()));
+  }
+
+  /// Makes every rank fail, and returns the first reason that this one has had.
+  Status fail(const std::string& reason) {
+    std::call_once(failing_, [&] {
+      failure_ = comm_error(reason);
+      failed_ = true;
+      announce(Presence::failed, reason);
+    });
+    return failure_;
+  }
+
+  Status status() const { return failed_ ? failure_ : Status(); }
+
+  /// Records in `timeline`, or nowhere, while data is on its way between hosts.
+  void trace_link(tilewright::detail::Timeline* timeline) {
+    const std::lock_guard lock(link_mutex_);
+    link_tracer_ = {timeline};
+  }
+
+ private:
+  const detail::Mailbox& mailbox(int rank) const {
+    return tilewright::detail::nth(mailboxes_, rank);
+  }
+  detail::PeerState& state_of(int peer) const { return mailbox(rank_).of(peer); }
+
+  static std::atomic<Index>& flag_of(detail::PeerState& state, Signal signal) {
+    return tilewright::detail::nth(state.flags, signal.flag);
+  }
+
+  bool is_short_of(int peer, Signal least) const {
+    return flag_of(state_of(peer), least) < least.value;
+  }
+
+  static void raise(const detail::Mailbox& at, int from, Signal signal) {
+    flag_of(at.of(from), signal) = signal.value;
+    at.doorbell().ring();
+  }
+
+  Status check(Index peer, Range from, Index to, int flag) const {
+    if (peer < 0 || peer >= size_)
+      return invalid_value("the peer is ", peer, "; it must be from 0 to ", size_ - 1);
+    if (flag < 0 || flag >= flag_count)
+      return invalid_value("the flag is ", flag, "; it must be from 0 to ", flag_count - 1);
+    if (std::min({from.begin, from.size, to}) >= 0 &&
+        std::max(from.begin, to) <= bytes_ - from.size)
+      return {};
+    return invalid_value(from.size, " bytes are to go from ", from.begin, " to ", to,
+                         "; they must lie within the ", bytes_, " of symmetric memory");
+  }
+
+  // Waiting
+
+  /// It spins, then yields its core, then sleeps.
+  Status wait_while(Range peers, FunctionRef<bool(int)> is_missing) {
+    using namespace std::chrono_literals;
+    const auto ready = [&] {
+      for (Index peer = peers.begin; peer < peers.end(); ++peer) {
+        if (is_missing(static_cast<int>(peer))) return false;
+      }
+      return true;
+    };
+    if (ready()) return {};
+    const detail::Wait wait(patience_);
+    for (auto next_inquest = 1ms;;) {
+      progress();
+      for (int poll = 0; poll < (link_ ? 1 : 32); ++poll) {
+        if (ready()) return {};
+        tilewright::detail::spin_hint();
+      }
+      const auto elapsed = wait.elapsed();
+      if (elapsed > next_inquest) {
+        TILEWRIGHT_TRY(inquest(peers, is_missing, wait));
+        next_inquest += 10ms;
+      }
+      if (elapsed < 2ms) {
+        std::this_thread::yield();
+      } else {
+        mailbox(rank_).doorbell().sleep_unless(ready, link_ ? 50us : 10'000us);
+      }
+    }
+  }
+
+  /// Whether there is still hope. A rank's presence is read before its flags, as it sets them in
+  /// the other order.
+  Status inquest(Range peers, FunctionRef<bool(int)> is_missing, const detail::Wait& wait) {
+    TILEWRIGHT_TRY(status());
+    std::vector<int> dead;
+    std::vector<int> gone;
+    std::vector<int> late;
+    std::vector<int> absent;
+    for (int peer = 0; peer < size_; ++peer) {
+      const detail::PeerState& state = state_of(peer);
+      const bool has_ended = memory(peer) != nullptr && state.presence != Presence::expected &&
+                             state.process != getpid() && !segment_->is_held_by_another(peer);
+      const Presence presence = state.presence;
+      if (presence == Presence::failed) return fail(std::string(state.reason.view()));
+      if (peer < peers.begin || peer >= peers.end() || !is_missing(peer)) continue;
+      const bool is_expected = presence == Presence::expected && memory(peer) != nullptr;
+      (presence == Presence::left ? gone
+       : has_ended                ? dead
+       : is_expected              ? absent
+                                  : late)
+          .push_back(peer);
+    }
+    const std::string self = "rank " + std::to_string(rank_);
+    if (!dead.empty()) return fail(detail::name_ranks(dead) + " died");
+    if (!gone.empty())
+      return fail(detail::name_ranks(gone) + " left the team, and never made this call");
+    if (!wait.check_interrupt().ok()) return fail(self + " was interrupted");
+    if (!wait.is_over()) return {};
+    if (!absent.empty())
+      return fail(detail::name_ranks(absent) + " did not join the team" + patience_.within());
+    return late.empty() ? Status()
+                        : fail(detail::name_ranks(late) + " did not answer" + patience_.within());
+  }
+
+  void announce(Presence presence, std::string_view reason) {
+    detail::PeerState& own = state_of(rank_);
+    own.reason.assign(reason);
+    const Range text{reinterpret_cast<std::byte*>(&own.reason) - memory(rank_), sizeof own.reason};
+    for (int peer = 0; peer < size_; ++peer) {
+      if (memory(peer) != nullptr) {
+        mailbox(peer).of(rank_).reason.assign(reason);
+        mailbox(peer).of(rank_).presence = presence;
+        mailbox(peer).doorbell().ring();
+        continue;
+      }
+      // Each rank's mailbox is laid out alike, so the text lands in the peer's state of this one.
+      const auto kind = presence == Presence::left ? Notice::Kind::leaving : Notice::Kind::failing;
+      const std::lock_guard lock(link_mutex_);
+      static_cast<void>(link_->send(peer, {kind, rank_}, bytes_at(text), text.begin));
+    }
+  }
+
+  // Between hosts
+
+  std::span<const std::byte> bytes_at(Range range) const {
+    return {memory(rank_) + range.begin, static_cast<std::size_t>(range.size)};
+  }
+
+  Status send(int peer, const Notice& notice, Range from, Index to) {
+    std::unique_lock lock(link_mutex_);
+    const Status status = link_->send(peer, notice, bytes_at(from), to);
+    note_link_state();
+    lock.unlock();
+    return status.ok() ? status : fail(status.message());
+  }
+
+  void obey(const Notice& notice) {
+    switch (notice.kind) {
+      case Notice::Kind::signal:
+        return raise(mailbox(rank_), notice.from, notice.signal);
+      case Notice::Kind::get:  // If the reply fails, the peer's wait says so.
+        return static_cast<void>(link_->send(notice.from,
+                                             {Notice::Kind::signal, rank_, notice.signal},
+                                             bytes_at(notice.wanted), notice.reply_to));
+      case Notice::Kind::leaving:
+      case Notice::Kind::failing:
+        state_of(notice.from).presence =
+            notice.kind == Notice::Kind::leaving ? Presence::left : Presence::failed;
+    }
+  }
+
+  void note_link_state() {
+    using tilewright::detail::Phase;
+    sending_to_ = link_->sending_to();
+    link_tracer_.enter(sending_to_ >= 0 || link_->is_receiving() ? Phase::transfer : Phase::wait);
+  }
+
+  /// Whether the other hosts' ranks have said their last, and heard this one's, in a short while.
+  bool drain() {
+    for (const detail::Wait wait(patience_); wait.elapsed() < std::chrono::seconds(1);) {
+      progress();
+      bool quiet = sending_to_ < 0;
+      for (int peer = 0; peer < size_; ++peer)
+        quiet = quiet && (memory(peer) != nullptr || state_of(peer).presence != Presence::expected);
+      if (quiet) return !failed_;
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    return false;
+  }
+
+  /// Transfers that were never finished may still touch the link and the memory.
+  void abandon_link() {
+    if (link_) new detail::Wiring{rank_, size_, {}, segment_, std::move(link_)};
+  }
+
+  const int rank_;
+  const int size_;
+  const Index bytes_;
+  const Patience patience_;
+  const unsigned generation_ = tilewright::detail::fork_generation();
+  std::shared_ptr<detail::Segment> segment_;
+  std::unique_ptr<detail::Link> link_;
+  std::vector<detail::Mailbox> mailboxes_;
+
+  std::mutex link_mutex_;
+  tilewright::detail::Tracer link_tracer_;
+  std::atomic<int> sending_to_{-1};
+  Index gets_ = 0;
+
+  std::once_flag failing_;
+  std::atomic<bool> failed_{false};
+  Status failure_;
+};
+
+}  // namespace tilewright::comm
