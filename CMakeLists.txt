@@ -30,7 +30,7 @@ target_link_libraries(tilewright_headers INTERFACE Threads::Threads ${CMAKE_DL_L
 # The ready operators.
 add_library(tilewright_ops STATIC
   src/any_gemm.cpp src/attention.cpp src/block_allocator.cpp src/checkpoints.cpp src/csv.cpp
-  src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
+  src/dist.cpp src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
   src/grouped_matmul.cpp src/kv_cache.cpp src/linear.cpp src/matmul.cpp src/merge_attention.cpp
   src/norm.cpp src/paged_kv_cache.cpp src/planning.cpp src/quantize.cpp
   src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp

@@ -7,6 +7,9 @@ target_link_libraries(new_attention PRIVATE tilewright::headers)
 add_executable(new_format new_format.cpp)
 target_link_libraries(new_format PRIVATE tilewright::ops)
 
+add_executable(new_pattern new_pattern.cpp)
+target_link_libraries(new_pattern PRIVATE tilewright::headers)
+
 add_executable(new_schedule new_schedule.cpp)
 target_link_libraries(new_schedule PRIVATE tilewright::headers)
 
@@ -19,6 +22,9 @@ if(TILEWRIGHT_TESTS)
   set_tests_properties(example_new_attention PROPERTIES PASS_REGULAR_EXPRESSION "= \\[1.00, 2.00, 6.82\\]")
   add_test(NAME example_new_format COMMAND new_format)
   set_tests_properties(example_new_format PROPERTIES PASS_REGULAR_EXPRESSION "= -256")
+  add_test(NAME example_new_pattern COMMAND new_pattern)
+  set_tests_properties(example_new_pattern PROPERTIES
+    PASS_REGULAR_EXPRESSION "1 2 11 12, all-to-all 1 11\n.* 2 4 22 24, all-to-all 4 24\n")
   add_test(NAME example_new_schedule COMMAND new_schedule)
   add_test(NAME example_ready_operator COMMAND ready_operator)
   set_tests_properties(example_ready_operator PROPERTIES PASS_REGULAR_EXPRESSION "= \\[0, 6.5\\]")

@@ -36,12 +36,39 @@ add_executable(host_tests
   layers_test.cpp block/panel_ring_test.cpp core/element_test.cpp core/overlap_test.cpp
   core/tensor_test.cpp device/gemm_test.cpp device/own_parts_test.cpp
   device/parts_test.cpp device/planner_test.cpp device/transformer_test.cpp
-  ops/host_test.cpp runtime/executor_test.cpp runtime/topology_test.cpp schedule/schedule_test.cpp)
+  ops/host_test.cpp runtime/executor_test.cpp runtime/topology_test.cpp schedule/clusters_test.cpp
+  schedule/schedule_test.cpp)
 target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
 target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")
 set_source_files_properties(layers_test.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
 add_test(NAME host COMMAND host_tests --gtest_brief=1)
+
+# Ranks as threads. ThreadSanitizer cannot start under some kernels' address randomisation.
+add_executable(thread_tests comm/transport_test.cpp device/distributed_test.cpp)
+target_link_libraries(thread_tests PRIVATE test_support)
+target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1)
+target_link_options(thread_tests PRIVATE -fsanitize=thread)
+execute_process(COMMAND setarch -R true RESULT_VARIABLE refused ERROR_QUIET)
+if(refused EQUAL 0)
+  set(fixed_addresses setarch -R)
+endif()
+add_test(NAME ranks_under_thread_sanitizer
+  COMMAND ${fixed_addresses} $<TARGET_FILE:thread_tests> --gtest_brief=1)
+
+add_executable(mpi_tests comm/mpi_test.cpp)
+target_link_libraries(mpi_tests PRIVATE test_support)
+function(tilewright_mpi_test family)
+  find_program(TILEWRIGHT_${family} mpirun.${family})
+  add_test(NAME transport_on_${family}
+    COMMAND ${TILEWRIGHT_${family}} ${ARGN} -n 3 $<TARGET_FILE:mpi_tests> --gtest_brief=1)
+  if(NOT TILEWRIGHT_${family})
+    set_tests_properties(transport_on_${family} PROPERTIES DISABLED ON)
+  endif()
+endfunction()
+tilewright_mpi_test(openmpi --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl tcp,self
+                    --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo)
+tilewright_mpi_test(mpich -iface lo -genv UCX_TLS sm,self)
 
 function(tilewright_wrong_composition case sentence)
   add_test(NAME wrong_${case}
@@ -55,6 +82,7 @@ tilewright_wrong_composition(OPERAND "b must be a Tensor, an Array or PackedWeig
 tilewright_wrong_composition(EPILOGUE "wrap a lambda")
 tilewright_wrong_composition(LAMBDA "needs a generic function")
 tilewright_wrong_composition(ELEMENT "takes the element types")
+tilewright_wrong_composition(PATTERN "which is no reduction")
 tilewright_wrong_composition(STAGES "they would deadlock")
 tilewright_wrong_composition(VARIANT "needs one of the hooks")
 

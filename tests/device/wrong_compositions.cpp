@@ -1,5 +1,6 @@
 // Each of these must fail to compile with one error. CMakeLists.txt has the sentences.
 
+#include "tilewright/distributed.hpp"
 #include "tilewright/tilewright.hpp"
 
 using Gemm = tw::Gemm<tw::f32, tw::bf16, tw::f32>;
@@ -15,6 +16,8 @@ tw::Status compose(tw::Matrix<tw::f32> a, tw::Matrix<tw::bf16> b) {
   return Gemm{}.run(a, b, a, tw::map(tw::acc, [](float x) { return x; }));
 #elif defined(WRONG_ELEMENT)
   return tw::Gemm<double, tw::bf16, tw::f32>{}.can_implement(a, b, a);
+#elif defined(WRONG_PATTERN)
+  return tw::invalid_value(sizeof(tw::dist::GatherGemm<tw::dist::AllReduce>));
 #elif defined(WRONG_STAGES)
   return Gemm::with<tw::pipeline::PreloadAsync<1> >{}.can_implement(a, b, a);
 #elif defined(WRONG_VARIANT)

@@ -1,0 +1,8 @@
+#pragma once
+
+// Everything for composing operators that span ranks. MPI is loaded at run time, if it is needed.
+
+#include "tilewright/comm/join.hpp"
+#include "tilewright/device/dist/expert_parallel.hpp"
+#include "tilewright/device/dist/gemms.hpp"
+#include "tilewright/tilewright.hpp"

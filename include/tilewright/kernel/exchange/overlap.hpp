@@ -1,0 +1,100 @@
+#pragma once
+
+#include "tilewright/comm/team.hpp"
+#include "tilewright/runtime/workers.hpp"
+
+namespace tilewright::kernel::detail {
+
+/// What some workers do for the cluster of that number.
+using ClusterStep = FunctionRef<Status(Index, const tilewright::detail::Workers&)>;
+
+/// Communication that goes `lead` clusters ahead of the compute, or behind it if that is negative.
+struct Errand {
+  Index lead;
+  ClusterStep run;
+};
+
+/// The chore of workers that interleave communication: MPI moves nothing unless it is called.
+class Progress {
+ public:
+  explicit Progress(comm::Transport& transport) : transport_(transport) {}
+
+  void operator()() const {
+    constexpr Index nanoseconds_between = 200'000;
+    const Index now = tilewright::detail::Timeline::now();
+    if (now < due_.load(std::memory_order_relaxed)) return;
+    if (!transport_.serves_any_thread() && std::this_thread::get_id() != caller_) return;
+    due_.store(now + nanoseconds_between, std::memory_order_relaxed);
+    transport_.progress();
+  }
+
+ private:
+  comm::Transport& transport_;
+  std::thread::id caller_ = std::this_thread::get_id();
+  mutable std::atomic<Index> due_{0};
+};
+
+/// The pipeline of every distributed operator. In each turn one cluster is computed, and the
+/// errands are run in order for others: afterwards by the same workers, or meanwhile by dedicated
+/// ones.
+///
+/// An errand waits only for what other ranks do in the same turn's earlier errands, or in earlier
+/// turns, and no worker waits for another. So it cannot deadlock on any executor.
+class Overlap {
+  using Workers = tilewright::detail::Workers;
+
+ public:
+  /// `dedicated` may have a count of 0.
+  Overlap(comm::detail::TeamState& team, const Workers& computing, const Workers& dedicated)
+      : team_(team), computing_(computing), dedicated_(dedicated) {}
+
+  /// `compute` is null for a plain collective.
+  Status run(Index clusters, const ClusterStep* compute, std::span<const Errand> errands) const {
+    const auto is_cluster = [&](Index number) { return number >= 0 && number < clusters; };
+    const auto [last, first] = std::ranges::minmax(errands, {}, &Errand::lead);
+    for (Index turn = -std::max<Index>(first.lead, 0);
+         turn < clusters - std::min<Index>(last.lead, 0); ++turn) {
+      const auto communicate = [&](const Workers& workers) {
+        for (const auto& [lead, errand] : errands) {
+          if (is_cluster(turn + lead)) TILEWRIGHT_TRY(errand(turn + lead, workers));
+        }
+        return Status();
+      };
+      const bool computes = compute != nullptr && is_cluster(turn);
+      if (computes && dedicated_.count > 0) {
+        TILEWRIGHT_TRY(side_by_side([&] { return (*compute)(turn, computing_); },
+                                    [&] { return communicate(dedicated_); }));
+        continue;
+      }
+      if (computes) TILEWRIGHT_TRY((*compute)(turn, computing_));
+      TILEWRIGHT_TRY(communicate(computing_));
+    }
+    return {};
+  }
+
+ private:
+  /// The pool begins task 0 at once, on this thread.
+  Status side_by_side(FunctionRef<Status()> compute, FunctionRef<Status()> communicate) const {
+    std::array<Status, 2> outcomes;
+    std::atomic<bool> computing{true};
+    team_.both_sides.run(2, [&](int side) {
+      if (side == 0) {
+        const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> however_it_ends(
+            &computing, [](std::atomic<bool>* flag) { *flag = false; });
+        outcomes[0] = compute();
+        return;
+      }
+      outcomes[1] = communicate();
+      for (; computing && team_.transport.spans_hosts();
+           std::this_thread::sleep_for(std::chrono::microseconds(50)))
+        team_.transport.progress();
+    });
+    return outcomes[0].ok() ? outcomes[1] : outcomes[0];
+  }
+
+  comm::detail::TeamState& team_;
+  Workers computing_;
+  Workers dedicated_;
+};
+
+}  // namespace tilewright::kernel::detail

@@ -1,0 +1,133 @@
+#pragma once
+
+#include "tilewright/tile/quantized/byte_rows.hpp"
+#include "tilewright/tile/row_span.hpp"
+
+namespace tilewright::tile::detail {
+
+/// How rows are stored on their way between ranks. They follow one another without a gap.
+struct Wire {
+  /// This many elements of a scaled row share a scale.
+  static constexpr Index group = 64;
+
+  DType dtype;
+  bool scaled = false;  ///< Whether each row is of i8, and ends with its scales in f32.
+
+  Index row_bytes(Index width) const {
+    return scaled ? code_bytes(width) + ceil_div(width, group) * bytes_of<f32>
+                  : width * element_bytes(dtype);
+  }
+
+  static Index code_bytes(Index width) { return round_up(width, bytes_of<f32>); }
+};
+
+/// Some rows and columns of a message. It owns nothing. If it is scaled, its columns begin at a
+/// group.
+struct Parcel {
+  std::byte* first_row;
+  Wire wire;
+  Index width;  ///< Of the message.
+  Index rows;
+  Range columns{0, width};
+
+  Parcel slice(Range own_rows, Range own_columns) const {
+    return {first_row + own_rows.begin * wire.row_bytes(width), wire, width, own_rows.size,
+            columns.part(own_columns.begin, own_columns.size)};
+  }
+
+  /// If it is scaled, the codes.
+  OutputSpan values() const {
+    const Index pitch = wire.row_bytes(width) / element_bytes(wire.dtype);
+    return {
+        {first_row, wire.dtype, ArrayLayout(std::array{rows, width}, std::array{pitch, Index{1}})},
+        {0, rows},
+        columns};
+  }
+
+  // `from` and `to` have its shape.
+
+  template <class Target>
+  void fill(const InputSpan& from) const {
+    if (!wire.scaled) return copy_rows<Target>(from, values());
+    for_each_scaled_piece([&](Index row, Range piece, i8* codes, f32* scales, f32* buffer) {
+      quantize<Target>(from.row(row).floats<Target>(piece, buffer), codes, scales);
+    });
+  }
+
+  template <class Target>
+  void empty_into(const OutputSpan& to) const {
+    if (!wire.scaled) return copy_rows<Target>(values(), to);
+    for_each_scaled_piece([&](Index row, Range piece, i8* codes, f32* scales, f32* buffer) {
+      generate<Target>(
+          row_major(buffer, 1, piece.size),
+          [codes = row_major(codes, 1, piece.size), scales](const auto& lanes)
+              TILEWRIGHT_INLINE { return lanes.read(codes) * scales[lanes.column / Wire::group]; });
+      to.row(row).write<Target>(piece, buffer);
+    });
+  }
+
+  /// In `buffer`, which has room for them; but f32 stays where it is.
+  template <class Target>
+  RowMajor<const f32> floats(f32* buffer) const {
+    if (wire.dtype == DType::f32)
+      return row_major(reinterpret_cast<const f32*>(first_row) + columns.begin, rows, columns.size,
+                       width);
+    empty_into<Target>(OutputSpan::whole(row_major(buffer, rows, columns.size)));
+    return row_major(buffer, rows, columns.size);
+  }
+
+ private:
+  template <class Function>
+  void for_each_scaled_piece(const Function& function) const {
+    alignas(cache_line_bytes) f32 buffer[row_piece];
+    for (Index row = 0; row < rows; ++row) {
+      std::byte* const own = first_row + row * wire.row_bytes(width);
+      for_each_piece(columns.size, [&](Range piece) {
+        const Index column = columns.begin + piece.begin;
+        function(row, piece, reinterpret_cast<i8*>(own) + column,
+                 reinterpret_cast<f32*>(own + Wire::code_bytes(width)) + column / Wire::group,
+                 buffer);
+      });
+    }
+  }
+
+  template <class Target>
+  static void quantize(const RowMajor<const f32>& values, i8* codes, f32* scales) {
+    using V = typename Target::Vector;
+    Target::enter([=]() TILEWRIGHT_INLINE {
+      for (Index first = 0; first < values.columns(); first += Wire::group) {
+        const Range own = Range{0, values.columns()}.part(first, Wire::group);
+        const f32 inverse =
+            inverse_of(scales[first / Wire::group] = scale_for<V>(values.slice_columns(own), 127));
+        for_each_in_row<V>(0, own, [&](const auto& lanes) TILEWRIGHT_INLINE {
+          lanes.write(lanes.read(values) * inverse, row_major(codes, 1, values.columns()));
+        });
+      }
+    });
+  }
+};
+
+/// The most elements of parcels that are added up at once.
+inline constexpr Index sum_piece = 2048;
+
+/// The sum of `count` parcels of one shape, in f32 and in their order. `total` has room for it.
+template <class Target, class Terms>
+RowMajor<const f32> add_parcels(int count, const Terms& term, f32* total) {
+  alignas(cache_line_bytes) f32 buffer[sum_piece];
+  RowMajor<const f32> sum = term(0).template floats<Target>(total);
+  const RowMajor<f32> out = row_major(total, sum.rows(), sum.columns());
+  for (int number = 1; number < count; ++number, sum = out) {
+    const RowMajor<const f32> next = term(number).template floats<Target>(buffer);
+    // As one row where that can be, or narrow ones would leave the vectors empty.
+    const bool is_flat = sum.row_stride() == out.columns() && next.row_stride() == out.columns();
+    const auto shaped = [&](const auto& matrix) {
+      return is_flat ? row_major(matrix.data(), 1, out.rows() * out.columns()) : matrix;
+    };
+    generate<Target>(shaped(out),
+                     [left = shaped(sum), right = shaped(next)](const auto& lanes)
+                         TILEWRIGHT_INLINE { return lanes.read(left) + lanes.read(right); });
+  }
+  return sum;
+}
+
+}  // namespace tilewright::tile::detail

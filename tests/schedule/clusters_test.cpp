@@ -1,0 +1,71 @@
+#include "tilewright/schedule/clusters.hpp"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+
+namespace tilewright::schedule::detail {
+namespace {
+
+/// The tensor's row for each row of the message between this end and `peer`.
+std::vector<Index> rows_in_message(const Cluster& cluster, int peer) {
+  std::vector<Index> rows;
+  for (const Run& run : cluster.runs) {
+    if (run.peer != peer) continue;
+    EXPECT_EQ(run.in_message, std::ssize(rows));
+    for (Index row = run.rows.begin; row < run.rows.end(); ++row) rows.push_back(row);
+  }
+  return rows;
+}
+
+/// From (home, row there) to (host, row there), for all that the remappers pair.
+using Pairs = std::multimap<std::pair<int, Index>, std::pair<int, Index>>;
+
+Pairs paired_by(const Clusters& clusters, int ranks, const Cut& cut) {
+  Pairs pairs;
+  for (Index number = 0; number < clusters.count(); number += clusters.bands()) {
+    for (int way = 0; way < ranks * ranks; ++way) {
+      const int home = way / ranks;
+      const int host = way % ranks;
+      const std::vector<Index> from = rows_in_message(clusters.at_home(number, home), host);
+      const std::vector<Index> to = rows_in_message(clusters.at_host(number, host), home);
+      EXPECT_EQ(from.size(), to.size());
+      EXPECT_LE(std::ssize(from), std::max(cut.burst, home == host ? cut.head_start : 0));
+      for (std::size_t i = 0; i < from.size(); ++i)
+        pairs.insert({{home, from[i]}, {host, to.at(i)}});
+    }
+  }
+  return pairs;
+}
+
+TEST(Clusters, TheTwoRemappersPairEachRowOnceInBoundedMessages) {
+  std::mt19937 random(1);  // NOLINT(*-msc32-c,*-msc51-cpp)
+  const auto below = [&](unsigned limit) { return static_cast<Index>(random() % limit); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const auto ranks = static_cast<int>(1 + below(5));
+    const Index groups = 1 + below(3);
+    dist::Census census;
+    for (int rank = 0; rank < ranks; ++rank) {
+      std::vector<Index> counts(static_cast<std::size_t>(ranks * groups));
+      std::ranges::generate(counts, [&] { return below(3) * below(12); });
+      census.add(0, groups, counts);
+    }
+    Pairs expected;
+    for (int host = 0; host < ranks; ++host) {
+      for (Index way = 0, hosted = 0; way < groups * ranks; ++way) {
+        const auto home = static_cast<int>(way % ranks);
+        const Range rows = census.counted(home, host * groups + way / ranks);
+        for (Index row = rows.begin; row < rows.end(); ++row)
+          expected.insert({{home, row}, {host, hosted++}});
+      }
+    }
+    const Traffic traffic(
+        census, [&](dist::Way way) { return dist::AllToAllV::rows(census, way); }, 1);
+    const Cut cut{1 + below(20), 64, below(2) * below(30)};
+    ASSERT_EQ(paired_by(Clusters(traffic, 100, cut), ranks, cut), expected) << "trial " << trial;
+  }
+}
+
+}  // namespace
+}  // namespace tilewright::schedule::detail
