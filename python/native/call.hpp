@@ -107,6 +107,25 @@ class Call {
   std::size_t count_ = 0;
 };
 
+/// An operand that may be a tuple of two, for two products.
+struct OneOrTwo {
+  nb::handle first;
+  nb::handle second;
+
+  OneOrTwo(nb::handle operand, std::string_view name, nb::handle epilogue) : first(operand) {
+    if (!nb::isinstance<nb::tuple>(operand)) return;
+    if (nb::len(operand) != 2 || epilogue.is_none()) {
+      raise(invalid_value(
+          name,
+          " is a tuple; it must hold two operands, and an epilogue must combine their products"));
+    }
+    first = PyTuple_GET_ITEM(operand.ptr(), 0);
+    second = PyTuple_GET_ITEM(operand.ptr(), 1);
+  }
+
+  int count() const { return second.is_valid() ? 2 : 1; }
+};
+
 /// Where a result goes: into `out`, or else into a new array of the same kind as `first`.
 class Output {
  public:

@@ -9,10 +9,16 @@ namespace tilewright::python {
 
 namespace nb = nanobind;
 
-/// Raises a failed Status as ValueError, TypeError or MemoryError. Needs the GIL.
+/// tilewright.dist.CommError, once the module is loaded.
+inline PyObject* comm_error_type = nullptr;
+
+/// Raises a failed Status as ValueError, TypeError, MemoryError or CommError. Needs the GIL.
 [[noreturn]] inline void raise(const Status& status) {
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();  // It caused the failure.
+
   PyObject* type = status.code() == StatusCode::invalid_type    ? PyExc_TypeError
                    : status.code() == StatusCode::out_of_memory ? PyExc_MemoryError
+                   : status.code() == StatusCode::comm_error    ? comm_error_type
                                                                 : PyExc_ValueError;
   // It may quote a file, in any encoding.
   const std::string& message = status.message();

@@ -1,6 +1,6 @@
 // ffn, moe and route. tilewright._feed_forward is their front, and passes the options as a dict.
 
-#include "tilewright/ops/feed_forward.hpp"
+#include "feed_forward.hpp"
 
 #include "call.hpp"
 #include "choices.hpp"
@@ -9,22 +9,6 @@
 
 namespace tilewright::python {
 namespace {
-
-ops::FfnOptions options_of(Call& call, const nb::dict& given, int products) {
-  const nb::object activation = given["activation"];
-  const bool own = PyCallable_Check(activation.ptr()) != 0;
-  return {
-      own ? ops::Activation::none : activation_of(activation),
-      own ? call.program(activation, products) : nullptr,
-      call.optional_array(given["gate_bias"], "gate_bias"),
-      call.optional_array(given["up_bias"], "up_bias"),
-      call.optional_array(given["down_bias"], "down_bias"),
-      call.optional_array(given["residual"], "residual"),
-      call.norm(given["norm"]),
-      unwrap(ops::parse_activation_format(string_argument(given["activations"], "activations"))),
-      {},
-      fused_choice(given["schedule"], given["tile"], given["workers"])};
-}
 
 /// `down` is the layout of the down weights.
 Output output_for(nb::handle x, const AnyArray& input, const ArrayLayout& down,
@@ -41,54 +25,22 @@ nb::object ffn(nb::handle x, nb::handle up, nb::handle down, nb::handle gate,
   const ops::FfnLayers weights{
       call.weights(up, "up"), call.weights(down, "down"),
       gate.is_none() ? std::nullopt : std::optional(call.weights(gate, "gate"))};
-  const ops::FfnOptions options = options_of(call, given, gate.is_none() ? 1 : 2);
+  const ops::FfnOptions options = ffn_options(call, given, gate.is_none() ? 1 : 2);
   return output_for(x, input, weights.down.layout(), given).fill([&](const AnyOutput& out) {
     return ops::ffn(input, weights, out, options);
   });
 }
 
-/// A tuple with weights for each expert, or one array.
-class ExpertArgument {
- public:
-  ExpertArgument(nb::handle given, const std::string& name) {
-    if (!nb::isinstance<nb::tuple>(given)) {
-      whole_ = keep(given, name);
-      return;
-    }
-    for (const nb::handle own : given) {
-      if (nb::isinstance<ops::Weights>(own)) {
-        list_.emplace_back(nb::cast<const ops::Weights&>(own));
-      } else {
-        list_.emplace_back(keep(own, name + "[" + std::to_string(list_.size()) + "]"));
-      }
-    }
-  }
-
-  ops::ExpertWeights weights() const { return whole_ ? ops::ExpertWeights(*whole_) : list_; }
-
- private:
-  AnyArray keep(nb::handle object, std::string_view name) {
-    return owners_.emplace_back(borrow(object, name)).view;
-  }
-
-  std::optional<AnyArray> whole_;
-  std::vector<ops::LinearWeights> list_;
-  std::vector<BorrowedArray> owners_;
-};
-
 nb::object moe(nb::handle x, nb::handle gate_up, nb::handle down, nb::handle up,
                nb::handle topk_ids, nb::handle topk_weights, const nb::dict& given) {
   Call call;
   const AnyArray input = call.array(x, "x");
-  const ExpertArgument first(gate_up, "gate_up");
-  const ExpertArgument last(down, "down");
-  const ExpertArgument second(up.is_none() ? nb::object(nb::tuple()) : nb::borrow(up), "up");
-  const ops::MoeWeights weights{first.weights(), last.weights(),
-                                up.is_none() ? std::nullopt : std::optional(second.weights())};
+  const MoeArguments experts(gate_up, down, up);
+  const ops::MoeWeights weights = experts.weights();
   check(weights.down.check("down"));
   const Matrix<const Index> ids = call.index_matrix(topk_ids, "topk_ids");
   const AnyArray shares = call.array(topk_weights, "topk_weights");
-  const ops::FfnOptions options = options_of(call, given, 2);
+  const ops::FfnOptions options = ffn_options(call, given, 2);
   return output_for(x, input, weights.down[0].layout(), given).fill([&](const AnyOutput& out) {
     return ops::moe(input, weights, ids, shares, out, options);
   });

@@ -67,6 +67,8 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_feed_forward(module);
   bind_rows(module);
+  bind_team(module);
+  bind_distributed(module);
   bind_planning(module);
   bind_benchmarks(module);
 }

@@ -12,25 +12,6 @@ namespace {
 
 using namespace nb::literals;
 
-/// An operand that may be a tuple of two, for two products.
-struct OneOrTwo {
-  nb::handle first;
-  nb::handle second;
-
-  OneOrTwo(nb::handle operand, std::string_view name, nb::handle epilogue) : first(operand) {
-    if (!nb::isinstance<nb::tuple>(operand)) return;
-    if (nb::len(operand) != 2 || epilogue.is_none()) {
-      raise(invalid_value(
-          name,
-          " is a tuple; it must hold two operands, and an epilogue must combine their products"));
-    }
-    first = PyTuple_GET_ITEM(operand.ptr(), 0);
-    second = PyTuple_GET_ITEM(operand.ptr(), 1);
-  }
-
-  int count() const { return second.is_valid() ? 2 : 1; }
-};
-
 nb::object matmul(nb::handle a, nb::handle b, nb::handle c, nb::handle alpha, nb::handle beta,
                   nb::handle bias, nb::handle activation, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype, nb::handle schedule, nb::handle pipeline, nb::handle tile,

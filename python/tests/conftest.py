@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import tilewright as tw
 
-pytest.register_assert_rewrite("reference", "attention_reference")
+pytest.register_assert_rewrite("reference", "attention_reference", "launching")
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, max_examples=300)
 settings.load_profile("repeatable")

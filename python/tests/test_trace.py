@@ -16,7 +16,7 @@ def test_a_trace_accounts_for_all_of_each_workers_time(tmp_path):
     tw.matmul(a, b)
 
     call, *spans = (e for e in json.loads(path.read_text())["traceEvents"] if e["ph"] == "X")
-    assert {span["name"] for span in spans} == set(PHASES)
+    assert {span["name"] for span in spans} == set(PHASES) - {"send", "receive"}
     by_worker = defaultdict(float)
     for span in spans:
         by_worker[span["tid"]] += span["dur"]
@@ -52,13 +52,24 @@ def test_the_environments_trace_outlasts_a_kill_and_can_be_judged(tmp_path):
 def test_the_verdict(phase, bytes_read, bound, share):
     phases = dict.fromkeys(PHASES, 0.05) | {phase: 0.8}
     verdict = judge(
-        Calls("gemm", {"workers": 2, "operations": 50, "bytes": bytes_read}, 1, 1, phases), 100, 10
+        Calls(
+            "gemm",
+            {"schedule": "", "workers": 2, "operations": 50, "bytes": bytes_read},
+            1,
+            1,
+            phases,
+        ),
+        100,
+        10,
     )
     assert (verdict.bound, verdict.share_of_limit) == (bound, share)
 
 
 def test_one_worker_is_never_out_of_balance():
-    facts, phases = {"workers": 1, "operations": 1, "bytes": 1}, dict.fromkeys(PHASES, 0)
+    facts, phases = (
+        {"schedule": "", "workers": 1, "operations": 1, "bytes": 1},
+        dict.fromkeys(PHASES, 0),
+    )
     assert "short" in judge(Calls("gemm", facts, 1, 1, phases | {"wait": 1}), 1, 1).reason
 
 

@@ -1,6 +1,6 @@
 """Fused operators for large language models on CPUs."""
 
-from tilewright import expr
+from tilewright import dist, expr
 from tilewright._attention import (
     attention,
     attention_varlen,
@@ -59,6 +59,7 @@ __all__ = [
     "__version__",
     "attention",
     "attention_varlen",
+    "dist",
     "explain",
     "expr",
     "ffn",

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-PHASES = ("pack", "multiply", "epilogue", "reduce", "wait")
+PHASES = ("pack", "multiply", "epilogue", "reduce", "send", "receive", "wait")
+_COPIES = ("pack", "send", "receive")
 _FACTS = (*"mnkab", "matrices", "pipeline", "schedule", "workers", "operations", "bytes")
 
 
@@ -46,7 +47,7 @@ def _gather(events: list[dict[str, Any]]) -> list[Calls]:
     durations: dict[str, list[float]] = defaultdict(list)
     phases: dict[str, Counter[str]] = {}
     key = ""
-    for event in (event for event in events if event["ph"] == "X"):
+    for event in (event for event in events if event["ph"] == "X" and event["name"] != "transfer"):
         if event["name"] in PHASES:
             phases[key][event["name"]] += event["dur"]
         else:
@@ -74,9 +75,11 @@ def judge(calls: Calls, peak: float, bandwidth: float) -> Verdict:
     losses = {
         "imbalance": (calls.phases["wait"] + calls.phases["reduce"], "waiting or adding pieces up"),
         "epilogue": (calls.phases["epilogue"], "in the epilogue"),
-        "memory": (calls.phases["pack"], "copying operands"),
+        "memory": (sum(map(calls.phases.__getitem__, _COPIES)), "copying operands"),
     }
-    if calls.facts["workers"] == 1:  # It waits for nobody: that time is the launch's own.
+    if calls.facts["schedule"] == "clusters":
+        losses["imbalance"] = (losses["imbalance"][0], "waiting for ranks or adding their terms up")
+    elif calls.facts["workers"] == 1:  # It waits for nobody: that time is the launch's own.
         losses["compute"] = (losses.pop("imbalance")[0], "starting and ending so short a call")
     bound, (share, doing) = max(losses.items(), key=lambda loss: loss[1])
     if share > 0.2:

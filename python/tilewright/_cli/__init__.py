@@ -1,4 +1,7 @@
-"""The `tilewright` command. Each subcommand is a module with JOB, EXAMPLE, `declare` and `run`."""
+"""The `tilewright` command. Each subcommand is a module with JOB, EXAMPLE, `declare` and `run`.
+
+`run` may return an exit code.
+"""
 
 import argparse
 import os
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tilewright as tw
-from tilewright._cli import bench, demo, explain, info, profile, tune
+from tilewright._cli import bench, demo, explain, info, launch, profile, tune
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,12 +22,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tilewright", description=tw.__doc__, epilog="example: tilewright demo")
     parser.add_argument("--version", action="version", version=tw.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, demo, bench, explain, tune, profile):
+    for module in (info, demo, bench, explain, tune, profile, launch):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.JOB, description=module.JOB, epilog=f"example: {module.EXAMPLE}"
         )
-        command.add_argument("--json", action="store_true", help="print the figures as JSON")
+        if module is not launch:
+            command.add_argument("--json", action="store_true", help="print the figures as JSON")
         command.set_defaults(run=module.run)
         module.declare(command)
     return parser
@@ -35,12 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.run in (tune.run, profile.run):  # They would overwrite that trace, and time it.
         os.environ.pop("TILEWRIGHT_TRACE", None)
     try:
-        options.run(options)
+        return options.run(options) or 0
     except BrokenPipeError:
         return 141
-    except (ValueError, MemoryError, OSError) as error:
+    except (ValueError, MemoryError, OSError, tw.dist.CommError) as error:
         print(f"tilewright: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

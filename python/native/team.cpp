@@ -1,0 +1,101 @@
+// Teams and their collectives. tilewright.dist is their front.
+
+#include "team.hpp"
+
+#include "module.hpp"
+#include "tilewright/comm/join.hpp"
+
+namespace tilewright::python {
+namespace {
+
+/// Runs Python's signal handlers, and leaves what one raises for the call's end.
+bool is_interrupted() {
+  if (PyGILState_GetThisThreadState() == nullptr) return false;
+  const nb::gil_scoped_acquire gil;
+  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_bytes,
+              nb::handle host) {
+  comm::TeamOptions options;
+  options.patience = {std::chrono::duration<double>(number_argument(timeout, "timeout")),
+                      is_interrupted};
+  options.stage_bytes = optional_integer(stage_bytes, "stage_bytes").value_or(options.stage_bytes);
+  if (!host.is_none()) options.host = string_argument(host, "host");
+  const std::optional<Index> number = optional_integer(communicator, "the communicator");
+  return {unwrap(without_gil([&] {
+    return number ? comm::team_from_mpi(static_cast<int>(*number), options)
+                  : comm::team_from_env(options);
+  }))};
+}
+
+nb::object reduce(OpenTeam& open, nb::handle x, nb::handle out, bool for_all) {
+  comm::Team& team = *open;
+  Call call;
+  const AnyArray input = call.array(x, "x");
+  const Index rows =
+      for_all ? first_size(input) : even_part(first_size(input), team.size(), team.rank()).size;
+  return Output(x, input.dtype(), resized(input.layout(), rows), out, nb::none())
+      .fill([&](const AnyOutput& result) {
+        return for_all ? ops::dist::all_reduce(team, input, result)
+                       : ops::dist::reduce_scatter(team, input, result);
+      });
+}
+
+/// With `counts` it is an all-to-all.
+nb::tuple gather(OpenTeam& open, nb::handle x, nb::handle out, const nb::args& counts) {
+  comm::Team& team = *open;
+  Call call;
+  const AnyArray input = call.array(x, "x", Access::read, Kinds::any);
+  const auto sent =
+      counts.empty() ? std::nullopt : std::optional(call.index_vector(counts[0], "counts"));
+  std::optional<Output> output;
+  Arriving arriving;
+  arriving.run(
+      [&](Index rows) {
+        return dist::Outputs{output
+                                 .emplace(x, input.dtype(), resized(input.layout(), rows), out,
+                                          nb::none(), Kinds::any)
+                                 .view()};
+      },
+      [&](const dist::Destination& to) {
+        return sent ? ops::dist::all_to_all_v(team, input, *sent, to)
+                    : ops::dist::all_gather(team, input, to);
+      });
+  return nb::make_tuple(std::move(*output).result(), arriving.counts());
+}
+
+}  // namespace
+
+void bind_team(nb::module_& module) {
+  comm_error_type =
+      own(PyErr_NewExceptionWithDoc(
+              "tilewright.dist.CommError",
+              "Another rank is lost or late, refused its arguments, or made another call.",
+              PyExc_RuntimeError, nullptr))
+          .release()
+          .ptr();
+  module.attr("CommError") = nb::handle(comm_error_type);
+
+  const auto any = nb::arg().none();
+  module.def("_join", &join, any, any, any, any);
+  nb::class_<OpenTeam>(module, "_Team")
+      .def_prop_ro("rank", [](OpenTeam& open) { return (*open).rank(); })
+      .def_prop_ro("size", [](OpenTeam& open) { return (*open).size(); })
+      .def_prop_ro("spans_hosts", [](OpenTeam& open) { return (*open).transport().spans_hosts(); })
+      .def_prop_ro("calls", [](OpenTeam& open) { return (*open).calls(); })
+      .def("close", [](OpenTeam& open) { without_gil([&] { open.team.reset(); }); })
+      .def("refuse",
+           [](OpenTeam& open, nb::handle why) {
+             comm::Team& team = *open;
+             const Status refusal = invalid_value(string_argument(why, "why"));
+             static_cast<void>(without_gil([&] { return team.refuse(refusal); }));
+             if (PyErr_Occurred() != nullptr) throw nb::python_error();
+           })
+      .def("barrier",
+           [](OpenTeam& open) { check(without_gil([&team = *open] { return team.barrier(); })); })
+      .def("reduce", &reduce, any, any, nb::arg())
+      .def("gather", &gather, any, any, nb::arg("counts"));
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "call.hpp"
+#include "tilewright/ops/dist.hpp"
+
+// What the bindings of the collectives and of the fused operators share.
+
+namespace tilewright::python {
+
+/// A Team until it is closed. tilewright.dist lets one thread use it at a time.
+struct OpenTeam {
+  std::optional<comm::Team> team;
+
+  comm::Team& operator*() {
+    if (!team) raise(invalid_value("the team is closed"));
+    return *team;
+  }
+};
+
+/// The layout of a new array like `like`, with other sizes along its first and last axes.
+inline ArrayLayout resized(ArrayLayout like, std::optional<Index> first,
+                           std::optional<Index> last = std::nullopt) {
+  if (first && like.rank() > 0) like.set(like.rank() - 1, *first, 1);
+  if (last && like.rank() > 0) like.set(0, *last, 1);
+  return contiguous_like(like);
+}
+
+inline Index first_size(const AnyArray& array) {
+  return array.layout().extent(std::max(array.layout().rank() - 1, 0));
+}
+
+/// The outputs of a gather, which are made in the middle of its call, once the ranks have told each
+/// other their sizes.
+class Arriving {
+ public:
+  /// From the rows that arrive. It has the GIL.
+  using Make = FunctionRef<dist::Outputs(Index)>;
+
+  void run(Make make, FunctionRef<Status(const dist::Destination&)> gather) {
+    const auto destination = [&](const dist::Arrivals& arrivals) -> Result<dist::Outputs> {
+      const Matrix<const Index>& counts = arrivals.counts;
+      for (Index group = 0; group < counts.rows(); ++group) {
+        for (Index rank = 0; rank < counts.columns(); ++rank)
+          counts_.push_back(counts(group, rank));
+      }
+      const nb::gil_scoped_acquire gil;
+      try {
+        return make(arrivals.rows);
+      } catch (nb::python_error& error) {
+        const Status refusal = invalid_value(text_of(error.value()));
+        error.restore();
+        return refusal;
+      }
+    };
+    check(without_gil([&] { return gather(destination); }));
+  }
+
+  /// Of the rows that came for each group from each rank, as a vector.
+  nb::object counts() const { return new_indices(counts_); }
+
+ private:
+  std::vector<Index> counts_;
+};
+
+}  // namespace tilewright::python
