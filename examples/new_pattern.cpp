@@ -13,7 +13,7 @@ struct AllToAll {
   static constexpr std::string_view name = "even_all_to_all";
 
   static tw::Range rows(const tw::dist::Census& census, tw::dist::Way way) {
-    return tw::even_part(census.rows(way.home), census.ranks(), way.host);
+    return tw::even_part(census.rows(way.home), census.ranks(), way.site);
   }
 };
 

@@ -55,7 +55,7 @@ Status reduce(Collective& call, const AnyArray& x, const AnyOutput& out, const C
 template <class P>
 Status gather(Team& team, const P& pattern, const AnyArray& x, const Destination& out,
               const Context& context) {
-  return team.call([&](Collective& call) {
+  return comm::detail::call(team, [&](Collective& call) {
     TILEWRIGHT_TRY(check_divisible(x));
     const auto with_same_axes = [&](const Arrivals& arrivals) {
       Result<Outputs> given = out(arrivals);
@@ -129,7 +129,7 @@ Status matmul_reduce(Team& team, const AnyArray& x, const LinearWeights& w, cons
 }  // namespace
 
 Status all_reduce(Team& team, const AnyArray& x, const AnyOutput& out, const Context& context) {
-  return team.call([&](Collective& call) {
+  return comm::detail::call(team, [&](Collective& call) {
     TILEWRIGHT_TRY(tilewright::detail::check_array("x", x));
     TILEWRIGHT_TRY(tilewright::detail::check_shaped("out", out, x.layout()));
     return reduce<parts::AllReduce>(call, squeezed(x), squeezed(out), context);
@@ -137,7 +137,7 @@ Status all_reduce(Team& team, const AnyArray& x, const AnyOutput& out, const Con
 }
 
 Status reduce_scatter(Team& team, const AnyArray& x, const AnyOutput& out, const Context& context) {
-  return team.call([&](Collective& call) {
+  return comm::detail::call(team, [&](Collective& call) {
     TILEWRIGHT_TRY(check_divisible(x));
     return reduce<parts::ReduceScatter>(call, with_rows(x),
                                         x.layout().rank() == 1 ? with_rows(out) : out, context);

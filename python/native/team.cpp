@@ -82,8 +82,9 @@ void bind_team(nb::module_& module) {
   nb::class_<OpenTeam>(module, "_Team")
       .def_prop_ro("rank", [](OpenTeam& open) { return (*open).rank(); })
       .def_prop_ro("size", [](OpenTeam& open) { return (*open).size(); })
-      .def_prop_ro("spans_hosts", [](OpenTeam& open) { return (*open).transport().spans_hosts(); })
-      .def_prop_ro("calls", [](OpenTeam& open) { return (*open).calls(); })
+      .def_prop_ro("spans_hosts", [](OpenTeam& open) { return (*open).spans_hosts(); })
+      .def_prop_ro("calls",
+                   [](OpenTeam& open) { return comm::detail::TeamAccess::state(*open).calls; })
       .def("close", [](OpenTeam& open) { without_gil([&] { open.team.reset(); }); })
       .def("refuse",
            [](OpenTeam& open, nb::handle why) {
@@ -94,6 +95,12 @@ void bind_team(nb::module_& module) {
            })
       .def("barrier",
            [](OpenTeam& open) { check(without_gil([&team = *open] { return team.barrier(); })); })
+      .def("agree",
+           [](OpenTeam& open, nb::handle statement) {
+             const std::string_view text = string_argument(statement, "statement");
+             const auto propose = [&](comm::detail::Collective& all) { return all.propose(text); };
+             check(without_gil([&, &team = *open] { return comm::detail::call(team, propose); }));
+           })
       .def("reduce", &reduce, any, any, nb::arg())
       .def("gather", &gather, any, any, nb::arg("counts"));
 }

@@ -28,7 +28,7 @@ def test_results_through_the_smallest_stages(function):
     assert_all_pass(launcher(3) + program(function, None, 1), 3)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ten_thousand_calls_with_drift(ranks):
     assert_all_pass(launcher(ranks) + program("collectives.drift", None, 1), ranks)
 
@@ -54,9 +54,16 @@ def test_a_team_outlasts_other_calls_and_refusals(ranks):
     assert_all_pass(launcher(ranks) + program("faults.disagree"), ranks)
 
 
+def kill(ranks):
+    for rank in ranks:
+        rank.kill()
+        finish(rank)
+
+
 def by_hand(command, ranks=3):
     """With no launcher to end them."""
-    job = {"TILEWRIGHT_JOB": os.urandom(8).hex(), "WORLD_SIZE": str(ranks)}
+    job = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    job["TILEWRIGHT_JOB"] = os.urandom(8).hex()
     return [start(command, RANK=str(rank), **job) for rank in range(ranks)]
 
 
@@ -75,6 +82,14 @@ def test_every_other_rank_names_the_one_that(command, reason):
     assert [finish(rank) for rank in by_hand(command)][:2] == [(0, reason)] * 2
 
 
+def test_a_death_is_told_while_waiting_for_another_rank():
+    first, *others = by_hand(program("faults.dies_while_another_is_behind"))
+    try:
+        assert finish(first) == (0, "<rank 2 died>\n")
+    finally:
+        kill(others)
+
+
 def test_ctrl_c_ends_a_wait_and_is_told_to_the_others():
     ranks = by_hand(program("faults.waits_for_ever"))
     try:
@@ -84,9 +99,7 @@ def test_ctrl_c_ends_a_wait_and_is_told_to_the_others():
         assert "KeyboardInterrupt" in finish(ranks[0])[1]
         assert "CommError: rank 0 " in finish(ranks[1])[1]
     finally:
-        for rank in ranks:
-            rank.kill()
-            finish(rank)
+        kill(ranks)
 
 
 def test_the_segment_is_private_and_has_no_name_to_leave_behind():
@@ -99,9 +112,7 @@ def test_the_segment_is_private_and_has_no_name_to_leave_behind():
         assert (segment.st_nlink, segment.st_mode & 0o777) == (0, 0o600)
         assert "/dev/shm" not in Path(f"/proc/{ranks[0].pid}/maps").read_text()
     finally:
-        for rank in ranks:
-            rank.kill()
-            finish(rank)
+        kill(ranks)
 
 
 @pytest.mark.parametrize(

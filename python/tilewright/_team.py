@@ -16,10 +16,23 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def _or_refuse(
+    team: "_native._Team", function: Callable[_P, _R], /, *arguments: _P.args, **options: _P.kwargs
+) -> _R:
+    """Makes an error in this rank's arguments known to the others, who would else wait for it."""
+    begun = team.calls
+    try:
+        return function(*arguments, **options)
+    except BaseException as error:
+        if team.calls == begun:
+            team.refuse((str(error) or repr(error)).encode(errors="replace").decode())
+        raise
+
+
 def collective(
     function: Callable[Concatenate["Team", _P], _R],
 ) -> Callable[Concatenate["Team", _P], _R]:
-    """Makes an error in one rank's arguments known to the others, who would else wait for it."""
+    """Marks a call that all the ranks make."""
 
     @functools.wraps(function)
     def call(team: "Team", *arguments: _P.args, **options: _P.kwargs) -> _R:
@@ -28,13 +41,7 @@ def collective(
         if not team._turn.acquire(blocking=False):
             raise ValueError("the team is in another call; it takes one at a time")
         try:
-            begun = team._native.calls
-            try:
-                return function(team, *arguments, **options)
-            except BaseException as error:
-                if team._native.calls == begun:
-                    team._native.refuse(ascii(error) if not str(error) else str(error))
-                raise
+            return _or_refuse(team._native, function, team, *arguments, **options)
         finally:
             team._turn.release()
 
@@ -65,8 +72,8 @@ class Team:
     ) -> "Team":
         """The ranks that `tilewright launch`, torchrun or mpirun started; or else a team of one.
 
-        No wait for another rank lasts longer than `timeout` seconds. Each rank has 8 stages of
-        `stage_bytes`. Under mpirun, ranks that give different `host` names share no memory.
+        No wait for another rank lasts longer than `timeout` seconds. `stage_bytes` bounds one
+        transfer. Under mpirun, ranks that give different `host` names share no memory.
         """
         return cls(_native._join(None, timeout, stage_bytes, host))
 
@@ -136,17 +143,24 @@ class Team:
         return result if return_counts else result[0]
 
     def _gather(self, x: Any, out: Any, *counts: Any) -> tuple[Any, Any]:
-        if str(getattr(x, "dtype", "")).removeprefix("torch.") not in _SENT_AS_BYTES or not x.ndim:
+        dtype = getattr(x, "dtype", None)
+        if (name := _name_if_sent_as_bytes(dtype)) is None or not x.ndim:
             return self._native.gather(x, out, *counts)
-        if out is not None and getattr(out, "dtype", None) != x.dtype:
-            raise TypeError(f"out must be {x.dtype}, as x is")
-        result, came = self._native.gather(
-            _as_bytes(x), None if out is None else _as_bytes(out), *counts
-        )
-        return (result.view(x.dtype)[..., 0] if out is None else out), came
+        if out is not None and getattr(out, "dtype", None) != dtype:
+            raise TypeError(f"out must be {name}, as x is")
+        arrays = _as_bytes(x), None if out is None else _as_bytes(out)
+        self._native.agree(f"a collective of {name}")
+        result, came = _or_refuse(self._native, self._native.gather, *arrays, *counts)
+        return (result.view(dtype)[..., 0] if out is None else out), came
 
 
 _SENT_AS_BYTES = frozenset(("bool", "int16", "int64", "uint16", "uint32", "uint64", "float64"))
+
+
+@functools.cache
+def _name_if_sent_as_bytes(dtype: Any) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    return name if name in _SENT_AS_BYTES else None
 
 
 def _as_bytes(array: Any) -> Any:

@@ -11,7 +11,7 @@ TEST(Transport, WorksWithinAndBetweenHosts) {
   ASSERT_OK(team.status());
   ASSERT_EQ(team->size(), 3);
   for (int peer = 0; peer < 3; ++peer)
-    EXPECT_EQ(team->transport().memory(peer) != nullptr, peer / 2 == rank / 2);
+    EXPECT_EQ(team->symmetric().of(peer) != nullptr, peer / 2 == rank / 2);
   pass_round_a_ring(*team);
 }
 

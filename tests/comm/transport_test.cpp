@@ -11,13 +11,12 @@ TEST(Transport, PutsGetsSignalsAndWaits) {
 }
 
 TEST(Transport, RefusesWhatIsOutOfRange) {
-  on_ranks(2, {}, [](comm::Team& team) {
-    comm::Transport& transport = team.transport();
+  on_ranks(2, {.spare_bytes = 64}, [](comm::Team& team) {
+    const comm::SymmetricMemory transport = team.symmetric();
     EXPECT_TRUE(fails_with(transport.signal(2, {0, 1}), "the peer is 2"));
     EXPECT_TRUE(fails_with(transport.wait({0, 3}, {0, 1}), "the peer is 2"));
-    EXPECT_TRUE(fails_with(transport.signal(0, {99, 1}), "the flag is 99"));
-    EXPECT_TRUE(
-        fails_with(transport.put(0, {0, 8}, transport.bytes() - 7, {0, 1}), "must lie within"));
+    EXPECT_TRUE(fails_with(transport.signal(0, {8, 1}), "the flag is 8"));
+    EXPECT_TRUE(fails_with(transport.put(0, {0, 8}, 57, {0, 1}), "must lie within"));
     EXPECT_TRUE(fails_with(transport.get(0, {-1, 8}, 0), "must lie within"));
     EXPECT_OK(team.barrier());
   });

@@ -19,7 +19,7 @@ void in_every_way(const std::function<void(comm::Team&, const dist::Settings&)>&
     on_ranks(ranks, {.stage_bytes = 1}, [&](comm::Team& team) {
       ThreadPool pool(2);
       for (int round = 0; round < 12; ++round) {
-        Transfer transfer{.workers = (round + team.rank()) % 3};
+        Transfer transfer{.comm_workers = (round + team.rank()) % 3};
         if (round % 2 == 0) transfer.cluster = {3 + round, 64};
         std::this_thread::sleep_for(std::chrono::microseconds(300 * ((round + team.rank()) % 4)));
         function(team, {transfer, {.context = {.executor = &pool}}});

@@ -19,7 +19,7 @@ std::vector<Index> rows_in_message(const Cluster& cluster, int peer) {
   return rows;
 }
 
-/// From (home, row there) to (host, row there), for all that the remappers pair.
+/// From (home, row there) to (site, row there), for all that the remappers pair.
 using Pairs = std::multimap<std::pair<int, Index>, std::pair<int, Index>>;
 
 Pairs paired_by(const Clusters& clusters, int ranks, const Cut& cut) {
@@ -27,13 +27,13 @@ Pairs paired_by(const Clusters& clusters, int ranks, const Cut& cut) {
   for (Index number = 0; number < clusters.count(); number += clusters.bands()) {
     for (int way = 0; way < ranks * ranks; ++way) {
       const int home = way / ranks;
-      const int host = way % ranks;
-      const std::vector<Index> from = rows_in_message(clusters.at_home(number, home), host);
-      const std::vector<Index> to = rows_in_message(clusters.at_host(number, host), home);
+      const int site = way % ranks;
+      const std::vector<Index> from = rows_in_message(clusters.at_home(number, home), site);
+      const std::vector<Index> to = rows_in_message(clusters.at_site(number, site), home);
       EXPECT_EQ(from.size(), to.size());
-      EXPECT_LE(std::ssize(from), std::max(cut.burst, home == host ? cut.head_start : 0));
+      EXPECT_LE(std::ssize(from), cut.burst);
       for (std::size_t i = 0; i < from.size(); ++i)
-        pairs.insert({{home, from[i]}, {host, to.at(i)}});
+        pairs.insert({{home, from[i]}, {site, to.at(i)}});
     }
   }
   return pairs;
@@ -52,17 +52,17 @@ TEST(Clusters, TheTwoRemappersPairEachRowOnceInBoundedMessages) {
       census.add(0, groups, counts);
     }
     Pairs expected;
-    for (int host = 0; host < ranks; ++host) {
-      for (Index way = 0, hosted = 0; way < groups * ranks; ++way) {
+    for (int site = 0; site < ranks; ++site) {
+      for (Index way = 0, held = 0; way < groups * ranks; ++way) {
         const auto home = static_cast<int>(way % ranks);
-        const Range rows = census.counted(home, host * groups + way / ranks);
+        const Range rows = census.counted(home, site * groups + way / ranks);
         for (Index row = rows.begin; row < rows.end(); ++row)
-          expected.insert({{home, row}, {host, hosted++}});
+          expected.insert({{home, row}, {site, held++}});
       }
     }
     const Traffic traffic(
         census, [&](dist::Way way) { return dist::AllToAllV::rows(census, way); }, 1);
-    const Cut cut{1 + below(20), 64, below(2) * below(30)};
+    const Cut cut{1 + below(20), 64};
     ASSERT_EQ(paired_by(Clusters(traffic, 100, cut), ranks, cut), expected) << "trial " << trial;
   }
 }

@@ -26,8 +26,8 @@ inline constexpr Index ring_bytes = 3 * ring_words * bytes_of<Index>;
 /// Puts to the next rank and gets from the one before, in messages of many sizes. The team must
 /// have `ring_bytes` to spare.
 inline void pass_round_a_ring(comm::Team& team) {
-  comm::Transport& transport = team.transport();
-  auto* const words = reinterpret_cast<Index*>(transport.memory(team.rank()));
+  const comm::SymmetricMemory transport = team.symmetric();
+  auto* const words = reinterpret_cast<Index*>(transport.of(team.rank()));
   const int next = (team.rank() + 1) % team.size();
   const int previous = (team.rank() + team.size() - 1) % team.size();
   for (Index round = 1; round <= 200; ++round) {

@@ -32,9 +32,9 @@ inline Wiring on_one_host(Index rank, Index size) {
   return wiring;
 }
 
-inline Team team_of(Wiring wiring, const TeamOptions& options) {
-  const TeamLayout layout(options, wiring.size);
-  return Team(std::make_unique<TeamState>(std::move(wiring), layout, options.patience));
+inline Status check_same_layout(int peer, Index theirs, Index own) {
+  if (theirs == own) return {};
+  return comm_error("rank ", peer, " has other stage_bytes or spare_bytes than this one");
 }
 
 /// Gives `wiring` the segment that its neighbours know by `name`.
@@ -48,11 +48,13 @@ inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions
     return comm_error("another process is rank ", wiring.rank, " of this job");
   wiring.segment = *segment;
 
-  Team team = team_of(std::move(wiring), options);
-  const Signal joined{TeamLayout::joined_flag, 1};
+  Team team = TeamAccess::make(std::move(wiring), options);
+  Transport& transport = TeamAccess::state(team).transport;
+  const Signal joined{TeamLayout::joined_flag, TeamLayout(options, team.size()).fingerprint()};
+  for (int peer = 0; peer < team.size(); ++peer) TILEWRIGHT_TRY(transport.signal(peer, joined));
+  TILEWRIGHT_TRY(transport.wait({0, team.size()}, {joined.flag, 1}));
   for (int peer = 0; peer < team.size(); ++peer)
-    TILEWRIGHT_TRY(team.transport().signal(peer, joined));
-  TILEWRIGHT_TRY(team.transport().wait({0, team.size()}, joined));
+    TILEWRIGHT_TRY(check_same_layout(peer, transport.signalled(peer, joined.flag), joined.value));
   return team;
 }
 
@@ -60,7 +62,7 @@ inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions
 struct Card {
   std::uint64_t host;
   std::uint64_t secret;  ///< The first rank's names the job.
-  Index bytes;
+  Index layout;
 
   /// Processes can meet if they have the same kernel, network namespace and user.
   static Card of(const TeamOptions& options, int ranks) {
@@ -74,17 +76,20 @@ struct Card {
             options.host;
     std::random_device random;
     return {Rendezvous::digest(host), std::uint64_t{random()} << 32 | random(),
-            TeamLayout(options, ranks).bytes()};
+            TeamLayout(options, ranks).fingerprint()};
   }
 };
 
-inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request, const Patience& patience) {
-  for (const Wait wait(patience); request != 0;
-       std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+/// It lets go of the `lock` between tries.
+inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request, const Patience& patience,
+                     std::unique_lock<std::mutex>& lock) {
+  for (const Wait wait(patience); request != 0; lock.lock()) {
     TILEWRIGHT_TRY(mpi.test(request));
+    lock.unlock();
     TILEWRIGHT_TRY(wait.check_interrupt());
     if (wait.is_over())
-      return comm_error("a rank of the communicator did not join the team", patience.within());
+      return comm_error("a rank of the communicator did not join the team", within(patience));
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return {};
 }
@@ -93,6 +98,7 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
                                       const TeamOptions& options) {
   if (given == 0 || given == mpi.null_communicator())
     return invalid_value("the communicator is null");
+  std::unique_lock lock(link_mutex);
   TILEWRIGHT_TRY(mpi.start());
   Wiring wiring{};
   TILEWRIGHT_TRY(mpi.check(mpi.comm_rank(given, &wiring.rank)));
@@ -110,21 +116,22 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
                                     std::vector<Card>(static_cast<std::size_t>(wiring.size))};
   auto& [card, cards, own, request] = *pending;
   TILEWRIGHT_TRY(mpi.check(mpi.comm_idup(given, &own, &request)));
-  TILEWRIGHT_TRY(finish(mpi, request, options.patience));
+  TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
   TILEWRIGHT_TRY(mpi.check(mpi.comm_set_errhandler(own, mpi.errors_return())));
   TILEWRIGHT_TRY(mpi.check(mpi.iallgather(&card, sizeof card, mpi.byte, cards.data(), sizeof card,
                                           mpi.byte, own, &request)));
-  TILEWRIGHT_TRY(finish(mpi, request, options.patience));
+  TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
   const std::unique_ptr<Pending> finished(pending);
 
   for (int rank = 0; const Card& other : cards) {
-    if (other.bytes != card.bytes)
-      return comm_error("rank ", rank, " has other memory options than rank ", wiring.rank);
+    TILEWRIGHT_TRY(check_same_layout(rank, other.layout, card.layout));
     if (other.host == card.host) wiring.neighbours.push_back(rank);
     ++rank;
   }
   auto link = std::make_unique<MpiLink>(mpi, own);
-  std::ssize(wiring.neighbours) < wiring.size ? void(wiring.link = std::move(link)) : link->close();
+  std::ssize(wiring.neighbours) < wiring.size ? void(wiring.link = std::move(link))
+                                              : link->close(true);
+  lock.unlock();
   return join(std::move(wiring), std::to_string(cards[0].secret) + " " + std::to_string(card.host),
               options);
 }
@@ -136,18 +143,19 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
 inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   const Result<detail::Launched> launched = detail::read_launch();
   TILEWRIGHT_TRY(launched.status());
-  const auto& [rank, size, on_one_host, job, family] = *launched;
+  const auto& [rank, size, on_one_host, is_sure, job, family] = *launched;
+  constexpr std::string_view advice =
+      "On every host, install Open MPI (apt install openmpi-bin) or MPICH (apt install mpich), and "
+      "start them with mpirun";
   TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
   if (size == 1 || (on_one_host && options.host.empty())) {
     static std::atomic<Index> teams{0};
-    return detail::join(detail::on_one_host(rank, size), job + " " + std::to_string(teams++),
-                        options);
+    Result<Team> team =
+        detail::join(detail::on_one_host(rank, size), job + " " + std::to_string(teams++), options);
+    if (team.ok() || is_sure) return team;
+    return comm_error(team.status().message(), ". Ranks on several hosts need MPI. ", advice);
   }
-  if (!family) {
-    return comm_error(
-        "the ranks are on several hosts, which needs MPI. On every host, install Open MPI "
-        "(apt install openmpi-bin) or MPICH (apt install mpich), and start them with mpirun");
-  }
+  if (!family) return comm_error("the ranks are on several hosts, which needs MPI. ", advice);
   const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::load(*family);
   TILEWRIGHT_TRY(mpi.status());
   Result<Team> team = detail::join_communicator(*mpi, mpi->world(), options);
@@ -161,7 +169,10 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
 inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options = {}) {
   const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::loaded();
   TILEWRIGHT_TRY(mpi.status());
-  TILEWRIGHT_TRY(mpi->start());
+  {
+    const std::lock_guard lock(detail::link_mutex);
+    TILEWRIGHT_TRY(mpi->start());
+  }
   return detail::join_communicator(*mpi, mpi->from_fortran(communicator), options);
 }
 
@@ -175,7 +186,7 @@ inline Result<std::vector<Team>> teams_of_threads(Index size, const TeamOptions&
   for (Index rank = 0; rank < size; ++rank) {
     detail::Wiring wiring = detail::on_one_host(rank, size);
     wiring.segment = *segment;
-    teams.push_back(detail::team_of(std::move(wiring), options));
+    teams.push_back(detail::TeamAccess::make(std::move(wiring), options));
   }
   return teams;
 }

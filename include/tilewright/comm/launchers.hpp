@@ -15,7 +15,8 @@ struct Launched {
   Index rank = 0;
   Index size = 1;
   bool on_one_host = true;
-  std::string job{};  ///< No other job that is running on this host has the same.
+  bool is_sure = true;  ///< Of that.
+  std::string job{};    ///< No other job that is running on this host has the same.
   std::optional<MpiFamily> mpi{};
 };
 
@@ -73,7 +74,12 @@ inline constexpr std::array launchers{
 inline Result<Launched> read_launch() {
   const auto* const launcher = std::ranges::find_if(
       launchers, [](const Launcher& own) { return !variable(own.sign).empty(); });
-  if (launcher == launchers.end()) return Launched{};
+  if (launcher == launchers.end()) {
+    if (variable("PMIX_RANK").empty()) return Launched{};
+    return invalid_value(
+        "PMIX_RANK is set by a launcher that is not known; start the ranks with mpirun, or pass an "
+        "MPI communicator");
+  }
   const Result<Index> size = whole_variable(launcher->size, 1, INT32_MAX);
   TILEWRIGHT_TRY(size.status());
   const Result<Index> rank = whole_variable(launcher->rank, 0, *size - 1);
@@ -90,7 +96,7 @@ inline Result<Launched> read_launch() {
                          " is set, but nothing names the job; set TILEWRIGHT_JOB to "
                          "a text of its own, or start the ranks with `tilewright launch`");
   }
-  return Launched{*rank, *size, on_one_host, job, launcher->mpi};
+  return Launched{*rank, *size, on_one_host, !local_size.empty(), job, launcher->mpi};
 }
 
 }  // namespace tilewright::comm::detail

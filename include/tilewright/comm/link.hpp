@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include <span>
 
 #include "tilewright/core/function_ref.hpp"
@@ -32,8 +34,10 @@ struct Notice {
   Index reply_to = 0;
 };
 
-/// Carries notices and data between hosts. Nothing moves unless it is polled. One thread calls it
-/// at a time.
+/// Hold it to use any Link, or MPI itself: that serves one of the process's threads at a time.
+inline std::mutex link_mutex;
+
+/// Carries notices and data between hosts. Nothing moves unless it is polled.
 class Link {
  public:
   virtual ~Link() = default;
@@ -53,9 +57,10 @@ class Link {
   /// Whether any thread may call it, and not just the one that calls the team.
   virtual bool serves_any_thread() const = 0;
 
-  /// Call it only when nothing is on its way, or ever will be. If it is never called, the link must
-  /// not be destroyed.
-  virtual void close() = 0;
+  /// Call it only when it is neither sending nor receiving. If it is never called, the link must
+  /// not
+  /// be destroyed. Unless the peers are `silent` for good, an address is kept for their last words.
+  virtual void close(bool silent) = 0;
 };
 
 }  // namespace detail

@@ -35,8 +35,9 @@ struct alignas(cache_line_bytes) PeerState {
 
   std::array<std::atomic<Index>, flag_count> flags;
   std::atomic<Presence> presence;
-  pid_t process;          ///< Set before it has joined.
-  FixedText<488> reason;  ///< Set before it has failed.
+  std::atomic<bool> is_in_call;  ///< Kept only in a rank's state of itself.
+  pid_t process;                 ///< Set before it has joined.
+  FixedText<488> reason;         ///< Set before it has failed.
 };
 
 static_assert(std::atomic<Index>::is_always_lock_free, "Flags are shared between processes.");

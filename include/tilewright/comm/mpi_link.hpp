@@ -52,19 +52,18 @@ class MpiLink final : public Link {
   bool is_receiving() const override { return !incoming_.empty(); }
   bool serves_any_thread() const override { return any_thread_; }
 
-  void close() override {
+  void close(bool silent) override {
     if (mpi_.has_ended()) return;
     if (awaited_ != 0) mpi_.cancel(&awaited_);
     while (awaited_ != 0 && mpi_.test(awaited_).ok()) continue;  // Cancelling a receive is local.
-    mpi_.comm_free(&communicator_);
+    if (silent) mpi_.comm_free(&communicator_);
   }
 
  private:
   static constexpr int letter_tag = 0;
   static constexpr int burst_tag = 1;
   static constexpr Index most_enclosed = Index{16} << 10;
-  static inline const Index burst_bytes =
-      std::getenv("BURST") ? std::atol(std::getenv("BURST")) : Index{1} << 30;
+  static constexpr Index burst_bytes = Index{1} << 30;  ///< MPI's counts are ints.
 
   struct Head {
     Notice notice;

@@ -15,26 +15,27 @@ struct Patience {
 
   /// Asked now and then by a thread that waits. If it says so, the team fails.
   std::function<bool()> interrupted{};
-
-  Status check() const {
-    if (timeout.count() > 0 && timeout.count() <= 1e9) return {};
-    return invalid_value("timeout is ", seconds(),
-                         "; it must be above 0, and at most 10^9 seconds");
-  }
-
-  /// Such as " within 1.5 s".
-  std::string within() const { return " within " + seconds() + " s"; }
-
- private:
-  std::string seconds() const {
-    std::string text = std::to_string(timeout.count());
-    text.erase(text.find_last_not_of('0') + 1);
-    if (text.ends_with('.')) text.pop_back();
-    return text;
-  }
 };
 
 namespace detail {
+
+inline std::string seconds_of(const Patience& patience) {
+  std::string text = std::to_string(patience.timeout.count());
+  text.erase(text.find_last_not_of('0') + 1);
+  if (text.ends_with('.')) text.pop_back();
+  return text;
+}
+
+inline Status check_patience(const Patience& patience) {
+  if (patience.timeout.count() > 0 && patience.timeout.count() <= 1e9) return {};
+  return invalid_value("timeout is ", seconds_of(patience),
+                       "; it must be above 0, and at most 10^9 seconds");
+}
+
+/// Such as " within 1.5 s".
+inline std::string within(const Patience& patience) {
+  return " within " + seconds_of(patience) + " s";
+}
 
 /// One wait, from the moment that it is made.
 class Wait {

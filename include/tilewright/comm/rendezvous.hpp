@@ -58,7 +58,7 @@ class Rendezvous {
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    return comm_error("the first rank of this host did not share its memory", patience.within());
+    return comm_error("the first rank of this host did not share its memory", within(patience));
   }
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/comm/agreement.hpp"
+#include "tilewright/comm/symmetric_memory.hpp"
 #include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
 
@@ -10,10 +11,12 @@ namespace tilewright::comm {
 struct TeamOptions {
   Patience patience{};
 
-  /// Of each of a rank's 8 stages, which bounds a cluster. Only pages that are used take memory.
+  /// Of each of a rank's 8 stages, which bounds a cluster; but at least 64 KiB for each rank.
+  /// Between
+  /// hosts each has an inbox of that size too. Only pages that are used take memory.
   Index stage_bytes = Index{8} << 20;
 
-  /// Symmetric memory for the caller's own use, from offset 0 on.
+  /// Of `Team::symmetric`.
   Index spare_bytes = 0;
 
   /// In place of the host that is detected. Ranks share memory only if theirs is the same.
@@ -26,7 +29,7 @@ namespace detail {
 class TeamLayout {
  public:
   static constexpr int most_ranks = 1024;
-  static constexpr int spare_flags = 8;
+  static constexpr int spare_flags = SymmetricMemory::flag_count;
   static constexpr int joined_flag = spare_flags + 3 * Channel::flags;
   static_assert(joined_flag < Transport::flag_count);
 
@@ -38,7 +41,7 @@ class TeamLayout {
       return invalid_value("stage_bytes is ", options.stage_bytes, "; it must be from 1 to 2^30");
     if (options.spare_bytes < 0 || options.spare_bytes > 64 * most_bytes)
       return invalid_value("spare_bytes is ", options.spare_bytes, "; it must be from 0 to 2^36");
-    return options.patience.check();
+    return check_patience(options.patience);
   }
 
   TeamLayout(const TeamOptions& options, int ranks)
@@ -53,6 +56,13 @@ class TeamLayout {
   }
 
   Agreement agreement(Transport& transport) const { return {transport, offset(2), first_flag(2)}; }
+  Index spare_bytes() const { return spare_bytes_; }
+
+  /// A positive number, which differs between layouts.
+  Index fingerprint() const {
+    return (spare_bytes_ / cache_line_bytes << 25) + size_.message_bytes / cache_line_bytes;
+  }
+
   Index bytes() const { return offset(2) + Agreement::channel_size.bytes(ranks_); }
 
  private:
@@ -72,18 +82,20 @@ struct TeamState {
   TeamState(Wiring wiring, const TeamLayout& layout, const Patience& patience)
       : transport(std::move(wiring), layout.bytes(), patience),
         channels{layout.channel(transport, 0), layout.channel(transport, 1)},
-        agreement(layout.agreement(transport)) {}
+        agreement(layout.agreement(transport)),
+        spare_bytes(layout.spare_bytes()) {}
 
   Transport transport;
   std::array<Channel, 2> channels;  ///< For an operator that sends its results on, or back.
   Agreement agreement;
+  Index spare_bytes;
 
   // Threads that are dedicated to communication start when a call first asks for them.
   ThreadPool both_sides{2};
   ThreadPool couriers{1};
 
   std::atomic_flag in_call;
-  Index calls = 0;
+  Index calls = 0;  ///< That have been begun, the refused ones too.
 };
 
 /// One call of all the ranks, as one of them takes part in it.
@@ -145,6 +157,30 @@ class Collective {
   Step step_ = Step::checking;
 };
 
+/// Runs `body` as this rank's part in the team's next call.
+inline Status call(TeamState& team, FunctionRef<Status(Collective&)> body) {
+  if (!team.transport.is_in_own_process())
+    return comm_error("this process is the child of a fork, and the team is its parent's");
+  if (team.in_call.test_and_set(std::memory_order_acquire))
+    return invalid_value("the team is in another call; it takes one at a time");
+  const std::unique_ptr<TeamState, void (*)(TeamState*)> however_it_ends(&team, [](TeamState* own) {
+    own->transport.set_in_call(false);
+    own->in_call.clear(std::memory_order_release);
+  });
+  team.transport.set_in_call(true);
+  ++team.calls;
+  TILEWRIGHT_TRY(team.transport.status());
+  Collective all(team);
+  try {
+    return all.conclude(tilewright::detail::catching_allocation([&] { return body(all); }));
+  } catch (...) {
+    static_cast<void>(all.conclude(invalid_value("an exception was thrown")));
+    throw;
+  }
+}
+
+struct TeamAccess;
+
 }  // namespace detail
 
 /// One rank's membership of a team; comm/join.hpp makes them. All ranks make the same calls in the
@@ -154,50 +190,43 @@ class Collective {
 /// the team goes on. Once a rank is lost or late, every call fails.
 class Team {
  public:
-  /// The flags of `transport()` that are the caller's, from 0 on.
-  static constexpr int spare_flags = detail::TeamLayout::spare_flags;
-
-  explicit Team(std::unique_ptr<detail::TeamState> state) : state_(std::move(state)) {}
-
-  int rank() const { return transport().rank(); }
-  int size() const { return transport().size(); }
-  Transport& transport() const { return state_->transport; }
+  int rank() const { return state_->transport.rank(); }
+  int size() const { return state_->transport.size(); }
+  bool spans_hosts() const { return state_->transport.spans_hosts(); }
+  SymmetricMemory symmetric() const { return {state_->transport, state_->spare_bytes}; }
 
   Status barrier() {
-    return call([](detail::Collective& all) { return all.propose("barrier"); });
+    return call(*state_, [](detail::Collective& all) { return all.propose("barrier"); });
   }
 
   /// Takes this rank's turn in a call that it cannot make, so that the others do not wait for it.
-  /// It returns `why`.
+  /// It returns `why`, which must be a failure.
   Status refuse(const Status& why) {
-    return call([&](detail::Collective& /*all*/) { return why; });
-  }
-
-  /// How many calls have been begun, the refused ones too.
-  Index calls() const { return state_->calls; }
-
-  /// For operators.
-  Status call(FunctionRef<Status(detail::Collective&)> body) {
-    if (!transport().is_in_own_process())
-      return comm_error("this process is the child of a fork, and the team is its parent's");
-    if (state_->in_call.test_and_set(std::memory_order_acquire))
-      return invalid_value("the team is in another call; it takes one at a time");
-    const std::unique_ptr<std::atomic_flag, void (*)(std::atomic_flag*)> leave(
-        &state_->in_call, [](std::atomic_flag* flag) { flag->clear(std::memory_order_release); });
-    ++state_->calls;
-    TILEWRIGHT_TRY(transport().status());
-
-    detail::Collective all(*state_);
-    try {
-      return all.conclude(tilewright::detail::catching_allocation([&] { return body(all); }));
-    } catch (...) {
-      static_cast<void>(all.conclude(invalid_value("an exception was thrown")));
-      throw;
-    }
+    return call(*state_, [&](detail::Collective& /*all*/) { return why; });
   }
 
  private:
+  friend struct detail::TeamAccess;
+
+  explicit Team(std::unique_ptr<detail::TeamState> state) : state_(std::move(state)) {}
+
   std::unique_ptr<detail::TeamState> state_;
 };
 
+namespace detail {
+
+struct TeamAccess {
+  static Team make(Wiring wiring, const TeamOptions& options) {
+    const TeamLayout layout(options, wiring.size);
+    return Team(std::make_unique<TeamState>(std::move(wiring), layout, options.patience));
+  }
+
+  static TeamState& state(const Team& team) { return *team.state_; }
+};
+
+inline Status call(Team& team, FunctionRef<Status(Collective&)> body) {
+  return call(TeamAccess::state(team), body);
+}
+
+}  // namespace detail
 }  // namespace tilewright::comm

@@ -12,8 +12,7 @@
 #include "tilewright/runtime/fork.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
-namespace tilewright::comm {
-namespace detail {
+namespace tilewright::comm::detail {
 
 /// Where the ranks of a team are, as one of them sees it.
 struct Wiring {
@@ -24,23 +23,15 @@ struct Wiring {
   std::unique_ptr<Link> link{};  ///< To the others, if there are any.
 };
 
-}  // namespace detail
-
-/// Symmetric memory, with put, get, signal and wait. Every rank has the same number of bytes, and
-/// keeps `flag_count` flags for each rank, which begin as 0. Within a host these are loads and
-/// stores; between hosts they move while a rank waits or calls `progress`.
+/// Symmetric memory and flags: in a Segment for the neighbours, and over a Link for the others.
 ///
-/// Any thread may call it. Once it has failed, as it does when a wait runs out, it does so on every
-/// rank, for good and for the same reason.
+/// Any thread may call it. Once it has failed, as it does when a wait runs out, every rank's waits
+/// fail for good.
 class Transport {
-  using Notice = detail::Notice;
-  using Presence = detail::Presence;
-
  public:
-  static constexpr int flag_count = detail::PeerState::flag_count - 1;
+  static constexpr int flag_count = PeerState::flag_count - 1;
 
-  /// Use the functions of comm/join.hpp.
-  Transport(detail::Wiring wiring, Index bytes, Patience patience)
+  Transport(Wiring wiring, Index bytes, Patience patience)
       : rank_(wiring.rank),
         size_(wiring.size),
         bytes_(bytes),
@@ -51,7 +42,7 @@ class Transport {
     std::byte* part = segment_->data();
     for (const int neighbour : wiring.neighbours) {
       tilewright::detail::nth(mailboxes_, neighbour) = {part, size_};
-      part += detail::Mailbox::bytes(size_, bytes_);
+      part += Mailbox::bytes(size_, bytes_);
     }
     for (const int neighbour : wiring.neighbours) {
       mailbox(neighbour).of(rank_).process = getpid();
@@ -64,7 +55,7 @@ class Transport {
 
   ~Transport() {
     if (is_in_own_process() && !failed_) announce(Presence::left, {});
-    if (link_) is_in_own_process() && drain() ? link_->close() : abandon_link();
+    if (link_) is_in_own_process() ? close_link() : abandon_link();
   }
 
   int rank() const { return rank_; }
@@ -81,10 +72,9 @@ class Transport {
   /// Null if that rank is on another host.
   std::byte* memory(int rank) const { return mailbox(rank).memory(); }
 
-  /// Copies bytes of this rank's memory to the peer's, and then signals. They must stay as they are
-  /// until `flush`, or until the peer has answered.
+  // These are SymmetricMemory's, for all the bytes and flags, and unchecked.
+
   Status put(int peer, Range from, Index to, Signal then) {
-    TILEWRIGHT_TRY(check(peer, from, to, then.flag));
     if (memory(peer) == nullptr) return send(peer, {Notice::Kind::signal, rank_, then}, from, to);
     std::memmove(memory(peer) + to, memory(rank_) + from.begin,
                  static_cast<std::size_t>(from.size));
@@ -92,12 +82,9 @@ class Transport {
     return {};
   }
 
-  /// What this rank wrote before is visible to a peer that has waited for it.
   Status signal(int peer, Signal signal) { return put(peer, {}, 0, signal); }
 
-  /// Copies bytes of the peer's memory to this rank's. One thread may do so at a time.
   Status get(int peer, Range from, Index to) {
-    TILEWRIGHT_TRY(check(peer, from, to, 0));
     if (memory(peer) != nullptr) {
       std::memmove(memory(rank_) + to, memory(peer) + from.begin,
                    static_cast<std::size_t>(from.size));
@@ -108,12 +95,15 @@ class Transport {
     return wait_while({peer, 1}, [&](int rank) { return is_short_of(rank, reply); });
   }
 
-  /// Until each of `peers` has signalled at least that value.
   Status wait(Range peers, Signal least) {
-    if (peers.size == 0) return {};
-    TILEWRIGHT_TRY(check(peers.begin, {}, 0, least.flag));
-    TILEWRIGHT_TRY(check(peers.end() - 1, {}, 0, least.flag));
     return wait_while(peers, [&](int rank) { return is_short_of(rank, least); });
+  }
+
+  Index signalled(int peer, int flag) const { return flag_of(state_of(peer), {flag, 0}); }
+
+  /// If a rank dies in a call, the others' calls fail even where they do not yet wait for it.
+  void set_in_call(bool in_call) {
+    state_of(rank_).is_in_call.store(in_call, std::memory_order_release);
   }
 
   /// Until this rank's puts need nothing more of it.
@@ -125,7 +115,7 @@ class Transport {
   /// Moves the transfers between hosts along, unless another thread is doing so.
   void progress() {
     if (!link_) return;
-    std::unique_lock lock(link_mutex_, std::try_to_lock);
+    std::unique_lock lock(link_mutex, std::try_to_lock);
     if (!lock) return;
     const Status status = link_->poll(memory(rank_), [&](const Notice& notice) { obey(notice); });
     note_link_state();
@@ -147,17 +137,16 @@ class Transport {
 
   /// Records in `timeline`, or nowhere, while data is on its way between hosts.
   void trace_link(tilewright::detail::Timeline* timeline) {
-    const std::lock_guard lock(link_mutex_);
+    if (!link_) return;
+    const std::lock_guard lock(link_mutex);
     link_tracer_ = {timeline};
   }
 
  private:
-  const detail::Mailbox& mailbox(int rank) const {
-    return tilewright::detail::nth(mailboxes_, rank);
-  }
-  detail::PeerState& state_of(int peer) const { return mailbox(rank_).of(peer); }
+  const Mailbox& mailbox(int rank) const { return tilewright::detail::nth(mailboxes_, rank); }
+  PeerState& state_of(int peer) const { return mailbox(rank_).of(peer); }
 
-  static std::atomic<Index>& flag_of(detail::PeerState& state, Signal signal) {
+  static std::atomic<Index>& flag_of(PeerState& state, Signal signal) {
     return tilewright::detail::nth(state.flags, signal.flag);
   }
 
@@ -165,21 +154,9 @@ class Transport {
     return flag_of(state_of(peer), least) < least.value;
   }
 
-  static void raise(const detail::Mailbox& at, int from, Signal signal) {
+  static void raise(const Mailbox& at, int from, Signal signal) {
     flag_of(at.of(from), signal) = signal.value;
     at.doorbell().ring();
-  }
-
-  Status check(Index peer, Range from, Index to, int flag) const {
-    if (peer < 0 || peer >= size_)
-      return invalid_value("the peer is ", peer, "; it must be from 0 to ", size_ - 1);
-    if (flag < 0 || flag >= flag_count)
-      return invalid_value("the flag is ", flag, "; it must be from 0 to ", flag_count - 1);
-    if (std::min({from.begin, from.size, to}) >= 0 &&
-        std::max(from.begin, to) <= bytes_ - from.size)
-      return {};
-    return invalid_value(from.size, " bytes are to go from ", from.begin, " to ", to,
-                         "; they must lie within the ", bytes_, " of symmetric memory");
   }
 
   // Waiting
@@ -194,7 +171,7 @@ class Transport {
       return true;
     };
     if (ready()) return {};
-    const detail::Wait wait(patience_);
+    const Wait wait(patience_);
     for (auto next_inquest = 1ms;;) {
       progress();
       for (int poll = 0; poll < (link_ ? 1 : 32); ++poll) {
@@ -216,18 +193,22 @@ class Transport {
 
   /// Whether there is still hope. A rank's presence is read before its flags, as it sets them in
   /// the other order.
-  Status inquest(Range peers, FunctionRef<bool(int)> is_missing, const detail::Wait& wait) {
+  Status inquest(Range peers, FunctionRef<bool(int)> is_missing, const Wait& wait) {
     TILEWRIGHT_TRY(status());
     std::vector<int> dead;
     std::vector<int> gone;
     std::vector<int> late;
     std::vector<int> absent;
     for (int peer = 0; peer < size_; ++peer) {
-      const detail::PeerState& state = state_of(peer);
+      const PeerState& state = state_of(peer);
       const bool has_ended = memory(peer) != nullptr && state.presence != Presence::expected &&
                              state.process != getpid() && !segment_->is_held_by_another(peer);
       const Presence presence = state.presence;
       if (presence == Presence::failed) return fail(std::string(state.reason.view()));
+      if (has_ended && mailbox(peer).of(peer).is_in_call) {
+        dead.push_back(peer);
+        continue;
+      }
       if (peer < peers.begin || peer >= peers.end() || !is_missing(peer)) continue;
       const bool is_expected = presence == Presence::expected && memory(peer) != nullptr;
       (presence == Presence::left ? gone
@@ -237,19 +218,17 @@ class Transport {
           .push_back(peer);
     }
     const std::string self = "rank " + std::to_string(rank_);
-    if (!dead.empty()) return fail(detail::name_ranks(dead) + " died");
-    if (!gone.empty())
-      return fail(detail::name_ranks(gone) + " left the team, and never made this call");
+    if (!dead.empty()) return fail(name_ranks(dead) + " died");
+    if (!gone.empty()) return fail(name_ranks(gone) + " left the team, and never made this call");
     if (!wait.check_interrupt().ok()) return fail(self + " was interrupted");
     if (!wait.is_over()) return {};
     if (!absent.empty())
-      return fail(detail::name_ranks(absent) + " did not join the team" + patience_.within());
-    return late.empty() ? Status()
-                        : fail(detail::name_ranks(late) + " did not answer" + patience_.within());
+      return fail(name_ranks(absent) + " did not join the team" + within(patience_));
+    return late.empty() ? Status() : fail(name_ranks(late) + " did not answer" + within(patience_));
   }
 
   void announce(Presence presence, std::string_view reason) {
-    detail::PeerState& own = state_of(rank_);
+    PeerState& own = state_of(rank_);
     own.reason.assign(reason);
     const Range text{reinterpret_cast<std::byte*>(&own.reason) - memory(rank_), sizeof own.reason};
     for (int peer = 0; peer < size_; ++peer) {
@@ -261,7 +240,7 @@ class Transport {
       }
       // Each rank's mailbox is laid out alike, so the text lands in the peer's state of this one.
       const auto kind = presence == Presence::left ? Notice::Kind::leaving : Notice::Kind::failing;
-      const std::lock_guard lock(link_mutex_);
+      const std::lock_guard lock(link_mutex);
       static_cast<void>(link_->send(peer, {kind, rank_}, bytes_at(text), text.begin));
     }
   }
@@ -273,7 +252,7 @@ class Transport {
   }
 
   Status send(int peer, const Notice& notice, Range from, Index to) {
-    std::unique_lock lock(link_mutex_);
+    std::unique_lock lock(link_mutex);
     const Status status = link_->send(peer, notice, bytes_at(from), to);
     note_link_state();
     lock.unlock();
@@ -301,34 +280,35 @@ class Transport {
     link_tracer_.enter(sending_to_ >= 0 || link_->is_receiving() ? Phase::transfer : Phase::wait);
   }
 
-  /// Whether the other hosts' ranks have said their last, and heard this one's, in a short while.
-  bool drain() {
-    for (const detail::Wait wait(patience_); wait.elapsed() < std::chrono::seconds(1);) {
-      progress();
-      bool quiet = sending_to_ < 0;
-      for (int peer = 0; peer < size_; ++peer)
-        quiet = quiet && (memory(peer) != nullptr || state_of(peer).presence != Presence::expected);
-      if (quiet) return !failed_;
+  /// Gives the other hosts' ranks a short while to say their last, and to hear this one's.
+  void close_link() {
+    bool silent = false;
+    for (const Wait wait(patience_);
+         (!silent || sending_to_ >= 0) && wait.elapsed() < std::chrono::seconds(1);) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
+      progress();
+      silent = true;
+      for (int peer = 0; peer < size_; ++peer)
+        silent =
+            silent && (memory(peer) != nullptr || state_of(peer).presence != Presence::expected);
     }
-    return false;
+    const std::lock_guard lock(link_mutex);
+    link_->sending_to() < 0 && !link_->is_receiving() ? link_->close(silent && !failed_)
+                                                      : abandon_link();
   }
 
   /// Transfers that were never finished may still touch the link and the memory.
-  void abandon_link() {
-    if (link_) new detail::Wiring{rank_, size_, {}, segment_, std::move(link_)};
-  }
+  void abandon_link() { new Wiring{rank_, size_, {}, segment_, std::move(link_)}; }
 
   const int rank_;
   const int size_;
   const Index bytes_;
   const Patience patience_;
   const unsigned generation_ = tilewright::detail::fork_generation();
-  std::shared_ptr<detail::Segment> segment_;
-  std::unique_ptr<detail::Link> link_;
-  std::vector<detail::Mailbox> mailboxes_;
+  std::shared_ptr<Segment> segment_;
+  std::unique_ptr<Link> link_;
+  std::vector<Mailbox> mailboxes_;
 
-  std::mutex link_mutex_;
   tilewright::detail::Tracer link_tracer_;
   std::atomic<int> sending_to_{-1};
   Index gets_ = 0;
@@ -338,4 +318,4 @@ class Transport {
   Status failure_;
 };
 
-}  // namespace tilewright::comm
+}  // namespace tilewright::comm::detail

@@ -52,11 +52,11 @@ struct Options {
 
 /// For results that are sent. Everything is borrowed.
 struct ScatterOptions {
-  /// A reduction's: applied to this rank's own product, before it is sent. With `second_w`, it must
-  /// combine the two.
+  /// Applied to this rank's own product, before it is sent. With `second_w`, it must combine the
+  /// two.
   const epilogue::Program* before = nullptr;
 
-  /// A grouped product's: applied once the results are home, and have had the residual added.
+  /// Applied last, once the results are home.
   const epilogue::Program* after = nullptr;
 
   std::optional<Normalized> normalized{};

@@ -15,19 +15,19 @@ using tilewright::detail::nth;
 class Traffic {
  public:
   /// The first axis has `unit` rows to a step. If the homes are `alike`, they all have the same
-  /// rows, and a host has those once.
+  /// rows, and a site has those once.
   Traffic(const dist::Census& census, FunctionRef<Range(dist::Way)> pattern, Index unit,
           bool alike = false)
       : census_(census), alike_(alike) {
     streams_.reserve(static_cast<std::size_t>(census.all_groups() * ranks()));
-    for (int host = 0; host < ranks(); ++host) {
-      Index& hosted = hosted_.emplace_back();
-      for (Index group = 0; group < groups(host); ++group) {
+    for (int site = 0; site < ranks(); ++site) {
+      Index& held = held_.emplace_back();
+      for (Index group = 0; group < groups(site); ++group) {
         for (int home = 0; home < ranks(); ++home) {
-          const Range steps = pattern({home, host, group});
-          if (alike && home > 0) hosted -= steps.size;
-          streams_.push_back({{steps.begin * unit, steps.size * unit}, hosted * unit});
-          hosted += steps.size;
+          const Range steps = pattern({home, site, group});
+          if (alike && home > 0) held -= steps.size;
+          streams_.push_back({{steps.begin * unit, steps.size * unit}, held * unit});
+          held += steps.size;
         }
       }
     }
@@ -36,41 +36,45 @@ class Traffic {
   /// The rows that go one way.
   struct Stream {
     Range at_home;
-    Index at_host;
+    Index at_site;
   };
 
   int ranks() const { return census_.ranks(); }
-  Index groups(int host) const { return census_.groups(host).size; }
+  Index groups(int site) const { return census_.groups(site).size; }
   bool homes_are_alike() const { return alike_; }
 
   /// The extent of the first axis of its tensor.
-  Index hosted(int host) const { return nth(hosted_, host); }
+  Index held(int site) const { return nth(held_, site); }
 
   const Stream& operator[](dist::Way way) const {
-    return nth(streams_, (census_.groups(way.host).begin + way.group) * ranks() + way.home);
+    return nth(streams_, (census_.groups(way.site).begin + way.group) * ranks() + way.home);
+  }
+
+  /// The most rows that any home has for that group.
+  Index longest(int site, Index group) const {
+    Index rows = 0;
+    for (int home = 0; home < ranks(); ++home)
+      rows = std::max(rows, (*this)[{home, site, group}].at_home.size);
+    return rows;
   }
 
  private:
   const dist::Census& census_;
   bool alike_;
   std::vector<Stream> streams_;
-  std::vector<Index> hosted_;
+  std::vector<Index> held_;
 };
 
 /// How an exchange is cut into clusters. Every rank must have the same.
 struct Cut {
   Index burst;  ///< The most rows that one rank sends another in a cluster.
   Index width;  ///< The most columns.
-
-  /// If not 0, a host's first cluster is up to this many of its own rows, and no others. It can
-  /// compute them while the first transfer is on its way.
-  Index head_start = 0;
 };
 
 /// Rows that follow one another both in this rank's tensor and in a message.
 struct Run {
   int peer;
-  Index group;  ///< Of the host's own.
+  Index group;  ///< Of the site's own.
   Range rows;
   Index in_message;      ///< Its first row there.
   Index in_operand = 0;  ///< Likewise, if the runs that are not repeated are laid end to end.
@@ -80,7 +84,7 @@ struct Run {
 /// stage. To send is to read it from left to right, and to receive from right to left.
 struct Cluster {
   Range columns;
-  std::vector<Run> runs;        ///< In the order of a host's rows.
+  std::vector<Run> runs;        ///< In the order of a site's rows.
   std::vector<Range> messages;  ///< For each peer, rows of the stage. Peers may share theirs.
   std::vector<bool> repeated;   ///< For each peer.
   Index rows = 0;               ///< Of the stage.
@@ -94,7 +98,7 @@ struct Cluster {
 
 /// Cuts an exchange into clusters, each a band of columns of some rows from every home. So each
 /// keeps all the links busy, and its messages are bounded whatever the shape. Groups are kept whole
-/// where they fit, as a host reads a group's weights once for each cluster that has rows of it.
+/// where they fit, as a site reads a group's weights once for each cluster that has rows of it.
 ///
 /// `piece` alone says what is in a message. The remappers at its two ends are both derived
 /// from that.
@@ -103,9 +107,9 @@ class Clusters {
   /// `traffic` is borrowed.
   Clusters(const Traffic& traffic, Index columns, Cut cut)
       : traffic_(traffic), columns_(columns), cut_(cut) {
-    for (int host = 0; host < traffic.ranks(); ++host) {
-      cut_rows(host);
-      stripes_ = std::max(stripes_, std::ssize(hosts_.back().stripes));
+    for (int site = 0; site < traffic.ranks(); ++site) {
+      cut_rows(site);
+      stripes_ = std::max(stripes_, std::ssize(sites_.back().stripes));
     }
   }
 
@@ -116,57 +120,48 @@ class Clusters {
 
   Cluster at_home(Index number, int home) const {
     return remap(number, [&](const auto& add) {
-      for (int host = 0; host < traffic_.ranks(); ++host) {
-        for (const Portion& portion : stripe(host, number)) {
-          const dist::Way way{home, host, portion.group};
+      for (int site = 0; site < traffic_.ranks(); ++site) {
+        for (const Portion& portion : stripe(site, number)) {
+          const dist::Way way{home, site, portion.group};
           const Range own = piece(way, portion);
-          add(host, portion.group, Range{traffic_[way].at_home.begin + own.begin, own.size});
+          add(site, portion.group, Range{traffic_[way].at_home.begin + own.begin, own.size});
         }
       }
     });
   }
 
-  Cluster at_host(Index number, int host) const {
+  Cluster at_site(Index number, int site) const {
     return remap(number, [&](const auto& add) {
-      for (const Portion& portion : stripe(host, number)) {
+      for (const Portion& portion : stripe(site, number)) {
         for (int home = 0; home < traffic_.ranks(); ++home) {
-          const dist::Way way{home, host, portion.group};
+          const dist::Way way{home, site, portion.group};
           const Range own = piece(way, portion);
-          add(home, portion.group, Range{traffic_[way].at_host + own.begin, own.size});
+          add(home, portion.group, Range{traffic_[way].at_site + own.begin, own.size});
         }
       }
     });
   }
 
  private:
-  /// One of the equal parts of what each home has for a group. Part -1 is the head start.
+  /// One of the equal parts of what each home has for a group.
   struct Portion {
     Index group;
     Index part;
     Index parts;
   };
 
-  struct Host {
+  struct Site {
     std::vector<Portion> portions;
     std::vector<Range> stripes;  ///< The portions of each cluster.
   };
 
-  Index head_start(dist::Way way) const {
-    return way.home == way.host && way.group == 0
-               ? std::min(cut_.head_start, traffic_[way].at_home.size)
-               : 0;
-  }
-
   /// The rows of a stream that are in a portion.
   Range piece(dist::Way way, const Portion& portion) const {
-    const Index ahead = head_start(way);
-    if (portion.part < 0) return {0, ahead};
-    const Range part = even_part(traffic_[way].at_home.size - ahead, portion.parts, portion.part);
-    return {ahead + part.begin, part.size};
+    return even_part(traffic_[way].at_home.size, portion.parts, portion.part);
   }
 
-  void cut_rows(int host) {
-    Host& own = hosts_.emplace_back();
+  void cut_rows(int site) {
+    Site& own = sites_.emplace_back();
     Index room = 0;
     const auto add = [&](const Portion& portion, Index rows) {
       if (rows > room) own.stripes.push_back({std::ssize(own.portions), 0});
@@ -174,21 +169,17 @@ class Clusters {
       own.portions.push_back(portion);
       ++own.stripes.back().size;
     };
-    if (cut_.head_start > 0 && traffic_.groups(host) > 0) add({0, -1, 0}, cut_.burst);
-    for (Index group = 0; group < traffic_.groups(host); ++group) {
-      Index longest = 0;
-      for (int home = 0; home < traffic_.ranks(); ++home) {
-        const dist::Way way{home, host, group};
-        longest = std::max(longest, traffic_[way].at_home.size - head_start(way));
-      }
+
+    for (Index group = 0; group < traffic_.groups(site); ++group) {
+      const Index longest = traffic_.longest(site, group);
       const Index parts = ceil_div(longest, cut_.burst);
       for (Index part = 0; part < parts; ++part)
         add({group, part, parts}, parts > 1 ? cut_.burst : longest);
     }
   }
 
-  std::span<const Portion> stripe(int host, Index number) const {
-    const Host& own = nth(hosts_, host);
+  std::span<const Portion> stripe(int site, Index number) const {
+    const Site& own = nth(sites_, site);
     if (number / bands() >= std::ssize(own.stripes)) return {};
     const Range portions = nth(own.stripes, number / bands());
     return {own.portions.data() + portions.begin, static_cast<std::size_t>(portions.size)};
@@ -233,7 +224,7 @@ class Clusters {
   const Traffic& traffic_;
   Index columns_;
   Cut cut_;
-  std::vector<Host> hosts_;
+  std::vector<Site> sites_;
   Index stripes_ = 0;
 };
 

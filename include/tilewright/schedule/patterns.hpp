@@ -1,9 +1,9 @@
 #pragma once
 
 // A pattern says which rows travel between which ranks. Each row has a home, where it lies in an
-// ordinary tensor, and one or more hosts, which compute on it. A host has its rows in the order of
+// ordinary tensor, and one or more sites, which compute on it. A site has its rows in the order of
 // its groups of weights, and within a group in the order of their homes. A gather takes rows from
-// their homes to their hosts, and a scatter takes results back along the same ways.
+// their homes to their sites, and a scatter takes results back along the same ways.
 
 #include <concepts>
 #include <span>
@@ -29,7 +29,7 @@ class Census {
   /// Those of its tensor at home.
   Index rows(int rank) const { return of(rank).rows; }
 
-  /// The groups of weights that it hosts, among those of all the ranks in order.
+  /// The groups of weights that it holds, among those of all the ranks in order.
   Range groups(int rank) const { return of(rank).groups; }
   Index all_groups() const { return ranks_.empty() ? 0 : ranks_.back().groups.end(); }
 
@@ -54,10 +54,10 @@ class Census {
   std::vector<Index> ends_;
 };
 
-/// The way between two ranks, for one of the host's own groups.
+/// The way between two ranks, for one of the site's own groups.
 struct Way {
   int home;
-  int host;
+  int site;
   Index group;
 };
 
@@ -70,24 +70,24 @@ concept Pattern = requires(const P& pattern, const Census& census, Way way) {
   { pattern.rows(census, way) } -> std::same_as<Range>;
 };
 
-/// Every host gets every row.
+/// Every site gets every row.
 struct AllGather {
   static constexpr std::string_view name = "all_gather";
   static Range rows(const Census& census, Way way) { return {0, census.rows(way.home)}; }
 };
 
-/// The rows at home lie in the order of all the hosts' groups, and each group has its count of
+/// The rows at home lie in the order of all the sites' groups, and each group has its count of
 /// them.
 struct AllToAllV {
   static constexpr std::string_view name = "all_to_all";
-  std::span<const Index> counts;
+  std::span<const Index> counts;  ///< Borrowed, so make an operator for each call.
 
   static Range rows(const Census& census, Way way) {
-    return census.counted(way.home, census.groups(way.host).begin + way.group);
+    return census.counted(way.home, census.groups(way.site).begin + way.group);
   }
 };
 
-/// AllGather's ways backwards: every host has a term of each row, and its home adds them up. The
+/// AllGather's ways backwards: every site has a term of each row, and its home adds them up. The
 /// rows are dealt evenly, the longer shares first.
 struct ReduceScatter : AllGather {
   static constexpr std::string_view name = "reduce_scatter";

@@ -75,7 +75,7 @@ def drift(team):
         x, everyone = base * (team.rank + 1), [base * (r + 1) for r in range(team.size)]
         if own.random() < 0.01:
             time.sleep(own.random() * 0.004)
-        match common.integers(6):
+        match common.integers(7):
             case 0:
                 assert_same(team.all_reduce(x), base * ones)
             case 1:
@@ -91,7 +91,21 @@ def drift(team):
             case 4:
                 assert_same(tw.dist.matmul_all_reduce(team, x, w, cluster=(40, 64)), base * ones)
             case 5:
-                assert_same(tw.dist.all_gather_matmul(team, x, w), np.concatenate(everyone))
+                result = tw.dist.all_gather_matmul(team, x, w, comm_workers=int(own.random() < 0.1))
+                assert_same(result, np.concatenate(everyone))
+            case 6:  # Expert e multiplies by e + 1.
+                ids = own.integers(team.size, size=(rows, 1))
+                result = tw.dist.moe(
+                    team,
+                    x,
+                    [w],
+                    [w * (team.rank + 1)],
+                    ids,
+                    np.ones((rows, 1), "f"),
+                    up=[w],
+                    activation=lambda _, up: up,
+                )
+                assert_same(result, x * (ids + 1).astype("f"))
 
 
 @on_team

@@ -43,6 +43,15 @@ def dies(midway):
     report(team.barrier)
 
 
+def dies_while_another_is_behind():
+    team = dist.Team.from_env(86400)
+    if team.rank == 1:
+        time.sleep(9999)
+    elif is_last():
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    report(team.barrier)
+
+
 def never_arrives():
     if not is_last():
         report(lambda: dist.Team.from_env(5))
@@ -84,6 +93,10 @@ def disagree(team):
     def moe(ids):
         return dist.moe(team, X, experts, experts[..., :32], ids, X[:, :1])
 
+    def second_expert_of_floats():
+        layers = ([tw.quantize(w, "q8_0"), w] for w in (experts[0], experts[0, :, :32]))
+        return dist.moe(team, X, *layers, ids, X[:, :1], activations="int8")
+
     def product(w=W, **options):
         return dist.matmul_all_reduce(team, X, w, out=out, **options)
 
@@ -94,6 +107,7 @@ def disagree(team):
         (lambda: team.all_gather(X), lambda: team.all_gather(X[:, 1:])),
         (lambda: team.all_gather(X), team.barrier),
         (lambda: team.all_gather(X), lambda: moe(ids)),
+        (lambda: team.all_gather(ids), lambda: team.all_gather(ids.astype(float))),
         (product, lambda: team.reduce_scatter(X)),
         (product, lambda: product(payload="bf16")),
         (product, lambda: product(cluster=(1, 64))),
@@ -127,6 +141,8 @@ def disagree(team):
             ValueError,
             "counts has 1",
         ),
+        (lambda: team.all_gather(ids), lambda: team.all_to_all_v(ids, "x"), TypeError, "counts"),
+        (lambda: moe(ids), second_expert_of_floats, ValueError, "in expert 1, activations"),
         (lambda: moe(ids), lambda: moe(ids + 99), ValueError, r"topk_ids\[0, 0\] is 99"),
     ]:
         named = why if odd else f"rank {last} refused.*{why}"

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -176,13 +177,22 @@ def check_moe(team):
         assert np.all(np.abs(result - exact - wide(x)) <= tolerance + 2.0**-22)
 
 
+def assert_close(result, expected, share):
+    np.testing.assert_allclose(result, expected, atol=share * np.abs(expected).max())
+
+
+def in_format(name, w):
+    return tw.pack(w.astype(FLOATS[name])) if name in FLOATS else tw.quantize(w, name)
+
+
 def check_formats(team):
     x, w = random(21, 256, seed=team.rank), random(2 * team.size, 80, 256, seed=1)
     everyone = team.all_gather(x)
     for name, way in itertools.product(
         ["bf16", "f16", "q4_0", "q8_0", "int8", "int4", "fp8", "mxfp4"], WAYS[:2]
     ):
-        packed = tw.pack(w.astype(FLOATS[name])) if name in FLOATS else tw.quantize(w, name)
+        pack = partial(in_format, name)
+        packed = pack(w)
         own, options = packed[team.rank], way | {"activations": "float"}
         assert_product(dist.all_gather_matmul(team, x, own, **options), everyone, values_of(own).T)
         whole = (
@@ -191,7 +201,8 @@ def check_formats(team):
         )
         assert_product(dist.matmul_all_reduce(team, x, own, **options), *whole)
 
-        close = lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5 * np.abs(b).max())  # noqa: E731
+        # Where K is cut, activations that are quantised get a scale for each part.
+        close = partial(assert_close, share=2e-5 if not way or name in FLOATS else 0.02)
         close(dist.all_gather_matmul(team, x, own, **way), tw.linear(everyone, own))
         close(dist.matmul_all_reduce(team, x, own, **way), team.all_reduce(tw.linear(x, own)))
         counts, mine = np.arange(2 * team.size) == 1, packed[2 * team.rank : 2 * team.rank + 2]
@@ -204,6 +215,12 @@ def check_formats(team):
         )
         if team.rank == 0:
             close(there, tw.linear(everyone, packed[1]))
+
+        experts = pack(random(team.size, 256, 256)), pack(random(team.size, 256, 128))
+        routes, norm = tw.route(x[:, : team.size], 1), tw.RMSNorm(random(256, seed=team.rank))
+        held = (layer[team.rank : team.rank + 1] for layer in experts)
+        result = dist.moe(team, x, *held, *routes, norm=norm, **options)
+        assert_close(result, tw.moe(x, *experts, *routes, norm=norm, activations="float"), 2e-5)
 
 
 def check_payloads(team):
@@ -241,7 +258,8 @@ def check_batch_invariance(team):
     tw.set_batch_invariant(True)
     x, w = random(150, 300, seed=team.rank), random(200, 300, seed=team.rank + 9)
     assert_same(dist.matmul_all_reduce(team, x[:1], w), dist.matmul_all_reduce(team, x, w)[:1])
-    assert_same(dist.all_gather_matmul(team, x[:1], w)[:1], dist.all_gather_matmul(team, x, w)[:1])
+    many = dist.all_gather_matmul(team, x, w, cluster=(50, 64))
+    assert_same(dist.all_gather_matmul(team, x[:1], w)[:1], many[:1])
     experts = random(3, 64, 300, seed=team.rank), random(3, 300, 32, seed=team.rank)
     routes = tw.route(random(150, 3 * team.size), 3)
     alone = dist.moe(team, x[:1], *experts, *(part[:1] for part in routes))

@@ -45,6 +45,10 @@ namespace detail {
 /// and order. Finished tiles go through the epilogue straight to their strips' places.
 template <class B, class Parts>
 class ClusterGemm final : public ComputeBlock {
+  static_assert(
+      std::same_as<typename Parts::Schedule, schedule::Auto>,
+      "A distributed product takes no schedule: name one for its clusters in Settings::gemm.");
+
   using Products = tilewright::detail::SlicedGemm<B, Parts>;
   using Slice = tilewright::detail::Slice;
 
@@ -58,6 +62,7 @@ class ClusterGemm final : public ComputeBlock {
   std::string_view name() const override {
     return weights_.is_grouped() ? "grouped_matmul" : "matmul";
   }
+  bool is_grouped() const override { return weights_.is_grouped(); }
   Index groups() const override { return std::ssize(weights_.groups()); }
   DType operand() const override { return operand_; }
 
@@ -75,6 +80,8 @@ class ClusterGemm final : public ComputeBlock {
     shape_ = {InputSpan::whole(product).rows.size, product.columns(), x.columns()};
     dtype_ = x.dtype();
     product_ = AnyOutput().with_layout(product.layout());
+    cuts_along_k_ = !context.resolved_batch_invariant() &&
+                    std::ranges::all_of(weights_.groups(), Products::can_cut_along_k);
     const int workers = context.executor->concurrency();
     products_.emplace(GemmOptions{context, settings_.gemm.choice, settings_.gemm.tuning},
                       settings_.activations, workers,
@@ -91,21 +98,23 @@ class ClusterGemm final : public ComputeBlock {
   }
 
   Result<Index> plan(const ClusterProduct& product) override {
+    Carver counted;
     Result<Index> most = 0;
-    for_each_slice(product, [&](const Slice& slice) {
+    for_each_slice(product, take_partial_sums(counted, product), [&](const Slice& slice) {
       if (!most.ok()) return;
       const Result<Index> bytes = products_->plan(slice);
       if (!bytes.ok() || *bytes > *most) most = bytes;
     });
-    return most;
+    return most.ok() ? counted.bytes() + *most : most;
   }
 
-  void run(const ClusterProduct& product, const Workers& workers, std::byte* memory) override {
+  void run(const ClusterProduct& product, const Workers& workers, std::byte* workspace) override {
     const bool keeps_a = !product.is_new && !product.strips.empty() &&
                          product.strips.front().group == product.strips.back().group;
-    for_each_slice(product, [&](const Slice& slice) {
+    Carver memory(workspace);
+    for_each_slice(product, take_partial_sums(memory, product), [&](const Slice& slice) {
       if (!keeps_a) prepared_ = {};
-      products_->run(slice, workers, memory, prepared_);
+      products_->run(slice, workers, workspace + memory.bytes(), prepared_);
     });
   }
 
@@ -160,26 +169,68 @@ class ClusterGemm final : public ComputeBlock {
                          count(), "; they must agree");
   }
 
-  /// Calls `use` with a Slice for each group.
+  /// For each product, with the operand's rows. They are kept from one part of K to the next.
+  using PartialSums = std::array<RowMajor<f32>, max_products>;
+
+  bool is_partial(const ClusterProduct& product) const {
+    return cuts_along_k_ && product.depth.size < shape_.k;
+  }
+
+  PartialSums take_partial_sums(Carver& memory, const ClusterProduct& product) const {
+    const Index rows =
+        is_partial(product) && !product.strips.empty() ? product.strips.back().rows.end() : 0;
+    const auto take = [&] {
+      const AnyOutput sums = take_rows(memory, rows, product.columns.size, DType::f32);
+      return row_major(static_cast<f32*>(sums.data()), rows, sums.columns(),
+                       sums.layout().stride(1));
+    };
+    const RowMajor<f32> first = take();
+    return {first, count() > 1 ? take() : first};
+  }
+
+  /// Adds a tile of the slice that begins at row `first` of the operand, and gives the totals.
+  epilogue::Tile accumulate(epilogue::Tile tile, Index first, const PartialSums& partial,
+                            bool begins) const {
+    for (int number = 0; number < count(); ++number) {
+      const RowMajor<f32> totals =
+          tilewright::detail::nth(partial, number)
+              .slice({first + tile.place.rows.begin, tile.place.rows.size}, tile.place.columns);
+      const auto terms = std::exchange(tilewright::detail::nth(tile.sums, number), totals);
+      on_target<typename Parts::TargetList>(isa_, [&]<class Target>(Target) {
+        tile::generate<Target>(totals, [=](const auto& lanes) TILEWRIGHT_INLINE {
+          return begins ? lanes.read(terms) : lanes.read(terms) + lanes.read(totals);
+        });
+      });
+    }
+    return tile;
+  }
+
+  /// Calls `use` with a Slice for each group. Weights that cannot be cut wait for all of K.
   template <class Use>
-  void for_each_slice(const ClusterProduct& product, const Use& use) const {
-    if (product.columns.size == 0) return;
+  void for_each_slice(const ClusterProduct& product, const PartialSums& partial,
+                      const Use& use) const {
+    const bool ends = product.depth.end() == shape_.k;
+    if (product.columns.size == 0 || !(ends || cuts_along_k_)) return;
+    const Range depth = is_partial(product) ? product.depth : Range{0, shape_.k};
     for (std::span<const Strip> rest = product.strips; !rest.empty();) {
       const auto strips = rest.first(
           static_cast<std::size_t>(std::ranges::count(rest, rest[0].group, &Strip::group)));
       rest = rest.subspan(strips.size());
       const Range rows = hull(strips.front().rows, strips.back().rows);
       const auto finish = [&](const epilogue::Tile& tile) {
-        write(tile, rows.begin, strips, product);
+        const epilogue::Tile totals =
+            is_partial(product) ? accumulate(tile, rows.begin, partial, depth.begin == 0) : tile;
+        if (ends) write(totals, rows.begin, strips, product);
       };
       const tilewright::detail::TileSink sink(finish);
       const std::optional<RowMajor<f32>> direct = sums_in_result(strips, product);
       use(Slice{.weights = tilewright::detail::nth(weights_.groups(), strips[0].group),
                 .columns = product.columns,
-                .depth = {0, shape_.k},
-                .a = *InputSpan{product.a, rows, {0, shape_.k}}.matrix(),
+                .depth = depth,
+                .a = *InputSpan{product.a, rows, depth}.matrix(),
                 .sums = direct.value_or(
                     row_major(Carver().take<f32>(0), rows.size, product.columns.size, 0)),
+                .adds = direct && depth.begin > 0,
                 .sink = direct ? nullptr : &sink,
                 .second = weights_.second()});
     }
@@ -233,6 +284,7 @@ class ClusterGemm final : public ComputeBlock {
   Isa isa_ = Isa::portable;
   DType operand_ = DType::f32;
   DType dtype_ = DType::f32;
+  bool cuts_along_k_ = false;
   GemmShape shape_;
   AnyOutput product_;  ///< Only its shape.
   std::optional<Products> products_;

@@ -17,6 +17,9 @@ struct ClusterProduct {
   AnyArray a;
   bool is_new;                    ///< False if `a` is the last cluster's.
   std::span<const Strip> strips;  ///< In the order of their groups, and of `a`.
+  /// The columns of `a` that are here since the last call. The results are due with the last of
+  /// them.
+  Range depth;
   Range columns;
   AnyOutput result;
   bool is_whole;  ///< Whether the result is the whole product; if not, it has just these columns.
@@ -26,6 +29,7 @@ struct ClusterProduct {
 class ComputeBlock {
  public:
   virtual std::string_view name() const = 0;
+  virtual bool is_grouped() const = 0;
   virtual Index groups() const = 0;
 
   /// Call it first. `product` is all that it will compute, or has only its shape.
@@ -46,7 +50,7 @@ class ComputeBlock {
   ~ComputeBlock() = default;
 };
 
-/// The strips of a cluster at its host. They go to the stage if `staged`, and else to their place.
+/// The strips of a cluster at its site. They go to the stage if `staged`, and else to their place.
 inline std::vector<Strip> strips_of(const Cluster& cluster, bool staged) {
   std::vector<Strip> strips;
   for (const Run& run : cluster.runs) {
@@ -64,10 +68,10 @@ inline std::vector<Strip> strips_of(const Cluster& cluster, bool staged) {
   return strips;
 }
 
-inline Index tallest_at_host(const Clusters& clusters, int host) {
+inline Index tallest_at_site(const Clusters& clusters, int site) {
   Index rows = 0;
   for (Index number = 0; number < clusters.count(); number += clusters.bands())
-    rows = std::max(rows, clusters.at_host(number, host).rows);
+    rows = std::max(rows, clusters.at_site(number, site).rows);
   return rows;
 }
 

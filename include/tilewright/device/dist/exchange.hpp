@@ -4,6 +4,8 @@
 
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/device/checks.hpp"
+#include "tilewright/device/dist/any_pattern.hpp"
+#include "tilewright/device/dist/shape.hpp"
 #include "tilewright/device/dist/transfer.hpp"
 #include "tilewright/device/workers.hpp"
 #include "tilewright/kernel/exchange/courier.hpp"
@@ -27,63 +29,41 @@ using tilewright::detail::on_target;
 using tilewright::detail::Phase;
 using tilewright::detail::Workers;
 
-/// A borrowed pattern of any type.
-struct AnyPattern {
-  template <Pattern P>
-  explicit AnyPattern(const P& given)
-      : name(P::name), pattern(&given), ask([](const void* self, const Census& census, Way way) {
-          return static_cast<const P*>(self)->rows(census, way);
-        }) {
-    if constexpr (requires { given.counts; }) counts = given.counts;
+/// Copies between parcels and this rank's arrays, on the call's target.
+template <class TargetList>
+struct Porter {
+  Isa isa;
+
+  void fill(const tile::detail::Parcel& parcel, const InputSpan& from) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { parcel.fill<Target>(from); });
   }
 
-  std::string_view name;
-  std::optional<std::span<const Index>> counts{};
-  const void* pattern;
-  Range (*ask)(const void*, const Census&, Way);
+  void empty(const tile::detail::Parcel& parcel, const OutputSpan& to) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { parcel.empty_into<Target>(to); });
+  }
+
+  /// Has `compute` write a cluster's rows into an array, and sends them. That is the stage itself;
+  /// but rows that are to be scaled go through `buffer`.
+  Status send_results(Courier& courier, const Cluster& cluster, const Workers& workers,
+                      const AnyOutput& buffer,
+                      FunctionRef<Status(const AnyOutput&)> compute) const {
+    if (courier.wire().scaled) {
+      TILEWRIGHT_TRY(
+          compute(*OutputSpan{buffer, {0, cluster.rows}, {0, cluster.columns.size}}.matrix()));
+      return courier.send(cluster, workers, [&](const Load& load) {
+        fill(load.parcel, load.in_band(buffer, cluster.in_stage(load.run).begin));
+      });
+    }
+    const Result<tile::detail::Parcel> stage = courier.claim(cluster);
+    TILEWRIGHT_TRY(stage.status());
+    TILEWRIGHT_TRY(compute(stage->values().array));
+    return courier.publish(cluster, workers);
+  }
 };
-
-/// A tensor of [first, ..., columns], which ranks divide along its first axis.
-struct Shape {
-  ArrayLayout layout;
-
-  Index first() const { return layout.extent(first_axis()); }
-
-  /// The rows to a step of that axis.
-  Index unit() const {
-    Index rows = 1;
-    for (int axis = 1; axis < first_axis(); ++axis) rows *= layout.extent(axis);
-    return rows;
-  }
-
-  Shape with(Index steps, Index columns) const {
-    return {tilewright::detail::contiguous_layout(layout.rank(), [&](int axis) {
-      return axis == 0 ? columns : axis == first_axis() ? steps : layout.extent(axis);
-    })};
-  }
-
-  /// Such as "[*, 8]".
-  std::string text_without_first() const {
-    const std::string text = layout.shape_text();
-    return "[*" + text.substr(text.find_first_of(",]"));
-  }
-
- private:
-  int first_axis() const { return std::max(layout.rank() - 1, 1); }
-};
-
-inline Status check_has_rows(std::string_view name, const AnyArray& array) {
-  if (array.layout().rank() >= 2) return {};
-  return invalid_value(name, " has shape ", array.layout().shape_text(),
-                       "; it must be [rows, ..., size]");
-}
 
 /// One rank's part in one call. It borrows everything.
 class Exchange {
  public:
-  /// Of all the ranks together.
-  static constexpr Index most_groups = 8192;
-
   Exchange(comm::detail::Collective& call, const Transfer& transfer, const Context& context)
       : call_(call), transfer_(transfer), context_(context) {}
 
@@ -94,8 +74,8 @@ class Exchange {
   template <class TargetList>
   Status prepare() {
     TILEWRIGHT_TRY(check_transfer(transfer_));
-    if (transfer_.workers > 0 && !transport().serves_any_thread()) {
-      return invalid_value("comm_workers is ", transfer_.workers,
+    if (transfer_.comm_workers > 0 && !transport().serves_any_thread()) {
+      return invalid_value("comm_workers is ", transfer_.comm_workers,
                            "; it must be 0, as MPI was started below MPI_THREAD_SERIALIZED");
     }
     const Result<Isa> isa = TargetList::choose(context_.isa);
@@ -120,7 +100,7 @@ class Exchange {
 
   /// How many clusters the inputs are sent ahead of the compute, and its results taken in behind
   /// it.
-  Index lead() const { return transport().spans_hosts() ? comm::detail::Channel::stages : 2; }
+  static Index lead() { return 2; }
   Index lag() const { return transport().spans_hosts() ? 2 : 1; }
 
   /// A cluster that has arrived needs a buffer beside that of the one being computed.
@@ -154,27 +134,11 @@ class Exchange {
   Result<Census> take_census(const AnyPattern& pattern, std::string_view name, Index rows,
                              Index groups) {
     const std::span<const Index> counts = pattern.counts.value_or(std::span<const Index>());
-    if (pattern.counts) TILEWRIGHT_TRY(check_counts(counts, name, rows));
+    if (pattern.counts) TILEWRIGHT_TRY(AnyPattern::check_counts(counts, name, rows));
     Result<Census> census = take_census(rows, groups, counts);
     TILEWRIGHT_TRY(census.status());
-    if (pattern.counts && std::ssize(counts) != census->all_groups()) {
-      return invalid_value("counts has ", counts.size(), " entries; it must have ",
-                           census->all_groups(), ", one for each ",
-                           census->all_groups() == ranks() ? "rank" : "of all the ranks' experts");
-    }
-    for (int host = 0; host < ranks(); ++host) {
-      for (Index group = 0; group < census->groups(host).size; ++group) {
-        const Range sent = pattern.ask(pattern.pattern, *census, {rank(), host, group});
-        TILEWRIGHT_TRY(tilewright::detail::check_within("rows", sent, rows));
-      }
-    }
+    TILEWRIGHT_TRY(pattern.check(*census, rank(), rows));
     return census;
-  }
-
-  static Traffic traffic(const Census& census, const AnyPattern& pattern, Index unit,
-                         bool alike = false) {
-    return {census, [&](Way way) { return pattern.ask(pattern.pattern, census, way); }, unit,
-            alike};
   }
 
   Result<Cut> cut(const Traffic& traffic, Index columns, Wire wire, Work work) const {
@@ -232,40 +196,26 @@ class Exchange {
   };
 
   struct LinkTrace {
-    LinkTrace(comm::Transport& traced, tilewright::detail::Timeline* timeline) : transport(traced) {
+    LinkTrace(comm::detail::Transport& traced, tilewright::detail::Timeline* timeline)
+        : transport(traced) {
       transport.trace_link(timeline);
     }
     LinkTrace(const LinkTrace&) = delete;
     LinkTrace& operator=(const LinkTrace&) = delete;
     ~LinkTrace() { transport.trace_link(nullptr); }
 
-    comm::Transport& transport;
+    comm::detail::Transport& transport;
   };
 
-  comm::Transport& transport() const { return call_.transport(); }
-  int dedicated() const { return static_cast<int>(transfer_.workers); }
-
-  static Status check_counts(std::span<const Index> counts, std::string_view name, Index rows) {
-    if (std::ssize(counts) > most_groups)
-      return invalid_value("counts has ", counts.size(), " entries; it must have at most ",
-                           most_groups);
-    Index total = 0;
-    for (std::size_t i = 0; i < counts.size(); total += counts[i++]) {
-      if (counts[i] < 0 || counts[i] > rows)
-        return invalid_value("counts[", i, "] is ", counts[i], "; it must be from 0 to the ", rows,
-                             " rows of ", name);
-    }
-    if (total == rows) return {};
-    return invalid_value("counts add up to ", total, "; they must to the ", rows, " rows of ",
-                         name);
-  }
+  comm::detail::Transport& transport() const { return call_.transport(); }
+  int dedicated() const { return static_cast<int>(transfer_.comm_workers); }
 
   comm::detail::Collective& call_;
   const Transfer& transfer_;
   Context context_;
   Isa isa_ = Isa::portable;
   Computing computing_;
-  kernel::detail::Progress progress_{transport()};
+  kernel::detail::Progress progress_{transport(), context_.chore};
   Chore chore_{progress_};
   std::string name_;
   std::string statement_;

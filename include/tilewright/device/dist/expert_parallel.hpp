@@ -1,95 +1,16 @@
 #pragma once
 
 #include "tilewright/device/dist/compute_block.hpp"
+#include "tilewright/device/dist/dispatcher.hpp"
 #include "tilewright/device/moe.hpp"
 
 namespace tilewright::dist {
 namespace detail {
 
-/// Both ends of MoE's all-to-all at a token's home. Its rows there are the routes, in the order of
-/// their experts; so no permuted copy of the tokens is made.
-template <class TargetList>
-class Dispatcher {
-  using Route = schedule::detail::ExpertRows::Route;
-
- public:
-  /// Everything is borrowed. With `by_route`, a token's results are kept apart until all are home,
-  /// so that their order does not depend on the other tokens.
-  Dispatcher(Isa isa, const schedule::detail::ExpertRows& rows, const Routes& routes, Index columns,
-             bool by_route, Carver& memory)
-      : isa_(isa),
-        rows_(rows),
-        routes_(routes),
-        slots_(by_route ? std::max<Index>(routes.ids.columns(), 1) : 1),
-        sums_(row_major(memory.take<f32>(routes.ids.rows() * slots_ * columns),
-                        routes.ids.rows() * slots_, columns)) {}
-
-  void dispatch(const Load& load, const AnyArray& x) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const tile::detail::Parcel& row) {
-      row.fill<Target>({x, {route.token, 1}, load.columns});
-    });
-  }
-
-  /// Call it for every token before any `combine`.
-  void clear(Range tokens) const {
-    std::fill(sums_.address(tokens.begin * slots_, 0), sums_.address(tokens.end() * slots_, 0),
-              0.0F);
-  }
-
-  /// Loads that run at once must be of other columns.
-  void combine(const Load& load) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const tile::detail::Parcel& row) {
-      alignas(cache_line_bytes) f32 buffer[tile::detail::row_piece];
-      const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
-      const Range slot{route.token * slots_ + route.choice % slots_, 1};
-      tile::detail::for_each_piece(load.columns.size, [&](Range piece) {
-        add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
-                    row.slice({0, 1}, piece).template floats<Target>(buffer));
-      });
-    });
-  }
-
-  RowMajor<const f32> totals(Range tokens) const {
-    for (Index slot = tokens.begin * slots_; slots_ > 1 && slot < tokens.end() * slots_; ++slot) {
-      if (slot % slots_ == 0) continue;
-      on_target<TargetList>(isa_, [&]<class Target>(Target) {
-        add<Target>(sums_.slice_rows({round_down(slot, slots_), 1}), 1,
-                    sums_.slice_rows({slot, 1}));
-      });
-    }
-    return row_major(sums_.address(tokens.begin * slots_, 0), tokens.size, sums_.columns(),
-                     slots_ * sums_.columns());
-  }
-
- private:
-  template <class Target>
-  static void add(const RowMajor<f32>& to, f32 weight, const RowMajor<const f32>& from) {
-    Target::enter([=]() TILEWRIGHT_INLINE {
-      tile::detail::add_multiple<typename Target::Vector>(to, weight, from);
-    });
-  }
-
-  template <class Function>
-  void for_each_route(const Load& load, const Function& function) const {
-    on_target<TargetList>(isa_, [&](auto target) {
-      for (Index row = 0; row < load.own_rows.size; ++row)
-        function(target, rows_[load.rows().begin + row],
-                 load.parcel.slice({row, 1}, {0, load.columns.size}));
-    });
-  }
-
-  Isa isa_;
-  const schedule::detail::ExpertRows& rows_;
-  const Routes& routes_;
-  Index slots_;
-  RowMajor<f32> sums_;
-};
-
 /// One call of an ExpertParallel. It borrows everything.
 template <class B, class Parts>
 class ExpertExchange {
   using TargetList = typename Parts::TargetList;
-  using Parcel = tile::detail::Parcel;
 
  public:
   using Erased = tilewright::detail::AnyEpilogue<TargetList>;
@@ -121,7 +42,7 @@ class ExpertExchange {
     Index named = 0;
     for (Index token = 0; token < ids.rows(); ++token) {
       for (Index choice = 0; choice < ids.columns(); ++choice)
-        named = std::max(named, std::min(ids(token, choice), Exchange::most_groups) + 1);
+        named = std::max(named, std::min(ids(token, choice), most_groups) + 1);
     }
     const schedule::detail::ExpertRows rows(ids, named);
     std::vector<Index> counts;
@@ -131,16 +52,18 @@ class ExpertExchange {
     TILEWRIGHT_TRY(tilewright::detail::check_expert_ids(ids, census->all_groups()));
 
     const AllToAllV pattern{counts};
-    const Traffic traffic = Exchange::traffic(*census, AnyPattern(pattern), 1);
+    const Traffic traffic = AnyPattern(pattern).traffic(*census, 1);
     const Index widest = std::max(x_.columns(), out_.columns());
-    const Result<Cut> cut = exchange_.cut(
-        traffic, widest, wire_for(exchange_.payload(), DType::f32), Work::multiply_rows);
+    const Result<Cut> cut =
+        exchange_.cut(traffic, widest, wire_for(exchange_.payload(), DType::f32), Work::take_rows);
     TILEWRIGHT_TRY(cut.status());
     return launch(Clusters(traffic, widest, *cut), rows);
   }
 
  private:
   Index tokens() const { return InputSpan::whole(x_).rows.size; }
+
+  Porter<TargetList> porter() const { return {exchange_.isa()}; }
 
   Status check() const {
     using namespace tilewright::detail;
@@ -159,26 +82,30 @@ class ExpertExchange {
                                   std::array{epilogue::Operand{"x", x_}}));
     if (given_.epilogue.products() > 1)
       return invalid_value("the epilogue reads 2 products; it must read 1");
-    if (given_.experts.count == 0) return {};
+    if (given_.x.prologue) TILEWRIGHT_TRY(given_.x.prologue->check(x_, out_));
+    const Index experts = given_.experts.count;
+    if (experts == 0) return {};
+
+    std::vector<Index> each(static_cast<std::size_t>(experts));
+    std::iota(each.begin(), each.end(), 0);
     Carver none;
-    return host(take_rows(none, 0, x_.columns(), x_.dtype()), {},
-                take_rows(none, 0, out_.columns(), DType::f32));
+    const AnyArray rows = take_rows(none, experts, x_.columns(), x_.dtype());
+    return moe_.can_implement(rows, given_.experts, routes_to(each),
+                              take_rows(none, experts, out_.columns(), DType::f32), given_.gate);
   }
 
-  /// Each row of `a` goes through the expert that `ids` has for it.
-  Status host(const AnyArray& a, std::span<const Index> ids, const AnyOutput& results) const {
+  /// Each row goes whole to the expert that `ids` has for it.
+  static Routes routes_to(std::span<const Index> ids) {
     static constexpr f32 one = 1;
-    const Routes routes{row_major(ids.data(), std::ssize(ids), 1),
-                        array(&one, {std::ssize(ids), 1}, {0, 0})};
-    return moe_.run(tilewright::detail::Prologued<void>{a, given_.x.prologue}, given_.experts,
-                    routes, results, given_.gate);
+    return {row_major(ids.data(), std::ssize(ids), 1), array(&one, {std::ssize(ids), 1}, {0, 0})};
   }
 
-  /// A host's private memory. Its rows are in the order of the stage that they go back through.
+  /// A site's private memory. Its rows are in the order of the stage that they go back through.
   struct Buffers {
     std::array<AnyOutput, 2> tokens;
     AnyOutput results;  ///< Before they are scaled.
     Index* ids;
+    AnyOutput prepared;  ///< This rank's own tokens, if they have a prologue.
   };
 
   Buffers take_buffers(Carver& memory, Index rows) const {
@@ -188,35 +115,31 @@ class ExpertExchange {
              exchange_.buffers() > 1 ? take_rows(memory, rows, x_.columns(), x_.dtype()) : first},
             take_rows(memory, rows, exchange_.payload() == Payload::int8 ? out_.columns() : 0,
                       DType::f32),
-            memory.take<Index>(rows)};
+            memory.take<Index>(rows),
+            take_rows(memory, given_.x.prologue ? tokens() : 0, x_.columns(), x_.dtype())};
   }
 
   Status compute(const Cluster& cluster, const AnyOutput& tokens, const Buffers& buffers,
                  Courier& back, const Workers& workers) const {
-    const Result<Parcel> stage = back.claim(cluster);
-    TILEWRIGHT_TRY(stage.status());
-    if (cluster.rows == 0) return back.publish(cluster);
     for (const Run& run : cluster.runs)
       std::fill_n(buffers.ids + cluster.in_stage(run).begin, run.rows.size, run.group);
-    const auto first_rows = [&](const AnyOutput& rows) {
-      return *OutputSpan{rows, {0, cluster.rows}, {0, rows.columns()}}.matrix();
-    };
-    const tilewright::detail::Tracer tracer{workers.timelines};
-    tracer.enter(Phase::multiply);
-    TILEWRIGHT_TRY(host(first_rows(tokens), {buffers.ids, static_cast<std::size_t>(cluster.rows)},
-                        back.wire().scaled ? first_rows(buffers.results) : stage->values().array));
-    tracer.enter(Phase::wait);
-    if (!back.wire().scaled) return back.publish(cluster);
-    return back.send(cluster, workers, [&](const Load& load) {
-      on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-        load.parcel.fill<Target>(load.in(buffers.results, cluster.in_stage(load.run).begin));
-      });
-    });
+    return porter().send_results(
+        back, cluster, workers, buffers.results, [&](const AnyOutput& results) {
+          if (cluster.rows == 0) return Status();
+          const tilewright::detail::Tracer tracer{workers.timelines};
+          tracer.enter(Phase::multiply);
+          Status status = moe_.run(
+              *InputSpan{tokens, {0, cluster.rows}, {0, tokens.columns()}}.matrix(), given_.experts,
+              routes_to({buffers.ids, static_cast<std::size_t>(cluster.rows)}), results,
+              given_.gate);
+          tracer.enter(Phase::wait);
+          return status;
+        });
   }
 
   Status launch(const Clusters& clusters, const schedule::detail::ExpertRows& rows) {
     const int rank = exchange_.rank();
-    const Index tallest = tallest_at_host(clusters, rank);
+    const Index tallest = tallest_at_site(clusters, rank);
     const auto dispatcher_in = [&](Carver& memory) {
       return Dispatcher<TargetList>(exchange_.isa(), rows, given_.routes, out_.columns(),
                                     exchange_.context().resolved_batch_invariant(), memory);
@@ -243,20 +166,20 @@ class ExpertExchange {
 
           const auto dispatch = [&](Index number, const Workers& workers) {
             return there.send(of(clusters.at_home(number, rank), x_), workers,
-                              [&](const Load& load) { home.dispatch(load, x_); });
+                              [&](const Load& load) {
+                                home.dispatch(load, given_.x.prologue ? buffers.prepared : x_);
+                              });
           };
           const auto receive = [&](Index number, const Workers& workers) {
-            const Cluster cluster = of(clusters.at_host(number, rank), x_);
+            const Cluster cluster = of(clusters.at_site(number, rank), x_);
             return there.receive(
                 cluster, workers, Courier::Deal::rows, Phase::receive, [&](const Load& load) {
-                  on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-                    load.parcel.empty_into<Target>(
-                        load.in(tokens_of(number), cluster.in_stage(load.run).begin));
-                  });
+                  porter().empty(load.parcel,
+                                 load.in_rows(tokens_of(number), cluster.in_stage(load.run).begin));
                 });
           };
           const auto experts = [&](Index number, const Workers& workers) {
-            return compute(of(clusters.at_host(number, rank), out_), tokens_of(number), buffers,
+            return compute(of(clusters.at_site(number, rank), out_), tokens_of(number), buffers,
                            back, workers);
           };
           const auto combine = [&](Index number, const Workers& workers) {
@@ -266,11 +189,14 @@ class ExpertExchange {
           };
 
           const ClusterStep step(experts);
-          tilewright::detail::for_each_token(all, tokens(), out_.columns(),
-                                             [&](Range own) { home.clear(own); });
+          tilewright::detail::for_each_token(all, tokens(), out_.columns(), [&](Range own) {
+            home.clear(own);
+            for (Index token = own.begin; given_.x.prologue && token < own.end(); ++token)
+              given_.x.prologue->apply(exchange_.isa(), {x_, token}, {buffers.prepared, token});
+          });
           TILEWRIGHT_TRY(
               overlap.run(clusters.count(), &step,
-                          std::array{Errand{exchange_.lead(), dispatch}, Errand{1, receive},
+                          std::array{Errand{Exchange::lead(), dispatch}, Errand{1, receive},
                                      Errand{-exchange_.lag(), combine}}));
           TILEWRIGHT_TRY(exchange_.confirm());
           tilewright::detail::for_each_token(all, tokens(), out_.columns(), [&](Range own) {
@@ -312,7 +238,7 @@ class ExpertParallel {
              const E& epilogue = {}) const {
     using Call = detail::ExpertExchange<B, Parts>;
     using Erased = typename Call::Erased;
-    return team.call([&](comm::detail::Collective& call) {
+    return comm::detail::call(team, [&](comm::detail::Collective& call) {
       const bool gated = experts.count > 0 && experts.weights(0).gate.has_value();
       return tilewright::detail::with_gate(gate, gated, [&](const auto& own) {
         detail::Exchange exchange(call, transfer_, settings_.context);

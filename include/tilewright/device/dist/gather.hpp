@@ -43,7 +43,7 @@ class Destination {
 
 namespace detail {
 
-/// Rows go from their homes to their hosts, and there into a compute block; without one, into the
+/// Rows go from their homes to their sites, and there into a compute block; without one, into the
 /// output. It borrows everything.
 template <class TargetList>
 class Gather {
@@ -65,8 +65,8 @@ class Gather {
         pattern_, "x", shape.first(), compute_ != nullptr ? compute_->groups() : 1);
     TILEWRIGHT_TRY(census.status());
 
-    const Traffic traffic = Exchange::traffic(*census, pattern_, shape.unit());
-    TILEWRIGHT_TRY(take_outputs(destination, *census, traffic.hosted(exchange_.rank())));
+    const Traffic traffic = pattern_.traffic(*census, shape.unit());
+    TILEWRIGHT_TRY(take_outputs(destination, *census, traffic.held(exchange_.rank())));
     const Result<Cut> cut =
         exchange_.cut(traffic, x_.columns(), wire_for(exchange_.payload(), x_.dtype()),
                       compute_ != nullptr ? Work::multiply_rows : Work::copy);
@@ -81,8 +81,7 @@ class Gather {
     std::vector<Index> counts;
     for (Index group = 0; group < groups; ++group) {
       for (int home = 0; home < census.ranks(); ++home)
-        counts.push_back(
-            pattern_.ask(pattern_.pattern, census, {home, exchange_.rank(), group}).size);
+        counts.push_back(pattern_.rows(census, {home, exchange_.rank(), group}).size);
     }
     const Result<Outputs> given =
         destination({rows, row_major(counts.data(), groups, census.ranks())});
@@ -124,18 +123,19 @@ class Gather {
 
   template <class Use>
   auto with_product(const Cluster& cluster, const AnyArray& a, const Use& use) const {
-    return use(ClusterProduct{a, true, strips_of(cluster, false), {0, out_.columns()}, out_, true});
+    return use(ClusterProduct{
+        a, true, strips_of(cluster, false), cluster.columns, {0, out_.columns()}, out_, true});
   }
 
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
-    const Index tallest = compute_ != nullptr ? tallest_at_host(clusters, rank) : 0;
+    const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
     Carver counted;
     const Operands planned = take_operands(counted, tallest);
     Index scratch = 0;
     for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
       const Result<Index> bytes =
-          with_product(clusters.at_host(number, rank), planned[0],
+          with_product(clusters.at_site(number, rank), planned[0],
                        [&](const ClusterProduct& product) { return compute_->plan(product); });
       TILEWRIGHT_TRY(bytes.status());
       scratch = std::max(scratch, *bytes);
@@ -150,30 +150,26 @@ class Gather {
           Carver memory(workspace);
           const Operands operands = take_operands(memory, tallest);
           const auto operand = [&](Index number) {
-            return tilewright::detail::nth(operands, number % 2);
+            return tilewright::detail::nth(operands, number / clusters.bands() % 2);
           };
           Courier courier = exchange_.courier(0, x_.dtype());
 
+          const Porter<TargetList> porter{exchange_.isa()};
           const auto send = [&](Index number, const Workers& workers) {
-            return courier.send(clusters.at_home(number, rank), workers, [&](const Load& load) {
-              on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-                load.parcel.fill<Target>(load.in(x_));
-              });
-            });
+            return courier.send(clusters.at_home(number, rank), workers,
+                                [&](const Load& load) { porter.fill(load.parcel, load.in(x_)); });
           };
           const auto receive = [&](Index number, const Workers& workers) {
-            return courier.receive(
-                clusters.at_host(number, rank), workers, Courier::Deal::rows, Phase::receive,
-                [&](const Load& load) {
-                  on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-                    if (compute_ != nullptr)
-                      load.parcel.empty_into<Target>(load.in(operand(number), load.run.in_operand));
-                    if (gathered_) load.parcel.empty_into<Target>(load.in(*gathered_));
-                  });
-                });
+            const auto take = [&](const Load& load) {
+              if (compute_ != nullptr)
+                porter.empty(load.parcel, load.in_rows(operand(number), load.run.in_operand));
+              if (gathered_) porter.empty(load.parcel, load.in(*gathered_));
+            };
+            return courier.receive(clusters.at_site(number, rank), workers, Courier::Deal::rows,
+                                   Phase::receive, take);
           };
           const auto multiply = [&](Index number, const Workers& workers) {
-            with_product(clusters.at_host(number, rank), operand(number),
+            with_product(clusters.at_site(number, rank), operand(number),
                          [&](const ClusterProduct& product) {
                            compute_->run(product, workers, workspace + memory.bytes());
                          });
@@ -181,7 +177,7 @@ class Gather {
           };
           const ClusterStep step(multiply);
           return overlap.run(clusters.count(), compute_ != nullptr ? &step : nullptr,
-                             std::array{Errand{exchange_.lead(), send}, Errand{1, receive}});
+                             std::array{Errand{Exchange::lead(), send}, Errand{1, receive}});
         });
   }
 

@@ -30,7 +30,7 @@ class GatherGemm {
   template <Epilogue E = epilogue::Accumulator<0>>
   Status run(comm::Team& team, const AnyArray& x, const Weights& weights, const Destination& out,
              const E& epilogue = {}) const {
-    return team.call([&](comm::detail::Collective& call) {
+    return comm::detail::call(team, [&](comm::detail::Collective& call) {
       const typename Compute::Erased erased(epilogue);
       Compute compute(weights, erased, settings_);
       detail::Exchange exchange(call, settings_.transfer, settings_.gemm.context);
@@ -50,9 +50,8 @@ class GatherGemm {
 /// bring each row of `out` once.
 template <class P, class B = void, class Parts = tilewright::detail::Composition<>>
 class GemmScatter {
-  static_assert(
-      Pattern<P> && !std::same_as<P, AllGather>,
-      "GemmScatter takes ReduceScatter, AllReduce, or a pattern that gives each row one host.");
+  static_assert(Pattern<P> && !std::same_as<P, AllGather>,
+                "GemmScatter takes ReduceScatter, AllReduce, or a pattern other than AllGather.");
   using Compute = detail::ClusterGemm<B, Parts>;
   using Identity = epilogue::Accumulator<0>;
 
@@ -69,7 +68,7 @@ class GemmScatter {
   Status run(comm::Team& team, const AnyArray& x, const Weights& weights, const AnyOutput& out,
              const After& after = {}, const Before& before = {},
              const std::optional<Normalized>& normalized = std::nullopt) const {
-    return team.call([&](comm::detail::Collective& call) {
+    return comm::detail::call(team, [&](comm::detail::Collective& call) {
       using Erased = typename Compute::Erased;
       const Erased erased(before);
       Compute compute(weights, erased, settings_);

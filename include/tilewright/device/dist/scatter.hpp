@@ -24,7 +24,7 @@ inline constexpr Combine combine_of = std::derived_from<P, AllReduce>       ? Co
                                       : std::derived_from<P, ReduceScatter> ? Combine::add
                                                                             : Combine::place;
 
-/// Results go from their hosts to their homes, and there through an epilogue. They are a compute
+/// Results go from their sites to their homes, and there through an epilogue. They are a compute
 /// block's; without one, they are x itself. It borrows everything.
 template <class TargetList>
 class Scatter {
@@ -72,9 +72,9 @@ class Scatter {
                                      compute_->groups());
     TILEWRIGHT_TRY(census.status());
     const bool for_all = given_.combine == Combine::add_for_all;
-    const Traffic traffic = Exchange::traffic(*census, given_.pattern, for_all ? 1 : product.unit(),
-                                              for_all && !passes_on());
-    if (const Index rows = traffic.hosted(exchange_.rank()); !adds && rows != product.first())
+    const Traffic traffic =
+        given_.pattern.traffic(*census, for_all ? 1 : product.unit(), for_all && !passes_on());
+    if (const Index rows = traffic.held(exchange_.rank()); !adds && rows != product.first())
       return invalid_value("x has ", product.first(), " rows; it must have the ", rows,
                            " that the ranks' counts give this one");
 
@@ -88,13 +88,15 @@ class Scatter {
   DType dtype() const { return compute_ != nullptr ? DType::f32 : x_.dtype(); }
   Wire wire() const { return wire_for(exchange_.payload(), dtype()); }
 
+  Porter<TargetList> porter() const { return {exchange_.isa()}; }
+
   Status check() const {
     using namespace tilewright::detail;
     const Combine combine = given_.combine;
     TILEWRIGHT_TRY(check_array("x", x_));
     TILEWRIGHT_TRY(check_array("out", out_, compute_ != nullptr ? Kinds::numbers : Kinds::floats));
     if (combine != Combine::add_for_all) TILEWRIGHT_TRY(check_has_rows("x", x_));
-    if (combine != Combine::place && compute_ != nullptr && compute_->name() != "matmul")
+    if (combine != Combine::place && compute_ != nullptr && compute_->is_grouped())
       return invalid_value("w has groups; for a reduction it must be one matrix");
 
     const Shape shape{x_.layout()};
@@ -167,12 +169,13 @@ class Scatter {
   }
 
   ClusterProduct product_of(const Cluster& cluster, std::span<const Strip> strips,
-                            const Buffers& buffers, const Parcel& stage) const {
+                            const Buffers& buffers, const AnyOutput& result) const {
     return {operand_in_place(strips).value_or(buffers.operand),
             cluster.columns.begin == 0,
             strips,
+            {0, x_.columns()},
             cluster.columns,
-            wire().scaled ? buffers.sums : stage.values().array,
+            result,
             false};
   }
 
@@ -186,15 +189,11 @@ class Scatter {
             tile::detail::copy_row<Target>({x_, in_tensor}, {buffers.operand, {}, in_operand});
           });
     }
-    const Result<Parcel> stage = courier.claim(cluster);
-    TILEWRIGHT_TRY(stage.status());
-    compute_->run(product_of(cluster, strips, buffers, *stage), workers, scratch);
-    if (!wire().scaled) return courier.publish(cluster);
-    return courier.send(cluster, workers, [&](const Load& load) {
-      on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-        load.parcel.fill<Target>(load.in(buffers.sums, cluster.in_stage(load.run).begin));
-      });
-    });
+    return porter().send_results(
+        courier, cluster, workers, buffers.sums, [&](const AnyOutput& result) {
+          compute_->run(product_of(cluster, strips, buffers, result), workers, scratch);
+          return Status();
+        });
   }
 
   template <class Function>
@@ -249,20 +248,21 @@ class Scatter {
           reducer.pass_on(terms, load, {0, exchange_.ranks()},
                           stage->slice(load.own_rows, load.parcel.columns));
         }));
-    return sums.publish(cluster);
+    return sums.publish(cluster, workers);
   }
 
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
-    const Index tallest = compute_ != nullptr ? tallest_at_host(clusters, rank) : 0;
+    const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
     Carver counted;
     const Buffers planned = take_buffers(counted, tallest, clusters.width());
     Index scratch = 0;
     for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
-      const Cluster cluster = clusters.at_host(number, rank);
+      const Cluster cluster = clusters.at_site(number, rank);
       const Parcel stage{Carver().take<std::byte>(0), wire(), cluster.columns.size, cluster.rows};
       const Result<Index> bytes =
-          compute_->plan(product_of(cluster, strips_of(cluster, true), planned, stage));
+          compute_->plan(product_of(cluster, strips_of(cluster, true), planned,
+                                    wire().scaled ? planned.sums : stage.values().array));
       TILEWRIGHT_TRY(bytes.status());
       scratch = std::max(scratch, *bytes);
     }
@@ -277,14 +277,11 @@ class Scatter {
           Courier sums = exchange_.courier(1, dtype());
 
           const auto produce = [&](Index number, const Workers& workers) {
-            const Cluster cluster = clusters.at_host(number, rank);
+            const Cluster cluster = clusters.at_site(number, rank);
             if (compute_ != nullptr)
               return multiply(cluster, terms, buffers, workers, workspace + memory.bytes());
-            return terms.send(cluster, workers, [&](const Load& load) {
-              on_target<TargetList>(exchange_.isa(), [&]<class Target>(Target) {
-                load.parcel.fill<Target>(load.in(x_));
-              });
-            });
+            return terms.send(cluster, workers,
+                              [&](const Load& load) { porter().fill(load.parcel, load.in(x_)); });
           };
           const auto at_home = [&](Index number, const Workers& workers) {
             const Cluster cluster = clusters.at_home(number, rank);
@@ -292,7 +289,7 @@ class Scatter {
                                : finish(cluster, terms, given_.combine != Combine::place, workers);
           };
           const auto at_all = [&](Index number, const Workers& workers) {
-            return finish(clusters.at_host(number, rank), sums, false, workers);
+            return finish(clusters.at_site(number, rank), sums, false, workers);
           };
           const ClusterStep step(produce);
           const std::array errands{Errand{-exchange_.lag(), at_home},

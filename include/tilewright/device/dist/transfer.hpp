@@ -18,7 +18,7 @@ enum class Payload : std::uint8_t {
 struct Transfer {
   struct Cluster {
     Index rows;     ///< From each rank.
-    Index columns;  ///< A multiple of 64. Rows that a gather's compute needs stay whole.
+    Index columns;  ///< A multiple of 64. In a MoE, rows stay whole.
   };
 
   Payload payload = Payload::exact;
@@ -27,7 +27,7 @@ struct Transfer {
   std::optional<Cluster> cluster{};
 
   /// How many of the workers only communicate, while the rest compute. With 0, all do both in turn.
-  Index workers = 0;
+  Index comm_workers = 0;
 };
 
 namespace detail {
@@ -37,8 +37,8 @@ using schedule::detail::Traffic;
 using tile::detail::Wire;
 
 inline Status check_transfer(const Transfer& transfer) {
-  if (transfer.workers < 0 || transfer.workers > max_threads / 2)
-    return invalid_value("comm_workers is ", transfer.workers, "; it must be from 0 to ",
+  if (transfer.comm_workers < 0 || transfer.comm_workers > max_threads / 2)
+    return invalid_value("comm_workers is ", transfer.comm_workers, "; it must be from 0 to ",
                          max_threads / 2);
   const auto& cluster = transfer.cluster;
   if (!cluster ||
@@ -64,11 +64,12 @@ inline std::string describe(const Transfer& transfer) {
   return text;
 }
 
-/// What is done with a cluster at its host.
+/// What is done with a cluster at its site.
 enum class Work : std::uint8_t {
   copy,
-  multiply_rows,  ///< Its rows are an operand, and so must be whole.
-  make_rows,      ///< They are a product, and a band of them reads only a part of the weights.
+  take_rows,      ///< Its rows must be whole.
+  multiply_rows,  ///< They are an operand, and a band of them is a part of K.
+  make_rows,      ///< They are a product, and a band of them is a part of N.
 };
 
 /// Chooses clusters from what all ranks know alike. Within a host there is little to hide, so they
@@ -83,27 +84,23 @@ class CutPlanner {
         wire_(wire),
         remote_(spans_hosts),
         message_bytes_(message_bytes) {
-    for (int host = 0; host < traffic.ranks(); ++host) {
+    for (int site = 0; site < traffic.ranks(); ++site) {
       Index rows = 0;
       Index longest = 0;
-      for (Index group = 0; group < traffic.groups(host); ++group) {
-        Index most = 0;
-        for (int home = 0; home < traffic.ranks(); ++home) {
-          const Index size = traffic[{home, host, group}].at_home.size;
-          rows += home == 0 || !traffic.homes_are_alike() ? size : 0;
-          most = std::max(most, size);
-        }
-        longest += most;
+      for (Index group = 0; group < traffic.groups(site); ++group) {
+        for (int home = 0; home < (traffic.homes_are_alike() ? 1 : traffic.ranks()); ++home)
+          rows += traffic[{home, site, group}].at_home.size;
+        longest += traffic.longest(site, group);
+        largest_group_ = std::max(largest_group_, traffic.longest(site, group));
       }
       tallest_ = std::max(tallest_, rows);
       longest_ = std::max(longest_, longest);
-      groups_ = std::max(groups_, traffic.groups(host));
     }
   }
 
   Result<Cut> choose(Work work, const std::optional<Transfer::Cluster>& forced) const {
     Cut cut = forced ? Cut{forced->rows, forced->columns} : suiting(work);
-    if (work == Work::multiply_rows) {
+    if (work == Work::take_rows) {
       cut.width = columns_;
     } else {
       cut.width =
@@ -115,41 +112,40 @@ class CutPlanner {
                            " bytes; the team's stage_bytes must be at least ", traffic_.ranks(),
                            " times that");
     }
-    cut.burst = std::min(cut.burst, fitting);
-    cut.head_start = std::min(cut.head_start, fitting * traffic_.ranks());
+    // However narrow the bands, an operand is kept whole in private memory.
+    cut.burst = std::min({cut.burst, fitting, work == Work::copy ? fitting : plenty_rows});
     return cut;
   }
 
-  /// Whether a head start is worth reading the first group's weights once more.
-  bool repays_head_start() const { return remote_ && tallest_ / groups_ >= knob("HS", 64); }
-
  private:
-  static Index knob(const char* name, Index usual) {
-    return std::getenv(name) ? std::atol(std::getenv(name)) : usual;
-  }
-  /// A product of more rows is no faster.
+  /// A product of more rows is no faster, and one of `enough_rows` nearly as fast.
   static constexpr Index plenty_rows = 1056;
+  static constexpr Index enough_rows = 264;
+
+  static constexpr Index kib = 1024;
+
+  /// Of a cluster with a product. Between hosts there are 16, or down to 4 while they are so small
+  /// that a message's own cost counts.
+  Index cluster_bytes(Index all_bytes) const {
+    if (!remote_) return 2048 * kib;
+    return std::clamp(all_bytes / 16, std::clamp(all_bytes / 4, 4 * kib, 32 * kib), 2048 * kib);
+  }
 
   Cut suiting(Work work) const {
     const Index row_bytes = wire_.row_bytes(columns_);
-    if (work == Work::copy)
-      return {burst_for(std::max<Index>((knob("CB", remote_ ? 2048 : 512) << 10) / row_bytes, 1)),
-              columns_};
-    if (work == Work::multiply_rows) {
-      const Index least = std::min(knob("LR", 128), 2 * ceil_div(tallest_, groups_));
-      const Index rows =
-          remote_ ? std::clamp(tallest_ / knob("GC", 16), least, plenty_rows) : plenty_rows;
-      if (!repays_head_start()) return {burst_for(rows), columns_};
-      // What is left is mostly the other ranks'.
-      return {burst_for(rows * traffic_.ranks() / (traffic_.ranks() - 1)), columns_, plenty_rows};
-    }
-    const Index most_bytes = knob("MB", 2048) << 10;
-    const Index bytes =
-        remote_ ? std::clamp(tallest_ * row_bytes / knob("SC", 16), Index{16} << 10, most_bytes)
-                : most_bytes;
-    const Index bands = ceil_div(std::min(tallest_, plenty_rows) * row_bytes, bytes);
-    return {burst_for(plenty_rows),
-            std::max<Index>(round_up(ceil_div(columns_, bands), Wire::group), 128)};
+    const auto rows_in = [&](Index bytes) { return std::max<Index>(bytes / row_bytes, 1); };
+    if (work == Work::copy) return {burst_for(rows_in((remote_ ? 2048 : 512) * kib)), columns_};
+    if (!remote_ && work != Work::make_rows) return {burst_for(plenty_rows), columns_};
+
+    // To cut a group's rows is to read its weights again, so bands are cut first.
+    const Index bytes = cluster_bytes(tallest_ * row_bytes);
+    const Index burst =
+        std::max(std::min(largest_group_, burst_for(remote_ ? enough_rows : plenty_rows)),
+                 burst_for(std::min(rows_in(bytes), plenty_rows)));
+    const Index bands = ceil_div(ceil_div(tallest_ * row_bytes, ceil_div(longest_, burst)), bytes);
+    // Each band of K reads and writes all the sums.
+    const Index granule = work == Work::multiply_rows ? 512 : 128;
+    return {burst, round_up(ceil_div(columns_, bands), granule)};
   }
 
   /// For clusters of about that many rows in all.
@@ -160,9 +156,9 @@ class CutPlanner {
   Wire wire_;
   bool remote_;
   Index message_bytes_;
-  Index tallest_ = 1;  ///< The most rows of any host.
-  Index longest_ = 1;  ///< Likewise, counting for each group only the home that has most.
-  Index groups_ = 1;
+  Index tallest_ = 1;        ///< The most rows of any site.
+  Index longest_ = 1;        ///< Likewise, counting for each group only the home that has most.
+  Index largest_group_ = 1;  ///< The most that one home has for one group.
 };
 
 }  // namespace detail

@@ -28,7 +28,12 @@ struct Load {
   }
 
   /// Its place in a buffer of whole rows, where the run begins at `first`.
-  tile::detail::OutputSpan in(const AnyOutput& buffer, Index first) const {
+  tile::detail::OutputSpan in_rows(const AnyOutput& buffer, Index first) const {
+    return {buffer, {first + own_rows.begin, own_rows.size}, columns};
+  }
+
+  /// Likewise, in one that has just the cluster's columns.
+  tile::detail::OutputSpan in_band(const AnyOutput& buffer, Index first) const {
     return {buffer, {first + own_rows.begin, own_rows.size}, parcel.columns};
   }
 };
@@ -62,13 +67,17 @@ class Courier {
     return Parcel{*stage, wire_, cluster.columns.size, cluster.rows};
   }
 
-  Status publish(const Cluster& cluster) {
+  Status publish(const Cluster& cluster, const Workers& workers) {
     TILEWRIGHT_TRY(call_.confirm());
+    const tilewright::detail::Tracer tracer{workers.timelines};
+    tracer.enter(Phase::send);
     const Index row_bytes = wire_.row_bytes(cluster.columns.size);
-    return channel_.publish([&](int peer) {
+    Status status = channel_.publish([&](int peer) {
       const Range rows = tilewright::detail::nth(cluster.messages, peer);
       return Range{rows.begin * row_bytes, rows.size * row_bytes};
     });
+    tracer.enter(Phase::wait);
+    return status;
   }
 
   /// Claims a stage, has `fill` fill each load's parcel, and publishes it.
@@ -77,7 +86,7 @@ class Courier {
     TILEWRIGHT_TRY(stage.status());
     share(cluster, workers, Deal::distinct_rows, Phase::send, fill,
           [&](const Run& run) { return stage->slice(cluster.in_stage(run), stage->columns); });
-    return publish(cluster);
+    return publish(cluster, workers);
   }
 
   /// Waits for the cluster, gives `take` its loads where they lie, and frees their stages.
@@ -103,8 +112,10 @@ class Courier {
     return {channel_.message_from(peer), wire_, width, 0};
   }
 
-  static void share(const Cluster& cluster, const Workers& all, Deal deal, Phase phase,
-                    Handle handle, FunctionRef<Parcel(const Run&)> parcel_of) {
+  /// Unless the order matters, a rank begins with the next one, so that they do not all read from
+  /// one.
+  void share(const Cluster& cluster, const Workers& all, Deal deal, Phase phase, Handle handle,
+             FunctionRef<Parcel(const Run&)> parcel_of) const {
     constexpr Index elements_worth_a_worker = 1 << 15;
     const auto counts = [&](const Run& run) {
       return deal != Deal::distinct_rows || !cluster.is_repeated(run);
@@ -116,6 +127,10 @@ class Courier {
 
     const auto count = static_cast<int>(
         std::clamp<Index>(height * width.size / elements_worth_a_worker, 1, all.count));
+    const auto is_later = [&](const Run& run) { return run.peer > call_.transport().rank(); };
+    const Index start = deal == Deal::columns
+                            ? 0
+                            : std::ranges::find_if(cluster.runs, is_later) - cluster.runs.begin();
     const bool by_columns = deal == Deal::columns || height < count;
     all.first(count).run([&](int worker, tilewright::detail::Tracer tracer) {
       tracer.enter(phase);
@@ -124,7 +139,9 @@ class Courier {
                              : width.size;
       const Range columns = width.part(by_columns ? worker * band : 0, band);
       const Range share = by_columns ? Range{0, height} : even_part(height, count, worker);
-      for (Index first = 0; const Run& run : cluster.runs) {
+      for (Index turn = 0, first = 0; turn < std::ssize(cluster.runs); ++turn) {
+        const Run& run =
+            tilewright::detail::nth(cluster.runs, (start + turn) % std::ssize(cluster.runs));
         if (!counts(run)) continue;
         const Range rows = intersection({share.begin - first, share.size}, {0, run.rows.size});
         first += run.rows.size;

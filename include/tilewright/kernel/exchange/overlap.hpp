@@ -17,10 +17,13 @@ struct Errand {
 /// The chore of workers that interleave communication: MPI moves nothing unless it is called.
 class Progress {
  public:
-  explicit Progress(comm::Transport& transport) : transport_(transport) {}
+  /// `other` may be null.
+  Progress(comm::detail::Transport& transport, const Chore* other)
+      : transport_(transport), other_(other) {}
 
   void operator()() const {
     constexpr Index nanoseconds_between = 200'000;
+    if (other_ != nullptr) (*other_)();
     const Index now = tilewright::detail::Timeline::now();
     if (now < due_.load(std::memory_order_relaxed)) return;
     if (!transport_.serves_any_thread() && std::this_thread::get_id() != caller_) return;
@@ -29,7 +32,8 @@ class Progress {
   }
 
  private:
-  comm::Transport& transport_;
+  comm::detail::Transport& transport_;
+  const Chore* other_;
   std::thread::id caller_ = std::this_thread::get_id();
   mutable std::atomic<Index> due_{0};
 };
