@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from tilewright._bench.comm.report import CommReport
 from tilewright._bench.report import Report
 from tilewright._machine import summary
 
@@ -26,7 +27,7 @@ def replace_section(page: Path, name: str, text: str) -> None:
     page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
 
 
-def page_for(report: Report) -> Path:
+def page_for(report: Report | CommReport) -> Path:
     """It has a section for the suite."""
     isa, suite = report.machine["isa"], report.suite
     page = DOCS / "figures" / f"{isa}.md"
@@ -54,6 +55,14 @@ def section(report: Report) -> str:
     return "\n\n".join([*parts, markdown_table(*report.table())])
 
 
+def comm_section(report: CommReport) -> str:
+    peers = ", ".join(map(" ".join, report.peers.items())) or "none"
+    setting = f"2 ranks, each on {summary(report.machine)}. Peers: {peers}."
+    targets = "\n".join(f"- {target}" for target in report.targets())
+    tables = (markdown_table(*table) for table in report.tables())
+    return "\n\n".join([setting, targets, *tables, *report.notes])
+
+
 def plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(8, 1.2 + 0.17 * len(report.rows)), layout="constrained")
     axes = figure.subplots()
@@ -71,7 +80,13 @@ def plot(report: Report, path: Path) -> None:
 
 
 def main() -> None:
-    report = Report.from_json(json.loads(Path(sys.argv[1]).read_text()))
+    saved = json.loads(Path(sys.argv[1]).read_text())
+    if saved["suite"] == "comm":
+        comm = CommReport.from_json(saved)
+        replace_section(page_for(comm), "comm", comm_section(comm))
+        print(*comm.targets(), sep="\n")
+        return
+    report = Report.from_json(saved)
     page = page_for(report)
     replace_section(page, report.suite, section(report))
     if name := plot_name(report):

@@ -14,7 +14,7 @@ def command(*arguments, **environment):
     return run_python("-m", "tilewright", *arguments, **environment)
 
 
-@pytest.mark.parametrize("name", ["info", "demo", "bench", "explain", "tune", "profile"])
+@pytest.mark.parametrize("name", ["info", "demo", "bench", "explain", "tune", "profile", "launch"])
 def test_help_has_an_example(name, capsys):
     with pytest.raises(SystemExit):
         main([name, "--help"])
@@ -66,6 +66,17 @@ def test_each_suite_of_layers_runs(suite, rows):
     run = command("bench", suite, "--shape", "20x48x32", "--rounds", 1, "--json")
     assert run.returncode == 0, run.stderr
     assert len(json.loads(run.stdout)["rows"]) == rows
+
+
+@pytest.mark.parametrize("only", ["3 bf16 shm", "moe 3 f32 tcp"])
+def test_the_comm_suite_runs(only):
+    run = command("bench", "comm", "--tokens", 3, "--only", only, "--rounds", 1, "--json")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    if report["notes"]:
+        pytest.skip(report["notes"][0])
+    assert len(report["rows"]) == (6 if "shm" in only else 2)
+    assert report["targets"]
 
 
 def test_the_layers_judges_refuse_wrong_results():

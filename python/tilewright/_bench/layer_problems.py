@@ -13,7 +13,7 @@ def _sample(size: int) -> list[int]:
     return sorted({0, size // 3, size - 1})
 
 
-def _agrees(result: Array, exact: Array, dtype: str) -> bool:
+def agrees(result: Array, exact: Array, dtype: str) -> bool:
     """Peers round their intermediates to the operands' type too."""
     eps = 2.0**-14 if dtype == "f32" else 4 * float(ml_dtypes.finfo(ml_dtypes.bfloat16).eps)
     return bool(np.all(np.abs(result.astype(np.float64) - exact) <= eps * np.abs(exact).max()))
@@ -65,7 +65,7 @@ class AttentionProblem:
                 scores = key[seen].astype(np.float64) @ query[head, token].astype(np.float64)
                 weights = np.exp((scores - scores.max()) / math.sqrt(size))
                 exact = weights @ value[seen].astype(np.float64) / weights.sum()
-                if not _agrees(result[first + token, head], exact, self.dtype):
+                if not agrees(result[first + token, head], exact, self.dtype):
                     return False
             first += tokens
         return True
@@ -115,6 +115,6 @@ class ExpertsProblem:
                 gate, up = np.split(both, 2)
                 hidden = gate / (1 + np.exp(-gate)) * up
                 exact += float(weight) * self.down[expert].astype(np.float64) @ hidden
-            if not _agrees(result[token], exact, self.dtype):
+            if not agrees(result[token], exact, self.dtype):
                 return False
         return True

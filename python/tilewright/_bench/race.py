@@ -18,6 +18,14 @@ class Timing:
     spread: float
     """The interquartile range, as a share of the median."""
 
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Timing":
+        median = statistics.median(samples)
+        if len(samples) < 2:
+            return Timing(median, 0.0)
+        low, _, high = statistics.quantiles(samples, method="inclusive")
+        return Timing(median, (high - low) / median)
+
 
 @dataclass
 class Contender:
@@ -56,13 +64,7 @@ class Contender:
 
     @property
     def timing(self) -> Timing:
-        if self.twin is not None:
-            return self.twin.timing
-        median = statistics.median(self.samples)
-        if len(self.samples) < 2:
-            return Timing(median, 0.0)
-        low, _, high = statistics.quantiles(self.samples, method="inclusive")
-        return Timing(median, (high - low) / median)
+        return Timing.of(self.samples) if self.twin is None else self.twin.timing
 
 
 def repeating(call: Callable[[int], Any]) -> Callable[[int, int], None]:

@@ -23,10 +23,10 @@ class Target:
         return f"{self.what}: {measured} (target {least}, {verdict})"
 
 
-_RATIO, _SHARE = "{:.2f}×", "{:.1%}"
+RATIO, SHARE = "{:.2f}×", "{:.1%}"
 
 
-def _worst(what: str, values: Iterable[float], least: float, form: str) -> Iterator[Target]:
+def worst(what: str, values: Iterable[float], least: float, form: str) -> Iterator[Target]:
     if (lowest := min(values, default=None)) is not None:
         yield Target(what, lowest, least, form)
 
@@ -38,14 +38,14 @@ def _speedups(rows: list[Row]) -> list[float]:
 def _mean_speedup(rows: list[Row], least: float) -> Iterator[Target]:
     if speedups := _speedups(rows):
         mean = statistics.geometric_mean(speedups)
-        yield Target("Geometric mean over the fastest peer", mean, least, _RATIO)
+        yield Target("Geometric mean over the fastest peer", mean, least, RATIO)
 
 
 def _gemm_targets(rows: list[Row]) -> Iterator[Target]:
     yield from _mean_speedup(rows, 1.15)
-    yield from _worst("Worst row beside its fastest peer", _speedups(rows), 0.98, _RATIO)
+    yield from worst("Worst row beside its fastest peer", _speedups(rows), 0.98, RATIO)
     large = (row.share_of_peak for row in rows if row.operations >= 2 * 1024**3 * 0.999)
-    yield from _worst("Lowest share of peak from 1024³ operations up", large, 0.9, _SHARE)
+    yield from worst("Lowest share of peak from 1024³ operations up", large, 0.9, SHARE)
 
 
 def _linear_targets(rows: list[Row]) -> Iterator[Target]:
@@ -56,16 +56,16 @@ def _linear_targets(rows: list[Row]) -> Iterator[Target]:
         ("M from 128", range(128, 1 << 62), 0.85),
     ):
         shares = (row.share_of_limit for row in rows if row.shape[0] in heights)
-        yield from _worst(f"Lowest share of the limit, {name}", shares, least, _SHARE)
+        yield from worst(f"Lowest share of the limit, {name}", shares, least, SHARE)
 
 
 def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
     speeds = partial(_beside, rows)
-    yield from _worst(
-        "Built-in beside the bare product", speeds("built-in", "bare"), 1 / 1.04, _SHARE
+    yield from worst(
+        "Built-in beside the bare product", speeds("built-in", "bare"), 1 / 1.04, SHARE
     )
     for way in ("tw.expr", "C++ lambda"):  # "As fast", within what a median can tell.
-        yield from _worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, _SHARE)
+        yield from worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, SHARE)
 
 
 _ONE_ROW, _MANY_ROWS = range(1, 2), range(32, 1 << 62)
@@ -81,19 +81,19 @@ def _among(rows: list[Row], heights: range, activations: str, bits: int | None =
 def _quant_targets(rows: list[Row]) -> Iterator[Target]:
     for activations in ("int8", "float"):
         shares = (row.share_of_bandwidth for row in _among(rows, _ONE_ROW, activations))
-        yield from _worst(
-            f"M = 1, {activations} activations: lowest share of reads", shares, 0.75, _SHARE
+        yield from worst(
+            f"M = 1, {activations} activations: lowest share of reads", shares, 0.75, SHARE
         )
     for name, heights, least in (("M = 1", _ONE_ROW, 1.15), ("M from 32", _MANY_ROWS, 1.5)):
         speedups = _speedups(_among(rows, heights, "int8"))
-        yield from _worst(f"{name}: worst beside ggml", speedups, least, _RATIO)
+        yield from worst(f"{name}: worst beside ggml", speedups, least, RATIO)
 
 
 def _avx2_quant_targets(rows: list[Row]) -> Iterator[Target]:
     for bits, least in ((4, 1.8), (8, 1.35)):
         shares = (row.share_of_peak for row in _among(rows, _MANY_ROWS, "int8", bits))
-        yield from _worst(
-            f"M from 32, {bits} bits: lowest multiple of the f32 peak", shares, least, _RATIO
+        yield from worst(
+            f"M from 32, {bits} bits: lowest multiple of the f32 peak", shares, least, RATIO
         )
 
 
@@ -105,43 +105,43 @@ def _beside(rows: list[Row], way: str, other: str) -> Iterator[float]:
 
 
 def _attention_targets(rows: list[Row]) -> Iterator[Target]:
-    yield from _worst("Worst row beside PyTorch", _speedups(rows), 1.35, _RATIO)
+    yield from worst("Worst row beside PyTorch", _speedups(rows), 1.35, RATIO)
     long = (row.share_of_peak for row in rows if row.shape[0] >= 2048)
-    yield from _worst("Lowest share of peak from length 2048 up", long, 0.78, _SHARE)
+    yield from worst("Lowest share of peak from length 2048 up", long, 0.78, SHARE)
 
 
 def _decode_targets(rows: list[Row]) -> Iterator[Target]:
     for dtype in ("bf16", "f32"):
         own = [row for row in rows if row.label.endswith(f" {dtype} shuffled")]
-        yield from _worst(f"Worst {dtype} row beside PyTorch", _speedups(own), 2, _RATIO)
+        yield from worst(f"Worst {dtype} row beside PyTorch", _speedups(own), 2, RATIO)
         shares = (row.share_of_limit for row in own)
-        yield from _worst(f"Lowest share of the limit, {dtype}", shares, 0.6, _SHARE)
+        yield from worst(f"Lowest share of the limit, {dtype}", shares, 0.6, SHARE)
     shuffled = _beside(rows, "shuffled", "in order")
-    yield from _worst("Shuffled pages beside those in order", shuffled, 1 / 1.05, _SHARE)
+    yield from worst("Shuffled pages beside those in order", shuffled, 1 / 1.05, SHARE)
 
 
 def _ffn_targets(rows: list[Row]) -> Iterator[Target]:
     for m, least in ((512, 1.2), (16, 3)):
         speedups = _speedups([row for row in rows if row.shape[0] == m])
-        yield from _worst(f"M = {m}: worst beside PyTorch", speedups, least, _RATIO)
+        yield from worst(f"M = {m}: worst beside PyTorch", speedups, least, RATIO)
     fused = (1 / speed for speed in _beside(rows, " unfused", ""))
-    yield from _worst("Worst row beside our unfused calls", fused, 1, _RATIO)
+    yield from worst("Worst row beside our unfused calls", fused, 1, RATIO)
 
 
 def _moe_targets(rows: list[Row]) -> Iterator[Target]:
-    yield from _worst("Worst row beside transformers", _speedups(rows), 1.5, _RATIO)
+    yield from worst("Worst row beside transformers", _speedups(rows), 1.5, RATIO)
     shares = (row.share_of_limit for row in rows)
-    yield from _worst("Lowest share of the limit", shares, 0.75, _SHARE)
+    yield from worst("Lowest share of the limit", shares, 0.75, SHARE)
 
 
 def _choice_targets(rows: list[Row]) -> Iterator[Target]:
-    yield from _worst("Worst auto beside the best forced choice", _speedups(rows), 0.97, _SHARE)
+    yield from worst("Worst auto beside the best forced choice", _speedups(rows), 0.97, SHARE)
     balances = (
         row.share_of_peak / perfect.share_of_peak
         for row, perfect in pairwise(rows)
         if perfect.label.endswith("perfect balance")
     )
-    yield from _worst("Worst Stream-K beside perfect balance", balances, 0.95, _SHARE)
+    yield from worst("Worst Stream-K beside perfect balance", balances, 0.95, SHARE)
 
 
 _TARGETS: dict[str, Callable[[list[Row]], Iterator[Target]]] = {

@@ -6,6 +6,7 @@ from rich.console import Console
 import tilewright as tw
 from tilewright import _machine
 from tilewright._bench import peers
+from tilewright._bench.comm.jobs import run_comm
 from tilewright._bench.run import run_suite
 from tilewright._bench.suites import SUITES, SUITES_WITH_PEERS
 from tilewright._cli.arguments import positive, shape
@@ -23,8 +24,9 @@ def _folder(text: str) -> Path:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=SUITES)
+    add("suite", choices=[*SUITES, "comm"])
     add("--shape", type=shape, action="append", metavar="MxNxK", help="in place of the suite's")
+    add("--tokens", type=positive, action="append", default=[], help="likewise, for comm")
     add("--only", default="", metavar="TEXT", help="only the rows whose label contains this")
     add("--rounds", type=positive, default=9, help="samples of each contender (default: 9)")
     add("--threads", type=positive, help="for every contender (default: the CPUs allowed)")
@@ -39,9 +41,31 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _run_comm(options: argparse.Namespace) -> None:
+    if options.shape:
+        raise ValueError("the comm suite takes --tokens, and no --shape")
+    report = run_comm(
+        rounds=options.rounds, peers=not options.no_peers, tokens=options.tokens, only=options.only
+    )
+    if options.json:
+        print_json(report.as_json())
+        return
+    print(f"comm: 2 ranks, each on {_machine.summary(report.machine)}")
+    for table in report.tables():
+        print_table(*table)
+    print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")
+    for line in (*report.targets(), *report.notes):
+        print(line)
+
+
 def run(options: argparse.Namespace) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
+    if options.suite == "comm":
+        _run_comm(options)
+        return
+    if options.tokens:
+        raise ValueError(f"the {options.suite} suite takes --shape, and no --tokens")
     alone = options.no_peers or options.suite not in SUITES_WITH_PEERS
     rivals = (
         [] if alone else peers.installed(options.suite, tw.get_num_threads(), options.libraries)
