@@ -1,6 +1,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <memory>
 
 #include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
@@ -37,9 +40,30 @@ T unwrap(Result<T> result) {
   return std::move(*result);
 }
 
+/// A daemon thread that asks for the GIL while the interpreter ends is unwound by force, which the
+/// frames above cannot bear. It sleeps until the process exits instead.
+template <class Function>
+auto take_gil(const Function& take) noexcept {
+  try {
+    return take();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
 template <class Function>
 auto without_gil(const Function& function) {
-  const nb::gil_scoped_release release;
+  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(
+      PyEval_SaveThread(),
+      [](PyThreadState* state) { take_gil([=] { PyEval_RestoreThread(state); }); });
+  return function();
+}
+
+template <class Function>
+auto with_gil(const Function& function) {
+  PyGILState_STATE before = take_gil(PyGILState_Ensure);
+  const std::unique_ptr<PyGILState_STATE, void (*)(PyGILState_STATE*)> held(
+      &before, [](PyGILState_STATE* state) { PyGILState_Release(*state); });
   return function();
 }
 

@@ -67,3 +67,17 @@ def test_the_environment_caps_the_target_and_sets_the_threads():
 def test_the_default_follows_affinity():
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))});"
     assert run_python("-c", pin + SHOW, TILEWRIGHT_NUM_THREADS="").stdout.endswith(" 1\n")
+
+
+def test_a_daemon_thread_in_an_operator_does_not_spoil_the_exit():
+    code = """
+import threading, time, numpy as np, tilewright as tw
+x = np.ones((64, 64), np.float32)
+def work():
+    while True:
+        tw.linear(x, x)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.2)
+"""
+    run = run_python("-c", code)
+    assert (run.returncode, run.stderr) == (0, "")
