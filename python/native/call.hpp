@@ -112,12 +112,13 @@ struct OneOrTwo {
   nb::handle first;
   nb::handle second;
 
-  OneOrTwo(nb::handle operand, std::string_view name, nb::handle epilogue) : first(operand) {
+  OneOrTwo(nb::handle operand, std::string_view name, nb::handle epilogue,
+           std::string_view epilogue_name = "an epilogue")
+      : first(operand) {
     if (!nb::isinstance<nb::tuple>(operand)) return;
     if (nb::len(operand) != 2 || epilogue.is_none()) {
-      raise(invalid_value(
-          name,
-          " is a tuple; it must hold two operands, and an epilogue must combine their products"));
+      raise(invalid_value(name, " is a tuple; it must hold two operands, and ", epilogue_name,
+                          " must combine their products"));
     }
     first = PyTuple_GET_ITEM(operand.ptr(), 0);
     second = PyTuple_GET_ITEM(operand.ptr(), 1);

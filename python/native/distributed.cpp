@@ -61,10 +61,14 @@ nb::object scatter(
     return std::move(output).fill(
         [&](const AnyOutput& result) { return operate(result, normalized); });
   }
+  Output sum(x, call.array(residual, "residual").dtype(), shape, residual_out, nb::none(),
+             Kinds::floats, "residual_out");
+  check(tilewright::detail::check_shaped("out", output.view(), shape));
+  check(tilewright::detail::check_shaped("residual_out", sum.view(), shape));
+  check(tilewright::detail::check_output("residual_out", sum.view(),
+                                         {{"x", call.array(x, "x")}, {"out", output.view()}}));
   const nb::object total =
-      Output(x, call.array(residual, "residual").dtype(), shape, residual_out, nb::none(),
-             Kinds::floats, "residual_out")
-          .fill([&](const AnyOutput& result) { return operate(result, normalized); });
+      std::move(sum).fill([&](const AnyOutput& result) { return operate(result, normalized); });
   return nb::make_tuple(std::move(output).result(), total);
 }
 
@@ -73,7 +77,7 @@ nb::object matmul_reduce(OpenTeam& open, nb::handle x, nb::handle w, bool for_al
   comm::Team& team = *open;
   Call call;
   Call other;  // For the second program.
-  const OneOrTwo operands(w, "w", given["before"]);
+  const OneOrTwo operands(w, "w", given["before"], "`before`");
   const AnyArray input = call.array(x, "x");
   const ops::LinearWeights weights = call.weights(operands.first, "w");
   ops::dist::Options options = options_of(call, given, 1);

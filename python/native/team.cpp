@@ -11,8 +11,7 @@ namespace {
 /// Runs Python's signal handlers, and leaves what one raises for the call's end.
 bool is_interrupted() {
   if (PyGILState_GetThisThreadState() == nullptr) return false;
-  const nb::gil_scoped_acquire gil;
-  return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  return with_gil([] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
 }
 
 OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_bytes,
@@ -85,7 +84,11 @@ void bind_team(nb::module_& module) {
       .def_prop_ro("spans_hosts", [](OpenTeam& open) { return (*open).spans_hosts(); })
       .def_prop_ro("calls",
                    [](OpenTeam& open) { return comm::detail::TeamAccess::state(*open).calls; })
-      .def("close", [](OpenTeam& open) { without_gil([&] { open.team.reset(); }); })
+      .def("close",
+           [](OpenTeam& open) {
+             std::optional<comm::Team> leaving = std::exchange(open.team, std::nullopt);
+             without_gil([&] { leaving.reset(); });
+           })
       .def("refuse",
            [](OpenTeam& open, nb::handle why) {
              comm::Team& team = *open;
@@ -95,6 +98,9 @@ void bind_team(nb::module_& module) {
            })
       .def("barrier",
            [](OpenTeam& open) { check(without_gil([&team = *open] { return team.barrier(); })); })
+      .def(
+          "refuse_second_call",
+          [](OpenTeam& open) { check(refuse_second_call(comm::detail::TeamAccess::state(*open))); })
       .def("agree",
            [](OpenTeam& open, nb::handle statement) {
              const std::string_view text = string_argument(statement, "statement");

@@ -43,14 +43,15 @@ class Arriving {
         for (Index rank = 0; rank < counts.columns(); ++rank)
           counts_.push_back(counts(group, rank));
       }
-      const nb::gil_scoped_acquire gil;
-      try {
-        return make(arrivals.rows);
-      } catch (nb::python_error& error) {
-        const Status refusal = invalid_value(text_of(error.value()));
-        error.restore();
-        return refusal;
-      }
+      return with_gil([&]() -> Result<dist::Outputs> {
+        try {
+          return make(arrivals.rows);
+        } catch (nb::python_error& error) {
+          const Status refusal = invalid_value(text_of(error.value()));
+          error.restore();
+          return refusal;
+        }
+      });
     };
     check(without_gil([&] { return gather(destination); }));
   }

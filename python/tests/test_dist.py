@@ -82,10 +82,17 @@ def test_every_other_rank_names_the_one_that(command, reason):
     assert [finish(rank) for rank in by_hand(command)][:2] == [(0, reason)] * 2
 
 
-def test_a_death_is_told_while_waiting_for_another_rank():
-    first, *others = by_hand(program("faults.dies_while_another_is_behind"))
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        ("faults.dies_while_another_is_behind", "rank 2 died"),
+        ("faults.calls_twice_at_once", "rank 2 made two calls at once; a team takes one at a time"),
+    ],
+)
+def test_a_fault_is_told_while_waiting_for_another_rank(function, reason):
+    first, *others = by_hand(program(function))
     try:
-        assert finish(first) == (0, "<rank 2 died>\n")
+        assert finish(first) == (0, f"<{reason}>\n")
     finally:
         kill(others)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tilewright import _native
+from tilewright._experts import PackedExperts
 from tilewright._formats import _scales
 from tilewright._rows import LayerNorm, RMSNorm
 from tilewright.expr import Expr
@@ -41,6 +42,8 @@ def ffn(
 def _experts(weights: Any, name: str) -> Any:
     if isinstance(weights, _native.PackedWeights):
         raise TypeError(f"{name} is one packed matrix; it must have one for each expert")
+    if isinstance(weights, PackedExperts) and not weights:
+        return weights.dequantize()  # It keeps the shape.
     return tuple(weights) if isinstance(weights, Sequence) else weights
 
 

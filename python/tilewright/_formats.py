@@ -78,7 +78,8 @@ def _words(words: Any) -> Any:
 def _each_expert(weight: Any, pack_one: Callable[[Any], PackedWeights]) -> Any:
     if len(getattr(weight, "shape", ())) != 3:
         return pack_one(weight)
-    return PackedExperts(pack_one(weight[expert]) for expert in range(weight.shape[0]))
+    count, n, k = weight.shape
+    return PackedExperts((pack_one(weight[expert]) for expert in range(count)), (n, k))
 
 
 def pack(weight: Any) -> Any:

@@ -12,7 +12,7 @@ from tilewright._formats import _integer
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """`rms_norm`, as the `norm` of `linear`, `ffn` or `moe`."""
+    """`rms_norm`, as the `norm` of `linear`, `ffn`, `moe` or an operator of `dist`."""
 
     weight: Any = None
     eps: float = 1e-6
@@ -22,7 +22,7 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """`layer_norm`, as the `norm` of `linear`, `ffn` or `moe`."""
+    """`layer_norm`, as the `norm` of `linear`, `ffn`, `moe` or an operator of `dist`."""
 
     weight: Any = None
     bias: Any = None

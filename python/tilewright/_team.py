@@ -39,7 +39,7 @@ def collective(
         if not isinstance(team, Team):
             raise TypeError(f"team is of type {type(team).__name__}; it must be a Team")
         if not team._turn.acquire(blocking=False):
-            raise ValueError("the team is in another call; it takes one at a time")
+            team._native.refuse_second_call()
         try:
             return _or_refuse(team._native, function, team, *arguments, **options)
         finally:

@@ -57,7 +57,7 @@ class Segment {
     if (fstat(file.number(), &facts) != 0) return system_error("measure the shared memory");
     if (facts.st_size != bytes) {
       return comm_error("the other ranks share ", facts.st_size, " bytes, and this one would ",
-                        bytes, "; all must have the same team size and memory options");
+                        bytes, "; all must have the same team size, stage_bytes and spare_bytes");
     }
     void* const data = mmap(nullptr, static_cast<std::size_t>(bytes), PROT_READ | PROT_WRITE,
                             MAP_SHARED | MAP_NORESERVE, file.number(), 0);

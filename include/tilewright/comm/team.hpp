@@ -157,12 +157,17 @@ class Collective {
   Step step_ = Step::checking;
 };
 
+/// It has no place in the order of the calls, so the ranks would be out of step from then on.
+inline Status refuse_second_call(TeamState& team) {
+  return team.transport.fail("rank " + std::to_string(team.transport.rank()) +
+                             " made two calls at once; a team takes one at a time");
+}
+
 /// Runs `body` as this rank's part in the team's next call.
 inline Status call(TeamState& team, FunctionRef<Status(Collective&)> body) {
   if (!team.transport.is_in_own_process())
     return comm_error("this process is the child of a fork, and the team is its parent's");
-  if (team.in_call.test_and_set(std::memory_order_acquire))
-    return invalid_value("the team is in another call; it takes one at a time");
+  if (team.in_call.test_and_set(std::memory_order_acquire)) return refuse_second_call(team);
   const std::unique_ptr<TeamState, void (*)(TeamState*)> however_it_ends(&team, [](TeamState* own) {
     own->transport.set_in_call(false);
     own->in_call.clear(std::memory_order_release);

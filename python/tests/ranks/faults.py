@@ -52,6 +52,19 @@ def dies_while_another_is_behind():
     report(team.barrier)
 
 
+def calls_twice_at_once():
+    team = dist.Team.from_env(86400)
+    if is_last():
+        first = threading.Thread(target=report, args=(team.barrier,))
+        first.start()
+        report(team.barrier)
+        first.join()
+    elif team.rank == 0:
+        report(team.barrier)
+    else:
+        time.sleep(9999)
+
+
 def never_arrives():
     if not is_last():
         report(lambda: dist.Team.from_env(5))
@@ -108,6 +121,7 @@ def disagree(team):
         (lambda: team.all_gather(X), team.barrier),
         (lambda: team.all_gather(X), lambda: moe(ids)),
         (lambda: team.all_gather(ids), lambda: team.all_gather(ids.astype(float))),
+        (product, lambda: product(bias=W[:, 0])),
         (product, lambda: team.reduce_scatter(X)),
         (product, lambda: product(payload="bf16")),
         (product, lambda: product(cluster=(1, 64))),
@@ -123,6 +137,12 @@ def disagree(team):
         (product, lambda: product(W[:, 1:]), ValueError, "shape"),
         (product, lambda: product(payload="f8"), ValueError, "payload is 'f8'"),
         (product, lambda: product(colour=1), TypeError, "colour"),
+        (
+            product,
+            lambda: product(residual=out, residual_out=out, norm=tw.RMSNorm()),
+            ValueError,
+            "residual_out overlaps out",
+        ),
         (product, lambda: product(bias=X), ValueError, "bias has shape"),
         (product, lambda: product(cluster=(1, 3)), ValueError, "the cluster is 1x3"),
         (product, lambda: product(comm_workers=-1), ValueError, "comm_workers is -1"),

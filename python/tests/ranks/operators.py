@@ -220,6 +220,10 @@ def check_formats(team):
         routes, norm = tw.route(x[:, : team.size], 1), tw.RMSNorm(random(256, seed=team.rank))
         held = (layer[team.rank : team.rank + 1] for layer in experts)
         result = dist.moe(team, x, *held, *routes, norm=norm, **options)
+        all_on_the_first = (layer[: 0 if team.rank else None] for layer in experts)
+        assert_close(
+            dist.moe(team, x, *all_on_the_first, *routes, norm=norm, **options), result, 2e-5
+        )
         assert_close(result, tw.moe(x, *experts, *routes, norm=norm, activations="float"), 2e-5)
 
 

@@ -54,8 +54,8 @@ struct AnyPattern {
                              " rows of ", name);
     }
     if (total == rows) return {};
-    return invalid_value("counts add up to ", total, "; they must to the ", rows, " rows of ",
-                         name);
+    return invalid_value("counts add up to ", total, "; they must add up to the ", rows,
+                         " rows of ", name);
   }
 
   std::string_view name;

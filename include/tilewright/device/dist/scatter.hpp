@@ -57,7 +57,7 @@ class Scatter {
                         std::string(given_.pattern.name),
                     (compute_ != nullptr ? "for a product of " : "of ") +
                         (adds ? product.layout.shape_text() : product.text_without_first()) +
-                        " in " + std::string(name_of(dtype())));
+                        " in " + std::string(name_of(dtype())) + (adds ? describe_epilogue() : ""));
     if (compute_ != nullptr) {
       TILEWRIGHT_TRY(
           compute_->prepare(x_, {Carver().take<f32>(0), product.layout}, exchange_.context()));
@@ -89,6 +89,17 @@ class Scatter {
   Wire wire() const { return wire_for(exchange_.payload(), dtype()); }
 
   Porter<TargetList> porter() const { return {exchange_.isa()}; }
+
+  /// Each rank finishes its own sums, so a bias that only one has would be missing from the
+  /// others'.
+  std::string describe_epilogue() const {
+    int loaded = 0;
+    given_.epilogue.for_each_operand(
+        [&](const epilogue::Operand& operand) { loaded += operand.written ? 0 : 1; });
+    return loaded > 0
+               ? ", with " + std::to_string(loaded) + " array(s) such as a bias in its epilogue"
+               : "";
+  }
 
   Status check() const {
     using namespace tilewright::detail;
