@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +103,7 @@ def test_ctrl_c_ends_a_wait_and_is_told_to_the_others():
     try:
         for rank in ranks:
             rank.stdout.readline()
+        time.sleep(1)  # So that it is in the call.
         ranks[0].send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in finish(ranks[0])[1]
         assert "CommError: rank 0 " in finish(ranks[1])[1]

@@ -60,6 +60,10 @@ class _Rank:
                 self._mpi = [mpi := backends.Mpi(self.team)]
                 self.versions[mpi.name] = mpi.version
 
+    def close(self) -> None:
+        if self._torch is not None:  # Or its threads may abort the exit.
+            self._torch.torch.distributed.destroy_process_group()
+
     def _contender(self, name: str, calls: list[Callable[[], Any]]) -> Contender:
         return _Together(
             name, repeating(lambda copy: calls[copy]()), len(calls), judges=self._judges
@@ -173,6 +177,7 @@ def main() -> None:
     rank = _Rank(job)
     measure = rank.between_hosts if job.over_tcp else rank.on_one_host
     rows = [asdict(row) for case in job.cases for row in measure(*case)]
+    rank.close()
     if rank.team.rank == 0:
         job.results.write_text(json.dumps({"rows": rows, "peers": rank.versions}))
 
