@@ -256,7 +256,8 @@ class ClusterGemm final : public ComputeBlock {
   /// A tile of the slice that begins at row `first` of the operand.
   void write(const epilogue::Tile& tile, Index first, std::span<const Strip> strips,
              const ClusterProduct& product) const {
-    const auto [batch, rows, columns] = tile.place;
+    const Range rows = tile.place.rows;
+    const Range columns = tile.place.columns;
     for (const Strip& strip : strips) {
       const Range common = intersection({first + rows.begin, rows.size}, strip.rows);
       if (common.size == 0) continue;
