@@ -248,7 +248,10 @@ struct Pingpong {
 /// As Pingpong, but the panels are in a ring that all workers share, with Stages for each of them.
 /// A panel is packed once, by whichever workers come to it first, and there is no barrier. Stages
 /// past two keep it for a worker that lags.
-template <Index Stages = 2>
+///
+/// On a chip, Stages are L1's. The other numbers are for chips alone: the stages of L0A, L0B and
+/// L0C, and by how many steps the loads run ahead.
+template <Index Stages = 2, Index L0A = 2, Index L0B = 2, Index L0C = 1, Index Ahead = Stages - 1>
 struct PreloadAsync {
   static_assert(Stages >= 2,
                 "PreloadAsync needs two stages: each worker holds one panel while it asks for the "

@@ -29,6 +29,8 @@ constexpr Index round_down(Index value, Index step) { return value / step * step
 
 namespace detail {
 
+constexpr double real(Index value) { return static_cast<double>(value); }
+
 /// An element of a standard container, whose own subscript is unsigned.
 constexpr decltype(auto) nth(auto&& container, Index number) {
   return container[static_cast<std::size_t>(number)];

@@ -20,6 +20,11 @@ inline constexpr bool is_targets = false;
 template <class... Members>
 inline constexpr bool is_targets<Targets<Members...>> = true;
 
+template <class T>
+concept ChipTag = requires {
+  T::chip;
+};
+
 template <class P>
 concept PipelineList = requires {
   Pipelines(P::pipelines);
@@ -40,20 +45,23 @@ struct Composition {
   using Copies = C;
   static constexpr bool fast_math = Fast;
 
-  template <class Part>
+  template <class Part, bool RunsOnChips = false>
   struct With {
+    static constexpr bool is_target = is_targets<Part> || (ChipTag<Part> && RunsOnChips);
     static constexpr bool is_pipeline = pipeline::Pipeline<Part> || PipelineList<Part>;
     static constexpr bool is_schedule = schedule::Schedule<Part> || ScheduleList<Part>;
     static constexpr bool is_copies = std::is_base_of_v<tile::Copies, Part>;
-    static_assert(is_pipeline || is_schedule || is_targets<Part> || is_copies ||
-                      std::same_as<Part, FastMath>,
-                  "with<Part> takes a pipeline policy, a schedule, a tw::Targets<...> list, "
-                  "tw::FastMath or a type derived from tw::tile::Copies.");
+    static_assert(RunsOnChips || !ChipTag<Part>, "Only Gemm and GroupedGemm run on a chip.");
+    static_assert(
+        is_pipeline || is_schedule || is_targets<Part> || ChipTag<Part> || is_copies ||
+            std::same_as<Part, FastMath>,
+        "with<Part> takes a pipeline policy, a schedule, a tw::Targets<...> list, a chip, "
+        "tw::FastMath or a type derived from tw::tile::Copies.");
     using Type =
         Composition<std::conditional_t<is_pipeline, Part, P>,
                     std::conditional_t<is_schedule, Part, S>,
-                    std::conditional_t<is_targets<Part>, Part, T>,
-                    std::conditional_t<is_copies, Part, C>, Fast || std::same_as<Part, FastMath>>;
+                    std::conditional_t<is_target, Part, T>, std::conditional_t<is_copies, Part, C>,
+                    Fast || std::same_as<Part, FastMath>>;
   };
 };
 

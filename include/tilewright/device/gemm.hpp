@@ -1,7 +1,6 @@
 #pragma once
 
-#include "tilewright/device/last_plan.hpp"
-#include "tilewright/device/launch.hpp"
+#include "tilewright/device/backend.hpp"
 
 namespace tilewright {
 
@@ -26,21 +25,20 @@ class Gemm {
                 "and B; or Quantized as B, and perhaps as A too.");
 
   using Identity = epilogue::Accumulator<0>;
-  using TargetList = typename Parts::TargetList;
 
  public:
   using Pipeline = typename Parts::Pipeline;
   using Schedule = typename Parts::Schedule;
 
   /// This composition with another pipeline policy, schedule, list of targets or tile copies, or
-  /// with FastMath.
+  /// with FastMath; or on a chip of tilewright/aicore.hpp.
   template <class Part>
-  using with = Gemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+  using with = Gemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>, true>::Type>;
 
   Gemm() = default;
   explicit Gemm(const GemmOptions& options, const Pipeline& pipeline = {},
                 const Schedule& schedule = {})
-      : options_(options), pipeline_(pipeline), schedule_(schedule) {}
+      : backend_{options, pipeline, schedule} {}
 
   /// Checks the arguments and chooses how to run.
   template <class E = Identity>
@@ -49,7 +47,7 @@ class Gemm {
     return detail::with_arguments<A, B, D, Result<GemmPlan>>(
         a, b, out, epilogue, [&](const auto& call) -> Result<GemmPlan> {
           TILEWRIGHT_TRY(call.check());
-          const auto recipe = make_recipe(call.workload());
+          const auto recipe = backend_.recipe(call);
           TILEWRIGHT_TRY(recipe.status());
           return GemmPlan(*recipe);
         });
@@ -76,8 +74,8 @@ class Gemm {
   Status run(const auto& a, const auto& b, const auto& out, const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
       TILEWRIGHT_TRY(call.check());
-      return with_plan(call.workload(),
-                       [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
+      return backend_.with_plan(
+          call, [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
     });
   }
 
@@ -89,55 +87,27 @@ class Gemm {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
       TILEWRIGHT_TRY(call.check());
       block::Workload work = call.workload();
-      work.batch_invariant = options_.context.resolved_batch_invariant();
+      const Context& context = backend_.options.context;
+      work.batch_invariant = context.resolved_batch_invariant();
       work.fast_math =
-          Parts::fast_math && plan.recipe().work.fast_math && options_.context.resolved_fast_math();
-      TILEWRIGHT_TRY(detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
+          Parts::fast_math && plan.recipe().work.fast_math && context.resolved_fast_math();
+      TILEWRIGHT_TRY(detail::with_schedules(backend_.schedule, [&](detail::Schedules schedules) {
         return plan.check_serves(work, schedules);
       }));
       TILEWRIGHT_TRY(plan.memory_.check(workspace));
-      if (!TargetList::dispatch(plan.isa(), [](auto /*target*/) {})) {
-        return invalid_value("the plan is for ", name_of(plan.isa()),
-                             "; it must be for one of this composition's targets");
-      }
+      TILEWRIGHT_TRY(backend_.check_target(plan.recipe()));
       return launch(plan, call, workspace.data());
     });
   }
 
  private:
-  Status with_plan(const block::Workload& work, FunctionRef<Status(const GemmPlan&)> use) const {
-    thread_local detail::LastPlan last;
-    if (detail::plan_cache<Pipeline, Schedule>() != nullptr && last.serves(options_)) {
-      return last.with(
-          work, options_, [&] { return make_recipe(work); }, use);
-    }
-    const auto recipe = make_recipe(work);
-    return recipe.ok() ? use(GemmPlan(*recipe)) : recipe.status();
-  }
-
-  Result<kernel::detail::GemmRecipe> make_recipe(const block::Workload& work) const {
-    using Outcome = Result<kernel::detail::GemmRecipe>;
-    return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) {
-      return detail::with_schedules(schedule_, [&](detail::Schedules schedules) -> Outcome {
-        const auto request = detail::request_for<Parts, A, B>(work, options_, pipelines, schedules);
-        TILEWRIGHT_TRY(request.status());
-        return request->recipe(detail::plan_cache<Pipeline, Schedule>());
-      });
-    });
-  }
-
   template <class Call>
   Status launch(const GemmPlan& plan, const Call& call, std::byte* workspace) const {
     const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
-    return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
-      return detail::Launch<Parts, Call>({&plan.job_, 1}, plan.memory_, only, schedules, pipeline_)
-          .run(options_.context, false, workspace);
-    });
+    return backend_.template launch<Call>({&plan.job_, 1}, plan.memory_, only, false, workspace);
   }
 
-  GemmOptions options_;
-  Pipeline pipeline_;
-  Schedule schedule_;
+  detail::Backend<A, B, Parts> backend_;
 };
 
 }  // namespace tilewright

@@ -4,6 +4,14 @@
 #include "tilewright/device/planner/planner.hpp"
 
 namespace tilewright {
+namespace detail {
+
+inline Status refuse_target(const kernel::detail::GemmRecipe& recipe) {
+  return invalid_value("the plan is for ", recipe.chip.empty() ? name_of(recipe.isa) : recipe.chip,
+                       "; it must be for one of this composition's targets");
+}
+
+}  // namespace detail
 
 /// How a GEMM will run. It does not refer to the operands, so it serves any of the same shapes,
 /// types and contiguous axes, from any thread. The same inputs and plan give the same bits.
@@ -14,6 +22,7 @@ class GemmPlan {
       : job_{recipe}, memory_({&job_, 1}, recipe.workers()) {}
 
   Isa isa() const { return recipe().isa; }
+  std::string_view chip() const { return recipe().chip; }  ///< Empty for a CPU.
   std::string_view pipeline() const { return recipe().pipeline; }
   std::string_view schedule() const { return recipe().schedule; }
   GemmShape block() const { return recipe().blocking.output_block(); }

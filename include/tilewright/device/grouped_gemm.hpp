@@ -1,8 +1,7 @@
 #pragma once
 
+#include "tilewright/device/backend.hpp"
 #include "tilewright/device/groups.hpp"
-#include "tilewright/device/launch.hpp"
-#include "tilewright/schedule/grouped.hpp"
 
 namespace tilewright {
 
@@ -17,12 +16,13 @@ class GroupedGemm {
   using Schedule = typename Parts::Schedule;
 
   template <class Part>
-  using with = GroupedGemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+  using with =
+      GroupedGemm<A, B, D, typename Parts::template With<std::remove_cvref_t<Part>, true>::Type>;
 
   GroupedGemm() = default;
   explicit GroupedGemm(const GemmOptions& options, const Pipeline& pipeline = {},
                        const Schedule& schedule = {})
-      : options_(options), pipeline_(pipeline), schedule_(schedule) {}
+      : backend_{options, pipeline, schedule} {}
 
   /// The arguments are `(a, b, out, groups)`, with RowGroups or DepthGroups and perhaps an epilogue
   /// after them; or `(count, product)`, where `product(g)` gives the Product of group g. That is
@@ -49,8 +49,6 @@ class GroupedGemm {
   }
 
  private:
-  using GroupLoad = schedule::detail::GroupLoad;
-
   struct Purpose {
     std::span<std::byte> workspace;
     Index* size_only;  ///< If it is not null, it gets the workspace's size, and nothing runs.
@@ -111,69 +109,21 @@ class GroupedGemm {
   }
 
   template <class Call>
-  Status launch(const Purpose& purpose, Index count,
-                typename detail::Launch<Parts, Call>::Groups groups) const {
-    const auto workload = [&](Index group) {
-      block::Workload work;
-      groups(group, [&](const Call& call) { work = call.workload(); });
-      return work;
-    };
-    return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
-      return detail::with_table<detail::Job>(count, [&](std::span<detail::Job> jobs) {
-        const Result<int> workers = plan(jobs, workload, schedules, purpose.depth_varies);
-        TILEWRIGHT_TRY(workers.status());
-        const detail::LaunchMemory memory(jobs, *workers);
-        if (purpose.size_only != nullptr) {
-          *purpose.size_only = memory.bytes();
-          return Status();
-        }
-        TILEWRIGHT_TRY(memory.check(purpose.workspace));
-        return detail::Launch<Parts, Call>(jobs, memory, groups, schedules, pipeline_)
-            .run(options_.context, true, purpose.workspace.data());
-      });
+  Status launch(const Purpose& purpose, Index count, detail::GroupCalls<Call> groups) const {
+    return detail::with_table<detail::Job>(count, [&](std::span<detail::Job> jobs) {
+      const Result<int> workers = backend_.plan_groups(jobs, groups, purpose.depth_varies);
+      TILEWRIGHT_TRY(workers.status());
+      const detail::LaunchMemory memory(jobs, *workers);
+      if (purpose.size_only != nullptr) {
+        *purpose.size_only = memory.bytes();
+        return Status();
+      }
+      TILEWRIGHT_TRY(memory.check(purpose.workspace));
+      return backend_.launch(jobs, memory, groups, true, purpose.workspace.data());
     });
   }
 
-  /// Fills `jobs` in running order, and returns how many workers they are worth.
-  Result<int> plan(std::span<detail::Job> jobs, FunctionRef<block::Workload(Index)> workload,
-                   detail::Schedules schedules, bool depth_varies) const {
-    return detail::with_pipelines(pipeline_, [&](detail::Pipelines pipelines) -> Result<int> {
-      Result<detail::PlanRequest> request =
-          detail::request_for<Parts, A, B>({}, options_, pipelines, schedules);
-      TILEWRIGHT_TRY(request.status());
-      request->depth_varies = depth_varies;
-      if (depth_varies) request->tuning = nullptr;
-      int workers = request->most_workers;
-      TILEWRIGHT_TRY(
-          detail::with_table<GroupLoad>(std::ssize(jobs), [&](std::span<GroupLoad> loads) {
-            double total = 0;
-            for (Index group = 0; GroupLoad & load : loads) {
-              const double cycles = detail::least_cycles(workload(group), request->machine);
-              load = {group++, static_cast<Index>(std::min(cycles, 0x1p40))};
-              total += cycles;
-            }
-            if (!options_.choice.workers) workers = detail::useful_workers(total, workers);
-            schedule::detail::balance_groups(loads, workers);
-
-            const block::Workload modes = request->work;
-            for (std::size_t i = 0; i < loads.size(); ++i) {
-              request->work = workload(loads[i].group);
-              request->work.batch_invariant = modes.batch_invariant;
-              request->work.fast_math = modes.fast_math;
-              request->most_workers = static_cast<int>(loads[i].workers);
-              const auto recipe = request->recipe(detail::plan_cache<Pipeline, Schedule>());
-              TILEWRIGHT_TRY(recipe.status());
-              std::construct_at(&jobs[i], detail::Job{*recipe, loads[i].group});
-            }
-            return Status();
-          }));
-      return workers;
-    });
-  }
-
-  GemmOptions options_;
-  Pipeline pipeline_;
-  Schedule schedule_;
+  detail::Backend<A, B, Parts> backend_;
 };
 
 }  // namespace tilewright

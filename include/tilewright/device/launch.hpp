@@ -31,16 +31,17 @@ inline CallFacts facts_of(std::span<const Job> jobs, bool grouped) {
   return facts;
 }
 
+/// Calls its second argument with the arguments of a group.
+template <class Call>
+using GroupCalls = FunctionRef<void(Index, FunctionRef<void(const Call&)>)>;
+
 /// Runs planned products on an executor's threads. Call is their GemmArguments.
 template <class Parts, class Call>
 class Launch {
  public:
-  /// Calls its second argument with the arguments of a group.
-  using Groups = FunctionRef<void(Index, FunctionRef<void(const Call&)>)>;
-
   /// Everything is borrowed.
-  Launch(std::span<const Job> jobs, const LaunchMemory& memory, Groups groups, Schedules schedules,
-         const typename Parts::Pipeline& pipeline)
+  Launch(std::span<const Job> jobs, const LaunchMemory& memory, GroupCalls<Call> groups,
+         Schedules schedules, const typename Parts::Pipeline& pipeline)
       : jobs_(jobs), memory_(memory), groups_(groups), schedules_(schedules), pipeline_(pipeline) {}
 
   /// Without a `workspace`, the calling thread's own is used.
@@ -119,7 +120,7 @@ class Launch {
 
   std::span<const Job> jobs_;
   const LaunchMemory& memory_;
-  Groups groups_;
+  GroupCalls<Call> groups_;
   Schedules schedules_;
   const typename Parts::Pipeline& pipeline_;
 };

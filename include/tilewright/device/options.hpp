@@ -4,6 +4,9 @@
 #include "tilewright/device/tuning.hpp"
 
 namespace tilewright {
+namespace aicore {
+struct Options;
+}
 
 /// How a product runs. It changes the speed, and the result only by rounding.
 struct GemmOptions {
@@ -13,6 +16,9 @@ struct GemmOptions {
   /// Borrowed. It is used if `choice` leaves everything open. For a ready operator, null means the
   /// process's: see `ops::use_tuning`.
   const Tuning* tuning = nullptr;
+
+  /// Borrowed. What only a chip of tilewright/aicore.hpp has; a CPU ignores it.
+  const aicore::Options* on_chip = nullptr;
 };
 
 }  // namespace tilewright

@@ -86,6 +86,7 @@ class Program {
   }
 
   const Status& status() const { return status_; }
+  Index steps() const { return static_cast<Index>(size_); }
   int products() const { return size_ == 0 ? 1 : products_; }
   bool is_identity() const {
     return size_ == 0 || (size_ == 1 && steps_[0].kind == Kind::accumulator && products_ == 1);

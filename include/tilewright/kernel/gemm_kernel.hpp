@@ -34,8 +34,8 @@ class GemmKernel {
 
   /// Does `share`, and further ones from `queue` while they are this product's. Returns the first
   /// that is not.
-  template <class MainLoop>
-  Index run(MainLoop& main_loop, Index share, ShareQueue& queue, Finished finished) {
+  template <class MainLoop, class Queue>
+  Index run(MainLoop& main_loop, Index share, Queue& queue, Finished finished) {
     share_ = share;
     std::array<Turn, 2> turns;  // This one and the next.
     bool more = advance(queue, turns[0]);
@@ -60,7 +60,7 @@ class GemmKernel {
     Range slots;
   };
 
-  bool advance(ShareQueue& queue, Turn& turn) {
+  bool advance(auto& queue, Turn& turn) {
     for (; share_ < shares_.end(); share_ = queue.claim(), position_ = 0) {
       if (const auto item = schedule_.item(recipe_.grid, share_ - shares_.begin, position_++)) {
         turn = {task_of(*item), item->slots};

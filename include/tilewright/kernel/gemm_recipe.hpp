@@ -46,6 +46,9 @@ struct GemmRecipe {
   schedule::Grid grid;
   schedule::Outline outline;
 
+  /// The name of the chip that it is for, in place of `isa`.
+  std::string_view chip{};
+
   int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
 
   /// Whether an operand is copied whole before any multiply, beside what a prologue writes.

@@ -23,6 +23,14 @@ class ShareQueue {
   alignas(cache_line_bytes) Index unclaimed_;
 };
 
+/// Gives one worker the shares that are its own, where share s belongs to worker s mod `workers`.
+struct SharesInTurn {
+  Index last;
+  Index workers;
+
+  Index claim() { return last += workers; }
+};
+
 /// Counts one piece of a split block as done. `arrivals` has a count for each slot, which began as
 /// 0. If it was the last, the other pieces' sums are visible.
 inline bool is_last_to_arrive(Index* arrivals, Range slots) {

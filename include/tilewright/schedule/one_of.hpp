@@ -26,12 +26,14 @@ class AnySchedule {
         }) {
     if constexpr (requires { schedule.swizzle; }) swizzle_ = schedule.swizzle;
     if constexpr (requires { schedule.splits_k; }) splits_k_ = schedule.splits_k;
+    if constexpr (requires { schedule.keeps_a; }) keeps_a_ = schedule.keeps_a;
     on_request_ = requires { S::on_request; };
   }
 
   std::string_view name() const { return name_; }
   const std::optional<RuntimeSwizzle>& swizzle() const { return swizzle_; }
   bool splits_k() const { return splits_k_; }
+  bool keeps_a() const { return keeps_a_; }
   bool on_request() const { return on_request_; }
 
   Outline outline(const Grid& grid) const {
@@ -49,6 +51,7 @@ class AnySchedule {
   std::optional<WorkItem> (*item_)(const void*, const Grid&, Index, Index);
   std::optional<RuntimeSwizzle> swizzle_{};
   bool splits_k_ = false;
+  bool keeps_a_ = false;
   bool on_request_ = false;
 };
 

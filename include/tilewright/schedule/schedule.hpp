@@ -71,7 +71,8 @@ struct Outline {
 /// least one block.
 ///
 /// A schedule may also have `splits_k = true`, which has the planner try larger and shallower
-/// blocks, and a `swizzle` to be used in place of the planner's.
+/// blocks; `keeps_a = true`, if one item after another has the same tile of A; and a `swizzle` to
+/// be used in place of the planner's.
 template <class S>
 concept Schedule = requires(const S& schedule, const Grid& grid, Index number) {
   { S::name } -> std::convertible_to<std::string_view>;

@@ -11,6 +11,7 @@ struct SingleCoreSplitK {
   static_assert(Span >= 1, "SingleCoreSplitK must span at least one block.");
 
   static constexpr std::string_view name = "single_core_split_k";
+  static constexpr bool keeps_a = true;
 
   static constexpr Outline outline(const Grid& grid) {
     const Index runs = runs_in_a_row(grid);

@@ -11,8 +11,6 @@
 
 namespace tilewright::detail {
 
-constexpr double real(Index value) { return static_cast<double>(value); }
-
 /// The size of the fewest, most equal pieces of `extent`, in multiples of `granule`, that do not
 /// exceed `limit`.
 constexpr Index even_piece(Index extent, Index limit, Index granule) {
