@@ -113,6 +113,13 @@ TEST(SingleCoreSplitK, DoesOneStepOfEveryBlockBeforeTheNext) {
   EXPECT_EQ(order, (std::vector<std::pair<Index, Index>>{{0, 0}, {0, 1}, {1, 0}, {1, 1}}));
 }
 
+TEST(SingleCoreSplitK, DealsBlocksEvenlyWhateverTheRows) {
+  for (const auto& items :
+       work_of(SingleCoreSplitK<>{}, {.rows = 16, .columns = 32, .k_steps = 3, .workers = 24})) {
+    EXPECT_TRUE(steps_of(items) == 3 * 21 || steps_of(items) == 3 * 22) << steps_of(items);
+  }
+}
+
 /// Split-K, with its third share's item changed.
 struct Faulty {
   std::function<void(WorkItem&)> change;
