@@ -13,6 +13,12 @@ target_link_libraries(new_pattern PRIVATE tilewright::headers)
 add_executable(new_schedule new_schedule.cpp)
 target_link_libraries(new_schedule PRIVATE tilewright::headers)
 
+add_executable(own_main_loop own_main_loop.cpp)
+target_link_libraries(own_main_loop PRIVATE tilewright::headers)
+
+add_executable(three_targets three_targets.cpp)
+target_link_libraries(three_targets PRIVATE tilewright::headers)
+
 add_executable(ready_operator ready_operator.cpp)
 target_link_libraries(ready_operator PRIVATE tilewright::ops)
 
@@ -26,6 +32,11 @@ if(TILEWRIGHT_TESTS)
   set_tests_properties(example_new_pattern PROPERTIES
     PASS_REGULAR_EXPRESSION "1 2 11 12, all-to-all 1 11\n.* 2 4 22 24, all-to-all 4 24\n")
   add_test(NAME example_new_schedule COMMAND new_schedule)
+  add_test(NAME example_own_main_loop COMMAND own_main_loop)
+  set_tests_properties(example_own_main_loop PROPERTIES PASS_REGULAR_EXPRESSION "last = 300,.*\nrace in L0C")
+  add_test(NAME example_three_targets COMMAND three_targets)
+  set_tests_properties(example_three_targets PROPERTIES
+    PASS_REGULAR_EXPRESSION "CPU +mean 0.3270\n.*A2 +mean 0.3270.*950 +mean 0.3270")
   add_test(NAME example_ready_operator COMMAND ready_operator)
   set_tests_properties(example_ready_operator PROPERTIES PASS_REGULAR_EXPRESSION "= \\[0, 6.5\\]")
 endif()

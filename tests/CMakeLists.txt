@@ -44,6 +44,12 @@ set_source_files_properties(layers_test.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
 add_test(NAME host COMMAND host_tests --gtest_brief=1)
 
+# Not optimised, as its products are small: it compiles in half the time.
+add_executable(aicore_tests aicore/gemm_test.cpp aicore/program_test.cpp)
+target_link_libraries(aicore_tests PRIVATE test_support)
+target_compile_options(aicore_tests PRIVATE -O0 -Wno-psabi)
+add_test(NAME aicore COMMAND aicore_tests --gtest_brief=1)
+
 # Ranks as threads. ThreadSanitizer cannot start under some kernels' address randomisation.
 add_executable(thread_tests comm/transport_test.cpp device/distributed_test.cpp)
 target_link_libraries(thread_tests PRIVATE test_support)
@@ -85,6 +91,9 @@ tilewright_wrong_composition(ELEMENT "takes the element types")
 tilewright_wrong_composition(PATTERN "which is no reduction")
 tilewright_wrong_composition(STAGES "they would deadlock")
 tilewright_wrong_composition(VARIANT "needs one of the hooks")
+tilewright_wrong_composition(CHIP_TYPES "A and B of one type")
+tilewright_wrong_composition(CHIP_POLICY "On a chip, the pipeline is")
+tilewright_wrong_composition(CHIP_OPERATOR "Only Gemm and GroupedGemm run on a chip")
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # The same binary, on a CPU that has nothing past SSE3.

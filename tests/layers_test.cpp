@@ -64,6 +64,16 @@ TEST(Layers, IncludeOnlyWhatIsBelowThem) {
   EXPECT_GT(includes, 50);
 }
 
+TEST(Layers, OnlyTheModelOfTheAiCoreIncludesIt) {
+  int includes = 0;
+  for (const auto& [layer, file, text] : header_lines()) {
+    if (!text.starts_with("#include") || text.find("aicore") == std::string::npos) continue;
+    EXPECT_NE(file.find("aicore"), std::string::npos) << file << ": " << text;
+    ++includes;
+  }
+  EXPECT_GT(includes, 20);
+}
+
 TEST(Layers, IntrinsicsAndAssemblyAreOnlyInArch) {
   int in_arch = 0;
   for (const auto& [layer, file, text] : header_lines()) {

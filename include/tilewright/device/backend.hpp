@@ -10,6 +10,8 @@ namespace tilewright::detail {
 /// device/aicore/backend.hpp has the same members for a chip.
 template <class A, class B, class Parts, class Target = typename Parts::TargetList>
 class Backend {
+  static_assert(is_targets<Target>, "To run on a chip, include tilewright/aicore.hpp.");
+
   using Pipeline = typename Parts::Pipeline;
   using Schedule = typename Parts::Schedule;
   using GemmRecipe = kernel::detail::GemmRecipe;

@@ -86,7 +86,10 @@ class Program {
   }
 
   const Status& status() const { return status_; }
-  Index steps() const { return static_cast<Index>(size_); }
+  Index calls() const {
+    return std::count_if(steps_.begin(), steps_.begin() + size_,
+                         [](const Step& step) { return step.kind == Kind::call; });
+  }
   int products() const { return size_ == 0 ? 1 : products_; }
   bool is_identity() const {
     return size_ == 0 || (size_ == 1 && steps_[0].kind == Kind::accumulator && products_ == 1);

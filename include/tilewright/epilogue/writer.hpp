@@ -10,6 +10,13 @@ namespace tilewright::epilogue::detail {
 struct Origin {
   Index group = 0;
   Index row = 0;
+
+  /// A place of the group's own, in the output.
+  Place moved(Place place) const {
+    place.batch[0] += group;
+    place.rows.begin += row;
+    return place;
+  }
 };
 
 /// Where a block's finished tiles go: through an epilogue, into the output.
@@ -29,11 +36,8 @@ class Writer {
   bool integer_sums() const { return integer_sums_; }
 
   /// The output's own name for a place that a main loop speaks of.
-  Place in_output(Place place) const {
-    if (transposed_) place = place.transposed();
-    place.batch[0] += origin_.group;
-    place.rows.begin += origin_.row;
-    return place;
+  Place in_output(const Place& place) const {
+    return origin_.moved(transposed_ ? place.transposed() : place);
   }
 
   /// Whether the sums are the result as they stand, so that they can be kept in the output.

@@ -1,0 +1,228 @@
+// Gemm and GroupedGemm on the chips.
+
+#include <set>
+
+#include "support/matrix.hpp"
+#include "tilewright/aicore.hpp"
+
+namespace tilewright::aicore {
+namespace {
+
+using test::Expected;
+using test::fails_with;
+using test::Form;
+using test::TestMatrix;
+
+using ChipGemm = Gemm<f32, f32, f32>::with<arch::AtlasA2>;
+
+constexpr std::array policies{"small",      "pingpong",  "preload", "preload_async",
+                              "resident_a", "shuffle_k", "padded"};
+constexpr std::array schedules{"data_parallel", "split_k", "tail_split_k", "stream_k",
+                               "single_core_split_k"};
+
+/// Ragged tiles on three cores, which leave a ragged last wave.
+Choice small_tiles(std::string_view policy, std::string_view schedule) {
+  return {.pipeline = policy, .schedule = schedule, .block = GemmShape{32, 32, 32}, .workers = 3};
+}
+
+class OnChips : public ::testing::TestWithParam<std::tuple<int, const char*>> {
+ protected:
+  GemmOptions options(std::string_view policy) const {
+    return {.choice = small_tiles(policy, std::get<1>(GetParam())), .on_chip = &on_chip};
+  }
+
+  /// relu((a × b + bias) × scales).
+  Expected fused_at(Index row, Index column) const {
+    const Expected sum = product_at(a, b, row, column);
+    return {std::max((sum.value + bias(0, column)) * scales(0, column), 0.0), sum.tolerance + 2e-6};
+  }
+
+  auto fused() const { return relu((acc + load(bias.matrix())) * load(scales.matrix())); }
+
+  Report report;
+  Options on_chip{.report = &report,
+                  .l0_tile = GemmShape{16, 32, 16},
+                  .chip = detail::nth(chips, std::get<0>(GetParam()))};
+  TestMatrix a = TestMatrix(37, 90).randomize(1);
+  TestMatrix b = TestMatrix(90, 50).randomize(2);
+  TestMatrix bias = TestMatrix(1, 50).randomize(3);
+  TestMatrix scales = TestMatrix(1, 50).randomize(4);
+};
+
+INSTANTIATE_TEST_SUITE_P(All, OnChips,
+                         ::testing::Combine(::testing::Values(0, 1),
+                                            ::testing::ValuesIn(schedules)));
+
+TEST_P(OnChips, EveryPolicyTakesEveryStride) {
+  for (const char* policy : policies) {
+    for (const Form form : test::all_forms) {
+      const TestMatrix left = TestMatrix(37, 90, DType::f32, form).randomize(1);
+      const TestMatrix right = TestMatrix(90, 50, DType::f32, form).randomize(2);
+      const TestMatrix out(37, 50, DType::f32, form);
+      ASSERT_OK(ChipGemm(options(policy)).run(left.matrix(), right.matrix(), out.matrix()));
+      EXPECT_TRUE(is_product(out, left, right)) << policy;
+    }
+  }
+}
+
+TEST_P(OnChips, AnEpilogueIsAppliedOnceOnWhicheverCore) {
+  const TestMatrix out(37, 50);
+  ASSERT_OK(ChipGemm(options("preload")).run(a.matrix(), b.matrix(), out.matrix(), fused()));
+  EXPECT_TRUE(matches(out, [&](Index row, Index column) { return fused_at(row, column); }));
+  EXPECT_EQ(report.busy(Pipe::vector) == 0,
+            std::string_view(std::get<1>(GetParam())) == "data_parallel");
+}
+
+TEST_P(OnChips, VectorCoresApplyAnyTreeInPlace) {
+  const TestMatrix before = TestMatrix(37, 50).randomize(5);
+  const TestMatrix out = TestMatrix(37, 50).randomize(5);
+  const TestMatrix kept(37, 50);
+  ASSERT_OK(ChipGemm(options("pingpong"))
+                .run(a.matrix(), b.matrix(), out.matrix(),
+                     store(acc, kept.matrix()) - load(out.matrix())));
+  EXPECT_TRUE(is_product(kept, a, b));
+  EXPECT_TRUE(matches(out, [&](Index row, Index column) {
+    return Expected{kept(row, column) - before(row, column), 1e-6};
+  }));
+  if (std::string_view(std::get<1>(GetParam())) != "data_parallel") return;
+  const bool direct = std::ranges::any_of(
+      report.spans, [](const Span& span) { return span.name == std::string_view("L0C→UB"); });
+  EXPECT_EQ(direct, report.chip == "ascend-950");
+}
+
+TEST_P(OnChips, EmptySizesWriteEverything) {
+  for (const GemmShape shape : {GemmShape{37, 50, 0}, {0, 50, 9}, {37, 0, 9}, {1, 1, 1}}) {
+    for (const char* policy : policies) {
+      const TestMatrix left = TestMatrix(shape.m, shape.k).randomize(1);
+      const TestMatrix right = TestMatrix(shape.k, shape.n).randomize(2);
+      const TestMatrix out(shape.m, shape.n);
+      ASSERT_OK(ChipGemm(options(policy)).run(left.matrix(), right.matrix(), out.matrix()));
+      EXPECT_TRUE(is_product(out, left, right)) << policy;
+    }
+  }
+}
+
+TEST_P(OnChips, GroupsShareOneLaunch) {
+  const std::array<Index, 3> ends{5, 5, 36};
+  const TestMatrix weights = TestMatrix(3 * 90, 50).randomize(6);
+  const TestMatrix out(37, 50);
+  const GroupedGemm<f32, f32, f32>::with<arch::AtlasA2> gemm(options("preload"));
+  ASSERT_OK(gemm.run(a.matrix(), array(weights.matrix().data(), {3, 90, 50}), out.matrix(),
+                     RowGroups{ends}, fused()));
+  EXPECT_TRUE(matches(out, [&](Index row, Index column) {
+    if (row >= 36) return Expected{};
+    double sum = bias(0, column);
+    for (Index k = 0; k < 90; ++k) sum += a(row, k) * weights((row < 5 ? 0 : 180) + k, column);
+    return Expected{std::max(sum * scales(0, column), 0.0), 3e-5};
+  }));
+}
+
+TEST_P(OnChips, TheCallbackSeesEachBlockOnceAndWritten) {
+  const TestMatrix out(37, 50);
+  std::multiset<std::pair<Index, Index>> corners;
+  const auto note = [&](const Place& place) {
+    corners.emplace(place.rows.begin, place.columns.begin);
+    for (Index row = place.rows.begin; row < place.rows.end(); ++row)
+      EXPECT_FALSE(std::isnan(out(row, place.columns.end() - 1)));
+  };
+  const pipeline::WithCallback<decltype(note), pipeline::PreloadAsync<3, 1, 2, 2, 1>> policy(note);
+  ASSERT_OK(ChipGemm::with<decltype(policy)>(options("auto"), policy)
+                .run(a.matrix(), b.matrix(), out.matrix()));
+  EXPECT_EQ(corners, (std::multiset<std::pair<Index, Index>>{{0, 0}, {0, 32}, {32, 0}, {32, 32}}));
+}
+
+/// Not each leaves a race: A's and B's rings join the same pipes, so one's wait may imply the
+/// other's.
+TEST_P(OnChips, EveryMissingWaitIsReported) {
+  const TestMatrix out(37, 50);
+  const TestMatrix kept(37, 50);
+  on_chip.arithmetic = Arithmetic::skipped;
+  on_chip.l0_tile = GemmShape{32, 32, 16};
+  for (const char* policy : policies) {
+    for (const bool on_vector_cores : {false, true}) {
+      const auto run = [&] {
+        const ChipGemm gemm(options(policy));
+        return on_vector_cores ? gemm.run(a.matrix(), b.matrix(), out.matrix(),
+                                          store(acc, kept.matrix()) - load(bias.matrix()))
+                               : gemm.run(a.matrix(), b.matrix(), out.matrix(), fused());
+      };
+      Index waits = 0;
+      Index races = 0;
+      on_chip.edit = [&](Program& program) {
+        ASSERT_OK(program.run().status());
+        for (Core* core : {&program.cube(0), &program.vector(0, 0), &program.vector(0, 1)}) {
+          std::vector<Instruction>& instructions = core->instructions();
+          const std::vector<Instruction> whole = instructions;
+          for (Index i = 0; i < std::ssize(whole); ++i) {
+            if (!detail::nth(whole, i).waits()) continue;
+            instructions.erase(instructions.begin() + i);
+            const Status status = program.run().status();
+            EXPECT_TRUE(fails_with(status, "left set")) << policy << ", instruction " << i;
+            ++waits;
+            races += status.message().starts_with("race in ");
+            instructions = whole;
+          }
+        }
+      };
+      ASSERT_OK(run());
+      EXPECT_GT(waits, 30) << policy;
+      EXPECT_GT(races, 10) << policy;
+    }
+  }
+}
+
+TEST(ChipGemm, TakesPackedWeightsAsFractals) {
+  const TestMatrix a = TestMatrix(3, 70, DType::bf16).randomize(1);
+  const TestMatrix b = TestMatrix(70, 40, DType::bf16).randomize(2);
+  const TestMatrix out(3, 40, DType::f16);
+  const auto packed = pack(b.matrix<bf16>().transposed());
+  Report report;
+  const Options on_chip{.report = &report};
+  ASSERT_OK(Gemm<bf16, bf16, f16>::with<arch::Ascend950>({.on_chip = &on_chip})
+                .run(a.matrix<bf16>(), *packed, out.matrix<f16>()));
+  EXPECT_TRUE(is_product(out, a, b));
+  EXPECT_TRUE(std::ranges::any_of(report.spans, [](const Span& span) {
+    return span.name == std::string_view("GM→L1 by rows");
+  }));
+}
+
+TEST(ChipGemm, DequantisesOnTheWayOut) {
+  const std::vector<i8> a(4 * 64, -128);
+  const std::vector<i8> b(64 * 2, -128);
+  const std::array scales{0x1p-10F, -0x1p-12F};
+  std::array<f16, 8> out{};
+  Report report;
+  const Options on_chip{.report = &report};
+  const Gemm<i8, i8, f16>::with<arch::AtlasA2> gemm(
+      {.choice = {.schedule = "data_parallel"}, .on_chip = &on_chip});
+  ASSERT_OK(gemm.run(row_major(a.data(), 4, 64), row_major(b.data(), 64, 2),
+                     row_major(out.data(), 4, 2), acc * per_column(scales)));
+  EXPECT_EQ(f32(out[6]), 1024);
+  EXPECT_EQ(f32(out[7]), -256);
+  EXPECT_EQ(report.busy(Pipe::vector), 0);
+}
+
+TEST(ChipGemm, APlanServesOnlyItsTarget) {
+  const TestMatrix a = TestMatrix(40, 40).randomize(1);
+  const TestMatrix out(40, 40);
+  const Gemm<f32, f32, f32> on_cpu;
+  const auto plan = ChipGemm{}.plan(a.matrix(), a.matrix(), out.matrix());
+  ASSERT_OK(plan.status());
+  EXPECT_TRUE(fails_with(on_cpu.execute(*plan, a.matrix(), a.matrix(), out.matrix()),
+                         "the plan is for atlas-a2"));
+  EXPECT_TRUE(fails_with(ChipGemm{}.execute(*on_cpu.plan(a.matrix(), a.matrix(), out.matrix()),
+                                            a.matrix(), a.matrix(), out.matrix()),
+                         "the plan is for"));
+  EXPECT_EQ(out.written(), 0);
+  ASSERT_OK(ChipGemm{}.execute(*plan, a.matrix(), a.matrix(), out.matrix()));
+  EXPECT_TRUE(is_product(out, a, a));
+
+  const ChipGemm too_large(
+      {.choice = {
+           .pipeline = "pingpong", .schedule = "stream_k", .block = GemmShape{128, 256, 256}}});
+  EXPECT_TRUE(
+      fails_with(too_large.can_implement(a.matrix(), a.matrix(), out.matrix()), "overflow L1"));
+}
+
+}  // namespace
+}  // namespace tilewright::aicore
