@@ -39,6 +39,13 @@ add_library(tilewright::ops ALIAS tilewright_ops)
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
 
+# The ready operators on the model of the Ascend AI Core. It is built only for those who link it.
+add_library(tilewright_aicore STATIC EXCLUDE_FROM_ALL
+  src/aicore/matmul.cpp src/aicore/simulate.cpp src/aicore/tune.cpp)
+add_library(tilewright::aicore ALIAS tilewright_aicore)
+target_link_libraries(tilewright_aicore PUBLIC tilewright::ops)
+set_target_properties(tilewright_aicore PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+
 if(TILEWRIGHT_PYTHON)
   add_subdirectory(python)
 endif()

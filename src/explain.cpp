@@ -1,5 +1,6 @@
 #include "tilewright/ops/explain.hpp"
 
+#include "explaining.hpp"
 #include "planning.hpp"
 
 namespace tilewright::ops {
@@ -10,40 +11,6 @@ using tilewright::detail::Candidate;
 using tilewright::detail::CostModel;
 using tilewright::detail::PlanRequest;
 using tilewright::detail::real;
-
-Status list_work(const PlanRequest& request, const GemmRecipe& recipe, Explanation& explanation) {
-  constexpr Index most_items = Index{1} << 21;
-  const schedule::Grid& grid = recipe.grid;
-  const auto& schedule = request.schedules.data()[recipe.schedule_number];
-  const Index items = recipe.outline.own_slots > 0 ? grid.blocks() * grid.k_steps
-                                                   : std::max(grid.blocks(), recipe.outline.shares);
-  if (items > most_items) {
-    return invalid_value("the plan has ", items, " work items; at most ", most_items,
-                         " can be listed, so give a larger tile");
-  }
-
-  const CostModel model(request.work, request.machine, recipe.blocking);
-  explanation.work.resize(static_cast<std::size_t>(grid.workers));
-  double total = 0;
-  double most = 0;
-  for (Index worker = 0; auto& steps : explanation.work) {
-    double cycle = 0;
-    double multiplications = 0;
-    for (Index share = worker++; share < recipe.outline.shares; share += grid.workers) {
-      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        const double end = cycle + model.item_cycles(item, grid);
-        steps.push_back({item, std::exchange(cycle, end), end});
-        const auto [m, n, k] = recipe.extent_of(item).shape();
-        multiplications += real(m) * real(n) * real(k);
-      });
-    }
-    total += multiplications;
-    most = std::max(most, multiplications);
-    explanation.cycles = std::max(explanation.cycles, cycle);
-  }
-  explanation.balance = most > 0 ? total / real(grid.workers) / most : 1;
-  return {};
-}
 
 Status list_alternatives(const PlanRequest& request, Explanation& explanation) {
   auto& list = explanation.alternatives;
@@ -85,10 +52,7 @@ std::string reason(const PlanRequest& request, const Choice& asked,
                    const Explanation& explanation) {
   if (const Tuning::Row* row = request.tuned()) return "It was tuned: " + row->source + ".";
   const Index workers = explanation.plan.grid().workers;
-  std::string text =
-      reason_for(&Choice::pipeline, asked, explanation,
-                 "is the one pipeline that suits the shape.") +
-      " " + reason_for(&Choice::schedule, asked, explanation, "is the one schedule that suits it.");
+  std::string text = detail::reason_for_parts(asked, explanation);
   if (workers < request.most_workers) {
     text += " The work repays " + std::to_string(workers) + " of the " +
             std::to_string(request.most_workers) + " threads.";
@@ -102,6 +66,53 @@ std::string reason(const PlanRequest& request, const Choice& asked,
 
 }  // namespace
 
+namespace detail {
+
+Status list_work(const GemmRecipe& recipe, const schedule::detail::AnySchedule& schedule,
+                 double first_cycle, ItemEnd end_of, Explanation& explanation) {
+  constexpr Index most_items = Index{1} << 21;
+  const schedule::Grid& grid = recipe.grid;
+  const Index items = recipe.outline.own_slots > 0 ? grid.blocks() * grid.k_steps
+                                                   : std::max(grid.blocks(), recipe.outline.shares);
+  if (items > most_items) {
+    return invalid_value("the plan has ", items, " work items; at most ", most_items,
+                         " can be listed, so give a larger tile");
+  }
+
+  explanation.work.resize(static_cast<std::size_t>(grid.workers));
+  double total = 0;
+  double most = 0;
+  for (Index worker = 0; auto& steps : explanation.work) {
+    double cycle = first_cycle;
+    double multiplications = 0;
+    for (Index share = worker; share < recipe.outline.shares; share += grid.workers) {
+      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+        const double end = end_of(worker, item, cycle);
+        steps.push_back({item, std::exchange(cycle, end), end});
+        const auto [m, n, k] = recipe.extent_of(item).shape();
+        multiplications += real(m) * real(n) * real(k);
+      });
+    }
+    ++worker;
+    total += multiplications;
+    most = std::max(most, multiplications);
+    explanation.cycles = std::max(explanation.cycles, cycle);
+  }
+  explanation.balance = most > 0 ? total / real(grid.workers) / most : 1;
+  explanation.arithmetic_intensity =
+      recipe.work.operations() / std::max(recipe.work.bytes_moved(), 1.0);
+  return {};
+}
+
+std::string reason_for_parts(const Choice& asked, const Explanation& explanation) {
+  return reason_for(&Choice::pipeline, asked, explanation,
+                    "is the one pipeline that suits the shape.") +
+         " " +
+         reason_for(&Choice::schedule, asked, explanation, "is the one schedule that suits it.");
+}
+
+}  // namespace detail
+
 Result<Explanation> explain(const ProductKind& kind, const Execution& execution) {
   const Result<Execution> tuned = detail::with_default_tuning(execution);
   TILEWRIGHT_TRY(tuned.status());
@@ -111,11 +122,15 @@ Result<Explanation> explain(const ProductKind& kind, const Execution& execution)
   TILEWRIGHT_TRY(recipe.status());
 
   Explanation explanation{GemmPlan(*recipe)};
-  TILEWRIGHT_TRY(list_work(*request, *recipe, explanation));
+  const CostModel model(request->work, request->machine, recipe->blocking);
+  const auto end_of = [&](Index /*worker*/, const schedule::WorkItem& item, double begin) {
+    return begin + model.item_cycles(item, recipe->grid);
+  };
+  TILEWRIGHT_TRY(detail::list_work(*recipe, request->schedules.data()[recipe->schedule_number], 0,
+                                   end_of, explanation));
   TILEWRIGHT_TRY(list_alternatives(*request, explanation));
   explanation.reason = reason(*request, execution.choice, explanation);
-  explanation.arithmetic_intensity =
-      request->work.operations() / std::max(request->work.bytes_moved(), 1.0);
+
   return explanation;
 }
 

@@ -3,6 +3,7 @@
 #include "errors.hpp"
 #include "tilewright/device/choice.hpp"
 #include "tilewright/device/fused_choice.hpp"
+#include "tilewright/ops/explain.hpp"
 
 namespace tilewright::python {
 
@@ -29,6 +30,9 @@ void def_with_choice(nb::module_& module, const char* name, Function function, c
              "stages"_a = nb::none(), doc);
 }
 
+/// Nothing for None.
+std::optional<GemmShape> tile_argument(nb::handle tile, std::string_view name);
+
 /// An error says that it must be `form`.
 std::pair<Index, Index> pair_argument(nb::handle pair, std::string_view name,
                                       std::string_view form);
@@ -38,5 +42,8 @@ FusedChoice fused_choice(nb::handle schedule, nb::handle tile, nb::handle worker
 
 /// With the arguments' names as keys.
 nb::dict dict_of(const Choice& choice);
+
+/// With the fields of a tilewright.Plan as keys.
+nb::dict dict_of(const ops::Explanation& explanation, GemmShape shape);
 
 }  // namespace tilewright::python

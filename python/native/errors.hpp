@@ -67,6 +67,17 @@ auto with_gil(const Function& function) {
   return function();
 }
 
+/// For a search that runs without the GIL: it lets Ctrl-C through, and calls `progress` unless that
+/// is None.
+inline auto progress_reporter(nb::handle progress) {
+  return [progress](double done) {
+    with_gil([&] {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      if (!progress.is_none()) progress(done);
+    });
+  };
+}
+
 /// Takes a new reference from the C API, or raises the error that a null one stands for.
 inline nb::object own(PyObject* object) {
   if (object == nullptr) throw nb::python_error();

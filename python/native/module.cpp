@@ -70,5 +70,6 @@ NB_MODULE(_native, module) {
   bind_team(module);
   bind_distributed(module);
   bind_planning(module);
+  bind_aicore(module);
   bind_benchmarks(module);
 }

@@ -14,6 +14,7 @@ void bind_rows(nanobind::module_& module);
 void bind_team(nanobind::module_& module);
 void bind_distributed(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
+void bind_aicore(nanobind::module_& module);
 
 /// The native half of `tilewright bench`, from bench/.
 void bind_benchmarks(nanobind::module_& module);

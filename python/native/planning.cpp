@@ -27,57 +27,18 @@ ProductKind kind_of(const nb::tuple& kind) {
           unwrap(ops::parse_layout(string_argument(kind[5], "layout_b")))};
 }
 
-void add_work(nb::dict& result, const ops::Explanation& explanation) {
-  nb::list work;
-  nb::list timeline;
-  for (const auto& steps : explanation.work) {
-    nb::list items;
-    nb::list spans;
-    for (const auto& [item, begin, end] : steps) {
-      items.append(nb::make_tuple(item.row, item.column, item.k_steps.begin, item.k_steps.end()));
-      spans.append(nb::make_tuple(begin, end));
-    }
-    work.append(items);
-    timeline.append(spans);
-  }
-  result["work"] = work;
-  result["timeline"] = timeline;
-}
-
 nb::dict explain(const nb::tuple& kind, nb::handle schedule, nb::handle pipeline, nb::handle tile,
                  nb::handle swizzle, nb::handle workers, nb::handle stages) {
   const ProductKind product = kind_of(kind);
   const Choice choice =
       ChoiceArguments{schedule, pipeline, tile, swizzle, workers, stages}.choice();
-  const auto explanation =
-      unwrap(without_gil([&] { return ops::explain(product, {.choice = choice}); }));
-  const GemmPlan& plan = explanation.plan;
-  nb::list alternatives;
-  for (const auto& [other, cycles] : explanation.alternatives) {
-    alternatives.append(nb::make_tuple(dict_of(other), cycles));
-  }
-
-  nb::dict result = dict_of(plan.choice());
-  result["shape"] = nb::make_tuple(product.shape.m, product.shape.n, product.shape.k);
-  result["grid"] = nb::make_tuple(plan.grid().rows, plan.grid().columns, plan.grid().k_steps);
-  result["reason"] = explanation.reason;
-  result["balance"] = explanation.balance;
-  result["workspace_bytes"] = plan.partial_sum_bytes();
-  result["scratch_bytes"] = plan.workspace_bytes() - plan.partial_sum_bytes();
-  result["arithmetic_intensity"] = explanation.arithmetic_intensity;
-  result["cycles"] = explanation.cycles;
-  result["alternatives"] = alternatives;
-  add_work(result, explanation);
-  return result;
+  return dict_of(unwrap(without_gil([&] { return ops::explain(product, {.choice = choice}); })),
+                 product.shape);
 }
 
 nb::tuple tune(const nb::tuple& kind, const Path& path, double seconds, nb::handle progress) {
   const ProductKind product = kind_of(kind);
-  const auto report = [&](double done) {
-    const nb::gil_scoped_acquire acquire;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (!progress.is_none()) progress(done);
-  };
+  const auto report = progress_reporter(progress);
   const ops::Tuned tuned = unwrap(without_gil([&]() -> Result<ops::Tuned> {
     TILEWRIGHT_TRY(ops::check_can_save_tuning(path));
     Result<ops::Tuned> found = ops::tune(product, {.seconds = seconds, .progress = report});

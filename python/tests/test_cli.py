@@ -14,7 +14,9 @@ def command(*arguments, **environment):
     return run_python("-m", "tilewright", *arguments, **environment)
 
 
-@pytest.mark.parametrize("name", ["info", "demo", "bench", "explain", "tune", "profile", "launch"])
+@pytest.mark.parametrize(
+    "name", ["info", "demo", "bench", "explain", "tune", "profile", "simulate", "launch"]
+)
 def test_help_has_an_example(name, capsys):
     with pytest.raises(SystemExit):
         main([name, "--help"])

@@ -1,6 +1,6 @@
 """Fused operators for large language models on CPUs."""
 
-from tilewright import dist, expr
+from tilewright import aicore, dist, expr
 from tilewright._attention import (
     attention,
     attention_varlen,
@@ -57,6 +57,7 @@ __all__ = [
     "Routes",
     "Tuned",
     "__version__",
+    "aicore",
     "attention",
     "attention_varlen",
     "dist",

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright import _native
+from tilewright import _native, aicore
 
 FilePath = str | os.PathLike[str]
 
@@ -61,12 +61,19 @@ class Plan(Choice):
         draw(self).savefig(path, dpi=110)
 
 
+def chip_operands(dtype: Any, dtype_b: Any, layout_b: str) -> dict[str, Any]:
+    """A CPU's description of the operands, as a chip takes it."""
+    if dtype_b is not None and dtype_b != dtype:
+        raise ValueError(f"dtype_b is {dtype_b}; on a chip it must be {dtype}, as dtype is")
+    return {"dtype": dtype, "layout_b": "zN" if layout_b == "packed" else layout_b}
+
+
 def explain(
     m: int,
     n: int,
     k: int,
     *,
-    dtype: Any = "f32",
+    dtype: Any = None,
     workers: int | None = None,
     tile: tuple[int, int, int] | None = None,
     schedule: str = "auto",
@@ -75,16 +82,33 @@ def explain(
     stages: int | None = None,
     dtype_b: Any = None,
     layout_b: str = "row",
+    chip: str | None = None,
 ) -> Plan:
     """The plan for an M×K by K×N product. Nothing runs, so `workers` may be up to 4096.
 
     `tile` is an output block and the depth of its K steps. `swizzle` is a band's height in tiles,
     and 0 for bands of rows or 1 for columns. `layout_b` is "row" for a B stored as [K, N], "col"
-    for [N, K], or "packed". B is of `dtype` unless `dtype_b` is given.
+    for [N, K], or "packed". `dtype` is "f32" by default, and also B's unless `dtype_b` is given.
+
+    With one of `aicore.CHIPS`, the plan is for its model: `workers` are cube cores, `tile` and
+    `stages` are L1's, and `dtype` is "f16" by default.
     """
-    facts = _native._explain(
-        (m, n, k, dtype, dtype_b, layout_b), schedule, pipeline, tile, swizzle, workers, stages
-    )
+    if chip is None:
+        kind = (m, n, k, "f32" if dtype is None else dtype, dtype_b, layout_b)
+        facts = _native._explain(kind, schedule, pipeline, tile, swizzle, workers, stages)
+    else:
+        operands = chip_operands("f16" if dtype is None else dtype, dtype_b, layout_b)
+        options = aicore.Options(
+            chip=chip,
+            cores=workers,
+            layout_b=operands["layout_b"],
+            l1_tile=tile,
+            swizzle=swizzle,
+            pipeline=pipeline,
+            schedule=schedule,
+            stages=stages,
+        )
+        facts = _native._chip_explain((m, n, k, 1, operands["dtype"], None), vars(options))
     facts["alternatives"] = [(Choice(**other), cycles) for other, cycles in facts["alternatives"]]
     return Plan(**facts)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright import aicore
 from tilewright._bench.heat import Shape
 from tilewright._bench.problem import DTYPES
 
@@ -38,25 +39,33 @@ def one_shape(words: Sequence[str]) -> Shape:
     return found[0]
 
 
-def _swizzle(text: str) -> tuple[int, int]:
+def swizzle(text: str) -> tuple[int, int]:
     height, _, direction = text.partition(",")
     if direction not in ("", "0", "1"):
         raise argparse.ArgumentTypeError(f"'{text}' must be HEIGHT, HEIGHT,0 or HEIGHT,1")
     return positive(height), int(direction or 0)
 
 
-def declare_operands(parser: argparse.ArgumentParser) -> None:
+def declare_operands(parser: argparse.ArgumentParser, *, chips: bool = False) -> None:
+    dtypes, layouts = [*DTYPES], ["row", "col", "packed"]
+    if chips:
+        parser.add_argument(
+            "--chip",
+            choices=aicore.CHIPS,
+            help="a model of it, in place of this CPU; it also takes int8, zN and nZ, and its default type is f16",
+        )
+        dtypes, layouts = [*dtypes, "int8"], [*layouts, "zN", "nZ"]
     add = parser.add_argument_group("the operands").add_argument
-    add("--dtype", choices=DTYPES, help="of both and of the result (default: f32)")
+    add("--dtype", choices=dtypes, help="of both and of the result (default: f32)")
     add("--dtype-b", choices=DTYPES, help="of B, if it differs")
-    add("--layout-b", choices=("row", "col", "packed"), help="row is [K, N] (default), col [N, K]")
+    add("--layout-b", choices=layouts, help="row is [K, N] (default), col [N, K]")
 
 
 def operands(
-    options: argparse.Namespace, dtype: str = "f32", layout: str = "row"
+    options: argparse.Namespace, dtype: str | None = None, layout: str = "row"
 ) -> dict[str, Any]:
     """As `explain` and `tune` take them."""
-    dtype = options.dtype or dtype
+    dtype = options.dtype or dtype or ("f16" if getattr(options, "chip", None) else "f32")
     layout = options.layout_b or layout
     return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
 
@@ -67,7 +76,7 @@ def declare_choice(parser: argparse.ArgumentParser) -> None:
     add("--tile", type=shape, metavar="MxNxK", help="an output block and the depth of a K step")
     add("--schedule", default="auto", help="such as data_parallel, split_k or stream_k")
     add("--pipeline", default="auto", help="such as few_rows, preload or preload_async")
-    add("--swizzle", type=_swizzle, metavar="H[,D]", help="bands of H rows, or columns if D is 1")
+    add("--swizzle", type=swizzle, metavar="H[,D]", help="bands of H rows, or columns if D is 1")
     add("--stages", type=positive, help="of preload_async's ring, for each worker")
 
 

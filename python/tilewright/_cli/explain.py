@@ -17,13 +17,15 @@ _MOST_LINES, _MOST_COLUMNS, _BAR = 32, 16, 48
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", nargs="+", metavar="MxNxK")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the picture as PNG or SVG")
-    arguments.declare_operands(parser)
+    arguments.declare_operands(parser, chips=True)
     arguments.declare_choice(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     m, n, k = arguments.one_shape(options.shape)
-    plan = tw.explain(m, n, k, **arguments.operands(options), **arguments.choice(options))
+    plan = tw.explain(
+        m, n, k, chip=options.chip, **arguments.operands(options), **arguments.choice(options)
+    )
     if options.plot:
         plan.plot(options.plot)
     if options.json:

@@ -1,18 +1,28 @@
 import argparse
 import os
+import shlex
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
 
 import tilewright as tw
 from tilewright import _model_shapes
-from tilewright._cli import arguments
+from tilewright._bench.heat import Shape
+from tilewright._cli import arguments, simulate
 from tilewright._cli.output import print_json, print_table, sizes
+from tilewright._planning import chip_operands
 
-JOB = "measure the fastest way to run some shapes, or a model's, and save it"
+JOB = "measure the fastest way to run some shapes, or a model's, and save it; or search a chip's"
 EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --tokens 1,512"
+
+
+_Product = tuple[Shape, dict[str, Any]]
+_Found = TypeVar("_Found")
 
 
 def _counts(text: str) -> list[int]:
@@ -33,13 +43,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--seconds", type=float, default=5, help="to search for each shape (default: 5)")
     add("--threads", type=arguments.positive, help="to tune for (default: the CPUs allowed)")
-    arguments.declare_operands(parser)
+    add("--cores", type=arguments.positive, help="with --chip: the cube cores to tune for")
+    arguments.declare_operands(parser, chips=True)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.threads is not None:
-        tw.set_num_threads(options.threads)
-    path = options.output or Path(os.environ.get("TILEWRIGHT_TUNING") or "tuning.csv")
+    if options.chip is None and options.cores is not None:
+        raise ValueError("--cores is for a --chip; for this CPU, give --threads")
+    if options.chip is not None and options.threads is not None:
+        raise ValueError("--threads is for this CPU; for a --chip, give --cores")
+    if options.chip is not None and options.output is not None:
+        raise ValueError(
+            "a tuning file holds only a CPU's measured times; for a --chip, use --json"
+        )
+    (_tune_chip if options.chip else _tune_cpu)(options, _products(options))
+
+
+def _products(options: argparse.Namespace) -> list[_Product]:
     products = [(shape, arguments.operands(options)) for shape in arguments.shapes(options.shapes)]
     if options.model:
         config = _model_shapes.read_config(options.model)
@@ -49,7 +69,11 @@ def run(options: argparse.Namespace) -> None:
     if not products:
         raise ValueError("there is nothing to tune; give shapes, such as 8x4096x4096, or --model")
 
-    results: list[tw.Tuned] = []
+    return products
+
+
+def _search(products: list[_Product], tune: Callable[..., _Found]) -> list[_Found]:
+    results: list[_Found] = []
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("", total=len(products))
@@ -59,9 +83,52 @@ def run(options: argparse.Namespace) -> None:
 
         for shape, operands in products:
             bar.update(task, description=sizes(shape))
-            tuned = tw.tune(*shape, path, **operands, seconds=options.seconds, progress=advance)
-            results.append(tuned)
+            results.append(tune(*shape, **operands, progress=advance))
+    return results
 
+
+def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
+    words = ["tilewright", "simulate", "x".join(map(str, run.shape)), "--dtype", dtype]
+    for name, value in simulate.set_options(run).items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [f"--{flag}"] * value
+        elif isinstance(value, tuple):
+            words += [f"--{flag}", ("," if name == "swizzle" else "x").join(map(str, value))]
+        else:
+            words += [f"--{flag}", str(value)]
+    return shlex.join(words)
+
+
+def _tune_chip(options: argparse.Namespace, products: list[_Product]) -> None:
+    products = [(shape, chip_operands(**operands)) for shape, operands in products]
+    tune = partial(tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds)
+    results = _search(products, tune)
+    if options.json:
+        rows = [simulate.facts(run) | {"untuned_microseconds": first} for run, first in results]
+        print_json({"rows": rows})
+        return
+    print_table(
+        ["M×N×K", "pipeline", "schedule", "L1 tile", "bound", "modelled µs", "over untuned"],
+        (
+            [
+                *(sizes(run.shape), run.options.pipeline, run.options.schedule),
+                *(sizes(run.options.l1_tile or ()), run.bound, f"{run.microseconds:,.1f}"),
+                f"{untuned / run.microseconds:.2f}×",
+            ]
+            for run, untuned in results
+        ),
+    )
+    print(f"These are estimates, from a model of {options.chip}. To see one:")
+    for (_, operands), (run, _) in zip(products, results, strict=True):
+        print(" ", _simulate_command(run, operands["dtype"]))
+
+
+def _tune_cpu(options: argparse.Namespace, products: list[_Product]) -> None:
+    if options.threads is not None:
+        tw.set_num_threads(options.threads)
+    path = options.output or Path(os.environ.get("TILEWRIGHT_TUNING") or "tuning.csv")
+    results = _search(products, partial(tw.tune, path=path, seconds=options.seconds))
     rows = list(zip(products, results, strict=True))
     if options.json:
         found = [{"shape": shape, **operands, **asdict(tuned)} for (shape, operands), tuned in rows]

@@ -1,0 +1,222 @@
+// What tilewright.aicore stands on.
+
+#include "tilewright/ops/aicore.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <sstream>
+
+#include "call.hpp"
+#include "choices.hpp"
+#include "module.hpp"
+
+namespace tilewright::python {
+namespace {
+
+using aicore::Calibration;
+using aicore::Report;
+using ops::aicore::Settings;
+
+struct Constant {
+  const char* name;
+  double Calibration::*value;
+};
+
+constexpr std::array<Constant, 10> constants{
+    {{"launch_microseconds", &Calibration::launch_microseconds},
+     {"issue_cycles", &Calibration::issue_cycles},
+     {"start_cycles", &Calibration::start_cycles},
+     {"latency_cycles", &Calibration::latency_cycles},
+     {"gm_core_rate", &Calibration::gm_core_rate},
+     {"l2_core_rate", &Calibration::l2_core_rate},
+     {"gm_efficiency", &Calibration::gm_efficiency},
+     {"run_bytes", &Calibration::run_bytes},
+     {"unaligned_speed", &Calibration::unaligned_speed},
+     {"contention", &Calibration::contention}}};
+static_assert(sizeof(Calibration) == constants.size() * sizeof(double));
+
+nb::dict calibration() {
+  nb::dict result;
+  for (const auto& [name, value] : constants) result[name] = Calibration{}.*value;
+  return result;
+}
+
+void change_constants(nb::handle changes, Calibration& calibration) {
+  if (!nb::isinstance<nb::dict>(changes))
+    raise(invalid_type("calibration is of type ", class_name(changes), "; it must be a dict"));
+  for (const auto [key, given] : nb::borrow<nb::dict>(changes)) {
+    const std::string name = text_of(key);
+    const auto* const constant = std::ranges::find(constants, name, &Constant::name);
+    if (constant == constants.end())
+      raise(invalid_value("calibration has '", name,
+                          "'; its keys must be those of tilewright.aicore.CALIBRATION"));
+    calibration.*constant->value = number_argument(given, name);
+  }
+}
+
+/// From the keyword arguments of `simulate`, which it borrows.
+Settings settings_of(const nb::dict& options, Call& call) {
+  const auto given = [&](const char* name) -> nb::handle {
+    return PyDict_GetItemString(options.ptr(), name);
+  };
+  const auto integer = [&](const char* name) { return optional_integer(given(name), name); };
+  const auto flag = [&](const char* name) {
+    return given(name).is_none() ? std::nullopt : std::optional(flag_argument(given(name), name));
+  };
+  const auto layout = [&](const char* name) -> std::optional<aicore::Format> {
+    if (given(name).is_none()) return std::nullopt;
+    return unwrap(ops::aicore::parse_layout(string_argument(given(name), name), name));
+  };
+
+  const nb::handle none = Py_None;
+  Settings settings{string_argument(given("chip"), "chip"),
+                    ChoiceArguments{given("schedule"), given("pipeline"), none, given("swizzle"),
+                                    none, given("stages")}
+                        .choice(),
+                    {.l0_tile = tile_argument(given("l0_tile"), "l0_tile"),
+                     .layout_a = layout("layout_a"),
+                     .layout_b = layout("layout_b"),
+                     .hf32 = flag("hf32").value_or(false),
+                     .unit_flag = flag("unit_flag"),
+                     .shuffle_k = flag("shuffle_k"),
+                     .padding = flag("padding"),
+                     .l0a_stages = integer("l0a_stages"),
+                     .l0b_stages = integer("l0b_stages"),
+                     .l0c_stages = integer("l0c_stages"),
+                     .preload_stages = integer("preload_stages")},
+                    call.program(given("epilogue"), 1)};
+  settings.choice.block = tile_argument(given("l1_tile"), "l1_tile");
+  settings.choice.workers = integer("cores");
+  if (!given("calibration").is_none()) {
+    settings.on_chip.chip = unwrap(aicore::find_chip(settings.chip));
+    change_constants(given("calibration"), settings.on_chip.chip->calibration);
+  }
+  return settings;
+}
+
+/// From (m, n, k, batches, dtype, out_dtype).
+ops::aicore::Problem problem_of(const nb::tuple& problem) {
+  return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
+           integer_argument(problem[2], "k")},
+          parse_dtype(problem[4], "dtype", Kinds::floats_or_bytes),
+          problem[5].is_none()
+              ? std::nullopt
+              : std::optional(parse_dtype(problem[5], "out_dtype", Kinds::numbers)),
+          integer_argument(problem[3], "batches")};
+}
+
+/// The options that make the same run again, and its report.
+nb::tuple result_of(ops::aicore::Run run) {
+  const aicore::Buffering& buffering = run.tiling.buffering;
+  nb::dict options = dict_of(run.choice);
+  options["cores"] = options.attr("pop")("workers");
+  options["l1_tile"] = options.attr("pop")("tile");
+  options["l0_tile"] = nb::make_tuple(run.tiling.l0.m, run.tiling.l0.n, run.tiling.l0.k);
+  options["shuffle_k"] = buffering.shuffle_k;
+  options["unit_flag"] = buffering.unit_flag;
+  options["padding"] = buffering.padding;
+  options["l0a_stages"] = buffering.l0a_stages;
+  options["l0b_stages"] = buffering.l0b_stages;
+  options["l0c_stages"] = buffering.l0c_stages;
+  options["preload_stages"] = buffering.ahead;
+  return nb::make_tuple(options, std::move(run.report));
+}
+
+nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
+  Call call;
+  const ops::aicore::Problem problem = problem_of(sizes);
+  if (is_byte(problem.dtype)) call.admit_integer_terms();
+  const Settings settings = settings_of(options, call);
+  return result_of(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
+}
+
+nb::tuple matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out, nb::handle out_dtype,
+                 const nb::dict& options) {
+  Call call;
+  const AnyArray left = call.array(a, "a", Access::read, Kinds::floats_or_bytes);
+  const AnyArray right = call.array(b, "b", Access::read, Kinds::floats_or_bytes);
+  if (!dtype.is_none() && parse_dtype(dtype, "dtype", Kinds::floats_or_bytes) != left.dtype())
+    raise(invalid_type("a is ", name_of(left.dtype()), "; it must be ", text_of(dtype),
+                       " as dtype says"));
+  const bool integers = is_byte(left.dtype());
+  if (integers) call.admit_integer_terms();
+  const Settings settings = settings_of(options, call);
+  Output output(a, ops::aicore::result_type(left.dtype(), settings),
+                unwrap(ops::matmul_shape(left.layout(), right.layout())), out, out_dtype,
+                integers ? Kinds::numbers : Kinds::floats);
+  const nb::tuple run = result_of(unwrap(
+      without_gil([&] { return ops::aicore::matmul(left, right, output.view(), settings); })));
+  return nb::make_tuple(std::move(output).result(), run);
+}
+
+nb::dict explain(const nb::tuple& sizes, const nb::dict& options) {
+  Call call;
+  const ops::aicore::Problem problem = problem_of(sizes);
+  const Settings settings = settings_of(options, call);
+  return dict_of(unwrap(without_gil([&] { return ops::aicore::explain(problem, settings); })),
+                 problem.shape);
+}
+
+nb::tuple tune(const nb::tuple& sizes, const nb::dict& options, nb::handle seconds,
+               nb::handle progress) {
+  Call call;
+  const ops::aicore::Problem problem = problem_of(sizes);
+  if (is_byte(problem.dtype)) call.admit_integer_terms();
+  const Settings settings = settings_of(options, call);
+  const double limit = number_argument(seconds, "seconds");
+  auto tuned = unwrap(without_gil(
+      [&] { return ops::aicore::tune(problem, settings, limit, progress_reporter(progress)); }));
+  return nb::make_tuple(result_of(std::move(tuned.best)), tuned.untuned_microseconds);
+}
+
+void bind_report(nb::module_& module) {
+  nb::class_<Report>(module, "_ChipReport")
+      .def_ro("microseconds", &Report::microseconds)
+      .def_ro("launch_microseconds", &Report::launch_microseconds)
+      .def_ro("bytes_read", &Report::bytes_read)
+      .def_ro("bytes_from_gm", &Report::bytes_from_gm)
+      .def("bound", &Report::bound)
+      .def("pipe_busy",
+           [](const Report& report) {
+             nb::dict shares;
+             for (const aicore::Pipe pipe : aicore::all_pipes)
+               shares[nb::cast(name_of(pipe))] = report.busy(pipe);
+             return shares;
+           })
+      .def("spans",
+           [](const Report& report) {
+             nb::list spans;
+             for (const auto& [name, port, begin, end] : report.spans)
+               spans.append(nb::make_tuple(port.core / aicore::cores_in_a_group,
+                                           port.core % aicore::cores_in_a_group, name_of(port.pipe),
+                                           name, begin, end));
+             return spans;
+           })
+      .def("trace", [](const Report& report) {
+        std::ostringstream out;
+        report.write_trace(out);
+        return nb::bytes(out.view().data(), out.view().size());
+      });
+}
+
+}  // namespace
+
+void bind_aicore(nb::module_& module) {
+  using namespace nb::literals;
+  bind_report(module);
+  module.def("_chip_names", [] {
+    nb::list names;
+    for (const aicore::Chip& chip : aicore::chips) names.append(chip.name);
+    return names;
+  });
+  module.def("_chip_calibration", &calibration);
+  module.def("_chip_simulate", &simulate);
+  module.def("_chip_matmul", &matmul, "a"_a.none(), "b"_a.none(), "dtype"_a.none(), "out"_a.none(),
+             "out_dtype"_a.none(), "options"_a);
+  module.def("_chip_explain", &explain);
+  module.def("_chip_tune", &tune, "problem"_a, "options"_a, "seconds"_a.none(),
+             "progress"_a.none());
+}
+
+}  // namespace tilewright::python

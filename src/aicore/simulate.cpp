@@ -1,0 +1,185 @@
+// simulate and explain: products that are only timed.
+
+#include "../explaining.hpp"
+#include "tilewright/device/checks.hpp"
+#include "tilewright/runtime/allocation.hpp"
+#include "timed_product.hpp"
+
+namespace tilewright::ops::aicore {
+namespace {
+
+namespace model = tilewright::aicore;
+using model::Format;
+using tilewright::detail::catching_allocation;
+using tilewright::detail::Job;
+using tilewright::detail::real;
+
+Status check_size(const Problem& problem) {
+  constexpr Index largest = Index{1} << 24;
+  constexpr double most_bytes = 0x1p36;
+  const auto [m, n, k] = problem.shape;
+  for (const auto& [name, size] :
+       {std::pair{"m", m}, {"n", n}, {"k", k}, {"batches", problem.batches}}) {
+    if (size < 0 || size > largest)
+      return invalid_value(name, " is ", size, "; it must be from 0 to ", largest);
+  }
+  const double elements =
+      real(problem.batches) * (real(m) * real(k) + real(k) * real(n) + real(m) * real(n));
+  if (elements * real(element_bytes(problem.dtype)) <= most_bytes) return {};
+  return invalid_value("the product is ", m, "x", n, "x", k,
+                       "; its arrays must fit in 64 GiB of GM");
+}
+
+/// With an empty report.
+Result<Run> run_of(const detail::Request& request, const Job& job) {
+  const Result<Tiling> tiling = request.tiling_of(job.recipe);
+  TILEWRIGHT_TRY(tiling.status());
+  return Run{{}, GemmPlan(job.recipe).choice(), *tiling};
+}
+
+/// The plan, and the report of its run.
+struct Timed {
+  Job job;
+  Run run;
+};
+
+Result<Timed> run_timed(const detail::Request& request) {
+  Job job{};
+  const Result<int> cores = request.plan({&job, 1}, false);
+  TILEWRIGHT_TRY(cores.status());
+  Result<Run> run = run_of(request, job);
+  TILEWRIGHT_TRY(run.status());
+  const tilewright::detail::LaunchMemory memory({&job, 1}, *cores);
+  Result<Report> report = request.run({&job, 1}, memory, nullptr);
+  TILEWRIGHT_TRY(report.status());
+  run->report = std::move(*report);
+  return Timed{job, std::move(*run)};
+}
+
+/// With no epilogue, FIX does one thing for each item: it writes its sums out.
+Status list_work(const Timed& timed, double cycles_a_microsecond, Explanation& explanation) {
+  const Report& report = timed.run.report;
+  std::vector<std::deque<double>> ends(static_cast<std::size_t>(report.cores));
+  for (const model::Span& span : report.spans) {
+    if (span.port.pipe == model::Pipe::fix)
+      model::detail::nth(ends, span.port.core / model::cores_in_a_group)
+          .push_back(span.end * cycles_a_microsecond);
+  }
+  const kernel::detail::GemmRecipe& recipe = timed.job.recipe;
+  const auto next_end = [&](Index core, const schedule::WorkItem& /*item*/, double /*begin*/) {
+    std::deque<double>& own = model::detail::nth(ends, core);
+    const double end = own.front();
+    own.pop_front();
+    return end;
+  };
+  return ops::detail::list_work(
+      recipe, model::detail::nth(detail::Schedules::schedules, recipe.schedule_number),
+      report.launch_microseconds * cycles_a_microsecond, next_end, explanation);
+}
+
+}  // namespace
+
+namespace detail {
+
+Status check_types(DType operands, DType out) {
+  if (!is_element(operands) && operands != DType::i8)
+    return invalid_type("the operands are ", name_of(operands),
+                        "; on a chip they must be f16, bf16, f32 or i8");
+  return tilewright::detail::check_type("out", out,
+                                        operands == DType::i8 ? tilewright::detail::Kinds::numbers
+                                                              : tilewright::detail::Kinds::floats);
+}
+
+Result<Request> request_for(const Problem& problem, const Settings& settings) {
+  const Result<model::Chip> chip = model::find_chip(settings.chip);
+  TILEWRIGHT_TRY(chip.status());
+  const DType out = problem.out_dtype.value_or(result_type(problem.dtype, settings));
+  TILEWRIGHT_TRY(check_types(problem.dtype, out));
+  TILEWRIGHT_TRY(check_size(problem));
+
+  const auto [m, n, k] = problem.shape;
+  const auto absent = [&](DType dtype, Index rows, Index columns) {
+    return AnyOutput(nullptr, dtype, ArrayLayout(std::array{problem.batches, rows, columns}));
+  };
+  epilogue::Program none;
+  const epilogue::Program& program = settings.epilogue != nullptr ? *settings.epilogue : none;
+  const block::Workload work{
+      problem.shape,      problem.batches,
+      program.products(), {problem.dtype},
+      {problem.dtype},    program.is_identity() && out == model::sum_type(problem.dtype)};
+  model::detail::Product product{work, absent(problem.dtype, m, k), absent(problem.dtype, k, n),
+                                 absent(out, m, n)};
+  TILEWRIGHT_TRY(program.status());
+  for (const epilogue::Operand& operand : program.operands())
+    TILEWRIGHT_TRY(tilewright::detail::check_operand_shape(operand, product.out.layout()));
+  product.describe(program);
+
+  model::Options options = settings.on_chip;
+  options.arithmetic = model::Arithmetic::skipped;
+  return Request(*chip, {.choice = settings.choice, .on_chip = &options},
+                 model::detail::policies_of(pipeline::Auto{}), detail::Schedules::schedules,
+                 {product});
+}
+
+Result<Run> resolve(const Problem& problem, const Settings& settings) {
+  const Result<Request> request = request_for(problem, settings);
+  TILEWRIGHT_TRY(request.status());
+  Job job{};
+  TILEWRIGHT_TRY(request->plan({&job, 1}, false).status());
+  return run_of(*request, job);
+}
+
+}  // namespace detail
+
+Result<Format> parse_layout(std::string_view name, std::string_view source) {
+  for (const Format format : {Format::row, Format::col, Format::zN, Format::nZ}) {
+    if (name == name_of(format)) return format;
+  }
+  return invalid_value(source, " is '", name, "'; on a chip it must be one of row, col, zN, nZ");
+}
+
+DType result_type(DType operands, const Settings& settings) {
+  if (is_element(operands)) return operands;
+  return settings.epilogue != nullptr ? DType::f32 : DType::i32;
+}
+
+Result<Run> simulate(const Problem& problem, const Settings& settings) {
+  return catching_allocation([&]() -> Result<Run> {
+    const Result<detail::Request> request = detail::request_for(problem, settings);
+    TILEWRIGHT_TRY(request.status());
+    Result<Timed> timed = run_timed(*request);
+    TILEWRIGHT_TRY(timed.status());
+    return std::move(timed->run);
+  });
+}
+
+Result<Explanation> explain(const Problem& problem, const Settings& settings) {
+  return catching_allocation([&]() -> Result<Explanation> {
+    const Result<detail::Request> request = detail::request_for(problem, settings);
+    TILEWRIGHT_TRY(request.status());
+    const auto weighed = request->weigh();
+    TILEWRIGHT_TRY(weighed.status());
+    const double cycles_a_microsecond = 1000 * request->chip().gigahertz;
+    std::vector<Explanation::Alternative> alternatives;
+    for (const model::detail::Candidate& candidate : *weighed) {
+      Job job{};
+      TILEWRIGHT_TRY(request->plan({&job, 1}, candidate).status());
+      alternatives.push_back(
+          {GemmPlan(job.recipe).choice(), candidate.microseconds * cycles_a_microsecond});
+    }
+
+    Settings best = settings;
+    best.choice = alternatives.front().choice;
+    const Result<Timed> timed = run_timed(*detail::request_for(problem, best));
+    TILEWRIGHT_TRY(timed.status());
+    Explanation explanation{.plan = GemmPlan(timed->job.recipe), .alternatives = alternatives};
+    TILEWRIGHT_TRY(list_work(*timed, cycles_a_microsecond, explanation));
+    explanation.cycles = timed->run.report.microseconds * cycles_a_microsecond;
+    explanation.reason = ops::detail::reason_for_parts(settings.choice, explanation) +
+                         " On this model of " + std::string(request->chip().name) + " it is " +
+                         std::string(timed->run.report.bound()) + "-bound.";
+    return explanation;
+  });
+}
+
+}  // namespace tilewright::ops::aicore
