@@ -58,7 +58,8 @@ def errors(rows: Sequence[dict[str, str]], point: Vector) -> Vector:
     constants = dict(zip(CONSTANTS, np.exp(point).tolist(), strict=True))
     with ThreadPoolExecutor() as pool:
         times = list(pool.map(lambda row: simulate(row, calibration=constants).microseconds, rows))
-    return np.log(np.array(times) / [float(row["microseconds"]) for row in rows])
+    ratios: Vector = np.array(times) / [float(row["microseconds"]) for row in rows]
+    return np.log(ratios)
 
 
 def slopes(rows: Sequence[dict[str, str]], point: Vector) -> Vector:
@@ -97,7 +98,8 @@ def main() -> None:
     left_out = np.abs([left_out_error(rows, number, slope) for number in range(len(rows))])
     text = (
         "With each row left out of the fit in turn, its error has a median of "
-        f"{np.median(left_out):.1%},\na mean of {left_out.mean():.1%} and a worst of {left_out.max():.0%}."
+        f"{np.median(left_out):.1%},\n"
+        f"a mean of {left_out.mean():.1%} and a worst of {left_out.max():.0%}."
     )
     print(text)
     replace_section(DOCS / "aicore_figures.md", "left out", text)

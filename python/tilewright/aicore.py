@@ -5,7 +5,7 @@ It makes no code for a device, and every time is an estimate.
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -157,7 +157,7 @@ def simulate(
     batches: int = 1,
     **options: Any,
 ) -> Run:
-    """Checks and times an M×K by K×N product, with no arithmetic. `Options` has the other arguments.
+    """Checks and times an M×K by K×N product, with no arithmetic. `Options` has the options.
 
     `dtype` is "f16", "bf16", "f32" or "int8". A tile that overflows a buffer raises ValueError.
     """
@@ -211,7 +211,8 @@ def tune(
     It ends after about `seconds`, or when no single change helps. `progress` is told how much of
     that time has passed, from 0 to 1.
     """
-    given = vars(Options(**{"swizzle": None, "pipeline": "auto", "schedule": "auto"} | options))
+    left_open = Options(swizzle=None, pipeline="auto", schedule="auto")
+    given = vars(replace(left_open, **options))
     best, untuned = _native._chip_tune(
         (m, n, k, batches, dtype, out_dtype), given, seconds, progress
     )

@@ -52,7 +52,7 @@ def declare_operands(parser: argparse.ArgumentParser, *, chips: bool = False) ->
         parser.add_argument(
             "--chip",
             choices=aicore.CHIPS,
-            help="a model of it, in place of this CPU; it also takes int8, zN and nZ, and its default type is f16",
+            help="a model of it, in place of this CPU: f16 by default, and also int8, zN and nZ",
         )
         dtypes, layouts = [*dtypes, "int8"], [*layouts, "zN", "nZ"]
     add = parser.add_argument_group("the operands").add_argument

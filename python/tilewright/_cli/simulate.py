@@ -97,13 +97,12 @@ def _print_summary(run: aicore.Run) -> None:
     print(f"Tiles    {sizes(options.l1_tile or ())} in L1, {sizes(options.l0_tile or ())} in L0")
     print("Checks   no overflow, race, deadlock or flag left set")
     print(
-        f"Time     {run.microseconds:,.2f} µs, modelled; the launch is {run.launch_microseconds:.1f} of them"
+        f"Time     {run.microseconds:,.2f} µs, modelled; "
+        f"the launch is {run.launch_microseconds:.1f} of them"
     )
     print(f"Verdict  {run.bound}-bound")
     print("Busy     " + "  ".join(f"{pipe} {share:.0%}" for pipe, share in run.pipe_busy.items()))
-    print(
-        f"Read     {run.bytes_read / 1e6:,.1f} MB, of which L2 lacked {run.bytes_from_gm / 1e6:,.1f}"
-    )
+    print(f"Read     {run.bytes_read / 1e6:,.1f} MB; L2 lacked {run.bytes_from_gm / 1e6:,.1f}")
 
 
 def _bar(stretches: list[Stretch], start: float, end: float) -> str:
