@@ -71,5 +71,6 @@ NB_MODULE(_native, module) {
   bind_distributed(module);
   bind_planning(module);
   bind_aicore(module);
+  bind_torch_threads(module);
   bind_benchmarks(module);
 }

@@ -15,6 +15,7 @@ void bind_team(nanobind::module_& module);
 void bind_distributed(nanobind::module_& module);
 void bind_planning(nanobind::module_& module);
 void bind_aicore(nanobind::module_& module);
+void bind_torch_threads(nanobind::module_& module);
 
 /// The native half of `tilewright bench`, from bench/.
 void bind_benchmarks(nanobind::module_& module);

@@ -86,11 +86,16 @@ inline SharedPool& shared_pool() {
   return *instance;
 }
 
+/// If it is not null, the default for this thread's calls: a host such as PyTorch lends its
+/// threads.
+inline thread_local Executor* lent_executor = nullptr;
+
 }  // namespace detail
 
 /// The pool that operators use unless given an executor. It has TILEWRIGHT_NUM_THREADS threads, or
 /// else `allowed_cpus()`.
 inline Result<Executor*> default_executor() {
+  if (detail::lent_executor != nullptr) return detail::lent_executor;
   detail::SharedPool& shared = detail::shared_pool();
   if (!shared.usable) return shared.initial.status();
   return &shared.pool;
