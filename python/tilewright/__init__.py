@@ -40,6 +40,7 @@ from tilewright._native import (
     set_fast_math,
     set_num_threads,
 )
+from tilewright._paths import get_blas_library, get_cmake_dir, get_include
 from tilewright._planning import Choice, Plan, Tuned, explain, trace, tune
 from tilewright._rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
 
@@ -64,6 +65,9 @@ __all__ = [
     "explain",
     "expr",
     "ffn",
+    "get_blas_library",
+    "get_cmake_dir",
+    "get_include",
     "get_num_threads",
     "grouped_matmul",
     "info",
