@@ -1,6 +1,9 @@
 """Fused operators for large language models on CPUs."""
 
-from tilewright import aicore, dist, expr
+import importlib as _importlib
+import typing as _typing
+
+from tilewright import _torch_hook, aicore, dist, expr
 from tilewright._attention import (
     attention,
     attention_varlen,
@@ -101,3 +104,17 @@ __all__ = [
     "trace",
     "tune",
 ]
+
+if _typing.TYPE_CHECKING:
+    from tilewright import hf as hf
+    from tilewright import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """`hf` and `torch` import torch, so they are loaded at first use."""
+        if name in ("hf", "torch"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_torch_hook.register_with_torch()

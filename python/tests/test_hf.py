@@ -1,0 +1,305 @@
+import copy
+import gc
+import weakref
+
+import pytest
+
+import tilewright as tw
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers", minversion="5")
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+QWEN_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LAYER, FFN, MOE = "fused layer", "fused FFN", "fused MoE"
+
+# Each family's options, and what it must have beside attention and packed linears. Windows and caps
+# are small enough to matter.
+FAMILIES = {
+    "llama": (
+        {"tie_word_embeddings": True, "mlp_bias": True, "rope_parameters": YARN},
+        {LAYER, FFN},
+    ),
+    "qwen2": ({}, {LAYER, FFN}),
+    "qwen3": ({}, {LAYER, FFN}),
+    "qwen2_moe": (QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}, {LAYER, FFN, MOE}),
+    "qwen3_moe": (QWEN_EXPERTS | {"norm_topk_prob": True}, {LAYER, MOE}),
+    "mistral": ({"sliding_window": 5}, {LAYER, FFN}),
+    "mixtral": (EXPERTS, {LAYER, MOE}),
+    "gemma2": (
+        {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+        {FFN, "RMS norm", "rows of the packed output layer"},
+    ),
+    "gpt_oss": (EXPERTS | {"sliding_window": 5, "swiglu_limit": 1.0}, {MOE, "RMS norm"}),
+    "gpt2": ({"scale_attn_by_inverse_layer_idx": True}, {FFN, "layer norm"}),
+}
+
+
+def randomized(model):
+    """Stock initialisation leaves biases at 0 and norms at 1, where a lost one would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator) * 0.15
+        parameter.data = noise + ("norm" in name or "ln_" in name)
+    return model.eval()
+
+
+def small(family, **options):
+    options = SIZES | FAMILIES.get(family, ({},))[0] | options
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(options))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return randomized(model)
+
+
+def accelerated(stock, weights=None):
+    model = copy.deepcopy(stock)
+    tw.hf.accelerate(model, weights)
+    return model
+
+
+def batch(padded=True):
+    ids = torch.randint(1, 96, (3, 12), generator=torch.Generator().manual_seed(1))
+    padding = torch.tensor([[0], [4], [9]]) * padded
+    return {"input_ids": ids, "attention_mask": (torch.arange(12) >= padding).long()}
+
+
+@torch.no_grad()
+def logits(model, inputs):
+    return model(**inputs).logits[inputs["attention_mask"].bool()].float()
+
+
+def assert_same(result, expected):
+    """To the rounding of float32 sums, beside the largest value."""
+    torch.testing.assert_close(result, expected, rtol=0, atol=2e-5 * expected.abs().max().item())
+
+
+def assert_same_generation(model, stock, inputs, **options):
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = (each.generate(**inputs, **options) for each in (model, stock))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_same(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+def distance(result, expected):
+    return ((result - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gives_stock_logits_and_tokens(family):
+    stock = small(family)
+    model = copy.deepcopy(stock)
+    report = tw.hf.accelerate(model)
+    kinds = {what.partition(",")[0] for what in report.replaced.values()}
+    assert kinds >= FAMILIES[family][1] | {"attention", "packed linear"}
+    assert not any(type(module) is torch.nn.Linear for module in model.modules())
+
+    for inputs in (batch(padded=False), batch()):
+        assert_same(logits(model, inputs), logits(stock, inputs))
+        assert_same_generation(model, stock, inputs, max_new_tokens=4)
+    assert_same_generation(model, stock, batch(), max_new_tokens=4, num_beams=3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_bfloat16_is_no_further_from_float32_than_stock_is(family):
+    stock = small(family).bfloat16()
+    exact = logits(copy.deepcopy(stock).float(), batch())
+    model = accelerated(stock)
+    assert model(**batch()).logits.dtype == model.dtype == torch.bfloat16
+    assert distance(logits(model, batch()), exact) <= distance(logits(stock, batch()), exact)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
+def test_quantised_weights_give_the_logits_of_their_values(family):
+    """fp8 leaves the activations alone, so a stock model can hold the very same numbers."""
+    stock = small(family)
+    model = copy.deepcopy(stock)
+    report = tw.hf.accelerate(model, "fp8")
+    assert distance(logits(model, batch()), logits(stock, batch())) > 0.01
+    for name, parameter in stock.named_parameters(remove_duplicate=False):
+        owner = name.rpartition(".")[0]
+        if "fp8" in report.replaced.get(owner, "") and "bias" not in name:
+            transposed = (family, "h." in name) == ("gpt2", True) or (
+                family == "gpt_oss" and "experts" in name
+            )
+            matrix = parameter.data.mT if transposed else parameter.data
+            matrix.copy_(torch.from_numpy(tw.quantize(matrix, "fp8").dequantize()))
+    assert_same(logits(model, batch()), logits(stock, batch()))
+
+
+def test_routers_are_not_quantised():
+    report = tw.hf.accelerate(small("qwen2_moe"), "q4_0")
+    assert report.replaced["model.layers.0.mlp.shared_expert_gate"] == "packed linear, f32"
+    assert report.replaced["model.layers.0.mlp.experts"] == "fused MoE, q4_0"
+    assert "model.layers.0.mlp.gate" in report.left
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe", "gpt_oss", "gpt2"])
+def test_no_second_copy_is_kept(family):
+    model = small(family)
+    kept = ("router", "mlp.gate.", "wpe", "bias")
+    if not model.config.tie_word_embeddings:
+        kept += ("embed_tokens",)
+    storages = [
+        weakref.ref(parameter.untyped_storage())
+        for name, parameter in model.named_parameters()
+        if parameter.ndim > 1 and not any(word in name for word in kept)
+    ]
+    assert all(storage() is not None for storage in storages)
+    tw.hf.accelerate(model)
+    gc.collect()
+    assert all(storage() is None for storage in storages)
+    if model.config.tie_word_embeddings:
+        assert model.get_input_embeddings().stored is model.lm_head.stored
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
+def test_a_model_compiles_into_one_graph(family):
+    stock = small(family)
+    compiled = torch.compile(accelerated(stock), fullgraph=True, backend="eager")
+    assert_same(logits(compiled, batch()), logits(stock, batch()))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 80},  # Past the cache's first room.
+        {"max_new_tokens": 4, "use_cache": False},
+        {"max_new_tokens": 4, "cache_implementation": "static", "disable_compile": True},
+    ],
+)
+def test_kinds_of_cache(options):
+    stock = small("llama")
+    assert_same_generation(accelerated(stock), stock, batch(), **options)
+
+
+def test_a_cache_can_be_cropped_and_continued_without_changing_what_was_read_from_it():
+    stock, ids = small("llama"), batch()["input_ids"]
+    model, cache = accelerated(stock), transformers.DynamicCache()
+    with torch.inference_mode():
+        model(ids[:, :4], past_key_values=cache)
+        model(ids[:, 4:6], past_key_values=cache)
+    model(ids[:, :3], past_key_values=cache)
+    held = cache.layers[0].keys
+    before = held.clone()
+    cache.crop(-3)
+    assert_same(model(ids[:, 6:], past_key_values=cache).logits, stock(ids).logits[:, 6:].detach())
+    assert torch.equal(held, before)
+
+
+@pytest.mark.parametrize(
+    "part", ["input_layernorm", "self_attn.k_proj", "mlp", "mlp.act_fn", "mlp.up_proj"]
+)
+def test_a_hook_inside_a_fused_layer_still_takes_effect(part):
+    stock = small("llama")
+    model = accelerated(stock)
+    for each in (model, stock):
+        each.model.layers[0].get_submodule(part).register_forward_hook(lambda _, x, y: -y)
+    assert_same(logits(model, batch()), logits(stock, batch()))
+
+
+def test_hidden_states_and_attentions():
+    stock, inputs = small("llama"), batch(padded=False)
+    model = accelerated(stock)
+    with pytest.raises(ValueError, match="set_attn_implementation"):
+        model(**inputs, output_attentions=True)
+    with torch.no_grad():
+        expected = stock(**inputs, output_hidden_states=True, output_attentions=True)
+    states = model(**inputs, output_hidden_states=True).hidden_states
+    assert_same(torch.stack(states), torch.stack(expected.hidden_states))
+    model.set_attn_implementation("eager")
+    scores = model(**inputs, output_attentions=True).attentions
+    assert_same(torch.stack(scores), torch.stack(expected.attentions))
+
+
+def test_a_lookalike_is_not_fused():
+    class Clamped(transformers.models.llama.modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(-1, 1))
+
+    stock = small("llama")
+    stock.model.layers[0].mlp.__class__ = Clamped
+    assert_same(logits(accelerated(stock), batch()), logits(stock, batch()))
+
+
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_encoders_and_cross_attention(family):
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    stock = randomized(transformers.AutoModel.from_config(config, attn_implementation="eager"))
+    inputs = batch()
+    if family == "t5":
+        inputs["decoder_input_ids"] = inputs["input_ids"][:, :5]
+    with torch.no_grad():
+        assert_same(accelerated(stock)(**inputs)[0], stock(**inputs)[0])
+
+
+def test_the_report_says_what_was_left_and_why():
+    model = small("qwen2")
+    model.lm_head.register_forward_hook(lambda *_: None)
+    report = tw.hf.accelerate(model)
+    assert report.left == {
+        "lm_head": "it has hooks",
+        "model.embed_tokens": "a look-up gains nothing from packing",
+    }
+    assert ["2", "×", "model.layers.*.mlp", "fused", "FFN,", "silu"] in map(
+        str.split, str(report).splitlines()
+    )
+
+
+def test_refusals_leave_the_model_as_it_was():
+    model = small("llama")
+    with pytest.raises(ValueError, match="q3"):
+        tw.hf.accelerate(model, "q3")
+    model.model.norm.double()
+    with pytest.raises(TypeError, match=r"model\.norm\.weight is float64"):
+        tw.hf.accelerate(model)
+    model.model.norm.to("meta")
+    with pytest.raises(ValueError, match="must be on the CPU"):
+        tw.hf.accelerate(model)
+    assert model.state_dict().keys() == small("llama").state_dict().keys()
+
+
+def test_an_accelerated_model_is_for_inference(tmp_path):
+    model = accelerated(small("llama"))
+    expected = logits(model, batch())
+    with pytest.raises(ValueError, match="requires a gradient"):
+        model(inputs_embeds=torch.ones(1, 2, 64, requires_grad=True))
+    with pytest.raises(RuntimeError, match="save the model before"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="accelerated already"):
+        tw.hf.accelerate(model, "q4_0")
+    assert torch.equal(logits(accelerated(model), batch()), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("openai-community/gpt2", "f32"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "bf16")],
+)
+def test_real_weights(name, stored):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The capital of France is", "In a hole in the ground there lived a small, grey"]
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
+    model = copy.deepcopy(stock)
+    assert tw.hf.accelerate(model).replaced["lm_head"] == f"packed linear, {stored}"
+
+    assert_same(logits(model, inputs), logits(stock, inputs))
+    assert_same_generation(model, stock, inputs, max_new_tokens=8)
+    assert_same_generation(model, stock, inputs, max_new_tokens=4, num_beams=2)

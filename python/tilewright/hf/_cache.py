@@ -1,0 +1,61 @@
+"""Appends to transformers' `DynamicCache` without copying all of it for each token.
+
+A layer's keys and values become views of tensors with room to spare. Only that room is ever
+written, so a view that somebody holds never changes. Once anything else has replaced the views, as
+beam search and cropping do, they are copied to new tensors.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+
+class _Room(NamedTuple):
+    keys: weakref.ref[Any]
+    values: weakref.ref[Any]
+    tokens: int
+    inference_mode: bool
+    """Tensors that were made in it cannot be written outside it."""
+
+
+_rooms: weakref.WeakKeyDictionary[Any, _Room] = weakref.WeakKeyDictionary()
+
+
+def is_dynamic(cache: Any) -> bool:
+    """Whether `append` serves it, or there is none."""
+    return cache is None or (type(cache) is DynamicCache and not cache.offloading)
+
+
+def _moved(old: Any, tokens: int) -> Any:
+    batch, heads, length, size = old.shape
+    return old.new_empty((batch, heads, tokens, size))[:, :, :length].copy_(old)
+
+
+def _extended(old: Any, new: Any) -> Any:
+    batch, heads, length, size = old.shape
+    whole = old.as_strided((batch, heads, length + new.shape[2], size), old.stride())
+    whole[:, :, length:] = new
+    return whole
+
+
+def append(cache: Any, index: int, key: Any, value: Any) -> Any:
+    """`cache.update(key, value, index)`, for [B, H, L, D]."""
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if type(layer) is not DynamicLayer or layer.get_seq_length() == 0:
+        return cache.update(key, value, index)
+    keys, values = layer.keys, layer.values
+    if keys.shape[:2] != key.shape[:2] or keys.dtype != key.dtype:
+        return cache.update(key, value, index)  # It promotes or refuses; we would broadcast.
+
+    needed, mode = keys.shape[2] + key.shape[2], torch.is_inference_mode_enabled()
+    room = _rooms.get(layer)
+    ours = room and room.keys() is keys and room.values() is values and room.inference_mode == mode
+    tokens = room.tokens if room and ours else 0
+    if tokens < needed:
+        tokens = needed + max(needed // 4, 64)
+        keys, values = _moved(keys, tokens), _moved(values, tokens)
+    layer.keys, layer.values = _extended(keys, key), _extended(values, value)
+    _rooms[layer] = _Room(weakref.ref(layer.keys), weakref.ref(layer.values), tokens, mode)
+    return layer.keys, layer.values

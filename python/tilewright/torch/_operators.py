@@ -1,0 +1,167 @@
+"""The schemas of `torch.ops.tilewright`, and their registration.
+
+torch leaves out an argument that equals its default, so each default here must be the kernel's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import tilewright as tw
+from tilewright.torch import _kernels, _shapes
+from tilewright.torch._threads import on_torch_threads
+
+_library = torch.library.Library("tilewright", "DEF")
+
+
+def _refusing_gradients(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Shape functions get it too: a compiled graph runs its kernels with gradients off."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            for given in (*args, *kwargs.values()):
+                items = given if isinstance(given, list | tuple) else (given,)
+                if any(getattr(item, "requires_grad", False) for item in items):
+                    raise ValueError(
+                        f"an input of tilewright.{name} requires a gradient, which it does not "
+                        "compute; call it under torch.no_grad(), or detach the input"
+                    )
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _define(
+    name: str,
+    arguments: str,
+    kernel: Callable[..., Any],
+    shapes: Callable[..., Any],
+    results: str = "Tensor",
+) -> None:
+    _library.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, _refusing_gradients(name, on_torch_threads(kernel)), "CPU")
+    torch.library.register_fake(
+        f"tilewright::{name}", _refusing_gradients(name, shapes), lib=_library
+    )
+
+
+def _define_attention(
+    name: str, arguments: str, kernel: Callable[..., Any], shapes: Callable[..., Any]
+) -> None:
+    """A schema has a fixed number of results, so `return_lse` is an operator of its own."""
+    arguments += (
+        ", float? scale=None, int[]? window=None, float? softcap=None, "
+        f"Tensor? alibi_slopes=None, Tensor? sinks=None, {_OUT}"
+    )
+    _define(name, arguments, kernel, shapes)
+    with_lse = functools.partial(kernel, return_lse=True)
+    _define(f"{name}_with_lse", arguments, with_lse, _shapes.with_lse(shapes), _PAIR)
+
+
+_PAIR = "(Tensor, Tensor)"
+_OUT = "ScalarType? out_dtype=None"
+_LAYER = (
+    "Tensor? residual=None, str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, "
+    f"float? norm_eps=None, str activations='auto', {_OUT}"
+)
+_FEED_FORWARD = (
+    "str? activation='silu', float gpt_oss_alpha=1.702, float gpt_oss_limit=7.0, "
+    f"Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None, {_LAYER}"
+)
+_RMS = f"Tensor? weight=None, float eps=1e-06, *, {_OUT}"
+_CENTRED = f"Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, {_OUT}"
+_PAIRING = "bool interleaved=False, int offset=0"
+_SCALES = "Tensor? key_scale=None, Tensor? value_scale=None"
+
+_define(
+    "matmul",
+    "Tensor a, Tensor b, *, Tensor? c=None, float alpha=1.0, float beta=1.0, Tensor? bias=None, "
+    f"str? activation=None, {_OUT}",
+    tw.matmul,
+    _shapes.matmul,
+)
+_define(
+    "linear",
+    f"Tensor x, Tensor w, Tensor? bias=None, *, str? activation=None, {_LAYER}",
+    _kernels.linear,
+    _shapes.linear,
+)
+_define(
+    "grouped_matmul",
+    f"Tensor a, Tensor b, Tensor offs, *, Tensor? bias=None, str? activation=None, {_OUT}",
+    tw.grouped_matmul,
+    _shapes.grouped_matmul,
+)
+_define("embedding", f"Tensor ids, Tensor w, *, {_OUT}", _kernels.embedding, _shapes.embedding)
+
+_define(
+    "ffn",
+    f"Tensor x, Tensor up, Tensor down, *, Tensor? gate=None, {_FEED_FORWARD}",
+    _kernels.ffn,
+    _shapes.feed_forward,
+)
+_define(
+    "moe",
+    "Tensor x, Tensor gate_up, Tensor down, Tensor topk_ids, Tensor topk_weights, *, "
+    f"Tensor? up=None, {_FEED_FORWARD}",
+    _kernels.moe,
+    _shapes.feed_forward,
+)
+_define(
+    "route",
+    "Tensor logits, int top_k, *, str scoring='softmax', bool renormalize=True, float scale=1.0, "
+    "Tensor? bias=None, int groups=1, int? top_groups=None",
+    tw.route,
+    _shapes.route,
+    _PAIR,
+)
+
+_define("rms_norm", f"Tensor x, {_RMS}", tw.rms_norm, _shapes.same)
+_define("layer_norm", f"Tensor x, {_CENTRED}", tw.layer_norm, _shapes.same)
+_ADD = "Tensor x, Tensor residual"
+_define("add_rms_norm", f"{_ADD}, {_RMS}", _kernels.add_rms_norm, _shapes.add_norm, _PAIR)
+_define("add_layer_norm", f"{_ADD}, {_CENTRED}", _kernels.add_layer_norm, _shapes.add_norm, _PAIR)
+_define(
+    "rope",
+    f"Tensor x, Tensor positions, Tensor table, *, {_PAIRING}, {_OUT}",
+    tw.rope,
+    _shapes.same,
+)
+
+_define_attention(
+    "attention",
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
+    "bool enable_gqa=False, str causal_align='top_left'",
+    tw.attention,
+    _shapes.attention,
+)
+_define_attention(
+    "attention_varlen",
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, *, bool causal=False",
+    tw.attention_varlen,
+    _shapes.ragged_attention,
+)
+_define_attention(
+    "paged_attention",
+    "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, "
+    f"Tensor query_start_loc, *, bool causal=True, {_SCALES}",
+    _kernels.paged_attention,
+    _shapes.ragged_attention,
+)
+_define(
+    "merge_attention",
+    f"Tensor[] outs, Tensor[] lses, *, {_OUT}",
+    tw.merge_attention,
+    _shapes.merge_attention,
+    _PAIR,
+)
+_define(
+    "write_cache",
+    "Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor key, Tensor value, Tensor slot_mapping, "
+    f"*, {_SCALES}, Tensor? positions=None, Tensor? rope_table=None, {_PAIRING}",
+    _kernels.write_cache,
+    _shapes.nothing,
+    "()",
+)

@@ -1,0 +1,83 @@
+"""The shape and type of each operator's results, which are always contiguous.
+
+Sizes may be symbolic. The operators check their arguments when they run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+def _new(like: Any, shape: Sequence[Any], options: dict[str, Any]) -> Any:
+    return like.new_empty(shape, dtype=options.get("out_dtype") or like.dtype)
+
+
+def same(x: Any, *_: Any, **options: Any) -> Any:
+    return _new(x, x.shape, options)
+
+
+def nothing(*_: Any, **_options: Any) -> None:
+    return None
+
+
+def matmul(a: Any, b: Any, **options: Any) -> Any:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    if a.dtype.is_floating_point or options.get("out_dtype"):
+        return _new(a, shape, options)
+    terms = [options[name] for name in ("c", "bias") if options.get(name) is not None]
+    whole = (
+        options.get("activation") is None
+        and options.get("alpha", 1) == 1
+        and (options.get("c") is None or options.get("beta", 1) in (0, 1))
+        and not any(term.dtype.is_floating_point for term in terms)
+    )
+    return a.new_empty(shape, dtype=torch.int32 if whole else torch.float32)
+
+
+def linear(x: Any, w: Any, *_: Any, **options: Any) -> Any:
+    return _new(x, (*x.shape[:-1], w.shape[0]), options)
+
+
+def grouped_matmul(a: Any, b: Any, offs: Any, **options: Any) -> Any:
+    groups = offs.shape if b.ndim == 2 else ()
+    return _new(a, (*groups, a.shape[0], b.shape[-1]), options)
+
+
+def embedding(ids: Any, w: Any, *, out_dtype: Any = None) -> Any:
+    return ids.new_empty((*ids.shape, w.shape[1]), dtype=out_dtype or torch.float32)
+
+
+def feed_forward(x: Any, _up: Any, down: Any, *_: Any, **options: Any) -> Any:
+    return _new(x, (*x.shape[:-1], down.shape[-2]), options)
+
+
+def route(logits: Any, top_k: int, **_: Any) -> tuple[Any, Any]:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+def add_norm(x: Any, residual: Any, *_: Any, **options: Any) -> tuple[Any, Any]:
+    return _new(x, x.shape, options), residual.new_empty(x.shape)
+
+
+def attention(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    return _new(query, (*batch, *query.shape[-3:-1], value.shape[-1]), options)
+
+
+def ragged_attention(query: Any, _key: Any, value: Any, *_: Any, **options: Any) -> Any:
+    return _new(query, (*query.shape[:-1], value.shape[-1]), options)
+
+
+def with_lse(shape_function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    def both(*args: Any, **options: Any) -> tuple[Any, Any]:
+        out = shape_function(*args, **options)
+        return out, out.new_empty(out.shape[:-1], dtype=torch.float32)
+
+    return both
+
+
+def merge_attention(outs: Sequence[Any], _lses: Sequence[Any], **options: Any) -> tuple[Any, Any]:
+    return with_lse(same)(outs[0], **options)
