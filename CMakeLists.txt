@@ -5,6 +5,7 @@ option(TILEWRIGHT_TESTS "Build the tests" OFF)
 option(TILEWRIGHT_EXAMPLES "Build the examples" OFF)
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
 option(TILEWRIGHT_STRICT "Treat warnings in our own code as errors" OFF)
+option(TILEWRIGHT_INSTALL "Build every library, and install the package" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -20,32 +21,79 @@ endif()
 
 find_package(Threads REQUIRED)
 
+# In a wheel, everything lies in the Python package's folder.
+if(SKBUILD)
+  set(CMAKE_INSTALL_INCLUDEDIR tilewright/include)
+  set(CMAKE_INSTALL_LIBDIR tilewright)
+endif()
+if(TILEWRIGHT_INSTALL)
+  include(GNUInstallDirs)
+endif()
+
+set(include_folder
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+
 # The templates, for composing operators.
 add_library(tilewright_headers INTERFACE)
 add_library(tilewright::headers ALIAS tilewright_headers)
-target_include_directories(tilewright_headers INTERFACE "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(tilewright_headers INTERFACE ${include_folder})
 target_compile_features(tilewright_headers INTERFACE cxx_std_20)
 target_link_libraries(tilewright_headers INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(tilewright_headers PROPERTIES EXPORT_NAME headers)
+
+# Adds tilewright::`name`. Unless it is to be installed, it is built only for those who link it.
+function(tilewright_library name kind)
+  add_library(tilewright_${name} ${kind} EXCLUDE_FROM_ALL ${ARGN})
+  add_library(tilewright::${name} ALIAS tilewright_${name})
+  set_target_properties(tilewright_${name} PROPERTIES
+    EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+  if(TILEWRIGHT_INSTALL)
+    set_target_properties(tilewright_${name} PROPERTIES EXCLUDE_FROM_ALL OFF)
+  endif()
+endfunction()
+
+# Makes a library of C functions export only those in its exports.map, and need no C++ to use. It is
+# never unloaded, as its threads outlive any call.
+function(tilewright_c_linkage name)
+  set(exports "${PROJECT_SOURCE_DIR}/src/${name}/exports.map")
+  target_include_directories(tilewright_${name} INTERFACE ${include_folder})
+  target_link_libraries(tilewright_${name} PRIVATE tilewright::ops)
+  target_link_options(tilewright_${name} PRIVATE
+    "LINKER:--version-script=${exports}" "LINKER:--gc-sections" "LINKER:-z,nodelete")
+  set_target_properties(tilewright_${name} PROPERTIES LINK_DEPENDS "${exports}")
+endfunction()
 
 # The ready operators.
-add_library(tilewright_ops STATIC
+tilewright_library(ops STATIC
   src/any_gemm.cpp src/attention.cpp src/block_allocator.cpp src/checkpoints.cpp src/csv.cpp
   src/dist.cpp src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
   src/grouped_matmul.cpp src/kv_cache.cpp src/linear.cpp src/matmul.cpp src/merge_attention.cpp
   src/norm.cpp src/paged_kv_cache.cpp src/planning.cpp src/quantize.cpp
   src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp
   src/sliced_gemm.cpp src/trial.cpp src/tune.cpp src/tuning_file.cpp src/weights.cpp)
-add_library(tilewright::ops ALIAS tilewright_ops)
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
-set_target_properties(tilewright_ops PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
 
-# The ready operators on the model of the Ascend AI Core. It is built only for those who link it.
-add_library(tilewright_aicore STATIC EXCLUDE_FROM_ALL
-  src/aicore/matmul.cpp src/aicore/simulate.cpp src/aicore/tune.cpp)
-add_library(tilewright::aicore ALIAS tilewright_aicore)
+# The ready operators on the model of the Ascend AI Core.
+tilewright_library(aicore STATIC src/aicore/matmul.cpp src/aicore/simulate.cpp src/aicore/tune.cpp)
 target_link_libraries(tilewright_aicore PUBLIC tilewright::ops)
-set_target_properties(tilewright_aicore PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
 
+# The ready operators for C. Its structs may grow with each minor version. A wheel cannot hold the
+# links that a versioned name needs.
+tilewright_library(c SHARED src/c/attention.cpp src/c/call.cpp src/c/layers.cpp src/c/weights.cpp)
+tilewright_c_linkage(c)
+target_compile_definitions(tilewright_c PRIVATE TILEWRIGHT_VERSION="${PROJECT_VERSION}")
+if(NOT SKBUILD)
+  set_target_properties(tilewright_c PROPERTIES
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()
+
+# BLAS's sgemm, whose interface never changes.
+tilewright_library(blas SHARED src/blas/product.cpp src/blas/sgemm.cpp)
+tilewright_c_linkage(blas)
+
+if(TILEWRIGHT_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(TILEWRIGHT_PYTHON)
   add_subdirectory(python)
 endif()

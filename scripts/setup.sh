@@ -44,6 +44,12 @@ need_build_tools() {
   need_packages "$compiler" cmake ninja-build python3-dev python3-venv "$@"
 }
 
+# Every build has the same library, which is then compiled only once.
+use_ccache() {
+  command -v ccache >/dev/null || return 0
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$PWD/build/ccache CXX=${CXX:-c++}
+}
+
 # Each of the next two sets $environment to a folder that has bin/python.
 
 use_venv() {
@@ -68,10 +74,15 @@ use_environment_with_torch() {
   fi
 }
 
+# Installs into $environment what builds the package, and the other packages that are named.
+need_python_build_tools() {
+  "$environment/bin/python" -m pip install -q --upgrade 'pip>=23.1' 'scikit-build-core>=0.11' 'nanobind>=2.4'
+  "$environment/bin/python" -m pip install -q 'numpy>=2' "$@"
+}
+
 # Builds and installs the package into $environment. The arguments are for pip.
 install_package() {
   step "Building the Python package (a few minutes, the first time)"
-  "$environment/bin/python" -m pip install -q --upgrade 'pip>=23.1' 'scikit-build-core>=0.11' 'nanobind>=2.4'
-  "$environment/bin/python" -m pip install -q 'numpy>=2'
+  need_python_build_tools
   "$environment/bin/python" -m pip install -q --no-build-isolation -C build-dir="$environment-wheel" "$@"
 }

@@ -115,3 +115,5 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     COMMAND stand_in_tests --gtest_brief=1 --gtest_filter=-*/avx2_*:*/portable_*)
   set_tests_properties(targets_through_stand_in PROPERTIES ENVIRONMENT TILEWRIGHT_TEST_EXPECTED_ISA=amx)
 endif()
+
+add_subdirectory(interfaces)
