@@ -22,7 +22,28 @@ target_link_libraries(three_targets PRIVATE tilewright::headers)
 add_executable(ready_operator ready_operator.cpp)
 target_link_libraries(ready_operator PRIVATE tilewright::ops)
 
+add_executable(tutorial tutorial.cpp)
+target_link_libraries(tutorial PRIVATE tilewright::ops)
+
+# consumer/ and extension/ are projects of their own, which scripts/test_install builds. These
+# targets are never built: they give editors and the linter a compile command for each file.
+add_library(consumer_sources OBJECT EXCLUDE_FROM_ALL
+  consumer/composed.cpp consumer/ready.cpp consumer/simulated.cpp)
+target_link_libraries(consumer_sources PRIVATE tilewright::headers)
+if(TILEWRIGHT_PYTHON)
+  add_library(extension_sources OBJECT EXCLUDE_FROM_ALL extension/mish.cpp)
+  target_link_libraries(extension_sources PRIVATE tilewright::headers nanobind-static)
+endif()
+
 if(TILEWRIGHT_TESTS)
+  add_test(NAME tutorial_page
+    COMMAND ${CMAKE_COMMAND} -Dpage=docs/tutorial.md -Dsource=examples/tutorial.cpp -Dlanguage=cpp
+            -Dprogram=$<TARGET_FILE:tutorial> -P tests/page_test.cmake
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME c_page
+    COMMAND ${CMAKE_COMMAND} -Dpage=docs/c.md -Dsource=examples/consumer/from_c.c -Dlanguage=c
+            -P tests/page_test.cmake
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   add_test(NAME example_fused_gemm COMMAND fused_gemm)
   add_test(NAME example_new_attention COMMAND new_attention)
   set_tests_properties(example_new_attention PROPERTIES PASS_REGULAR_EXPRESSION "= \\[1.00, 2.00, 6.82\\]")
