@@ -15,8 +15,8 @@ using aicore::Tile;
 struct PlainLoop : tw::pipeline::Pingpong {
   bool forgets_a_wait = false;
 
-  void on_chip(aicore::Core& cube, const aicore::Tiling& tiling,
-               std::span<const aicore::Block> blocks) const {
+  void chip_loop(aicore::Core& cube, const aicore::Tiling& tiling,
+                 std::span<const aicore::Block> blocks) const {
     const tw::GemmShape tile = tiling.l1;
     const auto allocate = [&](Memory a, Format a_format, Memory b, Format b_format) {
       return std::pair(cube.allocate(a, tiling.dtype, a_format, tile.m, tile.k),
@@ -32,7 +32,7 @@ struct PlainLoop : tw::pipeline::Pingpong {
 
     for (const aicore::Block& block : blocks) {
       const Tile sums = l0c.slice({0, block.a.rows()}, {0, block.b.columns()});
-      for (tw::Index k = 0; k < block.a.columns(); k += tile.k) {
+      for (tw::Index k = 0; k == 0 || k < block.a.columns(); k += tile.k) {  // Depth 0 gives zeros.
         const tw::Range depth = tw::Range{0, block.a.columns()}.part(k, tile.k);
         const Tile a = block.a.slice({0, block.a.rows()}, depth);
         const Tile b = block.b.slice(depth, {0, block.b.columns()});

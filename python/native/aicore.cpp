@@ -95,11 +95,20 @@ Settings settings_of(const nb::dict& options, Call& call) {
   return settings;
 }
 
+DType operand_type(nb::handle dtype) {
+  try {
+    return parse_dtype(dtype, "dtype", Kinds::floats_or_bytes);
+  } catch (const nb::python_error&) {  // It would offer u8 too.
+    raise(
+        invalid_type("dtype is ", text_of(dtype), "; on a chip it must be f16, bf16, f32 or int8"));
+  }
+}
+
 /// From (m, n, k, batches, dtype, out_dtype).
 ops::aicore::Problem problem_of(const nb::tuple& problem) {
   return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
            integer_argument(problem[2], "k")},
-          parse_dtype(problem[4], "dtype", Kinds::floats_or_bytes),
+          operand_type(problem[4]),
           problem[5].is_none()
               ? std::nullopt
               : std::optional(parse_dtype(problem[5], "out_dtype", Kinds::numbers)),
@@ -119,7 +128,7 @@ nb::tuple result_of(ops::aicore::Run run) {
   options["l0a_stages"] = buffering.l0a_stages;
   options["l0b_stages"] = buffering.l0b_stages;
   options["l0c_stages"] = buffering.l0c_stages;
-  options["preload_stages"] = buffering.ahead;
+  options["preload_stages"] = buffering.preload_stages;
   return nb::make_tuple(options, std::move(run.report));
 }
 
@@ -167,7 +176,8 @@ nb::tuple tune(const nb::tuple& sizes, const nb::dict& options, nb::handle secon
   const double limit = number_argument(seconds, "seconds");
   auto tuned = unwrap(without_gil(
       [&] { return ops::aicore::tune(problem, settings, limit, progress_reporter(progress)); }));
-  return nb::make_tuple(result_of(std::move(tuned.best)), tuned.untuned_microseconds);
+  return nb::make_tuple(result_of(std::move(tuned.best)), tuned.untuned_microseconds,
+                        tuned.finished);
 }
 
 void bind_report(nb::module_& module) {
@@ -188,9 +198,8 @@ void bind_report(nb::module_& module) {
            [](const Report& report) {
              nb::list spans;
              for (const auto& [name, port, begin, end] : report.spans)
-               spans.append(nb::make_tuple(port.core / aicore::cores_in_a_group,
-                                           port.core % aicore::cores_in_a_group, name_of(port.pipe),
-                                           name, begin, end));
+               spans.append(nb::make_tuple(port.cube(), port.member(), name_of(port.pipe), name,
+                                           begin, end));
              return spans;
            })
       .def("trace", [](const Report& report) {

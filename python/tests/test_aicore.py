@@ -172,6 +172,19 @@ def test_no_run_beats_the_cube_or_gm():
     assert simulate(16, 40960, 8192).microseconds > 40960 * 8192 * 2 / 1.8e6
 
 
+def test_a_cube_that_waits_under_the_unit_flag_is_not_busy():
+    runs = [simulate(4096, 4096, 16, out_dtype="f32", unit_flag=on) for on in (False, True)]
+    without, with_flag = (run.pipe_busy["M"] * run.microseconds for run in runs)
+    assert with_flag == pytest.approx(without)
+
+
+def test_explain_weighs_every_policy_and_schedule_beside_its_choice():
+    plan = tw.explain(512, 2048, 1280, chip="atlas-a2")
+    others = [other for other, _ in plan.alternatives]
+    assert len({other.pipeline for other in others if other.schedule == plan.schedule}) == 7
+    assert len({other.schedule for other in others if other.pipeline == plan.pipeline}) == 5
+
+
 def test_a_runs_options_make_it_again():
     run = simulate(300, 900, 2000, pipeline="auto", schedule="auto", swizzle=None)
     assert simulate(*run.shape, **vars(run.options)).microseconds == run.microseconds
@@ -188,7 +201,7 @@ def test_a_runs_options_make_it_again():
         ({"l1_tile": (0, 256, 256)}, "from 16 to"),
         ({"l0_tile": (256, 16, 16)}, "must fit in the L1 tile"),
         ({"preload_stages": 2}, "fewer than L1's stages"),
-        ({"stages": 5}, "need 10 flags"),
+        ({"stages": 5}, "L1 has 5 stages; it must have from 1 to 4"),
         ({"l0a_stages": 0}, "L0A has 0 stages"),
         ({"cores": 25}, "from 1 to 24"),
         ({"chip": "tpu"}, "atlas-a2, ascend-950"),
@@ -219,6 +232,10 @@ def test_a_refused_product_writes_nothing():
         matmul(a, a.astype(np.float16), out=out)
     with pytest.raises(TypeError, match="f16, bf16, f32 or i8"):
         simulate(8, 8, 8, dtype=np.uint8)
+    with pytest.raises(TypeError, match="out is i32"):
+        matmul(integers(2, 2), integers(2, 2), epilogue=tw.expr.relu, out_dtype="i32")
+    with pytest.raises(TypeError, match="no option 'core'"):
+        matmul(a, a, out=out, core=2)
     assert not out.any()
 
 
@@ -251,8 +268,11 @@ def test_explain_has_the_cpus_schedule():
 
 
 def test_tune_keeps_what_is_given_and_gains():
-    best, untuned = tw.aicore.tune(20, 6144, 2048, schedule="data_parallel", seconds=600)
-    assert best.microseconds < 0.95 * untuned
+    tuned = tw.aicore.tune(20, 6144, 2048, schedule="data_parallel", seconds=600)
+    best = tuned.best
+    assert tuned.finished
+    assert not tw.aicore.tune(20, 6144, 2048, seconds=1e-9).finished
+    assert best.microseconds < 0.95 * tuned.untuned_microseconds
     assert best.options.schedule == "data_parallel"
     assert simulate(*best.shape, **vars(best.options)).microseconds == best.microseconds
 

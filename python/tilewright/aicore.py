@@ -5,7 +5,7 @@ It makes no code for a device, and every time is an estimate.
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -41,7 +41,8 @@ class Options:
 
     swizzle: int | tuple[int, int] | None = (3, 0)
     pipeline: str = "pingpong"
-    """One of "small", "pingpong", "preload", "preload_async", "resident_a" or "auto"."""
+    """One of "small", "pingpong", "preload", "preload_async", "resident_a" and "auto"; or
+    "shuffle_k" or "padded", which are "preload" with that."""
 
     schedule: str = "data_parallel"
     shuffle_k: bool | None = None
@@ -49,7 +50,7 @@ class Options:
     padding: bool | None = None
     hf32: bool = False
     stages: int | None = None
-    """Of L1."""
+    """Of L1. Each buffer has from 1 to 4."""
 
     l0a_stages: int | None = None
     l0b_stages: int | None = None
@@ -138,6 +139,12 @@ class Run:
         return f"<Run of {shape} on {self.options.chip}: {time}, {self.bound}-bound>"
 
 
+def _given(defaults: Options, options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() - vars(defaults).keys():
+        raise TypeError(f"there is no option '{name}'; the options are {', '.join(vars(defaults))}")
+    return vars(defaults) | options
+
+
 def _run(
     shape: tuple[int, int, int],
     given: dict[str, Any],
@@ -161,7 +168,7 @@ def simulate(
 
     `dtype` is "f16", "bf16", "f32" or "int8". A tile that overflows a buffer raises ValueError.
     """
-    given = vars(Options(**options))
+    given = _given(Options(), options)
     return _run(
         (m, n, k), given, _native._chip_simulate((m, n, k, batches, dtype, out_dtype), given)
     )
@@ -181,7 +188,7 @@ def matmul(
 
     The operands have one type, and int8 gives int32. With `return_run`, it gives (result, Run).
     """
-    given = vars(Options(**options))
+    given = _given(Options(), options)
     result, run = _native._chip_matmul(a, b, dtype, out, out_dtype, given)
     if not return_run:
         return result
@@ -189,9 +196,14 @@ def matmul(
     return result, _run((m, n, a.shape[-1]), given, run)
 
 
-class Tuned(NamedTuple):
+@dataclass(frozen=True)
+class Tuned:
     best: Run
     untuned_microseconds: float
+    """With "pingpong" and "data_parallel", unless others were given."""
+
+    finished: bool
+    """False if the time ran out first."""
 
 
 def tune(
@@ -212,8 +224,8 @@ def tune(
     that time has passed, from 0 to 1.
     """
     left_open = Options(swizzle=None, pipeline="auto", schedule="auto")
-    given = vars(replace(left_open, **options))
-    best, untuned = _native._chip_tune(
+    given = _given(left_open, options)
+    best, *facts = _native._chip_tune(
         (m, n, k, batches, dtype, out_dtype), given, seconds, progress
     )
-    return Tuned(_run((m, n, k), given, best), untuned)
+    return Tuned(_run((m, n, k), given, best), facts[0], bool(facts[1]))

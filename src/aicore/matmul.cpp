@@ -39,7 +39,7 @@ Result<Run> matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
   if (a.dtype() != b.dtype())
     return invalid_type("a is ", name_of(a.dtype()), " and b is ", name_of(b.dtype()),
                         "; on a chip they must have one type");
-  TILEWRIGHT_TRY(detail::check_types(a.dtype(), out.dtype()));
+  TILEWRIGHT_TRY(detail::check_types(a.dtype(), out.dtype(), settings));
 
   ops::detail::ProductCall call(a, out);
   if (settings.epilogue != nullptr) call.program.then(*settings.epilogue);

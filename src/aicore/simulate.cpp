@@ -62,8 +62,7 @@ Status list_work(const Timed& timed, double cycles_a_microsecond, Explanation& e
   std::vector<std::deque<double>> ends(static_cast<std::size_t>(report.cores));
   for (const model::Span& span : report.spans) {
     if (span.port.pipe == model::Pipe::fix)
-      model::detail::nth(ends, span.port.core / model::cores_in_a_group)
-          .push_back(span.end * cycles_a_microsecond);
+      model::detail::nth(ends, span.port.cube()).push_back(span.end * cycles_a_microsecond);
   }
   const kernel::detail::GemmRecipe& recipe = timed.job.recipe;
   const auto next_end = [&](Index core, const schedule::WorkItem& /*item*/, double /*begin*/) {
@@ -81,7 +80,11 @@ Status list_work(const Timed& timed, double cycles_a_microsecond, Explanation& e
 
 namespace detail {
 
-Status check_types(DType operands, DType out) {
+Status check_types(DType operands, DType out, const Settings& settings) {
+  if (out == DType::i32 && settings.epilogue != nullptr && !settings.epilogue->is_identity())
+    return invalid_type(
+        "out is i32, which is exact, and an epilogue works in f32; with one it must be a float, i8 "
+        "or u8");
   if (!is_element(operands) && operands != DType::i8)
     return invalid_type("the operands are ", name_of(operands),
                         "; on a chip they must be f16, bf16, f32 or i8");
@@ -94,7 +97,7 @@ Result<Request> request_for(const Problem& problem, const Settings& settings) {
   const Result<model::Chip> chip = model::find_chip(settings.chip);
   TILEWRIGHT_TRY(chip.status());
   const DType out = problem.out_dtype.value_or(result_type(problem.dtype, settings));
-  TILEWRIGHT_TRY(check_types(problem.dtype, out));
+  TILEWRIGHT_TRY(check_types(problem.dtype, out, settings));
   TILEWRIGHT_TRY(check_size(problem));
 
   const auto [m, n, k] = problem.shape;
@@ -176,8 +179,9 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
     TILEWRIGHT_TRY(list_work(*timed, cycles_a_microsecond, explanation));
     explanation.cycles = timed->run.report.microseconds * cycles_a_microsecond;
     explanation.reason = ops::detail::reason_for_parts(settings.choice, explanation) +
-                         " On this model of " + std::string(request->chip().name) + " it is " +
-                         std::string(timed->run.report.bound()) + "-bound.";
+                         " On this model of " + std::string(request->chip().name) + " it takes " +
+                         std::to_string(std::lround(timed->run.report.microseconds)) +
+                         " µs, and is " + std::string(timed->run.report.bound()) + "-bound.";
     return explanation;
   });
 }

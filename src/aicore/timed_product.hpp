@@ -18,6 +18,6 @@ Result<Request> request_for(const Problem& problem, const Settings& settings);
 /// How it would run, with an empty report.
 Result<Run> resolve(const Problem& problem, const Settings& settings);
 
-Status check_types(DType operands, DType out);
+Status check_types(DType operands, DType out, const Settings& settings);
 
 }  // namespace tilewright::ops::aicore::detail

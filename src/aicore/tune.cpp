@@ -20,23 +20,11 @@ class Search {
     kept_.choice.schedule = best_.choice.schedule;
   }
 
-  Run run() && {
+  Tuned run() && {
+    const double untuned = best_.report.microseconds;
     const auto is_open = [](std::string_view name) { return name == "auto"; };
     do {
       improved_ = false;
-      if (!given_.choice.block) vary_l1_tile();
-      if (!given_.choice.swizzle) vary_swizzle();
-      if (!given_.on_chip.shuffle_k)
-        attempt(
-            [&](Settings& next) { next.on_chip.shuffle_k = !best_.tiling.buffering.shuffle_k; });
-      if (!given_.on_chip.padding)
-        attempt([&](Settings& next) { next.on_chip.padding = !best_.tiling.buffering.padding; });
-      if (!given_.on_chip.l0c_stages)
-        attempt([&](Settings& next) {
-          next.on_chip.l0c_stages = 3 - best_.tiling.buffering.l0c_stages;
-        });
-      for (Index stages = 2; !given_.choice.stages && stages <= 4; ++stages)
-        attempt([&](Settings& next) { next.choice.stages = stages; });
       if (is_open(given_.choice.pipeline)) {
         for (const auto& policy : tilewright::aicore::detail::policies_of(pipeline::Auto{}))
           attempt([&](Settings& next) { next.choice.pipeline = policy.name(); });
@@ -45,8 +33,22 @@ class Search {
         for (const auto& schedule : detail::Schedules::schedules)
           attempt([&](Settings& next) { next.choice.schedule = schedule.name(); });
       }
+
+      if (!given_.on_chip.shuffle_k)
+        attempt(
+            [&](Settings& next) { next.on_chip.shuffle_k = !best_.tiling.buffering.shuffle_k; });
+      if (!given_.on_chip.padding)
+        attempt([&](Settings& next) { next.on_chip.padding = !best_.tiling.buffering.padding; });
+      if (!given_.choice.block) vary_l1_tile();
+      if (!given_.choice.swizzle) vary_swizzle();
+      if (!given_.on_chip.l0c_stages)
+        attempt([&](Settings& next) {
+          next.on_chip.l0c_stages = 3 - best_.tiling.buffering.l0c_stages;
+        });
+      for (Index stages = 2; !given_.choice.stages && stages <= 4; ++stages)
+        attempt([&](Settings& next) { next.choice.stages = stages; });
     } while (improved_ && elapsed() < seconds_);
-    return std::move(best_);
+    return {std::move(best_), untuned, elapsed() < seconds_};
   }
 
  private:
@@ -135,10 +137,14 @@ Result<Tuned> tune(const Problem& problem, const Settings& settings, double seco
                    const std::function<void(double)>& progress) {
   if (!(seconds > 0) || std::isinf(seconds))
     return invalid_value("seconds must be a positive number");
-  Result<Run> first = simulate(problem, settings);
+  Settings plain = settings;
+  if (plain.choice.pipeline == "auto") plain.choice.pipeline = pipeline::Pingpong::name;
+  if (plain.choice.schedule == "auto") plain.choice.schedule = schedule::DataParallel<>::name;
+  Result<Run> first = simulate(problem, plain);
+  if (!first.ok())
+    first = simulate(problem, settings);  // A given tile may fit only another policy.
   TILEWRIGHT_TRY(first.status());
-  const double untuned = first->report.microseconds;
-  return Tuned{Search(problem, settings, std::move(*first), seconds, progress).run(), untuned};
+  return Search(problem, settings, std::move(*first), seconds, progress).run();
 }
 
 }  // namespace tilewright::ops::aicore

@@ -131,44 +131,105 @@ TEST_P(OnChips, TheCallbackSeesEachBlockOnceAndWritten) {
   EXPECT_EQ(corners, (std::multiset<std::pair<Index, Index>>{{0, 0}, {0, 32}, {32, 0}, {32, 32}}));
 }
 
-/// Not each leaves a race: A's and B's rings join the same pipes, so one's wait may imply the
-/// other's.
+using detail::Instruction;
+
+/// Calls `expect(pipe, guards, status)` for the program without each wait of `core` in turn. It
+/// `guards` if its pipe does anything after it.
+void without_each_wait(Program& program, Core& core, const auto& expect) {
+  std::vector<Instruction>& instructions = detail::instructions_of(core);
+  const std::vector<Instruction> whole = instructions;
+  for (auto wait = whole.begin(); wait != whole.end(); ++wait) {
+    if (!wait->waits()) continue;
+    instructions.erase(instructions.begin() + (wait - whole.begin()));
+    const bool guards = std::any_of(wait, whole.end(), [&](const Instruction& later) {
+      return later.pipe == wait->pipe && later.kind == Instruction::Kind::operation;
+    });
+    expect(wait->pipe, guards, program.run().status());
+    instructions = whole;
+  }
+}
+
+/// Any missing wait leaves its flag set. Not each leaves a race too, as A's and B's rings join the
+/// same pipes, and one's wait may imply the other's. Staged.EachWaitIsNeeded has no such pair.
 TEST_P(OnChips, EveryMissingWaitIsReported) {
   const TestMatrix out(37, 50);
   const TestMatrix kept(37, 50);
   on_chip.arithmetic = Arithmetic::skipped;
   on_chip.l0_tile = GemmShape{32, 32, 16};
   for (const char* policy : policies) {
-    for (const bool on_vector_cores : {false, true}) {
-      const auto run = [&] {
-        const ChipGemm gemm(options(policy));
-        return on_vector_cores ? gemm.run(a.matrix(), b.matrix(), out.matrix(),
-                                          store(acc, kept.matrix()) - load(bias.matrix()))
-                               : gemm.run(a.matrix(), b.matrix(), out.matrix(), fused());
-      };
-      Index waits = 0;
-      Index races = 0;
-      on_chip.edit = [&](Program& program) {
-        ASSERT_OK(program.run().status());
-        for (Core* core : {&program.cube(0), &program.vector(0, 0), &program.vector(0, 1)}) {
-          std::vector<Instruction>& instructions = core->instructions();
-          const std::vector<Instruction> whole = instructions;
-          for (Index i = 0; i < std::ssize(whole); ++i) {
-            if (!detail::nth(whole, i).waits()) continue;
-            instructions.erase(instructions.begin() + i);
-            const Status status = program.run().status();
-            EXPECT_TRUE(fails_with(status, "left set")) << policy << ", instruction " << i;
-            ++waits;
-            races += status.message().starts_with("race in ");
-            instructions = whole;
+    std::set<Pipe> raced;
+    on_chip.edit = [&](Program& program) {
+      ASSERT_OK(program.run().status());
+      for (Core* core : {&program.cube(0), &program.vector(0, 0), &program.vector(0, 1)}) {
+        without_each_wait(program, *core, [&](Pipe pipe, bool guards, const Status& status) {
+          EXPECT_TRUE(fails_with(status, "left set")) << policy;
+          if (status.message().starts_with("race in ")) raced.insert(pipe);
+          if (guards && pipe == Pipe::mte3) {
+            EXPECT_TRUE(fails_with(status, "race in UB")) << policy;
           }
-        }
-      };
-      ASSERT_OK(run());
-      EXPECT_GT(waits, 30) << policy;
-      EXPECT_GT(races, 10) << policy;
+        });
+      }
+    };
+    const ChipGemm gemm(options(policy));
+    ASSERT_OK(gemm.run(a.matrix(), b.matrix(), out.matrix(), fused()));
+    ASSERT_OK(gemm.run(a.matrix(), b.matrix(), out.matrix(),
+                       store(acc, kept.matrix()) - load(bias.matrix())));
+    raced.erase(Pipe::scalar);
+    EXPECT_EQ(raced.size(), all_pipes.size() - 1) << policy;
+  }
+}
+
+TEST_P(OnChips, EveryMissingSetIsADeadlock) {
+  const TestMatrix out(37, 50);
+  Index sets = 0;
+  on_chip.arithmetic = Arithmetic::skipped;
+  on_chip.edit = [&](Program& program) {
+    for (Core* core : {&program.cube(0), &program.vector(0, 0)}) {
+      std::vector<Instruction>& instructions = detail::instructions_of(*core);
+      const std::vector<Instruction> whole = instructions;
+      for (Index i = 0; i < std::ssize(whole); ++i) {
+        if (detail::nth(whole, i).kind != Instruction::Kind::set) continue;
+        instructions.erase(instructions.begin() + i);
+        EXPECT_TRUE(fails_with(program.run().status(), "deadlock")) << i;
+        instructions = whole;
+        ++sets;
+      }
+    }
+  };
+  ASSERT_OK(ChipGemm(options("padded"))
+                .run(a.matrix(), b.matrix(), out.matrix(), acc - load(bias.matrix())));
+  EXPECT_GT(sets, 30);
+}
+
+/// Sound only if a core has one block: nothing orders a write-out before the next block's sums.
+struct Careless : pipeline::Pingpong {
+  Index most_written = 100;
+
+  void chip_loop(Core& cube, const Tiling& tiling, std::span<const Block> blocks) const {
+    const Tile l0c = cube.allocate(Memory::l0c, DType::f32, Format::zN, tiling.l1.m, tiling.l1.n);
+    for (const Block& block :
+         blocks.first(std::min(blocks.size(), static_cast<std::size_t>(most_written)))) {
+      const Tile sums = l0c.slice({0, block.a.rows()}, {0, block.b.columns()});
+      cube.issue({"fill", Pipe::cube, 1, {}, {&sums}}, [] {});
+      order_once({&cube, Pipe::cube}, {&cube, Pipe::fix});
+      block.write_out(sums);
     }
   }
+};
+
+TEST(OwnLoop, AFaultUnderAnyScheduleIsReportedThroughAnyModifier) {
+  const TestMatrix a(64, 64);
+  const TestMatrix out(64, 64);
+  const auto run = [&]<class P>(const P& policy, std::string_view schedule) {
+    const GemmOptions options{
+        .choice = {.schedule = schedule, .block = GemmShape{32, 32, 16}, .workers = 5}};
+    return ChipGemm::with<P>(options, policy).run(a.matrix(), a.matrix(), out.matrix());
+  };
+  EXPECT_OK(run(Careless{}, "data_parallel"));
+  EXPECT_TRUE(fails_with(run(Careless{}, "auto"), "race in L0C"));
+  EXPECT_TRUE(
+      fails_with(run(pipeline::Padded<pipeline::ShuffleK<Careless>>{}, "stream_k"), "race in L0C"));
+  EXPECT_TRUE(fails_with(run(Careless{{}, 0}, "data_parallel"), "wrote out 0 of its 1 blocks"));
 }
 
 TEST(ChipGemm, TakesPackedWeightsAsFractals) {

@@ -9,6 +9,7 @@
 namespace tilewright::aicore {
 namespace {
 
+using detail::Instruction;
 using test::fails_with;
 using test::TestMatrix;
 
@@ -93,12 +94,57 @@ TEST_F(OneTile, VectorCoreTakesOverThroughGm) {
   }));
 }
 
-TEST_F(OneTile, WhatWasNeverLoadedIsNan) {
-  out.fill([](Index, Index) { return 0.0F; });
+TEST_F(OneTile, SumsThatWereNeverBegunCannotGoOn) {
+  load();
+  compute({.accumulate = true});
+  EXPECT_TRUE(fails_with(run(), "nothing has written L0C of cube core 0, bytes 0 to 1023"));
+}
+
+TEST_F(OneTile, HalvesOfATileDoNotRaceThoughTheirFractalsAlternate) {
+  const Tile tall = cube.allocate(Memory::l0c, DType::f32, Format::zN, 32, 16);
+  load();
   compute();
-  write_out(cube, l0c, result());
+  multiply(cube, l0a, l0b, tall.slice({0, 16}, {0, 16}));
+  order_once({&cube, Pipe::cube}, {&cube, Pipe::fix});
+  write_out(cube, tall.slice({0, 16}, {0, 16}), result());
+  multiply(cube, l0a, l0b, tall.slice({16, 16}, {0, 16}));
+  EXPECT_OK(run());
+  multiply(cube, l0a, l0b, tall.slice({0, 16}, {0, 16}));
+  EXPECT_TRUE(fails_with(run(), "race in L0C"));
+}
+
+TEST_F(OneTile, CoresMayAddToOneTileButNotWriteIt) {
+  out.fill([](Index, Index) { return 1.0F; });
+  const auto send = [&](Core& core, f32 value, bool add) {
+    const Tile sums = core.allocate(Memory::l0c, DType::f32, Format::zN, 16, 16);
+    core.issue({"fill", Pipe::fix, 1, {}, {&sums}},
+               [=] { write_tile(std::vector<f32>(256, value), sums); });
+    write_out(core, sums, result(), {.add = add});
+  };
+  send(cube, 2, true);
+  send(program.cube(1), 4, true);
   ASSERT_OK(run());
-  EXPECT_TRUE(std::isnan(out(0, 0)));
+  EXPECT_EQ(out(5, 5), 7);
+  send(cube, 8, false);
+  EXPECT_TRUE(fails_with(run(), "race in GM"));
+}
+
+TEST_F(OneTile, TwoViewsOfWrittenBytesAreRefused) {
+  copy(vector, program.global("turned", out.array().transposed()).matrix(), ub);
+  copy(vector, ub, result());
+  EXPECT_TRUE(fails_with(run(), "out is written, and overlaps turned"));
+}
+
+TEST_F(OneTile, AConstArrayIsNotWritten) {
+  copy(vector, ub, program.global("a", AnyArray(a.array())).matrix());
+  EXPECT_TRUE(fails_with(run(), "writes to a, which is const"));
+}
+
+TEST_F(OneTile, AWiderTypeOverflowsItsTile) {
+  copy(vector, result(),
+       vector.allocate(Memory::ub, DType::i8, Format::row, 16, 16).holding(result()));
+  EXPECT_TRUE(
+      fails_with(run(), "overflows its tile in UB: it needs 1024 bytes, and there are 256"));
 }
 
 TEST_F(OneTile, AnUnorderedReadIsARaceAndNothingIsWritten) {
@@ -122,6 +168,7 @@ TEST_F(OneTile, AnOverwriteIsARaceEvenIfItComesLateEnough) {
 
 TEST_F(OneTile, CoresRaceInGmUnlessABarrierOrdersThem) {
   Core& other = program.vector(1, 0);
+  vector.issue({"fill", Pipe::mte3, 1, {}, {&ub}}, [] {});
   copy(vector, ub, result());
   order_once({&vector, Pipe::mte3}, {&vector, Pipe::scalar});
   for (Index core = 0; core < 4; ++core) program.vector(core / 2, core % 2).barrier();
@@ -129,7 +176,7 @@ TEST_F(OneTile, CoresRaceInGmUnlessABarrierOrdersThem) {
   EXPECT_OK(run());
 
   for (Index core = 0; core < 4; ++core) {
-    std::erase_if(program.vector(core / 2, core % 2).instructions(),
+    std::erase_if(detail::instructions_of(program.vector(core / 2, core % 2)),
                   [](const Instruction& one) { return one.kind == Instruction::Kind::barrier; });
   }
   EXPECT_TRUE(fails_with(run(), "race in GM, out, rows 0 to 15 and columns 0 to 15"));
@@ -203,23 +250,23 @@ TEST(Staged, EachWaitIsNeeded) {
         [&](const Tile& from) { out.produce([&](const Tile& to) { copy(core, from, to); }); });
     out.consume([&](const Tile& stage) { copy(core, stage, array.matrix(turn)); });
   }
-  const Index guarding = std::ssize(core.instructions());
+  const Index guarding = std::ssize(detail::instructions_of(core));
   in.drain();
   out.drain();
   ASSERT_OK(program.run().status());
 
-  const std::vector<Instruction> whole = core.instructions();
+  const std::vector<Instruction> whole = detail::instructions_of(core);
   Index waits = 0;
   for (Index i = 0; i < std::ssize(whole); ++i) {
     if (!detail::nth(whole, i).waits()) continue;
     ++waits;
-    core.instructions().erase(core.instructions().begin() + i);
+    detail::instructions_of(core).erase(detail::instructions_of(core).begin() + i);
     const Status status = program.run().status();
     EXPECT_TRUE(fails_with(status, i < guarding ? "race in " : "left set")) << i;
     EXPECT_TRUE(
         fails_with(status, std::string(name_of(detail::nth(whole, i).pipe)) + " of vector core 0"))
         << i;
-    core.instructions() = whole;
+    detail::instructions_of(core) = whole;
   }
   EXPECT_EQ(waits, 4 * 5);
 }
@@ -238,10 +285,11 @@ TEST(Program, RefusesWhatTheChipLacks) {
             cube.allocate(Memory::l0b, DType::f16, Format::nZ, 128, 256);
             tile(cube, Memory::l0b, Format::nZ);
           });
-  refuses("L1→L0A on cube core 0 overflows its tile in L1", [](Core& cube, Program&, auto tile) {
-    copy(cube, tile(cube, Memory::l1, Format::zN).slice({1, 16}, {0, 16}),
-         tile(cube, Memory::l0a, Format::zZ));
-  });
+  refuses("L1→L0A on cube core 0 is given a slice that reaches outside its tile in L1",
+          [](Core& cube, Program&, auto tile) {
+            copy(cube, tile(cube, Memory::l1, Format::zN).slice({1, 16}, {0, 16}),
+                 tile(cube, Memory::l0a, Format::zZ));
+          });
   refuses("no copy goes from L0A to L1", [](Core& cube, Program&, auto tile) {
     copy(cube, tile(cube, Memory::l0a, Format::zZ), tile(cube, Memory::l1, Format::zN));
   });
@@ -255,6 +303,19 @@ TEST(Program, RefusesWhatTheChipLacks) {
   refuses("no path from L0C to UB", [](Core& cube, Program& program, auto tile) {
     const Tile ub = tile(program.vector(0, 0), Memory::ub, Format::row);
     write_out(cube, tile(cube, Memory::l0c, Format::zN), {ub, ub});
+  });
+  refuses("outside its tile in GM", [](Core& cube, Program& program, auto tile) {
+    const ArrayLayout two(std::array<Index, 3>{2, 16, 16});
+    copy(cube, program.allocate("x", DType::f16, Format::row, two).at({{2}, {0, 16}, {0, 16}}),
+         tile(cube, Memory::l1, Format::zN));
+  });
+  refuses("must begin where a fractal does", [](Core& cube, Program&, auto tile) {
+    multiply(cube, tile(cube, Memory::l0a, Format::zZ).slice({3, 8}, {0, 16}),
+             tile(cube, Memory::l0b, Format::nZ),
+             tile(cube, Memory::l0c, Format::zN).slice({0, 8}, {0, 16}));
+  });
+  refuses("negative or not finite", [](Core& cube, Program&, auto) {
+    cube.issue({"x", Pipe::cube, -1, {}, {}}, [] {});
   });
   refuses("cannot allocate in UB",
           [](Core& cube, Program&, auto tile) { tile(cube, Memory::ub, Format::row); });
@@ -297,9 +358,11 @@ TEST(Timing, TheCubesRateFollowsTheType) {
   const auto cycles = [](DType dtype, bool hf32) {
     Program program(ideal_chip(), 1, Arithmetic::skipped);
     Core& cube = program.cube(0);
-    multiply(cube, cube.allocate(Memory::l0a, dtype, Format::zZ, 50, 64),
-             cube.allocate(Memory::l0b, dtype, Format::nZ, 64, 64),
-             cube.allocate(Memory::l0c, sum_type(dtype), Format::zN, 50, 64), {.hf32 = hf32});
+    const Tile a = cube.allocate(Memory::l0a, dtype, Format::zZ, 50, 64);
+    const Tile b = cube.allocate(Memory::l0b, dtype, Format::nZ, 64, 64);
+    cube.issue({"fill", Pipe::cube, 0, {}, {&a, &b}}, [] {});
+    multiply(cube, a, b, cube.allocate(Memory::l0c, sum_type(dtype), Format::zN, 50, 64),
+             {.hf32 = hf32});
     return std::lround(program.run()->microseconds * 1800);
   };
   EXPECT_EQ(cycles(DType::f16, false), 64);

@@ -60,7 +60,8 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings = {
 
 struct Tuned {
   Run best;
-  double untuned_microseconds;
+  double untuned_microseconds;  ///< With Pingpong and DataParallel, if those were left open.
+  bool finished;                ///< False if the time ran out first.
 };
 
 /// Searches what the Settings leave open, for about `seconds` or until no single change helps.

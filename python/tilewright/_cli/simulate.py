@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the kernel").add_argument
     add("--l1-tile", type=arguments.shape, metavar="MxNxK", help="default: 128x256x256 for f16")
     add("--l0-tile", type=arguments.shape, metavar="MxNxK", help="default: the deepest that fits")
-    add("--pipeline", help="small, pingpong (default), preload, preload_async, resident_a or auto")
+    add("--pipeline", help="such as small, pingpong (default), preload_async, resident_a or auto")
     add(
         "--schedule",
         help="data_parallel (default), split_k, stream_k, another of the CPU's, or auto",

@@ -92,7 +92,11 @@ def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
     for name, value in simulate.set_options(run).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            words += [f"--{flag}"] * value
+            implied = value == (name == "unit_flag") and run.options.pipeline not in (
+                "shuffle_k",
+                "padded",
+            )
+            words += [] if implied else [f"--{flag}" if value else f"--no-{flag}"]
         elif isinstance(value, tuple):
             words += [f"--{flag}", ("," if name == "swizzle" else "x").join(map(str, value))]
         else:
@@ -105,7 +109,11 @@ def _tune_chip(options: argparse.Namespace, products: list[_Product]) -> None:
     tune = partial(tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds)
     results = _search(products, tune)
     if options.json:
-        rows = [simulate.facts(run) | {"untuned_microseconds": first} for run, first in results]
+        rows = [
+            simulate.facts(one.best)
+            | {"untuned_microseconds": one.untuned_microseconds, "finished": one.finished}
+            for one in results
+        ]
         print_json({"rows": rows})
         return
     print_table(
@@ -116,12 +124,14 @@ def _tune_chip(options: argparse.Namespace, products: list[_Product]) -> None:
                 *(sizes(run.options.l1_tile or ()), run.bound, f"{run.microseconds:,.1f}"),
                 f"{untuned / run.microseconds:.2f}×",
             ]
-            for run, untuned in results
+            for run, untuned in ((one.best, one.untuned_microseconds) for one in results)
         ),
     )
+    if not all(one.finished for one in results):
+        print("The time ran out; more --seconds may find a faster kernel.")
     print(f"These are estimates, from a model of {options.chip}. To see one:")
-    for (_, operands), (run, _) in zip(products, results, strict=True):
-        print(" ", _simulate_command(run, operands["dtype"]))
+    for (_, operands), one in zip(products, results, strict=True):
+        print(" ", _simulate_command(one.best, operands["dtype"]))
 
 
 def _tune_cpu(options: argparse.Namespace, products: list[_Product]) -> None:

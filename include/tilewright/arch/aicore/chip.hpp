@@ -23,15 +23,20 @@ constexpr std::string_view name_of(Pipe pipe) {
 /// A cube core has the first six, and a vector core has UB.
 enum class Memory : std::uint8_t { l1, l0a, l0b, l0c, bias, fixpipe, ub, global };
 
+namespace detail {
+
 inline constexpr std::array scratchpads{Memory::l1,   Memory::l0a,     Memory::l0b, Memory::l0c,
                                         Memory::bias, Memory::fixpipe, Memory::ub};
+
+}  // namespace detail
 
 constexpr std::string_view name_of(Memory memory) {
   return std::array{"L1", "L0A", "L0B", "L0C", "the bias table", "the fixpipe buffer", "UB", "GM"}
       [static_cast<std::size_t>(memory)];
 }
 
-/// What the published figures leave open. scripts/fit_aicore.py fits it to measured times.
+/// What the published figures leave open. scripts/fit_aicore.py fits it to measured times, so its
+/// values change as the model gets better.
 struct Calibration {
   double launch_microseconds = 11.8;  ///< From the launch to the first instruction.
   double issue_cycles = 6;            ///< For the scalar pipe to issue one instruction.
@@ -44,23 +49,8 @@ struct Calibration {
 
   double gm_efficiency = 0.984;    ///< The share of GM's bandwidth that long runs reach.
   double run_bytes = 154;          ///< What beginning a contiguous run costs.
-  double unaligned_speed = 0.523;  ///< Of rows that do not begin at multiples of 512 bytes.
+  double unaligned_speed = 0.523;  ///< Of rows whose stride is no multiple of 512 bytes.
   double contention = 0.0488;      ///< The delay from each other core that reads the same tile.
-
-  Status check() const {
-    const auto all_from = [](double least, std::initializer_list<double> values) {
-      return std::ranges::all_of(values,
-                                 [&](double value) { return value >= least && value <= 1e6; });
-    };
-    if (all_from(0, {launch_microseconds, issue_cycles, start_cycles, latency_cycles, run_bytes,
-                     contention}) &&
-        all_from(1e-6, {gm_core_rate, l2_core_rate, gm_efficiency, unaligned_speed})) {
-      return {};
-    }
-    return invalid_value(
-        "the calibration's constants must be from 0 to a million, and its rates, efficiency and "
-        "speed above 0");
-  }
 };
 
 struct Chip {
@@ -68,7 +58,7 @@ struct Chip {
   Index most_cores;  ///< Cube cores. Each has two vector cores.
   Index usual_cores;
   double gigahertz;
-  std::array<Index, scratchpads.size()> kibibytes;  ///< Of each scratchpad.
+  std::array<Index, detail::scratchpads.size()> kibibytes;  ///< Of each scratchpad.
   Format l0a_format;
 
   double gm_terabytes_a_second;
@@ -88,6 +78,29 @@ struct Chip {
   double f16_multiply_adds = 4096;  ///< In a cycle.
 
   Calibration calibration{};
+
+  Status check() const {
+    const auto all_from = [](double least, std::initializer_list<double> values) {
+      return std::ranges::all_of(values,
+                                 [&](double value) { return value >= least && value <= 1e6; });
+    };
+    const Calibration& fit = calibration;
+    const bool sizes =
+        most_cores >= 1 && most_cores <= 1024 && l2_megabytes >= 1 && l2_megabytes <= 65536 &&
+        std::ranges::all_of(kibibytes, [](Index size) { return size >= 0 && size <= 65536; });
+    if (!sizes)
+      return invalid_value(
+          "a chip has 1 to 1024 cores, 1 to 65536 MB of L2, and scratchpads of up to 64 MiB");
+    if (all_from(0, {l0c_to_ub, fit.launch_microseconds, fit.issue_cycles, fit.start_cycles,
+                     fit.latency_cycles, fit.run_bytes, fit.contention}) &&
+        all_from(1e-6,
+                 {gigahertz, gm_terabytes_a_second, l2_terabytes_a_second, l1_to_l0a, l1_to_l0b,
+                  gm_to_l1, gm_to_ub, l0c_to_gm, ub_to_gm, vector_width, f16_multiply_adds,
+                  fit.gm_core_rate, fit.l2_core_rate, fit.gm_efficiency, fit.unaligned_speed})) {
+      return {};
+    }
+    return invalid_value("a chip's constants must be from 0 to a million, and its rates above 0");
+  }
 
   constexpr Index capacity(Memory memory) const {
     return kibibytes[static_cast<std::size_t>(memory)] << 10;

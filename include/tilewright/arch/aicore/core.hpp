@@ -6,14 +6,19 @@
 
 namespace tilewright::aicore {
 
+class Core;
+
+namespace detail {
+using Effects = std::vector<std::function<void()>>;
+inline std::vector<Instruction>& instructions_of(Core& core);
+}  // namespace detail
+
 /// A cube core or a vector core of a Program. Its calls only record instructions, in the order in
 /// which its scalar pipe will issue them. A mistake is kept for `Program::run` to return.
 class Core {
  public:
-  using Effects = std::vector<std::function<void()>>;
-
   /// A Program makes them. Without `effects`, there is no arithmetic.
-  Core(detail::Recorder& recorder, Effects* effects, int number)
+  Core(detail::Recorder& recorder, detail::Effects* effects, int number)
       : recorder_(recorder), effects_(effects), number_(number) {}
 
   Core(const Core&) = delete;
@@ -22,11 +27,11 @@ class Core {
   const Chip& chip() const { return recorder_.listing().chip; }
   Port port(Pipe pipe) const { return {number_, pipe}; }
 
-  /// The next bytes of one of its scratchpads, which begin as NaN.
+  /// The next bytes of one of its scratchpads. All their bits begin as 1, which in floats is NaN.
   Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns) {
     constexpr Index largest = Index{1} << 24;
     if (memory == Memory::global || (memory == Memory::ub) == detail::is_cube_core(number_)) {
-      fail(core_name(number_), " cannot allocate in ", name_of(memory));
+      fail(detail::core_name(number_), " cannot allocate in ", name_of(memory));
       return {};
     }
     if (std::min(rows, columns) < 0 || std::max(rows, columns) > largest) {
@@ -38,9 +43,17 @@ class Core {
       pad.bytes.resize(static_cast<std::size_t>(chip().capacity(memory)), std::byte{0xff});
     const Index address = pad.used;
     pad.used += round_up(bytes_of_tile(format, dtype, rows, columns), line_bytes);
-    return {memory,    number_,     0,      pad.bytes.data(),
-            address,   dtype,       format, layout_of(format, dtype, rows, columns),
-            {0, rows}, {0, columns}};
+    return {{memory,
+             number_,
+             0,
+             pad.bytes.data(),
+             address,
+             dtype,
+             format,
+             layout_of(format, dtype, rows, columns),
+             {0, rows},
+             {0, columns},
+             pad.used}};
   }
 
   /// Negative if too much has been allocated.
@@ -49,11 +62,12 @@ class Core {
   }
 
   Status check_room() const {
-    for (const Memory memory : scratchpads) {
+    for (const Memory memory : detail::scratchpads) {
       if (free_bytes(memory) >= 0) continue;
-      return invalid_value("the tiles overflow ", name_of(memory), " of ", core_name(number_),
-                           ": they need ", chip().capacity(memory) - free_bytes(memory),
-                           " bytes, and ", chip().name, " has ", chip().capacity(memory));
+      return invalid_value("the tiles overflow ", name_of(memory), " of ",
+                           detail::core_name(number_), ": they need ",
+                           chip().capacity(memory) - free_bytes(memory), " bytes, and ",
+                           chip().name, " has ", chip().capacity(memory));
     }
     return {};
   }
@@ -67,13 +81,13 @@ class Core {
 
   /// The flag is set when `from` has done all that it was given before.
   void set(Pipe from, Port to, int id) {
-    recorder_.add(port(from), Instruction::Kind::set, {port(from), to, id});
+    recorder_.add(port(from), detail::Instruction::Kind::set, {port(from), to, id});
   }
   void set(Pipe from, Pipe to, int id) { set(from, port(to), id); }
 
   /// `to` does nothing more until the flag is set, and then clears it.
   void wait(Port from, Pipe to, int id) {
-    recorder_.add(port(to), Instruction::Kind::wait, {from, port(to), id});
+    recorder_.add(port(to), detail::Instruction::Kind::wait, {from, port(to), id});
   }
   void wait(Pipe from, Pipe to, int id) { wait(port(from), to, id); }
 
@@ -82,23 +96,18 @@ class Core {
   void unit_wait(Pipe from, Pipe to, int id) {
     if (std::min(from, to) != Pipe::cube || std::max(from, to) != Pipe::fix)
       fail("the unit flag joins only M and FIX");
-    recorder_.add(port(to), Instruction::Kind::unit_wait, {port(from), port(to), id});
+    recorder_.add(port(to), detail::Instruction::Kind::unit_wait, {port(from), port(to), id});
   }
 
   /// A vector core issues nothing more until every vector core has come to its barrier. That orders
   /// only what their scalar pipes have waited for.
   void barrier() {
     if (detail::is_cube_core(number_)) fail("only vector cores meet at a barrier");
-    recorder_.add(port(Pipe::scalar), Instruction::Kind::barrier, 0);
+    recorder_.add(port(Pipe::scalar), detail::Instruction::Kind::barrier, 0);
   }
 
   /// The lowest id from `from` to `to` that this has not given out yet.
   int reserve_flag(Pipe from, Port to) { return reserved_[{from, to.core, to.pipe}]++; }
-
-  /// What has been recorded. Remove an instruction to see what it is for.
-  std::vector<Instruction>& instructions() {
-    return detail::nth(recorder_.listing().cores, number_);
-  }
 
   /// For a component that finds its arguments wrong.
   template <class... Pieces>
@@ -107,16 +116,22 @@ class Core {
   }
 
  private:
+  friend std::vector<detail::Instruction>& detail::instructions_of(Core& core);
+
   struct Scratchpad {
     Index used = 0;
     std::vector<std::byte> bytes;
   };
 
   detail::Recorder& recorder_;
-  Effects* effects_;
+  detail::Effects* effects_;
   int number_;
-  std::array<Scratchpad, scratchpads.size()> pads_;
+  std::array<Scratchpad, detail::scratchpads.size()> pads_;
   std::map<std::tuple<Pipe, int, Pipe>, int> reserved_;
 };
+
+inline std::vector<detail::Instruction>& detail::instructions_of(Core& core) {
+  return nth(core.recorder_.listing().cores, core.number_);
+}
 
 }  // namespace tilewright::aicore

@@ -76,9 +76,7 @@ class Engine {
     std::uint32_t issued = 0;
   };
 
-  static int number_of(Port port) {
-    return port.core / cores_in_a_group * tracks_in_a_group + track_of(port);
-  }
+  static int number_of(Port port) { return port.cube() * tracks_in_a_group + track_of(port); }
   Track& track(Port port) { return nth(tracks_, number_of(port)); }
 
   void wake(Port port) {
@@ -179,6 +177,8 @@ class Engine {
   }
 
   void end_operation(Track& own, const RecordedOperation& operation, double end) {
+    // The time in which it waits for the pipe that it follows is not work.
+    own.began += std::max(own.earliest_end - end, 0.0);
     own.time = std::max(end, own.earliest_end);
     add_span(operation.name, own.port, own.began, own.time);
   }
@@ -203,12 +203,12 @@ class Engine {
     std::vector<Clock> groups(static_cast<std::size_t>(listing_.groups()));
     double last = 0;
     for (const Track* other : arrived_) {
-      nth(groups, other->port.core / cores_in_a_group).join(other->clock);
+      nth(groups, other->port.cube()).join(other->clock);
       last = std::max(last, other->time);
     }
     hazards_.pass_barrier(groups);
     for (Track* other : std::exchange(arrived_, {})) {
-      other->clock = nth(groups, other->port.core / cores_in_a_group);
+      other->clock = nth(groups, other->port.cube());
       ++other->clock.barriers;
       other->time = last + fit_.latency_cycles;
       step(*other);
@@ -232,7 +232,7 @@ class Engine {
     }
     std::string text;
     for (const std::string& fault :
-         {hazards_.race(), flags_.overflow(),
+         {hazards_.fault(), flags_.overflow(),
           stuck.empty() ? flags_.left_set() : Deadlock(listing_, stuck).text()}) {
       text += (text.empty() || fault.empty() ? "" : "\n") + fault;
     }

@@ -32,14 +32,18 @@ inline constexpr Index line_bytes = 32;
 /// one element.
 using FractalLayout = Layout<Nested<Mode<>, Mode<>>, Nested<Mode<>, Mode<>>>;
 
+namespace detail {
+
 constexpr FractalLayout plain_layout(Mode<> rows, Mode<> columns) {
   return Layout(nest(mode(1, 0), rows), nest(mode(1, 0), columns));
 }
 
+}  // namespace detail
+
 /// Its extents are rounded up to whole fractals.
 constexpr FractalLayout layout_of(Format format, DType dtype, Index rows, Index columns) {
-  if (format == Format::row) return plain_layout({rows, columns}, {columns, 1});
-  if (format == Format::col) return plain_layout({rows, 1}, {columns, rows});
+  if (format == Format::row) return detail::plain_layout({rows, columns}, {columns, 1});
+  if (format == Format::col) return detail::plain_layout({rows, 1}, {columns, rows});
 
   const Index line = line_bytes / element_bytes(dtype);
   const Mode<> along{line, 1};

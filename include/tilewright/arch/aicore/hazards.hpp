@@ -34,8 +34,8 @@ class Hazards {
   explicit Hazards(const Listing& listing)
       : listing_(listing), local_(listing.cores.size() * scratchpads.size()) {}
 
-  /// The first that was found, or nothing.
-  const std::string& race() const { return race_; }
+  /// The first race; or else the first read of what nothing has written; or nothing.
+  const std::string& fault() const { return race_.empty() ? unwritten_ : race_; }
 
   /// `groups` has what each group knew when it arrived.
   void pass_barrier(std::vector<Clock> groups) { barriers_.push_back(std::move(groups)); }
@@ -50,25 +50,59 @@ class Hazards {
   }
 
  private:
-  /// In a scratchpad, the columns are bytes.
+  enum class Manner : std::uint8_t { reads, adds, writes };
+
   struct Use {
     Range rows;
     Range columns;
-    bool writes;
+    Manner mode;
     const char* operation;
     Event event;
+
+    // In a scratchpad, boxes can be compared only within one allocation. Otherwise the bytes
+    // decide.
+    Range bytes{};
+    Index allocation = 0;
+
+    bool is_beside(const Use& other) const {
+      return allocation >= 0 && allocation == other.allocation;
+    }
+
+    bool meets(const Use& other) const {
+      if (!is_beside(other)) return intersection(bytes, other.bytes).size > 0;
+      return intersection(rows, other.rows).size > 0 &&
+             intersection(columns, other.columns).size > 0;
+    }
+
+    bool covers(const Use& other) const {
+      if (!is_beside(other))
+        return allocation < 0 && intersection(bytes, other.bytes) == other.bytes;
+      return intersection(rows, other.rows) == other.rows &&
+             intersection(columns, other.columns) == other.columns;
+    }
   };
 
   void check_local(const LocalAccess& access, const char* name, const Event& event,
                    const Clock& clock) {
-    const Use use{{0, 1}, {access.begin, access.end - access.begin}, access.writes, name, event};
+    const Use use{access.rows.range(),
+                  access.columns.range(),
+                  access.writes ? Manner::writes : Manner::reads,
+                  name,
+                  event,
+                  access.bytes.range(),
+                  access.allocation};
     auto& uses = local_[access.core * scratchpads.size() + static_cast<std::size_t>(access.memory)];
-    if (const Use* rival = add(use, clock, uses)) {
-      const Range bytes = intersection(use.columns, rival->columns);
-      report(std::string(name_of(access.memory)) + " of " + core_name(access.core) + ", bytes " +
-                 text_of(bytes),
-             use, *rival);
-    }
+    const auto where = [&](Range bytes) {
+      return std::string(name_of(access.memory)) + " of " + core_name(access.core) + ", bytes " +
+             text_of(bytes);
+    };
+    const auto fills = [&](const Use& other) {
+      return other.mode == Manner::writes && other.meets(use);
+    };
+    if (!access.writes && unwritten_.empty() && std::ranges::none_of(uses, fills))
+      unwritten_ = "nothing has written " + where(use.bytes) + ", when " + text_of(use);
+    if (const Use* rival = add(use, clock, uses))
+      report(where(intersection(use.bytes, rival->bytes)), use, *rival);
   }
 
   /// Uses are kept by the patches of the matrix that they touch, so that each list is short.
@@ -81,7 +115,11 @@ class Hazards {
       for (Index column = round_down(access.columns.begin, side); column < access.columns.end();
            column += side) {
         const Use use{intersection(access.rows, {row, side}),
-                      intersection(access.columns, {column, side}), access.writes, name, event};
+                      intersection(access.columns, {column, side}),
+                      access.adds     ? Manner::adds
+                      : access.writes ? Manner::writes
+                                      : Manner::reads,
+                      name, event};
         if (const Use* rival =
                 add(use, clock, global_[{access.array, access.matrix, row, column}])) {
           return report("GM, " + array.name + ", rows " +
@@ -96,25 +134,23 @@ class Hazards {
   /// Gives an earlier use that races with this one. Otherwise this one takes the place of those
   /// with which nothing can race that does not also race with it.
   const Use* add(const Use& use, const Clock& clock, std::vector<Use>& uses) const {
-    for (const Use& other : uses) {
-      if ((use.writes || other.writes) && intersection(use.columns, other.columns).size > 0 &&
-          intersection(use.rows, other.rows).size > 0 &&
-          !is_before(other.event, use.event, clock)) {
-        return &other;
-      }
-    }
+    const auto rival = std::ranges::find_if(uses, [&](const Use& other) {
+      return (use.mode == Manner::writes || use.mode != other.mode) && use.meets(other) &&
+             !is_before(other.event, use.event, clock);
+    });
+    if (rival != uses.end()) return &*rival;
     std::erase_if(uses, [&](const Use& other) {
-      return (use.writes || (!other.writes && other.event.port == use.event.port)) &&
-             intersection(use.columns, other.columns) == other.columns &&
-             intersection(use.rows, other.rows) == other.rows;
+      return (use.mode == Manner::writes ||
+              (use.mode == other.mode && other.event.port == use.event.port)) &&
+             use.covers(other);
     });
     uses.push_back(use);
     return nullptr;
   }
 
   bool is_before(const Event& earlier, const Event& event, const Clock& clock) const {
-    const int group = earlier.port.core / cores_in_a_group;
-    if (group == event.port.core / cores_in_a_group && clock.knows(earlier)) return true;
+    const int group = earlier.port.cube();
+    if (group == event.port.cube() && clock.knows(earlier)) return true;
     return clock.barriers > 0 && nth(barriers_[clock.barriers - 1], group).knows(earlier);
   }
 
@@ -123,7 +159,7 @@ class Hazards {
   }
 
   static std::string text_of(const Use& use) {
-    return std::string(use.operation) + (use.writes ? " writes on " : " reads on ") +
+    return std::string(use.operation) + (use.mode == Manner::reads ? " reads on " : " writes on ") +
            port_name(use.event.port) + " (instruction " + std::to_string(use.event.position) + ")";
   }
 
@@ -141,6 +177,7 @@ class Hazards {
   std::map<std::array<Index, 4>, std::vector<Use>> global_;
   std::vector<std::vector<Clock>> barriers_;
   std::string race_;
+  std::string unwritten_;
 };
 
 }  // namespace tilewright::aicore::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "tilewright/arch/aicore/tile.hpp"
@@ -9,13 +10,23 @@
 
 namespace tilewright::aicore {
 
-/// One pipe of one core. Cube core c has the number 3c, and its vector cores the next two.
+namespace detail {
+inline constexpr int cores_in_a_group = 3;
+}
+
+/// One pipe of one core, as `Core::port` gives it.
 struct Port {
-  int core = 0;
+  int core = 0;  ///< Among the cores of both kinds.
   Pipe pipe = Pipe::scalar;
+
+  /// Its cube core; and 0 if it is that core's own, or 1 or 2 for a vector core's.
+  int cube() const { return core / detail::cores_in_a_group; }
+  int member() const { return core % detail::cores_in_a_group; }
 
   friend bool operator==(const Port&, const Port&) = default;
 };
+
+namespace detail {
 
 /// Set by one pipe and waited for by another: in one core, or between a cube core and one of its
 /// vector cores.
@@ -40,8 +51,6 @@ struct Instruction {
   bool waits() const { return kind == Kind::wait || kind == Kind::unit_wait; }
 };
 
-inline constexpr int cores_in_a_group = 3;
-
 /// Such as "cube core 1" or "vector core 2".
 inline std::string core_name(int core) {
   const int group = core / cores_in_a_group;
@@ -49,8 +58,6 @@ inline std::string core_name(int core) {
   return member == 0 ? "cube core " + std::to_string(group)
                      : "vector core " + std::to_string(2 * group + member - 1);
 }
-
-namespace detail {
 
 constexpr bool is_cube_core(int core) { return core % cores_in_a_group == 0; }
 
@@ -77,10 +84,23 @@ inline std::string flag_name(const Flag& flag) {
   return name + std::string(name_of(flag.from.pipe)) + " to " + port_name(flag.to);
 }
 
-/// The bytes of a scratchpad from a tile's first to its last.
 struct LocalAccess {
-  std::uint32_t begin;
-  std::uint32_t end;
+  /// In few bytes, as a program has millions.
+  struct Interval {
+    std::int32_t begin;
+    std::int32_t size;
+
+    static Interval of(Range range) {
+      return {static_cast<std::int32_t>(range.begin), static_cast<std::int32_t>(range.size)};
+    }
+    Range range() const { return {begin, size}; }
+  };
+
+  Interval bytes;  ///< From the tile's first to its last.
+  Interval rows;
+  Interval columns;
+  std::int32_t
+      allocation;  ///< The address that its rows and columns count from, or -1 if reshaped.
   std::uint16_t core;
   Memory memory;
   bool writes;
@@ -92,6 +112,7 @@ struct GlobalAccess {
   Range rows;
   Range columns;
   bool writes;
+  bool adds;
 
   double bytes;
   double run_bytes;  ///< Of each contiguous run.
@@ -115,6 +136,8 @@ struct RecordedOperation {
 struct RecordedArray {
   std::string name;
   GlobalArray array;
+  std::optional<AnyArray> borrowed;
+  bool writable;
   bool written = false;
 };
 

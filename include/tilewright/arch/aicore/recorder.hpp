@@ -13,10 +13,11 @@ struct Operation {
   Pipe pipe;
   double cycles;  ///< With a tile in GM, this is the least: the memory system may need more.
 
-  /// At most one of these tiles is in GM. One that is updated need only be among the writes.
+  /// At most one of these tiles is in GM.
   std::initializer_list<const Tile*> reads;
   std::initializer_list<const Tile*> writes;
 
+  bool adds = false;  ///< Whether it adds to its tile in GM, as others may at the same time.
   double effort = 1;  ///< Its requests to GM, over those of a plain copy.
 };
 
@@ -33,7 +34,7 @@ inline Status too_many_instructions() {
 /// Rows in GM are read fastest if they begin at multiples of this.
 inline constexpr Index aligned_bytes = 512;
 
-inline GlobalAccess global_access(const Tile& tile, bool writes, double effort) {
+inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation& operation) {
   const bool by_rows = runs_along_rows(tile.format);
   const auto along = by_rows ? tile.layout.mode<1>() : tile.layout.mode<0>();
   const auto across = by_rows ? tile.layout.mode<0>() : tile.layout.mode<1>();
@@ -51,8 +52,10 @@ inline GlobalAccess global_access(const Tile& tile, bool writes, double effort) 
     run = length * size;
     aligned = across.outer.stride * size % aligned_bytes == 0;
   }
-  return {tile.owner, tile.matrix, tile.box_rows, tile.box_columns, writes, real(tile.bytes()),
-          real(run),  aligned,     effort};
+  return {tile.owner,         tile.matrix, tile.box_rows,
+          tile.box_columns,   writes,      writes && operation.adds,
+          real(tile.bytes()), real(run),   aligned,
+          operation.effort};
 }
 
 /// Turns what the cores are told into a Listing. It keeps the first mistake, and then records no
@@ -66,6 +69,7 @@ class Recorder {
   Listing& listing() { return listing_; }
   const Listing& listing() const { return listing_; }
   const Status& status() const { return status_; }
+  bool is_full() const { return instructions_ > most_instructions; }
 
   template <class... Pieces>
   void fail(const Pieces&... pieces) {
@@ -82,6 +86,9 @@ class Recorder {
 
   /// Whether it was recorded.
   bool add(int core, const Operation& operation) {
+    if (!(operation.cycles >= 0 && operation.cycles < 1e15 && operation.effort >= 0 &&
+          operation.effort < 1e6))
+      fail(operation.name, " has cycles or an effort that are negative or not finite");
     if (!status_.ok()) return false;
     RecordedOperation recorded{operation.name, static_cast<float>(operation.cycles),
                                static_cast<std::uint32_t>(listing_.local_accesses.size()), -1, 0};
@@ -95,11 +102,11 @@ class Recorder {
   /// For a set, `port` is the flag's source, and for a wait its target.
   void add(Port port, Instruction::Kind kind, const Flag& flag) {
     if (!is_possible(flag)) return;
-    const int key = ((flag.from.core / cores_in_a_group * tracks_in_a_group + track_of(flag.from)) *
-                         tracks_in_a_group +
-                     track_of(flag.to)) *
-                        Flag::ids +
-                    flag.id;
+    const int key =
+        ((flag.from.cube() * tracks_in_a_group + track_of(flag.from)) * tracks_in_a_group +
+         track_of(flag.to)) *
+            Flag::ids +
+        flag.id;
     const auto [entry, is_new] = flag_numbers_.try_emplace(key, listing_.flags.size());
     if (is_new) listing_.flags.push_back(flag);
     add(port, kind, entry->second);
@@ -108,9 +115,8 @@ class Recorder {
  private:
   bool is_possible(const Flag& flag) {
     const auto [from, to, id] = flag;
-    const bool joined =
-        from.core == to.core || (from.core / cores_in_a_group == to.core / cores_in_a_group &&
-                                 is_cube_core(from.core) != is_cube_core(to.core));
+    const bool joined = from.core == to.core || (from.cube() == to.cube() &&
+                                                 is_cube_core(from.core) != is_cube_core(to.core));
     if (!joined || to.core < 0 || to.core >= std::ssize(listing_.cores) || from.core < 0) {
       fail("there is no ", flag_name(flag),
            "; flags join only a cube core and its own vector cores");
@@ -124,21 +130,23 @@ class Recorder {
 
   void add_access(int core, const Operation& operation, const Tile& tile, bool writes,
                   RecordedOperation& recorded) {
-    if (!tile.is_inside()) {
-      return fail(operation.name, " on ", core_name(core), " overflows its tile in ",
-                  name_of(tile.memory), ": it needs rows ", tile.box_rows.begin, " to ",
-                  tile.box_rows.end() - 1, " and columns ", tile.box_columns.begin, " to ",
-                  tile.box_columns.end() - 1, ", and there are ", tile.layout.mode<0>().extent, "x",
-                  tile.layout.mode<1>().extent);
-    }
+    if (tile.outside)
+      return fail(operation.name, " on ", core_name(core),
+                  " is given a slice that reaches outside its tile in ", name_of(tile.memory));
     if (tile.empty()) return;
     if (tile.memory == Memory::global) {
       if (recorded.global >= 0 || operation.pipe == Pipe::scalar)
         return fail(operation.name,
                     " must have at most one tile in GM, and none on the scalar pipe");
       recorded.global = static_cast<std::int32_t>(listing_.global_accesses.size());
-      listing_.global_accesses.push_back(global_access(tile, writes, operation.effort));
-      nth(listing_.arrays, tile.owner).written |= writes;
+      listing_.global_accesses.push_back(global_access(tile, writes, operation));
+      RecordedArray& array = nth(listing_.arrays, tile.owner);
+      if (writes && !array.writable)
+        fail(operation.name, " writes to ", array.name, ", which is const");
+      if (tile.reshaped)
+        fail(operation.name, " reshapes ", array.name,
+             "; only a scratchpad can hold another shape");
+      array.written |= writes;
       return;
     }
     const bool hands_over = operation.pipe == Pipe::fix && writes &&
@@ -146,9 +154,18 @@ class Recorder {
     if (tile.owner != core && !hands_over)
       return fail(operation.name, " on ", core_name(core), " cannot reach ", name_of(tile.memory),
                   " of ", core_name(tile.owner));
-    const Index last = tile.address_of(tile.rows() - 1, tile.columns() - 1);
-    listing_.local_accesses.push_back({static_cast<std::uint32_t>(tile.address_of(0, 0)),
-                                       static_cast<std::uint32_t>(last + element_bytes(tile.dtype)),
+    const Index begin = tile.address_of(0, 0);
+    const Index end =
+        tile.address_of(tile.rows() - 1, tile.columns() - 1) + element_bytes(tile.dtype);
+    if (end > tile.limit) {
+      return fail(operation.name, " on ", core_name(core), " overflows its tile in ",
+                  name_of(tile.memory), ": it needs ", end - begin, " bytes, and there are ",
+                  tile.limit - begin);
+    }
+    using Interval = LocalAccess::Interval;
+    listing_.local_accesses.push_back({Interval::of({begin, end - begin}),
+                                       Interval::of(tile.box_rows), Interval::of(tile.box_columns),
+                                       static_cast<std::int32_t>(tile.reshaped ? -1 : tile.address),
                                        static_cast<std::uint16_t>(tile.owner), tile.memory,
                                        writes});
     ++recorded.locals;

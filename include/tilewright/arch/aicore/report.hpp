@@ -26,7 +26,7 @@ struct Report {
   double bytes_read = 0;     ///< By all cores, through L2.
   double bytes_from_gm = 0;  ///< The part of those that L2 lacked.
 
-  std::vector<Span> spans{};  ///< Those of one port are in order.
+  std::vector<Span> spans{};  ///< The operations of one pipe are in order.
 
   /// The share of the time in which a pipe works, as a mean over the cores. For a pipe that both
   /// kinds of core have, it is that of the busier kind.
@@ -60,12 +60,13 @@ struct Report {
                  << std::to_string(10 * (port.core + 1) + static_cast<int>(port.pipe));
     };
     std::vector<std::array<bool, all_pipes.size()>> named(
-        static_cast<std::size_t>(cores * cores_in_a_group));
+        static_cast<std::size_t>(cores * detail::cores_in_a_group));
     for (const auto& [name, port, begin, end] : spans) {
       auto& pipes = detail::nth(named, port.core);
       if (std::ranges::count(pipes, true) == 0) {
-        begin_event('M', "process_name", port) << R"(,"args":{"name":")" << core_name(port.core)
-                                               << " (model of " << chip << R"x()"}})x";
+        begin_event('M', "process_name", port)
+            << R"(,"args":{"name":")" << detail::core_name(port.core) << " (model of " << chip
+            << R"x()"}})x";
       }
       if (!std::exchange(pipes[static_cast<std::size_t>(port.pipe)], true))
         begin_event('M', "thread_name", port)

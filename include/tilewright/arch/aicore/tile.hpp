@@ -6,8 +6,9 @@
 
 namespace tilewright::aicore {
 
-/// A box of a matrix that lies in one of the chip's memories. It owns nothing.
-struct Tile {
+namespace detail {
+
+struct TileFields {
   Memory memory = Memory::global;
   int owner = 0;     ///< The number of its core, or of its array in GM.
   Index matrix = 0;  ///< In that array's batch.
@@ -23,14 +24,28 @@ struct Tile {
   Range box_rows;
   Range box_columns;
 
+  Index limit = 0;        ///< In a scratchpad, the end of its allocation.
+  bool reshaped = false;  ///< Whether its elements lie otherwise than they were allocated.
+  bool outside = false;   ///< Whether it reaches out of what it was cut from.
+};
+
+}  // namespace detail
+
+/// A box of a matrix that lies in one of the chip's memories. It owns nothing. Of its fields, only
+/// `memory`, `dtype` and `format` are yours to read.
+struct Tile : detail::TileFields {
   Index rows() const { return box_rows.size; }
   Index columns() const { return box_columns.size; }
   Index bytes() const { return rows() * columns() * element_bytes(dtype); }
   bool empty() const { return rows() <= 0 || columns() <= 0; }
 
-  /// One that reaches outside the matrix is reported when it is used.
+  /// One that reaches outside this tile is reported when it is used.
   Tile slice(Range rows, Range columns) const {
+    const auto within = [](Range range, Index extent) {
+      return range.size == 0 || (range.begin >= 0 && range.size > 0 && range.end() <= extent);
+    };
     Tile part = *this;
+    part.outside |= !within(rows, box_rows.size) || !within(columns, box_columns.size);
     part.box_rows = {box_rows.begin + rows.begin, rows.size};
     part.box_columns = {box_columns.begin + columns.begin, columns.size};
     return part;
@@ -41,24 +56,22 @@ struct Tile {
     return slice({0, other.rows()}, {0, other.columns()});
   }
 
-  /// Likewise, and of its type. For a tile that is not of fractals, and whose own type is as wide.
+  /// Its first bytes, as a tile of `other`'s type, format and shape.
   Tile holding(const Tile& other) const {
-    Tile part = corner_for(other);
-    part.dtype = other.dtype;
-    return part;
+    Tile same = *this;
+    same.address = address_of(0, 0);
+    same.dtype = other.dtype;
+    same.format = other.format;
+    same.layout = layout_of(other.format, other.dtype, other.rows(), other.columns());
+    same.box_rows = {0, other.rows()};
+    same.box_columns = {0, other.columns()};
+    same.reshaped = true;
+    return same;
   }
 
   bool is_same_box(const Tile& other) const {
     return memory == other.memory && owner == other.owner && address == other.address &&
            box_rows == other.box_rows && box_columns == other.box_columns;
-  }
-
-  bool is_inside() const {
-    const auto within = [](Range range, Index extent) {
-      return range.begin >= 0 && range.size >= 0 && range.end() <= extent;
-    };
-    return within(box_rows, layout.mode<0>().extent) &&
-           within(box_columns, layout.mode<1>().extent);
   }
 
   /// Of one element, in bytes.
@@ -122,8 +135,9 @@ inline void copy_tile(const Tile& from, const Tile& to) {
 
 /// A batch of matrices in GM.
 struct GlobalArray {
+  // These two are the model's own. Of the layout, only the batch axes count.
   Tile first;
-  ArrayLayout batch;  ///< Only its batch axes count.
+  ArrayLayout batch;
 
   /// An axis of extent 1 broadcasts: the tile has only its one row or column.
   Tile at(const Place& place) const {
@@ -131,12 +145,18 @@ struct GlobalArray {
                             first.columns() == 1 ? Range{0, 1} : place.columns);
     if (place.rows.size == 0) tile.box_rows.size = 0;
     if (place.columns.size == 0) tile.box_columns.size = 0;
+    for (int axis = 2; axis < max_rank; ++axis) {
+      const Index index = detail::nth(place.batch, axis - 2);
+      tile.outside |= batch.extent(axis) != 1 && (index < 0 || index >= batch.extent(axis));
+    }
+    if (tile.outside) return tile;
     tile.matrix = batch.batch_number(place.batch);
     tile.address += batch.batch_offset(place.batch) * element_bytes(first.dtype);
     return tile;
   }
 
   Tile matrix(Index number = 0) const {
+    if (number < 0 || number >= batch.batch_count()) return first.slice({-1, 1}, {-1, 1});
     return at({batch.batch_index(number), first.box_rows, first.box_columns});
   }
 };

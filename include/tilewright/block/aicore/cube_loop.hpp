@@ -66,7 +66,7 @@ class CubeLoop {
       const Index position = (turn + block.first_step) % steps;
       load({&block, depth.part(position * tiling_.l1.k, tiling_.l1.k), turn == 0,
             turn + 1 == steps});
-      catch_up(buffering_.ahead);
+      catch_up(buffering_.preload_stages);
     }
     if (buffering_.across_blocks) return;
     catch_up(0);

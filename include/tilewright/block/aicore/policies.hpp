@@ -6,12 +6,13 @@
 // What each pipeline policy means on a chip. A type that is derived from one means the same, unless
 // it has a main loop of its own:
 //
-//   void on_chip(aicore::Core& cube, const aicore::Tiling&, std::span<const aicore::Block>) const;
+//   void chip_loop(aicore::Core& cube, const aicore::Tiling&, std::span<const aicore::Block>)
+//   const;
 
 namespace tilewright::aicore::detail {
 
 inline Buffering buffering_of(const pipeline::Small& /*policy*/) {
-  return {.l1_stages = 1, .l0a_stages = 1, .l0b_stages = 1, .ahead = 0};
+  return {.l1_stages = 1, .l0a_stages = 1, .l0b_stages = 1, .preload_stages = 0};
 }
 
 inline Buffering buffering_of(const pipeline::Pingpong& /*policy*/) { return {}; }
@@ -60,19 +61,40 @@ concept ChipPolicy = requires(const P& policy) {
 
 using OwnLoop = std::function<void(Core&, const Tiling&, std::span<const Block>)>;
 
+/// Only to name the policy that a modifier is made of.
+template <class Base>
+Base base_of(const pipeline::ShuffleK<Base>& modifier);
+template <class Base>
+Base base_of(const pipeline::Padded<Base>& modifier);
+
+template <class P>
+OwnLoop own_loop_of(const P& policy) {
+  if constexpr (requires(Core & core, const Tiling& tiling) {
+                  policy.chip_loop(core, tiling, std::span<const Block>());
+                }) {
+    return [policy](Core& core, const Tiling& tiling, std::span<const Block> blocks) {
+      policy.chip_loop(core, tiling, blocks);
+    };
+  } else if constexpr (requires { &P::chip_loop; }) {
+    static_assert(
+        sizeof(P) == 0,
+        "chip_loop must be const, and take (Core&, const Tiling&, std::span<const Block>).");
+    return {};
+  } else if constexpr (requires { base_of(policy); }) {
+    return own_loop_of(decltype(base_of(policy)){});
+  } else {
+    return {};
+  }
+}
+
 /// A policy of any type.
 class Policy {
  public:
   template <ChipPolicy P>
-  explicit Policy(const P& policy) : name_(P::name), buffering_(buffering_of(policy, Nesting{})) {
-    if constexpr (requires(Core & core, const Tiling& tiling) {
-                    policy.on_chip(core, tiling, std::span<const Block>());
-                  }) {
-      own_loop_ = [policy](Core& core, const Tiling& tiling, std::span<const Block> blocks) {
-        policy.on_chip(core, tiling, blocks);
-      };
-    }
-  }
+  explicit Policy(const P& policy)
+      : name_(P::name),
+        buffering_(buffering_of(policy, Nesting{})),
+        own_loop_(own_loop_of(policy)) {}
 
   std::string_view name() const { return name_; }
   const Buffering& buffering() const { return buffering_; }

@@ -5,7 +5,7 @@
 namespace tilewright::aicore {
 
 /// A pipe that fills a staged buffer, or one that empties it.
-struct End {
+struct Endpoint {
   Core* core;
   Pipe pipe;
 
@@ -21,23 +21,23 @@ enum class Handshake : std::uint8_t { flags, unit_flag };
 template <class Stage = Tile>
 class Staged {
  public:
-  Staged(End producer, const std::vector<End>& consumers, std::vector<Stage> stages,
+  Staged(Endpoint producer, const std::vector<Endpoint>& consumers, std::vector<Stage> stages,
          Handshake handshake = Handshake::flags)
       : producer_(producer), stages_(std::move(stages)), handshake_(handshake) {
     if (stages_.empty()) {
       producer.core->fail("a staged buffer has no stages; it must have at least 1");
       stages_.emplace_back();
     }
-    for (const End& consumer : consumers) {
+    for (const Endpoint& consumer : consumers) {
       Link& link = links_.emplace_back(Link{consumer});
       for (std::size_t i = 0; i < stages_.size(); ++i) {
         link.ready.push_back(producer.core->reserve_flag(producer.pipe, consumer.port()));
         link.free.push_back(consumer.core->reserve_flag(consumer.pipe, producer.port()));
       }
       if (const int needed = std::max(link.ready.back(), link.free.back()) + 1;
-          needed > Flag::ids) {
+          needed > detail::Flag::ids) {
         producer.core->fail("the stages need ", needed, " flags between ", name_of(producer.pipe),
-                            " and ", name_of(consumer.pipe), ", and there are ", Flag::ids);
+                            " and ", name_of(consumer.pipe), ", and there are ", detail::Flag::ids);
       }
     }
   }
@@ -94,7 +94,7 @@ class Staged {
 
  private:
   struct Link {
-    End consumer;
+    Endpoint consumer;
     std::vector<int> ready{};  // The flags' ids, by stage.
     std::vector<int> free{};
   };
@@ -102,7 +102,8 @@ class Staged {
   /// One more than there are flags for is enough to be refused.
   static std::vector<Stage> make_stages(Index count, const auto& allocate) {
     std::vector<Stage> stages;
-    while (std::ssize(stages) < std::min<Index>(count, Flag::ids + 1)) stages.push_back(allocate());
+    while (std::ssize(stages) < std::min<Index>(count, detail::Flag::ids + 1))
+      stages.push_back(allocate());
     return stages;
   }
 
@@ -113,12 +114,12 @@ class Staged {
     for (const Link& link : links_) wait(link.consumer, producer_, link.free[stage]);
   }
 
-  void wait(const End& from, const End& to, int id) const {
+  void wait(const Endpoint& from, const Endpoint& to, int id) const {
     if (handshake_ == Handshake::unit_flag) return to.core->unit_wait(from.pipe, to.pipe, id);
     to.core->wait(from.port(), to.pipe, id);
   }
 
-  End producer_;
+  Endpoint producer_;
   std::vector<Link> links_;
   std::vector<Stage> stages_;
   Handshake handshake_;
@@ -131,7 +132,7 @@ class Staged {
 
 /// What `to` is given from now on waits for all that `from` has been given. It takes a flag for
 /// good.
-inline void order_once(const End& from, const End& to) {
+inline void order_once(const Endpoint& from, const Endpoint& to) {
   const int id = from.core->reserve_flag(from.pipe, to.port());
   from.core->set(from.pipe, to.port(), id);
   to.core->wait(from.port(), to.pipe, id);

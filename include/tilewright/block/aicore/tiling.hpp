@@ -12,7 +12,7 @@ struct Buffering {
   Index l0c_stages = 1;
 
   /// By how many K steps the loads from GM are issued before their multiplies.
-  Index ahead = 1;
+  Index preload_stages = 1;
 
   /// Whether a block's first loads overlap the last multiplies of the one before.
   bool across_blocks = false;
@@ -64,74 +64,4 @@ struct Block {
   std::optional<Tile> bias{};
 };
 
-namespace detail {
-
-inline std::string shape_text(GemmShape shape) {
-  return std::to_string(shape.m) + "x" + std::to_string(shape.n) + "x" + std::to_string(shape.k);
-}
-
-inline Status check_tile(std::string_view name, GemmShape tile, DType dtype) {
-  constexpr Index largest = 1 << 16;
-  const Index depth = std::max(fractal_lines, line_bytes / element_bytes(dtype));
-  if (std::min({tile.m, tile.n, tile.k}) < 1 || std::max({tile.m, tile.n, tile.k}) > largest)
-    return invalid_value(name, " is ", shape_text(tile), "; its sizes must be from ", fractal_lines,
-                         " to ", largest);
-  if (tile.m % fractal_lines == 0 && tile.n % fractal_lines == 0 && tile.k % depth == 0) return {};
-  return invalid_value(name, " is ", shape_text(tile),
-                       "; it must be whole fractals: m and n multiples of ", fractal_lines,
-                       ", and k of ", depth);
-}
-
-inline Status check_buffering(const Buffering& buffering) {
-  for (const auto& [name, stages] : {std::pair{"L1", buffering.l1_stages},
-                                     {"L0A", buffering.l0a_stages},
-                                     {"L0B", buffering.l0b_stages},
-                                     {"L0C", buffering.l0c_stages}}) {
-    if (stages < 1 || stages > Flag::ids)
-      return invalid_value(name, " has ", stages, " stages; it must have from 1 to ", Flag::ids);
-  }
-  if (buffering.ahead >= 0 && buffering.ahead < buffering.l1_stages) return {};
-  return invalid_value("there are ", buffering.ahead, " preload stages; there must be from 0 to ",
-                       buffering.l1_stages - 1, ", fewer than L1's stages");
-}
-
-/// The L1 tile that is usual for the type, cut down until its stages fit. `depth` is that of a
-/// resident A, or 0 if that is one step's.
-inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& buffering,
-                               Index depth) {
-  const Index size = element_bytes(dtype);
-  const bool keeps_one_step = buffering.resident_a && depth == 0;
-  Tiling tiling{dtype,
-                buffering,
-                keeps_one_step ? GemmShape{256, 128, 1024 / size} : GemmShape{128, 256, 512 / size},
-                {},
-                0};
-  GemmShape& tile = tiling.l1;
-  const Index room = chip.capacity(Memory::l1);
-  while (tile.n > 32 &&
-         buffering.l0c_stages * tile.m * tile.n * bytes_of < f32 >> chip.capacity(Memory::l0c))
-    tile.n /= 2;
-  while (tile.m > fractal_lines && tile.m * depth * size > room * 7 / 8) tile.m /= 2;
-  for (; tile.k > line_bytes; tile.k /= 2) {
-    tiling.a_depth = depth > 0 ? depth : tile.k;
-    if (tiling.l1_bytes() <= room) break;
-  }
-  return tile;
-}
-
-/// As high and wide as the L1 tile if it can be, and then as deep as fits.
-inline GemmShape usual_l0_tile(const Chip& chip, DType dtype, const Buffering& buffering,
-                               GemmShape l1) {
-  const Index size = element_bytes(dtype);
-  const Index a_room = chip.capacity(Memory::l0a) / buffering.l0a_stages / size;
-  const Index b_room = chip.capacity(Memory::l0b) / buffering.l0b_stages / size;
-  const Index shallowest = std::max(fractal_lines, line_bytes / size);
-  const Index m = std::min(l1.m, round_down(a_room / shallowest, fractal_lines));
-  const Index n = std::min(l1.n, round_down(b_room / shallowest, fractal_lines));
-  Index k = shallowest;
-  while (k < l1.k && 2 * k * m <= a_room && 2 * k * n <= b_room) k *= 2;
-  return {m, n, std::min(k, l1.k)};
-}
-
-}  // namespace detail
 }  // namespace tilewright::aicore

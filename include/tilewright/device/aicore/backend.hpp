@@ -23,6 +23,9 @@ class Backend<A, B, Parts, Target> {
                 "On a chip, the pipeline is Small, Pingpong, Preload, PreloadAsync or ResidentA, "
                 "or is made of one.");
 
+  static_assert(std::same_as<typename Parts::Copies, tile::Copies>,
+                "A chip has its own copies; to replace them, give the pipeline a chip_loop.");
+
  public:
   GemmOptions options;
   Pipeline pipeline;

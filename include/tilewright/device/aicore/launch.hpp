@@ -49,8 +49,12 @@ class Launch {
         operand("b", product.b,
                 product.unpacked_b ? options_.layout_b.value_or(Format::zN) : options_.layout_b),
         program_.global("out", product.out)};
-    for (const epilogue::Operand& own : product.operands)
-      placed.operands.push_back(program_.global(own.name, own.array));
+    for (const epilogue::Operand& own : product.operands) {
+      const AnyOutput writable(const_cast<void*>(own.array.data()), own.array.dtype(),
+                               own.array.layout());
+      placed.operands.push_back(own.written ? program_.global(own.name, writable)
+                                            : program_.global(own.name, own.array));
+    }
 
     placed.finishes_on_cube = product.on_cube && has_room_for(*product.on_cube);
     if (placed.finishes_on_cube) {

@@ -31,7 +31,7 @@ struct Options {
   /// In place of the tag's parameters, to see what other ones would give.
   std::optional<Chip> chip{};
 
-  /// Called with the recorded program before it runs, to look at it or to change it.
+  /// Called with the recorded program before it runs, to add to it.
   std::function<void(Program&)> edit{};
 };
 

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <set>
+
 #include "tilewright/device/aicore/launch.hpp"
+#include "tilewright/device/aicore/tiling_choice.hpp"
 #include "tilewright/device/options.hpp"
 #include "tilewright/device/planner/planner.hpp"
 #include "tilewright/runtime/buffer.hpp"
@@ -32,27 +35,45 @@ class Request {
         schedules_(schedules),
         products_(std::move(products)) {}
 
-  /// Those that the Choice leaves open and that can run, fastest first: the policies under one
-  /// schedule, and then the schedules under the best of them. Fails if there is none.
+  /// Candidates that the Choice leaves open, fastest first. It tries every other policy and every
+  /// other schedule beside the best, until that stays the best. One that has no room is left out; a
+  /// race or a hang in any is an error.
   Result<std::vector<Candidate>> weigh() const {
     const Result<Candidate> named = forced();
     TILEWRIGHT_TRY(named.status());
     std::vector<Candidate> found;
-    Status failure;
+    std::set<std::pair<int, int>> tried;
+    Status refusal;
     const auto time = [&](int policy, int schedule) {
-      const Result<Report> report = estimate({policy, schedule});
-      if (!report.ok() && failure.ok()) failure = report.status();
-      if (report.ok()) found.push_back({policy, schedule, report->microseconds});
-      std::ranges::stable_sort(found, {}, &Candidate::microseconds);
+      if (!tried.emplace(policy, schedule).second) return Status();
+      bool unfit = false;
+      const Result<Report> report = estimate({policy, schedule}, unfit);
+      if (report.ok()) {
+        found.push_back({policy, schedule, report->microseconds});
+        std::ranges::stable_sort(found, {}, &Candidate::microseconds);
+      } else if (!unfit) {
+        return Status(report.status().code(), report.status().message(), "\nwith pipeline ",
+                      nth(policies_, policy).name(), " and schedule ",
+                      nth(schedules_, schedule).name());
+      } else if (refusal.ok()) {
+        refusal = report.status();
+      }
+      return Status();
     };
-    const int first = std::max(named->schedule, 0);
-    for (int policy = 0; policy < std::ssize(policies_); ++policy) {
-      if (named->policy < 0 || named->policy == policy) time(policy, first);
+    const auto best = [&] {
+      return found.empty() ? Candidate{std::max(named->policy, 0), std::max(named->schedule, 0)}
+                           : found.front();
+    };
+    for (std::size_t before = 1; before != tried.size();) {
+      before = tried.size();
+      for (int policy = 0, schedule = best().schedule; policy < std::ssize(policies_); ++policy) {
+        if (named->policy < 0 || named->policy == policy) TILEWRIGHT_TRY(time(policy, schedule));
+      }
+      for (int schedule = 0, policy = best().policy;
+           named->schedule < 0 && schedule < std::ssize(schedules_); ++schedule)
+        TILEWRIGHT_TRY(time(policy, schedule));
     }
-    const int best = found.empty() ? std::max(named->policy, 0) : found.front().policy;
-    for (int schedule = 1; named->schedule < 0 && schedule < std::ssize(schedules_); ++schedule)
-      time(best, schedule);
-    if (found.empty()) return failure;
+    if (found.empty()) return refusal;
     return found;
   }
 
@@ -70,10 +91,11 @@ class Request {
   Result<int> plan(std::span<Job> jobs, const Candidate& candidate) const {
     const Policy& policy = nth(policies_, candidate.policy);
     const schedule::detail::AnySchedule& schedule = nth(schedules_, candidate.schedule);
+    TILEWRIGHT_TRY(chip_.check());
     const Result<Tiling> tiling = tiling_for(policy, schedule, choice_.block, choice_.stages);
     TILEWRIGHT_TRY(tiling.status());
     const Index cores = choice_.workers.value_or(chip_.usual_cores);
-    TILEWRIGHT_TRY(Program::check_cores(chip_, cores));
+    TILEWRIGHT_TRY(check_cores(chip_, cores));
 
     const block::Blocking blocking{.block = tiling->l1,
                                    .stages = tiling->buffering.l1_stages,
@@ -113,18 +135,20 @@ class Request {
   /// Runs planned jobs as the options say. Without a `workspace`, it makes its own.
   Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory,
                      std::byte* workspace) const {
-    return run(jobs, memory, workspace, options_.arithmetic, options_.edit);
-  }
-
-  Result<Report> estimate(const Candidate& candidate) const {
-    std::vector<Job> jobs(products_.size());
-    const Result<int> cores = plan(jobs, candidate);
-    TILEWRIGHT_TRY(cores.status());
-    const LaunchMemory memory(jobs, *cores);
-    return run(jobs, memory, nullptr, Arithmetic::skipped, {});
+    bool unfit = false;
+    return run(jobs, memory, workspace, options_.arithmetic, options_.edit, unfit);
   }
 
  private:
+  Result<Report> estimate(const Candidate& candidate, bool& unfit) const {
+    std::vector<Job> jobs(products_.size());
+    const Result<int> cores = plan(jobs, candidate);
+    unfit = !cores.ok();
+    TILEWRIGHT_TRY(cores.status());
+    const LaunchMemory memory(jobs, *cores);
+    return run(jobs, memory, nullptr, Arithmetic::skipped, {}, unfit);
+  }
+
   Result<int> find_policy(std::string_view name) const {
     return tilewright::detail::find_named<Policy>(policies_, name, "pipeline");
   }
@@ -139,73 +163,16 @@ class Request {
     return Candidate{policies_.size() == 1 ? 0 : *policy, schedules_.size() == 1 ? 0 : *schedule};
   }
 
-  Buffering buffering_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
-                          std::optional<Index> stages) const {
-    Buffering buffering = policy.buffering();
-    if (stages && *stages != buffering.l1_stages) {
-      buffering.l1_stages = *stages;
-      buffering.ahead = *stages - 1;
-    }
-    buffering.l0a_stages = options_.l0a_stages.value_or(buffering.l0a_stages);
-    buffering.l0b_stages = options_.l0b_stages.value_or(buffering.l0b_stages);
-    buffering.l0c_stages = options_.l0c_stages.value_or(buffering.l0c_stages);
-    buffering.ahead = options_.preload_stages.value_or(buffering.ahead);
-    buffering.unit_flag = options_.unit_flag.value_or(buffering.unit_flag);
-    buffering.shuffle_k = options_.shuffle_k.value_or(buffering.shuffle_k);
-    buffering.padding = options_.padding.value_or(buffering.padding);
-    if (schedule.keeps_a()) buffering.resident_a = buffering.across_blocks = true;
-    return buffering;
-  }
-
   Result<Tiling> tiling_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
-                            std::optional<GemmShape> given, std::optional<Index> stages) const {
-    for (const Product& product : products_) {
-      if (product.work.products > 1 || product.work.prologue)
-        return invalid_value(
-            "a chip's kernel has one product and no prologue; run them one by one");
-    }
-    const DType dtype = products_.front().a.dtype();
-    const Buffering buffering = buffering_for(policy, schedule, stages);
-    TILEWRIGHT_TRY(check_buffering(buffering));
-    if (options_.hf32 && dtype != DType::f32)
-      return invalid_value("hf32 is on, and the operands are ", name_of(dtype),
-                           "; they must be f32");
-    if (batch_invariant_ && (schedule.splits_k() || schedule.keeps_a() || buffering.shuffle_k)) {
-      return invalid_value(buffering.shuffle_k ? "ShuffleK" : schedule.name(),
-                           " changes the order of a sum, which batch-invariant mode forbids");
-    }
-
-    Index depth = 0;  // Of an A that is resident for all its steps.
-    for (const Product& product : products_) {
-      if (buffering.resident_a && !schedule.keeps_a())
-        depth = std::max({depth, product.a.columns(), Index{1}});
-    }
-    const GemmShape l1 = given.value_or(usual_l1_tile(chip_, dtype, buffering, depth));
-    TILEWRIGHT_TRY(check_tile("the L1 tile", l1, dtype));
-    const GemmShape l0 = options_.l0_tile.value_or(usual_l0_tile(chip_, dtype, buffering, l1));
-    TILEWRIGHT_TRY(check_tile("the L0 tile", l0, dtype));
-    if (l0.m > l1.m || l0.n > l1.n || l0.k > l1.k)
-      return invalid_value("the L0 tile is ", shape_text(l0), "; it must fit in the L1 tile, ",
-                           shape_text(l1));
-    TILEWRIGHT_TRY(check_size(l0));
-    return Tiling{dtype, buffering, l1, l0, depth > 0 ? depth : l1.k, options_.hf32};
+                            std::optional<GemmShape> l1, std::optional<Index> stages) const {
+    return TilingChoice{chip_, options_, products_, batch_invariant_}.tiling_for(policy, schedule,
+                                                                                 l1, stages);
   }
 
-  /// Refuses at once what the recorder would only after a long time.
-  Status check_size(GemmShape l0) const {
-    constexpr double least_instructions_a_multiply = 6;
-    double multiplies = 0;
-    for (const Product& product : products_) {
-      const auto [m, n, k] = product.work.shape;
-      multiplies += real(product.work.batches) * real(ceil_div(m, l0.m)) * real(ceil_div(n, l0.n)) *
-                    real(std::max<Index>(ceil_div(k, l0.k), 1));
-    }
-    if (multiplies * least_instructions_a_multiply <= real(most_instructions)) return {};
-    return too_many_instructions();
-  }
-
+  /// `unfit` is set if it fails only for want of room.
   Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory, std::byte* workspace,
-                     Arithmetic arithmetic, const std::function<void(Program&)>& edit) const {
+                     Arithmetic arithmetic, const std::function<void(Program&)>& edit,
+                     bool& unfit) const {
     const GemmRecipe& recipe = jobs.front().recipe;
     const Result<Tiling> tiling = tiling_of(recipe);
     TILEWRIGHT_TRY(tiling.status());
@@ -219,6 +186,7 @@ class Request {
     launch.record(jobs, products_, nth(schedules_, recipe.schedule_number), memory,
                   workspace != nullptr ? workspace : own->data());
     if (edit) edit(program);
+    unfit = !program.fits();
     return program.run();
   }
 

@@ -15,7 +15,7 @@ class Completion {
         rows_left_(product.on_finished ? std::make_shared<Index>(block.rows.size) : nullptr) {}
 
   /// Counts `rows` as written, after what `writer` has been given.
-  void count(const End& writer, Index rows) const {
+  void count(const Endpoint& writer, Index rows) const {
     if (!rows_left_) return;
     writer.core->issue({"callback", writer.pipe, 0, {}, {}}, [*this, rows] {
       if ((*rows_left_ -= rows) == 0) product_->on_finished(block_);
@@ -70,6 +70,11 @@ class Finisher {
     return core_.allocate(Memory::ub, DType::f32, Format::row, total_.rows(), total_.columns());
   }
 
+  static Tile rows_for(const Tile& stage, Tile out) {
+    out.format = Format::row;
+    return stage.holding(out);
+  }
+
   void with_in_ub(const Tile& tile, const auto& use) {
     if (tile.memory == Memory::ub) return use(tile);
     incoming_.produce([&](const Tile& stage) { copy(core_, tile, stage.holding(tile)); });
@@ -87,16 +92,16 @@ class Finisher {
     }
     const Tile out = placed.out.at(place);
     outgoing_.produce([&](const Tile& stage) {
-      const Tile result = stage.holding(out);
+      const Tile result = rows_for(stage, out);
       core_.issue({"epilogue",
                    Pipe::vector,
-                   vector_cycles(core_, total, product.passes + 1),
+                   vector_cycles(core_, {&total}, product.passes + 1),
                    {},
                    {&total, &result}},
                   [&product, place, total, result] { apply(product, place, total, result); });
     });
     outgoing_.consume([&](const Tile& stage) {
-      copy(core_, stage.holding(out), out);
+      copy(core_, rows_for(stage, out), out);
       for (std::size_t i = 0; i < placed.operands.size(); ++i) {
         if (!product.operands[i].written) continue;
         const Tile stored = placed.operands[i].at(place);

@@ -14,8 +14,7 @@ namespace tilewright::aicore::detail {
 /// - A whole block with a simple epilogue goes straight to the output.
 /// - Any other finished block is handed to the two vector cores, half to each.
 /// - A piece of a split block goes to its slot. When all cores have written theirs, all vector
-/// cores
-///   share the reductions, while the cubes go on with their whole blocks.
+///   cores share the reductions, while the cubes go on with their whole blocks.
 class GroupKernel {
  public:
   /// Everything is borrowed.
@@ -39,11 +38,13 @@ class GroupKernel {
         if (written++ != number)
           return cube_.fail("a main loop must write its blocks out once each, in their order");
         write_out_task(task, sums);
+        if (written < std::ssize(tasks)) load_scales(nth(tasks, written));
         if (written == tasks_before_reductions) reduce();
       };
       Block& block = blocks.emplace_back(Block{task.a, task.b, write, task.first_step});
       if (task.is_whole() && task.placed->bias) block.bias = task.placed->bias->at(task.place);
     }
+    if (!tasks.empty()) load_scales(tasks.front());
     if (tasks_before_reductions == 0) reduce();
     if (!blocks.empty()) (own_loop ? own_loop : OwnLoop(CubeLoop::record))(cube_, tiling_, blocks);
     if (written < std::ssize(tasks))
@@ -60,6 +61,13 @@ class GroupKernel {
 
   DType sums_type() const { return sum_type(tiling_.dtype); }
 
+  /// Ahead of the sums, so that under the unit flag it is their write-out that follows the cube.
+  void load_scales(const Task& task) {
+    if (!task.is_whole() || !task.placed->scales) return;
+    if (!scales_) scales_.emplace(cube_, Memory::fixpipe, tiling_.l1.n);
+    loaded_scales_ = scales_->load(task.placed->scales->at(task.place));
+  }
+
   void write_out_task(const Task& task, const Tile& sums) {
     if (task.shared) return write_out(cube_, sums, *task.slot);
     if (task.slot) return carry_in_slot(task, sums);
@@ -67,11 +75,8 @@ class GroupKernel {
 
     // Sums are carried in the output only if there is no epilogue.
     const CubeEpilogue& epilogue = *task.placed->product->on_cube;
-    OnTheWay way{.scale = epilogue.scale, .relu = epilogue.relu, .add = task.continues};
-    if (task.placed->scales) {
-      if (!scales_) scales_.emplace(cube_, Memory::fixpipe, tiling_.l1.n);
-      way.scales = scales_->load(task.placed->scales->at(task.place));
-    }
+    WriteOutOptions way{.scale = epilogue.scale, .relu = epilogue.relu, .add = task.continues};
+    way.scales = std::exchange(loaded_scales_, std::nullopt);
     write_out(cube_, sums, task.placed->out.at(task.place), way);
     if (task.finishes)
       Completion(*task.placed->product, task.place)
@@ -121,7 +126,7 @@ class GroupKernel {
     }
   }
 
-  std::vector<End> vector_ends(Pipe pipe) const {
+  std::vector<Endpoint> vector_ends(Pipe pipe) const {
     return {{&finishers_[0].core(), pipe}, {&finishers_[1].core(), pipe}};
   }
 
@@ -130,7 +135,7 @@ class GroupKernel {
       const GlobalArray ring =
           program_.allocate("the ring to the vector cores", sums_type(), Format::row,
                             ArrayLayout(std::array{Index{2}, tiling_.l1.m, tiling_.l1.n}));
-      through_gm_.emplace(End{&cube_, Pipe::fix}, vector_ends(Pipe::mte2),
+      through_gm_.emplace(Endpoint{&cube_, Pipe::fix}, vector_ends(Pipe::mte2),
                           std::vector{ring.matrix(0), ring.matrix(1)});
     }
     return *through_gm_;
@@ -150,7 +155,7 @@ class GroupKernel {
       while (stages.size() < 2 && std::ranges::all_of(finishers_, has_room))
         stages.push_back({half(finishers_[0]), half(finishers_[1])});
       if (!stages.empty())
-        through_ub_.emplace(End{&cube_, Pipe::fix}, vector_ends(Pipe::vector), stages);
+        through_ub_.emplace(Endpoint{&cube_, Pipe::fix}, vector_ends(Pipe::vector), stages);
     }
     return through_ub_ ? &*through_ub_ : nullptr;
   }
@@ -184,6 +189,7 @@ class GroupKernel {
   std::span<const Completion> completions_;
   std::array<Finisher, 2> finishers_;
   std::optional<RowFeed> scales_;
+  std::optional<Tile> loaded_scales_;
   std::optional<Staged<>> through_gm_;
   std::optional<Staged<Halves>> through_ub_;
 };

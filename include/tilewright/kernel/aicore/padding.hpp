@@ -30,7 +30,7 @@ class Padding {
         for (Index column = 0; column < first.columns(); column += width) {
           const Place piece{source.batch.batch_index(matrix), first.box_rows.part(row, height),
                             first.box_columns.part(column, width)};
-          move(source.at(piece), padded.at(piece), height, width);
+          move(source.at(piece), padded.at(piece));
         }
       }
     }
@@ -58,7 +58,7 @@ class Padding {
 
   Core& vector_core(Index number) { return program_.vector(number / 2, number % 2); }
 
-  void move(const Tile& from, const Tile& to, Index height, Index width) {
+  void move(const Tile& from, const Tile& to) {
     const Index number = pieces_++ % (2 * program_.cube_cores());
     Core& core = vector_core(number);
     if (number == std::ssize(rings_)) {
@@ -66,13 +66,8 @@ class Padding {
         return core.allocate(Memory::ub, DType::u8, Format::row, 1, piece_bytes);
       });
     }
-    const auto shaped = [&](Tile stage) {
-      stage.format = from.format;
-      stage.layout = layout_of(from.format, from.dtype, height, width);
-      return stage.holding(from);
-    };
-    nth(rings_, number).produce([&](const Tile& stage) { copy(core, from, shaped(stage)); });
-    nth(rings_, number).consume([&](const Tile& stage) { copy(core, shaped(stage), to); });
+    nth(rings_, number).produce([&](const Tile& stage) { copy(core, from, stage.holding(from)); });
+    nth(rings_, number).consume([&](const Tile& stage) { copy(core, stage.holding(from), to); });
   }
 
   Program& program_;

@@ -65,8 +65,8 @@ class TaskList {
   Place in_output(const Place& place) const { return placed_.product->origin.moved(place); }
 
   Tile slot(const block::detail::Sums& sums, const Place& place) {
-    const AnyArray array(sums.front().data(), sum_type(placed_.a.first.dtype),
-                         sums.front().layout());
+    const AnyOutput array(sums.front().data(), sum_type(placed_.a.first.dtype),
+                          sums.front().layout());
     return program_.global("a slot of partial sums", array)
         .at({{}, {0, place.rows.size}, {0, place.columns.size}});
   }

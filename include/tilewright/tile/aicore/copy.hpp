@@ -13,6 +13,9 @@ constexpr Format l1_format(Format source) {
 
 namespace detail {
 
+/// `copy_by_rows` is the faster for up to this many rows.
+inline constexpr Index most_rows_by_rows = 7;
+
 struct Path {
   Memory from;
   Memory to;
@@ -57,6 +60,7 @@ inline void copy_along(Core& core, const Path& path, const Tile& from, const Til
               bytes / (core.chip().*path.rate),
               {&from},
               {&to},
+              false,
               bytes / std::max(real(from.bytes()), 1.0)},
              [from, to] { copy_tile(from, to); });
 }
@@ -73,9 +77,6 @@ inline void copy(Core& core, const Tile& from, const Tile& to) {
   }
   core.fail("no copy goes from ", name_of(from.memory), " to ", name_of(to.memory));
 }
-
-/// `copy_by_rows` is the faster for up to this many rows.
-inline constexpr Index most_rows_by_rows = 7;
 
 /// From rows in GM to zN in L1. It pads nothing, but goes at half the speed.
 inline void copy_by_rows(Core& core, const Tile& from, const Tile& to) {

@@ -76,7 +76,14 @@ inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
 
 inline bool lies_in(Core& core, std::string_view name, const Tile& tile, Memory memory,
                     Format format, DType dtype) {
-  if (tile.memory == memory && tile.format == format && tile.dtype == dtype) return true;
+  if (tile.memory == memory && tile.format == format && tile.dtype == dtype) {
+    if (tile.box_rows.begin % tile.layout.mode<0>().inner.extent == 0 &&
+        tile.box_columns.begin % tile.layout.mode<1>().inner.extent == 0)
+      return true;
+    core.fail(name, " begins at row ", tile.box_rows.begin, " and column ", tile.box_columns.begin,
+              "; it must begin where a fractal does");
+    return false;
+  }
   core.fail(name, " is ", name_of(tile.dtype), " as ", name_of(tile.format), " in ",
             name_of(tile.memory), "; on ", core.chip().name, " it must be ", name_of(dtype), " as ",
             name_of(format), " in ", name_of(memory));
@@ -118,11 +125,17 @@ inline void multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
                         core.chip().f16_multiply_adds *
                         (a.dtype == DType::f32 && !options.hf32 ? 2 : 1);
   const Tile none;
-  core.issue(
-      {"multiply", Pipe::cube, cycles, {&a, &b, options.bias ? &*options.bias : &none}, {&sums}},
-      [a, b, sums, options] {
-        if (!sums.empty()) detail::compute_product(a, b, sums, options);
-      });
+  core.issue({"multiply",
+              Pipe::cube,
+              cycles,
+              {&a, &b,
+               options.accumulate ? &sums
+               : options.bias     ? &*options.bias
+                                  : &none},
+              {&sums}},
+             [a, b, sums, options] {
+               if (!sums.empty()) detail::compute_product(a, b, sums, options);
+             });
 }
 
 }  // namespace tilewright::aicore

@@ -8,10 +8,14 @@
 namespace tilewright::aicore {
 namespace detail {
 
-/// Of a function that takes so many passes over 32-bit values.
-inline double vector_cycles(const Core& core, const Tile& tile, Index passes) {
-  return real(passes * tile.rows() * round_up(tile.columns() * bytes_of<f32>, line_bytes)) /
-         core.chip().vector_width;
+/// Of a function that takes so many passes over tiles of one shape, at the pace of the widest type.
+inline double vector_cycles(const Core& core, std::initializer_list<const Tile*> tiles,
+                            Index passes) {
+  Index bytes = 0;
+  for (const Tile* tile : tiles)
+    bytes = std::max(
+        bytes, tile->rows() * round_up(tile->columns() * element_bytes(tile->dtype), line_bytes));
+  return real(passes) * real(bytes) / core.chip().vector_width;
 }
 
 inline bool are_alike_in_ub(Core& core, std::string_view operation, const Tile& x, const Tile& y) {
@@ -27,7 +31,11 @@ inline bool are_alike_in_ub(Core& core, std::string_view operation, const Tile& 
 /// total += more. With a total of i32, it is exact.
 inline void add_to(Core& core, const Tile& more, const Tile& total) {
   if (!detail::are_alike_in_ub(core, "add", more, total)) return;
-  core.issue({"add", Pipe::vector, detail::vector_cycles(core, total, 1), {&more}, {&total}},
+  core.issue({"add",
+              Pipe::vector,
+              detail::vector_cycles(core, {&more, &total}, 1),
+              {&more, &total},
+              {&total}},
              [more, total] {
                const auto add_as = [&]<class T>(T (*sum)(T, T)) {
                  std::vector<T> values = read_tile<T>(total);
@@ -48,18 +56,21 @@ void transform(Core& core, const Tile& x, const Tile& y, const Tile& out, const 
   if (!detail::are_alike_in_ub(core, "transform", x, out) ||
       !detail::are_alike_in_ub(core, "transform", y, out))
     return;
-  core.issue(
-      {"transform", Pipe::vector, detail::vector_cycles(core, out, passes), {&x, &y}, {&out}},
-      [x, y, out, function] {
-        std::vector<f32> left = read_tile<f32>(x);
-        const std::vector<f32> right = read_tile<f32>(y);
-        const auto first = row_major(left.data(), 1, std::ssize(left));
-        const auto second = row_major(right.data(), 1, std::ssize(right));
-        tile::generate<arch::Portable>(first, [&](const auto& lanes) {
-          return function(lanes.read(first), lanes.read(second));
-        });
-        write_tile(left, out);
-      });
+  core.issue({"transform",
+              Pipe::vector,
+              detail::vector_cycles(core, {&x, &y, &out}, passes),
+              {&x, &y},
+              {&out}},
+             [x, y, out, function] {
+               std::vector<f32> left = read_tile<f32>(x);
+               const std::vector<f32> right = read_tile<f32>(y);
+               const auto first = row_major(left.data(), 1, std::ssize(left));
+               const auto second = row_major(right.data(), 1, std::ssize(right));
+               tile::generate<arch::Portable>(first, [&](const auto& lanes) {
+                 return function(lanes.read(first), lanes.read(second));
+               });
+               write_tile(left, out);
+             });
 }
 
 /// out = function(x).

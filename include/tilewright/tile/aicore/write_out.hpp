@@ -7,7 +7,7 @@
 namespace tilewright::aicore {
 
 /// What happens to the sums before they are cast to the target's type, in this order.
-struct OnTheWay {
+struct WriteOutOptions {
   f32 scale = 1;
   std::optional<Tile> scales{};  ///< For each column: a row of f32 in the fixpipe buffer.
   bool relu = false;
@@ -16,7 +16,7 @@ struct OnTheWay {
 
 namespace detail {
 
-inline void compute_write_out(const Tile& sums, const Tile& to, const OnTheWay& way) {
+inline void compute_write_out(const Tile& sums, const Tile& to, const WriteOutOptions& way) {
   if (sums.dtype == DType::i32 && to.dtype == DType::i32 && way.scale == 1 && !way.scales) {
     std::vector<i32> values = read_tile<i32>(sums);
     const std::vector<i32> there = way.add ? read_tile<i32>(to) : std::vector<i32>(values.size());
@@ -38,7 +38,8 @@ inline void compute_write_out(const Tile& sums, const Tile& to, const OnTheWay& 
 }  // namespace detail
 
 /// L0C→GM.
-inline void write_out(Core& core, const Tile& sums, const Tile& to, const OnTheWay& way = {}) {
+inline void write_out(Core& core, const Tile& sums, const Tile& to,
+                      const WriteOutOptions& way = {}) {
   if (sums.memory != Memory::l0c || to.memory != Memory::global)
     return core.fail("write_out is from ", name_of(sums.memory), " to ", name_of(to.memory),
                      "; it must be from L0C to GM");
@@ -54,7 +55,8 @@ inline void write_out(Core& core, const Tile& sums, const Tile& to, const OnTheW
               Pipe::fix,
               detail::real(to.bytes()) / core.chip().l0c_to_gm,
               {&sums, way.scales ? &*way.scales : &none},
-              {&to}},
+              {&to},
+              way.add},
              [sums, to, way] { detail::compute_write_out(sums, to, way); });
 }
 
