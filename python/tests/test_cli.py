@@ -15,7 +15,8 @@ def command(*arguments, **environment):
 
 
 @pytest.mark.parametrize(
-    "name", ["info", "demo", "bench", "explain", "tune", "profile", "simulate", "launch"]
+    "name",
+    ["info", "demo", "bench", "explain", "tune", "profile", "simulate", "launch", "generate"],
 )
 def test_help_has_an_example(name, capsys):
     with pytest.raises(SystemExit):

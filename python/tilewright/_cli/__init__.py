@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tilewright as tw
-from tilewright._cli import bench, demo, explain, info, launch, profile, simulate, tune
+from tilewright._cli import bench, demo, explain, generate, info, launch, profile, simulate, tune
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tilewright", description=tw.__doc__, epilog="example: tilewright demo")
     parser.add_argument("--version", action="version", version=tw.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, demo, bench, explain, tune, profile, simulate, launch):
+    for module in (info, demo, bench, explain, tune, profile, simulate, launch, generate):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.JOB, description=module.JOB, epilog=f"example: {module.EXAMPLE}"

@@ -103,8 +103,13 @@ def run(options: argparse.Namespace) -> int:
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
         raise ValueError(f"launch needs a command, as in: {EXAMPLE}")
-    if options.ranks > _MOST_RANKS:
-        raise ValueError(f"-n is {options.ranks}; it must be at most {_MOST_RANKS}")
+    return start(command, options.ranks, binds=not options.no_bind)
+
+
+def start(command: list[str], count: int, *, binds: bool = True) -> int:
+    """Runs so many ranks to their end, and returns the job's exit code."""
+    if count > _MOST_RANKS:
+        raise ValueError(f"there are {count} ranks; there must be at most {_MOST_RANKS}")
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
@@ -112,7 +117,7 @@ def run(options: argparse.Namespace) -> int:
     ranks: list[_Rank] = []
     code = 1
     try:
-        for variables, cpus in _places(options.ranks, not options.no_bind):
+        for variables, cpus in _places(count, binds):
             ranks.append(_Rank(command, variables, cpus))
         code = _supervise(ranks, signals)
     finally:

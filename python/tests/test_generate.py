@@ -1,0 +1,393 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import run_python
+
+from tilewright._cli import main
+from tilewright._cli.generate import WEIGHTS
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from tiny_models import PASSAGE, greedy, save_folder, save_gguf  # noqa: E402
+
+from tilewright._generate import gguf_text, source  # noqa: E402
+from tilewright._generate.batching import Sampler  # noqa: E402
+
+PROMPTS = ["The quick brown fox", "é", PASSAGE[:90], "-12 dogs"]
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
+MODELS = {
+    "llama": (
+        "llama",
+        {"tie_word_embeddings": True, "num_attention_heads": 4, "num_key_value_heads": 2},
+    ),
+    "llama with biases": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        },
+    ),
+    "llama 3": (
+        "llama",
+        {
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "rope_parameters": SCALED
+            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "qwen2": ("qwen2", {}),
+    "qwen2 with yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
+    "qwen3": ("qwen3", {"num_attention_heads": 9}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_experts": 5,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 96,
+            "norm_topk_prob": True,
+        },
+    ),
+    "qwen3_moe with a dense layer": (
+        "qwen3_moe",
+        {
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "mlp_only_layers": [0],
+        },
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives the folder and the model of a name."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp("model")
+            made[name] = folder, save_folder(folder, MODELS[name][0], **MODELS[name][1])
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        return source.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
+def arguments(model, *more, prompts=PROMPTS):
+    return [
+        "generate",
+        f"--model={model}",
+        *(f"--prompt={one}" for one in prompts),
+        "--max-tokens=12",
+        *map(str, more),
+    ]
+
+
+@pytest.fixture
+def generate(capsys):
+    def run(model, *more, **options):
+        capsys.readouterr()
+        assert main(arguments(model, "--json", *more, **options)) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def on_ranks(ranks, model, *more, **options):
+    run = run_python(
+        "-m", "tilewright", *arguments(model, "--json", "--ranks", ranks, *more, **options)
+    )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+def tokens_of(result):
+    return [answer["tokens"] for answer in result["answers"]]
+
+
+def assert_as_transformers(result, model):
+    assert tokens_of(result) == [
+        greedy(model, answer["prompt_tokens"], 12) for answer in result["answers"]
+    ]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_tokens_are_those_of_transformers(name, saved, generate):
+    folder, model = saved(name)
+    assert_as_transformers(generate(folder, "--weights=f32", "--batch=3", "--chunk=7"), model)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("qwen3", 2), ("qwen3", 4), ("qwen3_moe", 2), ("llama with biases", 3)]
+)
+def test_ranks_need_not_divide_the_heads(name, ranks, saved):
+    folder, model = saved(name)
+    assert_as_transformers(on_ranks(ranks, folder, "--weights=f32", "--chunk=16"), model)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_a_gguf_file_is_the_same_model(name, saved, generate, tmp_path):
+    folder, _ = saved(name)
+    file = save_gguf(folder, tmp_path / "model.gguf")
+    assert (
+        generate(file, "--weights=f32")["answers"] == generate(folder, "--weights=f32")["answers"]
+    )
+
+
+def test_a_gguf_file_of_mixed_types_loads_as_it_is(saved, generate, tmp_path):
+    folder, _ = saved("qwen2")
+    file = save_gguf(
+        folder, tmp_path / "model.gguf", lambda name: "Q5_0" if "attn_v" in name else "Q8_0"
+    )
+    result, as_floats = generate(file), generate(file, "--weights=f32")
+    assert result["weight_bytes"] < 0.3 * as_floats["weight_bytes"]
+    assert [tokens[0] for tokens in tokens_of(result)] == [
+        tokens[0] for tokens in tokens_of(as_floats)
+    ]
+    assert [tokens[0] for tokens in tokens_of(on_ranks(2, file))] == [
+        tokens[0] for tokens in tokens_of(result)
+    ]
+
+
+def test_smollm2_answers_as_transformers_on_one_rank_and_on_two(smol, generate):
+    prompts = ["Why is the sky blue?", "Count to 12."]
+    result = generate(smol, "--weights=f32", "--system=Be brief.", prompts=prompts)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    for prompt, answer in zip(prompts, result["answers"], strict=True):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": prompt}]
+        assert tokenizer.decode(answer["prompt_tokens"]) == tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+    assert_as_transformers(
+        result, transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    )
+    assert (
+        on_ranks(2, smol, "--weights=f32", "--system=Be brief.", prompts=prompts)["answers"]
+        == result["answers"]
+    )
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_smollm2_knows_a_fact_in_every_format(weights, smol, generate):
+    result = generate(smol, "--weights", weights, prompts=["What is the capital of France?"])
+    assert "Paris" in result["answers"][0]["text"]
+
+
+PEAK = """
+import re, sys
+from pathlib import Path
+from tilewright._cli import main
+from tilewright._generate import conversation, source
+def size(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+kept = source.open_checkpoint(Path(sys.argv[2].partition("=")[2]))
+source.open_checkpoint = lambda path: kept
+interpreter = size("VmRSS")
+main(sys.argv[1:])
+print(size("VmHWM") - interpreter, file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16", "q4_0"])
+def test_peak_memory_is_little_more_than_weights_and_cache(weights, smol):
+    """The interpreter is counted with its libraries and the tokenizer."""
+    run = run_python(
+        "-c",
+        PEAK,
+        *arguments(smol, "--json", "--weights", weights, prompts=["word " * 600]),
+        TILEWRIGHT_NUM_THREADS="2",
+    )
+    result = json.loads(run.stdout)
+    assert (
+        result["weight_bytes"]
+        < int(run.stderr.split()[-1])
+        <= 1.2 * result["weight_bytes"] + result["cache_bytes"]
+    )
+
+
+def test_streamed_text_is_the_whole_text(smol, generate, capsys):
+    prompts = ["Hi", "Translate to Chinese: 你好"]
+    answers = generate(smol, "--weights=f32", prompts=prompts)["answers"]
+    assert main(arguments(smol, "--weights=f32", prompts=prompts)) == 0
+    out, err = capsys.readouterr()
+    assert out == "".join(f"[{i}] {one['text'].rstrip('�')}\n" for i, one in enumerate(answers, 1))
+    assert answers[0]["ending"] == "stop"
+    assert "a second" in err
+
+
+def test_a_seed_repeats_whatever_the_batch_and_the_ranks(saved, generate):
+    folder, _ = saved("qwen2")
+    sampled = ["--weights=f32", "--temperature=1", "--top-p=0.9"]
+    first = generate(folder, *sampled)
+    assert tokens_of(generate(folder, *sampled, "--seed", first["seed"] + 1)) != tokens_of(first)
+    again = on_ranks(2, folder, *sampled, "--seed", first["seed"], "--batch=1")
+    assert tokens_of(again) == tokens_of(first)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "weights"),
+    [
+        (Sampler(1), [2, 4, 1, 3]),
+        (Sampler(0.5), [4, 16, 1, 9]),
+        (Sampler(1, top_k=3), [2, 4, 0, 3]),
+        (Sampler(1, top_p=0.5), [0, 4, 0, 3]),
+        (Sampler(), [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_has_the_right_distribution(sampler, weights):
+    logits, random = np.log([2, 4, 1, 3], dtype=np.float32) + 200, np.random.default_rng(0)
+    counts = np.bincount([sampler.choose(logits, random) for _ in range(4000)], minlength=4)
+    assert counts / 4000 == pytest.approx(np.divide(weights, sum(weights)), abs=0.025)
+    assert list(counts == 0) == [weight == 0 for weight in weights]
+
+
+def test_generation_ends_with_the_context(saved, generate):
+    (answer,) = generate(saved("llama")[0], "--raw", prompts=["#" * 125])["answers"]
+    assert (len(answer["tokens"]), answer["ending"]) == (3, "length")
+
+
+def test_gguf_tokenizers_cut_text_as_the_originals(smol):
+    described = json.loads((smol / "tokenizer.json").read_text())["model"]
+    pieces = sorted(described["vocab"], key=described["vocab"].get)
+    own = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": pieces,
+        "merges": described["merges"],
+        "token_type": [3] * 17 + [1] * (len(pieces) - 17),
+    }
+    passage = PASSAGE + "<|im_end|>  你好 2026"
+    assert gguf_text.text_of(own).encode(passage) == source.open_checkpoint(smol).text.encode(
+        passage, chat=False
+    )
+
+    pieces = ["<s>", "▁", "a", "b", "ab", "▁a", "bb", "<0xC3>", "<0xA9>"]
+    own = {
+        "model": "llama",
+        "tokens": pieces,
+        "scores": [0, -9, -9, -9, -2, -3, -1, 0, 0],
+        "token_type": [3] + [1] * 8,
+        "bos_token_id": 0,
+    }
+    text = gguf_text.text_of(own)
+    assert [pieces[token] for token in text.encode("ab abbé")] == [
+        "<s>",
+        "▁",
+        "ab",
+        "▁a",
+        "bb",
+        "<0xC3>",
+        "<0xA9>",
+    ]
+    assert text.decode(text.encode("ab abbé")) == " ab abbé"
+
+
+def cut(path, share):
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    return path
+
+
+def configure(folder, **values):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "more", "words"),
+    [
+        (lambda folder: configure(folder, model_type="mamba"), [], "architecture is 'mamba'"),
+        (
+            lambda folder: configure(folder, model_type="mamba"),
+            ["--ranks=2"],
+            "architecture is 'mamba'",
+        ),
+        (lambda folder: configure(folder, quantization_config={"bits": 4}), [], "is quantised"),
+        (lambda folder: configure(folder, num_hidden_layers=3), [], "no tensor model.layers.2"),
+        (lambda folder: configure(folder, head_dim=16), [], "it must be [96, 64]"),
+        (
+            lambda folder: configure(folder, rope_parameters={"rope_type": "dynamic"}),
+            [],
+            "RoPE is 'dynamic'",
+        ),
+        (lambda folder: cut(min(folder.glob("*.safetensors")), 0.9), [], "cut off"),
+        (lambda folder: min(folder.glob("*.safetensors")).unlink(), [], "has no model-0"),
+        (lambda folder: cut(folder / "config.json", 0.5), [], "cut off"),
+        (lambda folder: cut(folder / "tokenizer.json", 0.5), [], "tokenizer.json cannot be read"),
+        (lambda folder: cut(save_gguf(folder, folder / "x.gguf"), 0.99), [], "is cut off: it has"),
+        (
+            lambda folder: cut(save_gguf(folder, folder / "x.gguf"), 0.005),
+            [],
+            "cut off in its header",
+        ),
+        (
+            lambda folder: save_gguf(folder, folder / "x.gguf", pre="falcon"),
+            [],
+            "pre-tokenizer is 'falcon'",
+        ),
+        (lambda folder: folder / "missing.gguf", [], "there is no file"),
+        (
+            lambda folder: None,
+            ["--prompt", "#" * 200],
+            "prompt 5 has 202 tokens; it must have from 1 to 127",
+        ),
+        (lambda folder: None, ["--prompt=", "--raw"], "has 0 tokens"),
+        (lambda folder: None, ["--top-k=3"], "give a --temperature"),
+        (lambda folder: None, ["--temperature=nan"], "must be 0 or more"),
+        (lambda folder: None, ["--raw", "--system=x"], "needs the chat template"),
+    ],
+)
+def test_a_fault_gives_one_line(spoil, more, words, saved, tmp_path, capfd):
+    folder = shutil.copytree(saved("qwen2")[0], tmp_path / "model")
+    made = spoil(folder)
+    capfd.readouterr()
+    assert (
+        main(
+            arguments(made if isinstance(made, Path) and made.suffix == ".gguf" else folder, *more)
+        )
+        == 1
+    )
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert words in err
+
+
+def test_it_needs_no_torch(saved):
+    program = "import sys; sys.modules['torch'] = None; import tilewright.__main__"
+    run = run_python("-c", program, *arguments(saved("llama")[0]))
+    assert run.returncode == 0, run.stderr
+    assert "decode: " in run.stderr
+
+
+def test_the_model_suite_runs(saved, capsys):
+    suite = [
+        "bench",
+        "model",
+        "--model",
+        str(saved("llama")[0]),
+        "--tokens=16",
+        "--rounds=1",
+        "--json",
+    ]
+    capsys.readouterr()
+    assert (
+        main([*suite, "--only=q4_0"]) == main([*suite, "--only=accelerate f32", "--no-peers"]) == 0
+    )
+    reports = json.loads("[" + capsys.readouterr().out.replace("}\n{", "},{") + "]")
+    speeds = [row["samples"]["Tilewright"][0] for report in reports for row in report["rows"]]
+    assert len(speeds) == 8
+    assert min(speeds) > 0

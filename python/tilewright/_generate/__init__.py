@@ -1,0 +1,4 @@
+"""`tilewright generate`: a decoder for the Llama and Qwen families, on the public operators alone.
+
+Read model.py and batching.py. The rest turns files into weights, and text into tokens.
+"""

@@ -1,0 +1,37 @@
+"""Finds a model's files."""
+
+from pathlib import Path
+
+from tilewright._generate.checkpoint import Checkpoint, config_from
+from tilewright._generate.folder import open_folder, read_json
+
+
+def locate(model: str) -> Path:
+    """A folder or a file; or on the hub, OWNER/NAME or OWNER/NAME/FILE.gguf."""
+    if Path(model).exists():
+        return Path(model)
+    parts = model.split("/")
+    is_file = model.endswith(".gguf")
+    if model.startswith((".", "/", "~")) or (len(parts) < 3 if is_file else len(parts) > 2):
+        raise ValueError(f"there is no file or folder '{model}'")
+
+    import huggingface_hub as hub
+
+    try:
+        if is_file:
+            return Path(hub.hf_hub_download("/".join(parts[:2]), "/".join(parts[2:])))
+        config = Path(hub.hf_hub_download(model, "config.json"))
+    except Exception as error:  # Its errors have no common base across versions.
+        cause = type(error).__name__
+        raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
+    config_from(read_json(config))  # Refuse it before its weights are fetched.
+    wanted = ["*.json", "chat_template.jinja", "model*.safetensors"]
+    return Path(hub.snapshot_download(model, allow_patterns=wanted, ignore_patterns="*/*"))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    if path.is_dir():
+        return open_folder(path)
+    from tilewright._generate.gguf_file import open_gguf
+
+    return open_gguf(path)

@@ -1,0 +1,195 @@
+"""One rank's share of a checkpoint, packed."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import tilewright as tw
+from tilewright._generate.checkpoint import Checkpoint, Config, Stored
+
+FLOATS: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
+
+Floats = NDArray[np.float32]
+
+
+def release_free_memory() -> None:
+    """glibc would keep what the tensors passed through on their way in."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def share(size: int, parts: int, part: int, granule: int = 1) -> range:
+    """Part `part` of `size` things, dealt in whole granules."""
+    granules = -(-size // granule)
+    return range(*(min(size, granule * -(-granules * end // parts)) for end in (part, part + 1)))
+
+
+def own_heads(config: Config, ranks: int, rank: int) -> tuple[range, range]:
+    """Query heads and KV heads. With more ranks than KV heads, several have a copy of one."""
+    group = config.heads // config.kv_heads
+    if ranks <= config.kv_heads:
+        kv = share(config.kv_heads, ranks, rank)
+        return range(kv.start * group, kv.stop * group), kv
+    head = rank * config.kv_heads // ranks
+    sharers = share(ranks, config.kv_heads, head)
+    queries = share(group, len(sharers), rank - sharers.start)
+    return range(head * group + queries.start, head * group + queries.stop), range(head, head + 1)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: tw.RMSNorm
+    qkv: list[tuple[tw.PackedWeights, Floats | None, slice]]
+    """Weights, bias and columns of the result: one product, unless their types differ."""
+
+    head_norms: Floats | None
+    """For queries and for keys."""
+
+    output: tw.PackedWeights
+    output_bias: Floats | None
+    ffn_norm: tw.RMSNorm
+    ffn: dict[str, Any]
+    """Arguments of `ffn`; or with a router, of `moe`."""
+
+    router: tw.PackedWeights | None
+
+
+class Loader:
+    """Reads one tensor at a time, so that little more than the packed weights is ever in memory."""
+
+    def __init__(self, checkpoint: Checkpoint, format: str | None, ranks: int, rank: int) -> None:
+        self._checkpoint, self._format, self._ranks, self._rank = checkpoint, format, ranks, rank
+        self.queries, self.keys = own_heads(checkpoint.config, ranks, rank)
+        self.tokens = share(checkpoint.config.vocabulary, ranks, rank, 16)
+        self.nbytes = 0
+
+    def vocabulary(self, name: str) -> Iterator[tuple[range, tw.PackedWeights]]:
+        """In parts, as it is the largest tensor. It gets 8 bits in place of 4."""
+        config = self._checkpoint.config
+        self._checkpoint.require(name, config.vocabulary, config.hidden)
+        format = "q8_0" if self._format in ("q4_0", "int4", "mxfp4") else self._format
+        for first in self.tokens[::8192]:
+            part = range(first, min(first + 8192, self.tokens.stop))
+            yield part, self._kept(_packed(self._read(name, part), format))
+
+    def norm(self, name: str) -> tw.RMSNorm:
+        config = self._checkpoint.config
+        return tw.RMSNorm(self._vector(f"{name}.weight", config.hidden), config.eps)
+
+    def layer(self, number: int) -> Layer:
+        config, prefix = self._checkpoint.config, f"model.layers.{number}"
+        attention, width = f"{prefix}.self_attn", config.head_dim
+        head_norms = None
+        if f"{attention}.q_norm.weight" in self._checkpoint.shapes:
+            head_norms = np.stack(
+                [self._vector(f"{attention}.{part}_norm.weight", width) for part in "qk"]
+            )
+        columns = range(self.queries.start * width, self.queries.stop * width)
+        return Layer(
+            self.norm(f"{prefix}.input_layernorm"),
+            self._qkv(attention),
+            head_norms,
+            self._columns(f"{attention}.o_proj", config.heads * width, columns),
+            self._bias(f"{attention}.o_proj", config.hidden),
+            self.norm(f"{prefix}.post_attention_layernorm"),
+            *self._feed_forward(f"{prefix}.mlp"),
+        )
+
+    def _qkv(self, attention: str) -> list[tuple[tw.PackedWeights, Floats | None, slice]]:
+        config, parts = self._checkpoint.config, []
+        for part, own in zip("qkv", (self.queries, self.keys, self.keys), strict=True):
+            name = f"{attention}.{part}_proj"
+            size = (config.heads if part == "q" else config.kv_heads) * config.head_dim
+            rows = range(own.start * config.head_dim, own.stop * config.head_dim)
+            self._checkpoint.require(f"{name}.weight", size, config.hidden)
+            parts.append((self._read(f"{name}.weight", rows), self._bias(name, size, rows)))
+
+        products, first = [], 0
+        for _, alike in itertools.groupby(
+            parts, lambda part: (part[0].gguf_type, part[0].data.dtype, part[1] is None)
+        ):
+            stored, biases = zip(*alike, strict=True)
+            joined = replace(stored[0], data=np.concatenate([one.data for one in stored]))
+            bias = None if biases[0] is None else np.concatenate(biases)
+            products.append(
+                (
+                    self._kept(_packed(joined, self._format)),
+                    bias,
+                    slice(first, first + len(joined.data)),
+                )
+            )
+            first += len(joined.data)
+        return products
+
+    def _feed_forward(self, name: str) -> tuple[dict[str, Any], tw.PackedWeights | None]:
+        config, router = self._checkpoint.config, f"{name}.gate.weight"
+        if not config.top_k or router not in self._checkpoint.shapes:
+            return self._mlp(name), None
+        count = self._checkpoint.shapes[router][0]
+        self._checkpoint.require(router, count, config.hidden)
+        experts = [self._mlp(f"{name}.experts.{number}") for number in range(count)]
+        roles = {"gate_up": "gate", "up": "up", "down": "down"}
+        weights = {
+            role: tw.PackedExperts(one[part] for one in experts) for role, part in roles.items()
+        }
+        return weights, self._kept(_packed(self._read(router, range(count)), None))
+
+    def _mlp(self, name: str) -> dict[str, Any]:
+        hidden = self._checkpoint.config.hidden
+        size = self._checkpoint.shapes.get(f"{name}.up_proj.weight", (0,))[0]
+        own, weights = share(size, self._ranks, self._rank, 32), dict[str, Any]()
+        for part in ("gate", "up"):
+            self._checkpoint.require(f"{name}.{part}_proj.weight", size, hidden)
+            weights[part] = self._kept(
+                _packed(self._read(f"{name}.{part}_proj.weight", own), self._format)
+            )
+            weights[f"{part}_bias"] = self._bias(f"{name}.{part}_proj", size, own)
+        weights["down"] = self._columns(f"{name}.down_proj", size, own)
+        weights["down_bias"] = self._bias(f"{name}.down_proj", hidden) if self._rank == 0 else None
+        return {role: value for role, value in weights.items() if value is not None}
+
+    def _columns(self, name: str, size: int, own: range) -> tw.PackedWeights:
+        """It is quantised whole, so that the values do not depend on the number of ranks."""
+        hidden = self._checkpoint.config.hidden
+        self._checkpoint.require(f"{name}.weight", hidden, size)
+        whole = _packed(self._read(f"{name}.weight", range(hidden)), self._format)
+        return self._kept(whole if len(own) == size else whole[:, own.start : own.stop])
+
+    def _bias(self, name: str, size: int, own: range | None = None) -> Floats | None:
+        if f"{name}.bias" not in self._checkpoint.shapes:
+            return None
+        whole = self._vector(f"{name}.bias", size)
+        return whole if own is None else whole[own.start : own.stop]
+
+    def _vector(self, name: str, size: int) -> Floats:
+        self._checkpoint.require(name, size)
+        return self._read(name, range(size)).data.astype(np.float32)
+
+    def _read(self, name: str, rows: range) -> Stored:
+        return self._checkpoint.read(name, slice(rows.start, rows.stop))
+
+    def _kept(self, weights: tw.PackedWeights) -> tw.PackedWeights:
+        self.nbytes += weights.nbytes
+        return weights
+
+
+def _packed(stored: Stored, format: str | None) -> Any:
+    """With no format, the values are kept exactly."""
+    data = stored.data
+    if stored.gguf_type is not None:
+        exact = tw.pack_gguf(data, stored.gguf_type, (len(data), stored.columns))
+        if format in (None, stored.gguf_type.lower()):
+            return exact
+        data = exact.dequantize()
+    if format is None:
+        return tw.pack(data)
+    return (
+        tw.pack(data.astype(FLOATS[format], copy=False))
+        if format in FLOATS
+        else tw.quantize(data, format)
+    )
