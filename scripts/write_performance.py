@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from tilewright._bench.comm.report import CommReport
+from tilewright._bench.model.report import OURS, ModelReport
 from tilewright._bench.report import Report
 from tilewright._machine import summary
 
@@ -27,7 +28,7 @@ def replace_section(page: Path, name: str, text: str) -> None:
     page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
 
 
-def page_for(report: Report | CommReport) -> Path:
+def page_for(report: Report | CommReport | ModelReport) -> Path:
     """It has a section for the suite."""
     isa, suite = report.machine["isa"], report.suite
     page = DOCS / "figures" / f"{isa}.md"
@@ -79,12 +80,44 @@ def plot(report: Report, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
+def plot_model(report: ModelReport, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure.suptitle(f"{report.model.rpartition('/')[2]}, on {summary(report.machine)}", size=10)
+    for axes, phase in zip(figure.subplots(1, 2, sharey=True), ("prefill", "decode"), strict=True):
+        rows = [row for row in report.rows if row.phase == phase]
+        for shift, colour, name in (
+            (-0.2, "#2f6fab", "Tilewright"),
+            (0.2, "#b9b9b9", "llama.cpp, or stock transformers"),
+        ):
+            speeds = [row.speed(row.best_peer if shift > 0 else OURS) for row in rows]
+            bars = axes.barh(
+                [i + shift for i in range(len(rows))], speeds, 0.4, color=colour, label=name
+            )
+            axes.bar_label(bars, fmt="%.0f", size=7, padding=2)
+        axes.set_yticks(range(len(rows)), [row.label for row in rows], size=8)
+        axes.set(xlabel=f"{phase}, tokens a second", ylim=(len(rows) - 0.4, -0.6))
+        axes.margins(x=0.1)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     saved = json.loads(Path(sys.argv[1]).read_text())
     if saved["suite"] == "comm":
         comm = CommReport.from_json(saved)
         replace_section(page_for(comm), "comm", comm_section(comm))
         print(*comm.targets(), sep="\n")
+        return
+    if saved["suite"] == "model":
+        model = ModelReport.from_json(saved)
+        picture = f"{model.machine['isa']}_model.png"
+        targets = "\n".join(f"- {target}" for target in model.targets())
+        parts = f"Tokens a second of {model.setting()}.", targets, markdown_table(*model.table())
+        replace_section(page_for(model), "model", "\n\n".join([*parts, f"![The same]({picture})"]))
+        plot_model(model, DOCS / "figures" / picture)
+        print(targets)
         return
     report = Report.from_json(saved)
     page = page_for(report)

@@ -7,6 +7,7 @@ import tilewright as tw
 from tilewright import _machine
 from tilewright._bench import peers
 from tilewright._bench.comm.jobs import run_comm
+from tilewright._bench.model.suite import MODEL, run_model
 from tilewright._bench.run import run_suite
 from tilewright._bench.suites import SUITES, SUITES_WITH_PEERS
 from tilewright._cli.arguments import positive, shape
@@ -24,10 +25,17 @@ def _folder(text: str) -> Path:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=[*SUITES, "comm"])
+    add("suite", choices=[*SUITES, "comm", "model"])
     add("--shape", type=shape, action="append", metavar="MxNxK", help="in place of the suite's")
-    add("--tokens", type=positive, action="append", default=[], help="likewise, for comm")
+    add(
+        "--tokens",
+        type=positive,
+        action="append",
+        default=[],
+        help="likewise, for comm; for model, of the prompt",
+    )
     add("--only", default="", metavar="TEXT", help="only the rows whose label contains this")
+    add("--model", help=f"for model: a name on the hub, or a folder (default: {MODEL})")
     add("--rounds", type=positive, default=9, help="samples of each contender (default: 9)")
     add("--threads", type=positive, help="for every contender (default: the CPUs allowed)")
     add("--no-peers", action="store_true", help="time only Tilewright and the limits")
@@ -37,7 +45,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FOLDER",
-        help="look here first for OpenBLAS, BLIS, MKL and oneDNN, and only here for ggml",
+        help="look here first for OpenBLAS, BLIS, MKL and oneDNN, and only here for llama.cpp",
     )
 
 
@@ -58,11 +66,31 @@ def _run_comm(options: argparse.Namespace) -> None:
         print(line)
 
 
+def _run_model(options: argparse.Namespace) -> None:
+    if options.shape or len(options.tokens) > 1:
+        raise ValueError("the model suite takes one --tokens, and no --shape")
+    report = run_model(
+        options.model or MODEL,
+        prompt=options.tokens[0] if options.tokens else 512,
+        rounds=options.rounds,
+        only=options.only,
+        llama_folders=None if options.no_peers else options.libraries,
+    )
+    if options.json:
+        print_json(report.as_json())
+        return
+    print(f"model: tokens a second of {report.setting()}")
+    print_table(*report.table())
+    print(*report.targets(), sep="\n")
+
+
 def run(options: argparse.Namespace) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
-    if options.suite == "comm":
-        _run_comm(options)
+    if options.model and options.suite != "model":
+        raise ValueError(f"the {options.suite} suite takes no --model")
+    if options.suite in ("comm", "model"):
+        (_run_comm if options.suite == "comm" else _run_model)(options)
         return
     if options.tokens:
         raise ValueError(f"the {options.suite} suite takes --shape, and no --tokens")

@@ -1,0 +1,1 @@
+"""The `model` suite: a whole model, beside llama.cpp and stock transformers."""
