@@ -1,5 +1,6 @@
 import copy
 import gc
+import inspect
 import weakref
 
 import pytest
@@ -8,6 +9,10 @@ import tilewright as tw
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5")
+
+# It was renamed during transformers 5.
+FORWARD = inspect.signature(transformers.LlamaModel.forward)
+CACHE = "cache" if "cache" in FORWARD.parameters else "past_key_values"
 
 SIZES = {
     "vocab_size": 96,
@@ -131,12 +136,17 @@ def test_quantised_weights_give_the_logits_of_their_values(family):
     for name, parameter in stock.named_parameters(remove_duplicate=False):
         owner = name.rpartition(".")[0]
         if "fp8" in report.replaced.get(owner, "") and "bias" not in name:
-            transposed = (family, "h." in name) == ("gpt2", True) or (
-                family == "gpt_oss" and "experts" in name
-            )
+            transposed = ".c_" in name or (family == "gpt_oss" and "experts" in name)
             matrix = parameter.data.mT if transposed else parameter.data
             matrix.copy_(torch.from_numpy(tw.quantize(matrix, "fp8").dequantize()))
     assert_same(logits(model, batch()), logits(stock, batch()))
+
+
+def test_a_weight_that_the_format_cannot_hold_is_packed_as_it_is():
+    model = torch.nn.Sequential(torch.nn.Linear(40, 32), torch.nn.Linear(32, 8))
+    report = tw.hf.accelerate(model, "q4_0")
+    assert report.replaced["0"].startswith("packed linear, f32 (not q4_0: K is 40")
+    assert report.replaced["1"] == "packed linear, q4_0"
 
 
 def test_routers_are_not_quantised():
@@ -185,17 +195,31 @@ def test_kinds_of_cache(options):
     assert_same_generation(accelerated(stock), stock, batch(), **options)
 
 
+def test_a_decode_neither_copies_the_cache_nor_leaves_our_operators():
+    model, ids = accelerated(small("llama")), batch()["input_ids"]
+    cache = transformers.DynamicCache()
+    model(ids, **{CACHE: cache})
+    model(ids[:, :1], **{CACHE: cache})
+    address = cache.layers[1].keys.data_ptr()
+    with torch.profiler.profile() as profile:
+        model(ids[:, :1], **{CACHE: cache})
+    assert cache.layers[1].keys.data_ptr() == address
+    called = {event.name for event in profile.events()}
+    assert "aten::cos" in called
+    assert not called & {"aten::linear", "aten::matmul", "aten::neg", "tilewright::linear"}
+
+
 def test_a_cache_can_be_cropped_and_continued_without_changing_what_was_read_from_it():
     stock, ids = small("llama"), batch()["input_ids"]
     model, cache = accelerated(stock), transformers.DynamicCache()
     with torch.inference_mode():
-        model(ids[:, :4], past_key_values=cache)
-        model(ids[:, 4:6], past_key_values=cache)
-    model(ids[:, :3], past_key_values=cache)
+        model(ids[:, :4], **{CACHE: cache})
+        model(ids[:, 4:6], **{CACHE: cache})
+    model(ids[:, :3], **{CACHE: cache})
     held = cache.layers[0].keys
     before = held.clone()
     cache.crop(-3)
-    assert_same(model(ids[:, 6:], past_key_values=cache).logits, stock(ids).logits[:, 6:].detach())
+    assert_same(model(ids[:, 6:], **{CACHE: cache}).logits, stock(ids).logits[:, 6:].detach())
     assert torch.equal(held, before)
 
 

@@ -226,6 +226,13 @@ def test_one_compiled_graph_serves_other_weights_and_sizes():
             assert_equal(layer(x, tw.torch.handle(w)), expected)
 
 
+def test_the_gpt_oss_gate():
+    x, gate, up, down = uniform(3, 16), uniform(8, 16), uniform(8, 16), uniform(16, 8)
+    out = ops.ffn(x, up, down, gate=gate, activation="gpt_oss", gpt_oss_limit=0.5)
+    g, u = (x @ gate.T).clamp(max=0.5), (x @ up.T).clamp(-0.5, 0.5)
+    torch.testing.assert_close(out, (g * torch.sigmoid(1.702 * g) * (u + 1)) @ down.T)
+
+
 def test_a_compiled_graph_writes_the_cache_before_it_reads():
     def step(q, k, v, keys, values, slots, tables):
         ops.write_cache(keys, values, k, v, slots)
@@ -253,6 +260,25 @@ def test_an_operator_refuses_a_gradient(compiled):
         assert run(x, bias).eq(3).all()
     with pytest.raises((ValueError, RuntimeError), match="matmul requires a gradient"):
         run(x, bias)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_function_transforms_get_no_zeros_for_a_gradient():
+    x = torch.ones(2, 2)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        torch.func.grad(lambda a: ops.matmul(a, a).sum())(x)
+    with pytest.raises(ValueError, match="requires a gradient"):
+        torch.func.jvp(lambda a: ops.matmul(a, a), (x,), (x,))
+
+
+def test_gradients_flow_beside_an_operator_in_a_compiled_graph():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def loss(x, scale):
+        return (ops.matmul(x, x) * scale).sum()
+
+    scale = torch.ones((), requires_grad=True)
+    loss(torch.ones(2, 2), scale).backward()
+    assert scale.grad == 8
 
 
 def test_a_handle_keeps_its_weights_for_just_as_long_as_it_lives():

@@ -1,5 +1,6 @@
 """Walks a model, and replaces what `_recognize` knows."""
 
+import ctypes
 from collections import defaultdict
 from typing import Any
 
@@ -51,7 +52,15 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
         if not ours and list(module.parameters(recurse=False)):
             report.left.setdefault(name, _why_left(module))
     model.eval()
+    _return_freed_memory()
     return report
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the dropped tensors' pages, which is as bad as a second copy."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(ctypes.c_size_t(0))
 
 
 def _check(model: Any, weights: str | None) -> None:
@@ -66,7 +75,7 @@ def _check(model: Any, weights: str | None) -> None:
                 with threads():
                     tw.quantize(torch.zeros(1, 128, dtype=torch.float32), weights)
             except ValueError as error:
-                raise ValueError(f"weights must be f32, f16, bf16 or a format: {error}") from None
+                raise ValueError(f"weights: {error}; or f32, f16 or bf16") from None
         if any(isinstance(module, Packed) for module in model.modules()):
             raise ValueError("the model is accelerated already; load it again for other weights")
     for name, parameter in model.named_parameters():
@@ -233,4 +242,6 @@ def _set_attention(model: Any, report: Report) -> None:
 def _why_left(module: Any) -> str:
     if isinstance(module, nn.Embedding):
         return "a look-up gains nothing from packing"
-    return f"{type(module).__name__} is not a module that we know"
+    if type(module).__name__.lower().endswith("router"):
+        return "a router is small, and must stay exact"
+    return f"{type(module).__name__} has no replacement"

@@ -43,7 +43,7 @@ def _are_plain(kind: type, *modules: Any) -> bool:
 
 
 class Fused(nn.Module):  # type: ignore[misc]
-    pass
+    """The base of the mixins."""
 
 
 class RMSNorm(Fused):
@@ -138,7 +138,8 @@ def _self_attention(attention: Any, x: Any, cache: Any, kwargs: dict[str, Any]) 
     """Up to the output projection."""
     parts = attention._modules
     batch, length, _ = x.shape
-    rotation = _attention.rotation(*kwargs["position_embeddings"], batch)
+    cos, sin = kwargs["position_embeddings"]
+    rotation = _attention.rotation(cos, sin, batch)
 
     def heads(name: str) -> Any:
         projection = parts[f"{name}_proj"]
@@ -152,7 +153,7 @@ def _self_attention(attention: Any, x: Any, cache: Any, kwargs: dict[str, Any]) 
     if cache is not None:
         key, value = _cache.append(cache, attention.layer_idx, key, value)
     mask = kwargs.get("attention_mask")
-    options = {name: value for name, value in kwargs.items() if name != "attention_mask"}
+    options = {name: kwargs[name] for name in ("is_causal", "output_attentions") if name in kwargs}
     out, _ = _attention.attend(
         attention, query, key, value, mask, scaling=attention.scaling, **options
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 import tilewright as tw
 from tilewright.torch import _kernels, _shapes
@@ -16,21 +17,29 @@ from tilewright.torch._threads import on_torch_threads
 _library = torch.library.Library("tilewright", "DEF")
 
 
-def _refusing_gradients(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Shape functions get it too: a compiled graph runs its kernels with gradients off."""
+def _needs_gradient(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        return any(map(_needs_gradient, given))
+    if not isinstance(given, torch.Tensor):
+        return False
+    backward = given.requires_grad and torch.is_grad_enabled()
+    return bool(backward or unpack_dual(given).tangent is not None)
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            for given in (*args, *kwargs.values()):
-                items = given if isinstance(given, list | tuple) else (given,)
-                if any(getattr(item, "requires_grad", False) for item in items):
-                    raise ValueError(
-                        f"an input of tilewright.{name} requires a gradient, which it does not "
-                        "compute; call it under torch.no_grad(), or detach the input"
-                    )
-        return function(*args, **kwargs)
 
-    return checked
+def _autograd_kernel(name: str) -> Callable[..., Any]:
+    """Only here are all gradients in sight: `torch.func` and compilers hide them from the rest."""
+    operator = getattr(torch.ops.tilewright, name).default
+
+    def refuse_gradients(*args: Any, **kwargs: Any) -> Any:
+        if _needs_gradient((*args, *kwargs.values())):
+            raise ValueError(
+                f"an input of tilewright.{name} requires a gradient, which it does not compute; "
+                "call it under torch.no_grad(), or detach the input"
+            )
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*args, **kwargs)
+
+    return refuse_gradients
 
 
 def _define(
@@ -41,10 +50,9 @@ def _define(
     results: str = "Tensor",
 ) -> None:
     _library.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, _refusing_gradients(name, on_torch_threads(kernel)), "CPU")
-    torch.library.register_fake(
-        f"tilewright::{name}", _refusing_gradients(name, shapes), lib=_library
-    )
+    _library.impl(name, on_torch_threads(kernel), "CPU")
+    _library.impl(name, _autograd_kernel(name), "Autograd")
+    torch.library.register_fake(f"tilewright::{name}", shapes, lib=_library)
 
 
 def _define_attention(
