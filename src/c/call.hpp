@@ -57,7 +57,7 @@ tw_status call_from_c(FunctionRef<Status(Arguments&)> body) noexcept;
 
 /// The body of a function that gives its caller a new handle to what `make` returns.
 template <class Handle, class Make>
-tw_status create(std::string_view name, Handle** handle, const Make& make) noexcept {
+tw_status create(std::string_view name, Handle** handle, const Make& make) {
   return call_from_c([&](Arguments& given) -> Status {
     if (!given.require(name, handle)) return given.status();
     *handle = nullptr;
