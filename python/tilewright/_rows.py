@@ -106,7 +106,8 @@ def rope(
     """
     tokens = tuple(getattr(x, "shape", ()))[:-2]
     try:
-        positions = np.broadcast_to(positions, tokens or np.shape(positions))
+        if getattr(positions, "shape", None) != tokens:  # Broadcasting takes longer than one token.
+            positions = np.broadcast_to(positions, tokens or np.shape(positions))
     except ValueError:
         raise ValueError(
             f"positions has shape {list(np.shape(positions))}; it must broadcast to "
