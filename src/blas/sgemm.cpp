@@ -13,6 +13,10 @@ extern "C" {
 // NOLINTNEXTLINE(readability-identifier-naming)
 [[gnu::weak]] void xerbla_(const char* routine, const int* position, std::size_t routine_length);
 [[gnu::weak]] void cblas_xerbla(int position, const char* routine, const char* format, ...);
+
+// While Netlib's flag is set, its handlers take a position to be that in the transposed product.
+// NOLINTNEXTLINE(readability-identifier-naming)
+[[gnu::weak]] extern int RowMajorStrg;
 }
 
 namespace {
@@ -97,6 +101,7 @@ extern "C" void cblas_sgemm(int layout, int trans_a, int trans_b, int m, int n, 
     if (wrong == 0) return;
     position += wrong;
   }
+  if (&RowMajorStrg != nullptr) RowMajorStrg = 0;
   if (cblas_xerbla != nullptr) return cblas_xerbla(position, "cblas_sgemm", "");
   report("cblas_sgemm", position);
 }

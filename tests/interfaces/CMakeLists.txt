@@ -28,9 +28,9 @@ set_tests_properties(blas_preloaded PROPERTIES ENVIRONMENT LD_PRELOAD=$<TARGET_F
 # The plain loop would give the same numbers.
 set_tests_properties(blas_linked blas_preloaded PROPERTIES FAIL_REGULAR_EXPRESSION "slow loop")
 
-find_program(TILEWRIGHT_NETLIB_TEST xblat3s PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/blas)
+find_path(TILEWRIGHT_NETLIB_TESTS xblat3s PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/blas)
 add_test(NAME blas_under_netlib
-  COMMAND ${here}/netlib.sh ${TILEWRIGHT_NETLIB_TEST} $<TARGET_FILE:tilewright_blas>)
-if(NOT TILEWRIGHT_NETLIB_TEST)
+  COMMAND ${here}/netlib.sh ${TILEWRIGHT_NETLIB_TESTS} $<TARGET_FILE:tilewright_blas>)
+if(NOT TILEWRIGHT_NETLIB_TESTS)
   set_tests_properties(blas_under_netlib PROPERTIES DISABLED ON)
 endif()
