@@ -61,9 +61,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--chunk",
         type=positive,
-        default=512,
+        default=256,
         metavar="N",
-        help="prompt tokens in a step (default: 512)",
+        help="prompt tokens in a step (default: 256)",
     )
     add("--threads", type=positive, metavar="N", help="of each rank (default: the CPUs allowed)")
     add("--ranks", type=positive, default=1, metavar="N", help="processes that share the model")

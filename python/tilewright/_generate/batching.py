@@ -69,7 +69,7 @@ class Batcher:
     model: Model
     stops: Collection[int] = ()
     batch: int = 8
-    chunk: int = 512
+    chunk: int = 256
     """The most tokens of prompts in one step, so that those who are decoding do not wait long."""
 
     cache: str = "f16"
