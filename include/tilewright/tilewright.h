@@ -3,8 +3,8 @@
 
 /* The ready operators for C99, and for any language that can call it. Link tilewright::c.
  *
- * A function that can fail returns a tw_status, and has then written nothing. None throws, aborts
- * or prints. Any of them may be called from several threads at once.
+ * A function that can fail returns a tw_status; if an argument is wrong, it has written nothing.
+ * None throws, aborts or prints. Any of them may be called from several threads at once.
  *
  * Code that compiles against this header will compile against later ones, and mean the same: no
  * name, signature or value changes, and a struct only gains members at its end, for which zero
@@ -99,7 +99,7 @@ enum { TW_RMS_NORM = 0, TW_LAYER_NORM = 1 };
 
 typedef struct tw_norm {
   tw_norm_kind kind;
-  float eps;
+  float eps;              /* 0 means 1e-6 for an RMS norm, and 1e-5 for a layer norm. */
   const tw_array* weight; /* Optional. */
   const tw_array* bias;   /* Optional. */
 } tw_norm;
@@ -182,8 +182,15 @@ enum {
   TW_ALIGN_BOTTOM_RIGHT = 2
 };
 
+typedef int32_t tw_causality;
+enum {
+  TW_CAUSAL_DEFAULT = 0, /* Off for tw_attention, and on for tw_paged_attention. */
+  TW_CAUSAL_ON = 1,
+  TW_CAUSAL_OFF = 2
+};
+
 typedef struct tw_attention_options {
-  int causal;
+  tw_causality causal;
   tw_align align;
   const float* scale;    /* By default, 1 / sqrt(size). */
   const int64_t* window; /* Two: the keys seen before and after a query's own. -1 means all. */
@@ -220,7 +227,7 @@ typedef struct tw_sequences {
   const int64_t* query_start_loc; /* [count + 1]: 0, and then where each one's queries end. */
 } tw_sequences;
 
-/* For a query of [tokens, heads, size]. It is causal only if the options say so. */
+/* For a query of [tokens, heads, size].  */
 tw_status tw_paged_attention(const tw_array* query, const tw_kv_cache* cache,
                              const tw_sequences* sequences, const tw_array* out,
                              const tw_attention_options* options);

@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -8,15 +9,10 @@ from reference import run_python
 
 from tilewright._cli import main
 from tilewright._cli.generate import WEIGHTS
+from tilewright._generate import gguf_text, source
+from tilewright._generate.batching import Sampler
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-from tiny_models import PASSAGE, greedy, save_folder, save_gguf  # noqa: E402
-
-from tilewright._generate import gguf_text, source  # noqa: E402
-from tilewright._generate.batching import Sampler  # noqa: E402
-
+PASSAGE = "The 12 quick brown foxes don't jump over 345 lazy dogs; naïve façades.\n" * 3
 PROMPTS = ["The quick brown fox", "é", PASSAGE[:90], "-12 dogs"]
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
 MODELS = {
@@ -66,6 +62,16 @@ MODELS = {
 }
 
 
+def tiny_models():
+    """The tests that come here are skipped without torch."""
+    pytest.importorskip("torch")
+    return importlib.import_module("tiny_models")
+
+
+def save_gguf(*arguments, **options):
+    return tiny_models().save_gguf(*arguments, **options)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Gives the folder and the model of a name."""
@@ -74,7 +80,10 @@ def saved(tmp_path_factory):
     def get(name):
         if name not in made:
             folder = tmp_path_factory.mktemp("model")
-            made[name] = folder, save_folder(folder, MODELS[name][0], **MODELS[name][1])
+            made[name] = (
+                folder,
+                tiny_models().save_folder(folder, PASSAGE, MODELS[name][0], **MODELS[name][1]),
+            )
         return made[name]
 
     return get
@@ -122,7 +131,7 @@ def tokens_of(result):
 
 def assert_as_transformers(result, model):
     assert tokens_of(result) == [
-        greedy(model, answer["prompt_tokens"], 12) for answer in result["answers"]
+        tiny_models().greedy(model, answer["prompt_tokens"], 12) for answer in result["answers"]
     ]
 
 
@@ -165,6 +174,7 @@ def test_a_gguf_file_of_mixed_types_loads_as_it_is(saved, generate, tmp_path):
 
 
 def test_smollm2_answers_as_transformers_on_one_rank_and_on_two(smol, generate):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     prompts = ["Why is the sky blue?", "Count to 12."]
     result = generate(smol, "--weights=f32", "--system=Be brief.", prompts=prompts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
@@ -323,6 +333,16 @@ def configure(folder, **values):
             lambda folder: configure(folder, rope_parameters={"rope_type": "dynamic"}),
             [],
             "RoPE is 'dynamic'",
+        ),
+        (
+            lambda folder: configure(folder, rope_parameters={"rope_type": "llama3"}),
+            [],
+            "needs low_freq",
+        ),
+        (
+            lambda folder: configure(folder, partial_rotary_factor=0.5),
+            [],
+            "partial_rotary_factor 0.5",
         ),
         (lambda folder: cut(min(folder.glob("*.safetensors")), 0.9), [], "cut off"),
         (lambda folder: min(folder.glob("*.safetensors")).unlink(), [], "has no model-0"),

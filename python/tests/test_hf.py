@@ -153,6 +153,7 @@ def test_routers_are_not_quantised():
     report = tw.hf.accelerate(small("qwen2_moe"), "q4_0")
     assert report.replaced["model.layers.0.mlp.shared_expert_gate"] == "packed linear, f32"
     assert report.replaced["model.layers.0.mlp.experts"] == "fused MoE, q4_0"
+    assert report.replaced["lm_head"] == "packed linear, q8_0"
     assert "model.layers.0.mlp.gate" in report.left
 
 

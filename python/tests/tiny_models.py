@@ -11,10 +11,9 @@ import transformers
 
 TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}<|assistant|>"
 SPECIALS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
-PASSAGE = "The 12 quick brown foxes don't jump over 345 lazy dogs; naïve façades.\n" * 3
 
 
-def save_folder(folder, model_type, **settings):
+def save_folder(folder, passage, model_type, **settings):
     """Returns the model, in float32."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -23,7 +22,7 @@ def save_folder(folder, model_type, **settings):
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=300, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator([PASSAGE], trainer)
+    tokenizer.train_from_iterator([passage], trainer)
 
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "head_dim": 32}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 3, "max_position_embeddings": 128}

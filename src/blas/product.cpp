@@ -34,13 +34,13 @@ void warn_once(const char* reason) {
     std::fprintf(stderr, "tilewright: sgemm falls back on a slow loop, because %s\n", reason);
 }
 
-bool try_ready_operator(f32 alpha, const Matrix<const f32>& a, const Matrix<const f32>& b, f32 beta,
-                        const Matrix<f32>& c) {
+/// False if it must be done by a loop. `a` and `b` then view the copies, if those could be made.
+bool try_ready_operator(f32 alpha, Matrix<const f32>& a, Matrix<const f32>& b, f32 beta,
+                        const Matrix<f32>& c, std::array<std::vector<f32>, 2>& copies) {
   try {
-    std::vector<f32> copy_of_a;
-    std::vector<f32> copy_of_b;
-    const Status status = ops::matmul(apart_from(c, a, copy_of_a), apart_from(c, b, copy_of_b), c,
-                                      {.c = c, .alpha = alpha, .beta = beta});
+    a = apart_from(c, a, copies[0]);
+    b = apart_from(c, b, copies[1]);
+    const Status status = ops::matmul(a, b, c, {.c = c, .alpha = alpha, .beta = beta});
     if (!status.ok()) warn_once(status.message().c_str());
     return status.ok();
   } catch (const std::exception& error) {
@@ -56,12 +56,15 @@ void blas_product(f32 alpha, const Matrix<const f32>& a, const Matrix<const f32>
   const bool multiplies = alpha != 0 && a.columns() > 0;
   if (c.rows() == 0 || c.columns() == 0 || (!multiplies && beta == 1)) return;
   const auto kept = [&](Index i, Index j) { return beta == 0 ? 0 : beta * c(i, j); };
-  if (!multiplies) {
-    for_each_element(c, [&](Index i, Index j) { c(i, j) = kept(i, j); });
-  } else if (!try_ready_operator(alpha, a, b, beta, c)) {
+  if (!multiplies) return for_each_element(c, [&](Index i, Index j) { c(i, j) = kept(i, j); });
+
+  std::array<std::vector<f32>, 2> copies;
+  Matrix<const f32> left = a;
+  Matrix<const f32> right = b;
+  if (!try_ready_operator(alpha, left, right, beta, c, copies)) {
     for_each_element(c, [&](Index i, Index j) {
       f32 sum = 0;
-      for (Index k = 0; k < a.columns(); ++k) sum += a(i, k) * b(k, j);
+      for (Index k = 0; k < left.columns(); ++k) sum += left(i, k) * right(k, j);
       c(i, j) = alpha * sum + kept(i, j);
     });
   }

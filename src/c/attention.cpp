@@ -17,8 +17,12 @@ struct Options {
   tw::AttentionOptions attention;
   tw::ops::ScoreOptions scores;
 
-  Options(Arguments& given, const tw_attention_options& asked) {
-    attention.causal = asked.causal != 0;
+  Options(Arguments& given, const tw_attention_options& asked, bool usually_causal) {
+    if (asked.causal < TW_CAUSAL_DEFAULT || asked.causal > TW_CAUSAL_OFF)
+      given.refuse(
+          tw::invalid_value("causal is ", asked.causal, "; it must be one of TW_CAUSAL_*"));
+    attention.causal =
+        asked.causal == TW_CAUSAL_DEFAULT ? usually_causal : asked.causal == TW_CAUSAL_ON;
     if (asked.align == TW_ALIGN_TOP_LEFT) {
       attention.align = tw::attention::Align::top_left;
     } else if (asked.align == TW_ALIGN_BOTTOM_RIGHT) {
@@ -44,7 +48,7 @@ tw_status tw_attention(const tw_array* query, const tw_array* key, const tw_arra
     const tw::AnyArray keys = given.array("key", key);
     const tw::AnyArray values = given.array("value", value);
     const tw::AnyOutput result = given.output("out", out);
-    const Options how(given, or_defaults(options));
+    const Options how(given, or_defaults(options), false);
     TILEWRIGHT_TRY(given.status());
     return tw::ops::attention(queries, keys, values, result, how.attention, how.scores);
   });
@@ -87,7 +91,7 @@ tw_status tw_paged_attention(const tw_array* query, const tw_kv_cache* cache,
         given.matrix("block_table", sequences->block_table, count, sequences->max_blocks), lengths,
         given.list("query_start_loc", sequences->query_start_loc, count + 1)};
     const tw::AnyOutput result = given.output("out", out);
-    const Options how(given, or_defaults(options));
+    const Options how(given, or_defaults(options), true);
     TILEWRIGHT_TRY(given.status());
     return tw::ops::paged_attention(queries, cache->value, paged, result, how.attention,
                                     how.scores);

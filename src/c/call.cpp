@@ -102,9 +102,10 @@ std::optional<Norm> Arguments::norm(const tw_norm* given) {
     refuse(invalid_value("the norm's kind is ", given->kind,
                          "; it must be TW_RMS_NORM or TW_LAYER_NORM"));
   }
+  const f32 usual_eps = given->kind == TW_RMS_NORM ? 1e-6F : 1e-5F;
   return Norm{given->kind == TW_RMS_NORM ? NormKind::rms : NormKind::layer,
               optional("the norm's weight", given->weight),
-              optional("the norm's bias", given->bias), given->eps};
+              optional("the norm's bias", given->bias), given->eps == 0 ? usual_eps : given->eps};
 }
 
 ops::Activation Arguments::activation(const char* name, ops::Activation otherwise) {

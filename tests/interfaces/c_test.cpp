@@ -203,7 +203,7 @@ TEST(C, PagedAttention) {
   const Data query({3, 2, 8});
   const Results out({3, 2, 8});
   tw_attention_options options{};
-  options.causal = 1;
+
   out.expect_same(tw_paged_attention(&query.c, cache, &sequences, &out.got.c, &options),
                   tw::ops::paged_attention(query.cpp, *same_cache,
                                            {tw::row_major(table, 2, 2), lengths, starts},

@@ -99,7 +99,7 @@ def run(options: argparse.Namespace) -> int | None:
         path = source.locate(options.model)
         checkpoint = source.open_checkpoint(path)
     except ModuleNotFoundError as error:
-        raise ValueError(f"generate needs {error.name}; install tilewright[generate]") from None
+        raise ValueError(f"generate needs {error.name}; install the extra [generate]") from None
     prompts = conversation.encode(checkpoint, options)
     if options.ranks == 1:
         conversation.answer(checkpoint, prompts, options)

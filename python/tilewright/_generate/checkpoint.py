@@ -97,6 +97,10 @@ def config_from(values: Mapping[str, Any]) -> Config:
         "original_max_position_embeddings": context,
     }
     rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
+    plain = {"partial_rotary_factor": 1, "mscale": None, "truncate": True}
+    for name, usual in plain.items():
+        if (value := {**values, **rope}.get(name)) not in (usual, None):
+            raise ValueError(f"the model's RoPE has {name} {value}, which this decoder lacks")
     return Config(
         size("num_hidden_layers"),
         hidden,
@@ -123,7 +127,9 @@ def _rotation(head_dim: int, rope: Mapping[str, Any]) -> tuple[NDArray[np.float6
 
     scale = 1.0
     if kind == "llama3":
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        low, high = rope.get("low_freq_factor", 0), rope.get("high_freq_factor", 0)
+        if not low < high:
+            raise ValueError("the model's llama3 RoPE needs low_freq_factor < high_freq_factor")
         slowed = (high - trained * frequencies / math.tau) / (high - low)
     elif kind == "yarn":
         turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])

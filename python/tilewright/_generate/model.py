@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 import tilewright as tw
 from tilewright._generate.checkpoint import Checkpoint
-from tilewright._generate.weights import Floats, Layer, Loader, release_free_memory
+from tilewright._generate.weights import Floats, Layer, Loader
+from tilewright._loading import return_freed_memory
 
 Integers = NDArray[np.int64]
 
@@ -45,7 +46,7 @@ class Model:
             loader.tokens,
         )
         self.weight_bytes = loader.nbytes
-        release_free_memory()
+        return_freed_memory()
 
     def reserve(self, blocks: int, longest: int, dtype: str) -> tw.BlockAllocator:
         """Makes a new cache, for sequences of up to `longest` tokens."""

@@ -1,5 +1,6 @@
 """Finds a model's files."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from tilewright._generate.checkpoint import Checkpoint, config_from
@@ -17,16 +18,19 @@ def locate(model: str) -> Path:
 
     import huggingface_hub as hub
 
-    try:
-        if is_file:
-            return Path(hub.hf_hub_download("/".join(parts[:2]), "/".join(parts[2:])))
-        config = Path(hub.hf_hub_download(model, "config.json"))
-    except Exception as error:  # Its errors have no common base across versions.
-        cause = type(error).__name__
-        raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
-    config_from(read_json(config))  # Refuse it before its weights are fetched.
+    def fetched(download: Callable[..., str], *names: str, **options: object) -> Path:
+        try:
+            return Path(download(*names, **options))
+        except Exception as error:  # Its errors have no common base across versions.
+            cause = type(error).__name__
+            raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
+
+    if is_file:
+        return fetched(hub.hf_hub_download, "/".join(parts[:2]), "/".join(parts[2:]))
+    # An unsupported model is refused before its weights are fetched.
+    config_from(read_json(fetched(hub.hf_hub_download, model, "config.json")))
     wanted = ["*.json", "chat_template.jinja", "model*.safetensors"]
-    return Path(hub.snapshot_download(model, allow_patterns=wanted, ignore_patterns="*/*"))
+    return fetched(hub.snapshot_download, model, allow_patterns=wanted, ignore_patterns="*/*")
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

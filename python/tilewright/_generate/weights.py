@@ -1,6 +1,5 @@
 """One rank's share of a checkpoint, packed."""
 
-import ctypes
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,15 +11,11 @@ from numpy.typing import NDArray
 
 import tilewright as tw
 from tilewright._generate.checkpoint import Checkpoint, Config, Stored
+from tilewright._loading import vocabulary_format
 
 FLOATS: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
 
 Floats = NDArray[np.float32]
-
-
-def release_free_memory() -> None:
-    """glibc would keep what the tensors passed through on their way in."""
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def share(size: int, parts: int, part: int, granule: int = 1) -> range:
@@ -69,10 +64,10 @@ class Loader:
         self.nbytes = 0
 
     def vocabulary(self, name: str) -> Iterator[tuple[range, tw.PackedWeights]]:
-        """In parts, as it is the largest tensor. It gets 8 bits in place of 4."""
+        """In parts, as it is the largest tensor."""
         config = self._checkpoint.config
         self._checkpoint.require(name, config.vocabulary, config.hidden)
-        format = "q8_0" if self._format in ("q4_0", "int4", "mxfp4") else self._format
+        format = vocabulary_format(self._format)
         for first in self.tokens[::8192]:
             part = range(first, min(first + 8192, self.tokens.stop))
             yield part, self._kept(_packed(self._read(name, part), format))

@@ -1,6 +1,5 @@
 """Walks a model, and replaces what `_recognize` knows."""
 
-import ctypes
 from collections import defaultdict
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 import tilewright as tw
+from tilewright._loading import return_freed_memory
 from tilewright.hf import _attention, _fused, _recognize
 from tilewright.hf._packed import (
     FLOAT_TYPES,
@@ -52,15 +52,8 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
         if not ours and list(module.parameters(recurse=False)):
             report.left.setdefault(name, _why_left(module))
     model.eval()
-    _return_freed_memory()
+    return_freed_memory()
     return report
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep the dropped tensors' pages, which is as bad as a second copy."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim is not None:
-        trim(ctypes.c_size_t(0))
 
 
 def _check(model: Any, weights: str | None) -> None:
@@ -146,6 +139,8 @@ def _pack_shared(model: Any, names: list[str], format: str | None, report: Repor
     weight, transposed = modules[0].weight, type(modules[0]) is Conv1D
     matrix = weight.T if transposed else weight
     note = ""
+    if getattr(model, "get_output_embeddings", lambda: None)() in modules:
+        format = vocabulary_format(format)
     try:
         stored = Stored(matrix, None if names[0].rpartition(".")[2] in _ROUTERS else format)
     except ValueError as error:

@@ -123,7 +123,7 @@ def run_model(
     try:
         from tilewright._generate.source import locate
     except ModuleNotFoundError as error:
-        raise ValueError(f"this suite needs {error.name}; install tilewright[generate]") from None
+        raise ValueError(f"this suite needs {error.name}; install the extra [generate]") from None
 
     job = Job(
         "generate",
