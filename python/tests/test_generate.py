@@ -1,6 +1,7 @@
 import importlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -266,6 +267,18 @@ def test_sampling_has_the_right_distribution(sampler, weights):
     assert list(counts == 0) == [weight == 0 for weight in weights]
 
 
+def test_logits_that_are_not_finite_are_an_error():
+    for sampler in (Sampler(), Sampler(1)):
+        with pytest.raises(ValueError, match="not finite"):
+            sampler.choose(np.array([1, np.nan, 2], np.float32), np.random.default_rng(0))
+
+
+def test_a_template_may_mark_the_answers(smol):
+    template = "a {%- generation %}b{% endgeneration -%} c"
+    text = replace(source.open_checkpoint(smol).text, chat_template=template)
+    assert text.decode(text.encode("")) == "abc"
+
+
 def test_generation_ends_with_the_context(saved, generate):
     (answer,) = generate(saved("llama")[0], "--raw", prompts=["#" * 125])["answers"]
     assert (len(answer["tokens"]), answer["ending"]) == (3, "length")
@@ -328,6 +341,9 @@ def configure(folder, **values):
         ),
         (lambda folder: configure(folder, quantization_config={"bits": 4}), [], "is quantised"),
         (lambda folder: configure(folder, num_hidden_layers=3), [], "no tensor model.layers.2"),
+        (lambda folder: configure(folder, num_hidden_layers=1), [], "more layers than the 1"),
+        (lambda folder: configure(folder, rms_norm_eps=None), [], "is damaged"),
+        (lambda folder: None, ["--prompt=caf\udce9"], "not valid UTF-8"),
         (lambda folder: configure(folder, head_dim=16), [], "it must be [96, 64]"),
         (
             lambda folder: configure(folder, rope_parameters={"rope_type": "dynamic"}),

@@ -296,6 +296,9 @@ def test_a_handle_keeps_its_weights_for_just_as_long_as_it_lives():
 
 def test_wrong_arguments_to_operators():
     x, w = uniform(2, 8), tw.torch.handle(tw.pack(uniform(4, 8)))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        with pytest.raises(TypeError, match="handle that was converted"):
+            torch.ops.tilewright.linear(x, w.to(dtype))
     with pytest.raises(ValueError, match="must be the whole handle"):
         ops.linear(x, w[:2])
     with pytest.raises(ValueError, match="norm is None"):

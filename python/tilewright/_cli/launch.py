@@ -90,6 +90,9 @@ def _supervise(ranks: list[_Rank], signals: list[int]) -> int:
     if not signals:
         if status == 256:
             return 0
+        if status == 128 + signal.SIGPIPE:  # Its reader has gone, which is no fault to report.
+            _wait(lambda: signals or ended(), _GRACE_SECONDS)
+            return status
         how = f"exited with {status}" if status > 0 else f"was ended: {signal.strsignal(-status)}"
         print(f"tilewright: rank {number} {how}", file=sys.stderr)
         _wait(lambda: signals or ended(), _GRACE_SECONDS)

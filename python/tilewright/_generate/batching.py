@@ -21,14 +21,19 @@ class Sampler:
     top_p: float = 1.0
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
+        best = int(logits.argmax())  # It is a NaN, if there is one.
+        if not np.isfinite(logits[best]):
+            raise ValueError(
+                "the logits are not finite; the weights are damaged, or the cache's type overflows"
+            )
         if self.temperature == 0:
-            return int(logits.argmax())
+            return best
         kept = np.arange(len(logits))
         if 0 < self.top_k < len(logits):
             kept = np.argpartition(logits, -self.top_k)[-self.top_k :]
         if self.top_p < 1:
             kept = kept[np.argsort(-logits[kept])]
-        totals = np.exp((logits[kept].astype(float) - logits.max()) / self.temperature).cumsum()
+        totals = np.exp((logits[kept].astype(float) - logits[best]) / self.temperature).cumsum()
         last = totals.searchsorted(self.top_p * totals[-1])
         return int(kept[totals.searchsorted(random.random() * totals[last], side="right")])
 

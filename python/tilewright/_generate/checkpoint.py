@@ -73,7 +73,7 @@ def config_from(values: Mapping[str, Any]) -> Config:
     def size(name: str, default: int | None = None) -> int:
         value = default if values.get(name) is None else values[name]
         if not isinstance(value, int) or value < 1:
-            raise ValueError(f"the model's {name} is {value}; it must be a positive integer")
+            raise ValueError(f"the model's {name} is {value!r}; it must be a positive integer")
         return value
 
     check_architecture(values.get("model_type"))

@@ -3,6 +3,7 @@
 import argparse
 import secrets
 import sys
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
@@ -68,9 +69,13 @@ def answer(checkpoint: Checkpoint, prompts: list[list[int]], options: argparse.N
         batcher = Batcher(model, checkpoint.text.stops, options.batch, options.chunk, cache)
         steps = batcher.run(sequences)
         if team.rank == 0 and not options.json:
-            _stream(steps, sequences, checkpoint.text)
-        for _ in steps:
-            pass
+            try:
+                _stream(steps, sequences, checkpoint.text)
+            except BrokenPipeError:
+                if team.size > 1:  # The others would take this rank for lost, so it ends with them.
+                    deque(steps, 0)
+                raise
+        deque(steps, 0)
         if team.rank == 0:
             _report(batcher, sequences, checkpoint.text, seed, as_json=options.json)
 

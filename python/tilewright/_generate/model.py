@@ -34,6 +34,12 @@ class Step:
 class Model:
     def __init__(self, checkpoint: Checkpoint, team: tw.dist.Team, format: str | None) -> None:
         self.config, self._team = checkpoint.config, team
+        if any(
+            name.startswith(f"model.layers.{self.config.layers}.") for name in checkpoint.shapes
+        ):
+            raise ValueError(
+                f"the model has more layers than the {self.config.layers} that it states"
+            )
         loader = Loader(checkpoint, format, team.size, team.rank)
         self._embedding = list(loader.vocabulary("model.embed_tokens.weight"))
         tied = "lm_head.weight" not in checkpoint.shapes

@@ -34,8 +34,13 @@ def locate(model: str) -> Path:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    if path.is_dir():
-        return open_folder(path)
     from tilewright._generate.gguf_file import open_gguf
 
-    return open_gguf(path)
+    if path.suffix in (".safetensors", ".json"):
+        raise ValueError(f"{path} is one file of a model; give its folder")
+    try:
+        return open_folder(path) if path.is_dir() else open_gguf(path)
+    except (ValueError, OSError, MemoryError):
+        raise
+    except Exception as error:  # A value of the wrong kind, which may be anywhere.
+        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None

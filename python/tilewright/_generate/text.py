@@ -1,6 +1,7 @@
 """From a prompt to tokens, and back."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ class Text:
     """Such as bos_token, for the template."""
 
     def encode(self, prompt: str, *, chat: bool = True, system: str | None = None) -> list[int]:
+        try:
+            (prompt + (system or "")).encode()
+        except UnicodeEncodeError:
+            raise ValueError("a prompt is not valid UTF-8") from None
         chat = chat and self.chat_template is not None
         if system is not None and not chat:
             raise ValueError("a system prompt needs the chat template, and none is in use")
@@ -52,7 +57,11 @@ class Text:
             **self.specials,
         }
         try:
-            template = sandbox.from_string(self.chat_template or "")
+            # transformers' own tag only marks the answers, for training.
+            plain = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", self.chat_template or "")
+            template = sandbox.from_string(re.sub(r"(\{%-?\s*end)generation\b", r"\1if", plain))
             return str(template.render(messages=messages, add_generation_prompt=True))
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template failed: {error}") from None
+        except Exception as error:  # It is a program.
+            raise ValueError(
+                f"the model's chat template failed, which --raw skips: {error}"
+            ) from None

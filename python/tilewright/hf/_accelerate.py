@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 import tilewright as tw
-from tilewright._loading import return_freed_memory
+from tilewright._loading import return_freed_memory, vocabulary_format
 from tilewright.hf import _attention, _fused, _recognize
 from tilewright.hf._packed import (
     FLOAT_TYPES,

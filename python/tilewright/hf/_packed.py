@@ -60,6 +60,9 @@ class Packed(nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return f"{self.stored.packed.shape}, {self.stored.packed.dtype}"
 
+    def _load_from_state_dict(self, *_: Any, **_options: Any) -> None:
+        raise RuntimeError("an accelerated model's weights are packed; load them before that")
+
     def _save_to_state_dict(self, *_: Any, **_options: Any) -> None:
         raise RuntimeError(
             "an accelerated model has no state_dict, as its weights are packed; "

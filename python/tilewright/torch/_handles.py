@@ -20,6 +20,7 @@ class _Key(np.ndarray[Any, Any]):
     packed: PackedWeights | PackedExperts
 
 
+_LEAST_KEY = 1 << 62  # No weight is so large, so a handle that became floats can be told.
 _keys: weakref.WeakValueDictionary[int, _Key] = weakref.WeakValueDictionary()
 
 
@@ -34,7 +35,7 @@ def handle(packed: PackedWeights | PackedExperts) -> Any:
         )
     if 0 in packed.shape:  # There would be no element to hold the key.
         return torch.empty(packed.shape, dtype=torch.float32, device="cpu")
-    number = secrets.randbits(63)  # So that a handle from another process names nothing here.
+    number = _LEAST_KEY + secrets.randbits(61)  # A handle of another process names nothing here.
     key = np.array(number, np.int64).view(_Key)
     key.packed = packed
     _keys[number] = key
@@ -43,7 +44,12 @@ def handle(packed: PackedWeights | PackedExperts) -> Any:
 
 def weights_of(tensor: Any, name: str) -> Any:
     """What a handle stands for. None and other tensors stand for themselves."""
-    if tensor is None or tensor.dtype != torch.int64 or tensor.numel() == 0:
+    if tensor is None or tensor.numel() == 0:
+        return tensor
+    if tensor.dtype != torch.int64:
+        first = tensor.as_strided((), ()).item()
+        if first >= _LEAST_KEY and bool((tensor == first).all()):
+            raise TypeError(f"{name} is a handle that was converted; it must stay int64")
         return tensor
     key = _keys.get(tensor.as_strided((), ()).item())
     if key is None:
