@@ -175,6 +175,7 @@ class GroupKernel {
         if (core / 2 != number_) continue;
         const Range rows = Range{0, place.rows.size}.part(row, height);
         std::vector<Tile> pieces;
+        pieces.reserve(slots.size());
         for (const Tile& slot : slots) pieces.push_back(slot.slice(rows, {0, slot.columns()}));
         nth(finishers_, core % 2).finish(*placed, place, rows, pieces, completions_[i]);
       }
