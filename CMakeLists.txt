@@ -20,6 +20,7 @@ if(TILEWRIGHT_STRICT)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/units.cmake)
 
 # In a wheel, everything lies in the Python package's folder.
 if(SKBUILD)
@@ -43,7 +44,7 @@ set_target_properties(tilewright_headers PROPERTIES EXPORT_NAME headers)
 
 # Adds tilewright::`name`. Unless it is to be installed, it is built only for those who link it.
 function(tilewright_library name kind)
-  add_library(tilewright_${name} ${kind} EXCLUDE_FROM_ALL ${ARGN})
+  add_library(tilewright_${name} ${kind} EXCLUDE_FROM_ALL)
   add_library(tilewright::${name} ALIAS tilewright_${name})
   set_target_properties(tilewright_${name} PROPERTIES
     EXPORT_NAME ${name} POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
@@ -52,9 +53,11 @@ function(tilewright_library name kind)
   endif()
 endfunction()
 
-# Makes a library of C functions export only those in its exports.map, and need no C++ to use. It is
-# never unloaded, as its threads outlive any call.
-function(tilewright_c_linkage name)
+# Makes a folder of src/ a library that exports only the C functions in its exports.map, and needs no
+# C++ to use. It is never unloaded, as its threads outlive any call.
+function(tilewright_c_library name)
+  tilewright_library(${name} SHARED)
+  tilewright_source_unit(tilewright_${name} ${name} ${name})
   set(exports "${PROJECT_SOURCE_DIR}/src/${name}/exports.map")
   target_include_directories(tilewright_${name} INTERFACE ${include_folder})
   target_link_libraries(tilewright_${name} PRIVATE tilewright::ops)
@@ -64,23 +67,19 @@ function(tilewright_c_linkage name)
 endfunction()
 
 # The ready operators.
-tilewright_library(ops STATIC
-  src/any_gemm.cpp src/attention.cpp src/block_allocator.cpp src/checkpoints.cpp src/csv.cpp
-  src/dist.cpp src/explain.cpp src/feed_forward.cpp src/files.cpp src/gguf.cpp src/grouped_formats.cpp
-  src/grouped_matmul.cpp src/kv_cache.cpp src/linear.cpp src/matmul.cpp src/merge_attention.cpp
-  src/norm.cpp src/paged_kv_cache.cpp src/planning.cpp src/quantize.cpp
-  src/quantize_activations.cpp src/quantized_gemm.cpp src/rope.cpp src/route.cpp src/shared_tiles.cpp
-  src/sliced_gemm.cpp src/trial.cpp src/tune.cpp src/tuning_file.cpp src/weights.cpp)
+tilewright_library(ops STATIC)
+tilewright_add_operators(tilewright_ops)
+target_compile_options(tilewright_ops PRIVATE -ffunction-sections) # For --gc-sections.
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 
 # The ready operators on the model of the Ascend AI Core.
-tilewright_library(aicore STATIC src/aicore/matmul.cpp src/aicore/simulate.cpp src/aicore/tune.cpp)
+tilewright_library(aicore STATIC)
+tilewright_source_unit(tilewright_aicore aicore aicore)
 target_link_libraries(tilewright_aicore PUBLIC tilewright::ops)
 
 # The ready operators for C. Its structs may grow with each minor version. A wheel cannot hold the
 # links that a versioned name needs.
-tilewright_library(c SHARED src/c/attention.cpp src/c/call.cpp src/c/layers.cpp src/c/weights.cpp)
-tilewright_c_linkage(c)
+tilewright_c_library(c)
 target_compile_definitions(tilewright_c PRIVATE TILEWRIGHT_VERSION="${PROJECT_VERSION}")
 if(NOT SKBUILD)
   set_target_properties(tilewright_c PROPERTIES
@@ -88,8 +87,7 @@ if(NOT SKBUILD)
 endif()
 
 # BLAS's sgemm, whose interface never changes.
-tilewright_library(blas SHARED src/blas/product.cpp src/blas/sgemm.cpp)
-tilewright_c_linkage(blas)
+tilewright_c_library(blas)
 
 if(TILEWRIGHT_INSTALL)
   include(cmake/install.cmake)

@@ -4,12 +4,9 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/aicore.cpp native/arrays.cpp native/attention.cpp native/cache.cpp native/choices.cpp
-  native/feed_forward.cpp
-  native/grouped.cpp native/module.cpp native/planning.cpp native/products.cpp native/rows.cpp
-  native/distributed.cpp native/team.cpp native/tensors.cpp native/torch_threads.cpp native/weights.cpp
-  ../bench/bindings.cpp ../bench/lambda_gemm.cpp ../bench/probes.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ../bench/lambda_gemm.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS native/*.cpp)
+tilewright_unit(_native bindings ${bindings} ../bench/bindings.cpp ../bench/probes.cpp)
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE tilewright::aicore Python::NumPy)
 target_compile_definitions(_native PRIVATE TILEWRIGHT_VERSION="${PROJECT_VERSION}")

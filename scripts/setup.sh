@@ -47,7 +47,8 @@ need_build_tools() {
 # Every build has the same library, which is then compiled only once.
 use_ccache() {
   command -v ccache >/dev/null || return 0
-  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_DIR=$PWD/build/ccache CXX=${CXX:-c++}
+  export CMAKE_CXX_COMPILER_LAUNCHER=$PWD/scripts/compile_as_checkout
+  export CCACHE_DIR=$PWD/build/ccache CXX=${CXX:-c++}
 }
 
 # Each of the next two sets $environment to a folder that has bin/python.

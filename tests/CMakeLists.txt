@@ -19,7 +19,8 @@ set(target_sources
   arch/vector_test.cpp epilogue/epilogue_test.cpp ops/bf16_units_test.cpp ops/edge_cases_test.cpp
   ops/products_test.cpp ops/quantized_test.cpp ops/schedules_test.cpp ops/transformer_test.cpp
   tile/multiply_test.cpp tile/vector_math_test.cpp)
-add_executable(target_tests ${target_sources})
+add_executable(target_tests)
+tilewright_unit(target_tests targets ${target_sources})
 target_link_libraries(target_tests PRIVATE test_support tilewright::ops)
 add_test(NAME targets COMMAND target_tests --gtest_brief=1)
 if(CMAKE_CROSSCOMPILING)
@@ -32,7 +33,8 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 find_package(OpenMP REQUIRED)
-add_executable(host_tests
+add_executable(host_tests)
+tilewright_unit(host_tests host
   layers_test.cpp block/panel_ring_test.cpp core/element_test.cpp core/overlap_test.cpp
   core/tensor_test.cpp device/gemm_test.cpp device/own_parts_test.cpp
   device/parts_test.cpp device/planner_test.cpp device/transformer_test.cpp
@@ -40,18 +42,19 @@ add_executable(host_tests
   schedule/schedule_test.cpp)
 target_link_libraries(host_tests PRIVATE test_support tilewright::ops OpenMP::OpenMP_CXX)
 target_link_options(host_tests PRIVATE "LINKER:--wrap=mmap,--wrap=_Znwm")
-set_source_files_properties(layers_test.cpp PROPERTIES
-  COMPILE_DEFINITIONS TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
+target_compile_definitions(host_tests PRIVATE TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
 add_test(NAME host COMMAND host_tests --gtest_brief=1)
 
 # Not optimised, as its products are small: it compiles in half the time.
-add_executable(aicore_tests aicore/gemm_test.cpp aicore/program_test.cpp)
+add_executable(aicore_tests)
+tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/program_test.cpp)
 target_link_libraries(aicore_tests PRIVATE test_support)
 target_compile_options(aicore_tests PRIVATE -O0 -Wno-psabi)
 add_test(NAME aicore COMMAND aicore_tests --gtest_brief=1)
 
 # Ranks as threads. ThreadSanitizer cannot start under some kernels' address randomisation.
-add_executable(thread_tests comm/transport_test.cpp device/distributed_test.cpp)
+add_executable(thread_tests)
+tilewright_unit(thread_tests threads comm/transport_test.cpp device/distributed_test.cpp)
 target_link_libraries(thread_tests PRIVATE test_support)
 target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1)
 target_link_options(thread_tests PRIVATE -fsanitize=thread)
@@ -104,9 +107,9 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 
   # The targets past AVX2, whatever this CPU has. Unoptimised, which also shows that vectors pass
   # rightly between functions that are not inlined.
-  get_target_property(ops_sources tilewright_ops SOURCES)
-  list(TRANSFORM ops_sources PREPEND ${PROJECT_SOURCE_DIR}/)
-  add_executable(stand_in_tests ${target_sources} ${ops_sources})
+  add_executable(stand_in_tests)
+  tilewright_unit(stand_in_tests targets ${target_sources})
+  tilewright_add_operators(stand_in_tests)
   target_link_libraries(stand_in_tests PRIVATE test_support)
   target_compile_definitions(stand_in_tests PRIVATE TILEWRIGHT_X86_STAND_IN="support/x86_stand_in.hpp")
   target_compile_options(stand_in_tests PRIVATE -O0 -Wno-psabi -Wno-ignored-attributes)

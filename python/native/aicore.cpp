@@ -140,8 +140,8 @@ nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
   return result_of(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
 }
 
-nb::tuple matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out, nb::handle out_dtype,
-                 const nb::dict& options) {
+nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out,
+                      nb::handle out_dtype, const nb::dict& options) {
   Call call;
   const AnyArray left = call.array(a, "a", Access::read, Kinds::floats_or_bytes);
   const AnyArray right = call.array(b, "b", Access::read, Kinds::floats_or_bytes);
@@ -159,7 +159,7 @@ nb::tuple matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out, n
   return nb::make_tuple(std::move(output).result(), run);
 }
 
-nb::dict explain(const nb::tuple& sizes, const nb::dict& options) {
+nb::dict chip_explain(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
   const Settings settings = settings_of(options, call);
@@ -167,8 +167,8 @@ nb::dict explain(const nb::tuple& sizes, const nb::dict& options) {
                  problem.shape);
 }
 
-nb::tuple tune(const nb::tuple& sizes, const nb::dict& options, nb::handle seconds,
-               nb::handle progress) {
+nb::tuple chip_tune(const nb::tuple& sizes, const nb::dict& options, nb::handle seconds,
+                    nb::handle progress) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
   if (is_byte(problem.dtype)) call.admit_integer_terms();
@@ -221,10 +221,10 @@ void bind_aicore(nb::module_& module) {
   });
   module.def("_chip_calibration", &calibration);
   module.def("_chip_simulate", &simulate);
-  module.def("_chip_matmul", &matmul, "a"_a.none(), "b"_a.none(), "dtype"_a.none(), "out"_a.none(),
-             "out_dtype"_a.none(), "options"_a);
-  module.def("_chip_explain", &explain);
-  module.def("_chip_tune", &tune, "problem"_a, "options"_a, "seconds"_a.none(),
+  module.def("_chip_matmul", &chip_matmul, "a"_a.none(), "b"_a.none(), "dtype"_a.none(),
+             "out"_a.none(), "out_dtype"_a.none(), "options"_a);
+  module.def("_chip_explain", &chip_explain);
+  module.def("_chip_tune", &chip_tune, "problem"_a, "options"_a, "seconds"_a.none(),
              "progress"_a.none());
 }
 

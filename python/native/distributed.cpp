@@ -118,8 +118,8 @@ nb::object grouped_matmul_all_to_all(OpenTeam& open, nb::handle x, nb::handle w,
 }
 
 /// The product, the gathered rows or None, and their counts.
-nb::tuple gather(nb::handle x, const AnyArray& input, Index columns, const nb::dict& given,
-                 FunctionRef<Status(const dist::Destination&)> operate) {
+nb::tuple with_gathered(nb::handle x, const AnyArray& input, Index columns, const nb::dict& given,
+                        FunctionRef<Status(const dist::Destination&)> operate) {
   const nb::object out = given["out"];
   const nb::object gathered_out = given["gathered_out"];
   const bool keeps =
@@ -154,7 +154,7 @@ nb::tuple all_gather_matmul(OpenTeam& open, nb::handle x, nb::handle w, const nb
   ops::dist::Options options = options_of(call, given, operands.count());
   if (operands.count() == 2) options.second_w = call.weights(operands.second, "the second w");
   const Index columns = unwrap(ops::linear_shape(input.layout(), weights.layout())).extent(0);
-  return gather(x, input, columns, given, [&](const dist::Destination& to) {
+  return with_gathered(x, input, columns, given, [&](const dist::Destination& to) {
     return ops::dist::all_gather_matmul(team, input, weights, to, options);
   });
 }
@@ -167,14 +167,15 @@ nb::tuple all_to_all_grouped_matmul(OpenTeam& open, nb::handle x, nb::handle w,
   const ExpertArgument experts(w, "w");
   const std::span<const Index> counts = call.index_vector(given["counts"], "counts");
   const ops::dist::Options options = options_of(call, given, 1);
-  return gather(x, input, rows_of(experts), given, [&](const dist::Destination& to) {
+  return with_gathered(x, input, rows_of(experts), given, [&](const dist::Destination& to) {
     return ops::dist::all_to_all_grouped_matmul(team, input, experts.weights(), counts, to,
                                                 options);
   });
 }
 
-nb::object moe(OpenTeam& open, nb::handle x, nb::handle gate_up, nb::handle down, nb::handle up,
-               nb::handle topk_ids, nb::handle topk_weights, const nb::dict& given) {
+nb::object expert_parallel_moe(OpenTeam& open, nb::handle x, nb::handle gate_up, nb::handle down,
+                               nb::handle up, nb::handle topk_ids, nb::handle topk_weights,
+                               const nb::dict& given) {
   comm::Team& team = *open;
   Call call;
   const AnyArray input = call.array(x, "x");
@@ -200,7 +201,8 @@ void bind_distributed(nb::module_& module) {
   module.def("_all_gather_matmul", &all_gather_matmul, given, any, any, given);
   module.def("_all_to_all_grouped_matmul", &all_to_all_grouped_matmul, given, any, any, given);
   module.def("_grouped_matmul_all_to_all", &grouped_matmul_all_to_all, given, any, any, given);
-  module.def("_expert_parallel_moe", &moe, given, any, any, any, any, any, any, given);
+  module.def("_expert_parallel_moe", &expert_parallel_moe, given, any, any, any, any, any, any,
+             given);
 }
 
 }  // namespace tilewright::python

@@ -1,4 +1,4 @@
-#include "../product_call.hpp"
+#include "../products/product_call.hpp"
 #include "tilewright/device/aicore/backend.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "timed_product.hpp"

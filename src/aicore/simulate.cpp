@@ -1,6 +1,6 @@
 // simulate and explain: products that are only timed.
 
-#include "../explaining.hpp"
+#include "../planning/explaining.hpp"
 #include "tilewright/device/checks.hpp"
 #include "tilewright/runtime/allocation.hpp"
 #include "timed_product.hpp"

@@ -116,9 +116,33 @@ class SlicedGemm {
   }
 
   /// Call it for every slice before `run`. It gives the bytes of memory that this one needs.
-  Result<Index> plan(const Slice& slice);
+  Result<Index> plan(const Slice& slice) {
+    Result<Index> bytes = 0;
+    with_call(slice, [&]<class A, class T>(const auto& call) {
+      const block::Workload work = call.workload();
+      const Status status = find(work) == nullptr ? add_plan<A, T>(work) : Status();
+      bytes = status.ok() ? Result<Index>(find(work)->memory.bytes()) : status;
+    });
+    return bytes;
+  }
 
-  void run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const;
+  void run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const {
+    with_call(slice, [&]<class A, class T, class Call>(const Call& call) {
+      const Planned& planned = *find(call.workload());
+      bool prepared = false;
+      if constexpr (Call::quantized) {
+        prepared = last.job == &planned.job && last.weights.run == call.b[0].run &&
+                   want_the_same_a(last.weights, call.b[0]);
+        last = {&planned.job, call.b[0]};
+      } else {
+        last = {};  // Its scratch is where the bytes were.
+      }
+      const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
+      Launch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
+                          pipeline_)
+          .run_on(workers.first(planned.memory.workers()), memory, prepared);
+    });
+  }
 
  private:
   template <class T>
@@ -226,38 +250,5 @@ class SlicedGemm {
   typename Parts::Pipeline pipeline_;
   std::vector<Planned> plans_;
 };
-
-// These two are not inline, so that the ready operators can share one instantiation.
-
-template <class B, class Parts>
-Result<Index> SlicedGemm<B, Parts>::plan(const Slice& slice) {
-  Result<Index> bytes = 0;
-  with_call(slice, [&]<class A, class T>(const auto& call) {
-    const block::Workload work = call.workload();
-    const Status status = find(work) == nullptr ? add_plan<A, T>(work) : Status();
-    bytes = status.ok() ? Result<Index>(find(work)->memory.bytes()) : status;
-  });
-  return bytes;
-}
-
-template <class B, class Parts>
-void SlicedGemm<B, Parts>::run(const Slice& slice, const Workers& workers, std::byte* memory,
-                               Prepared& last) const {
-  with_call(slice, [&]<class A, class T, class Call>(const Call& call) {
-    const Planned& planned = *find(call.workload());
-    bool prepared = false;
-    if constexpr (Call::quantized) {
-      prepared = last.job == &planned.job && last.weights.run == call.b[0].run &&
-                 want_the_same_a(last.weights, call.b[0]);
-      last = {&planned.job, call.b[0]};
-    } else {
-      last = {};  // Its scratch is where the bytes were.
-    }
-    const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
-    Launch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
-                        pipeline_)
-        .run_on(workers.first(planned.memory.workers()), memory, prepared);
-  });
-}
 
 }  // namespace tilewright::detail

@@ -1,4 +1,4 @@
-#include "row_work.hpp"
+#include "../rows/row_work.hpp"
 #include "tilewright/ops/attention.hpp"
 
 namespace tilewright::ops {

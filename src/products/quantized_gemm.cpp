@@ -1,5 +1,5 @@
+#include "../planning/planning.hpp"
 #include "any_gemm.hpp"
-#include "shared_tiles.hpp"
 #include "tilewright/device/gemm.hpp"
 
 namespace tilewright::ops::detail {
@@ -64,7 +64,8 @@ Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second
 Status quantized_gemm(const Left& a, const QuantizedWeights& b, const QuantizedWeights* second_b,
                       const AnyOutput& out, const Program& program, const Execution& execution) {
   return with_element(a.array.dtype(), [&]<class A>(A) {
-    return Gemm<A, Quantized, void>(execution).run(a.as<A>(), products(b, second_b), out, program);
+    return Gemm<A, Quantized, void, Parts>(execution).run(a.as<A>(), products(b, second_b), out,
+                                                          program);
   });
 }
 

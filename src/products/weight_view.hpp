@@ -1,12 +1,12 @@
-#include "sliced_gemm.hpp"
+#pragma once
 
-#include "shared_tiles.hpp"
-
-template class tilewright::detail::SlicedGemm<void, tilewright::ops::detail::Parts>;
+#include "../planning/planning.hpp"
+#include "tilewright/device/weight_view.hpp"
 
 namespace tilewright::ops::detail {
 
-WeightView view_of(const LinearWeights& weights) {
+/// As the FFN, MoE and distributed compositions take them.
+inline WeightView view_of(const LinearWeights& weights) {
   const Weights* packed = weights.packed();
   if (packed == nullptr) return weights.plain();
   if (packed->quantized() != nullptr) return *packed->quantized();

@@ -1,7 +1,6 @@
 #include "any_gemm.hpp"
 
-#include "planning.hpp"
-#include "shared_tiles.hpp"
+#include "../planning/planning.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "tilewright/device/grouped_gemm.hpp"
 

@@ -1,6 +1,6 @@
 #include "tilewright/ops/kv_cache.hpp"
 
-#include "heads.hpp"
+#include "../rows/heads.hpp"
 #include "tilewright/tile/quantized/byte_rows.hpp"
 
 namespace tilewright::ops {

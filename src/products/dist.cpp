@@ -2,8 +2,8 @@
 
 #include "experts.hpp"
 #include "program_builder.hpp"
-#include "sliced_gemm.hpp"
 #include "tilewright/distributed.hpp"
+#include "weight_view.hpp"
 
 namespace tilewright::ops::dist {
 namespace {

@@ -1,8 +1,7 @@
 #include "tilewright/ops/attention.hpp"
 
-#include "attention_variants.hpp"
-#include "shared_tiles.hpp"
 #include "tilewright/device/attention.hpp"
+#include "variants.hpp"
 
 namespace tilewright::ops {
 namespace {

@@ -1,10 +1,10 @@
 #include "tilewright/ops/feed_forward.hpp"
 #include "experts.hpp"
 
-#include "planning.hpp"
+#include "../planning/planning.hpp"
 #include "program_builder.hpp"
-#include "sliced_gemm.hpp"
 #include "tilewright/device/ffn.hpp"
+#include "weight_view.hpp"
 
 namespace tilewright::ops {
 namespace {

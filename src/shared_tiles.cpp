@@ -1,2 +1,0 @@
-#define TILEWRIGHT_SHARED template
-#include "shared_tiles.hpp"
