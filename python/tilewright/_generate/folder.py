@@ -11,6 +11,13 @@ from tokenizers import Tokenizer
 from tilewright._generate.checkpoint import Checkpoint, Stored, config_from
 from tilewright._generate.text import Text
 
+OPTIONAL_FILES = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "model.safetensors.index.json",
+)
+
 
 def read_json(path: Path, *, needed: bool = True) -> dict[str, Any]:
     if not path.exists():
@@ -51,12 +58,16 @@ def _text(folder: Path, config: dict[str, Any]) -> Text:
     )
 
 
+def weight_files(folder: Path) -> list[str]:
+    index = read_json(folder / "model.safetensors.index.json", needed=False)
+    return sorted(set(index.get("weight_map", {"": "model.safetensors"}).values()))
+
+
 def open_folder(folder: Path) -> Checkpoint:
     values = read_json(folder / "config.json")
     config = config_from(values)
-    index = read_json(folder / "model.safetensors.index.json", needed=False)
     files, shapes = {}, {}
-    for part in sorted(set(index.get("weight_map", {"": "model.safetensors"}).values())):
+    for part in weight_files(folder):
         if not (folder / part).exists():
             raise ValueError(f"{folder} has no {part}")
         try:

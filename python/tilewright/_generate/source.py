@@ -1,10 +1,20 @@
 """Finds a model's files."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from tilewright._generate.checkpoint import Checkpoint, config_from
-from tilewright._generate.folder import open_folder, read_json
+from tilewright._generate.folder import OPTIONAL_FILES, open_folder, read_json, weight_files
+
+
+def _fetch(model: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name))
+    except Exception as error:  # Its errors have no common base across versions.
+        cause = f"{type(error).__name__} for {name}"
+        raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
 
 
 def locate(model: str) -> Path:
@@ -16,21 +26,18 @@ def locate(model: str) -> Path:
     if model.startswith((".", "/", "~")) or (len(parts) < 3 if is_file else len(parts) > 2):
         raise ValueError(f"there is no file or folder '{model}'")
 
-    import huggingface_hub as hub
-
-    def fetched(download: Callable[..., str], *names: str, **options: object) -> Path:
-        try:
-            return Path(download(*names, **options))
-        except Exception as error:  # Its errors have no common base across versions.
-            cause = type(error).__name__
-            raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
-
     if is_file:
-        return fetched(hub.hf_hub_download, "/".join(parts[:2]), "/".join(parts[2:]))
-    # An unsupported model is refused before its weights are fetched.
-    config_from(read_json(fetched(hub.hf_hub_download, model, "config.json")))
-    wanted = ["*.json", "chat_template.jinja", "model*.safetensors"]
-    return fetched(hub.snapshot_download, model, allow_patterns=wanted, ignore_patterns="*/*")
+        return _fetch("/".join(parts[:2]), "/".join(parts[2:]))
+
+    # Each file by its name, as some mirrors of the hub do not list them.
+    config = _fetch(model, "config.json")
+    config_from(read_json(config))  # An unsupported model is refused before its weights come.
+    for name in OPTIONAL_FILES:
+        with suppress(ValueError):
+            _fetch(model, name)
+    for name in ("tokenizer.json", *weight_files(config.parent)):
+        _fetch(model, name)
+    return config.parent
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
