@@ -25,18 +25,25 @@ Status for_each_piece(Index pieces, const Piece& piece) {
   return {};
 }
 
-/// Returns the operations done. The operands vary, as a CPU clocks higher on zeros.
+/// Operands that vary, as a CPU clocks higher on zeros.
+template <class T>
+void fill_chaotically(std::span<T> values) {
+  f32 value = 0.37F + sink * 0;
+  for (T& element : values) {
+    value = 3.99F * value * (1 - value);
+    element = T(value - 0.5F);
+  }
+}
+
+// These return the operations done.
+
 template <class Atom>
 Index multiply_in_registers() {
   using V = typename Atom::Target::Vector;
   constexpr Index sums = Atom::rows * Atom::vectors;
   constexpr Index steps = 4096;
   std::array<typename Atom::Operand, 4 * V::lanes> values;
-  f32 value = 0.37F + sink * 0;
-  for (auto& element : values) {
-    value = 3.99F * value * (1 - value);  // Chaotic.
-    element = typename Atom::Operand(value - 0.5F);
-  }
+  fill_chaotically<typename Atom::Operand>(values);
 
   Atom::Target::enter([=, data = reinterpret_cast<const f32*>(values.data())]() TILEWRIGHT_INLINE {
     const V operands[2] = {V::load(data), V::load(data + V::lanes)};
@@ -57,6 +64,24 @@ Index multiply_in_registers() {
     sink.store(sum_lanes(sum[0]), std::memory_order_relaxed);
   });
   return 2 * steps * sums * V::lanes * Atom::depth;
+}
+
+/// From L1, which a matrix unit reads as it multiplies.
+template <class Bulk>
+Index multiply_in_bulk() {
+  constexpr Index size = Bulk::most_rows;
+  constexpr Index steps = 4096;
+  alignas(cache_line_bytes) std::array<bf16, size * Bulk::most_depth> values;
+  alignas(cache_line_bytes) std::array<f32, size * size> sums{};
+  fill_chaotically<bf16>(values);
+  const Bulk unit(size, size, Bulk::most_depth);
+  unit.start(sums.data(), size, true);
+  for (Index step = 0; step < steps; ++step)
+    unit.template step<true>(values.data(), Bulk::most_depth, values.data(),
+                             std::ssize(values) / 2);
+  unit.finish(sums.data(), size);
+  sink.store(sums[0], std::memory_order_relaxed);
+  return 2 * steps * size * size * Bulk::most_depth;
 }
 
 template <class Target, Index Streams>
@@ -85,7 +110,12 @@ Result<double> multiply_at_peak(DType dtype, Index rounds) {
   std::atomic<Index> operations{0};
   TILEWRIGHT_TRY(for_each_piece(rounds, [&]<class Target>(Target, Index) {
     operations += with_element(dtype, []<class T>(T) {
-      return multiply_in_registers<typename Target::template AtomFor<T, T>>();
+      using Atom = typename Target::template AtomFor<T, T>;
+      if constexpr (arch::HasBulk<Atom>) {
+        return multiply_in_bulk<typename Atom::Bulk>();
+      } else {
+        return multiply_in_registers<Atom>();
+      }
     });
   }));
   return static_cast<double>(operations);

@@ -46,8 +46,8 @@ void bind_settings(nb::module_& module) {
       "While it is on, a row's bits depend neither on the other rows nor on the thread count.");
   module.def("is_batch_invariant", &is_batch_invariant, "What `set_batch_invariant` last set.");
   module.def("set_fast_math", &set_fast_math, "on"_a,
-             "While it is on, products of floats may round their operands to bfloat16, where the "
-             "CPU has units for that.");
+             "While it is on, products of floats or with quantised weights may round their "
+             "operands to bfloat16, where the CPU has units for that.");
   module.def("is_fast_math", &is_fast_math, "What `set_fast_math` last set.");
 }
 

@@ -52,6 +52,20 @@ void for_many_workloads(
   }
 }
 
+TEST(Planner, CutsOneRowOfPackedWeightsIntoWholeWideTiles) {
+  for (const Index n : {576, 960, 3072})
+    EXPECT_EQ(plan_for(workload({1, n, 576}, Storage::panels), narrow).block().n % 64, 0) << n;
+}
+
+TEST(Planner, GivesAFewRowsToAMatrixUnit) {
+  block::Machine machine = wide;
+  machine.threads = 2;
+  machine.bulk_rows = 32;
+  block::Workload work = workload({8, 4096, 4096}, Storage::columns);
+  work.a.dtype = work.b.dtype = DType::bf16;
+  EXPECT_EQ(plan_for(work, machine).pipeline(), "resident_a");
+}
+
 TEST(Planner, GivesBlocksThatTheMainLoopCanRun) {
   for (int number = -1; number < std::ssize(pipeline::Auto::pipelines); ++number) {
     const std::string_view name =

@@ -7,15 +7,10 @@
 namespace tilewright::test {
 namespace {
 
-constexpr std::array<GemmShape, 4> shapes{{{1, 40, 65}, {16, 32, 32}, {39, 81, 75}, {70, 33, 301}}};
+constexpr std::array<GemmShape, 6> shapes{
+    {{1, 40, 65}, {16, 32, 32}, {39, 81, 75}, {70, 33, 301}, {4, 7, 9}, {51, 50, 34}}};
 
 bool has_bf16_unit(Isa isa) { return isa == Isa::neon_bf16 || isa >= Isa::avx512_bf16; }
-
-TestMatrix rounded_to_bf16(const TestMatrix& x) {
-  return TestMatrix(x.rows(), x.columns(), DType::bf16).fill([&](Index i, Index j) {
-    return static_cast<f32>(x(i, j));
-  });
-}
 
 TestMatrix product_with_packed(const TestMatrix& a, const TestMatrix& b, const Context& context) {
   TestMatrix out(a.rows(), b.columns());

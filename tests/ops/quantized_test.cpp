@@ -146,6 +146,28 @@ TEST_P(LowPrecision, WeightsMultiplyAsTheirValues) {
   }
 }
 
+TEST_P(LowPrecision, FastMathRoundsManyRowsAndTheWeightsOnlyForAMatrixUnit) {
+  Draws draws(static_cast<unsigned>(std::get<1>(GetParam()).size()));
+  for (int trial = 0; trial < 5; ++trial) {
+    const Format& format = all_formats().data()[draws.up_to(std::ssize(all_formats())) - 1];
+    const Index m = trial == 0 ? 31 : 31 + draws.up_to(trial == 1 ? 2 : 36);
+    const Index k = round_up(trial == 1 ? 700 : draws.up_to(100), format.depth);
+    const Result<ops::Weights> weights = format.make(draws.up_to(k > 256 ? 20 : 70), k);
+    SCOPED_TRACE(::testing::Message()
+                 << format.name << ", " << m << "x" << weights->n() << "x" << k);
+    const TestMatrix x = draws.random(m, k, draws.among(all_dtypes));
+    const TestMatrix out = draws.matrix(m, weights->n(), DType::f32);
+    ops::Execution fast = execution(draws);
+    fast.context.fast_math = true;
+    ASSERT_OK(ops::linear(x.array(), *weights, out.array(),
+                          {.execution = fast, .activations = ActivationFormat::floating}));
+    const TestMatrix b = values_of(*weights);
+    const bool rounds = fast.context.isa == Isa::amx && m >= 32;
+    ASSERT_TRUE(rounds ? is_product(out, rounded_to_bf16(x), rounded_to_bf16(b))
+                       : is_product(out, x, b));
+  }
+}
+
 TEST_P(LowPrecision, ActivationsMayHaveScalesAndZeroPoints) {
   for (unsigned trial = 0; trial < 6; ++trial) {
     SCOPED_TRACE(trial);

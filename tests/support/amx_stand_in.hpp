@@ -48,7 +48,7 @@ class AmxStandIn {
     std::memset(use(Number).data, 0, sizeof(Tile::data));
   }
 
-  template <int Number>
+  template <int Number, bool Passes = false>
   static void load(const void* address, Index stride) {
     Tile& tile = use(Number);
     for (Index row = 0; row < tile.rows; ++row) {

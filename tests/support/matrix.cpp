@@ -76,6 +76,12 @@ Index TestMatrix::written() const {
   return count;
 }
 
+TestMatrix rounded_to_bf16(const TestMatrix& x) {
+  return TestMatrix(x.rows(), x.columns(), DType::bf16).fill([&](Index i, Index j) {
+    return static_cast<f32>(x(i, j));
+  });
+}
+
 Expected product_at(const TestMatrix& a, const TestMatrix& b, Index row, Index column) {
   double sum = 0;
   double size = 0;

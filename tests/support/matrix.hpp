@@ -57,6 +57,8 @@ class TestMatrix {
   AnyOutput array_;
 };
 
+TestMatrix rounded_to_bf16(const TestMatrix& x);
+
 /// A value in float64, and how far a right answer may be from it.
 struct Expected {
   double value = 0;

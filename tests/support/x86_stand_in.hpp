@@ -132,6 +132,20 @@ inline __m256i to_f16(__mmask16 mask, __m512 x) {
   return each<__m256i, Halves>([&](int i) { return f16(has(mask, i) ? x[i] : 0).bits; });
 }
 
+inline __m256bh to_bf16(__m512 x) {
+  return each<__m256bh, Halves>([&](int i) { return bf16(flushed(x[i])).bits; });
+}
+
+inline __m512bh two_to_bf16(__m512 high, __m512 low) {
+  return as<__m512bh>(std::array{to_bf16(low), to_bf16(high)});
+}
+
+inline __m512i permute_halves(__m512i indices, __m512i table) {
+  auto halves = as<std::array<std::uint16_t, 32>>(indices);
+  for (auto& half : halves) half = as<decltype(halves)>(table)[half % 32];
+  return as<__m512i>(halves);
+}
+
 /// The odd product is added first, each with one rounding. Subnormals count as zero.
 inline __m512 dot_bf16(__m512 sum, __m512bh x, __m512bh y) {
   const auto left = as<std::array<bf16, 32>>(x);
@@ -243,6 +257,8 @@ inline __m512i add_halves(__m512i x, __m512i y) {
 #define _mm512_cvtepi8_epi32 STAND_IN::convert<__m512i, i32, i8>
 #define _mm512_cvtepu16_epi32 STAND_IN::widen
 #define _mm512_cvtepu8_epi32 STAND_IN::convert<__m512i, i32, u8>
+#define _mm512_cvtne2ps_pbh STAND_IN::two_to_bf16
+#define _mm512_cvtneps_pbh STAND_IN::to_bf16
 #define _mm512_cvtph_ps STAND_IN::from_f16
 #define _mm512_cvtps_epi32 STAND_IN::round_to_words
 #define _mm512_cvtss_f32(x) (x)[0]
@@ -258,6 +274,7 @@ inline __m512i add_halves(__m512i x, __m512i y) {
 #define _mm512_maskz_loadu_ps STAND_IN::load<__m512>
 #define _mm512_max_ps STAND_IN::max
 #define _mm512_min_ps STAND_IN::min
+#define _mm512_permutexvar_epi16 STAND_IN::permute_halves
 #define _mm512_permutexvar_ps STAND_IN::permute
 #define _mm512_scalef_ps STAND_IN::scalef
 #define _mm512_set1_epi32 STAND_IN::splat_word

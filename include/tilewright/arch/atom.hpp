@@ -15,6 +15,12 @@ concept Atom = Vector<typename A::Target::Vector> &&
   A::step(v, v, v);
 };
 
+/// An atom with a matrix unit, `Bulk`, beside the `Base` atom that it falls back on.
+template <class A>
+concept HasBulk = requires {
+  typename A::Bulk;
+};
+
 /// The f32 fused multiply-add, which every target has.
 template <class OnTarget>
 struct FloatAtom {

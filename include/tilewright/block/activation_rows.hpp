@@ -4,7 +4,9 @@
 #include <optional>
 #include <span>
 
+#include "tilewright/arch/targets.hpp"
 #include "tilewright/core/array.hpp"
+#include "tilewright/tile/pack.hpp"
 #include "tilewright/tile/quantized/byte_rows.hpp"
 
 namespace tilewright::block::detail {
@@ -58,30 +60,48 @@ class ActivationRows {
   /// Fills some of `all_rows()` in `out`. Floats get codes of up to `largest_code`.
   template <class Target>
   void encode(Range rows, f32 largest_code, const tile::detail::ByteRows& out) const {
-    constexpr Index piece = 4 * tile::detail::longest_run;
     const f32 shift = values_.dtype() == DType::u8 ? 128 : 0;
-    alignas(cache_line_bytes) f32 values[piece];
-    for (Index number = rows.begin; number < rows.end(); ++number) {
-      const BatchIndex batch = values_.layout().batch_index(number / values_.rows());
-      const Index row = number % values_.rows();
-      for (Index k = 0; k < out.depth(); k += piece) {
-        const Range depth = Range{0, out.depth()}.part(k, piece);
-        const tile::detail::ByteRows part = out.slice({number, 1}, depth);
-        read_stored<Target>(batch, row, depth, shift, values);
-        if (is_byte(values_.dtype())) {
-          for (Index i = 0; i * out.form().run < depth.size; ++i) {
-            const auto [scale, zero_point] = scaling_at(batch, row, k + i * out.form().run);
-            part.terms(0)[i] = {scale, 0, (shift - zero_point) * scale};
-          }
-        } else {
-          tile::detail::quantize_row<Target>(values, largest_code, part);
-        }
-        tile::detail::store_codes<Target>(values, shift, part);
-      }
-    }
+    for_each_piece(rows, out.depth(),
+                   [&](Index number, const BatchIndex& batch, Index row, Range depth, f32* values) {
+                     const tile::detail::ByteRows part = out.slice({number, 1}, depth);
+                     read_stored<Target>(batch, row, depth, shift, values);
+                     if (is_byte(values_.dtype())) {
+                       for (Index i = 0; i * out.form().run < depth.size; ++i) {
+                         const auto [scale, zero_point] =
+                             scaling_at(batch, row, depth.begin + i * out.form().run);
+                         part.terms(0)[i] = {scale, 0, (shift - zero_point) * scale};
+                       }
+                     } else {
+                       tile::detail::quantize_row<Target>(values, largest_code, part);
+                     }
+                     tile::detail::store_codes<Target>(values, shift, part);
+                   });
+  }
+
+  /// Fills some of `all_rows()` in `out`, whose rows are whole vectors, for Target's bf16 atom.
+  template <class Target>
+  void round(Range rows, const RowMajor<bf16>& out) const {
+    for_each_piece(rows, out.columns(),
+                   [&](Index number, const BatchIndex& batch, Index row, Range depth, f32* values) {
+                     read<arch::Plain<Target>>(batch, row, depth, values);
+                     tile::pack<Target>(Matrix<const f32>(row_major(values, 1, depth.size)),
+                                        tile::as_panels(out.slice({number, 1}, depth)));
+                   });
   }
 
  private:
+  /// Calls `function(number, batch, row, depth, buffer)` for pieces of `rows` that fit a buffer.
+  template <class Function>
+  void for_each_piece(Range rows, Index depth, const Function& function) const {
+    constexpr Index piece = 4 * tile::detail::longest_run;
+    alignas(cache_line_bytes) f32 buffer[piece];
+    for (Index number = rows.begin; number < rows.end(); ++number) {
+      const BatchIndex batch = values_.layout().batch_index(number / values_.rows());
+      for (Index k = 0; k < depth; k += piece)
+        function(number, batch, number % values_.rows(), Range{0, depth}.part(k, piece), buffer);
+    }
+  }
+
   Index column_at(Index k) const {
     if (order_.empty()) return k < values_.columns() ? k : -1;
     return order_.data()[k];

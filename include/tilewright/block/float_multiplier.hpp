@@ -89,7 +89,7 @@ class FloatMultiplier final : public Multiplier {
       const Piece piece = piece_of(b, portion);
       if (piece.empty()) return;
       station_.tracer.enter(Phase::pack);
-      Copies::template panel<Plain>(piece.of(b), piece.of(b_panel(step, memory)));
+      Copies::template panel<typename Atom::Target>(piece.of(b), piece.of(b_panel(step, memory)));
     };
   }
 
@@ -104,7 +104,7 @@ class FloatMultiplier final : public Multiplier {
     const auto copy = layout_.a_strip<T>(station_.scratch, strip.rows(), strip.columns());
     if (std::exchange(copied_a_, place) != place) {
       station_.tracer.enter(Phase::pack);
-      Copies::template strip<Plain>(strip, tile::as_panels(copy));
+      Copies::template strip<typename Atom::Target>(strip, tile::as_panels(copy));
     }
     return copy;
   }

@@ -125,7 +125,7 @@ struct FewRows {
     // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
     const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
-    const Index granule = std::max<Index>(machine.tile_width, m == 1 ? 64 : m == 2 ? 32 : 16);
+    const Index granule = std::max(machine.tile_width, Machine::streamed_width(m));
     return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
   }
 };
@@ -146,7 +146,7 @@ struct ResidentA {
         std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
     const Index depth = std::clamp<Index>(detail::panel_elements(machine) / width, 16, 4096);
     return {.block = {detail::most_block_rows, width, depth},
-            .strip_rows = std::max(machine.tile_rows, machine.bulk_rows),
+            .strip_rows = machine.row_granule(),
             .staging = Staging::one_buffer,
             .transposed = true};
   }
@@ -213,8 +213,10 @@ struct Decode {
   static Blocking blocking(const Workload& work, const Machine& machine) {
     if (!work.encoding) return FewRows::blocking(work, machine);
     const auto [m, n, k] = work.shape;
-    const Index strip_rows = work.multiplies_bytes() ? tile::detail::most_byte_rows : 132;
-    const Index activation_bytes = work.multiplies_bytes() ? 2 : 4;
+    const Index strip_rows = work.rounds_weights()     ? 512
+                             : work.multiplies_bytes() ? tile::detail::most_byte_rows
+                                                       : 132;
+    const Index activation_bytes = work.converts_a() ? 2 : 4;
     const Index room = machine.caches.l2_share() / 2;
     const Index depth = std::max<Index>(
         round_down(room / (std::clamp<Index>(m, 1, strip_rows) * activation_bytes), 512), 512);
@@ -224,10 +226,10 @@ struct Decode {
     const bool streamed = m <= tile::detail::shared_rows;
     const Index weights = streamed ? 512 << 10 : 128 << 10;
     const Index width =
-        depth < k || m > strip_rows
+        depth < k || m > strip_rows || work.rounds_weights()
             ? 256
             : round_up(ceil_div(weights, std::max<Index>(k, 1)), streamed ? 128 : 64);
-    return {.block = {8 * strip_rows, width, depth},
+    return {.block = {work.rounds_weights() ? strip_rows : 8 * strip_rows, width, depth},
             .strip_rows = strip_rows,
             .staging = Staging::in_place,
             .prefetch = m > 2 && detail::outgrows_l2(work, machine)};

@@ -3,11 +3,29 @@
 #include "tilewright/block/activation_rows.hpp"
 #include "tilewright/block/multiplier.hpp"
 #include "tilewright/block/quantized_source.hpp"
+#include "tilewright/tile/multiply_bf16.hpp"
 #include "tilewright/tile/quantized/multiply_integers.hpp"
 
 // The Multipliers of quantised and integer weights. They borrow everything.
 
 namespace tilewright::block::detail {
+
+/// Calls `function(piece, ahead)` for pieces of `b` that are staged in turn, with the next one
+/// queued.
+template <class Function>
+void for_each_staging(const tile::detail::Encoded& b, Index deepest, Index width,
+                      const Function& function) {
+  const Index steps = ceil_div(b.rows(), deepest);
+  const auto piece_at = [&](Index number) {
+    return Piece{Range{0, b.rows()}.part(number % steps * deepest, deepest),
+                 Range{0, b.columns()}.part(number / steps * width, width)};
+  };
+  for (Index number = 0; !piece_at(number).empty(); ++number) {
+    tile::Lookahead ahead;
+    if (const Piece next = piece_at(number + 1); !next.empty()) ahead.add(next.of(b).lines());
+    function(piece_at(number), ahead);
+  }
+}
 
 /// Floating-point activations by quantised weights, which are decoded to their exact values.
 template <class Target>
@@ -49,22 +67,14 @@ class DecodingMultiplier final : public Multiplier {
     alignas(cache_line_bytes)
         f32 buffer[tile::packed_bytes<f32, 1>(deepest, width) / bytes_of<f32>];
 
-    const Index steps = ceil_div(b.rows(), deepest);
-    const auto piece_at = [&](Index number) {
-      return Piece{Range{0, b.rows()}.part(number % steps * deepest, deepest),
-                   Range{0, b.columns()}.part(number / steps * width, width)};
-    };
-    for (Index number = 0; !piece_at(number).empty(); ++number) {
-      const Piece piece = piece_at(number);
+    for_each_staging(b, deepest, width, [&](const Piece& piece, tile::Lookahead& ahead) {
       const auto panels = tile::packed_panels<1>(buffer, deepest, piece.columns.size)
                               .slice_rows({0, piece.rows.size});
       kernels_.decode_floats(piece.of(b), panels);
-      tile::Lookahead ahead;
-      if (const Piece next = piece_at(number + 1); !next.empty()) ahead.add(next.of(b).lines());
       tile::multiply<Atom>(a.slice_columns(piece.rows), tile::Panels<const f32, 1>(panels),
                            sums.slice_columns(piece.columns),
                            piece.rows.begin == 0 ? update : layout_.update(), ahead);
-    }
+    });
   }
 
   /// The copy is kept for as long as the same strip is asked for.
@@ -83,6 +93,69 @@ class DecodingMultiplier final : public Multiplier {
   const ScratchLayout& layout_;
   Station station_;
   Place copied_a_;
+};
+
+/// For fast maths on a matrix unit. The launch has rounded all of A to bf16, and the weights are
+/// decoded and rounded into L1, where every row passes them.
+template <arch::HasBulk Atom>
+class RoundingMultiplier final : public Multiplier {
+  static constexpr Index width = Atom::Bulk::most_columns;
+  static constexpr Index deepest = 640;
+
+ public:
+  RoundingMultiplier(const ActivationRows& source, const RowMajor<const bf16>& a,
+                     const Products<QuantizedSource>& b, Tracer tracer)
+      : source_(source),
+        a_(a),
+        b_(b),
+        kernels_(b[0].decoder->kernels(Atom::isa)),
+        tracer_(tracer) {}
+
+  void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
+                tile::Lookahead& /*ahead*/) override {
+    const Region region = step.region.slice(strip);
+    const Range rows = region.place.rows;
+    const auto a =
+        a_.slice({source_.first_row(region.a_place().batch) + rows.begin, rows.size}, region.depth);
+    const tile::detail::Encoded b = b_[step.product].at(region.b_place());
+    const Index depth =
+        round_up(ceil_div(b.rows(), ceil_div(b.rows(), deepest)), formats::unit_depth);
+    alignas(cache_line_bytes)
+        bf16 buffer[tile::packed_bytes<bf16, 2>(deepest, width) / bytes_of<bf16>];
+    tracer_.enter(Phase::multiply);
+    for_each_staging(b, depth, width, [&](const Piece& piece, tile::Lookahead& ahead) {
+      const auto panels = tile::packed_panels<2>(buffer, deepest, piece.columns.size)
+                              .slice_rows({0, piece.rows.size});
+      stage(piece.of(b), panels);
+      tile::detail::multiply_bf16<Atom>(
+          a.slice_columns(piece.rows), tile::Panels<const bf16, 2>(panels),
+          sums.slice_columns(piece.columns),
+          piece.rows.begin == 0 ? step.update : tile::Update::accumulate, false, ahead);
+    });
+  }
+
+ private:
+  void stage(const tile::detail::Encoded& b, const tile::Panels<bf16, 2>& panels) const {
+    constexpr Index turn = 128;
+    alignas(cache_line_bytes) f32 exact[turn * tile::panel_width];
+    for (Index column = 0; column < b.columns(); column += tile::panel_width) {
+      for (Index k = 0; k < b.rows(); k += turn) {
+        const Piece piece{Range{0, b.rows()}.part(k, turn),
+                          Range{0, b.columns()}.part(column, tile::panel_width)};
+        kernels_.decode_floats(piece.of(b),
+                               tile::packed_panels<1>(exact, piece.rows.size, piece.columns.size));
+        tile::pack<typename Atom::Target>(
+            Matrix<const f32>(row_major(exact, piece.rows.size, tile::panel_width)),
+            piece.of(panels));
+      }
+    }
+  }
+
+  const ActivationRows& source_;
+  RowMajor<const bf16> a_;
+  const Products<QuantizedSource>& b_;
+  tile::detail::FormatKernels kernels_;
+  Tracer tracer_;
 };
 
 /// All of A, as bytes that the launch has prepared for every block and product to share.

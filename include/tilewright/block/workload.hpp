@@ -48,9 +48,12 @@ struct Encoding {
   std::string_view format;
   double bytes_a_weight = 1;
 
-  /// Whether A is first turned into bytes, once for all blocks.
+  /// Whether A is to be bytes, unless fast maths takes the product.
   bool multiplies_bytes = false;
   bool integer_sums = false;
+
+  /// Whether A is given as floats.
+  bool a_is_floats = false;
 
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
@@ -78,7 +81,15 @@ struct Workload {
   /// Whether B is a part of weights that outgrow L2, however small it is itself.
   bool b_is_far = false;
 
-  bool multiplies_bytes() const { return encoding && encoding->multiplies_bytes; }
+  /// Whether quantised weights are decoded to bf16 for a matrix unit, which few rows do not repay.
+  bool rounds_weights() const { return encoding && fast_math && shape.m >= 32 && shape.k > 0; }
+
+  bool multiplies_bytes() const {
+    return encoding && encoding->multiplies_bytes && !rounds_weights();
+  }
+
+  /// Whether A is first turned into what is multiplied, once for all blocks.
+  bool converts_a() const { return multiplies_bytes() || rounds_weights(); }
 
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
   Workload transposed() const {
@@ -122,6 +133,15 @@ struct Machine {
   Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
   Index bulk_rows = 1;           ///< Those that a matrix unit takes at once.
 
+  /// What a block's rows should be a multiple of.
+  Index row_granule() const { return std::max(tile_rows, bulk_rows); }
+
+  /// The columns to take at once for one or two rows of floats. Memory delivers less to a register
+  /// tile that reads fewer panels side by side.
+  static Index streamed_width(Index rows) {
+    return tile::panel_width * (rows == 1 ? 4 : rows == 2 ? 2 : 1);
+  }
+
   template <class Target, Element A, Element B>
   static Machine of(const Caches& caches, int threads) {
     using Atom = typename Target::template AtomFor<A, B>;
@@ -134,7 +154,7 @@ struct Machine {
                     Target::Vector::lanes,
                     Target::isa,
                     Atom::Target::isa};
-    if constexpr (requires { typename Atom::Bulk; }) {
+    if constexpr (arch::HasBulk<Atom>) {
       machine.atom_isa = Atom::isa;
       machine.bulk_rows = Atom::Bulk::most_rows;
     }

@@ -116,15 +116,19 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
   work.batch_invariant = options.context.resolved_batch_invariant();
   block::Machine machine;
   TargetList::dispatch(*isa, [&]<class Target>(Target) {
+    using Fast = typename Target::template AtomFor<bf16, bf16>;
+    bool gains = false;
     if constexpr (Element<B>) {
       machine = block::Machine::of<Target, A, B>(caches(), threads);
-      work.fast_math = Parts::fast_math && machine.operand != DType::bf16 &&
-                       Target::template AtomFor<bf16, bf16>::depth > 1 &&
-                       options.context.resolved_fast_math();
-      if (work.fast_math) machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);
+      gains = Fast::depth > 1 && machine.operand != DType::bf16;
     } else {
       machine = block::Machine::of<Target, f32, f32>(caches(), threads);
+      gains = arch::HasBulk<Fast> && work.encoding && work.encoding->a_is_floats &&
+              !work.batch_invariant;
     }
+    work.fast_math = Parts::fast_math && gains && options.context.resolved_fast_math();
+    if (work.encoding ? work.rounds_weights() : work.fast_math)
+      machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);
   });
   return PlanRequest{work, machine, threads, *forced, options.tuning, pipelines, schedules};
 }

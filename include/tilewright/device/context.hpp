@@ -16,9 +16,9 @@ inline std::atomic<bool> fast_math{false};
 inline void set_batch_invariant(bool on) { detail::batch_invariant = on; }
 inline bool is_batch_invariant() { return detail::batch_invariant; }
 
-/// While it is on, and where the CPU has bf16 units, a floating-point product may round its
-/// operands to bf16 to use them. It concerns the ready operators, and compositions that have
-/// FastMath.
+/// While it is on, and where the CPU has bf16 units, a product of floats, or of floats and
+/// quantised weights, may round its operands to bf16 to use them. It concerns the ready operators,
+/// and compositions that have FastMath.
 inline void set_fast_math(bool on) { detail::fast_math = on; }
 inline bool is_fast_math() { return detail::fast_math; }
 

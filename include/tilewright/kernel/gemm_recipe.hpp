@@ -52,15 +52,13 @@ struct GemmRecipe {
   int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
 
   /// Whether an operand is copied whole before any multiply, beside what a prologue writes.
-  bool prepares() const {
-    return blocking.repack_a || blocking.repack_b || work.multiplies_bytes();
-  }
+  bool prepares() const { return blocking.repack_a || blocking.repack_b || work.converts_a(); }
 
   double prepared_elements() const {
-    const Index lines = (blocking.repack_a || work.multiplies_bytes() || work.prologue
-                             ? work.a.matrices * work.shape.m
-                             : 0) +
-                        (blocking.repack_b ? work.b.matrices * work.shape.n : 0);
+    const Index lines =
+        (blocking.repack_a || work.converts_a() || work.prologue ? work.a.matrices * work.shape.m
+                                                                 : 0) +
+        (blocking.repack_b ? work.b.matrices * work.shape.n : 0);
     return static_cast<double>(lines) * static_cast<double>(work.shape.k);
   }
 
@@ -101,7 +99,7 @@ struct GemmRecipe {
   Index prepared_b_offset(int product) const {
     using block::detail::Repacked;
     const auto [m, n, k] = work.shape;
-    if (work.multiplies_bytes())
+    if (work.converts_a())
       return prepared_a_offset() + work.a.matrices * m * tile::detail::ByteRows::most_row_bytes(k);
     return prepared_a_offset() + (blocking.repack_a ? Repacked::bytes(m, k, work.a) : 0) +
            (blocking.repack_b ? product * Repacked::bytes(k, n, work.b) : 0);

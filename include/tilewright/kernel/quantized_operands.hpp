@@ -52,12 +52,18 @@ struct QuantizedOperands {
         b[0].decoder->name,
         static_cast<double>(weights.panel_bytes) /
             static_cast<double>(tile::panel_width * std::max<Index>(weights.rows(), 1)),
-        multiplies_bytes(), false};
+        multiplies_bytes(), false, !a_scales};
   }
 
   template <class Parts>
   void prepare(const GemmRecipe& recipe, std::byte* shared, Index worker, Index workers) const {
     const block::detail::ActivationRows source = rows();
+    if (recipe.work.rounds_weights()) {
+      return with_rounded_rows<Parts>(
+          recipe, shared, [&]<class Atom>(Atom, const RowMajor<bf16>& all) {
+            source.round<typename Atom::Target>(even_part(all.rows(), workers, worker), all);
+          });
+    }
     SharedRows(source, recipe, shared, form(recipe))
         .fill<typename Parts::TargetList>(recipe.isa, block::detail::largest_code(b[0].activations),
                                           worker, workers);
@@ -67,6 +73,13 @@ struct QuantizedOperands {
   void with_multiplier(const GemmRecipe& recipe, std::byte* shared,
                        const block::detail::Station& station, UseMultiplier use) const {
     const block::detail::ActivationRows source = rows();
+    if (recipe.work.rounds_weights()) {
+      return with_rounded_rows<Parts>(
+          recipe, shared, [&]<class Atom>(Atom, const RowMajor<bf16>& all) {
+            block::detail::RoundingMultiplier<Atom> multiplier(source, all, b, station.tracer);
+            use(multiplier);
+          });
+    }
     if (recipe.prepares()) {
       const SharedRows bytes(source, recipe, shared, form(recipe));
       block::detail::ByteMultiplier multiplier(bytes.rows(), b, recipe.isa, station.tracer);
@@ -81,6 +94,20 @@ struct QuantizedOperands {
 
  private:
   block::detail::ActivationRows rows() const { return {a, a_scales, b[0].order}; }
+
+  /// They take the room of the bytes, and are an odd number of cache lines apart.
+  template <class Parts, class Function>
+  void with_rounded_rows(const GemmRecipe& recipe, std::byte* shared,
+                         const Function& function) const {
+    const Index depth = recipe.work.shape.k;
+    const auto all =
+        row_major(reinterpret_cast<bf16*>(shared + recipe.prepared_a_offset()), rows().all_rows(),
+                  depth, tile::detail::ByteRows::most_row_bytes(depth) / bytes_of<bf16>);
+    Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
+      using Atom = typename Target::template AtomFor<bf16, bf16>;
+      if constexpr (Parts::fast_math && arch::HasBulk<Atom>) function(Atom{}, all);
+    });
+  }
 
   /// Bytes that the integer multiply cannot take go back to floats, which is as exact.
   bool multiplies_bytes() const {

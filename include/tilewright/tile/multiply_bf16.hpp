@@ -7,52 +7,66 @@
 
 namespace tilewright::tile::detail {
 
-/// The matrix unit covers whole pairs of panels and whole steps, and the register tile the edges.
-template <arch::Atom Atom>
-void multiply_in_bulk(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
-                      const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
-  using Bulk = typename Atom::Bulk;
-  using Base = typename Atom::Base;
-  const Range depth{0, round_down(b.rows(), Bulk::most_depth)};
-  const Range columns{0, round_down(b.columns(), Bulk::columns)};
-  if (a.rows() <= Base::rows || depth.size == 0 || columns.size == 0)
-    return multiply<Base>(a, b, sums, update, ahead);
+/// Fewer are bound by memory, of which the register tile reads more streams at once.
+inline constexpr Index fewest_bulk_rows = 4;
 
-  ahead.spread_over(ceil_div(a.rows(), Bulk::most_rows) * columns.size / Bulk::columns, 1, 1);
-  const Index tall_rows = round_down(a.rows(), Bulk::most_rows);
-  for (const Range rows : {Range{0, tall_rows}, Range{tall_rows, a.rows() - tall_rows}}) {
-    if (rows.size == 0) continue;
-    const Bulk unit(std::min(rows.size, Bulk::most_rows));
-    for (Index column = 0; column < columns.size; column += Bulk::columns) {
-      for (Index row = rows.begin; row < rows.end(); row += Bulk::most_rows) {
+/// Rows and columns are whole tiles of `unit`, or one tile, and the depth whole steps, or one.
+template <bool KeepsA, class Bulk>
+[[gnu::flatten]] void sweep_in_bulk(const Bulk& unit, const RowMajor<const bf16> a,
+                                    const Panels<const bf16, 2> b, const RowMajor<f32> sums,
+                                    Update update, Lookahead& ahead) {
+  for (Index row = 0; row < a.rows(); row += Bulk::most_rows) {
+    for (Index column = 0; column < b.columns(); column += Bulk::most_columns) {
+      unit.start(sums.address(row, column), sums.row_stride(), update == Update::overwrite);
+      const auto panels = b.slice_columns({column, Bulk::most_columns});
+      for (Index k = 0; k < b.rows();) {
         ahead.pause();
-        unit.multiply(
-            {reinterpret_cast<const std::byte*>(a.address(row, 0)), a.row_stride() * bytes_of<bf16>,
-             reinterpret_cast<const std::byte*>(b.address(0, column)),
-             b.column_mode().outer.stride * bytes_of<bf16>, depth.size},
-            sums.address(row, column), sums.row_stride() * bytes_of<f32>,
-            update != Update::overwrite);
+        for (const Index end = std::min(k + ahead.interval(), b.rows()); k < end;
+             k += Bulk::most_depth) {
+          unit.template step<KeepsA>(a.address(row, k), a.row_stride(), panels.address(k, 0),
+                                     b.column_mode().outer.stride);
+        }
       }
+      unit.finish(sums.address(row, column), sums.row_stride());
     }
   }
+}
 
-  const auto edge = [&](Range own_depth, Range own_columns, Update how) {
-    Lookahead none;
-    if (own_depth.size == 0 || own_columns.size == 0) return;
-    multiply<Base>(a.slice_columns(own_depth), b.slice(own_depth, own_columns),
-                   sums.slice_columns(own_columns), how, none);
+/// The matrix unit is set up anew for each edge.
+template <class Bulk>
+void multiply_in_bulk(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
+                      const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
+  const auto for_body_and_edge = [](Index size, Index tile, const auto& function) {
+    const Index body = round_down(size, tile);
+    for (const Range part : {Range{0, body}, Range{body, size - body}}) {
+      if (part.size > 0) function(part, std::min(part.size, tile));
+    }
   };
-  edge({depth.size, b.rows() - depth.size}, columns, Update::accumulate);
-  edge({0, b.rows()}, {columns.size, b.columns() - columns.size}, update);
+  ahead.spread_over(ceil_div(a.rows(), Bulk::most_rows) * ceil_div(b.columns(), Bulk::most_columns),
+                    b.rows(), Bulk::most_depth);
+  const bool keeps_a = b.columns() > Bulk::most_columns || a.rows() <= Bulk::most_rows;
+  for_body_and_edge(b.rows(), Bulk::most_depth, [&](Range depth, Index step) {
+    for_body_and_edge(a.rows(), Bulk::most_rows, [&](Range rows, Index height) {
+      for_body_and_edge(b.columns(), Bulk::most_columns, [&](Range columns, Index width) {
+        (keeps_a ? sweep_in_bulk<true, Bulk>
+                 : sweep_in_bulk<false, Bulk>)(Bulk(height, width, round_up(step, 2)),
+                                               a.slice(rows, depth), b.slice(depth, columns),
+                                               sums.slice(rows, columns),
+                                               depth.begin == 0 ? update : Update::accumulate,
+                                               ahead);
+      });
+    });
+  });
 }
 
 /// As `multiply`. With `in_order`, each sum is one chain, whatever the number of rows.
 template <arch::Atom Atom>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
                    const RowMajor<f32>& sums, Update update, bool in_order, Lookahead& ahead) {
-  if constexpr (requires { typename Atom::Bulk; }) {
-    in_order ? multiply<typename Atom::Base>(a, b, sums, update, ahead)
-             : multiply_in_bulk<Atom>(a, b, sums, update, ahead);
+  if constexpr (arch::HasBulk<Atom>) {
+    in_order || a.rows() < fewest_bulk_rows || b.rows() == 0
+        ? multiply<typename Atom::Base>(a, b, sums, update, ahead)
+        : multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead);
   } else {
     multiply<Atom>(a, b, sums, update, ahead);
   }
@@ -62,7 +76,6 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b
 template <arch::Atom Atom, Element T>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const T, 1>& b,
                    const RowMajor<f32>& sums, Update update, bool in_order, Lookahead& /*ahead*/) {
-  using Plain = typename Atom::Target::template AtomFor<f32, f32>::Target;
   constexpr Index width = tile_width<Atom>;
   constexpr Index deepest = 256;
   alignas(cache_line_bytes) bf16 buffer[packed_bytes<bf16, 2>(deepest, width) / bytes_of<bf16>];
@@ -74,9 +87,9 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const T, 1>& b,
           packed_panels<2>(buffer, deepest, columns.size).slice_rows({0, depth.size});
       for (Index column = 0; column < columns.size; column += panel_width) {
         const Range panel = Range{0, columns.size}.part(column, panel_width);
-        pack<Plain>(Matrix<const T>(row_major(b.address(k, first + column), depth.size, panel.size,
-                                              panel_width)),
-                    rounded.slice_columns(panel));
+        pack<typename Atom::Target>(Matrix<const T>(row_major(b.address(k, first + column),
+                                                              depth.size, panel.size, panel_width)),
+                                    rounded.slice_columns(panel));
       }
       Lookahead none;
       multiply_bf16<Atom>(a.slice_columns(depth), Panels<const bf16, 2>(rounded),

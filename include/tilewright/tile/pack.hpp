@@ -24,25 +24,36 @@ TILEWRIGHT_INLINE inline auto read_for(const L& lanes, const Source& source) {
 }
 
 /// One group of rows of one vector's columns.
-template <class L, class Source, class T, Index Group, class Stride>
+template <class Target, class L, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
                                          const Panels<T, Group, Stride>& out) {
   using V = typename L::Vector;
   T* const target = out.address(lanes.row, lanes.column);
   std::array<V, Group> group;
+  constexpr bool target_rounds = !std::same_as<typename Source::Value, const T> && requires {
+    Target::store_rounded(group, target);
+  };
   TILEWRIGHT_UNROLL
   for (std::size_t i = 0; i < Group; ++i, ++lanes.row) {
-    group[i] =
-        i == 0 || lanes.row < source.rows() ? read_for<T, Group>(lanes, source) : V::splat(0);
+    if (i > 0 && lanes.row >= source.rows()) {
+      group[i] = V::splat(0);
+    } else {
+      group[i] = target_rounds ? lanes.read(source) : read_for<T, Group>(lanes, source);
+    }
   }
-  Codec<T, Group>::encode(group.data(), target);
+  if constexpr (target_rounds) {
+    Target::store_rounded(group, target);
+  } else {
+    Codec<T, Group>::encode(group.data(), target);
+  }
 }
 
 /// For a source with contiguous rows, or with no contiguous axis. It goes in bands of a few rows,
 /// so that it both reads and writes runs of whole cache lines.
-template <arch::Vector V, class Source, class T, Index Group, class Stride>
+template <class Target, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
                                            const Panels<T, Group, Stride> out) {
+  using V = typename Target::Vector;
   constexpr Index band_rows = 4;
   const Range whole_rows{0, round_down(source.rows(), band_rows)};
   const Range whole_columns{0, round_down(source.columns(), panel_width)};
@@ -54,7 +65,7 @@ TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
       for (Index i = 0; i < band_rows; i += Group) {
         TILEWRIGHT_UNROLL
         for (Index lane = 0; lane < panel_width; lane += V::lanes) {
-          pack_group(Lanes<V, Int<V::lanes>>{i, lane, {}}, from, to);
+          pack_group<Target>(Lanes<V, Int<V::lanes>>{i, lane, {}}, from, to);
         }
       }
     }
@@ -64,7 +75,7 @@ TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
     const Index first = row < whole_rows.size ? whole_columns.size : 0;
     for_each_in_row<V>(row, {first, source.columns() - first},
                        [&](const auto& lanes)
-                           TILEWRIGHT_INLINE { pack_group(lanes, source, out); });
+                           TILEWRIGHT_INLINE { pack_group<Target>(lanes, source, out); });
   }
 }
 
@@ -97,13 +108,14 @@ template <class Target, class Source, class T, Index Group, class Stride>
 void pack(const Matrix<const Source>& source, const Panels<T, Group, Stride>& out) {
   using V = typename Target::Vector;
   if (has_contiguous_rows(source)) {
-    Target::enter([=]() TILEWRIGHT_INLINE { detail::pack_by_rows<V>(as_row_major(source), out); });
+    Target::enter(
+        [=]() TILEWRIGHT_INLINE { detail::pack_by_rows<Target>(as_row_major(source), out); });
   } else if (has_contiguous_rows(source.transposed())) {
     Target::enter([=]() TILEWRIGHT_INLINE {
       detail::pack_by_columns<V>(as_row_major(source.transposed()), out);
     });
   } else {
-    Target::enter([=]() TILEWRIGHT_INLINE { detail::pack_by_rows<V>(source, out); });
+    Target::enter([=]() TILEWRIGHT_INLINE { detail::pack_by_rows<Target>(source, out); });
   }
 }
 

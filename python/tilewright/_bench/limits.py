@@ -22,7 +22,7 @@ class Ceiling:
 
 
 def peak(dtype: str) -> Ceiling:
-    """The multiply instruction that serves `dtype`, on registers alone."""
+    """The multiply instruction that serves `dtype`, on registers, or on tiles in L1."""
     rounds = 400 * tw.get_num_threads()
     run = repeating(lambda _: _native._multiply_at_peak(dtype, rounds))
     return Ceiling(Contender("peak", run), _native._multiply_at_peak(dtype, rounds))

@@ -32,10 +32,16 @@ struct AmxInstructions {
     asm volatile("tilezero %%tmm%c0" ::"i"(Tile));
   }
 
-  template <int Tile>
+  /// What Passes is not kept in L1.
+  template <int Tile, bool Passes = false>
   static void load(const void* address, Index row_bytes) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(address), "r"(row_bytes), "i"(Tile)
-                 : "memory");
+    if constexpr (Passes) {
+      asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(address), "r"(row_bytes), "i"(Tile)
+                   : "memory");
+    } else {
+      asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(address), "r"(row_bytes), "i"(Tile)
+                   : "memory");
+    }
   }
 
   template <int Tile>

@@ -7,32 +7,17 @@ namespace tilewright::arch {
 
 namespace detail {
 
-/// The tiles do what they can cover, and the Base atom the rest.
+/// The Base atoms do what the tiles, which are the Bulk, would be slow at.
 struct AmxBf16Atom : Avx512Bf16Atom {
   using Base = Avx512Bf16Atom;
-  using Bulk = AmxUnit<bf16>;
+  using Bulk = AmxBf16Unit;
 
   static constexpr Isa isa = Isa::amx;
 };
 
 struct AmxByteAtom : Avx512Vnni::ByteAtomFor<255> {
   using Base = Avx512Vnni::ByteAtomFor<255>;
-
-  class Bulk {
-   public:
-    static constexpr Index rows = AmxUnit<i8>::tile_rows;
-
-    /// Over a shorter one, storing the sums would stall the tiles for longer than they multiply. A
-    /// last run is read to the end of its step, where the activations must be zeros.
-    static constexpr Index shortest_run = AmxUnit<i8>::most_depth;
-
-    void multiply(const BulkOperands& operands, V (&sums)[rows][2]) const {
-      unit_.multiply(operands, sums, sizeof sums[0], false);
-    }
-
-   private:
-    AmxUnit<i8> unit_{rows};
-  };
+  using Bulk = AmxByteUnit;
 };
 
 }  // namespace detail

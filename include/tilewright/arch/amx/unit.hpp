@@ -9,82 +9,138 @@ namespace tilewright::arch::detail {
 /// A, and 6-7 their two panels of B. T is i8 or bf16.
 template <class T>
 class AmxUnit {
-  using Amx = AmxInstructions;
-
  public:
-  static constexpr Index tile_rows = 16;
-  static constexpr Index most_rows = 2 * tile_rows;
-  static constexpr Index columns = 32;
+  static constexpr Index tile_size = 16;
+  static constexpr Index most_rows = 2 * tile_size;
+  static constexpr Index most_columns = 2 * tile_size;
   static constexpr Index most_depth = cache_line_bytes / bytes_of<T>;
 
-  explicit AmxUnit(Index rows) : two_tall_(rows > tile_rows) {
+  /// One step has this shape. Its depth is whole lanes.
+  AmxUnit(Index rows, Index columns, Index depth) {
     struct alignas(cache_line_bytes) {
       std::array<u8, 16> palette{1};
       std::array<std::uint16_t, 16> row_bytes{};
       std::array<u8, 16> rows{};
     } shapes;
-    const auto shape = [&](std::size_t tile, Index height) {
-      shapes.rows[tile] = static_cast<u8>(height);
-      shapes.row_bytes[tile] = static_cast<std::uint16_t>(height > 0 ? cache_line_bytes : 0);
+    const auto shape = [&](Index tile, Index height, Index lanes) {
+      if (height == 0 || lanes == 0) return;
+      shapes.rows.data()[tile] = static_cast<u8>(height);
+      shapes.row_bytes.data()[tile] = static_cast<std::uint16_t>(lanes * lane_bytes);
     };
-    for (std::size_t half = 0; half < 2; ++half) {
-      const Index height = Range{0, rows}.part(half == 0 ? 0 : tile_rows, tile_rows).size;
-      shape(2 * half, height);
-      shape(2 * half + 1, height);
-      shape(4 + half, height);
-      shape(6 + half, tile_rows);
+    const auto half = [](Index size, Index which) {
+      return Range{0, size}.part(which * tile_size, tile_size).size;
+    };
+    const Index lanes = depth * bytes_of<T> / lane_bytes;
+    for (Index i = 0; i < 2; ++i) {
+      shape(2 * i, half(rows, i), half(columns, 0));
+      shape(2 * i + 1, half(rows, i), half(columns, 1));
+      shape(4 + i, half(rows, i), lanes);
+      shape(6 + i, lanes, half(columns, i));
     }
-    Amx::configure(&shapes);
+    AmxInstructions::configure(&shapes);
   }
 
   AmxUnit(const AmxUnit&) = delete;
   AmxUnit& operator=(const AmxUnit&) = delete;
-  ~AmxUnit() { Amx::release(); }
+  ~AmxUnit() { AmxInstructions::release(); }
 
-  /// Two panels, in whole steps of `most_depth`. The sums are i32 or f32.
-  void multiply(const BulkOperands& operands, void* sums, Index sum_row_bytes,
-                bool accumulate) const {
-    auto* const top = static_cast<std::byte*>(sums);
-    start<0>(top, sum_row_bytes, accumulate);
-    if (two_tall_) start<2>(top + tile_rows * sum_row_bytes, sum_row_bytes, accumulate);
-    for (Index k = 0; k < operands.depth; k += most_depth) {
-      const std::byte* const left = operands.activations + k * bytes_of<T>;
-      const std::byte* const right = operands.quads + k * bytes_of<T> * 16;
-      Amx::load<6>(right, cache_line_bytes);
-      Amx::load<7>(right + operands.panel_bytes, cache_line_bytes);
-      add<0, 4>(left, operands.row_bytes);
-      if (two_tall_) add<2, 5>(left + tile_rows * operands.row_bytes, operands.row_bytes);
+ private:
+  static constexpr Index lane_bytes = 4;
+};
+
+/// Multiplies bf16 into f32 sums, which stay in the tiles from `start` to `finish`.
+class AmxBf16Unit : public AmxUnit<bf16> {
+  using Amx = AmxInstructions;
+
+ public:
+  AmxBf16Unit(Index rows, Index columns, Index depth)
+      : AmxUnit(rows, columns, depth), tall_(rows > tile_size), wide_(columns > tile_size) {}
+
+  void start(const f32* sums, Index stride, bool from_zero) const {
+    for_each_sum(stride, [&]<int Tile>(Index offset) {
+      from_zero ? Amx::zero<Tile>() : Amx::load<Tile>(sums + offset, stride * bytes_of<f32>);
+    });
+  }
+
+  /// One operand is to stay in L1, and the other passes it without taking its room.
+  template <bool KeepsA>
+  void step(const bf16* a, Index row_stride, const bf16* b, Index panel_stride) const {
+    Amx::load<4, !KeepsA>(a, row_stride * bytes_of<bf16>);
+    Amx::load<6, KeepsA>(b, cache_line_bytes);
+    Amx::dot_bf16<0, 4, 6>();
+    if (tall_) {
+      Amx::load<5, !KeepsA>(a + tile_size * row_stride, row_stride * bytes_of<bf16>);
+      Amx::dot_bf16<2, 5, 6>();
     }
-    finish<0>(top, sum_row_bytes);
-    if (two_tall_) finish<2>(top + tile_rows * sum_row_bytes, sum_row_bytes);
+    if (!wide_) return;
+    Amx::load<7, KeepsA>(b + panel_stride, cache_line_bytes);
+    Amx::dot_bf16<1, 4, 7>();
+    if (tall_) Amx::dot_bf16<3, 5, 7>();
+  }
+
+  void finish(f32* sums, Index stride) const {
+    for_each_sum(stride, [&]<int Tile>(Index offset) {
+      Amx::store<Tile>(sums + offset, stride * bytes_of<f32>);
+    });
   }
 
  private:
-  template <int Sums>
-  static void start(const std::byte* sums, Index row_bytes, bool accumulate) {
-    accumulate ? Amx::load<Sums>(sums, row_bytes) : Amx::zero<Sums>();
-    accumulate ? Amx::load<Sums + 1>(sums + cache_line_bytes, row_bytes) : Amx::zero<Sums + 1>();
+  template <class Function>
+  void for_each_sum(Index stride, const Function& function) const {
+    function.template operator()<0>(0);
+    if (tall_) function.template operator()<2>(tile_size * stride);
+    if (wide_) function.template operator()<1>(tile_size);
+    if (tall_ && wide_) function.template operator()<3>(tile_size * stride + tile_size);
   }
 
+  bool tall_;
+  bool wide_;
+};
+
+/// Multiplies runs of 16 rows of bytes by two panels. Consecutive runs take turns at the tiles, so
+/// one can be multiplied while the one before is collected.
+class AmxByteUnit : AmxUnit<i8> {
+  using Amx = AmxInstructions;
+
+ public:
+  static constexpr Index rows = tile_size;
+  static constexpr Index shortest_run = 32;
+
+  explicit AmxByteUnit(Index run)
+      : AmxUnit(most_rows, most_columns, std::min(run, most_depth)),
+        step_(std::min(run, most_depth)) {}
+
+  /// A last run is read to the end of its step, where the activations must be zeros.
+  void begin(Index number, const BulkOperands& operands) const {
+    number % 2 == 0 ? multiply<0, 4>(operands) : multiply<2, 5>(operands);
+  }
+
+  /// Stores a run's 16×32 dot products. The run after the next must not have begun.
+  static void collect(Index number, void* dots) {
+    number % 2 == 0 ? store<0>(static_cast<i32*>(dots)) : store<2>(static_cast<i32*>(dots));
+  }
+
+ private:
   template <int Sums, int Left>
-  static void add(const std::byte* rows, Index row_bytes) {
-    Amx::load<Left>(rows, row_bytes);
-    if constexpr (std::same_as<T, bf16>) {
-      Amx::dot_bf16<Sums, Left, 6>();
-      Amx::dot_bf16<Sums + 1, Left, 7>();
-    } else {
+  void multiply(const BulkOperands& operands) const {
+    Amx::zero<Sums>();
+    Amx::zero<Sums + 1>();
+    for (Index k = 0; k < operands.depth; k += step_) {
+      Amx::load<Left>(operands.activations + k, operands.row_bytes);
+      Amx::load<6>(operands.quads + k * tile_size, cache_line_bytes);
       Amx::dot_bytes<Sums, Left, 6>();
+      Amx::load<7>(operands.quads + k * tile_size + operands.panel_bytes, cache_line_bytes);
       Amx::dot_bytes<Sums + 1, Left, 7>();
     }
   }
 
   template <int Sums>
-  static void finish(std::byte* sums, Index row_bytes) {
-    Amx::store<Sums>(sums, row_bytes);
-    Amx::store<Sums + 1>(sums + cache_line_bytes, row_bytes);
+  static void store(i32* dots) {
+    Amx::store<Sums>(dots, most_columns * bytes_of<i32>);
+    Amx::store<Sums + 1>(dots + tile_size, most_columns * bytes_of<i32>);
   }
 
-  bool two_tall_;
+  Index step_;
 };
 
 }  // namespace tilewright::arch::detail

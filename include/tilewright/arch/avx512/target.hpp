@@ -74,6 +74,20 @@ struct Avx512Bf16 : Avx512Vnni {
 
   static bool available() { return Avx512Vnni::available() && TILEWRIGHT_CPU_HAS("avx512bf16"); }
 
+  /// Rounds one row, or two that are then interleaved, for the atom. Subnormals become zero.
+  TILEWRIGHT_AVX512_BF16 static void store_rounded(const std::array<Vector, 1>& row, bf16* out) {
+    const __m256bh rounded = _mm512_cvtneps_pbh(row[0].raw);
+    std::memcpy(static_cast<void*>(out), &rounded, sizeof rounded);
+  }
+  TILEWRIGHT_AVX512_BF16 static void store_rounded(const std::array<Vector, 2>& rows, bf16* out) {
+    static constexpr std::int16_t interleaved[]{0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                                21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                                11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const auto apart = reinterpret_cast<__m512i>(_mm512_cvtne2ps_pbh(rows[1].raw, rows[0].raw));
+    Vector(_mm512_permutexvar_epi16(load_bits<Vector>(interleaved).words(), apart))
+        .store(reinterpret_cast<f32*>(out));
+  }
+
   template <class Function>
   [[gnu::flatten, gnu::noinline]] TILEWRIGHT_AVX512_BF16 static void enter(Function function) {
     function();

@@ -4,7 +4,6 @@
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
-
 #include "tilewright/tile/multiply_streamed.hpp"
 #include "tilewright/tile/pack.hpp"
 
@@ -149,7 +148,7 @@ class StagingReader final : public KeyValueReader {
     } else {
       const auto narrow = row_major(reinterpret_cast<Operand*>(scratch_.narrowed.data()), a.rows(),
                                     a.columns(), scratch_.narrowed.row_stride());
-      tile::pack<Plain>(Matrix<const f32>(a), tile::as_panels(narrow));
+      tile::pack<typename Atom::Target>(Matrix<const f32>(a), tile::as_panels(narrow));
       tile::detail::multiply_bf16<Atom>(narrow, b, sums, update, pass.in_order, ahead);
     }
   }

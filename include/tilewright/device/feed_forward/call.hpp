@@ -102,9 +102,10 @@ class FeedForwardCall {
     const bool invariant = context.resolved_batch_invariant();
     const Index inner = std::max<Index>(size_.inner_size, 1);
     size_.operand = all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
-    size_.rows = std::max<Index>(choice.tile ? std::min(choice.tile->rows, tallest)
-                                             : even_piece(tallest, most_rows(), machine_.tile_rows),
-                                 1);
+    size_.rows =
+        std::max<Index>(choice.tile ? std::min(choice.tile->rows, tallest)
+                                    : even_piece(tallest, most_rows(), machine_.row_granule()),
+                        1);
     if (!divisible_) {
       size_.step = size_.width = inner;
     } else if (choice.tile) {

@@ -2,6 +2,7 @@
 
 #include "tilewright/device/planner/partition.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
+#include "tilewright/tile/multiply_bf16.hpp"
 
 namespace tilewright::detail {
 
@@ -86,6 +87,10 @@ class CostModel {
   static constexpr double steps_a_dot_product = 50;
   static constexpr double dot_product_slowdown = 1.7;
 
+  // A matrix unit that is fed from L2, as measured on AMX.
+  static constexpr double bulk_rate = 256;
+  static constexpr double steps_a_bulk_pass = 64;
+
   // Fetching, for each byte by where it is, and for each run that the hardware must pick up.
   static constexpr double per_byte_in_l2 = 0.005;
   static constexpr double per_byte_in_l3 = 0.015;
@@ -119,7 +124,7 @@ class CostModel {
   }
 
   double loop_cycles(GemmShape shape, Index steps) const {
-    const bool copies_a = work_.encoding ? !work_.multiplies_bytes()
+    const bool copies_a = work_.encoding ? !work_.converts_a()
                                          : blocking_.copy_a || work_.a.dtype != machine_.operand ||
                                                work_.a.storage != block::Storage::rows;
     const double multiply =
@@ -152,6 +157,11 @@ class CostModel {
     if (unpacked && work_.b.storage == block::Storage::columns) {
       return real(shape.m) * real(shape.n) * (real(shape.k) + steps_a_dot_product * real(steps)) *
              dot_product_slowdown / rate;
+    }
+    if (!unpacked && machine_.bulk_rows > 1 && shape.m >= tile::detail::fewest_bulk_rows) {
+      return real(round_up(shape.m, machine_.bulk_rows / 2)) *
+             real(round_up(shape.n, tile::panel_width)) *
+             (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;
     }
     // Columns past the last whole register tile go a vector at a time, at half the rate.
     const Index rest = round_up(shape.n % machine_.tile_width, machine_.lanes);

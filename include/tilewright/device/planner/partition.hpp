@@ -59,18 +59,20 @@ inline GemmShape partition(const block::Workload& work, const block::Machine& ma
   const GemmShape largest = blocking.block;
   const Index m = std::max<Index>(work.shape.m, 1);
   const Index n = std::max<Index>(work.shape.n, 1);
-  const Index wide = round_up(machine.tile_width, tile::panel_width);
-  GemmShape best{even_piece(m, largest.m, machine.tile_rows), even_piece(n, largest.n, wide),
+  const bool streamed = work.b.storage == block::Storage::panels && !work.encoding;
+  const Index granule = streamed ? block::Machine::streamed_width(m) : tile::panel_width;
+  const Index wide = round_up(machine.tile_width, granule);
+  GemmShape best{even_piece(m, largest.m, machine.row_granule()), even_piece(n, largest.n, wide),
                  even_depth(work, largest.k)};
   if (workers == 1) return best;
 
-  const Index narrow = round_up(wide / 2, tile::panel_width);
+  const Index narrow = round_up(wide / 2, granule);
   const Index widest = round_up(best.n, narrow);
   const Index fewest_rows = ceil_div(m, best.m);
   double least = std::numeric_limits<double>::max();
   Index tried = 0;
   for (Index rows = fewest_rows; rows < fewest_rows + workers; ++rows) {
-    const Index height = std::min(m, round_up(ceil_div(m, rows), machine.tile_rows));
+    const Index height = std::min(m, round_up(ceil_div(m, rows), machine.row_granule()));
     if (std::exchange(tried, height) == height) continue;
     const Index sharers =
         blocking.staging == block::Staging::shared_ring ? std::min(rows, workers) : 1;

@@ -56,7 +56,6 @@ class ByteTile {
   static constexpr arch::detail::ByteTileShape shape = Atom::Target::byte_tile;
   static constexpr Index vectors = shape.vectors;
   static constexpr Index code_bytes = Atom::Operands::parts;
-  static constexpr bool bulk = requires { typename Atom::Bulk; };
 
  public:
   /// `rows` are whole tiles.
@@ -64,7 +63,7 @@ class ByteTile {
                     Lookahead& ahead) {
     if (rows.size == 0) return;
     Atom::Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
-      const auto unit = start_unit();
+      const auto unit = start_unit(a.form().run);
       for (Index row = rows.begin; row < rows.end(); row += Rows) {
         alignas(cache_line_bytes) f32 buffer[Rows * Panel::tile_width];
         const auto totals = row_major(buffer, Rows, Panel::tile_width);
@@ -80,9 +79,9 @@ class ByteTile {
   }
 
  private:
-  static auto start_unit() {
-    if constexpr (bulk) {
-      return typename Atom::Bulk();
+  static auto start_unit([[maybe_unused]] Index run) {
+    if constexpr (arch::HasBulk<Atom>) {
+      return typename Atom::Bulk(run);
     } else {
       return nullptr;
     }
@@ -109,13 +108,33 @@ class ByteTile {
                               column % panel_width * bytes_of<f32>);
   }
 
-  TILEWRIGHT_INLINE static void multiply(const auto& unit, const ByteRows& a, const Panel* panels,
+  static arch::detail::BulkOperands first_run(const ByteRows& a, const Panel* panels) {
+    return {a.codes(0), a.row_bytes(), reinterpret_cast<const std::byte*>(panels->steps),
+            bytes_of<Panel>, Run != 0 ? Run : a.form().run};
+  }
+
+  /// Adds a run's dot products to the totals. `terms` are its first row's.
+  TILEWRIGHT_INLINE static void finish(const V (&dots)[Rows][vectors], const RunTerms* terms,
+                                       Index row_bytes, const typename Panel::Run& run,
+                                       f32* totals) {
+    ColumnTerms<V> columns[vectors];
+    TILEWRIGHT_UNROLL
+    for (Index v = 0; v < vectors; ++v)
+      columns[v] = {vector_of(run.scale, v), vector_of(run.offset, v), vector_of(run.sum, v)};
+    TILEWRIGHT_UNROLL
+    for (Index row = 0; row < Rows; ++row) {
+      const auto* own = reinterpret_cast<const std::byte*>(terms) + row * row_bytes;
+      finish_run<Kind>(dots[row], *reinterpret_cast<const RunTerms*>(own), columns,
+                       totals + row * Panel::tile_width);
+    }
+  }
+
+  /// On vectors.
+  TILEWRIGHT_INLINE static void multiply(std::nullptr_t, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
-    const Index run = Run != 0 ? Run : a.form().run;
-    arch::detail::BulkOperands operands{a.codes(0), a.row_bytes(),
-                                        reinterpret_cast<const std::byte*>(panels->steps),
-                                        bytes_of<Panel>, run};
-    const auto* terms = reinterpret_cast<const std::byte*>(a.terms(0));
+    arch::detail::BulkOperands operands = first_run(a, panels);
+    const Index run = operands.depth;
+    const RunTerms* terms = a.terms(0);
     const typename Panel::Run* column_terms = panels->runs;
     for (Index left = a.depth(); left > 0;) {
       ahead.pause();
@@ -123,25 +142,35 @@ class ByteTile {
       do {
         if constexpr (Run == 0) operands.depth = std::min(run, left);
         V dots[Rows][vectors];
-        multiply_operands(unit, operands, dots);
-        ColumnTerms<V> columns[vectors];
-        TILEWRIGHT_UNROLL
-        for (Index v = 0; v < vectors; ++v) {
-          columns[v] = {vector_of(column_terms->scale, v), vector_of(column_terms->offset, v),
-                        vector_of(column_terms->sum, v)};
-        }
+        multiply_operands(operands, dots);
         // Otherwise the optimiser keeps them in registers.
-        if constexpr (bulk || !shape.holds_totals) totals = arch::detail::opaque(totals);
-        TILEWRIGHT_UNROLL
-        for (Index row = 0; row < Rows; ++row) {
-          finish_run<Kind>(dots[row],
-                           *reinterpret_cast<const RunTerms*>(terms + row * operands.row_bytes),
-                           columns, totals + row * Panel::tile_width);
-        }
+        if constexpr (!shape.holds_totals) totals = arch::detail::opaque(totals);
+        finish(dots, terms++, operands.row_bytes, *column_terms++, totals);
         advance(operands, run);
-        terms += bytes_of<RunTerms>;
-        ++column_terms;
       } while ((left -= run) > until);
+    }
+  }
+
+  /// On a matrix unit, whose results are long on their way: while one run is multiplied, the one
+  /// before is stored, and the one before that finished.
+  template <class Unit>
+  TILEWRIGHT_INLINE static void multiply(const Unit& unit, const ByteRows& a, const Panel* panels,
+                                         f32* totals, Lookahead& ahead) {
+    arch::detail::BulkOperands operands = first_run(a, panels);
+    const Index run = operands.depth;
+    const Index runs = ceil_div(a.depth(), run);
+    V dots[2][Rows][vectors];
+    for (Index number = 0, pause = 0; number < runs + 2; ++number) {
+      if (number < runs) {
+        for (; pause <= number * run; pause += ahead.interval()) ahead.pause();
+        if constexpr (Run == 0) operands.depth = std::min(run, a.depth() - number * run);
+        unit.begin(number, operands);
+        advance(operands, run);
+      }
+      if (number >= 1 && number <= runs) unit.collect(number - 1, dots[(number - 1) % 2]);
+      if (number < 2) continue;
+      finish(dots[number % 2], a.terms(0) + (number - 2), operands.row_bytes,
+             panels->runs[number - 2], arch::detail::opaque(totals));
     }
   }
 
@@ -150,8 +179,7 @@ class ByteTile {
     operands.quads = arch::detail::opaque(operands.quads + depth * code_bytes * panel_width);
   }
 
-  TILEWRIGHT_INLINE static void multiply_operands([[maybe_unused]] const auto& unit,
-                                                  arch::detail::BulkOperands operands,
+  TILEWRIGHT_INLINE static void multiply_operands(arch::detail::BulkOperands operands,
                                                   V (&dots)[Rows][vectors]) {
     const auto activations = [&](Index row) {
       return operands.activations + row * operands.row_bytes;
@@ -159,9 +187,7 @@ class ByteTile {
     const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
       return vector_of(operands.quads + step * cache_line_bytes, v);
     };
-    if constexpr (bulk) {
-      unit.multiply(operands, dots);
-    } else if constexpr (Run != 0) {
+    if constexpr (Run != 0) {
       multiply_run<Atom, Run, true>(dots, activations, weights);
     } else {
       constexpr Index turn = 16;
@@ -181,8 +207,7 @@ struct VectorAtomOf {
   using Type = Atom;
 };
 
-template <class Atom>
-requires requires { typename Atom::Base; }
+template <arch::HasBulk Atom>
 struct VectorAtomOf<Atom> {
   using Type = typename Atom::Base;
 };
@@ -298,8 +323,9 @@ void multiply_bytes(const ByteRows& a, StageBytes<typename Atom::Operands> stage
   using Panel = BytePanel<typename Atom::Operands>;
   constexpr Index width = Panel::tile_width;
   const Index pieces = std::max<Index>(ceil_div(a.depth(), Panel::depth), 1);
-  const Index tiles =
-      ceil_div(a.rows(), Atom::Target::byte_tile.rows) * ceil_div(sums.columns(), width);
+  Index tall = Atom::Target::byte_tile.rows;
+  if constexpr (BulkFor<Atom, Run>) tall = Atom::Bulk::rows;
+  const Index tiles = ceil_div(a.rows(), tall) * ceil_div(sums.columns(), width);
   ahead.spread_over(pieces * tiles, ceil_div(a.depth(), pieces), a.form().run);
   for (Index row = 0; row < a.rows(); row += most_byte_rows) {
     const Range rows = Range{0, a.rows()}.part(row, most_byte_rows);
