@@ -52,6 +52,8 @@ class Model:
             loader.tokens,
         )
         self.weight_bytes = loader.nbytes
+        # Rounding to bf16 costs little beside weights that are no more precise themselves.
+        self._fast_math = self._layers[0].output.dtype not in ("f32", "f16")
         return_freed_memory()
 
     def reserve(self, blocks: int, longest: int, dtype: str) -> tw.BlockAllocator:
@@ -69,6 +71,14 @@ class Model:
 
     def logits(self, step: Step) -> Floats:
         """Adds the step's tokens to the cache. The result is [wanted, vocabulary] on every rank."""
+        before = tw.is_fast_math()
+        tw.set_fast_math(self._fast_math)
+        try:
+            return self._project(self._decode(step))
+        finally:
+            tw.set_fast_math(before)
+
+    def _decode(self, step: Step) -> Floats:
         x = self._embed(step.tokens)
         spare, attend = np.empty_like(x), self._attention_for(step)
         for layer, cache in zip(self._layers, self._caches, strict=True):
@@ -82,7 +92,7 @@ class Model:
                     self._team, attended, layer.output, layer.output_bias, residual=x, out=x
                 )
             x, spare = self._sum(self._feed_forward(layer, x, spare[: len(x)])), x
-        return self._project(x)
+        return x
 
     def _embed(self, tokens: Integers) -> Floats:
         x = np.zeros((len(tokens), self.config.hidden), np.float32)
