@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from tilewright._bench.targets import RATIO, Target, worst
 from tilewright._machine import summary
 
@@ -20,7 +22,7 @@ class Row:
     batch: int
     phase: str
     samples: dict[str, list[float]]
-    """Each contender's tokens a second in each round that it ran."""
+    """Each contender's tokens a second in each of its runs."""
 
     @property
     def label(self) -> str:
@@ -38,8 +40,8 @@ class Row:
         return self.speed(OURS) / self.speed(self.best_peer)
 
     def cell(self, name: str) -> str:
-        samples = self.samples[name]
-        return f"{self.speed(name):.0f} ±{(max(samples) - min(samples)) / 2 / self.speed(name):.0%}"
+        low, high = np.percentile(self.samples[name], [25, 75])
+        return f"{self.speed(name):.0f} ±{(high - low) / 2 / self.speed(name):.0%}"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from importlib import metadata, util
 from pathlib import Path
+from statistics import median
 
 import tilewright as tw
 from tilewright._bench.model.contender import Job, Speeds
@@ -16,7 +17,8 @@ from tilewright._bench.model.report import OURS, ModelReport, Row
 from tilewright._machine import describe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCHES = [1, 8]
+BATCHES = [1, 1, 1, 8]
+"""In each round. A short run is repeated, as a moment's noise weighs more in it."""
 
 Run = Callable[[], list[Speeds]]
 Heat = tuple[str, dict[str, Run], dict[str, Run]]
@@ -87,32 +89,37 @@ def _heats(job: Job, only: str, llama: Path | None, stock: bool, scratch: Path) 
 def _race(heat: Heat, rounds: int) -> list[Row]:
     """A peer that is under 70% of the best peer in every row of the first round runs no more."""
     front, ours, peers = heat
-    cells = [(number, phase) for number in range(len(BATCHES)) for phase in ("prefill", "decode")]
-    samples: dict[str, list[list[Speeds]]] = {name: [] for name in ours | peers}
+    cells = [(batch, phase) for batch in sorted(set(BATCHES)) for phase in ("prefill", "decode")]
+    runs: dict[str, list[tuple[int, Speeds]]] = {name: [] for name in ours | peers}
+
+    def samples(name: str, batch: int, phase: str) -> list[float]:
+        return [speeds[phase] for size, speeds in runs[name] if size == batch]
 
     def is_close(name: str) -> bool:
         return any(
-            samples[name][0][i][phase] >= 0.7 * max(samples[other][0][i][phase] for other in peers)
-            for i, phase in cells
+            median(samples(name, *cell)) >= 0.7 * max(median(samples(one, *cell)) for one in peers)
+            for cell in cells
         )
 
+    racing = list((ours | peers).items())
     for number in range(rounds):
-        for name, run in (ours | peers).items():
-            if number == 0 or name in ours or is_close(name):
-                samples[name].append(run())
+        for name, run in racing:
+            runs[name] += zip(BATCHES, run(), strict=True)
+        if number == 0:
+            racing = [(name, run) for name, run in racing if name in ours or is_close(name)]
+        racing.append(racing.pop(0))
     return [
         Row(
             front,
             weights,
-            BATCHES[i],
-            phase,
+            *cell,
             {
-                (OURS if name == weights else name): [one[i][phase] for one in samples[name]]
+                (OURS if name == weights else name): samples(name, *cell)
                 for name in (weights, *peers)
             },
         )
         for weights in ours
-        for i, phase in cells
+        for cell in cells
     ]
 
 
