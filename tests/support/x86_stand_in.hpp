@@ -42,6 +42,9 @@ To as(const From& from) {
 /// A Result whose lane i, as one of Lanes, is `lane(i)`.
 template <class Result = __m512, class Lanes = Result, class Function>
 [[gnu::noinline]] Result each(const Function& lane) {
+  // Unoptimised AVX2 code leaves the registers' upper halves in use, and Intel's CPUs then take
+  // hundreds of cycles to go from this function's SSE to the C library's AVX and back.
+  if (__builtin_cpu_supports("avx")) asm volatile("vzeroupper");
   Lanes lanes{};
   for (int i = 0; i < 16; ++i) lanes[i] = lane(i);
   return as<Result>(lanes);
