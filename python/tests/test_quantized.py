@@ -1,6 +1,7 @@
 """Products of quantised weights and of integers."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from checkpoints import FORMATS, INTEGER_FORMATS, from_gguf, from_gptq, from_int8, generator
@@ -319,3 +320,30 @@ Q4, FP8 = (tw.quantize(random(4, 64), name) for name in ("q4_0", "fp8"))
 def test_a_bad_call_is_refused_by_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("mode", ["fast", "fast and batch-invariant"])
+def test_fast_math_gives_a_matrix_unit_many_rows_in_bf16(mode):
+    gate, up = (tw.quantize(random(rows, 96)[:40], "q4_0") for rows in (40, 41))
+    x = random(2, 40, 96)[:, :33]
+
+    def product(x, w):
+        return tw.linear(x, w, activations="int8")
+
+    tw.set_batch_invariant(mode != "fast")
+    try:
+        few, many = product(x[0, :31], gate), product(x, gate)
+        tw.set_fast_math(True)
+        fast_few, fast_many = product(x[0, :31], gate), product(x, gate)
+        fast_pair = tw.linear(x, (gate, up), epilogue=lambda g, u: g + u)
+    finally:
+        tw.set_fast_math(False)
+        tw.set_batch_invariant(False)
+
+    np.testing.assert_array_equal(fast_few, few)
+    if mode != "fast" or tw.info()["isa"] != "amx":
+        np.testing.assert_array_equal(fast_many, many)
+        return
+    x, gate, up = (v.astype(ml_dtypes.bfloat16) for v in (x, gate.dequantize(), up.dequantize()))
+    assert_product(fast_many, x, gate.T)
+    assert_product(fast_pair, np.concatenate([x, x], -1), np.concatenate([gate, up], -1).T)

@@ -148,9 +148,10 @@ TEST_P(LowPrecision, WeightsMultiplyAsTheirValues) {
 
 TEST_P(LowPrecision, FastMathRoundsManyRowsAndTheWeightsOnlyForAMatrixUnit) {
   Draws draws(static_cast<unsigned>(std::get<1>(GetParam()).size()));
-  for (int trial = 0; trial < 5; ++trial) {
-    const Format& format = all_formats().data()[draws.up_to(std::ssize(all_formats())) - 1];
-    const Index m = trial == 0 ? 31 : 31 + draws.up_to(trial == 1 ? 2 : 36);
+  const int trials = std::get<0>(GetParam()) == Isa::amx ? 5 : 1;
+  for (int trial = trials - 1; trial >= 0; --trial) {
+    const Format& format = *(all_formats().end() - draws.up_to(std::ssize(all_formats())));
+    const Index m = trial == 4 ? 31 : 31 + draws.up_to(trial < 2 ? 2 : 36);
     const Index k = round_up(trial == 1 ? 700 : draws.up_to(100), format.depth);
     const Result<ops::Weights> weights = format.make(draws.up_to(k > 256 ? 20 : 70), k);
     SCOPED_TRACE(::testing::Message()

@@ -81,8 +81,12 @@ struct Workload {
   /// Whether B is a part of weights that outgrow L2, however small it is itself.
   bool b_is_far = false;
 
-  /// Whether quantised weights are decoded to bf16 for a matrix unit, which few rows do not repay.
-  bool rounds_weights() const { return encoding && fast_math && shape.m >= 32 && shape.k > 0; }
+  /// Whether a matrix unit would repay decoding quantised weights to bf16.
+  bool suits_rounding() const {
+    return encoding && encoding->a_is_floats && !batch_invariant && shape.m >= 32 && shape.k > 0;
+  }
+
+  bool rounds_weights() const { return encoding && fast_math; }
 
   bool multiplies_bytes() const {
     return encoding && encoding->multiplies_bytes && !rounds_weights();

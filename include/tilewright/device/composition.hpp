@@ -123,12 +123,11 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
       gains = Fast::depth > 1 && machine.operand != DType::bf16;
     } else {
       machine = block::Machine::of<Target, f32, f32>(caches(), threads);
-      gains = arch::HasBulk<Fast> && work.encoding && work.encoding->a_is_floats &&
-              !work.batch_invariant;
+      gains = arch::HasBulk<Fast> && work.suits_rounding();
     }
     work.fast_math = Parts::fast_math && gains && options.context.resolved_fast_math();
-    if (work.encoding ? work.rounds_weights() : work.fast_math)
-      machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);
+    if (work.fast_math) machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);
+    if (work.rounds_weights()) work.a.dtype = DType::bf16;
   });
   return PlanRequest{work, machine, threads, *forced, options.tuning, pipelines, schedules};
 }

@@ -53,6 +53,7 @@ class GemmPlan {
     const block::Workload& planned = recipe().work;
     work.a.aliased = planned.a.aliased;  // Any stride is right, if not as fast.
     work.b.aliased = planned.b.aliased;
+    if (work.rounds_weights()) work.a.dtype = DType::bf16;
     if (work.batch_invariant != planned.batch_invariant) {
       return invalid_value("the plan was made with batch-invariant mode ",
                            planned.batch_invariant ? "on" : "off", "; it must be so now");

@@ -116,8 +116,9 @@ class AmxByteUnit : AmxUnit<i8> {
   }
 
   /// Stores a run's 16×32 dot products. The run after the next must not have begun.
-  static void collect(Index number, void* dots) {
-    number % 2 == 0 ? store<0>(static_cast<i32*>(dots)) : store<2>(static_cast<i32*>(dots));
+  template <Vector V>
+  requires(V::lanes == tile_size) static void collect(Index number, V (&dots)[rows][2]) {
+    number % 2 == 0 ? store<0>(dots) : store<2>(dots);
   }
 
  private:
@@ -135,9 +136,9 @@ class AmxByteUnit : AmxUnit<i8> {
   }
 
   template <int Sums>
-  static void store(i32* dots) {
-    Amx::store<Sums>(dots, most_columns * bytes_of<i32>);
-    Amx::store<Sums + 1>(dots + tile_size, most_columns * bytes_of<i32>);
+  static void store(auto& dots) {
+    Amx::store<Sums>(&dots[0][0], sizeof dots[0]);
+    Amx::store<Sums + 1>(&dots[0][1], sizeof dots[0]);
   }
 
   Index step_;

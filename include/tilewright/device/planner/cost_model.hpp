@@ -158,7 +158,8 @@ class CostModel {
       return real(shape.m) * real(shape.n) * (real(shape.k) + steps_a_dot_product * real(steps)) *
              dot_product_slowdown / rate;
     }
-    if (!unpacked && machine_.bulk_rows > 1 && shape.m >= tile::detail::fewest_bulk_rows) {
+    if (!unpacked && machine_.bulk_rows > 1 && !work_.batch_invariant &&
+        shape.m >= tile::detail::fewest_bulk_rows) {
       return real(round_up(shape.m, machine_.bulk_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
              (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;

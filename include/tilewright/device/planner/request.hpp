@@ -80,7 +80,7 @@ struct PlanRequest {
     Index& rows = blocking.transposed ? blocking.block.n : blocking.block.m;
     const Index m = std::max<Index>(work.shape.m, 1);
     if (work.shape.m != candidate.shape.m) {
-      const Index granule = blocking.transposed ? tile::panel_width : machine.tile_rows;
+      const Index granule = blocking.transposed ? tile::panel_width : machine.row_granule();
       const Index shared = round_up(ceil_div(m, ceil_div(candidate.shape.m, rows)), granule);
       rows = m < candidate.shape.m ? std::min(rows, shared) : shared;
     }
