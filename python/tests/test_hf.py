@@ -75,9 +75,9 @@ def accelerated(stock, weights=None):
     return model
 
 
-def batch(padded=True):
-    ids = torch.randint(1, 96, (3, 12), generator=torch.Generator().manual_seed(1))
-    padding = torch.tensor([[0], [4], [9]]) * padded
+def batch(padded=True, triples=1):
+    ids = torch.randint(1, 96, (3 * triples, 12), generator=torch.Generator().manual_seed(1))
+    padding = torch.tensor([[0], [4], [9]] * triples) * padded
     return {"input_ids": ids, "attention_mask": (torch.arange(12) >= padding).long()}
 
 
@@ -120,10 +120,11 @@ def test_a_family_gives_stock_logits_and_tokens(family):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_bfloat16_is_no_further_from_float32_than_stock_is(family):
     stock = small(family).bfloat16()
-    exact = logits(copy.deepcopy(stock).float(), batch())
+    inputs = batch(triples=100)  # Over one, the errors vary by more than they differ.
+    exact = logits(copy.deepcopy(stock).float(), inputs)
     model = accelerated(stock)
     assert model(**batch()).logits.dtype == model.dtype == torch.bfloat16
-    assert distance(logits(model, batch()), exact) <= distance(logits(stock, batch()), exact)
+    assert distance(logits(model, inputs), exact) <= distance(logits(stock, inputs), exact)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
