@@ -33,7 +33,7 @@ def main() -> None:
     exact = log_probabilities(Model(checkpoint, team, "f32"), tokens, "f32")
     rows = []
     for weights in WEIGHTS:
-        model = Model(checkpoint, team, weights)
+        model = Model(checkpoint, team, weights, fast_math=False)
         own = log_probabilities(model, tokens, "f32" if weights == "f32" else "f16")
         divergence = (np.exp(exact) * (exact - own)).sum(axis=1).mean()
         same = np.mean(own.argmax(axis=1) == exact.argmax(axis=1))

@@ -3,6 +3,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -427,3 +428,22 @@ def test_the_model_suite_runs(saved, capsys):
     speeds = [row["samples"]["Tilewright"][0] for report in reports for row in report["rows"]]
     assert len(speeds) == 8
     assert min(speeds) > 0
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_only_a_file_that_the_hub_lacks_is_done_without(status, saved, tmp_path, monkeypatch):
+    hub, folder = pytest.importorskip("huggingface_hub"), saved("llama")[0]
+
+    def download(model, name):
+        if name == "chat_template.jinja" or not (folder / name).exists():
+            error = OSError()
+            error.response = SimpleNamespace(status_code=status)
+            raise error
+        return shutil.copy(folder / name, tmp_path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    if status == 404:
+        assert source.open_checkpoint(source.locate("owner/name")).shapes
+    else:
+        with pytest.raises(ValueError, match=r"could not be fetched \(OSError for "):
+            source.locate("owner/name")

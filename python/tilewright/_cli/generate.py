@@ -57,6 +57,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
         choices=("f32", "f16", "bf16", "int8", "fp8"),
         help="default: f16, or f32 with --weights f32",
     )
+    add(
+        "--no-fast-math", action="store_true", help="round nothing to bf16 for the CPU's bf16 units"
+    )
     add("--batch", type=positive, default=8, metavar="N", help="prompts at a time (default: 8)")
     add(
         "--chunk",

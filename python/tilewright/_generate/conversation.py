@@ -64,7 +64,7 @@ def answer(checkpoint: Checkpoint, prompts: list[list[int]], options: argparse.N
             )
             for number, prompt in enumerate(prompts)
         ]
-        model = Model(checkpoint, team, options.weights)
+        model = Model(checkpoint, team, options.weights, fast_math=not options.no_fast_math)
         cache = options.cache or ("f32" if options.weights == "f32" else "f16")
         batcher = Batcher(model, checkpoint.text.stops, options.batch, options.chunk, cache)
         steps = batcher.run(sequences)

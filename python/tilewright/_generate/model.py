@@ -32,7 +32,14 @@ class Step:
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, team: tw.dist.Team, format: str | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        team: tw.dist.Team,
+        format: str | None,
+        *,
+        fast_math: bool = True,
+    ) -> None:
         self.config, self._team = checkpoint.config, team
         if any(
             name.startswith(f"model.layers.{self.config.layers}.") for name in checkpoint.shapes
@@ -53,7 +60,7 @@ class Model:
         )
         self.weight_bytes = loader.nbytes
         # Rounding to bf16 costs little beside weights that are no more precise themselves.
-        self._fast_math = self._layers[0].output.dtype not in ("f32", "f16")
+        self._fast_math = fast_math and not loader.formats <= {"f32", "f16"}
         return_freed_memory()
 
     def reserve(self, blocks: int, longest: int, dtype: str) -> tw.BlockAllocator:

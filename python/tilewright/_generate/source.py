@@ -1,6 +1,5 @@
 """Finds a model's files."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from tilewright._generate.checkpoint import Checkpoint, config_from
@@ -14,7 +13,14 @@ def _fetch(model: str, name: str) -> Path:
         return Path(hf_hub_download(model, name))
     except Exception as error:  # Its errors have no common base across versions.
         cause = f"{type(error).__name__} for {name}"
-        raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from None
+        raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from error
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == 404 or _is_not_found(error.__cause__)
 
 
 def locate(model: str) -> Path:
@@ -32,9 +38,14 @@ def locate(model: str) -> Path:
     # Each file by its name, as some mirrors of the hub do not list them.
     config = _fetch(model, "config.json")
     config_from(read_json(config))  # An unsupported model is refused before its weights come.
+    # The weights come last. Once they are here, the rest is settled, and no network is needed.
+    settled = any(config.parent.glob("*.safetensors"))
     for name in OPTIONAL_FILES:
-        with suppress(ValueError):
+        try:
             _fetch(model, name)
+        except ValueError as error:
+            if not (settled or _is_not_found(error)):
+                raise
     for name in ("tokenizer.json", *weight_files(config.parent)):
         _fetch(model, name)
     return config.parent

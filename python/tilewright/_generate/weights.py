@@ -62,6 +62,8 @@ class Loader:
         self.queries, self.keys = own_heads(checkpoint.config, ranks, rank)
         self.tokens = share(checkpoint.config.vocabulary, ranks, rank, 16)
         self.nbytes = 0
+        self.formats = set[str]()
+        """Of all the weights but routers, which keep their stored type."""
 
     def vocabulary(self, name: str) -> Iterator[tuple[range, tw.PackedWeights]]:
         """In parts, as it is the largest tensor."""
@@ -132,7 +134,9 @@ class Loader:
         weights = {
             role: tw.PackedExperts(one[part] for one in experts) for role, part in roles.items()
         }
-        return weights, self._kept(_packed(self._read(router, range(count)), None))
+        scorer = _packed(self._read(router, range(count)), None)
+        self.nbytes += scorer.nbytes
+        return weights, scorer
 
     def _mlp(self, name: str) -> dict[str, Any]:
         hidden = self._checkpoint.config.hidden
@@ -170,6 +174,7 @@ class Loader:
 
     def _kept(self, weights: tw.PackedWeights) -> tw.PackedWeights:
         self.nbytes += weights.nbytes
+        self.formats.add(weights.dtype)
         return weights
 
 
