@@ -10,7 +10,10 @@ endfunction()
 # Likewise, every source in some folders of src/.
 function(tilewright_source_unit target unit)
   list(TRANSFORM ARGN REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/src/\\1/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  if(PROJECT_IS_TOP_LEVEL) # Others' builds should not look for new files of ours.
+    set(watch CONFIGURE_DEPENDS)
+  endif()
+  file(GLOB sources ${watch} ${patterns})
   tilewright_unit(${target} ${unit} ${sources})
 endfunction()
 
