@@ -33,6 +33,28 @@ TEST(Bf16Units, MultiplyBf16Exactly) {
 #endif
 }
 
+#ifdef __x86_64__
+TEST(Bf16Units, LeaveTheCallersTilesConfiguredAsTheyWere) {
+  if (!arch::Amx::available()) GTEST_SKIP() << "this CPU has no AMX";
+  const auto configuration = [] {
+    std::array<u8, 64> bytes;
+    arch::detail::AmxInstructions::read_configuration(bytes.data());
+    return bytes;
+  };
+  const auto multiply = [] {
+    Draws draws(3);
+    product_with_packed(draws.random(16, 32, DType::bf16), draws.random(32, 32, DType::bf16),
+                        {.isa = Isa::amx});
+  };
+  multiply();
+  EXPECT_EQ(configuration(), (std::array<u8, 64>{}));
+  const arch::detail::AmxUnit<i8> callers(5, 7, 12);
+  const auto before = configuration();
+  multiply();
+  EXPECT_EQ(configuration(), before);
+}
+#endif
+
 TEST(Bf16Units, TakeWiderOperandsOnlyInFastMath) {
   for (const Isa isa : available_isas()) {
     Draws draws(2);

@@ -41,6 +41,15 @@ class AmxStandIn {
     }
   }
 
+  static void read_configuration(void* configuration) {
+    auto* const bytes = static_cast<u8*>(std::memset(configuration, 0, 64));
+    for (std::size_t i = 0; const Tile& tile : tiles()) {
+      if (tile.rows > 0) bytes[0] = 1;
+      bytes[16 + 2 * i] = static_cast<u8>(tile.row_bytes);
+      bytes[48 + i++] = static_cast<u8>(tile.rows);
+    }
+  }
+
   static void release() { tiles() = {}; }
 
   template <int Number>

@@ -9,7 +9,8 @@
 // - `product` and `add_product`, which begin and continue a partial sum;
 // - `burst`, the products that a partial sum can take, and `widen`, which makes i32 lanes of it;
 // - perhaps `Bulk`, a matrix unit that does `Bulk::rows` rows at once, with the same result,
-//   in runs of at least `Bulk::shortest_run`. It can `begin` a run before it `collect`s the last.
+//   in runs of at least `Bulk::shortest_run`. It will `multiply` a run; or if it
+//   `has_own_registers`, `begin` one before it `collect`s the last.
 
 namespace tilewright::arch::detail {
 

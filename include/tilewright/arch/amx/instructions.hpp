@@ -25,6 +25,9 @@ struct AmxInstructions {
   static void configure(const void* configuration) {
     asm volatile("ldtilecfg (%0)" ::"r"(configuration) : "memory");
   }
+  static void read_configuration(void* configuration) {
+    asm volatile("sttilecfg (%0)" ::"r"(configuration) : "memory");
+  }
   static void release() { asm volatile("tilerelease"); }
 
   template <int Tile>

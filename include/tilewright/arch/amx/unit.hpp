@@ -17,11 +17,8 @@ class AmxUnit {
 
   /// One step has this shape. Its depth is whole lanes.
   AmxUnit(Index rows, Index columns, Index depth) {
-    struct alignas(cache_line_bytes) {
-      std::array<u8, 16> palette{1};
-      std::array<std::uint16_t, 16> row_bytes{};
-      std::array<u8, 16> rows{};
-    } shapes;
+    AmxInstructions::read_configuration(&before_);
+    Configuration shapes;
     const auto shape = [&](Index tile, Index height, Index lanes) {
       if (height == 0 || lanes == 0) return;
       shapes.rows.data()[tile] = static_cast<u8>(height);
@@ -42,10 +39,22 @@ class AmxUnit {
 
   AmxUnit(const AmxUnit&) = delete;
   AmxUnit& operator=(const AmxUnit&) = delete;
-  ~AmxUnit() { AmxInstructions::release(); }
+
+  /// Some libraries, such as ggml, configure a thread's tiles once, and fault if that is undone.
+  ~AmxUnit() {
+    before_.palette[0] != 0 ? AmxInstructions::configure(&before_) : AmxInstructions::release();
+  }
 
  private:
   static constexpr Index lane_bytes = 4;
+
+  struct alignas(cache_line_bytes) Configuration {
+    std::array<u8, 16> palette{1};
+    std::array<std::uint16_t, 16> row_bytes{};
+    std::array<u8, 16> rows{};
+  };
+
+  Configuration before_;
 };
 
 /// Multiplies bf16 into f32 sums, which stay in the tiles from `start` to `finish`.
@@ -105,6 +114,7 @@ class AmxByteUnit : AmxUnit<i8> {
  public:
   static constexpr Index rows = tile_size;
   static constexpr Index shortest_run = 32;
+  static constexpr bool has_own_registers = true;
 
   explicit AmxByteUnit(Index run)
       : AmxUnit(most_rows, most_columns, std::min(run, most_depth)),

@@ -80,7 +80,7 @@ class ByteTile {
 
  private:
   static auto start_unit([[maybe_unused]] Index run) {
-    if constexpr (arch::HasBulk<Atom>) {
+    if constexpr (requires { Atom::Bulk::has_own_registers; }) {
       return typename Atom::Bulk(run);
     } else {
       return nullptr;
@@ -129,7 +129,7 @@ class ByteTile {
     }
   }
 
-  /// On vectors.
+  /// Into vector registers.
   TILEWRIGHT_INLINE static void multiply(std::nullptr_t, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
     arch::detail::BulkOperands operands = first_run(a, panels);
@@ -144,15 +144,16 @@ class ByteTile {
         V dots[Rows][vectors];
         multiply_operands(operands, dots);
         // Otherwise the optimiser keeps them in registers.
-        if constexpr (!shape.holds_totals) totals = arch::detail::opaque(totals);
+        if constexpr (arch::HasBulk<Atom> || !shape.holds_totals)
+          totals = arch::detail::opaque(totals);
         finish(dots, terms++, operands.row_bytes, *column_terms++, totals);
         advance(operands, run);
       } while ((left -= run) > until);
     }
   }
 
-  /// On a matrix unit, whose results are long on their way: while one run is multiplied, the one
-  /// before is stored, and the one before that finished.
+  /// On a unit with its own registers, whose results are long on their way: while one run is
+  /// multiplied, the one before is stored, and the one before that finished.
   template <class Unit>
   TILEWRIGHT_INLINE static void multiply(const Unit& unit, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
@@ -187,7 +188,9 @@ class ByteTile {
     const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
       return vector_of(operands.quads + step * cache_line_bytes, v);
     };
-    if constexpr (Run != 0) {
+    if constexpr (arch::HasBulk<Atom>) {
+      Atom::Bulk::multiply(operands, dots);
+    } else if constexpr (Run != 0) {
       multiply_run<Atom, Run, true>(dots, activations, weights);
     } else {
       constexpr Index turn = 16;
