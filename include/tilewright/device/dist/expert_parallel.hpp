@@ -85,13 +85,32 @@ class ExpertExchange {
     if (given_.x.prologue) TILEWRIGHT_TRY(given_.x.prologue->check(x_, out_));
     const Index experts = given_.experts.count;
     if (experts == 0) return {};
+    TILEWRIGHT_TRY(check_expert_count("the layer", experts));
 
     std::vector<Index> each(static_cast<std::size_t>(experts));
     std::iota(each.begin(), each.end(), 0);
     Carver none;
     const AnyArray rows = take_rows(none, experts, x_.columns(), x_.dtype());
-    return moe_.can_implement(rows, given_.experts, routes_to(each),
-                              take_rows(none, experts, out_.columns(), DType::f32), given_.gate);
+    TILEWRIGHT_TRY(moe_.can_implement(rows, given_.experts, routes_to(each),
+                                      take_rows(none, experts, out_.columns(), DType::f32),
+                                      given_.gate));
+    return check_apart_from_experts();
+  }
+
+  /// The Moe writes to a buffer, and so never meets `out`.
+  Status check_apart_from_experts() const {
+    const auto check = [&](std::string_view name, const WeightView& layer) {
+      return tilewright::detail::SlicedGemm<B, Parts>::check(name, layer, out_,
+                                                             given_.settings.activations);
+    };
+    for (Index expert = 0; expert < given_.experts.count; ++expert) {
+      const FeedForwardWeights own = given_.experts.weights(expert);
+      TILEWRIGHT_TRY(check("up", own.up));
+      TILEWRIGHT_TRY(check("down", own.down));
+      if (own.gate) TILEWRIGHT_TRY(check("gate", *own.gate));
+    }
+    TILEWRIGHT_TRY(tilewright::detail::check_untouched(given_.gate, "out", out_));
+    return tilewright::detail::check_output("out", out_, {{"down_bias", given_.experts.down_bias}});
   }
 
   /// Each row goes whole to the expert that `ids` has for it.
