@@ -8,6 +8,9 @@
 namespace tilewright::ops::detail {
 namespace {
 
+constexpr std::size_t most_columns = 256;
+constexpr std::size_t most_records = 50000;
+
 Result<std::string> as_utf8(std::string bytes) {
   if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.substr(3);
   if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
@@ -50,8 +53,14 @@ class Reader {
       }
       const std::size_t plain =
           std::min(rest_.find_first_of(std::string{separator_, '\r', '\n'}), rest_.size());
-      record.cells.push_back(trimmed(cell.append(rest_.substr(0, plain))));
+      cell = trimmed(cell.append(rest_.substr(0, plain)));
       rest_.remove_prefix(plain);
+      if (record.cells.size() < most_columns) {
+        record.cells.push_back(std::move(cell));
+      } else if (!cell.empty()) {
+        return invalid_value("line ", record.line, ": there must be at most ", most_columns,
+                             " columns");
+      }
     } while (take(separator_));
     take_line_end();
     return record;
@@ -101,6 +110,9 @@ Status read_table(Reader reader, std::string_view known_column, CsvTable& table)
         cells.front().starts_with("sep=") || cells == table.header.cells) {
       continue;
     }
+    if (table.titles.size() + table.rows.size() == most_records)
+      return invalid_value("line ", record->line, ": there must be at most ", most_records,
+                           " rows");
     if (!table.header.cells.empty()) {
       table.rows.push_back(std::move(*record));
       continue;
@@ -125,7 +137,9 @@ void append_record(std::string& text, const CsvRecord& record) {
 
 std::optional<std::size_t> CsvTable::column(std::string_view name) const {
   for (std::size_t i = 0; i < header.cells.size(); ++i) {
-    if (strcasecmp(header.cells[i].c_str(), std::string(name).c_str()) == 0) return i;
+    const std::string& cell = header.cells[i];
+    if (cell.size() == name.size() && strncasecmp(cell.data(), name.data(), name.size()) == 0)
+      return i;
   }
   return std::nullopt;
 }

@@ -7,6 +7,7 @@
 #include "files.hpp"
 #include "planning.hpp"
 #include "tilewright/ops/tuning.hpp"
+#include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/cpu_name.hpp"
 
 namespace tilewright::ops {
@@ -15,9 +16,11 @@ namespace {
 namespace fs = std::filesystem;
 using detail::CsvRecord;
 using detail::CsvTable;
+using tilewright::detail::catching_allocation;
 
 constexpr Index format_version = 1;
-constexpr Index most_bytes = Index{64} << 20;
+constexpr Index most_bytes = Index{8} << 20;
+constexpr std::size_t most_cell_bytes = 256;  // In a column that is read.
 
 template <class T, std::size_t Size>
 using Names = std::array<std::pair<std::string_view, T>, Size>;
@@ -119,7 +122,10 @@ class RowReader {
     const std::size_t position = table_.column(column).value_or(record_.cells.size());
     std::string cell = position < record_.cells.size() ? record_.cells[position] : "";
     if (cell.empty() && !may_be_empty) fail(invalid_value(column, " is missing"));
-    return cell;
+    if (cell.size() <= most_cell_bytes) return cell;
+    fail(invalid_value(column, " has ", cell.size(), " bytes; it must have at most ",
+                       most_cell_bytes));
+    return {};
   }
 
   Index number(std::string_view column, Index most = Index{1} << 40) {
@@ -253,25 +259,12 @@ Result<std::string> with_rows(const fs::path& path, std::span<const Tuned> added
     }
     TILEWRIGHT_TRY(read_row(*table, record).status());
   }
-  return table->text();
+  std::string text = table->text();
+  if (std::ssize(text) <= most_bytes && detail::parse_csv(text, "pipeline").ok()) return text;
+  return invalid_value("'", path.string(), "' is full; with these rows it could not be loaded");
 }
 
-}  // namespace
-
-Result<block::Storage> parse_layout(std::string_view name, std::string_view source) {
-  return value_named(layouts, name, source);
-}
-
-Status save_tuning(const fs::path& path, std::span<const Tuned> rows) {
-  return detail::replace_file(path, [&] { return with_rows(path, rows); });
-}
-
-Status check_can_save_tuning(const fs::path& path) {
-  TILEWRIGHT_TRY(detail::check_replaceable(path));
-  return with_rows(path, {}).status();
-}
-
-Result<Tuning> load_tuning(const fs::path& path) {
+Result<Tuning> rows_for_this_cpu(const fs::path& path) {
   const Result<CsvTable> table = read_table(path);
   TILEWRIGHT_TRY(table.status());
   Result<std::vector<StoredRow>> rows = read_rows(*table, path);
@@ -281,6 +274,26 @@ Result<Tuning> load_tuning(const fs::path& path) {
     if (stored.cpu == cpu_name()) own.push_back(std::move(stored.row));
   }
   return Tuning(std::move(own));
+}
+
+}  // namespace
+
+Result<block::Storage> parse_layout(std::string_view name, std::string_view source) {
+  return value_named(layouts, name, source);
+}
+
+Status save_tuning(const fs::path& path, std::span<const Tuned> rows) {
+  return catching_allocation(
+      [&] { return detail::replace_file(path, [&] { return with_rows(path, rows); }); });
+}
+
+Status check_can_save_tuning(const fs::path& path) {
+  TILEWRIGHT_TRY(detail::check_replaceable(path));
+  return catching_allocation([&] { return with_rows(path, {}).status(); });
+}
+
+Result<Tuning> load_tuning(const fs::path& path) {
+  return catching_allocation([&] { return rows_for_this_cpu(path); });
 }
 
 }  // namespace tilewright::ops
