@@ -204,6 +204,7 @@ void bind_weights(nb::module_& module) {
       });
 
   const auto any = nb::arg().none();
+  module.attr("_most_experts") = tilewright::detail::most_experts;
   module.def("_pack", &pack, any);
   module.def("_quantize", &quantize, any, any, any);
   module.def("_pack_gguf", &pack_gguf, any, any, any, any);

@@ -75,11 +75,20 @@ def _words(words: Any) -> Any:
     return words.view(np.int32) if is_unsigned else words
 
 
+def _expert_count(count: int, name: str) -> int:
+    if count > _native._most_experts:
+        raise ValueError(
+            f"{name} has {count} experts; it must have at most {_native._most_experts}"
+        )
+    return count
+
+
 def _each_expert(weight: Any, pack_one: Callable[[Any], PackedWeights]) -> Any:
     if len(getattr(weight, "shape", ())) != 3:
         return pack_one(weight)
     count, n, k = weight.shape
-    return PackedExperts((pack_one(weight[expert]) for expert in range(count)), (n, k))
+    experts = range(_expert_count(count, "weight"))
+    return PackedExperts((pack_one(weight[expert]) for expert in experts), (n, k))
 
 
 def pack(weight: Any) -> Any:
@@ -112,7 +121,7 @@ def pack_gguf(raw: Any, type: Any, shape: Any) -> Any:
     if data.dtype.name not in ("uint8", "int8", floats):
         raise TypeError(f"raw has type {data.dtype}; for {name} it must be {floats or 'uint8'}")
     if hasattr(shape, "__len__") and len(shape) == 3:
-        experts = _integer(shape[0], "shape")
+        experts = _expert_count(_integer(shape[0], "shape"), "shape")
         if experts < 1 or data.size % experts != 0 or (data.ndim == 3 and len(data) != experts):
             raise ValueError(f"raw has shape {list(data.shape)}; it must hold {experts} experts")
         parts = data if data.ndim == 3 else data.reshape(experts, -1)

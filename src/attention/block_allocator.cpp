@@ -1,6 +1,6 @@
 #include "tilewright/ops/block_allocator.hpp"
 
-#include <numeric>
+#include <algorithm>
 
 #include "tilewright/runtime/allocation.hpp"
 
@@ -11,21 +11,13 @@ namespace tilewright::ops {
 using tilewright::detail::catching_allocation;
 using tilewright::detail::nth;
 
-BlockAllocator::BlockAllocator(Index num_blocks, Index block_size)
-    : block_size_(block_size),
-      holders_(static_cast<std::size_t>(num_blocks)),
-      free_(holders_.size()) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
-}
-
 Result<BlockAllocator> BlockAllocator::make(Index num_blocks, Index block_size) {
   constexpr Index most = Index{1} << 30;
   if (std::min(num_blocks, block_size) < 1 || std::max(num_blocks, block_size) > most) {
     return invalid_value("num_blocks is ", num_blocks, " and block_size is ", block_size,
                          "; each must be from 1 to ", most);
   }
-  return catching_allocation(
-      [&]() -> Result<BlockAllocator> { return BlockAllocator(num_blocks, block_size); });
+  return BlockAllocator(num_blocks, block_size);
 }
 
 Result<BlockAllocator::Growth> BlockAllocator::add(Index sequence, Index tokens) {
@@ -104,6 +96,7 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
   }
 
   Growth growth{std::vector<Index>(static_cast<std::size_t>(tokens)), std::nullopt};
+  list_as_free(more + (copies ? 1 : 0));
   const Index had = std::ssize(own);
   own.resize(static_cast<std::size_t>(had + more));
   if (copies) {
@@ -118,6 +111,16 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
     ++sequence.length;
   }
   return growth;
+}
+
+void BlockAllocator::list_as_free(Index count) {
+  if (count <= std::ssize(free_)) return;
+  const std::size_t unused = static_cast<std::size_t>(count) - free_.size();
+  const std::size_t listed = holders_.size() + unused;
+  if (free_.capacity() < listed) free_.reserve(2 * listed);  // Freeing must not allocate.
+  holders_.resize(listed);
+  free_.insert(free_.begin(), unused, 0);
+  for (std::size_t i = 0; i < unused; ++i) free_[i] = static_cast<Index>(listed - 1 - i);
 }
 
 Index BlockAllocator::take_block() {

@@ -52,6 +52,7 @@ class OneRow {
 Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput& out,
                        const std::optional<AnyOutput>& lse, const Context& context) {
   TILEWRIGHT_TRY(check(parts, out, lse));
+  if (out.layout().empty() && !lse) return {};
   const Range size{0, out.columns()};
   const Index bytes = std::ssize(parts) * size.size * bytes_of<f32>;
   return detail::for_each_share_on_target(

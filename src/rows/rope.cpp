@@ -61,6 +61,7 @@ Status rope(const AnyArray& x, const Rope& rotation, const AnyOutput& out, const
   TILEWRIGHT_TRY(detail::check_rope(rotation, x));
   TILEWRIGHT_TRY(tilewright::detail::check_shaped("out", out, x.layout()));
   TILEWRIGHT_TRY(check_output("out", out, {{"x", x, true}, {"table", rotation.table}}));
+  if (x.layout().empty()) return {};
   const Index bytes = 2 * x.rows() * x.columns() * bytes_of<f32>;
   return detail::for_each_share_on_target(
       context, x.layout().batch_count(), bytes, [&]<class Target>(Target, Range tokens) {

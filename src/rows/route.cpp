@@ -1,21 +1,22 @@
 #include "tilewright/ops/route.hpp"
 
 #include <numeric>
-#include <vector>
 
 #include "row_work.hpp"
-#include "tilewright/runtime/allocation.hpp"
+#include "tilewright/runtime/carver.hpp"
 #include "tilewright/tile/vector_math.hpp"
 
 namespace tilewright::ops {
 namespace {
 
+using tilewright::detail::Carver;
 using tilewright::detail::nth;
 
 Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>& weights,
              const RouteOptions& options) {
   TILEWRIGHT_TRY(detail::check_rows("logits", logits, 1, "[..., experts]"));
   const Index experts = logits.columns();
+  TILEWRIGHT_TRY(tilewright::detail::check_expert_count("logits", experts));
   const auto& [scoring, renormalize, scale, bias, groups, wanted_groups, context] = options;
   const Index top_groups = wanted_groups.value_or(groups);
   if (groups < 1 || experts % groups != 0)
@@ -46,57 +47,71 @@ Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>
 }
 
 /// Puts the `count` best of `candidates` first, in order.
-void choose(std::vector<Index>& candidates, Index count, const std::vector<f32>& merits) {
+void choose(std::span<Index> candidates, Index count, std::span<const f32> merits) {
   std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(),
                     [&](Index x, Index y) {
                       return std::pair(nth(merits, x), y) > std::pair(nth(merits, y), x);
                     });
 }
 
+struct RoutingTables {
+  std::span<f32> scores;
+  std::span<f32> merits;  ///< What the experts are chosen by.
+  std::span<f32> bias;
+  std::span<f32> group_merits;
+  std::span<Index> groups;
+  std::span<Index> candidates;
+
+  RoutingTables(Index experts, const RouteOptions& options, Carver& memory)
+      : scores(memory.take_span<f32>(experts)),
+        merits(memory.take_span<f32>(experts)),
+        bias(memory.take_span<f32>(experts)),
+        group_merits(memory.take_span<f32>(options.groups)),
+        groups(memory.take_span<Index>(options.groups)),
+        candidates(memory.take_span<Index>(experts / options.groups *
+                                           options.top_groups.value_or(options.groups))) {}
+};
+
 /// One thread's, for one token after another.
 template <class Target>
-class Router {
+class Router : RoutingTables {
  public:
-  Router(Index experts, const RouteOptions& options)
-      : options_(options),
-        scores_(static_cast<std::size_t>(experts)),
-        merits_(scores_),
-        bias_(scores_) {
-    if (options.bias) tile::InputRow(*options.bias, 0).read<Target>({0, experts}, bias_.data());
+  Router(Index experts, const RouteOptions& options, Carver memory)
+      : RoutingTables(experts, options, memory), options_(options) {
+    if (options.bias) tile::InputRow(*options.bias, 0).read<Target>({0, experts}, bias.data());
   }
 
   void route(const tile::InputRow& logits, const Matrix<Index>& ids, const Matrix<f32>& weights) {
     score(logits);
     list_candidates();
-    choose(candidates_, ids.columns(), merits_);
+    choose(candidates, ids.columns(), merits);
     f32 total = 0;
-    for (Index i = 0; i < ids.columns(); ++i)
-      total += nth(scores_, ids(0, i) = nth(candidates_, i));
+    for (Index i = 0; i < ids.columns(); ++i) total += nth(scores, ids(0, i) = nth(candidates, i));
     if (!options_.renormalize || total == 0) total = 1;
     for (Index i = 0; i < ids.columns(); ++i)
-      write_element(weights.address(0, i), nth(scores_, ids(0, i)) / total * options_.scale);
+      write_element(weights.address(0, i), nth(scores, ids(0, i)) / total * options_.scale);
   }
 
  private:
   /// Without a bias, experts are ranked by their logits, which do not saturate.
   void score(const tile::InputRow& logits) {
-    logits.read<Target>({0, logits.size()}, merits_.data());
-    const auto row = [&](std::vector<f32>& values) {
+    logits.read<Target>({0, logits.size()}, merits.data());
+    const auto row = [&](std::span<f32> values) {
       return row_major(values.data(), 1, logits.size());
     };
     if (options_.scoring == Scoring::sigmoid) {
-      tile::generate<Target>(row(scores_), [x = row(merits_)](const auto& lanes) TILEWRIGHT_INLINE {
+      tile::generate<Target>(row(scores), [x = row(merits)](const auto& lanes) TILEWRIGHT_INLINE {
         return tile::sigmoid(lanes.read(x));
       });
     } else {
       tile::generate<Target>(
-          row(scores_), [x = row(merits_), largest = std::ranges::max(merits_)](const auto& lanes)
-                            TILEWRIGHT_INLINE { return tile::exp(lanes.read(x) - largest); });
-      const f32 total = std::accumulate(scores_.begin(), scores_.end(), 0.0F);
-      for (f32& score : scores_) score /= total;
+          row(scores), [x = row(merits), largest = std::ranges::max(merits)](const auto& lanes)
+                           TILEWRIGHT_INLINE { return tile::exp(lanes.read(x) - largest); });
+      const f32 total = std::accumulate(scores.begin(), scores.end(), 0.0F);
+      for (f32& score : scores) score /= total;
     }
-    for (std::size_t i = 0; i < merits_.size(); ++i)
-      merits_[i] = ordered(options_.bias ? scores_[i] + bias_[i] : merits_[i]);
+    for (std::size_t i = 0; i < merits.size(); ++i)
+      merits[i] = ordered(options_.bias ? scores[i] + bias[i] : merits[i]);
   }
 
   static f32 ordered(f32 merit) {
@@ -105,34 +120,26 @@ class Router {
   }
 
   void list_candidates() {
-    const Index size = std::ssize(merits_) / options_.groups;
+    const Index size = std::ssize(merits) / options_.groups;
     const Index top_groups = options_.top_groups.value_or(options_.groups);
-    groups_.resize(static_cast<std::size_t>(options_.groups));
-    std::iota(groups_.begin(), groups_.end(), 0);
+    std::iota(groups.begin(), groups.end(), 0);
     if (top_groups < options_.groups) {
-      group_merits_.clear();
-      for (auto first = merits_.begin(); first != merits_.end(); first += size) {
+      for (auto first = merits.begin(); first != merits.end(); first += size) {
         const auto best = std::max_element(first, first + size);
         f32 second = size > 1 ? std::numeric_limits<f32>::lowest() : 0;
         for (auto other = first; other != first + size; ++other) {
           if (other != best) second = std::max(second, *other);
         }
-        group_merits_.push_back(options_.bias ? ordered(*best + second) : *best);
+        nth(group_merits, (first - merits.begin()) / size) =
+            options_.bias ? ordered(*best + second) : *best;
       }
-      choose(groups_, top_groups, group_merits_);
+      choose(groups, top_groups, group_merits);
     }
-    candidates_.clear();
     for (Index i = 0; i < top_groups * size; ++i)
-      candidates_.push_back(nth(groups_, i / size) * size + i % size);
+      nth(candidates, i) = nth(groups, i / size) * size + i % size;
   }
 
   const RouteOptions& options_;
-  std::vector<f32> scores_;
-  std::vector<f32> merits_;  // What the experts are chosen by.
-  std::vector<f32> bias_;
-  std::vector<f32> group_merits_;
-  std::vector<Index> groups_;
-  std::vector<Index> candidates_;
 };
 
 }  // namespace
@@ -141,16 +148,22 @@ Status route(const AnyArray& logits, const Matrix<Index>& topk_ids, const Matrix
              const RouteOptions& options) {
   TILEWRIGHT_TRY(check(logits, topk_ids, topk_weights, options));
   constexpr Index bytes_as_slow_as_a_logit = 64;
-  return tilewright::detail::catching_allocation([&] {
-    return detail::for_each_share_on_target(
-        options.context, topk_ids.rows(), logits.columns() * bytes_as_slow_as_a_logit,
-        [&]<class Target>(Target, Range tokens) {
-          Router<Target> router(logits.columns(), options);
-          for (Index token = tokens.begin; token < tokens.end(); ++token)
-            router.route({logits, token}, topk_ids.slice_rows({token, 1}),
-                         topk_weights.slice_rows({token, 1}));
-        });
-  });
+  const Result<Isa> isa = AllTargets::choose(options.context.isa);
+  TILEWRIGHT_TRY(isa.status());
+  const Index experts = logits.columns();
+  Carver counted;
+  static_cast<void>(RoutingTables(experts, options, counted));
+  const auto route_tokens = [&](Range tokens, std::byte* scratch) {
+    tilewright::detail::on_target<AllTargets>(*isa, [&]<class Target>(Target) {
+      Router<Target> router(experts, options, Carver(scratch));
+      for (Index token = tokens.begin; token < tokens.end(); ++token)
+        router.route({logits, token}, topk_ids.slice_rows({token, 1}),
+                     topk_weights.slice_rows({token, 1}));
+    });
+  };
+  return tilewright::detail::for_each_share(options.context, topk_ids.rows(), 1,
+                                            topk_ids.rows() * experts * bytes_as_slow_as_a_logit,
+                                            counted.bytes(), route_tokens);
 }
 
 }  // namespace tilewright::ops

@@ -18,8 +18,7 @@ Status for_each_share_on_target(const Context& context, Index count, Index bytes
   const Result<Isa> isa = AllTargets::choose(context.isa);
   TILEWRIGHT_TRY(isa.status());
   return tilewright::detail::for_each_share(context, count, 1, count * bytes, [&](Range share) {
-    AllTargets::dispatch(*isa,
-                         [&]<class Target>(Target) { function(arch::Plain<Target>{}, share); });
+    tilewright::detail::on_target<AllTargets>(*isa, [&](auto target) { function(target, share); });
   });
 }
 

@@ -33,19 +33,13 @@ constexpr std::array gguf_types{
     type_of<formats::detail::Q5_K>(),   type_of<formats::detail::Q6_K>(),
     type_of<formats::detail::IQ4_NL>(), type_of<formats::detail::Mxfp4>()};
 
-std::string upper(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result)
-    letter = letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
-  return result;
-}
-
 Result<GgufType> find_type(std::string_view name) {
-  std::string known;
   for (const GgufType& type : gguf_types) {
-    if (upper(name) == upper(type.name)) return type;
-    known += upper(type.name) + ", ";
+    if (detail::same_name(name, type.name)) return type;
   }
+  std::string known;
+  for (const GgufType& type : gguf_types) known.append(type.name).append(", ");
+  std::ranges::transform(known, known.begin(), detail::upper);
   return invalid_value("the GGUF type is '", name, "'; it must be one of ", known,
                        "F32, F16, BF16");
 }
@@ -69,7 +63,7 @@ Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index 
                           const Context& context) {
   TILEWRIGHT_TRY(detail::check_weight_shape(n, k));
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
-    if (upper(type) != upper(name_of(dtype))) continue;
+    if (!detail::same_name(type, name_of(dtype))) continue;
     TILEWRIGHT_TRY(check_bytes(raw, n * k * element_bytes(dtype), type, n, k));
     return pack({raw.data(), dtype, ArrayLayout(std::array{n, k})}, context);
   }

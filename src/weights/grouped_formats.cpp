@@ -7,11 +7,12 @@ namespace {
 using formats::detail::GroupedFloats;
 using formats::detail::GroupedIntegers;
 using tile::detail::decoder_of;
+using tilewright::detail::nth;
 
 /// About the depth that is multiplied: as if each group is padded to a multiple of `granule`.
 Index padded_depth(const Grouping& grouping, Index granule) {
   std::vector<Index> sizes(static_cast<std::size_t>(grouping.groups));
-  for (const i32 group : grouping.group_of) ++sizes[static_cast<std::size_t>(group)];
+  for (Index column = 0; column < grouping.k; ++column) ++nth(sizes, grouping.of(column));
   Index depth = 0;
   for (const Index size : sizes) depth += round_up(size, granule);
   return round_up(depth, formats::unit_depth);
@@ -32,22 +33,18 @@ const tile::detail::Decoder& decoder_for(const GroupedForm& form, const Grouping
 
 }  // namespace
 
-Grouping Grouping::even(Index k, Index size) {
-  size = std::clamp<Index>(size, 1, std::max<Index>(k, 1));
-  Grouping grouping{std::vector<i32>(static_cast<std::size_t>(k)), ceil_div(k, size)};
-  for (Index column = 0; i32 & group : grouping.group_of) group = static_cast<i32>(column++ / size);
-  return grouping;
-}
-
 Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& grouping,
                             FunctionRef<void(Index, const GroupedRow&)> read,
                             const Context& context) {
-  auto storage =
-      tilewright::detail::GroupedPacker(decoder_for(form, grouping), n, grouping.group_of,
-                                        grouping.groups, form.scale_type)
-          .pack(context, read);
-  TILEWRIGHT_TRY(storage.status());
-  return Weights(QuantizedWeights(std::move(*storage), form.activations));
+  return tilewright::detail::catching_allocation([&]() -> Result<Weights> {
+    std::vector<i32> group_of(static_cast<std::size_t>(grouping.k));
+    for (Index column = 0; i32 & group : group_of) group = static_cast<i32>(grouping.of(column++));
+    auto storage = tilewright::detail::GroupedPacker(decoder_for(form, grouping), n, group_of,
+                                                     grouping.groups, form.scale_type)
+                       .pack(context, read);
+    TILEWRIGHT_TRY(storage.status());
+    return Weights(QuantizedWeights(std::move(*storage), form.activations));
+  });
 }
 
 }  // namespace tilewright::ops::detail

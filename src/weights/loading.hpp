@@ -17,13 +17,19 @@ using GgufBlocks = FunctionRef<const u8*(Index row, Index k, u8* buffer)>;
 Result<Weights> pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBlocks blocks,
                                  const Context& context);
 
-/// Which group each column is in.
+/// Which group each of `k` columns is in.
 struct Grouping {
-  std::vector<i32> group_of;
-  Index groups = 0;
+  Index k;
+  Index groups;
+  Index size;                      ///< Of the groups, if they are consecutive columns.
+  std::span<const Index> g_idx{};  ///< Borrowed, if they are not.
 
-  /// Consecutive columns, `size` to a group.
-  static Grouping even(Index k, Index size);
+  static Grouping even(Index k, Index size) {
+    size = std::clamp<Index>(size, 1, std::max<Index>(k, 1));
+    return {k, ceil_div(k, size), size};
+  }
+
+  Index of(Index column) const { return g_idx.empty() ? column / size : g_idx.data()[column]; }
 };
 
 enum class CodeType : std::uint8_t { int4, int8, e4m3, e5m2 };
@@ -41,6 +47,15 @@ Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& gr
                             FunctionRef<void(Index, const GroupedRow&)> read,
                             const Context& context);
 
+inline char upper(char letter) {
+  return letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
+}
+
+/// In any case.
+inline bool same_name(std::string_view x, std::string_view y) {
+  return std::ranges::equal(x, y, {}, upper, upper);
+}
+
 inline Status check_weight_shape(Index n, Index k) {
   return tilewright::detail::WeightStorage::check_shape(n, k);
 }
@@ -48,8 +63,7 @@ inline Status check_weight_shape(Index n, Index k) {
 inline Status check_is_matrix(std::string_view name, const AnyArray& array, Kinds kinds,
                               std::string_view shape) {
   TILEWRIGHT_TRY(check_array(name, array, kinds));
-  if (array.layout().rank() == 2) return {};
-  return invalid_value(name, " has shape ", array.layout().shape_text(), "; it must be ", shape);
+  return tilewright::detail::check_rank(name, array.layout(), 2, shape);
 }
 
 /// Of an array of at most two dimensions, which broadcasts.

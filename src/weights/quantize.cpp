@@ -152,14 +152,12 @@ constexpr std::array<Quantizer, 9> quantizers{{
 }};
 
 Result<Quantizer> find_quantizer(std::string_view format) {
-  std::string known;
   for (const Quantizer& quantizer : quantizers) {
-    if (std::ranges::equal(format, quantizer.name, [](char x, char y) {
-          return x == y || (x >= 'A' && x <= 'Z' && x - 'A' + 'a' == y);
-        }))
-      return quantizer;
-    known.append(known.empty() ? "" : ", ").append(quantizer.name);
+    if (detail::same_name(format, quantizer.name)) return quantizer;
   }
+  std::string known;
+  for (const Quantizer& quantizer : quantizers)
+    known.append(known.empty() ? "" : ", ").append(quantizer.name);
   return invalid_value("format is '", format, "'; it must be one of ", known);
 }
 
@@ -199,7 +197,8 @@ Result<Weights> quantize(const AnyArray& weight, std::string_view format, Index 
                            block_depth);
     TILEWRIGHT_TRY(tilewright::detail::check_whole_blocks(k, format, block_depth));
   }
-  TILEWRIGHT_TRY(check_values(weight, *quantizer));
+  TILEWRIGHT_TRY(
+      tilewright::detail::catching_allocation([&] { return check_values(weight, *quantizer); }));
 
   if (quantizer->block != nullptr) {
     const auto block = [&](Index row, Index first, u8* bytes) {

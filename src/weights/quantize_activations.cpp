@@ -19,17 +19,6 @@ void quantize_row(const Matrix<const T>& row, f32 largest_code, Index group_size
   });
 }
 
-Status check_output(std::string_view name, const AnyArray& out, const ArrayLayout& shape,
-                    const AnyArray& x) {
-  TILEWRIGHT_TRY(detail::check_array(name, out, detail::Kinds::any));
-  if (!tilewright::detail::same_shape(out.layout(), shape)) {
-    return invalid_value(name, " has shape ", out.layout().shape_text(), "; it must be ",
-                         shape.shape_text());
-  }
-  TILEWRIGHT_TRY(tilewright::detail::check_writable(name, out));
-  return tilewright::detail::check_apart(name, out, "x", x);
-}
-
 }  // namespace
 
 Result<ArrayLayout> activation_scales_shape(const ArrayLayout& x, Index group_size) {
@@ -50,9 +39,12 @@ Status quantize_activations(const AnyArray& x, ActivationFormat format, Index gr
   TILEWRIGHT_TRY(detail::check_array("x", x));
   const Result<ArrayLayout> shape = activation_scales_shape(x.layout(), group_size);
   TILEWRIGHT_TRY(shape.status());
-  TILEWRIGHT_TRY(check_output("values", values, x.layout(), x));
-  TILEWRIGHT_TRY(check_output("scales", scales, *shape, x));
-  TILEWRIGHT_TRY(tilewright::detail::check_apart("values", values, "scales", scales));
+  using tilewright::detail::check_output;
+  using tilewright::detail::check_shaped;
+  TILEWRIGHT_TRY(check_shaped("values", values, x.layout(), detail::Kinds::bytes));
+  TILEWRIGHT_TRY(check_shaped("scales", scales, *shape));
+  TILEWRIGHT_TRY(check_output("values", values, {{"x", x}, {"scales", scales}}));
+  TILEWRIGHT_TRY(check_output("scales", scales, {{"x", x}}));
   const Result<Isa> isa = AllTargets::choose(context.isa);
   TILEWRIGHT_TRY(isa.status());
 

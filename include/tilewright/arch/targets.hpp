@@ -5,7 +5,9 @@
 
 #include "tilewright/arch/portable/target.hpp"
 
-#if defined(__x86_64__)
+// TILEWRIGHT_PORTABLE_ONLY, in every source of a program, makes it quick to build for a sanitizer.
+#if defined(TILEWRIGHT_PORTABLE_ONLY)
+#elif defined(__x86_64__)
 #include "tilewright/arch/amx/target.hpp"
 #include "tilewright/arch/avx2/target.hpp"
 #include "tilewright/arch/avx2/vnni.hpp"
@@ -52,10 +54,10 @@ struct Targets {
 };
 
 /// The one list that drives dispatch, tests and benchmarks.
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(TILEWRIGHT_PORTABLE_ONLY)
 using AllTargets = Targets<arch::Amx, arch::Avx512Bf16, arch::Avx512Vnni, arch::Avx512,
                            arch::AvxVnni, arch::Avx2, arch::Portable>;
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && !defined(TILEWRIGHT_PORTABLE_ONLY)
 using AllTargets =
     Targets<arch::NeonBf16, arch::NeonI8mm, arch::NeonDot, arch::Neon, arch::Portable>;
 #else

@@ -6,15 +6,12 @@
 
 #include "tilewright/core/overlap.hpp"
 #include "tilewright/core/scaled_array.hpp"
+#include "tilewright/device/limits.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 
 // Checks of arguments that every operator shares. Each error names the argument.
 
 namespace tilewright::detail {
-
-/// The most elements in an array, and the farthest that one of its axes may reach. It is far above
-/// any real array's, and leaves room to compute addresses without overflow.
-inline constexpr Index max_elements = Index{1} << 52;
 
 /// The element types that an argument may have.
 enum class Kinds : std::uint8_t {
@@ -157,9 +154,6 @@ inline Status check_shaped(std::string_view name, const AnyArray& array, const A
 inline Status check_vector(std::string_view name, const AnyArray& array, Index size) {
   return check_shaped(name, array, ArrayLayout(std::array{size}));
 }
-
-/// A head of this size still fits on the stack as f32.
-inline constexpr Index most_head_size = 8192;
 
 inline Status check_head_size(std::string_view name, const AnyArray& array) {
   if (array.columns() <= most_head_size) return {};

@@ -30,6 +30,7 @@ namespace detail {
 
 inline Status check_route_shapes(const Routes& routes, Index tokens) {
   const auto& [ids, weights] = routes;
+  TILEWRIGHT_TRY(check_expert_count("a row of topk_ids", ids.columns()));
   if (ids.rows() == tokens && ids.columns() >= 0)
     return check_matrix("topk_weights", weights, ids.rows(), ids.columns());
   return invalid_value("topk_ids has shape [", ids.rows(), ", ", ids.columns(),
@@ -37,7 +38,7 @@ inline Status check_route_shapes(const Routes& routes, Index tokens) {
 }
 
 inline Status check_expert_ids(const Matrix<const Index>& ids, Index experts) {
-  for (Index token = 0; token < ids.rows(); ++token) {
+  for (Index token = 0; token < ids.rows() && ids.columns() > 0; ++token) {
     for (Index choice = 0; choice < ids.columns(); ++choice) {
       if (const Index id = ids(token, choice); id < -1 || id > experts) {
         return invalid_value("topk_ids[", token, ", ", choice, "] is ", id,
@@ -112,6 +113,7 @@ class Moe {
     const AnyExperts experts{given.count, given.weights, given.down_bias};
     if (experts.count < 1)
       return invalid_value("there are ", experts.count, " experts; there must be at least 1");
+    TILEWRIGHT_TRY(detail::check_expert_count("the layer", experts.count));
     return detail::with_gate(gate, experts.weights(0).gate.has_value(), [&](const auto& own) {
       return detail::catching_allocation([&] {
         return plan_and_launch({detail::without_prologue(x), detail::prologue_of(x), experts.count,

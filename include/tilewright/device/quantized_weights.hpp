@@ -4,6 +4,7 @@
 
 #include "tilewright/device/checks.hpp"
 #include "tilewright/device/weights/grouped.hpp"
+#include "tilewright/runtime/allocation.hpp"
 
 namespace tilewright {
 
@@ -29,8 +30,10 @@ class QuantizedWeights {
       }
     }));
     const bool bytes = storage.decoder->multiplies_bytes;
-    return QuantizedWeights(std::move(storage),
-                            bytes ? ActivationFormat::int8 : ActivationFormat::floating);
+    return detail::catching_allocation([&]() -> Result<QuantizedWeights> {
+      return QuantizedWeights(std::move(storage),
+                              bytes ? ActivationFormat::int8 : ActivationFormat::floating);
+    });
   }
 
   /// The loaders in tilewright/ops/formats.hpp make them too.
@@ -75,9 +78,11 @@ class QuantizedWeights {
     TILEWRIGHT_TRY(detail::check_within("rows", rows, n()));
     TILEWRIGHT_TRY(detail::check_within("columns", columns, k()));
     const auto cut = storage_->sites.empty() ? detail::slice_blocks : detail::slice_groups;
-    Result<detail::WeightStorage> part = cut(*storage_, rows, columns, context);
-    TILEWRIGHT_TRY(part.status());
-    return QuantizedWeights(std::move(*part), activations_);
+    return detail::catching_allocation([&]() -> Result<QuantizedWeights> {
+      Result<detail::WeightStorage> part = cut(*storage_, rows, columns, context);
+      TILEWRIGHT_TRY(part.status());
+      return QuantizedWeights(std::move(*part), activations_);
+    });
   }
 
   friend block::detail::QuantizedSource quantized_source(const QuantizedWeights& weights) {

@@ -40,7 +40,7 @@ class BlockAllocator {
   Status free(Index sequence);
 
   Index block_size() const { return block_size_; }
-  Index free_blocks() const { return std::ssize(free_); }
+  Index free_blocks() const { return std::ssize(free_) + num_blocks_ - std::ssize(holders_); }
   bool contains(Index sequence) const { return sequences_.contains(sequence); }
   Result<Index> length(Index sequence) const;
 
@@ -53,15 +53,20 @@ class BlockAllocator {
     Index length = 0;
   };
 
-  BlockAllocator(Index num_blocks, Index block_size);
+  BlockAllocator(Index num_blocks, Index block_size)
+      : num_blocks_(num_blocks), block_size_(block_size) {}
 
   Status check_known(Index sequence) const;
   Status check_new(Index sequence) const;
   Result<Growth> grow(Index name, Sequence& sequence, Index tokens);
+  void list_as_free(Index count);
   Index take_block();
 
+  Index num_blocks_;
   Index block_size_;
-  std::vector<Index> holders_;  // How many sequences have each block.
+
+  // They have only the blocks that were ever needed, so a large pool costs nothing ahead.
+  std::vector<Index> holders_;  // How many sequences have each.
   std::vector<Index> free_;     // The last is taken first.
   std::unordered_map<Index, Sequence> sequences_;
 };

@@ -21,6 +21,11 @@ class Carver {
     return taken;
   }
 
+  template <class T>
+  std::span<T> take_span(Index count) {
+    return {take<T>(count), static_cast<std::size_t>(count)};
+  }
+
   Index bytes() const { return bytes_; }
 
  private:

@@ -22,7 +22,7 @@ class ExpertRows {
   ExpertRows(const Matrix<const Index>& ids, Index experts)
       : ends_(static_cast<std::size_t>(experts) + 1) {
     const auto for_each_route = [&](const auto& function) {
-      for (Index token = 0; token < ids.rows(); ++token) {
+      for (Index token = 0; token < ids.rows() && ids.columns() > 0; ++token) {
         for (Index choice = 0; choice < ids.columns(); ++choice) {
           if (const Index id = ids(token, choice); id >= 0 && id < experts)
             function(id, Route{token, choice});

@@ -50,6 +50,7 @@ struct Dense {
                            key.shape_text(), "; their batch axes must broadcast to out's, ",
                            out.shape_text());
     }
+    if (out.without_axis(0).empty()) return std::vector<Sequence>();
     ArrayLayout batch = out;
     batch.set(2, 1, 0);
     std::vector<Sequence> all(static_cast<std::size_t>(batch.batch_count()));

@@ -94,6 +94,7 @@ class AttentionPlanner {
   std::vector<schedule::detail::RaggedBlock> blocks(
       const block::detail::AttentionBlocking& size) const {
     std::vector<schedule::detail::RaggedBlock> all;
+    if (call_.out.layout().empty() && (!call_.lse || call_.lse->layout().empty())) return all;
     for (schedule::WorkItem item; item.batch < std::ssize(call_.sequences); ++item.batch) {
       for (item.column = 0; item.column < call_.key_heads(); ++item.column) {
         for (item.row = 0; rows_of(item, size).size > 0; ++item.row) {

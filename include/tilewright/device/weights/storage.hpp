@@ -14,6 +14,7 @@ struct WeightStorage {
   /// It keeps a panel's offsets within 32 bits, whatever its groups.
   static constexpr Index most_depth = Index{1} << 21;
   static constexpr Index most_rows = Index{1} << 31;
+  static constexpr Index most_weights = Index{1} << 36;
 
   const tile::detail::Decoder* decoder = nullptr;
   Index n = 0;
@@ -30,9 +31,9 @@ struct WeightStorage {
   Buffer buffer{};
 
   static Status check_shape(Index n, Index k) {
-    if (n >= 0 && n <= most_rows && k >= 0 && k <= most_depth) return {};
+    if (n >= 0 && n <= most_rows && k >= 0 && k <= most_depth && n * k <= most_weights) return {};
     return invalid_value("the shape is [", n, ", ", k, "]; N must be from 0 to ", most_rows,
-                         ", and K from 0 to ", most_depth);
+                         ", K from 0 to ", most_depth, ", and their product at most 2^36");
   }
 
   /// As zeros.
