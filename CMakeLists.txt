@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(tilewright VERSION 0.1.0 LANGUAGES CXX)
 
 option(TILEWRIGHT_TESTS "Build the tests" OFF)
+option(TILEWRIGHT_VARIANT_TESTS "With the tests, build the operators again for sanitizers and the stand-in" OFF)
 option(TILEWRIGHT_EXAMPLES "Build the examples" OFF)
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
 option(TILEWRIGHT_STRICT "Treat warnings in our own code as errors" OFF)

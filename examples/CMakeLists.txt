@@ -1,29 +1,11 @@
-add_executable(fused_gemm fused_gemm.cpp)
-target_link_libraries(fused_gemm PRIVATE tilewright::headers)
-
-add_executable(new_attention new_attention.cpp)
-target_link_libraries(new_attention PRIVATE tilewright::headers)
-
-add_executable(new_format new_format.cpp)
-target_link_libraries(new_format PRIVATE tilewright::ops)
-
-add_executable(new_pattern new_pattern.cpp)
-target_link_libraries(new_pattern PRIVATE tilewright::headers)
-
-add_executable(new_schedule new_schedule.cpp)
-target_link_libraries(new_schedule PRIVATE tilewright::headers)
-
-add_executable(own_main_loop own_main_loop.cpp)
-target_link_libraries(own_main_loop PRIVATE tilewright::headers)
-
-add_executable(three_targets three_targets.cpp)
-target_link_libraries(three_targets PRIVATE tilewright::headers)
-
-add_executable(ready_operator ready_operator.cpp)
-target_link_libraries(ready_operator PRIVATE tilewright::ops)
-
-add_executable(tutorial tutorial.cpp)
-target_link_libraries(tutorial PRIVATE tilewright::ops)
+foreach(example fused_gemm new_attention new_pattern new_schedule own_main_loop three_targets)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE tilewright::headers)
+endforeach()
+foreach(example new_format ready_operator tutorial)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE tilewright::ops)
+endforeach()
 
 # consumer/ and extension/ are projects of their own, which scripts/test_install builds. These
 # targets are never built: they give editors and the linter a compile command for each file.
@@ -36,6 +18,11 @@ if(TILEWRIGHT_PYTHON)
 endif()
 
 if(TILEWRIGHT_TESTS)
+  # Those whose products are small compile in half the time unoptimised.
+  foreach(example new_attention new_pattern new_schedule own_main_loop three_targets tutorial)
+    target_compile_options(${example} PRIVATE -O0 -Wno-psabi)
+  endforeach()
+
   add_test(NAME tutorial_page
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/tutorial.md -Dsource=examples/tutorial.cpp -Dlanguage=cpp
             -Dprogram=$<TARGET_FILE:tutorial> -P tests/page_test.cmake

@@ -10,8 +10,6 @@ namespace {
 constexpr std::array<GemmShape, 6> shapes{
     {{1, 40, 65}, {16, 32, 32}, {39, 81, 75}, {70, 33, 301}, {4, 7, 9}, {51, 50, 34}}};
 
-bool has_bf16_unit(Isa isa) { return isa == Isa::neon_bf16 || isa >= Isa::avx512_bf16; }
-
 TestMatrix product_with_packed(const TestMatrix& a, const TestMatrix& b, const Context& context) {
   TestMatrix out(a.rows(), b.columns());
   EXPECT_OK(ops::linear(a.array(), *ops::pack(b.array().transposed()), out.array(),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "support/matrix.hpp"
+#include "support/reference.hpp"
 
 namespace tilewright::test {
 
@@ -32,32 +32,15 @@ struct Head {
   /// `weight_error` is how far the softmax's weights may be rounded.
   ::testing::AssertionResult gives(const TestMatrix& out, const ScoreRule& rule,
                                    double weight_error = 0) const {
-    std::vector<std::vector<double>> weights;
-    for (Index row = 0; row < query.rows(); ++row) weights.push_back(weights_of(row, rule));
     const double error = weight_error + 0x1p-23 * static_cast<double>(query.columns() + key.rows());
-    return matches(out, [&](Index row, Index column) {
-      Expected sum;
-      for (Index i = 0; i < key.rows(); ++i) {
-        const double weight = detail::nth(detail::nth(weights, row), i);
-        if (weight == 0) continue;
-        sum = {sum.value + weight * value(i, column),
-               sum.tolerance + error * weight * std::abs(value(i, column))};
-      }
-      return sum;
+    std::vector<Row> values;
+    for (Index i = 0; i < value.rows(); ++i) values.push_back(row_of(value, i));
+    return matches_rows(out, [&](Index row) {
+      std::vector<double> scores;
+      for (const Expected& dot : times(row_of(query, row), key))
+        scores.push_back(rule(dot.value / std::sqrt(key.columns()), row, std::ssize(scores)));
+      return weighted_mean(scores, values, value.columns(), error);
     });
-  }
-
- private:
-  std::vector<double> weights_of(Index row, const ScoreRule& rule) const {
-    std::vector<double> weights;
-    double total = 0;
-    for (Index i = 0; i < key.rows(); ++i) {
-      double dot = 0;
-      for (Index k = 0; k < key.columns(); ++k) dot += query(row, k) * key(i, k);
-      total += weights.emplace_back(std::exp(rule(dot / std::sqrt(key.columns()), row, i)));
-    }
-    for (double& weight : weights) weight = total > 0 ? weight / total : 0;
-    return weights;
   }
 };
 

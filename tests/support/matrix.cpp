@@ -3,6 +3,8 @@
 namespace tilewright::test {
 namespace {
 
+constexpr Index far = (Index{1} << 31) + 4096;
+
 std::array<Index, 2> strides_of(Index rows, Index columns, Form form) {
   switch (form) {
     case Form::columns:
@@ -13,6 +15,14 @@ std::array<Index, 2> strides_of(Index rows, Index columns, Form form) {
       return {2, 2 * rows + 1};
     case Form::reversed:
       return {-columns, -1};
+    case Form::one_row:
+      return {0, 1};
+    case Form::one_column:
+      return {1, 0};
+    case Form::far_rows:
+      return {far / std::max<Index>(rows - 1, 1) + columns, 1};
+    case Form::far_columns:
+      return {1, far / std::max<Index>(columns - 1, 1) + rows};
     default:
       return {columns, 1};
   }
@@ -34,10 +44,6 @@ void write(const AnyOutput& array, Index offset, f32 value) {
                [&]<class T>(T) { write_element(static_cast<T*>(array.data()) + offset, value); });
 }
 
-Index lowest_offset(const AnyArray& array, Index span) {
-  return array.layout().stride(0) < 0 || array.layout().stride(1) < 0 ? 1 - span : 0;
-}
-
 }  // namespace
 
 TestMatrix::TestMatrix(Index rows, Index columns, DType dtype, Form form, Against against)
@@ -47,7 +53,30 @@ TestMatrix::TestMatrix(Index rows, Index columns, DType dtype, Form form, Agains
   Index first_byte = form == Form::unaligned && against == Against::start ? 1 : 0;
   if (form == Form::reversed && span_ > 0) first_byte = (span_ - 1) * element_bytes(dtype);
   array_ = {memory_.data() + first_byte, dtype, layout};
-  for (Index i = 0; i < span_; ++i) write(array_, lowest_offset(array_, span_) + i, nan);
+  for_each_offset([&](Index offset) { write(array_, offset, nan); });
+}
+
+void TestMatrix::for_each_offset(const std::function<void(Index)>& function) const {
+  const ArrayLayout& layout = array_.layout();
+  if (span_ > far / 2) {
+    for (Index i = 0; i < rows() * columns(); ++i)
+      function(layout.matrix()(i / columns(), i % columns()));
+    return;
+  }
+  const Index lowest = layout.stride(0) < 0 || layout.stride(1) < 0 ? 1 - span_ : 0;
+  for (Index i = 0; i < span_; ++i) function(lowest + i);
+}
+
+TestMatrix TestMatrix::copy() const {
+  return TestMatrix(rows(), columns(), array_.dtype()).fill([&](Index i, Index j) {
+    return static_cast<f32>((*this)(i, j));
+  });
+}
+
+TestMatrix TestMatrix::at(void* first) const {
+  TestMatrix moved = *this;
+  moved.array_ = {first, array_.dtype(), array_.layout()};
+  return moved;
 }
 
 TestMatrix& TestMatrix::randomize(unsigned seed) {
@@ -70,9 +99,7 @@ double TestMatrix::operator()(Index row, Index column) const {
 
 Index TestMatrix::written() const {
   Index count = 0;
-  for (Index i = 0; i < span_; ++i) {
-    count += std::isnan(read(array_, lowest_offset(array_, span_) + i)) ? 0 : 1;
-  }
+  for_each_offset([&](Index offset) { count += std::isnan(read(array_, offset)) ? 0 : 1; });
   return count;
 }
 

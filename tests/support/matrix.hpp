@@ -21,8 +21,20 @@ inline constexpr std::array all_dtypes{DType::f32, DType::f16, DType::bf16};
 inline constexpr f32 nan = std::numeric_limits<f32>::quiet_NaN();
 inline constexpr f32 infinity = std::numeric_limits<f32>::infinity();
 
-enum class Form : std::uint8_t { rows, columns, padded_rows, scattered, reversed, unaligned };
+enum class Form : std::uint8_t {
+  rows,
+  columns,
+  padded_rows,
+  scattered,
+  reversed,
+  unaligned,
+  one_row,  ///< Broadcast.
+  one_column,
+  far_rows,  ///< The last is over 2³¹ elements from the first. The gaps are never touched.
+  far_columns,
+};
 
+/// Those that suit any matrix.
 inline constexpr std::array all_forms{Form::rows,      Form::columns,  Form::padded_rows,
                                       Form::scattered, Form::reversed, Form::unaligned};
 
@@ -36,6 +48,12 @@ class TestMatrix {
   /// Uniform from -1 to 1.
   TestMatrix& randomize(unsigned seed);
   TestMatrix& fill(const std::function<f32(Index, Index)>& value);
+
+  /// With the same type and values, by rows.
+  TestMatrix copy() const;
+
+  /// The same layout over other memory, for a call that must be refused.
+  TestMatrix at(void* first) const;
 
   double operator()(Index row, Index column) const;
   Index rows() const { return array_.rows(); }
@@ -52,6 +70,9 @@ class TestMatrix {
   Index written() const;
 
  private:
+  /// Calls `function` with the offset of each value in its memory.
+  void for_each_offset(const std::function<void(Index)>& function) const;
+
   Index span_;
   GuardedMemory memory_;
   AnyOutput array_;

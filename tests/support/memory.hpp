@@ -23,6 +23,7 @@ class GuardedMemory {
     void* mapping =
         mmap(nullptr, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED) throw std::runtime_error("could not map test memory");
+    if (bytes > (1 << 30)) madvise(mapping, length, MADV_NOHUGEPAGE);  // It is used sparsely.
     mapping_.reset(mapping, [length](void* address) { munmap(address, length); });
     data_ = static_cast<std::byte*>(mapping) + page;
     if (inside > 0 &&

@@ -27,6 +27,8 @@ inline std::vector<Isa> float_isas() {
   return isas;
 }
 
+inline bool has_bf16_unit(Isa isa) { return isa == Isa::neon_bf16 || isa >= Isa::avx512_bf16; }
+
 inline std::vector<Isa> available_isas() {
   std::vector<Isa> isas;
   AllTargets::for_each_available([&](auto target) { isas.push_back(target.isa); });
