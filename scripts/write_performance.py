@@ -28,9 +28,8 @@ def replace_section(page: Path, name: str, text: str) -> None:
     page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
 
 
-def page_for(report: Report | CommReport | ModelReport) -> Path:
-    """It has a section for the suite."""
-    isa, suite = report.machine["isa"], report.suite
+def page_with(isa: str, suite: str) -> Path:
+    """That target's page, which then has a section for the suite."""
     page = DOCS / "figures" / f"{isa}.md"
     title = f"# Figures for `{isa}`\n\n[Performance](../performance.md) says how to read them.\n"
     text = page.read_text() if page.exists() else title
@@ -38,6 +37,10 @@ def page_for(report: Report | CommReport | ModelReport) -> Path:
         text += f"\n## `{suite}`\n\n<!-- begin {suite} -->\n<!-- end {suite} -->\n"
     page.write_text(text)
     return page
+
+
+def page_for(report: Report | CommReport | ModelReport) -> Path:
+    return page_with(report.machine["isa"], report.suite)
 
 
 def plot_name(report: Report) -> str | None:

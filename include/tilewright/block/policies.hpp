@@ -136,8 +136,9 @@ struct FewRows {
 struct ResidentA {
   static constexpr std::string_view name = "resident_a";
 
-  static bool suits(const Workload& work, const Machine& /*machine*/) {
-    return can_transpose(work) && work.shape.m <= 256 && work.shape.n > 2 * work.shape.m;
+  static bool suits(const Workload& work, const Machine& machine) {
+    const Index most_rows = detail::has_wide_tile(machine) ? 128 : 256;
+    return can_transpose(work) && work.shape.m <= most_rows && work.shape.n > 2 * work.shape.m;
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
@@ -223,7 +224,7 @@ struct Decode {
 
     // With one strip and one step, a block need only hide the cost of claiming it. If it is
     // streamed, it must also have panels enough for all the streams.
-    const bool streamed = m <= tile::detail::shared_rows;
+    const bool streamed = m <= tile::detail::most_streamed_rows;
     const Index weights = streamed ? 512 << 10 : 128 << 10;
     const Index width =
         depth < k || m > strip_rows || work.rounds_weights()

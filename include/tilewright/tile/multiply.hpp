@@ -49,16 +49,20 @@ constexpr Index vectors_for(Index rows) {
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
+/// Whether the columns past the last whole tile take one more, and so one pass over A. Only the
+/// widest vectors have masks that cost nothing.
+constexpr bool masks_whole_tiles(Index lanes) { return lanes == panel_width; }
+
 /// Only tiles that can keep the multipliers busy are worth unrolling, and a wide one that decodes
 /// groups has no registers left for it.
 template <arch::Atom Atom, Index Group>
 constexpr Index steps_for(Index rows) {
-  const bool unrolls = 3 * rows >= 2 * Atom::rows && (Group == Atom::depth || Atom::vectors <= 2);
+  const bool unrolls = 2 * rows >= Atom::rows && (Group == Atom::depth || Atom::vectors <= 2);
   return unrolls ? std::max(Group, Atom::Target::tile_steps) : Group;
 }
 
-/// Rows × Vectors sums, held in registers for the whole depth. A Ragged tile has one vector, whose
-/// lanes may run past the last column.
+/// Rows × Vectors sums, held in registers for the whole depth. The lanes of a Ragged tile's last
+/// vector may run past the last column.
 template <arch::Atom Atom, Index Rows, Index Vectors, bool Ragged>
 class RegisterTile {
   using V = typename Atom::Target::Vector;
@@ -84,7 +88,7 @@ class RegisterTile {
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
                                   Panels<const T, Group, Stride> b, Lookahead& ahead) {
-    constexpr Index turn = Vectors == Atom::vectors ? steps_for<Atom, Group>(Rows) : Group;
+    constexpr Index turn = Vectors == Atom::vectors || (Ragged && Vectors > 1) ? steps_for<Atom, Group>(Rows) : Group;
     multiply<turn>(strip, b, ahead.interval(), ahead);
   }
 
@@ -139,7 +143,8 @@ class RegisterTile {
 
   static auto lanes(Index row, Index vector, Index columns) {
     if constexpr (Ragged) {
-      return Lanes<V, Index>{row, 0, columns};
+      return Lanes<V, Index>{row, vector * V::lanes,
+                             vector + 1 < Vectors ? V::lanes : columns - vector * V::lanes};
     } else {
       return Lanes<V, Int<V::lanes>>{row, vector * V::lanes, {}};
     }
@@ -189,7 +194,9 @@ class RegisterTile {
     if constexpr (Atom::depth > 1) {
       return Codec<T, Group>::template raw<V>(group);
     } else if constexpr (Ragged && Group == 1) {
-      return arch::load_first<V>(group, b.columns());  // It may be the caller's, and unpadded.
+      if (vector + 1 < Vectors) return Codec<T, Group>::template decode<V>(group, k);
+      // It may be the caller's, and unpadded.
+      return arch::load_first<V>(group, b.columns() - vector * V::lanes);
     } else {
       return Codec<T, Group>::template decode<V>(group, k);
     }
@@ -257,8 +264,14 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
     };
     constexpr Index vectors = detail::vectors_for<Atom>(Rows);
     Range rest = cover.template operator()<vectors, false>({0, b.columns()});
-    if constexpr (vectors >= 4) rest = cover.template operator()<vectors / 2, false>(rest);
-    cover.template operator()<1, true>(rest);
+    if constexpr (Rows == Atom::rows && detail::masks_whole_tiles(Target::Vector::lanes)) {
+      with_constant<vectors>(ceil_div(rest.size, panel_width), [&]<Index Vectors>(Int<Vectors>) {
+        cover.template operator()<Vectors, true>(rest);
+      });
+    } else {
+      if constexpr (vectors >= 4) rest = cover.template operator()<vectors / 2, false>(rest);
+      cover.template operator()<1, true>(rest);
+    }
   });
 }
 

@@ -164,10 +164,17 @@ class CostModel {
              real(round_up(shape.n, tile::panel_width)) *
              (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;
     }
-    // Columns past the last whole register tile go a vector at a time, at half the rate.
-    const Index rest = round_up(shape.n % machine_.tile_width, machine_.lanes);
-    const Index columns = round_down(shape.n, machine_.tile_width) + 2 * rest;
-    return real(shape.m) * real(columns) * (real(shape.k) + steps_a_pass * real(steps)) / rate;
+    const double columns = real(round_down(shape.n, machine_.tile_width)) +
+                           as_whole_columns(shape.n % machine_.tile_width);
+    return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate;
+  }
+
+  /// What those past the last whole register tile cost. A single vector has too few sums to hide the
+  /// atom's latency.
+  double as_whole_columns(Index rest) const {
+    const Index columns = round_up(rest, machine_.lanes);
+    if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
+    return columns == machine_.lanes ? 2.5 * real(columns) : 1.1 * real(columns);
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.

@@ -9,18 +9,21 @@ namespace tilewright::tile::detail {
 /// Up to this many rows are streamed on every target, each of which decodes for itself.
 inline constexpr Index most_single_rows = 2;
 
-/// Where there are registers for it, this many share the decoding. More gain from staging it.
+/// Where there are registers for it, this many share the decoding.
 inline constexpr Index shared_rows = 4;
+
+/// With a single row beside them. More gain from staging the decoded weights.
+inline constexpr Index most_streamed_rows = shared_rows + 1;
 
 template <class Target>
 inline constexpr Index most_streamed_floats =
-    Target::Vector::lanes >= 8 ? shared_rows : most_single_rows;
+    Target::Vector::lanes >= 8 ? most_streamed_rows : most_single_rows;
 
 /// Other atoms are too slow for memory to bound more rows.
 template <class Atom>
 inline constexpr Index most_streamed_bytes = [] {
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  return dots && Atom::Target::byte_tile.holds_totals ? shared_rows : most_single_rows;
+  return dots && Atom::Target::byte_tile.holds_totals ? most_streamed_rows : most_single_rows;
 }();
 
 /// Rows of A from `first`. If they are one short of Count, the last is repeated.
@@ -79,14 +82,15 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
           add(unit, rows, k, own + rows.first * panel_width);
         });
       };
+            Index row = 0;
       if constexpr (MostRows > most_single_rows) {
         if (sums.rows() > most_single_rows) {
           add_rows(StreamedRows<shared_rows>{0, sums.rows() - 1});
-          continue;
+          row = shared_rows;
         }
       }
-      for (Index row = 0; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
-    }
+      for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
+}
     for_each_stream([&](Index panel, const f32* own) TILEWRIGHT_INLINE {
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
         lanes.write(V::load(own + at), sums);
