@@ -53,6 +53,16 @@ constexpr Index vectors_for(Index rows) {
 /// widest vectors have masks that cost nothing.
 constexpr bool masks_whole_tiles(Index lanes) { return lanes == panel_width; }
 
+/// Brings what a stream will soon reach into L1. That repays its instruction only where one load
+/// takes a whole cache line.
+template <arch::Vector V>
+TILEWRIGHT_INLINE inline void prefetch_stream(const void* position, Index distance) {
+  if constexpr (V::lanes == panel_width) {
+    // NOLINTNEXTLINE(*-no-int-to-ptr): it may be past the array's end.
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Index>(position) + distance));
+  }
+}
+
 /// Only tiles that can keep the multipliers busy are worth unrolling, and a wide one that decodes
 /// groups has no registers left for it.
 template <arch::Atom Atom, Index Group>
@@ -88,7 +98,8 @@ class RegisterTile {
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
                                   Panels<const T, Group, Stride> b, Lookahead& ahead) {
-    constexpr Index turn = Vectors == Atom::vectors || (Ragged && Vectors > 1) ? steps_for<Atom, Group>(Rows) : Group;
+    constexpr Index turn =
+        Vectors == Atom::vectors || (Ragged && Vectors > 1) ? steps_for<Atom, Group>(Rows) : Group;
     multiply<turn>(strip, b, ahead.interval(), ahead);
   }
 
@@ -172,6 +183,12 @@ class RegisterTile {
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
                                         const Panels<const T, Group, Stride>& b) {
+    // So few rows wait for packed weights. The hardware keeps pace with one or two rows of f32.
+    if constexpr (!std::same_as<Stride, Index> && Rows <= 4 &&
+                  (Rows > 2 || sizeof(T) < sizeof(f32))) {
+      TILEWRIGHT_UNROLL
+      for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
+    }
     TILEWRIGHT_UNROLL
     for (Index k = 0; k < Group; k += Atom::depth) {
       V right[Vectors];

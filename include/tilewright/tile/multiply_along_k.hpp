@@ -19,11 +19,19 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   TILEWRIGHT_UNROLL
   for (V& sum : sums) sum = V::splat(0);
 
+  // What follows a short row, such as a key, need not be ours.
+  const Index distance = a.columns() >= 512 ? 640 : 0;
   for_each_in_row<V>(0, {0, a.columns()}, [&](auto lanes) TILEWRIGHT_INLINE {
     const auto read = [&](const auto& matrix, Index row) TILEWRIGHT_INLINE {
       lanes.row = std::min(row, matrix.rows() - 1);
       return lanes.read(matrix);
     };
+    if constexpr (Rows > 1) {
+      TILEWRIGHT_UNROLL
+      for (Index i = 0; i < Columns; ++i)
+        prefetch_stream<V>(columns.address(std::min(i, columns.rows() - 1), lanes.column),
+                           distance);
+    }
     // The shorter side stays in registers while the longer one passes.
     constexpr bool hold_a = Rows < Columns;
     constexpr Index shorter = std::min(Rows, Columns);
