@@ -37,6 +37,9 @@ struct Blocking {
   /// room. A is left to the hardware, which follows long runs that are read at an even pace.
   bool prefetch = false;
 
+  /// Whether they prefetch the epilogue's arrays in any case.
+  bool prefetch_epilogue = false;
+
   /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
   bool copy_a = false;
 
@@ -64,6 +67,12 @@ inline Workload seen_by(const Blocking& blocking, Workload work) {
   if (blocking.repack_a) work.a = work.a.repacked();
   if (blocking.repack_b) work.b = work.b.repacked();
   return blocking.transposed ? work.transposed() : work;
+}
+
+/// Whether B is packed in a type that the multiply must widen. Only such a one may be staged.
+inline bool widens_packed_b(const Workload& work, const Machine& machine) {
+  return work.b.storage == Storage::panels && !work.encoding && work.b.dtype != DType::f32 &&
+         machine.operand == DType::f32;
 }
 
 /// The panels of B that one worker accounts for.
@@ -136,7 +145,8 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
     return invalid_value("b has no contiguous axis; pipeline '", name,
                          "' must copy it, but reads it in place");
   }
-  if (packed && (blocking.staging != Staging::in_place || blocking.repack_b)) {
+  const bool copies_b = blocking.staging != Staging::in_place && !widens_packed_b(given, machine);
+  if (packed && (copies_b || blocking.repack_b)) {
     return invalid_value("b is packed already; pipeline '", name, "' must read it in place");
   }
   if (blocking.shuffle_k && given.batch_invariant) {

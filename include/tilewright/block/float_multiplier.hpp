@@ -14,6 +14,7 @@ class FloatMultiplier final : public Multiplier {
   using Operand = typename Atom::Operand;
   using Plain = arch::Plain<typename Atom::Target>;
   static constexpr bool packed = std::same_as<Source, PackedSource<B>>;
+  static constexpr bool may_stage = !packed || (Atom::depth == 1 && !std::same_as<B, f32>);
 
  public:
   /// Everything is borrowed.
@@ -29,7 +30,7 @@ class FloatMultiplier final : public Multiplier {
         panels_(shares_panels() ? *station.shared_ring : own_ring_, shares_panels()) {}
 
   void begin(const Step& step) override {
-    if constexpr (!packed) {
+    if constexpr (may_stage) {
       if (blocking_.staging != Staging::in_place)
         staged_ = panels_.take(key_of(step), packer(step), station_.tracer);
     }
@@ -48,10 +49,10 @@ class FloatMultiplier final : public Multiplier {
                                               layout_.update() == tile::Update::resume, ahead);
       }
     };
-    if constexpr (packed) {
-      with(Atom{}, b_tile(step));
-    } else if (blocking_.staging != Staging::in_place) {
+    if (may_stage && blocking_.staging != Staging::in_place) {
       with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)));
+    } else if constexpr (packed) {
+      with(Atom{}, b_tile(step));
     } else if (layout_.b_by_columns()) {
       with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed());
     } else {
@@ -66,7 +67,7 @@ class FloatMultiplier final : public Multiplier {
   }
 
   void prepare(const Step& next, Index end) override {
-    if constexpr (!packed) panels_.prepare(key_of(next), end, packer(next));
+    if constexpr (may_stage) panels_.prepare(key_of(next), end, packer(next));
   }
 
  private:
@@ -89,7 +90,12 @@ class FloatMultiplier final : public Multiplier {
       const Piece piece = piece_of(b, portion);
       if (piece.empty()) return;
       station_.tracer.enter(Phase::pack);
-      Copies::template panel<typename Atom::Target>(piece.of(b), piece.of(b_panel(step, memory)));
+      const auto to = piece.of(b_panel(step, memory));
+      if constexpr (packed) {
+        tile::detail::widen<Plain>(piece.of(b), to);
+      } else {
+        Copies::template panel<typename Atom::Target>(piece.of(b), to);
+      }
     };
   }
 

@@ -102,10 +102,9 @@ class MainLoop {
         const Piece strip{part.rows.part(offset, blocking_.strip_rows), part.columns};
         const Range portion = progress.advance(strip);
         tile::Lookahead ahead;
-        if (blocking_.prefetch) {
-          if (next != nullptr) multiplier_.prefetch(*next, portion, ahead);
-          if (finishing) sink_.prefetch(step.region.slice(strip).place, ahead);
-        }
+        if (blocking_.prefetch && next != nullptr) multiplier_.prefetch(*next, portion, ahead);
+        if (finishing && (blocking_.prefetch || blocking_.prefetch_epilogue))
+          sink_.prefetch(step.region.slice(strip).place, ahead);
         multiplier_.multiply(step, strip, sums(task, step.product, strip), ahead);
         if (next != nullptr && panel_count(blocking_) > 1)
           multiplier_.prepare(*next, portion.end());

@@ -28,6 +28,13 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
          m * n * bytes_of<f32> > limit;
 }
 
+/// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
+/// widened copy costs less.
+inline bool repays_widening(const Workload& work, const Machine& machine) {
+  return has_wide_tile(machine) && block::detail::widens_packed_b(work, machine) &&
+         work.shape.m >= 80;
+}
+
 /// Enough rows that packing B is about 1% of a block's time.
 inline constexpr Index most_block_rows = 1056;
 
@@ -70,9 +77,10 @@ struct Small {
 struct FewRows {
   static constexpr std::string_view name = "few_rows";
 
-  static bool suits(const Workload& work, const Machine& /*machine*/) {
+  static bool suits(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
     if (work.encoding || work.b.storage == Storage::scattered) return false;
+    if (detail::repays_widening(work, machine)) return false;
     if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
     return m <= (work.b.storage == Storage::panels || is_narrow(work) ? 160 : 32);
   }
@@ -175,11 +183,14 @@ struct Preload {
     // A wide tile's panel needs all the room in L2, and the tile passes over A too few times to
     // repay a copy.
     const bool narrow = !detail::has_wide_tile(machine);
+    const bool in_place =
+        work.b.storage == Storage::panels && !detail::repays_widening(work, machine);
     return {.block = block,
             .strip_rows =
                 round_up(deep && work.a.storage != Storage::columns ? 24 : 48, machine.bulk_rows),
-            .staging = work.b.storage == Storage::panels ? Staging::in_place : Staging::one_buffer,
+            .staging = in_place ? Staging::in_place : Staging::one_buffer,
             .prefetch = narrow && detail::outgrows_l2(work, machine),
+            .prefetch_epilogue = !narrow && detail::outgrows_l2(work, machine),
             .copy_a = narrow && block.n >= 256 && work.shape.n >= 512 && work.shape.k >= 1024};
   }
 

@@ -119,4 +119,30 @@ void pack(const Matrix<const Source>& source, const Panels<T, Group, Stride>& ou
   }
 }
 
+namespace detail {
+
+/// Copies packed panels of a narrower type, with their padding of columns.
+template <class Target, class Source, Index Group>
+void widen(const Panels<const Source, Group>& source, const Panels<f32, 1>& out) {
+  using V = typename Target::Vector;
+  constexpr Index side_by_side = 4;  // Memory delivers less to a single stream.
+  Target::enter([=]() TILEWRIGHT_INLINE {
+    for (Index first = 0; first < source.columns(); first += side_by_side * panel_width) {
+      const Index end = std::min(first + side_by_side * panel_width, source.columns());
+      for (Index row = 0; row < source.rows(); row += Group) {
+        for (Index column = first; column < end; column += V::lanes) {
+          const Source* const group = source.address(row, column);
+          TILEWRIGHT_UNROLL
+          for (Index i = 0; i < Group; ++i) {
+            if (row + i < source.rows())
+              Codec<Source, Group>::template decode<V>(group, i).store(
+                  out.address(row + i, column));
+          }
+        }
+      }
+    }
+  });
+}
+
+}  // namespace detail
 }  // namespace tilewright::tile

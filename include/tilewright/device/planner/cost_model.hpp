@@ -74,6 +74,7 @@ class CostModel {
   static constexpr double per_turned_sum = 1.2;
 
   // For each element of B that is copied, by how it is stored.
+  static constexpr double per_copy_of_panels = 0.15;
   static constexpr double per_copy_of_rows = 0.35;
   static constexpr double per_copy_of_columns = 0.5;
   static constexpr double per_copy_of_scattered = 2;
@@ -146,6 +147,7 @@ class CostModel {
   static double overlapped(double x, double y) { return std::max(x, y) + exposed * std::min(x, y); }
 
   double per_copy() const {
+    if (work_.b.storage == block::Storage::panels) return per_copy_of_panels;
     if (work_.b.storage == block::Storage::rows) return per_copy_of_rows;
     return work_.b.storage == block::Storage::columns ? per_copy_of_columns : per_copy_of_scattered;
   }
@@ -169,8 +171,8 @@ class CostModel {
     return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate;
   }
 
-  /// What those past the last whole register tile cost. A single vector has too few sums to hide the
-  /// atom's latency.
+  /// What those past the last whole register tile cost. A single vector has too few sums to hide
+  /// the atom's latency.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
