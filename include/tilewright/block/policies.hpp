@@ -133,7 +133,7 @@ struct FewRows {
     // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
     const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
-    const Index granule = std::max(machine.tile_width, Machine::streamed_width(m));
+    const Index granule = std::max(machine.tile_width, machine.streamed_width(m));
     return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
   }
 };
@@ -204,8 +204,9 @@ struct Preload {
       return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
     const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
-    const Index width =
-        round_up(std::max<Index>(std::min(elements / depth, n), 1), machine.tile_width);
+    // A shallow product is bound by its output, which is written fastest in long runs.
+    const Index columns = elements / std::clamp<Index>(k, 64, depth);
+    const Index width = round_up(std::max<Index>(std::min(columns, n), 1), machine.tile_width);
     const Index deepest = std::clamp<Index>(elements / width, depth, 1024);
     // A panel that is a little too deep costs less than a second pass over the sums.
     return {detail::most_block_rows, width,

@@ -142,7 +142,8 @@ struct Machine {
 
   /// The columns to take at once for one or two rows of floats. Memory delivers less to a register
   /// tile that reads fewer panels side by side.
-  static Index streamed_width(Index rows) {
+  Index streamed_width(Index rows) const {
+    if (rows <= 2 && tile_width > tile::panel_width) return 2 * tile_width;
     return tile::panel_width * (rows == 1 ? 4 : rows == 2 ? 2 : 1);
   }
 

@@ -40,12 +40,17 @@ void for_each_group_height(Index rows, const Function& function) {
   if (tall_rows < rows) call({tall_rows, rows - tall_rows}, height - 1);
 }
 
+/// Whether panels with this stride are each a stream, and not a view of a matrix.
+template <class Stride>
+inline constexpr bool is_packed = !std::same_as<Stride, Index>;
+
 /// With few rows, only a wider tile has enough independent sums to hide the atom's latency, and
 /// reads enough panels at once to draw all of memory's bandwidth.
-template <arch::Atom Atom>
+template <arch::Atom Atom, class Stride>
 constexpr Index vectors_for(Index rows) {
   const Index widening = rows == 1 ? 4 : 3 * rows <= Atom::rows ? 2 : 1;
-  const Index most = std::min<Index>(8, 4 * panel_width / Atom::Target::Vector::lanes);
+  const Index panels = is_packed<Stride> ? 8 : 4;
+  const Index most = std::min<Index>(8, panels * panel_width / Atom::Target::Vector::lanes);
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
@@ -171,7 +176,7 @@ class RegisterTile {
       for (Index k = 0; k < Turn; k += Group) {
         multiply_group(a, k, b);
         const T* next = b.address(Group, 0);
-        const bool changes = std::same_as<Stride, Index> || k + Group == Turn;
+        const bool changes = !is_packed<Stride> || k + Group == Turn;
         b = {changes && Turn > 1 ? arch::detail::opaque(next) : next, b.layout()};
       }
       TILEWRIGHT_UNROLL
@@ -184,8 +189,7 @@ class RegisterTile {
   TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
                                         const Panels<const T, Group, Stride>& b) {
     // So few rows wait for packed weights. The hardware keeps pace with one or two rows of f32.
-    if constexpr (!std::same_as<Stride, Index> && Rows <= 4 &&
-                  (Rows > 2 || sizeof(T) < sizeof(f32))) {
+    if constexpr (is_packed<Stride> && Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
     }
@@ -267,10 +271,10 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
       Atom::depth == 1 || (Atom::depth == Group && std::same_as<T, typename Atom::Operand>),
       "Only the f32 atom decodes panels; any other needs them in its own type and group.");
   using Target = typename Atom::Target;
-  ahead.spread_over(
-      ceil_div(a.rows(), Atom::rows) *
-          ceil_div(b.columns(), detail::vectors_for<Atom>(a.rows()) * Target::Vector::lanes),
-      b.rows(), detail::steps_for<Atom, Group>(a.rows()));
+  ahead.spread_over(ceil_div(a.rows(), Atom::rows) *
+                        ceil_div(b.columns(), detail::vectors_for<Atom, Stride>(a.rows()) *
+                                                  Target::Vector::lanes),
+                    b.rows(), detail::steps_for<Atom, Group>(a.rows()));
 
   detail::for_each_group_height<Atom::rows>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     const auto cover = [&]<Index Vectors, bool Ragged>(Range columns) {
@@ -279,7 +283,7 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
           a.slice_rows(rows), b, sums.slice_rows(rows), update, ahead, columns,
           Ragged ? columns.size : round_down(columns.size, Tile::width));
     };
-    constexpr Index vectors = detail::vectors_for<Atom>(Rows);
+    constexpr Index vectors = detail::vectors_for<Atom, Stride>(Rows);
     Range rest = cover.template operator()<vectors, false>({0, b.columns()});
     if constexpr (Rows == Atom::rows && detail::masks_whole_tiles(Target::Vector::lanes)) {
       with_constant<vectors>(ceil_div(rest.size, panel_width), [&]<Index Vectors>(Int<Vectors>) {

@@ -60,7 +60,7 @@ inline GemmShape partition(const block::Workload& work, const block::Machine& ma
   const Index m = std::max<Index>(work.shape.m, 1);
   const Index n = std::max<Index>(work.shape.n, 1);
   const bool streamed = work.b.storage == block::Storage::panels && !work.encoding;
-  const Index granule = streamed ? block::Machine::streamed_width(m) : tile::panel_width;
+  const Index granule = streamed ? machine.streamed_width(m) : tile::panel_width;
   const Index wide = round_up(machine.tile_width, granule);
   GemmShape best{even_piece(m, largest.m, machine.row_granule()), even_piece(n, largest.n, wide),
                  even_depth(work, largest.k)};
