@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 
-step() { printf '\n== %s\n' "$*" >&2; }
+step() { printf '\n== %s (at %d s)\n' "$*" "$SECONDS" >&2; }
 
 # Installs the Debian or Ubuntu packages that are missing, or prints the line that would.
 need_packages() {
@@ -29,8 +29,10 @@ need_packages() {
     as_root=(sudo)
   fi
   step "Installing ${missing[*]}"
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+  mkdir -p build
+  local in_turn=(flock build/packages.lock "${as_root[@]}") # Scripts may run side by side.
+  "${in_turn[@]}" apt-get update -qq
+  "${in_turn[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
@@ -54,7 +56,7 @@ use_ccache() {
 # Each of the next two sets $environment to a folder that has bin/python.
 
 use_venv() {
-  environment=$PWD/build/venv
+  environment=$PWD/build/${1:-venv}
   [[ -x $environment/bin/pip ]] || python3 -m venv "$environment"
 }
 

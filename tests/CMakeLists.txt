@@ -54,8 +54,8 @@ target_link_libraries(test_cases PUBLIC test_support tilewright::ops)
 
 # Tests of code that differs from target to target. Each runs on every target that it finds.
 set(operator_sources
-  ops/edge_cases_test.cpp ops/every_operator_test.cpp ops/products_test.cpp ops/quantized_test.cpp
-  ops/schedules_test.cpp ops/transformer_test.cpp)
+  fuzz/indices_test.cpp ops/edge_cases_test.cpp ops/every_operator_test.cpp ops/products_test.cpp
+  ops/quantized_test.cpp ops/schedules_test.cpp ops/transformer_test.cpp)
 set(tile_sources
   arch/vector_test.cpp epilogue/epilogue_test.cpp ops/bf16_units_test.cpp tile/multiply_test.cpp
   tile/vector_math_test.cpp)
@@ -76,7 +76,7 @@ tilewright_test(targets target_tests)
 find_package(OpenMP REQUIRED)
 set(host_sources block/panel_ring_test.cpp ops/host_test.cpp runtime/executor_test.cpp)
 set(fuzz_sources
-  fuzz/indices_test.cpp fuzz/loaders_test.cpp fuzz/tuning_file_test.cpp ops/memory_test.cpp
+  fuzz/loaders_test.cpp fuzz/tuning_file_test.cpp ops/memory_test.cpp
   support/allocations.cpp)
 set(counted_allocations "LINKER:--wrap=mmap,--wrap=_Znwm")
 add_executable(host_tests)

@@ -47,6 +47,8 @@ CALLS = [
     (lambda: tw.grouped_matmul(broadcast(HUGE, 0), broadcast(1, 0, 0), [HUGE]), "succeeds"),
     (lambda: tw.pack(broadcast(2**16, 2**16)), "bytes for packed weights"),
     (lambda: tw.pack(broadcast(HUGE, 1, 1)), "at most 65536"),
+    (lambda: tw.pack(broadcast(HUGE, 0)).dequantize(), "succeeds"),
+    (lambda: tw.rope_table(HUGE, 0), "succeeds"),
     (lambda: tw.quantize(broadcast(HUGE, 32), "q8_0"), "N must be from 0 to 2147483648"),
     (lambda: tw.quantize(broadcast(1, 2**22), "int4"), "K from 0 to 2097152"),
     (lambda: tw.quantize(broadcast(GIGA, 2**21), "int8"), "product at most 2^36"),

@@ -71,6 +71,39 @@ def test_the_same_expert_twice_counts_twice():
     assert_close(twice, exact_moe(x, *weights, np.array([[1]]), [[0.75]]))
 
 
+def test_a_long_sum_of_experts_is_not_rounded_on_the_way():
+    x, gate_up, down = (np.ones(shape, DTYPES[2]) for shape in ((1, 1), (1, 2, 1), (1, 1, 1)))
+    ids, weights = np.zeros((1, 2048), int), np.ones((1, 2048), DTYPES[2])
+    assert tw.moe(x, gate_up, down, ids, weights, activation="relu").item() == 2048
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_a_gate_does_not_overflow_here_or_in_an_ffn(activation):
+    one = np.ones((1, 1), np.float32)
+    for gate, wanted in [
+        (2.0**100,) * 2,
+        (-(2.0**100), 0),
+        (np.inf,) * 2,
+        (-np.inf, 0),
+        (np.nan,) * 2,
+    ]:
+        row = np.array([gate], np.float32)
+        # The gate's result comes as a bias, so that up's stays 1.
+        ids, zero = [[0]], 0 * one
+        dense = tw.ffn(one, one, one, gate=zero, gate_bias=row, activation=activation)
+        sparse = tw.moe(
+            one,
+            zero[None],
+            one[None],
+            ids,
+            one,
+            up=one[None],
+            gate_bias=row[None],
+            activation=activation,
+        )
+        np.testing.assert_array_equal([dense.item(), sparse.item()], [wanted] * 2)
+
+
 def test_512_experts_of_which_the_unused_are_never_read():
     x, (gate_up, down), (ids, weights) = random(20, 16), experts(512, 16, 8), routes(20, 8, 512)
     gate_up[np.setdiff1d(np.arange(512), ids)] = np.nan

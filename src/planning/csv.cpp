@@ -1,9 +1,10 @@
 #include "csv.hpp"
 
 #include <iconv.h>
-#include <strings.h>
 
 #include <bit>
+
+#include "tilewright/core/named.hpp"
 
 namespace tilewright::ops::detail {
 namespace {
@@ -137,9 +138,7 @@ void append_record(std::string& text, const CsvRecord& record) {
 
 std::optional<std::size_t> CsvTable::column(std::string_view name) const {
   for (std::size_t i = 0; i < header.cells.size(); ++i) {
-    const std::string& cell = header.cells[i];
-    if (cell.size() == name.size() && strncasecmp(cell.data(), name.data(), name.size()) == 0)
-      return i;
+    if (tilewright::detail::same_name(header.cells[i], name)) return i;
   }
   return std::nullopt;
 }

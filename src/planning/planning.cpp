@@ -43,10 +43,12 @@ Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& k
                                                             const Execution& execution) {
   using tilewright::detail::real;
   const auto [m, n, k] = kind.shape;
+  const auto counted = [](Index size) { return real(std::max<Index>(size, 1)); };
   if (std::min({m, n, k}) < 0 ||
-      (real(m) + 1) * (real(n) + 1) * (real(k) + 1) > real(tilewright::detail::max_elements)) {
-    return invalid_value("the shape is ", m, "x", n, "x", k,
-                         "; no size may be negative, and their product must stay within 2^52");
+      counted(m) * counted(n) * counted(k) > real(tilewright::detail::max_elements)) {
+    return invalid_value(
+        "the shape is ", m, "x", n, "x", k,
+        "; no size may be negative, and the product of those above 0 must stay within 2^52");
   }
   TILEWRIGHT_TRY(tilewright::detail::check_type("a", kind.a, tilewright::detail::Kinds::floats));
   TILEWRIGHT_TRY(tilewright::detail::check_type("b", kind.b, tilewright::detail::Kinds::floats));

@@ -42,6 +42,7 @@ Status rope_table(std::span<const double> frequencies, const AnyOutput& table, d
   if (!std::isfinite(scale) ||
       !std::ranges::all_of(frequencies, [](double x) { return std::isfinite(x); }))
     return invalid_value("a frequency or the scale is NaN or infinite; they must be finite");
+  if (pairs == 0) return {};
   table.visit({{}, {0, table.rows()}, {0, table.columns()}}, [&](const auto& out) {
     for (Index position = 0; position < out.rows(); ++position) {
       for (Index pair = 0; pair < pairs; ++pair) {

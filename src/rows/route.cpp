@@ -148,22 +148,17 @@ Status route(const AnyArray& logits, const Matrix<Index>& topk_ids, const Matrix
              const RouteOptions& options) {
   TILEWRIGHT_TRY(check(logits, topk_ids, topk_weights, options));
   constexpr Index bytes_as_slow_as_a_logit = 64;
-  const Result<Isa> isa = AllTargets::choose(options.context.isa);
-  TILEWRIGHT_TRY(isa.status());
   const Index experts = logits.columns();
   Carver counted;
   static_cast<void>(RoutingTables(experts, options, counted));
-  const auto route_tokens = [&](Range tokens, std::byte* scratch) {
-    tilewright::detail::on_target<AllTargets>(*isa, [&]<class Target>(Target) {
-      Router<Target> router(experts, options, Carver(scratch));
-      for (Index token = tokens.begin; token < tokens.end(); ++token)
-        router.route({logits, token}, topk_ids.slice_rows({token, 1}),
-                     topk_weights.slice_rows({token, 1}));
-    });
-  };
-  return tilewright::detail::for_each_share(options.context, topk_ids.rows(), 1,
-                                            topk_ids.rows() * experts * bytes_as_slow_as_a_logit,
-                                            counted.bytes(), route_tokens);
+  return detail::for_each_share_on_target(
+      options.context, topk_ids.rows(), experts * bytes_as_slow_as_a_logit, counted.bytes(),
+      [&]<class Target>(Target, Range tokens, std::byte* scratch) {
+        Router<Target> router(experts, options, Carver(scratch));
+        for (Index token = tokens.begin; token < tokens.end(); ++token)
+          router.route({logits, token}, topk_ids.slice_rows({token, 1}),
+                       topk_weights.slice_rows({token, 1}));
+      });
 }
 
 }  // namespace tilewright::ops

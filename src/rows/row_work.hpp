@@ -1,26 +1,15 @@
 #pragma once
 
-#include "tilewright/arch/targets.hpp"
 #include "tilewright/device/checks.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/device/row_shares.hpp"
 #include "tilewright/tile/row.hpp"
 
 // What the operators that go row by row share.
 
 namespace tilewright::ops::detail {
 
-inline Index rows_of(const AnyArray& array) { return array.layout().batch_count() * array.rows(); }
-
-/// Calls `function(target, share)` for shares of `count` items, each of which touches `bytes`.
-template <class Function>
-Status for_each_share_on_target(const Context& context, Index count, Index bytes,
-                                const Function& function) {
-  const Result<Isa> isa = AllTargets::choose(context.isa);
-  TILEWRIGHT_TRY(isa.status());
-  return tilewright::detail::for_each_share(context, count, 1, count * bytes, [&](Range share) {
-    tilewright::detail::on_target<AllTargets>(*isa, [&](auto target) { function(target, share); });
-  });
-}
+using tilewright::detail::for_each_share_on_target;
+using tilewright::detail::rows_of;
 
 /// For floats with at least `rank` dimensions, which an error describes as `shape`.
 inline Status check_rows(std::string_view name, const AnyArray& array, int rank,

@@ -39,7 +39,7 @@ Result<GgufType> find_type(std::string_view name) {
   }
   std::string known;
   for (const GgufType& type : gguf_types) known.append(type.name).append(", ");
-  std::ranges::transform(known, known.begin(), detail::upper);
+  std::ranges::transform(known, known.begin(), tilewright::detail::upper);
   return invalid_value("the GGUF type is '", name, "'; it must be one of ", known,
                        "F32, F16, BF16");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/core/named.hpp"
 #include "tilewright/ops/formats.hpp"
 
 // How the loaders and `quantize` reach the built-in formats, which are compiled once.
@@ -10,6 +11,7 @@ using tilewright::detail::check_array;
 using tilewright::detail::check_matrix;
 using tilewright::detail::GroupedRow;
 using tilewright::detail::Kinds;
+using tilewright::detail::same_name;
 
 /// Gives the GGUF block of a row that begins at column k. It may build it in the buffer.
 using GgufBlocks = FunctionRef<const u8*(Index row, Index k, u8* buffer)>;
@@ -46,15 +48,6 @@ struct GroupedForm {
 Result<Weights> pack_groups(const GroupedForm& form, Index n, const Grouping& grouping,
                             FunctionRef<void(Index, const GroupedRow&)> read,
                             const Context& context);
-
-inline char upper(char letter) {
-  return letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
-}
-
-/// In any case.
-inline bool same_name(std::string_view x, std::string_view y) {
-  return std::ranges::equal(x, y, {}, upper, upper);
-}
 
 inline Status check_weight_shape(Index n, Index k) {
   return tilewright::detail::WeightStorage::check_shape(n, k);

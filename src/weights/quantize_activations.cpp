@@ -45,22 +45,17 @@ Status quantize_activations(const AnyArray& x, ActivationFormat format, Index gr
   TILEWRIGHT_TRY(check_shaped("scales", scales, *shape));
   TILEWRIGHT_TRY(check_output("values", values, {{"x", x}, {"scales", scales}}));
   TILEWRIGHT_TRY(check_output("scales", scales, {{"x", x}}));
-  const Result<Isa> isa = AllTargets::choose(context.isa);
-  TILEWRIGHT_TRY(isa.status());
 
-  const Index rows = x.layout().batch_count() * x.rows();
-  return tilewright::detail::for_each_share(
-      context, rows, 1, rows * x.columns() * bytes_of<f32>, [&](Range own) {
+  return tilewright::detail::for_each_share_on_target(
+      context, tilewright::detail::rows_of(x), x.columns() * bytes_of<f32>,
+      [&]<class Target>(Target, Range own) {
         for (Index number = own.begin; number < own.end(); ++number) {
           const Place place{
               x.layout().batch_index(number / x.rows()), {number % x.rows(), 1}, {0, x.columns()}};
-          AllTargets::dispatch(*isa, [&]<class Target>(Target) {
-            x.visit(place, [&](const auto& row) {
-              quantize_row<arch::Plain<Target>>(
-                  row, block::detail::largest_code(format),
-                  group_size > 0 ? group_size : x.columns(), values.at(place),
-                  scales.at({place.batch, place.rows, {0, scales.columns()}}));
-            });
+          x.visit(place, [&](const auto& row) {
+            quantize_row<Target>(row, block::detail::largest_code(format),
+                                 group_size > 0 ? group_size : x.columns(), values.at(place),
+                                 scales.at({place.batch, place.rows, {0, scales.columns()}}));
           });
         }
       });

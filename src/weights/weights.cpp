@@ -5,6 +5,7 @@ namespace {
 
 /// `out` has as many rows.
 Status read(const Weights& weights, Range rows, const Matrix<f32>& out) {
+  if (out.columns() == 0) return {};
   if (weights.quantized() != nullptr) return weights.quantized()->read(rows, out);
   weights.visit([&](const auto& packed) {
     for (Index row = 0; row < rows.size; ++row) {

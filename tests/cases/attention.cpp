@@ -258,11 +258,13 @@ class MergeCase final : public Case {
  public:
   MergeCase(Draws& draws, const Context& setting)
       : Case(setting),
-        first_(input(draws.random(draws.size(20), 37, draws.among(all_dtypes)), Use::may_be_out)),
-        second_(input(draws.random(first_.rows(), 37, first_.array().dtype()), Use::may_be_out)),
+        size_(draws.one_in(8) ? 4000 : draws.size(70)),
+        first_(input(draws.random(size_ > 70 ? 17 : draws.size(20), size_, draws.among(all_dtypes)),
+                     Use::may_be_out)),
+        second_(input(draws.random(first_.rows(), size_, first_.array().dtype()), Use::may_be_out)),
         first_lse_(input(draws.random(1, first_.rows(), DType::f32))),
         second_lse_(input(draws.random(1, first_.rows(), DType::f32))) {
-    gives(first_.rows(), 37, first_.array().dtype());
+    gives(first_.rows(), size_, first_.array().dtype());
   }
 
  private:
@@ -277,51 +279,55 @@ class MergeCase final : public Case {
                          {row_of(first_, row), row_of(second_, row)}, first_.columns(), 0x1p-21);
   }
 
+  Index size_;
   const TestMatrix& first_;
   const TestMatrix& second_;
   const TestMatrix& first_lse_;
   const TestMatrix& second_lse_;
 };
 
-/// Tokens are written to an empty cache, and every slot's key is read back.
+/// Tokens are written to an empty cache, and every slot's key and value are read back.
 class CacheCase final : public Case {
  public:
   CacheCase(Draws& draws, const Context& setting)
       : Case(setting),
         shape_{draws.up_to(3), draws.among(std::array<Index, 2>{5, 16}), draws.up_to(3),
-               draws.up_to(40), draws.among(all_dtypes)},
+               draws.one_in(8) ? 512 : draws.up_to(40), draws.among(all_dtypes)},
         key_(
             input(draws.random(draws.size(40), shape_.num_kv_heads * shape_.head_dim, shape_.dtype),
                   Use::unshared)),
+        value_(input(draws.random(key_.rows(), key_.columns(), shape_.dtype), Use::unshared)),
         slots_(index_list("slot_mapping", key_.rows())),
-        every_slot_(static_cast<std::size_t>(shape_.num_blocks * shape_.block_size)),
-        read_values_(draws.matrix(std::ssize(every_slot_), key_.columns(), DType::f32)) {
+        every_slot_(static_cast<std::size_t>(shape_.num_blocks * shape_.block_size)) {
     for (Index& slot : slots_) slot = draws.up_to(std::ssize(every_slot_) + 1) - 2;
     std::iota(every_slot_.begin(), every_slot_.end(), 0);
-    gives(std::ssize(every_slot_), key_.columns(), DType::f32);
+    gives(std::ssize(every_slot_), 2 * key_.columns(), DType::f32);
   }
 
  private:
   Status call(const TestMatrix& out, const Context& context) const override {
-    const Index heads = shape_.num_kv_heads;
+    const auto heads = [&](const TestMatrix& x) { return by_heads(x, shape_.num_kv_heads); };
     const Result<ops::PagedKVCache> cache = ops::PagedKVCache::allocate(shape_);
     TILEWRIGHT_TRY(cache.status());
-    TILEWRIGHT_TRY(cache->write(by_heads(key_, heads), by_heads(key_, heads), slots_, {}, context));
-    const std::lock_guard lock(reading_);
-    return cache->read(every_slot_, by_heads(out, heads), by_heads(read_values_, heads));
+    const Status status = cache->write(heads(key_), heads(value_), slots_, {}, context);
+    if (status.ok())
+      return cache->read(every_slot_, heads(half_of(out, 0)), heads(half_of(out, 1)));
+    const auto* const bytes = static_cast<const u8*>(cache->keys.data());
+    if (std::count(bytes, bytes + cache->bytes(), 0) == cache->bytes()) return Status(status);
+    return invalid_value("a refused call wrote to the cache");
   }
 
   Row reference(Index slot) const override {
     const Index token = std::find(slots_.rbegin(), slots_.rend(), slot).base() - slots_.begin() - 1;
-    return token >= 0 ? row_of(key_, token) : Row(static_cast<std::size_t>(key_.columns()));
+    if (token < 0) return Row(2 * static_cast<std::size_t>(key_.columns()));
+    return joined(row_of(key_, token), row_of(value_, token));
   }
 
   ops::PagedKVCache::Shape shape_;
   const TestMatrix& key_;
+  const TestMatrix& value_;
   std::vector<Index>& slots_;
   std::vector<Index> every_slot_;
-  TestMatrix read_values_;
-  mutable std::mutex reading_;
 };
 
 }  // namespace

@@ -66,6 +66,12 @@ class Case {
   /// How far this target's bf16 unit may move an operand that is `handed_over` to it.
   double narrowing(bool handed_over) const;
 
+  /// x × weightsᵀ, of which fast maths may round both.
+  Row product(const Row& x, const TestMatrix& weights) const {
+    const double narrowed = narrowing(setting_.resolved_fast_math());
+    return times(rounded(rounded(x, narrowed), narrowed), weights);
+  }
+
   const TestMatrix& input(const TestMatrix& values, Use use = Use::apart) {
     return inputs.emplace_back(Input{values, use}).values;
   }

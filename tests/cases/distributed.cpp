@@ -28,26 +28,43 @@ dist::Transfer draw_transfer(Draws& draws) {
   return {.cluster = {{draws.up_to(9), 64}}, .comm_workers = draws.up_to(2) - 1};
 }
 
-class AllReduceCase final : public Case {
+enum class Collective : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all_v };
+
+/// In the all-to-all, both send as many rows to each.
+class CollectiveCase final : public Case {
  public:
-  AllReduceCase(Draws& draws, const Context& setting)
+  CollectiveCase(Draws& draws, const Context& setting, Collective kind)
       : Case(setting),
-        x_(input(draws.random(draws.size(30), 77, draws.among(all_dtypes)), Use::may_be_out)),
+        kind_(kind),
+        x_(input(draws.random(2 * draws.size(15), 77, draws.among(all_dtypes)),
+                 kind == Collective::all_reduce ? Use::may_be_out : Use::apart)),
         other_(draws.random(x_.rows(), x_.columns(), x_.array().dtype())) {
-    gives(x_.rows(), x_.columns(), x_.array().dtype());
+    const Index rows = kind == Collective::reduce_scatter ? half() : x_.rows();
+    gives(kind == Collective::all_gather ? 2 * rows : rows, x_.columns(), x_.array().dtype());
   }
 
  private:
+  Index half() const { return x_.rows() / 2; }
+
   Status call(const TestMatrix& out, const Context& context) const override {
-    const TestMatrix dropped(x_.rows(), x_.columns(), x_.array().dtype());
+    const TestMatrix dropped(out.rows(), out.columns(), x_.array().dtype());
     return on_two_ranks(context, [&](comm::Team& team, const Context& own) {
-      return team.rank() == 0 ? dist::all_reduce(team, x_.array(), out.array(), own)
-                              : dist::all_reduce(team, other_.array(), dropped.array(), own);
+      const AnyOutput& from = (team.rank() == 0 ? x_ : other_).array();
+      const AnyOutput& to = (team.rank() == 0 ? out : dropped).array();
+      if (kind_ == Collective::all_reduce) return dist::all_reduce(team, from, to, own);
+      if (kind_ == Collective::reduce_scatter) return dist::reduce_scatter(team, from, to, own);
+      if (kind_ == Collective::all_gather) return dist::all_gather(team, from, to, own);
+      return dist::all_to_all_v(team, from, std::array{half(), half()}, to, own);
     });
   }
 
-  Row reference(Index row) const override { return row_of(x_, row) + row_of(other_, row); }
+  Row reference(Index row) const override {
+    if (kind_ <= Collective::reduce_scatter) return row_of(x_, row) + row_of(other_, row);
+    const Index own = kind_ == Collective::all_gather ? x_.rows() : half();
+    return row < own ? row_of(x_, row) : row_of(other_, row - own);
+  }
 
+  Collective kind_;
   const TestMatrix& x_;
   TestMatrix other_;
 };
@@ -90,8 +107,8 @@ class ReducingCase final : public LayerCase {
   }
 
   Row reference(Index row) const override {
-    return relu(through(w_, row_of(x_, row)) + through(other_w_, row_of(other_x_, row)) +
-                row_of(bias_, 0));
+    return rectified(through(w_, row_of(x_, row)) + through(other_w_, row_of(other_x_, row)) +
+                     row_of(bias_, 0));
   }
 
   bool everywhere_;
@@ -173,6 +190,37 @@ class AllToAllCase final : public LayerCase {
   dist::Transfer transfer_;
 };
 
+/// The way back, with as many rows from each rank for each.
+class ReturningCase final : public LayerCase {
+ public:
+  ReturningCase(Draws& draws, const Context& setting)
+      : LayerCase(setting),
+        each_(draws.size(15)),
+        x_(input(draws.random(2 * each_, draws.size(70), draws.among(all_dtypes)))),
+        w_(layer(draws, 75, x_.columns(), draws.among(all_dtypes))),
+        transfer_(draw_transfer(draws)) {
+    gives(2 * each_, 75, draws.among(all_dtypes));
+  }
+
+ private:
+  Status call(const TestMatrix& out, const Context& context) const override {
+    const TestMatrix dropped(2 * each_, 75);
+    const std::vector expert{w_.weights()};
+    return on_two_ranks(context, [&](comm::Team& team, const Context& own) {
+      return dist::grouped_matmul_all_to_all(team, x_.array(), expert, std::array{each_, each_},
+                                             (team.rank() == 0 ? out : dropped).array(),
+                                             {.transfer = transfer_, .execution = {own}});
+    });
+  }
+
+  Row reference(Index row) const override { return through(w_, row_of(x_, row % each_)); }
+
+  Index each_;
+  const TestMatrix& x_;
+  const Layer& w_;
+  dist::Transfer transfer_;
+};
+
 /// Both ranks have the same tokens.
 class ExpertParallelCase final : public ExpertCase {
  public:
@@ -198,7 +246,13 @@ class ExpertParallelCase final : public ExpertCase {
 
 std::vector<Operator> distributed_cases() {
   std::vector<Operator> all{
-      {"all_reduce", make<AllReduceCase>},
+      {"all_reduce", make<CollectiveCase, Collective::all_reduce>},
+      {"reduce_scatter", make<CollectiveCase, Collective::reduce_scatter>},
+      {"all_gather", make<CollectiveCase, Collective::all_gather>},
+      {.name = "all_to_all_v",
+       .make = make<CollectiveCase, Collective::all_to_all_v>,
+       .mixes_rows = true},
+      {.name = "grouped_matmul_all_to_all", .make = make<ReturningCase>, .mixes_rows = true},
       {"matmul_all_reduce", make<ReducingCase, true>},
       {"matmul_reduce_scatter", make<ReducingCase, false>},
       {"all_gather_matmul", make<GatheringCase>},

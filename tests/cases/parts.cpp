@@ -54,14 +54,13 @@ AnyOutput shaped(const TestMatrix& matrix, std::initializer_list<Index> rows,
   return matrix.array().with_layout(layout);
 }
 
-double rounding_of(DType dtype) {
-  return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+Layer::Layer(Draws& draws, const TestMatrix& plain)
+    : Layer(plain,
+            draws.among(std::array{"plain", "plain", "plain", "packed", "packed", "packed", "int8",
+                                   "int4", "fp8", plain.columns() % 32 == 0 ? "q4_0" : "packed"})) {
 }
 
-Layer::Layer(Draws& draws, const TestMatrix& plain) : plain_(&plain) {
-  const std::string_view format =
-      draws.among(std::array{"plain", "plain", "plain", "packed", "packed", "packed", "int8",
-                             "int4", "fp8", plain.columns() % 32 == 0 ? "q4_0" : "packed"});
+Layer::Layer(const TestMatrix& plain, std::string_view format) : plain_(&plain) {
   if (format == "plain") return;
   Result<ops::Weights> made = format == "packed"
                                   ? ops::pack(plain.array())

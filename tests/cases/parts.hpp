@@ -45,13 +45,21 @@ inline AnyOutput by_heads(const TestMatrix& matrix, Index heads) {
 /// A matrix of one row.
 inline AnyOutput as_vector(const TestMatrix& row) { return shaped(row, {}, {row.columns()}); }
 
-/// The largest share of a value that rounding it to this type takes.
-double rounding_of(DType dtype);
+/// The left or right half of a matrix, for a call that has two outputs.
+inline TestMatrix half_of(const TestMatrix& matrix, Index which) {
+  return matrix.slice({0, matrix.rows()}, even_part(matrix.columns(), 2, which));
+}
+
+inline Row joined(Row left, const Row& right) {
+  left.insert(left.end(), right.begin(), right.end());
+  return left;
+}
 
 /// [N, K] weights that are plain, packed or quantised.
 class Layer {
  public:
   /// It borrows `plain`.
+  Layer(const TestMatrix& plain, std::string_view format);
   Layer(Draws& draws, const TestMatrix& plain);
 
   ops::LinearWeights weights() const {
@@ -97,7 +105,7 @@ class LayerCase : public Case {
 
   /// With an x of bf16, the intermediate may be so too.
   Row through(const Expert& expert, const Row& x, DType x_type) const {
-    const Row inner = relu(through(expert.gate, x)) * through(expert.up, x);
+    const Row inner = rectified(through(expert.gate, x)) * through(expert.up, x);
     return through(expert.down, rounded(inner, narrowing(x_type == DType::bf16)));
   }
 

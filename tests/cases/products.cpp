@@ -1,4 +1,5 @@
 #include "cases/parts.hpp"
+#include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/grouped_matmul.hpp"
 
 namespace tilewright::test {
@@ -33,9 +34,8 @@ class MatmulCase final : public Case {
   }
 
   Row reference(Index row) const override {
-    const double narrowed = narrowing(setting().resolved_fast_math());
-    return times(rounded(rounded(row_of(a_, row), narrowed), narrowed), b_) * Expected{2} +
-           row_of(c_, row) * Expected{0.5} + row_of(bias_, 0);
+    return product(row_of(a_, row), b_) * Expected{2} + row_of(c_, row) * Expected{0.5} +
+           row_of(bias_, 0);
   }
 
   Index batch_;
@@ -76,7 +76,7 @@ class LinearCase final : public LayerCase {
   Row reference(Index row) const override {
     Row x = row_of(x_, row);
     if (norm_) x = rounded(normalized(x, false, norm_->eps), rounding_of(x_.array().dtype()));
-    return relu(through(w_, x) + row_of(bias_, 0)) + row_of(residual_, row);
+    return rectified(through(w_, x) + row_of(bias_, 0)) + row_of(residual_, row);
   }
 
   GemmShape shape_;
@@ -114,8 +114,7 @@ class GroupedCase final : public Case {
   Row reference(Index row) const override {
     const Index group = std::ranges::upper_bound(offs_, row) - offs_.begin();
     if (group == groups_) return Row(static_cast<std::size_t>(shape_.n));
-    const double narrowed = narrowing(setting().resolved_fast_math());
-    const Row all = times(rounded(rounded(row_of(a_, row), narrowed), narrowed), b_);
+    const Row all = product(row_of(a_, row), b_);
     return Row(all.begin() + group * shape_.n, all.begin() + (group + 1) * shape_.n) +
            row_of(bias_, group);
   }
@@ -129,12 +128,120 @@ class GroupedCase final : public Case {
   Choice choice_;
 };
 
+/// Each group is a part of K, and has its own matrix of the output.
+class DepthGroupsCase final : public Case {
+ public:
+  DepthGroupsCase(Draws& draws, const Context& setting)
+      : Case(setting),
+        shape_{draws.size(20), draws.size(40), draws.size(90)},
+        a_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        b_(input(draws.random(shape_.n, shape_.k, draws.among(all_dtypes)))),
+        offs_(index_list("offs", draws.size(4))),
+        choice_(draw_choice(draws, setting)) {
+    draw_ends(draws, offs_, shape_.k);
+    gives(std::ssize(offs_) * shape_.m, shape_.n, draws.among(all_dtypes));
+  }
+
+ private:
+  Status call(const TestMatrix& out, const Context& context) const override {
+    return ops::grouped_matmul(a_.array(), b_.array().transposed(), offs_,
+                               shaped(out, {std::ssize(offs_), shape_.m}, {shape_.n}),
+                               {.execution = {context, choice_}});
+  }
+
+  Row reference(Index row) const override {
+    const Index group = row / shape_.m;
+    const Index begin = group > 0 ? at(offs_, group - 1) : 0;
+    const Range depth{begin, at(offs_, group) - begin};
+    return product(row_of(a_.slice({0, shape_.m}, depth), row % shape_.m),
+                   b_.slice({0, shape_.n}, depth));
+  }
+
+  GemmShape shape_;
+  const TestMatrix& a_;
+  const TestMatrix& b_;
+  std::vector<Index>& offs_;
+  Choice choice_;
+};
+
+/// Two products of different depths, whose results lie side by side.
+class ListCase final : public Case {
+ public:
+  ListCase(Draws& draws, const Context& setting)
+      : Case(setting), choice_(draw_choice(draws, setting)) {
+    const Index m = draws.size(30);
+    const Index n = draws.size(40);
+    const DType dtype = draws.among(all_dtypes);
+    for (const Index k : {draws.size(70), draws.size(20)}) {
+      input(draws.random(m, k, dtype));
+      input(draws.random(n, k, dtype));
+    }
+    gives(m, 2 * n, draws.among(all_dtypes));
+  }
+
+ private:
+  const TestMatrix& a(Index number) const { return nth(inputs, 2 * number).values; }
+  const TestMatrix& b(Index number) const { return nth(inputs, 2 * number + 1).values; }
+
+  Status call(const TestMatrix& out, const Context& context) const override {
+    const auto one = [&](Index i) {
+      return ops::MatrixProduct{a(i).array(), b(i).array().transposed(), half_of(out, i).array()};
+    };
+    return ops::grouped_matmul(std::array{one(0), one(1)}, {.execution = {context, choice_}});
+  }
+
+  Row reference(Index row) const override {
+    return joined(product(row_of(a(0), row), b(0)), product(row_of(a(1), row), b(1)));
+  }
+
+  Choice choice_;
+};
+
+/// x is quantised by a call of its own.
+class QuantizedLinearCase final : public Case {
+ public:
+  QuantizedLinearCase(Draws& draws, const Context& setting)
+      : Case(setting),
+        x_(input(draws.random(draws.size(most_rows), draws.size(deepest), draws.among(all_dtypes)),
+                 Use::unshared)),
+        values_(draws.random(draws.size(70), x_.columns(), DType::f32)),
+        w_(values_, draws.one_in(2) ? "int8" : "int4"),
+        choice_(draw_choice(draws, setting)) {
+    gives(x_.rows(), values_.rows(), draws.among(all_dtypes));
+  }
+
+ private:
+  static constexpr Index most_rows = 30;
+  static constexpr Index deepest = 96;
+
+  Status call(const TestMatrix& out, const Context& context) const override {
+    std::array<i8, most_rows * deepest> codes;
+    std::array<f32, most_rows * deepest / 32> factors;
+    const auto values = array(codes.data(), {x_.rows(), x_.columns()});
+    const Array<f32> scales(factors.data(), *ops::activation_scales_shape(x_.array().layout(), 32));
+    TILEWRIGHT_TRY(
+        ops::quantize_activations(x_.array(), ActivationFormat::int8, 32, values, scales, context));
+    return ops::quantized_linear({values, scales, {}, 32}, w_.weights(), out.array(),
+                                 {.execution = {context, choice_}});
+  }
+
+  Row reference(Index row) const override { return w_.of(row_of(x_, row), 0); }
+
+  const TestMatrix& x_;
+  TestMatrix values_;
+  Layer w_;
+  Choice choice_;
+};
+
 }  // namespace
 
 std::vector<Operator> product_cases() {
   return {{"matmul", make<MatmulCase>},
           {"linear", make<LinearCase>},
-          {"grouped_matmul", make<GroupedCase>}};
+          {"grouped_matmul", make<GroupedCase>},
+          {.name = "grouped_along_k", .make = make<DepthGroupsCase>, .mixes_rows = true},
+          {"grouped_list", make<ListCase>},
+          {"quantized_linear", make<QuantizedLinearCase>}};
 }
 
 }  // namespace tilewright::test

@@ -6,13 +6,15 @@
 namespace tilewright::test {
 namespace {
 
+// One case in eight is large enough for two threads.
+
 class NormCase final : public Case {
  public:
   NormCase(Draws& draws, const Context& setting, NormKind kind)
       : Case(setting),
         kind_(kind),
-        size_(draws.size(draws.among(std::array<Index, 3>{40, 200, 5000}))),
-        x_(input(draws.random(draws.size(size_ > 200 ? 3 : 20), size_, draws.among(all_dtypes)),
+        size_(draws.one_in(8) ? 4999 : draws.size(200)),
+        x_(input(draws.random(size_ > 200 ? 14 : draws.size(20), size_, draws.among(all_dtypes)),
                  Use::may_be_out)),
         weight_(input(draws.random(1, size_, draws.among(all_dtypes)))),
         bias_(input(draws.random(1, size_, draws.among(all_dtypes)))) {
@@ -39,17 +41,44 @@ class NormCase final : public Case {
   const TestMatrix& bias_;
 };
 
+/// The output has the norm of x + residual, and then that sum.
+class ResidualNormCase final : public Case {
+ public:
+  ResidualNormCase(Draws& draws, const Context& setting)
+      : Case(setting),
+        x_(input(draws.random(draws.size(20), 45, draws.among(all_dtypes)))),
+        residual_(input(draws.random(x_.rows(), 45, draws.among(all_dtypes)))) {
+    gives(x_.rows(), 90, DType::f32);
+  }
+
+ private:
+  Status call(const TestMatrix& out, const Context& context) const override {
+    return ops::rms_norm(x_.array(), {}, 0.01F, half_of(out, 0).array(),
+                         ops::Residual{residual_.array(), half_of(out, 1).array()}, context);
+  }
+
+  Row reference(Index row) const override {
+    Row sum = row_of(x_, row) + row_of(residual_, row);
+    for (Expected& term : sum) term = {static_cast<f32>(term.value)};
+    return joined(normalized(sum, false, 0.01F), sum);
+  }
+
+  const TestMatrix& x_;
+  const TestMatrix& residual_;
+};
+
 class RopeCase final : public Case {
  public:
   RopeCase(Draws& draws, const Context& setting)
       : Case(setting),
-        heads_(draws.up_to(3)),
-        pairs_(draws.size(40)),
+        heads_(draws.one_in(8) ? 100 : draws.up_to(3)),
+        pairs_(heads_ > 3 ? 24 : draws.size(40)),
         offset_(draws.up_to(4) - 1),
         size_(offset_ + 2 * pairs_ + draws.up_to(3) - 1),
         interleaved_(draws.one_in(2)),
-        x_(input(draws.random(draws.size(20), heads_ * size_, draws.among(all_dtypes)),
-                 Use::may_be_out)),
+        x_(input(
+            draws.random(heads_ > 3 ? 14 : draws.size(20), heads_ * size_, draws.among(all_dtypes)),
+            Use::may_be_out)),
         table_(input(draws.random(draws.up_to(9), 2 * pairs_, draws.among(all_dtypes)))),
         positions_(index_list("positions", x_.rows())) {
     for (Index& position : positions_) position = draws.up_to(table_.rows()) - 1;
@@ -100,7 +129,7 @@ class RouteCase final : public Case {
   }
 
  private:
-  static constexpr Index most_tokens = 12;
+  static constexpr Index most_tokens = 24;
   static constexpr Index most_choices = 8;
 
   Status call(const TestMatrix& out, const Context& context) const override {
@@ -147,6 +176,7 @@ class RouteCase final : public Case {
 std::vector<Operator> row_cases() {
   return {{"rms_norm", make<NormCase, NormKind::rms>},
           {"layer_norm", make<NormCase, NormKind::layer>},
+          {"norm_with_residual", make<ResidualNormCase>},
           {"rope", make<RopeCase>},
           {"route", make<RouteCase>}};
 }

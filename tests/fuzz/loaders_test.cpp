@@ -12,6 +12,7 @@ class Forger {
  public:
   explicit Forger(Draws& draws) : draws_(draws), odds_(draws.among(std::array{8, 20, 1000})) {}
 
+  bool has_erred() const { return erred_; }
   bool coin() { return draws_.one_in(2); }
   Index number(Index right) { return errs() ? hostile_number(draws_, right) : right; }
 
@@ -52,17 +53,22 @@ class Forger {
  private:
   static constexpr Index vast = Index{1} << 37;
 
-  bool errs() { return draws_.one_in(odds_); }
+  bool errs() {
+    const bool now = draws_.one_in(odds_);
+    erred_ |= now;
+    return now;
+  }
 
   Draws& draws_;
   Index odds_;
+  bool erred_ = false;
   std::vector<GuardedMemory> memory_;
   std::vector<Index> g_idx_;
 };
 
 Result<ops::Weights> forged_gguf(Draws& draws, Forger& forge) {
   using Type = std::tuple<const char*, Index, Index>;
-  const auto [name, depth, bytes] = draws.among(std::array<Type, 12>{{{"Q4_0", 32, 18},
+  const auto [name, depth, bytes] = draws.among(std::array<Type, 11>{{{"Q4_0", 32, 18},
                                                                       {"Q4_1", 32, 20},
                                                                       {"Q5_0", 32, 22},
                                                                       {"Q5_1", 32, 24},
@@ -72,8 +78,7 @@ Result<ops::Weights> forged_gguf(Draws& draws, Forger& forge) {
                                                                       {"Q6_K", 256, 210},
                                                                       {"IQ4_NL", 32, 18},
                                                                       {"MXFP4", 32, 17},
-                                                                      {"BF16", 1, 2},
-                                                                      {"Q9_Z", 32, 18}}});
+                                                                      {"BF16", 1, 2}}});
   const Index n = draws.up_to(20);
   const Index blocks = draws.up_to(2);
   const auto raw = forge.bytes(n * blocks * bytes);
@@ -158,6 +163,10 @@ TEST(FuzzedLoaders, GiveConsistentWeightsOrAnErrorThatSaysWhatMustBe) {
     if (weights.ok()) {
       expect_consistent(*weights, draws);
     } else {
+      // Random bytes may also be NaN as an exponent, and a size that is not given may be unclear.
+      EXPECT_TRUE(forge.has_erred() || fails_with(weights.status(), "stands for NaN") ||
+                  fails_with(weights.status(), "group size"))
+          << weights.status().message();
       EXPECT_NE(weights.status().code(), StatusCode::out_of_memory);
       EXPECT_NE(weights.status().message().find("; "), std::string::npos)
           << weights.status().message();

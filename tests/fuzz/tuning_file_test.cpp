@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "support/hostile.hpp"
+#include "tilewright/ops/explain.hpp"
 #include "tilewright/ops/tuning.hpp"
 
 namespace tilewright::test {
@@ -80,6 +81,14 @@ class FuzzedTuningFile : public ::testing::Test {
   const std::filesystem::path path =
       ::testing::TempDir() + "tilewright_fuzz_" + std::to_string(getpid()) + ".csv";
 };
+
+TEST_F(FuzzedTuningFile, IsUsedForThoseProductsWhileItIsSound) {
+  sound_file();
+  const Result<Tuning> tuning = ops::load_tuning(path);
+  ThreadPool pool(2);
+  EXPECT_EQ(ops::explain({{9, 40, 50}}, {{&pool, Isa::portable}, {}, &*tuning})->choice.pipeline,
+            "preload_async");
+}
 
 TEST_F(FuzzedTuningFile, GivesRightProductsOrAnErrorWithItsLineAndIsThenKept) {
   const std::string sound = sound_file();

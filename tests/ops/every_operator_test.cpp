@@ -53,9 +53,10 @@ TEST_P(EveryOperator, GivesTheSameBitsWhicheverWorkerComesFirst) {
   ShuffledExecutor shuffled(4);
   repeat(10, [&](Draws& draws) {
     const auto call = draw(draws);
-    const TestMatrix out = call->output(draws);
+    TestMatrix out = call->output(draws);
     ASSERT_OK(call->run(out, &pool));
     const TestMatrix first = out.copy();
+    out.fill([](Index, Index) { return nan; });
     ASSERT_OK(call->run(out, &shuffled));
     EXPECT_TRUE(matches(out, [&](Index i, Index j) { return Expected{first(i, j)}; }));
   });
@@ -111,10 +112,12 @@ TEST_P(EveryOperator, RefusesAnOutputThatOverlapsAnInput) {
   repeat(2, [&](Draws& draws) {
     draws.output_form = Form::padded_rows;  // So that it is no input itself.
     draws.input_form = Form::rows;
-    const auto call = draw(draws);
+    auto call = draw(draws);
+    while (call->output(draws).rows() < 2) call = draw(draws);
     const TestMatrix out = call->output(draws);
-    for (const auto& [values, use] : call->inputs) {
-      if (use == Case::Use::unshared || out.rows() < 2) continue;
+    for (const Case::Input& input : call->inputs) {
+      if (input.use == Case::Use::unshared) continue;
+      const TestMatrix& values = input.values;
       const TestMatrix before = values.copy();
       EXPECT_TRUE(fails_with(call->run(out.at(values.array().data())), "overlaps"));
       EXPECT_TRUE(matches(values, [&](Index i, Index j) { return Expected{before(i, j)}; }));
@@ -128,12 +131,13 @@ TEST_P(EveryOperator, KeepsNanInItsOwnRow) {
   for (unsigned seed = 0; seed < trials(4) || (!came_through && seed < 50); ++seed) {
     Draws draws(seed);
     const auto call = draw(draws);
-    const TestMatrix clean = call->output(draws);
-    ASSERT_OK(call->run(clean));
+    TestMatrix out = call->output(draws);
+    ASSERT_OK(call->run(out));
+    const TestMatrix clean = out.copy();
+    out.fill([](Index, Index) { return infinity; });
     const Index row = draws.up_to(std::min(clean.rows(), call->inputs[0].values.rows())) - 1;
     TestMatrix& x = call->inputs[0].values;
     x.fill([&](Index i, Index j) { return i == row ? nan : static_cast<f32>(x(i, j)); });
-    const TestMatrix out = clean.copy();
     ASSERT_OK(call->run(out));
     came_through |= std::isnan(out(row, 0));
     for (Index i = 0; i < out.rows() * out.columns(); ++i) {

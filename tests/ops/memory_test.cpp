@@ -4,7 +4,9 @@
 
 #include "cases/case.hpp"
 #include "support/allocations.hpp"
+#include "support/ranks.hpp"
 #include "tilewright/ops/block_allocator.hpp"
+#include "tilewright/ops/dist.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/grouped_matmul.hpp"
 #include "tilewright/ops/route.hpp"
@@ -107,6 +109,38 @@ TEST_F(Memory, SoIsOneForALargeWorkspace) {
           [&] { return ops::route(logits.array(), row_major(ids.data(), 8, 1), weights.matrix()); },
           [&] { return matches(weights, [](Index, Index) { return Expected{1}; }); }),
       0);
+}
+
+TEST_F(Memory, SoIsOneOnARankAndTheOtherIsToldOrHasItsResult) {
+  const TestMatrix x = TestMatrix(6, 200).randomize(4);
+  const TestMatrix twice =
+      TestMatrix(6, 200).fill([&](Index i, Index j) { return 2 * static_cast<f32>(x(i, j)); });
+  const TestMatrix stacked =
+      TestMatrix(12, 200).fill([&](Index i, Index j) { return static_cast<f32>(x(i % 6, j)); });
+  for (const bool gathers : {false, true}) {
+    bool reached = true;
+    for (Index number = 0; reached && !HasFailure(); ++number) {
+      SCOPED_TRACE(::testing::Message()
+                   << "allocation " << number << (gathers ? " of a gather" : ""));
+      on_ranks(2, {.stage_bytes = 128 << 10}, [&, gathers](comm::Team& team) {
+        const TestMatrix out(gathers ? 12 : 6, 300);
+        const std::function<Status()> call = [&] {
+          const AnyArray w = b.array().transposed();
+          return gathers ? ops::dist::all_gather_matmul(team, x.array(), w, out.array())
+                         : ops::dist::matmul_all_reduce(team, x.array(), w, out.array());
+        };
+        const Status status =
+            team.rank() == 0 ? with_failing_allocation(number, call, reached) : call();
+        if (status.ok()) {
+          EXPECT_TRUE(is_product(out, gathers ? stacked : twice, b));
+        } else if (team.rank() == 0) {
+          expect_ok_or_out_of_memory(status);
+        } else {
+          EXPECT_TRUE(fails_with(status, "rank 0", StatusCode::comm_error));
+        }
+      });
+    }
+  }
 }
 
 TEST_F(Memory, SoIsOneWhileWeightsArePackedOrCut) {

@@ -85,6 +85,30 @@ TEST_P(Schedules, AreRightAndGiveTheSameBitsInAnyOrder) {
   }
 }
 
+/// So many rows that a wide tile takes a widened copy of the weights.
+TEST_P(Schedules, AreRightForManyRowsOfPacked16BitWeights) {
+  ThreadPool pool(3);
+  epilogue::Program second;
+  second.accumulator(1);
+  Draws draws(1);
+  for (const char* pipeline : {"preload", "pingpong", "preload_async", "shuffle_k", "padded"}) {
+    SCOPED_TRACE(pipeline);
+    const TestMatrix x = draws.random(97, 43, draws.among(all_dtypes));
+    const TestMatrix b = draws.random(43, 55, draws.among(std::array{DType::bf16, DType::f16}));
+    const Result<ops::Weights> w = ops::pack(b.array().transposed());
+    const Result<ops::Weights> other = ops::pack(draws.random(55, 43, b.array().dtype()).array());
+    ops::LinearOptions options{
+        .execution = {{&pool, std::get<0>(GetParam())},
+                      {pipeline, std::get<1>(GetParam()), {{48, 32, 16}}, {}, 5}}};
+    const bool paired = draws.one_in(2);
+    if (paired)
+      std::tie(options.epilogue, options.second_w) = std::pair(&second, ops::LinearWeights(*w));
+    const TestMatrix out(97, 55);
+    ASSERT_OK(ops::linear(x.array(), paired ? *other : *w, out.array(), options));
+    EXPECT_TRUE(is_product(out, x, b));
+  }
+}
+
 TEST(BatchInvariance, ARowsBitsDependOnNeitherOtherRowsNorThreads) {
   for (const Isa isa : float_isas()) {
     for (unsigned trial = 0; trial < 12 && !HasFailure(); ++trial) {

@@ -6,9 +6,12 @@
 namespace {
 
 std::atomic<std::int64_t> allocation_count{0};
-std::atomic<std::int64_t> failing_allocation{-1};
+thread_local std::int64_t allocations_to_failure = -1;
 
-bool allocation_fails() { return allocation_count++ == failing_allocation; }
+bool allocation_fails() {
+  ++allocation_count;
+  return allocations_to_failure-- == 0;
+}
 
 }  // namespace
 
@@ -32,21 +35,24 @@ namespace tilewright::test {
 
 Index allocations_so_far() { return allocation_count; }
 
+Status with_failing_allocation(Index number, const std::function<Status()>& call, bool& reached) {
+  Status status;
+  allocations_to_failure = number;
+  try {
+    status = call();
+  } catch (const std::bad_alloc&) {
+    status = invalid_value("std::bad_alloc was thrown");
+  }
+  reached = std::exchange(allocations_to_failure, -1) < 0;
+  return status;
+}
+
 Index with_each_allocation_failing(const std::function<Status()>& call,
                                    const std::function<void(const Status&)>& check) {
   for (Index failures = 0;; ++failures) {
     Status status;
     bool reached = false;
-    std::thread without_a_workspace_yet([&] {
-      failing_allocation = allocation_count + failures;
-      try {
-        status = call();
-      } catch (const std::bad_alloc&) {
-        status = invalid_value("std::bad_alloc was thrown");
-      }
-      reached = allocation_count > failing_allocation.exchange(-1);
-    });
-    without_a_workspace_yet.join();
+    std::thread([&] { status = with_failing_allocation(failures, call, reached); }).join();
     check(status);
     if (!reached) return failures;
   }

@@ -18,7 +18,7 @@ struct Network {
   /// One token's result. `hidden_error` is how far the intermediate may be rounded.
   Row of(const TestMatrix& x, Index token, double hidden_error = 0) const {
     const Row input = row_of(x, token);
-    return times(rounded(relu(times(input, gate)) * times(input, up), hidden_error), down);
+    return times(rounded(rectified(times(input, gate)) * times(input, up), hidden_error), down);
   }
 
   ::testing::AssertionResult gives(const TestMatrix& out, const TestMatrix& x,

@@ -73,6 +73,12 @@ TestMatrix TestMatrix::copy() const {
   });
 }
 
+TestMatrix TestMatrix::slice(Range rows, Range columns) const {
+  TestMatrix part = *this;
+  array_.visit({{}, rows, columns}, [&](const auto& view) { part.array_ = view; });
+  return part;
+}
+
 TestMatrix TestMatrix::at(void* first) const {
   TestMatrix moved = *this;
   moved.array_ = {first, array_.dtype(), array_.layout()};
@@ -123,7 +129,7 @@ Expected product_at(const TestMatrix& a, const TestMatrix& b, Index row, Index c
 ::testing::AssertionResult matches(const TestMatrix& out,
                                    const std::function<Expected(Index, Index)>& expected) {
   const DType dtype = out.array().dtype();
-  const double half_unit = dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+  const double half_unit = rounding_of(dtype);
   const double underflow = dtype == DType::f16 ? 0x1p-25 : 0;
   for (Index row = 0; row < out.rows(); ++row) {
     for (Index column = 0; column < out.columns(); ++column) {

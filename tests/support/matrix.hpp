@@ -52,6 +52,9 @@ class TestMatrix {
   /// With the same type and values, by rows.
   TestMatrix copy() const;
 
+  /// A view, whose `written` may not be asked.
+  TestMatrix slice(Range rows, Range columns) const;
+
   /// The same layout over other memory, for a call that must be refused.
   TestMatrix at(void* first) const;
 
@@ -77,6 +80,11 @@ class TestMatrix {
   GuardedMemory memory_;
   AnyOutput array_;
 };
+
+/// The largest share of a value that rounding it to this type takes.
+constexpr double rounding_of(DType dtype) {
+  return dtype == DType::f32 ? 0x1p-24 : dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+}
 
 TestMatrix rounded_to_bf16(const TestMatrix& x);
 

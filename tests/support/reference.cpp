@@ -40,7 +40,7 @@ Row operator*(Row x, Expected factor) {
   return x;
 }
 
-Row relu(Row x) {
+Row rectified(Row x) {
   for (Expected& value : x) value.value = std::max(value.value, 0.0);
   return x;
 }

@@ -15,7 +15,7 @@ Row row_of(const TestMatrix& x, Index row);
 Row operator+(Row x, const Row& y);
 Row operator*(Row x, const Row& y);
 Row operator*(Row x, Expected factor);
-Row relu(Row x);
+Row rectified(Row x);
 
 /// With room for each element to move by that share of itself.
 Row rounded(Row x, double share);

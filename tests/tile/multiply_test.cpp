@@ -29,7 +29,7 @@ TEST(Pack, PutsEachElementWhereTheLayoutSaysAndZeroesThePadding) {
 template <class Multiply>
 void expect_every_tile_right(Form b_form, const Multiply& multiply) {
   for (Index m = 1; m <= 14; ++m) {
-    for (const Index n : {1, 7, 16, 33, 113}) {
+    for (const Index n : {1, 7, 16, 24, 32, 33, 63, 113}) {
       const TestMatrix a = TestMatrix(m, 19).randomize(1);
       const TestMatrix b = TestMatrix(19, n, DType::f32, b_form).randomize(2);
       const TestMatrix out(m, n, DType::f32, Form::padded_rows);

@@ -62,7 +62,7 @@ class MainLoop {
  private:
   template <class Function>
   void on_target(const Function& function) const {
-    TargetList::dispatch(isa_, [&]<class Target>(Target) { function(arch::Plain<Target>{}); });
+    tilewright::detail::on_target<TargetList>(isa_, function);
   }
 
   /// K = 0 has one too, so that the output is written.

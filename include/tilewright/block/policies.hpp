@@ -32,7 +32,7 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
 /// widened copy costs less.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
   return has_wide_tile(machine) && block::detail::widens_packed_b(work, machine) &&
-         work.shape.m >= 80;
+         work.shape.m > 80;
 }
 
 /// Enough rows that packing B is about 1% of a block's time.
@@ -204,8 +204,9 @@ struct Preload {
       return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
     const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
-    // A shallow product is bound by its output, which is written fastest in long runs.
-    const Index columns = elements / std::clamp<Index>(k, 64, depth);
+    // A shallow product is bound by its output, which is written fastest in long runs. But a pair
+    // keeps the sums of its whole block.
+    const Index columns = elements / std::clamp<Index>(k, work.products == 1 ? 64 : depth, depth);
     const Index width = round_up(std::max<Index>(std::min(columns, n), 1), machine.tile_width);
     const Index deepest = std::clamp<Index>(elements / width, depth, 1024);
     // A panel that is a little too deep costs less than a second pass over the sums.

@@ -19,6 +19,15 @@ struct OnRequest : Part {
 
 namespace detail {
 
+constexpr char upper(char letter) {
+  return letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
+}
+
+/// In any case.
+constexpr bool same_name(std::string_view x, std::string_view y) {
+  return std::ranges::equal(x, y, {}, upper, upper);
+}
+
 template <class... Parts>
 inline constexpr bool have_distinct_names = [] {
   const std::array<std::string_view, sizeof...(Parts)> names{Parts::name...};

@@ -22,8 +22,8 @@ class AnyEpilogue {
           static_cast<const E*>(self)->for_each_operand(visit);
         }),
         apply_([](const void* self, Isa isa, const epilogue::Tile& tile, const AnyOutput& out) {
-          TargetList::dispatch(isa, [&]<class Target>(Target) {
-            static_cast<const E*>(self)->template apply<arch::Plain<Target>>(tile, out);
+          on_target<TargetList>(isa, [&]<class Target>(Target) {
+            static_cast<const E*>(self)->template apply<Target>(tile, out);
           });
         }) {}
 

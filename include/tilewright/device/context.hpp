@@ -5,7 +5,6 @@
 
 #include "tilewright/arch/isa.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
-#include "tilewright/runtime/workspace.hpp"
 
 namespace tilewright {
 namespace detail {
@@ -48,34 +47,4 @@ struct Context {
   bool resolved_fast_math() const { return fast_math.value_or(is_fast_math()); }
 };
 
-namespace detail {
-
-/// Deals `count` items, in multiples of `granule`, to as many threads as their `bytes` are worth.
-/// Each share gets `scratch_bytes` of its own, which are found before any begins.
-inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
-                             Index scratch_bytes, FunctionRef<void(Range, std::byte*)> function) {
-  constexpr Index bytes_worth_a_task = Index{256} << 10;
-  const Result<Executor*> executor = context.resolved_executor();
-  TILEWRIGHT_TRY(executor.status());
-  const Index tasks =
-      std::clamp<Index>(bytes / bytes_worth_a_task, 1, std::max(1, (*executor)->concurrency()));
-  const Index share = round_up(ceil_div(count, tasks), granule);
-  const Index pitch = round_up(scratch_bytes, cache_line_bytes);
-  const auto deal = [&](std::byte* scratch) {
-    (*executor)->run(static_cast<int>(tasks), [&](int task) {
-      function(Range{0, count}.part(task * share, share), scratch + task * pitch);
-    });
-  };
-  if (pitch > 0) return with_workspace(tasks * pitch, deal);
-  deal(nullptr);
-  return {};
-}
-
-inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
-                             FunctionRef<void(Range)> function) {
-  return for_each_share(context, count, granule, bytes, 0,
-                        [&](Range share, std::byte* /*scratch*/) { function(share); });
-}
-
-}  // namespace detail
 }  // namespace tilewright

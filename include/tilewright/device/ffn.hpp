@@ -160,9 +160,9 @@ class Ffn {
       workers.first(loops).run([&](int number, detail::Tracer tracer) {
         detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
         typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
-        Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
-          kernel.run<arch::Plain<Target>>(number, worker, arguments.out,
-                                          arguments.epilogue.on(call.isa()), tracer);
+        detail::on_target<typename Parts::TargetList>(call.isa(), [&]<class Target>(Target) {
+          kernel.run<Target>(number, worker, arguments.out, arguments.epilogue.on(call.isa()),
+                             tracer);
         });
       });
     };

@@ -208,9 +208,8 @@ class Moe {
       workers.run([&](int number, detail::Tracer tracer) {
         detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
         typename Call::Worker worker(call, own, workers.alone(tracer));
-        Parts::TargetList::dispatch(call.isa(), [&]<class Target>(Target) {
-          kernel.run<arch::Plain<Target>>(worker, tracer);
-        });
+        detail::on_target<typename Parts::TargetList>(
+            call.isa(), [&]<class Target>(Target) { kernel.run<Target>(worker, tracer); });
       });
       for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
         epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,

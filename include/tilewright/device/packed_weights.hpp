@@ -3,7 +3,7 @@
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/block/inputs.hpp"
 #include "tilewright/device/checks.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/device/row_shares.hpp"
 #include "tilewright/runtime/buffer.hpp"
 #include "tilewright/tile/pack.hpp"
 
@@ -36,8 +36,8 @@ class PackedWeights {
     const auto b = weight.at({{}, {0, weight.rows()}, {0, weight.columns()}}).transposed();
     return filled(weight.rows(), weight.columns(), context,
                   [&](Range columns, const tile::Panels<T, group>& to) {
-                    AllTargets::dispatch(*isa, [&]<class Target>(Target) {
-                      tile::pack<arch::Plain<Target>>(b.slice_columns(columns), to);
+                    detail::on_target<AllTargets>(*isa, [&]<class Target>(Target) {
+                      tile::pack<Target>(b.slice_columns(columns), to);
                     });
                   });
   }

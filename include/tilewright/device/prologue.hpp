@@ -58,8 +58,8 @@ class AnyPrologue {
         }),
         apply_(
             [](const void* self, Isa isa, const tile::InputRow& from, const tile::OutputRow& to) {
-              AllTargets::dispatch(isa, [&]<class Target>(Target) {
-                static_cast<const P*>(self)->template apply<arch::Plain<Target>>(from, to);
+              on_target<AllTargets>(isa, [&]<class Target>(Target) {
+                static_cast<const P*>(self)->template apply<Target>(from, to);
               });
             }) {}
 

@@ -152,9 +152,8 @@ def check_all_to_alls(team):
 
 
 def check_moe(team):
-    for (experts, tokens), dtype, way in itertools.product(
-        [(1, 3), (5, 70), (24, 9)], DTYPES[::2], WAYS
-    ):
+    usual = itertools.product([(1, 3), (5, 70), (24, 9)], DTYPES[::2], WAYS)
+    for (experts, tokens), dtype, way in [*usual, ((512, 40), DTYPES[2], WAYS[0])]:
         gate_up, down = (random(experts, *shape, dtype=dtype) for shape in ((192, 64), (64, 96)))
         biases = {"gate_bias": random(experts, 96), "down_bias": random(experts, 64)}
         x = random(0 if team.rank == 1 else tokens + team.rank, 64, dtype=dtype, seed=team.rank)

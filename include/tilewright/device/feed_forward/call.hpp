@@ -2,6 +2,7 @@
 
 #include "tilewright/device/any_epilogue.hpp"
 #include "tilewright/device/feed_forward/projector.hpp"
+#include "tilewright/device/row_shares.hpp"
 #include "tilewright/epilogue/functions.hpp"
 #include "tilewright/kernel/feed_forward_worker.hpp"
 
@@ -85,7 +86,7 @@ class FeedForwardCall {
 
   Isa isa() const { return machine_.isa; }
   const Blocking& size() const { return size_; }
-  Index tokens() const { return given_.x.layout().batch_count() * given_.x.rows(); }
+  Index tokens() const { return rows_of(given_.x); }
 
   /// Whether a block can be cut along the intermediate.
   bool divisible() const { return divisible_; }
@@ -164,8 +165,8 @@ class FeedForwardCall {
           given.prologue->apply(call_.isa(), from, loop_.token(row));
           continue;
         }
-        TargetList::dispatch(call_.isa(), [&]<class Target>(Target) {
-          tile::detail::copy_row<arch::Plain<Target>>(from, loop_.token(row));
+        on_target<TargetList>(call_.isa(), [&]<class Target>(Target) {
+          tile::detail::copy_row<Target>(from, loop_.token(row));
         });
       }
     }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tilewright/block/quantized_source.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/device/row_shares.hpp"
 #include "tilewright/runtime/buffer.hpp"
 
 namespace tilewright::detail {

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/core/array.hpp"
+#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/workspace.hpp"
+
+// Dealing out work that needs no plan, such as packing or a norm's rows.
+
+namespace tilewright::detail {
+
+inline Index rows_of(const AnyArray& array) { return array.layout().batch_count() * array.rows(); }
+
+/// Deals `count` items, in multiples of `granule`, to as many threads as their `bytes` are worth.
+/// Each share gets `scratch_bytes` of its own, which are found before any begins.
+inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
+                             Index scratch_bytes, FunctionRef<void(Range, std::byte*)> function) {
+  constexpr Index bytes_worth_a_task = Index{256} << 10;
+  const Result<Executor*> executor = context.resolved_executor();
+  TILEWRIGHT_TRY(executor.status());
+  const Index tasks =
+      std::clamp<Index>(bytes / bytes_worth_a_task, 1, std::max(1, (*executor)->concurrency()));
+  const Index share = round_up(ceil_div(count, tasks), granule);
+  const Index pitch = round_up(scratch_bytes, cache_line_bytes);
+  const auto deal = [&](std::byte* scratch) {
+    (*executor)->run(static_cast<int>(tasks), [&](int task) {
+      function(Range{0, count}.part(task * share, share), scratch + task * pitch);
+    });
+  };
+  if (pitch > 0) return with_workspace(tasks * pitch, deal);
+  deal(nullptr);
+  return {};
+}
+
+inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
+                             FunctionRef<void(Range)> function) {
+  return for_each_share(context, count, granule, bytes, 0,
+                        [&](Range share, std::byte* /*scratch*/) { function(share); });
+}
+
+/// Calls `function(target, share, scratch)` for shares of `count` items, each of which touches
+/// `bytes`.
+template <class Function>
+Status for_each_share_on_target(const Context& context, Index count, Index bytes,
+                                Index scratch_bytes, const Function& function) {
+  const Result<Isa> isa = AllTargets::choose(context.isa);
+  TILEWRIGHT_TRY(isa.status());
+  return for_each_share(
+      context, count, 1, count * bytes, scratch_bytes, [&](Range share, std::byte* scratch) {
+        on_target<AllTargets>(*isa, [&](auto target) { function(target, share, scratch); });
+      });
+}
+
+template <class Function>
+Status for_each_share_on_target(const Context& context, Index count, Index bytes,
+                                const Function& function) {
+  return for_each_share_on_target(
+      context, count, bytes, 0,
+      [&](auto target, Range share, std::byte* /*scratch*/) { function(target, share); });
+}
+
+}  // namespace tilewright::detail

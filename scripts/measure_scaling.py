@@ -1,0 +1,193 @@
+"""Measures how time and memory follow the sizes and the threads, and writes that into this CPU's
+page in docs/figures. With words as arguments, it only prints the sweeps that have them."""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from write_performance import markdown_table, page_with, replace_section
+
+import tilewright as tw
+from tilewright._bench.problem import aligned, random
+from tilewright._machine import describe, summary
+
+Call = Callable[[], object]
+Sized = Callable[[int], Call]
+"""From a size to a call, on operands that were made for the largest."""
+
+WIDTH = 2048
+
+
+def product(largest: int, *, weights: str, activations: str = "auto") -> Sized:
+    dtype = "bf16" if weights == "bf16" else "f32"
+    w = random(WIDTH, WIDTH, dtype=dtype)
+    x = random(largest, WIDTH, dtype=dtype)
+    out = aligned(x.shape, x.dtype)
+    if weights.startswith("["):
+        b = w if weights == "[K,N]" else w.T
+        return lambda m: partial(tw.matmul, x[:m], b, out=out[:m])
+    packed = tw.pack(w) if weights == dtype else tw.quantize(w, weights)
+    return lambda m: partial(tw.linear, x[:m], packed, activations=activations, out=out[:m])
+
+
+def ffn(largest: int) -> Sized:
+    gate, up = tw.pack(random(2, 1536, 576, dtype="bf16"))
+    down = tw.pack(random(576, 1536, dtype="bf16"))
+    x, out = random(2, largest, 576, dtype="bf16")
+    return lambda m: partial(tw.ffn, x[:m], up, down, gate=gate, out=out[:m])
+
+
+def moe(largest: int) -> Sized:
+    gate_up, down = (tw.pack(random(16, n, 512, dtype="bf16")) for n in (1024, 512))
+    ids, shares = tw.route(random(largest, 16), 4)
+    x, out = random(2, largest, 512, dtype="bf16")
+    return lambda m: partial(tw.moe, x[:m], gate_up, down, ids[:m], shares[:m], out=out[:m])
+
+
+def prefill(largest: int) -> Sized:
+    query, out = random(2, 8, largest, 128)
+    key, value = random(2, 2, largest, 128)
+    attend = partial(tw.attention, is_causal=True, enable_gqa=True)
+    return lambda n: partial(attend, query[:, :n], key[:, :n], value[:, :n], out=out[:, :n])
+
+
+def paged(sequences: int, queries: int, keys: int) -> Callable[[int, int], Call]:
+    blocks = -(-keys // 16)
+    cache = tw.PagedKVCache(sequences * blocks, 16, 2, 128)
+    tokens = random(16 * blocks * sequences, 2, 128, dtype="bf16")
+    cache.write(tokens, tokens, np.arange(len(tokens)))
+    table = np.arange(sequences * blocks).reshape(sequences, blocks)
+    query, out = random(2, sequences * queries, 8, 128, dtype="bf16")
+
+    def call(new: int, length: int) -> Call:
+        step = table, np.full(sequences, length), np.arange(sequences + 1) * new
+        rows = slice(sequences * new)
+        return partial(tw.paged_attention, query[rows], cache, *step, out=out[rows], causal=False)
+
+    return call
+
+
+@dataclass(frozen=True)
+class Series:
+    make: Callable[[int], Sized]
+    power: int = 1
+    """Of the size, that the work goes as."""
+
+
+SERIES = {
+    "matmul, B as [K,N]": Series(partial(product, weights="[K,N]")),
+    "matmul, B as [N,K]": Series(partial(product, weights="[N,K]")),
+    "linear, f32": Series(partial(product, weights="f32")),
+    "linear, bf16": Series(partial(product, weights="bf16")),
+    "linear, q4_0": Series(partial(product, weights="q4_0")),
+    "linear, int8": Series(partial(product, weights="int8")),
+    "linear, w4a16": Series(partial(product, weights="int4", activations="float")),
+    "linear, fp8": Series(partial(product, weights="fp8")),
+    "ffn": Series(ffn),
+    "moe": Series(moe),
+    "attention, by length": Series(prefill, 2),
+    "paged, by new tokens": Series(lambda most: partial(paged(1, most, 1024), length=1024)),
+    "decode, by length": Series(lambda most: partial(paged(32, 1, most), 1)),
+}
+
+
+def seconds_of(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def relative_times(calls: list[Call], rounds: int) -> list[float]:
+    """Each call's time beside the one before: the median, over rounds in which they take turns."""
+    samples = [
+        [
+            min(seconds_of(call) for _ in range(3 if seconds_of(call) < 1e-3 else 1))
+            for call in calls
+        ]
+        for _ in range(rounds)
+    ]
+    steps = ([later / sooner for sooner, later in pairwise(times)] for times in samples)
+    return [statistics.median(ratios) for ratios in zip(*steps, strict=True)]
+
+
+def sweep(series: Series) -> list[tuple[int, int, float, float]]:
+    """Neighbouring sizes up to 600, with the ratio of their times, and that beyond their work's."""
+    sizes = sorted({*range(1, 65), *(round(600 / 1.04**step) for step in range(58))})
+    ratios = relative_times([*map(series.make(600), sizes)], rounds=7)
+    return [
+        (low, high, ratio, ratio / (high / low) ** series.power)
+        for (low, high), ratio in zip(pairwise(sizes), ratios, strict=True)
+    ]
+
+
+def peak_mebibytes() -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def memory_of(name: str, size: int) -> float:
+    """What a first call adds to the process's memory."""
+    call = SERIES[name].make(size)(size)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_mebibytes()
+    call()
+    return peak_mebibytes() - before
+
+
+def cells_of(name: str) -> list[str]:
+    series = SERIES[name]
+    steps = sweep(series)
+    low, high, _, rise = max(steps, key=lambda step: step[3])
+    before, after, fall, _ = min(steps, key=lambda step: step[2])
+    sized = series.make(5120)
+    [growth] = relative_times([sized(512), sized(5120)], rounds=5)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        memory = [pool.apply(memory_of, (name, size)) for size in (512, 5120)]
+    return [
+        name,
+        f"{rise - 1:+.0%} at {low}→{high}",
+        f"{fall - 1:+.0%} at {before}→{after}",
+        f"{growth / 10**series.power:.2f}",
+        "{:.1f} → {:.1f}".format(*memory),
+        f"{speedup_on_two(sized(1024)):.2f}×",
+    ]
+
+
+def speedup_on_two(call: Call) -> float:
+    ratios = []
+    for _ in range(15):
+        times = []
+        for threads in (1, 2):
+            tw.set_num_threads(threads)
+            call()
+            times.append(seconds_of(call))
+        ratios.append(times[0] / times[1])
+    return statistics.median(ratios)
+
+
+def main() -> None:
+    tw.set_num_threads(2)
+    for name in (name for name in SERIES if any(word in name for word in sys.argv[1:])):
+        steps = sweep(SERIES[name])
+        odd = (step for step in steps if step[3] > 1.08 or step[2] < 0.95)
+        print(f"{name}:", *(f"{low}→{high} ×{ratio:.2f}" for low, high, ratio, _ in odd), sep="  ")
+    if sys.argv[1:]:
+        return
+    header = ["", "steepest rise", "deepest fall", "time at 10×", "MiB at 1× → 10×", "2 threads"]
+    table = markdown_table(header, [*map(cells_of, SERIES)])
+    machine = describe()
+    replace_section(
+        page_with(machine["isa"], "scaling"), "scaling", f"{summary(machine)}.\n\n{table}"
+    )
+    print(table)
+
+
+if __name__ == "__main__":
+    main()
