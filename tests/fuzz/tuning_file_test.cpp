@@ -86,8 +86,9 @@ TEST_F(FuzzedTuningFile, IsUsedForThoseProductsWhileItIsSound) {
   sound_file();
   const Result<Tuning> tuning = ops::load_tuning(path);
   ThreadPool pool(2);
-  EXPECT_EQ(ops::explain({{9, 40, 50}}, {{&pool, Isa::portable}, {}, &*tuning})->choice.pipeline,
-            "preload_async");
+  EXPECT_EQ(
+      ops::explain({{9, 40, 50}}, {{&pool, Isa::portable}, {}, &*tuning})->plan.choice().pipeline,
+      "preload_async");
 }
 
 TEST_F(FuzzedTuningFile, GivesRightProductsOrAnErrorWithItsLineAndIsThenKept) {
