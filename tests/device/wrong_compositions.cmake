@@ -7,6 +7,11 @@ file(CONFIGURE OUTPUT ${headers} CONTENT
 add_test(NAME headers_for_wrong_compositions COMMAND ${compiler} -x c++-header ${headers} -o ${headers}.gch)
 set_tests_properties(headers_for_wrong_compositions PROPERTIES FIXTURES_SETUP compiled_headers)
 
+# clang discards a class whose assertion fails, and then misses its members. Its first error counts.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  list(APPEND compiler -Wfatal-errors)
+endif()
+
 function(tilewright_wrong_composition case sentence)
   add_test(NAME wrong_${case}
     COMMAND ${compiler} -fsyntax-only -include ${headers} -DWRONG_${case}

@@ -29,7 +29,7 @@ class SumSlots {
   void add_up(Range slots, int product, const Piece& part, const RowMajor<f32>& out,
               bool integers) const {
     const RowMajor<f32> first = part.of((*this)[slots.begin][static_cast<std::size_t>(product)]);
-    tile::generate<Target>(out, [first, integers, count = slots.size,
+    tile::generate<Target>(out, [=, count = slots.size,
                                  stride = sums_.row_stride()](const auto& lanes) TILEWRIGHT_INLINE {
       auto sum = lanes.read(first);
       for (Index slot = 1; slot < count; ++slot) {

@@ -2,8 +2,9 @@
 
 /// For generic code on vectors. It has no target of its own, so it is fast only once it has been
 /// inlined into `Target::enter`. `flatten` carries that on to a user's lambda under clang, whose
-/// flattening is one level deep.
-#if defined(__clang__)
+/// flattening is one level deep. Unoptimised, clang would also emit such a function by itself, with
+/// instructions that it has no target for.
+#if defined(__clang__) && defined(__OPTIMIZE__)
 #define TILEWRIGHT_INLINE __attribute__((always_inline, flatten))
 #else
 #define TILEWRIGHT_INLINE
