@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SEEDED_TESTS = "Ops/EveryOperator.*:Ops/Schedules.*:FuzzedIndices.*"
+SEEDED_TESTS = "Ops/EveryOperator.*:Ops/Schedules.*:FuzzedIndices.*:Channel.*"
 SWITCH = """#include <cstdlib>
 inline const int planted_fault = std::atoi(std::getenv("PLANTED_FAULT"));
 #define PLANTED(number) (!__builtin_is_constant_evaluated() && planted_fault == (number))
@@ -77,7 +77,7 @@ def plant(copy: Path, number: int, fault: Fault) -> None:
 
 
 def build(copy: Path) -> Path:
-    for folder in ("cmake", "include", "src", "tests"):
+    for folder in ("cmake", "examples", "include", "src", "tests"):
         shutil.copytree(ROOT / folder, copy / folder)
     shutil.copy(ROOT / "CMakeLists.txt", copy)
     for number, fault in enumerate(FAULTS, 1):

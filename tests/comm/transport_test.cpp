@@ -22,6 +22,30 @@ TEST(Transport, RefusesWhatIsOutOfRange) {
   });
 }
 
+/// In a call, a rank's own receiving holds its sending back. Here nothing else does.
+TEST(Channel, ASenderThatRunsAheadOverwritesNothingUnread) {
+  constexpr Index rounds = 10 * comm::detail::Channel::stages;
+  on_ranks(2, {.stage_bytes = 1}, [](comm::Team& team) {
+    comm::detail::Channel& channel = comm::detail::TeamAccess::state(team).channels[0];
+    std::jthread sender([&] {
+      for (Index round = 0; round < rounds; ++round) {
+        const Result<std::byte*> stage = channel.claim();
+        ASSERT_OK(stage.status());
+        write_element(reinterpret_cast<f32*>(*stage), static_cast<f32>(round));
+        ASSERT_OK(channel.publish([](int) { return Range{0, bytes_of<f32>}; }));
+      }
+    });
+    for (Index round = 0; round < rounds; ++round) {
+      ASSERT_OK(channel.await());
+      std::this_thread::sleep_for(100us);
+      EXPECT_EQ(read_element(reinterpret_cast<f32*>(channel.message_from(1 - team.rank()))), round);
+      ASSERT_OK(channel.release());
+    }
+    sender.join();
+    ASSERT_OK(team.barrier());
+  });
+}
+
 TEST(Team, ABarrierOrdersPlainMemory) {
   std::array<int, 4> rounds{};
   on_ranks(4, {}, [&](comm::Team& team) {
