@@ -1,5 +1,5 @@
 """Measures how time and memory follow the sizes and the threads, and writes that into this CPU's
-page in docs/figures. With words as arguments, it only prints the sweeps that have them."""
+page. With words as arguments, it only prints the sweeps that have them."""
 
 import multiprocessing
 import statistics

@@ -1,4 +1,5 @@
-"""Writes a run of `tilewright bench SUITE --json` into its target's page in docs/figures."""
+"""Writes a run of `tilewright bench SUITE --json` into its target's page. A second argument names
+a section in place of the suite's, which has only the table."""
 
 import json
 import sys
@@ -12,6 +13,7 @@ from tilewright._bench.report import Report
 from tilewright._machine import summary
 
 DOCS = Path(__file__).parents[1] / "docs"
+FIGURES = DOCS / "figures"
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:
@@ -30,7 +32,9 @@ def replace_section(page: Path, name: str, text: str) -> None:
 
 def page_with(isa: str, suite: str) -> Path:
     """That target's page, which then has a section for the suite."""
-    page = DOCS / "figures" / f"{isa}.md"
+    main_page = DOCS / "performance.md"
+    is_main = f"<!-- figures for {isa} -->" in main_page.read_text()
+    page = main_page if is_main else FIGURES / f"{isa}.md"
     title = f"# Figures for `{isa}`\n\n[Performance](../performance.md) says how to read them.\n"
     text = page.read_text() if page.exists() else title
     if f"<!-- begin {suite} -->" not in text:
@@ -43,19 +47,23 @@ def page_for(report: Report | CommReport | ModelReport) -> Path:
     return page_with(report.machine["isa"], report.suite)
 
 
+def link(page: Path, picture: str) -> Path:
+    return (FIGURES / picture).relative_to(page.parent)
+
+
 def plot_name(report: Report) -> str | None:
     """`quant` has too many rows for one."""
     plotted = report.peers and report.suite != "quant"
     return f"{report.machine['isa']}_{report.suite}.png" if plotted else None
 
 
-def section(report: Report) -> str:
+def section(report: Report, page: Path) -> str:
     setting = f"{summary(report.machine)}. {report.ceilings()}."
     parts = [setting, "\n".join(f"- {target}" for target in report.targets())]
     if report.peers:
         parts[0] += f" Peers: {', '.join(map(' '.join, report.peers.items()))}."
     if name := plot_name(report):
-        parts += [f"![The suite beside its fastest peers and the limit]({name})"]
+        parts += [f"![The suite beside its fastest peers and the limit]({link(page, name)})"]
     return "\n\n".join([*parts, markdown_table(*report.table())])
 
 
@@ -118,15 +126,20 @@ def main() -> None:
         picture = f"{model.machine['isa']}_model.png"
         targets = "\n".join(f"- {target}" for target in model.targets())
         parts = f"Tokens a second of {model.setting()}.", targets, markdown_table(*model.table())
-        replace_section(page_for(model), "model", "\n\n".join([*parts, f"![The same]({picture})"]))
-        plot_model(model, DOCS / "figures" / picture)
+        page = page_for(model)
+        replace_section(page, "model", "\n\n".join([*parts, f"![The same]({link(page, picture)})"]))
+        plot_model(model, FIGURES / picture)
         print(targets)
         return
     report = Report.from_json(saved)
+    if sys.argv[2:]:
+        page = page_with(report.machine["isa"], sys.argv[2])
+        replace_section(page, sys.argv[2], markdown_table(*report.table()))
+        return
     page = page_for(report)
-    replace_section(page, report.suite, section(report))
+    replace_section(page, report.suite, section(report, page))
     if name := plot_name(report):
-        plot(report, page.with_name(name))
+        plot(report, FIGURES / name)
     print(*report.targets(), sep="\n")
 
 
