@@ -51,7 +51,11 @@ Row rounded(Row x, double share) {
 }
 
 Row times(const Row& x, const TestMatrix& weights) {
-  const double summing = 2 * f32_rounding * std::sqrt(detail::real(weights.columns()));
+  // Rounding errors mostly cancel, but those of equal terms may all go one way.
+  const double terms = detail::real(weights.columns());
+  const bool alike =
+      std::ranges::adjacent_find(x, std::not_equal_to(), &Expected::value) == x.end();
+  const double summing = f32_rounding * std::max(2 * std::sqrt(terms), alike ? terms : 0);
   Row result(static_cast<std::size_t>(weights.rows()));
   for (Index n = 0; Expected & sum : result) {
     for (Index k = 0; k < weights.columns(); ++k) {

@@ -82,7 +82,7 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
           add(unit, rows, k, own + rows.first * panel_width);
         });
       };
-            Index row = 0;
+      Index row = 0;
       if constexpr (MostRows > most_single_rows) {
         if (sums.rows() > most_single_rows) {
           add_rows(StreamedRows<shared_rows>{0, sums.rows() - 1});
@@ -90,7 +90,7 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
         }
       }
       for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
-}
+    }
     for_each_stream([&](Index panel, const f32* own) TILEWRIGHT_INLINE {
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
         lanes.write(V::load(own + at), sums);
