@@ -66,12 +66,17 @@ def paged(sequences: int, queries: int, keys: int) -> Callable[[int, int], Call]
     table = np.arange(sequences * blocks).reshape(sequences, blocks)
     query, out = random(2, sequences * queries, 8, 128, dtype="bf16")
 
-    def call(new: int, length: int) -> Call:
+    def call(length: int, new: int) -> Call:
         step = table, np.full(sequences, length), np.arange(sequences + 1) * new
         rows = slice(sequences * new)
         return partial(tw.paged_attention, query[rows], cache, *step, out=out[rows], causal=False)
 
     return call
+
+
+def decode(largest: int) -> Sized:
+    call = paged(32, 1, largest)
+    return lambda length: call(length, 1)
 
 
 @dataclass(frozen=True)
@@ -93,8 +98,8 @@ SERIES = {
     "ffn": Series(ffn),
     "moe": Series(moe),
     "attention, by length": Series(prefill, 2),
-    "paged, by new tokens": Series(lambda most: partial(paged(1, most, 1024), length=1024)),
-    "decode, by length": Series(lambda most: partial(paged(32, 1, most), 1)),
+    "paged, by new tokens": Series(lambda most: partial(paged(1, most, 1024), 1024)),
+    "decode, by length": Series(decode),
 }
 
 

@@ -19,6 +19,9 @@ endif()
 # ThreadSanitizer does not see OpenMP's barriers, or follow threads that start after a fork.
 set(beyond_thread_sanitizer "*Fork*:*ParallelRegion*:*OpenMp*:*/openmp")
 
+# qemu keeps a record of each page that was ever mapped, and these map terabytes.
+set(beyond_qemu "*ReachesOffsetsPast32Bits*")
+
 # Runs a GoogleTest program, perhaps UNDER a launcher. EFFORT scales the numbers of seeded trials.
 function(tilewright_test name program)
   cmake_parse_arguments(PARSE_ARGV 2 given "" "ONLY;SKIP;EFFORT;EXPECTED_ISA" "UNDER")
@@ -65,7 +68,7 @@ tilewright_unit(target_tests tiles ${tile_sources})
 target_link_libraries(target_tests PRIVATE test_cases)
 if(CMAKE_CROSSCOMPILING)
   tilewright_test(targets target_tests UNDER ${CMAKE_CROSSCOMPILING_EMULATOR} EXPECTED_ISA neon_bf16
-                  EFFORT 0.1)
+                  EFFORT 0.1 SKIP ${beyond_qemu})
   tilewright_test(targets_on_armv8_0 target_tests UNDER ${CMAKE_CROSSCOMPILING_EMULATOR} -cpu cortex-a53
                   EXPECTED_ISA neon ONLY Targets.*:*/neon_auto)
   return()
@@ -137,7 +140,7 @@ tilewright_mpi_test(mpich -iface lo -genv UCX_TLS sm,self)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64") # The same binary, on a CPU that has nothing past SSE3.
   find_program(TILEWRIGHT_QEMU qemu-x86_64 REQUIRED)
   tilewright_test(targets_without_avx target_tests UNDER ${TILEWRIGHT_QEMU} -cpu qemu64
-                  EXPECTED_ISA portable EFFORT 0.1)
+                  EXPECTED_ISA portable EFFORT 0.1 SKIP ${beyond_qemu})
 endif()
 
 include(device/wrong_compositions.cmake)
