@@ -16,8 +16,10 @@ if(refused EQUAL 0)
   set(fixed_addresses setarch -R)
 endif()
 
-# ThreadSanitizer does not see OpenMP's barriers, or follow threads that start after a fork.
-set(beyond_thread_sanitizer "*Fork*:*ParallelRegion*:*OpenMp*:*/openmp")
+# ThreadSanitizer does not see OpenMP's barriers, or follow threads that start after a fork, and it needs
+# more of a thread's stack than we do.
+set(beyond_thread_sanitizer
+  "*Fork*:*ParallelRegion*:*OpenMp*:*/openmp:*EveryExecutorGivesTheSameBits*:*WithinTheDocumentedStack")
 
 # qemu keeps a record of each page that was ever mapped, and these map terabytes.
 set(beyond_qemu "*ReachesOffsetsPast32Bits*")
