@@ -186,6 +186,8 @@ void bind_attention(nb::module_& module) {
             return nb::make_tuple(plan.tile().rows, plan.tile().depth);
           },
           "(rows, keys). The query heads of a KV head are rows of one tile, token by token.")
+      .def_prop_ro("item_heads", &AttentionPlan::item_heads,
+                   "How many KV heads an item of `work` has, from its own on.")
       .def_prop_ro("workspace_bytes", &AttentionPlan::workspace_bytes,
                    "All the memory that a run needs.")
       .def_prop_ro(

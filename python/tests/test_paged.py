@@ -78,6 +78,30 @@ def test_any_mixture_of_prefills_and_decodes_with_nan_in_every_other_slot(data):
     assert_sequences(results, q, *zip(*stored, strict=True), starts, **options)
 
 
+@settings(max_examples=60)
+@given(st.data())
+def test_kv_heads_that_lie_side_by_side_are_decoded_together(data):
+    draw = data.draw
+    key_heads, group = draw(st.sampled_from([2, 7, 19])), draw(st.integers(1, 3))
+    lengths = np.array([700, *draw(st.lists(st.integers(1, 300), max_size=2))])
+    block_size, dtype = draw(st.sampled_from([5, 16])), draw(st.sampled_from([np.float32, np.int8]))
+    table = np.random.default_rng(0).permutation(len(lengths) * 140).reshape(-1, 140)
+    arrays = np.zeros((2, table.size, block_size, key_heads, 128), dtype)
+    scales = [0.02 + np.abs(random(key_heads, 1))] * 2 if dtype is np.int8 else []
+    cache, stored = tw.PagedKVCache.from_arrays(*arrays, *scales), []
+    for i, (row, length) in enumerate(zip(table, lengths, strict=True)):
+        slots = slots_of(row, length, block_size)
+        cache.write(*random(2, length, key_heads, 128, seed=i), slots)
+        stored.append(cache.read(slots))
+
+    q, starts = random(len(lengths), key_heads * group, 128), np.arange(len(lengths) + 1)
+    step, options = (q, cache, table, lengths, starts), score_options(draw, *q.shape[:2])
+    plan = tw.plan_attention(*step, window=options.get("window"), workers=draw(st.integers(1, 5)))
+    assert plan.item_heads > 1
+    results = tw.paged_attention(*step, **options, plan=plan, return_lse=True)
+    assert_sequences(results, q, *zip(*stored, strict=True), starts, **options, causal=True)
+
+
 @pytest.mark.parametrize("magnitude", [1e-3, 1, 5000])
 @pytest.mark.parametrize("dtype", [*STORED, "int8", "fp8"])
 def test_what_is_read_is_what_was_written_and_appends_move_nothing(dtype, magnitude):

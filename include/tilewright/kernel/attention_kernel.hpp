@@ -34,8 +34,8 @@ struct AttentionCall : block::detail::AttentionInputs {
   }
 };
 
-/// Everything that has been decided. An item's batch is a sequence, its column a key head, and its
-/// K steps tiles of keys.
+/// Everything that has been decided. An item's batch is a sequence, its column its first key head,
+/// and its K steps tiles of keys.
 struct AttentionRecipe {
   block::detail::AttentionBlocking blocking;
   schedule::detail::RaggedStreamK schedule;
@@ -112,26 +112,31 @@ class AttentionKernel {
     const attention::Sequence& sequence = call_.sequences.data()[item.batch];
     const Range numbers = Range{0, sequence.queries.size * call_.group()}.part(
         item.row * blocking_.rows, blocking_.rows);
-    for (Index i = 0; i < numbers.size; ++i)
-      scratch_.rows[i] = call_.row(item.batch, item.column, numbers.begin + i, scorer_);
-    const QueryRows rows(scratch_.rows, scratch_.rows + numbers.size);
+    const Range heads = Range{0, call_.key_heads()}.part(item.column, blocking_.heads);
+    Index count = 0;
+    for (Index head = heads.begin; head < heads.end(); ++head) {
+      for (Index number = numbers.begin; number < numbers.end(); ++number)
+        scratch_.rows[count++] = call_.row(item.batch, head, number, scorer_);
+    }
+    const QueryRows rows(scratch_.rows, scratch_.rows + count);
 
     const bool split = item.slots.size > 0;
-    auto running =
-        split ? memory_.slot(item.slot, numbers.size) : scratch_.running.slice({0, numbers.size});
-    const auto runs = [&](Range keys) { return sequence.key_run(item.column, keys); };
+    auto running = split ? memory_.slot(item.slot, count) : scratch_.running.slice({0, count});
+    const auto runs = [&](block::detail::HeadKeys keys) {
+      return sequence.key_run(keys.head, keys);
+    };
     with_reader(numbers.size, runs, [&](block::detail::KeyValueReader& reader) {
       block::detail::AttentionLoop<Plain>(call_, blocking_, scratch_, scorer_, reader, runs,
                                           tracer_)
-          .run(rows, sequence.queries.begin, keys_of(item, sequence), running);
+          .run(rows, sequence.queries.begin, heads, keys_of(item, sequence), running);
     });
 
     if (split) {
       if (!is_last_to_arrive(memory_.arrivals(), item.slots)) return;
       tracer_.enter(Phase::reduce);
-      running = memory_.slot(item.slots.begin, numbers.size);
+      running = memory_.slot(item.slots.begin, count);
       for (Index slot = item.slots.begin + 1; slot < item.slots.end(); ++slot)
-        running.template absorb<Plain>(memory_.slot(slot, numbers.size));
+        running.template absorb<Plain>(memory_.slot(slot, count));
     }
     finish(rows, sequence.queries.begin, running);
   }

@@ -54,9 +54,10 @@ class AttentionLoop {
         runs_(runs),
         tracer_(tracer) {}
 
-  /// Sets `running` to what `rows` make of `keys`, which begin at a tile. The first row of their
-  /// sequence is number `first_row` of its matrices.
-  void run(QueryRows rows, Index first_row, Range keys, const RunningRows& running) {
+  /// Sets `running` to what `rows` make of `keys`, which begin at a tile. Each of the key `heads`
+  /// has an equal part of them. The first row of their sequence is number `first_row` of its
+  /// matrices.
+  void run(QueryRows rows, Index first_row, Range heads, Range keys, const RunningRows& running) {
     tracer_.enter(Phase::pack);
     for_each_row_of(
         inputs_.queries, rows, first_row, [&](Index number, const tile::InputRow& query) {
@@ -66,10 +67,16 @@ class AttentionLoop {
     running.clear();
 
     const Range needed = from_a_panel(intersection(keys, keys_of(rows)));
-    const auto tile_at = [&](Index first) { return intersection(needed, {first, blocking_.keys}); };
-    for (Index first = round_down(needed.begin, blocking_.keys); first < needed.end();
-         first += blocking_.keys) {
-      sweep(rows, tile_at(first), tile_at(first + blocking_.keys), running);
+    const auto tile_at = [&](Index turn) {
+      const Index tile = needed.begin / blocking_.keys + turn / heads.size;
+      return HeadKeys{intersection(needed, {tile * blocking_.keys, blocking_.keys}),
+                      heads.begin + turn % heads.size};
+    };
+    const Index head_rows = std::ssize(rows) / heads.size;
+    HeadKeys next = tile_at(0);
+    for (Index turn = 1; next.size > 0; ++turn) {
+      const HeadKeys tile = std::exchange(next, tile_at(turn));
+      sweep(rows, {(tile.head - heads.begin) * head_rows, head_rows}, tile, next, running);
     }
   }
 
@@ -79,8 +86,7 @@ class AttentionLoop {
     return {keys.begin - lead, keys.size + lead};
   }
 
-  void sweep(QueryRows rows, Range keys, Range next, const RunningRows& running) {
-    const Range all{0, std::ssize(rows)};
+  void sweep(QueryRows rows, Range all, HeadKeys keys, HeadKeys next, const RunningRows& running) {
     const Index strips = ceil_div(all.size, blocking_.strip_rows);
 
     bool loaded = false;
@@ -94,7 +100,7 @@ class AttentionLoop {
     }
   }
 
-  void load(Range keys, Range next) {
+  void load(HeadKeys keys, HeadKeys next) {
     tracer_.enter(Phase::pack);
     loaded_ = keys;
     reader_.load(keys, next);
@@ -183,7 +189,7 @@ class AttentionLoop {
     std::fill_n(sums.data(), sums.columns(), 0.0F);
     for (Index i = 0; i < keys.size; ++i) {
       if (weights[i] == 0) continue;
-      const Place place = runs_({keys.begin + i, 1});
+      const Place place = runs_({{keys.begin + i, 1}, loaded_.head});
       const auto value = tile::InputRow(inputs_.values.values, place.batch, place.rows.begin)
                              .floats<Target>({0, sums.columns()}, scratch_.gathered.data());
       Target::enter(
@@ -198,7 +204,7 @@ class AttentionLoop {
   KeyValueReader& reader_;
   KeyRuns runs_;
   tilewright::detail::Tracer tracer_;
-  Range loaded_;
+  HeadKeys loaded_;
 };
 
 }  // namespace tilewright::block::detail

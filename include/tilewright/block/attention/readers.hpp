@@ -11,17 +11,24 @@
 
 namespace tilewright::block::detail {
 
-/// The remapper of one head of one sequence: where the first of some keys is, with as many of the
-/// rest as follow it there. It leaves the columns open.
-using KeyRuns = FunctionRef<Place(Range keys)>;
+/// Some keys of one key head.
+struct HeadKeys : Range {
+  Index head = 0;
 
-/// The keys or the values of one head of one sequence.
+  HeadKeys part(Index offset, Index count) const { return {Range::part(offset, count), head}; }
+};
+
+/// The remapper of one sequence: where the first of some keys is, with as many of the rest as
+/// follow it there. It leaves the columns open.
+using KeyRuns = FunctionRef<Place(HeadKeys keys)>;
+
+/// The keys or the values of one sequence.
 struct KeySource {
   const AnyArray& array;
   KeyRuns runs;
 
   template <class T>
-  Matrix<const T> first_run(Range keys) const {
+  Matrix<const T> first_run(HeadKeys keys) const {
     Place place = runs(keys);
     place.columns = {0, array.columns()};
     return array.at<T>(place);
@@ -29,7 +36,7 @@ struct KeySource {
 
   /// Calls `function(run, offset)` for each run of `keys`.
   template <class T, class Function>
-  void for_each_run(Range keys, const Function& function) const {
+  void for_each_run(HeadKeys keys, const Function& function) const {
     for (Index offset = 0; offset < keys.size;) {
       const Matrix<const T> run = first_run<T>(keys.part(offset, keys.size));
       function(run, std::exchange(offset, offset + run.rows()));
@@ -50,9 +57,9 @@ class KeyValueReader {
   /// Whether it rounds queries, so that they must be scaled afterwards.
   virtual bool narrows() const { return false; }
 
-  /// Called before a tile's first pass, with all the keys that its passes may have, and the next
-  /// tile's.
-  virtual void load(Range keys, Range next) = 0;
+  /// Called before a tile's first pass, with all the keys that its passes may have, and those
+  /// that come next.
+  virtual void load(HeadKeys keys, HeadKeys next) = 0;
 
   /// scores = queries × keysᵀ. It may write past them, up to a tile's width.
   virtual void score(const RowMajor<const f32>& queries, const Pass& pass,
@@ -85,7 +92,7 @@ class StagingReader final : public KeyValueReader {
 
   bool narrows() const override { return Atom::depth > 1; }
 
-  void load(Range keys, Range /*next*/) override {
+  void load(HeadKeys keys, HeadKeys /*next*/) override {
     loaded_ = keys;
     for_each_panel_run(keys_, keys, [&]<class U>(const Matrix<const U>& run, Index offset) {
       tile::pack<Plain>(Matrix<const U>(run.transposed()),
@@ -121,9 +128,9 @@ class StagingReader final : public KeyValueReader {
 
   /// As `for_each_run`, but each begins at a panel. Shorter ones are gathered first.
   template <class Function>
-  void for_each_panel_run(const KeySource& source, Range keys, const Function& function) const {
+  void for_each_panel_run(const KeySource& source, HeadKeys keys, const Function& function) const {
     for (Index offset = 0; offset < keys.size;) {
-      const Range rest = keys.part(offset, keys.size);
+      const HeadKeys rest = keys.part(offset, keys.size);
       const Matrix<const T> run = source.first_run<T>(rest);
       Index count = run.rows() == rest.size ? rest.size : round_down(run.rows(), tile::panel_width);
       if (count > 0) {
@@ -173,18 +180,11 @@ class StreamingReader final : public KeyValueReader {
     return (by_rows || is_transposed(keys)) && values.layout().stride(0) == 1;
   }
 
-  [[gnu::flatten]] void load(Range keys, Range next) override {
+  [[gnu::flatten]] void load(HeadKeys keys, HeadKeys next) override {
     count_ = 0;
-    const Range all{keys.begin, keys.size + next.size};
-    Index key = keys.begin;
-    const auto add = [&] {
-      const Place place = locate_(all.part(key - all.begin, longest_run - key % longest_run));
-      runs_[count_++] = {
-          {key, place.rows.size}, keys_.at<T>(place).data(), values_.at<T>(place).data()};
-      key += place.rows.size;
-    };
-    while (key < keys.end()) add();
-    for (Index i = 0; i < 2 * runs_ahead && key < all.end(); ++i) add();
+    add_runs(keys, keys.size);
+    own_ = count_;
+    add_runs(next, 2 * runs_ahead);
   }
 
   void score(const RowMajor<const f32>& queries, const Pass& pass,
@@ -217,6 +217,15 @@ class StreamingReader final : public KeyValueReader {
  private:
   static constexpr Index longest_run = 2 * tile::panel_width;
 
+  void add_runs(HeadKeys keys, Index most) {
+    for (Index added = 0; added < most && keys.size > 0; ++added) {
+      const Place place = locate_(keys.part(0, longest_run - keys.begin % longest_run));
+      runs_[count_++] = {
+          {keys.begin, place.rows.size}, keys_.at<T>(place).data(), values_.at<T>(place).data()};
+      keys = keys.part(place.rows.size, keys.size);
+    }
+  }
+
   /// Calls `function(columns, run, later)`, with the run's place among the pass's keys. Four runs
   /// prefetch the next four side by side, as memory delivers less to a single stream.
   template <class Function>
@@ -232,7 +241,7 @@ class StreamingReader final : public KeyValueReader {
     const auto start = [&](Index number) {
       return static_cast<const T*>(runs_[std::min(number, count_ - 1)].*side);
     };
-    for (Index i = 0; i < count_; ++i) {
+    for (Index i = 0; i < own_; ++i) {
       const Range own = intersection(runs_[i].numbers, pass.keys);
       if (own.size == 0) continue;
       const Index next = round_down(i, runs_ahead) + runs_ahead;
@@ -256,6 +265,7 @@ class StreamingReader final : public KeyValueReader {
   KeyRuns locate_;
   StreamedRun* runs_;
   Index count_ = 0;
+  Index own_ = 0;  // The rest are only prefetched.
 };
 
 }  // namespace tilewright::block::detail

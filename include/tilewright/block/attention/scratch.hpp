@@ -12,8 +12,9 @@ using tilewright::detail::Carver;
 struct AttentionBlocking {
   Index key_size = 0;  ///< A head's.
   Index value_size = 0;
-  Index rows = 1;  ///< Queries to a block.
-  Index keys = 1;  ///< To a tile: whole panels.
+  Index rows = 1;   ///< Queries to a block, for each of its key heads.
+  Index heads = 1;  ///< Key heads to a block. They take turns at each tile.
+  Index keys = 1;   ///< To a tile: whole panels.
   Index strip_rows = 1;
 
   /// Up to this many rows read keys and values where they lie. More share a copy.
@@ -58,10 +59,10 @@ struct AttentionScratch {
   std::byte* value_panels;
 
   AttentionScratch(const AttentionBlocking& size, Carver& memory)
-      : rows(memory.take<QueryRow>(size.rows)),
+      : rows(memory.take<QueryRow>(size.heads * size.rows)),
         runs(memory.take<StreamedRun>(size.keys + 2 * runs_ahead)),
-        queries(take_rows(memory, size.rows, size.key_size)),
-        running(take_running_rows(memory, size.rows, size.value_size)),
+        queries(take_rows(memory, size.heads * size.rows, size.key_size)),
+        running(take_running_rows(memory, size.heads * size.rows, size.value_size)),
         scores(take_rows(memory, size.strip_rows, size.keys)),
         mixed(take_rows(memory, size.strip_rows, size.value_size)),
         gathered(take_rows(memory, tile::panel_width, std::max(size.key_size, size.value_size))),

@@ -37,8 +37,12 @@ class AttentionPlanner {
     kernel::detail::AttentionRecipe recipe;
     block::detail::AttentionBlocking& size = recipe.blocking = blocking(context);
     size.rows = choice.tile ? choice.tile->rows : rows_for(size, tallest, *workers);
-    if (tallest <= size.streamed_rows) size.keys = 512;  // No copy has to fit.
-    if (choice.tile) size.keys = choice.tile->depth;
+    if (choice.tile) {
+      size.keys = choice.tile->depth;
+    } else if (tallest <= size.streamed_rows) {
+      size.keys = 512;  // No copy has to fit.
+      if (*splits) group_heads(size, *workers);
+    }
     size.rows = std::min(size.rows, tallest);
     size.keys = std::min(size.keys, round_up(longest, tile::panel_width));
     size.strip_rows = std::min(size.strip_rows, size.rows);
@@ -50,7 +54,7 @@ class AttentionPlanner {
         static_cast<int>(std::min<Index>(*workers, std::ssize(recipe.schedule.items())));
     for (const schedule::WorkItem& item : recipe.schedule.items()) {
       if (item.slots.size > 0)
-        recipe.slot_rows = std::max(recipe.slot_rows, rows_of(item, size).size);
+        recipe.slot_rows = std::max(recipe.slot_rows, size.heads * rows_of(item, size).size);
     }
     return recipe;
   }
@@ -72,6 +76,23 @@ class AttentionPlanner {
             .strip_rows = strip_rows,
             .streamed_rows = invariant ? 0 : 2 * machine_.tile_rows,
             .batch_invariant = invariant};
+  }
+
+  /// Where a token's heads lie side by side, one head's keys are short pieces far apart, which
+  /// memory delivers at half speed. Neighbouring heads then take turns at short tiles.
+  void group_heads(block::detail::AttentionBlocking& size, Index workers) const {
+    constexpr Index shortest = 64;
+    const AnyArray& keys = call_.keys.values;
+    if (keys.layout().stride(0) != 1 || keys.layout().stride(2) >= keys.layout().stride(1)) return;
+    Index tiles = 0;
+    for (const attention::Sequence& sequence : call_.sequences)
+      tiles += call_.key_heads() * ceil_div(sequence.keys.size, shortest);
+    const Index head_bytes = std::max<Index>(keys.columns() * element_bytes(keys.dtype()), 1);
+    const Index most = std::min({call_.key_heads(), (8 << 10) / head_bytes, tiles / workers});
+    if (most < 2) return;
+    size.heads = even_piece(call_.key_heads(), most, 1);
+    size.keys = std::clamp(round_down((128 << 10) / (size.heads * head_bytes), shortest), shortest,
+                           size.keys);
   }
 
   /// Fewer than fit, if there would be too few blocks to go round.
@@ -96,7 +117,8 @@ class AttentionPlanner {
     std::vector<schedule::detail::RaggedBlock> all;
     if (call_.out.layout().empty() && (!call_.lse || call_.lse->layout().empty())) return all;
     for (schedule::WorkItem item; item.batch < std::ssize(call_.sequences); ++item.batch) {
-      for (item.column = 0; item.column < call_.key_heads(); ++item.column) {
+      for (item.column = 0; item.column < call_.key_heads(); item.column += size.heads) {
+        const Index heads = std::min(size.heads, call_.key_heads() - item.column);
         for (item.row = 0; rows_of(item, size).size > 0; ++item.row) {
           const Range rows = rows_of(item, size);
           const Range keys = hull(call_.row(item.batch, item.column, rows.begin, scorer_).keys,
@@ -104,7 +126,7 @@ class AttentionPlanner {
           const Index first = keys.size > 0 ? keys.begin / size.keys : 0;
           const Index steps = keys.size > 0 ? ceil_div(keys.end(), size.keys) - first : 1;
           item.k_steps = {first, steps};
-          all.push_back({item, ceil_div(keys.size + 1, steps) * key_cycles(rows.size)});
+          all.push_back({item, heads * ceil_div(keys.size + 1, steps) * key_cycles(rows.size)});
         }
       }
     }
@@ -155,12 +177,16 @@ class AttentionPlan {
  public:
   int workers() const { return recipe_.workers; }
   FusedChoice::Tile tile() const { return {recipe_.blocking.rows, recipe_.blocking.keys}; }
+
+  /// How many key heads an item has, from its own on.
+  Index item_heads() const { return recipe_.blocking.heads; }
+
   Index workspace_bytes() const {
     return kernel::detail::AttentionMemory(recipe_, nullptr).bytes();
   }
 
-  /// In running order. An item's batch is a sequence, its column a key head, and its row a tile of
-  /// that head's queries, token by token. Its K steps are tiles of keys.
+  /// In running order. An item's batch is a sequence, its column its first key head, and its row a
+  /// tile of each head's queries, token by token. Its K steps are tiles of keys.
   std::span<const schedule::WorkItem> work() const { return recipe_.schedule.items(); }
 
  private:
