@@ -112,9 +112,11 @@ struct FewRows {
     if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
     if (work.b.storage == Storage::rows) {
       if (is_narrow(work)) return {most_rows, 128, 1024};
-      // Each row is a stream, and long ones may all fall in the same cache sets.
-      if (m > 2) return {most_rows, 2048, 16};
-      return {most_rows, 4096, detail::has_wide_tile(machine) ? 16 : 4};
+      // Each row is a stream, and long ones may all fall in the same cache sets. But a wide tile
+      // has many sums to read and write in each step.
+      const bool wide = detail::has_wide_tile(machine);
+      if (m > 2) return {most_rows, 2048, wide && m > 8 ? 48 : 16};
+      return {most_rows, 4096, wide ? 8 : 4};
     }
     if (work.b.storage == Storage::panels && detail::has_wide_tile(machine) &&
         m > machine.tile_rows) {
@@ -202,6 +204,11 @@ struct Preload {
     // With few rows, packing is much of the work. It is fastest on a page of each of B's rows.
     if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
       return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
+    }
+    // A bf16 panel can be one tile wide and very deep. Then few sums are kept beside it in L2.
+    if (work.b.storage == Storage::panels && machine.operand == DType::bf16 &&
+        detail::has_wide_tile(machine) && machine.bulk_rows == 1 && k >= 512) {
+      return {detail::most_block_rows, machine.tile_width, elements / machine.tile_width};
     }
     const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
     // A shallow product is bound by its output, which is written fastest in long runs. But a pair
