@@ -58,13 +58,14 @@ constexpr Index vectors_for(Index rows) {
 /// widest vectors have masks that cost nothing.
 constexpr bool masks_whole_tiles(Index lanes) { return lanes == panel_width; }
 
-/// Brings what a stream will soon reach into L1. That repays its instruction only where one load
-/// takes a whole cache line.
-template <arch::Vector V>
+/// Brings what a stream will soon reach into L2, or L1. That repays its instruction only where one
+/// load takes a whole cache line.
+template <arch::Vector V, bool IntoL1 = false>
 TILEWRIGHT_INLINE inline void prefetch_stream(const void* position, Index distance) {
   if constexpr (V::lanes == panel_width) {
     // NOLINTNEXTLINE(*-no-int-to-ptr): it may be past the array's end.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<Index>(position) + distance));
+    const auto* const later = reinterpret_cast<void*>(reinterpret_cast<Index>(position) + distance);
+    __builtin_prefetch(later, 0, IntoL1 ? 3 : 2);
   }
 }
 
@@ -189,6 +190,7 @@ class RegisterTile {
   TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
                                         const Panels<const T, Group, Stride>& b) {
     // So few rows wait for packed weights. The hardware keeps pace with one or two rows of f32.
+    // Prefetched into L1, they come up to 30% slower on Zen 4.
     if constexpr (is_packed<Stride> && Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
