@@ -19,9 +19,10 @@ endif()
 
 if(TILEWRIGHT_TESTS)
   # Those whose products are small compile in half the time unoptimised.
-  foreach(example new_attention new_pattern new_schedule own_main_loop three_targets tutorial)
+  foreach(example new_attention new_pattern new_schedule own_main_loop tutorial)
     target_compile_options(${example} PRIVATE -O0 -Wno-psabi)
   endforeach()
+  target_compile_options(three_targets PRIVATE -O1 -Wno-psabi)
 
   add_test(NAME tutorial_page
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/tutorial.md -Dsource=examples/tutorial.cpp -Dlanguage=cpp
