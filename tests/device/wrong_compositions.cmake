@@ -7,12 +7,12 @@ file(CONFIGURE OUTPUT ${headers} CONTENT
 add_test(NAME headers_for_wrong_compositions COMMAND ${compiler} -x c++-header ${headers} -o ${headers}.gch)
 set_tests_properties(headers_for_wrong_compositions PROPERTIES FIXTURES_SETUP compiled_headers)
 
-# clang discards a class whose assertion fails, and then misses its members. Its first error counts.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  list(APPEND compiler -Wfatal-errors)
-endif()
-
 function(tilewright_wrong_composition case sentence)
+  # clang discards a class whose assertion fails, and then misses its members: its first error
+  # counts. The other cases go without the flag, with which clang 14 can crash.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND case MATCHES "^(ELEMENT|STAGES|VARIANT)$")
+    list(APPEND compiler -Wfatal-errors)
+  endif()
   add_test(NAME wrong_${case}
     COMMAND ${compiler} -fsyntax-only -include ${headers} -DWRONG_${case}
             ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/wrong_compositions.cpp)
