@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -109,15 +109,16 @@ def seconds_of(call: Call) -> float:
     return time.perf_counter() - start
 
 
+def best_seconds(call: Call) -> float:
+    return min(seconds_of(call) for _ in range(3 if seconds_of(call) < 1e-3 else 1))
+
+
 def relative_times(calls: list[Call], rounds: int) -> list[float]:
-    """Each call's time beside the one before: the median, over rounds in which they take turns."""
-    samples = [
-        [
-            min(seconds_of(call) for _ in range(3 if seconds_of(call) < 1e-3 else 1))
-            for call in calls
-        ]
-        for _ in range(rounds)
-    ]
+    """Each call's time beside the one before: the median, over rounds in which they take turns.
+
+    The rounds go up and down, so that the smallest call never finds the largest's data in cache.
+    """
+    samples = [[*map(best_seconds, calls[::way])][::way] for way in islice(cycle((1, -1)), rounds)]
     steps = ([later / sooner for sooner, later in pairwise(times)] for times in samples)
     return [statistics.median(ratios) for ratios in zip(*steps, strict=True)]
 
@@ -125,7 +126,7 @@ def relative_times(calls: list[Call], rounds: int) -> list[float]:
 def sweep(series: Series) -> list[tuple[int, int, float, float]]:
     """Neighbouring sizes up to 600, with the ratio of their times, and that beyond their work's."""
     sizes = sorted({*range(1, 65), *(round(600 / 1.04**step) for step in range(58))})
-    ratios = relative_times([*map(series.make(600), sizes)], rounds=7)
+    ratios = relative_times([*map(series.make(600), sizes)], rounds=8)
     return [
         (low, high, ratio, ratio / (high / low) ** series.power)
         for (low, high), ratio in zip(pairwise(sizes), ratios, strict=True)
@@ -152,7 +153,7 @@ def cells_of(name: str) -> list[str]:
     low, high, _, rise = max(steps, key=lambda step: step[3])
     before, after, fall, _ = min(steps, key=lambda step: step[2])
     sized = series.make(5120)
-    [growth] = relative_times([sized(512), sized(5120)], rounds=5)
+    [growth] = relative_times([sized(512), sized(5120)], rounds=6)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = [pool.apply(memory_of, (name, size)) for size in (512, 5120)]
     return [
@@ -167,12 +168,11 @@ def cells_of(name: str) -> list[str]:
 
 def speedup_on_two(call: Call) -> float:
     ratios = []
-    for _ in range(15):
+    for _ in range(31):
         times = []
         for threads in (1, 2):
             tw.set_num_threads(threads)
-            call()
-            times.append(seconds_of(call))
+            times.append(best_seconds(call))
         ratios.append(times[0] / times[1])
     return statistics.median(ratios)
 
