@@ -40,7 +40,7 @@ def test_small_and_odd_groups_are_not_padded(size, bits, symmetric):
     packed, values, source_bytes = from_compressed_tensors(1024, 960, bits, size, symmetric)
     assert np.array_equal(packed.dequantize(), values)
     assert packed.nbytes <= 1.1 * source_bytes
-    for m in (1, 9):
+    for m in (1, 9, 13):
         x = random(m, 960)
         assert_product(tw.linear(x, packed), x, values.T)
 

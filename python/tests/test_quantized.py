@@ -197,7 +197,7 @@ def test_batch_invariant_mode_holds(name):
     try:
         for mode in ("float", "int8") if name in INTEGER_FORMATS else ("float",):
             whole = tw.linear(x, packed, activations=mode)
-            for rows in (1, 2, 5):
+            for rows in (1, 2, 5, 6, 11):
                 assert np.array_equal(
                     tw.linear(x[9 : 9 + rows], packed, activations=mode), whole[9 : 9 + rows]
                 )

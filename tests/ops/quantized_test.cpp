@@ -8,6 +8,7 @@
 #include "support/targets.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/matmul.hpp"
+#include "tilewright/tile/quantized/stream.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -95,7 +96,9 @@ TestMatrix representable(Index m, Index k, DType dtype, int largest_code) {
 class LowPrecision : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
  protected:
   /// Rows that stream, that fill register tiles, and that fill a matrix unit.
-  static Index rows(Draws& draws) { return draws.up_to(2) + draws.among(std::array{0, 2, 4, 17}); }
+  static Index rows(Draws& draws) {
+    return draws.up_to(2) + draws.among(std::array{0, 2, 4, 9, 17});
+  }
 
   ops::Execution execution(Draws& draws) {
     Choice choice{.schedule = std::get<1>(GetParam())};
@@ -210,6 +213,25 @@ TEST_P(LowPrecision, IntegersAreExactOverTheirWholeRange) {
       Index sum = 0;
       for (Index j = 0; j < k; ++j) sum += a(i / n, j) * (by_columns ? b(i % n, j) : b(j, i % n));
       ASSERT_EQ(out(i / n, i % n), sum) << "trial " << trial << ", element " << i;
+    }
+  }
+}
+
+TEST(Streams, EveryNumberOfRowsIsDealtIntoTiles) {
+  for (const Format& format : {all_formats().front(), rounded("int4", 1, 16), rounded("fp8", 1)}) {
+    const Result<ops::Weights> weights = format.make(19, 64);
+    const TestMatrix b = values_of(*weights);
+    for (const ActivationFormat mode : {ActivationFormat::floating, ActivationFormat::int8}) {
+      if (!weights->quantized()->with_activations(mode).ok()) continue;
+      for (const Isa isa : available_isas()) {
+        for (Index m = 1; m <= tile::detail::most_streamed_rows(isa, false) + 1; ++m) {
+          const TestMatrix x = representable(m, b.rows(), DType::f32, 127);
+          const TestMatrix out(m, b.columns());
+          ASSERT_OK(ops::linear(x.array(), *weights, out.array(),
+                                {.execution = {{.isa = isa}}, .activations = mode}));
+          ASSERT_TRUE(is_product(out, x, b)) << format.name << ", " << name_of(isa) << ", " << m;
+        }
+      }
     }
   }
 }

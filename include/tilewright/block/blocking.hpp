@@ -56,6 +56,9 @@ struct Blocking {
   bool repack_a = false;
   bool repack_b = false;
 
+  /// Whether a block's columns reach the epilogue together, as the multiply wants them all at once.
+  bool finishes_whole = false;
+
   /// The block, in the caller's terms.
   GemmShape output_block() const { return transposed ? block.transposed() : block; }
 };
@@ -95,7 +98,7 @@ inline Index finished_rows(const Blocking& blocking) {
 inline Index finished_columns(const Blocking& blocking) {
   constexpr Index elements_of_b = 64 << 10;
   const GemmShape block = blocking.block;
-  return blocking.transposed || block.m <= 2
+  return blocking.transposed || blocking.finishes_whole || block.m <= 2
              ? block.n
              : std::min(block.n, round_up(ceil_div(elements_of_b, block.k), 64));
 }

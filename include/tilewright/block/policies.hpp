@@ -82,7 +82,8 @@ struct FewRows {
     if (work.encoding || work.b.storage == Storage::scattered) return false;
     if (detail::repays_widening(work, machine)) return false;
     if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
-    return m <= (work.b.storage == Storage::panels || is_narrow(work) ? 160 : 32);
+    if (work.b.storage == Storage::panels || is_narrow(work)) return m <= 160;
+    return m <= (detail::has_wide_tile(machine) ? 48 : 32);
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
@@ -207,7 +208,7 @@ struct Preload {
     }
     // A bf16 panel can be one tile wide and very deep. Then few sums are kept beside it in L2.
     if (work.b.storage == Storage::panels && machine.operand == DType::bf16 &&
-        detail::has_wide_tile(machine) && machine.bulk_rows == 1 && k >= 512) {
+        detail::has_wide_tile(machine) && !machine.has_matrix_unit() && k >= 512) {
       return {detail::most_block_rows, machine.tile_width, elements / machine.tile_width};
     }
     const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
@@ -242,18 +243,34 @@ struct Decode {
     const Index depth = std::max<Index>(
         round_down(room / (std::clamp<Index>(m, 1, strip_rows) * activation_bytes), 512), 512);
 
-    // With one strip and one step, a block need only hide the cost of claiming it. If it is
-    // streamed, it must also have panels enough for all the streams.
-    const bool streamed = m <= tile::detail::most_streamed_rows;
-    const Index weights = streamed ? 512 << 10 : 128 << 10;
-    const Index width =
-        depth < k || m > strip_rows || work.rounds_weights()
-            ? 256
-            : round_up(ceil_div(weights, std::max<Index>(k, 1)), streamed ? 128 : 64);
+    const bool streamed = streams(work, machine);
+    const bool one_pass = depth >= k && m <= strip_rows && !work.rounds_weights();
+    const Index width = one_pass ? width_of_one_pass(m, std::max<Index>(k, 1), streamed) : 256;
     return {.block = {work.rounds_weights() ? strip_rows : 8 * strip_rows, width, depth},
             .strip_rows = strip_rows,
             .staging = Staging::in_place,
-            .prefetch = m > 2 && detail::outgrows_l2(work, machine)};
+            .prefetch = m > 2 && detail::outgrows_l2(work, machine),
+            .finishes_whole = streamed};
+  }
+
+ private:
+  /// Whether the weights are decoded in registers. Bytes that the caller made may have long runs,
+  /// which are worth staging.
+  static bool streams(const Workload& work, const Machine& machine) {
+    const bool bytes = work.multiplies_bytes();
+    if (work.encoding->integer_sums || (work.batch_invariant && !bytes)) return false;
+    return work.shape.m <= (bytes && !work.encoding->a_is_floats
+                                ? tile::detail::most_single_rows
+                                : tile::detail::most_streamed_rows(machine.isa, bytes));
+  }
+
+  /// A block need only hide the cost of claiming it. If it is streamed, it must also have panels
+  /// enough for all the streams; and while memory bounds it, for long ones.
+  static Index width_of_one_pass(Index rows, Index depth, bool streamed) {
+    constexpr Index memory_bound_rows = 5;
+    constexpr Index widest = 8192;
+    const Index weights = !streamed ? 128 << 10 : rows <= memory_bound_rows ? 4 << 20 : 1 << 20;
+    return std::min(round_up(ceil_div(weights, depth), streamed ? 128 : 64), widest);
   }
 };
 

@@ -137,6 +137,8 @@ struct Machine {
   Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
   Index bulk_rows = 1;           ///< Those that a matrix unit takes at once.
 
+  bool has_matrix_unit() const { return bulk_rows > 1; }
+
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, bulk_rows); }
 

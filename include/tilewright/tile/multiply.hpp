@@ -58,14 +58,19 @@ constexpr Index vectors_for(Index rows) {
 /// widest vectors have masks that cost nothing.
 constexpr bool masks_whole_tiles(Index lanes) { return lanes == panel_width; }
 
-/// Brings what a stream will soon reach into L2, or L1. That repays its instruction only where one
-/// load takes a whole cache line.
-template <arch::Vector V, bool IntoL1 = false>
+constexpr bool loads_whole_lines(Index lanes) { return lanes * bytes_of<f32> == cache_line_bytes; }
+
+/// As `__builtin_prefetch` numbers them.
+enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };
+
+/// Brings near what a stream will soon reach. That repays its instruction only where one load takes
+/// a whole cache line.
+template <arch::Vector V, CacheLevel Into = CacheLevel::l2>
 TILEWRIGHT_INLINE inline void prefetch_stream(const void* position, Index distance) {
-  if constexpr (V::lanes == panel_width) {
+  if constexpr (loads_whole_lines(V::lanes)) {
     // NOLINTNEXTLINE(*-no-int-to-ptr): it may be past the array's end.
     const auto* const later = reinterpret_cast<void*>(reinterpret_cast<Index>(position) + distance);
-    __builtin_prefetch(later, 0, IntoL1 ? 3 : 2);
+    __builtin_prefetch(later, 0, static_cast<int>(Into));
   }
 }
 

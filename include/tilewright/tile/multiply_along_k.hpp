@@ -29,8 +29,8 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
     if constexpr (Rows > 1) {
       TILEWRIGHT_UNROLL
       for (Index i = 0; i < Columns; ++i)
-        prefetch_stream<V, true>(columns.address(std::min(i, columns.rows() - 1), lanes.column),
-                                 distance);
+        prefetch_stream<V, CacheLevel::l1>(
+            columns.address(std::min(i, columns.rows() - 1), lanes.column), distance);
     }
     // The shorter side stays in registers while the longer one passes.
     constexpr bool hold_a = Rows < Columns;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/arch/targets.hpp"
 #include "tilewright/tile/quantized/decode.hpp"
 
 // The multiplies of a few rows, which decode in registers as the weights stream from memory.
@@ -12,19 +13,30 @@ inline constexpr Index most_single_rows = 2;
 /// Where there are registers for it, this many share the decoding.
 inline constexpr Index shared_rows = 4;
 
-/// With a single row beside them. More gain from staging the decoded weights.
-inline constexpr Index most_streamed_rows = shared_rows + 1;
-
+/// More rows gain from staging the decoded weights. The limit for 16 lanes was measured on Zen 4.
 template <class Target>
-inline constexpr Index most_streamed_floats =
-    Target::Vector::lanes >= 8 ? most_streamed_rows : most_single_rows;
+inline constexpr Index most_streamed_floats = [] {
+  if (Target::Vector::lanes == panel_width) return 3 * shared_rows;
+  return Target::Vector::lanes >= 8 ? shared_rows + 1 : most_single_rows;
+}();
 
 /// Other atoms are too slow for memory to bound more rows.
 template <class Atom>
 inline constexpr Index most_streamed_bytes = [] {
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  return dots && Atom::Target::byte_tile.holds_totals ? most_streamed_rows : most_single_rows;
+  return dots && Atom::Target::byte_tile.holds_totals ? most_streamed_floats<typename Atom::Target>
+                                                      : most_single_rows;
 }();
+
+/// One of those two, for a target that is known only at run time.
+inline Index most_streamed_rows(Isa isa, bool bytes) {
+  Index most = 0;
+  AllTargets::dispatch(isa, [&]<class Target>(Target) {
+    using Atom = VectorAtom<typename Target::template ByteAtomFor<255>>;
+    most = bytes ? most_streamed_bytes<Atom> : most_streamed_floats<Target>;
+  });
+  return most;
+}
 
 /// Rows of A from `first`. If they are one short of Count, the last is repeated.
 template <Index Count>
@@ -57,6 +69,8 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
                                      const Add& add) {
   constexpr Index streams = 8;
   constexpr Index prefetched_bytes = 512;
+  static_assert(MostRows % shared_rows != shared_rows - 1, "A repeated row has totals too.");
+  const Index used_rows = std::min(MostRows, round_up(sums.rows(), shared_rows));
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
   for (Index first = 0; first < apart; ++first) {
@@ -67,8 +81,9 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < MostRows * panel_width; lane += V::lanes)
-        V::splat(0).store(own + lane);
+      for (Index lane = 0; lane < MostRows * panel_width; lane += V::lanes) {
+        if (lane < used_rows * panel_width) V::splat(0).store(own + lane);
+      }
       if (update == Update::overwrite) return;
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
         lanes.read(sums).store(own + at);
@@ -84,9 +99,13 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
       };
       Index row = 0;
       if constexpr (MostRows > most_single_rows) {
-        if (sums.rows() > most_single_rows) {
-          add_rows(StreamedRows<shared_rows>{0, sums.rows() - 1});
-          row = shared_rows;
+        for (; sums.rows() - row > most_single_rows; row += shared_rows)
+          add_rows(StreamedRows<shared_rows>{row, sums.rows() - 1});
+      }
+      if constexpr (MostRows >= 2 * shared_rows) {  // Two that are left share the decoding too.
+        if (sums.rows() - row == 2) {
+          add_rows(StreamedRows<2>{row, row + 1});
+          continue;
         }
       }
       for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
