@@ -57,6 +57,11 @@ TEST(Planner, CutsOneRowOfPackedWeightsIntoWholeWideTiles) {
     EXPECT_EQ(plan_for(workload({1, n, 576}, Storage::panels), narrow).block().n % 64, 0) << n;
 }
 
+TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
+  constexpr block::Machine zen4{DType::f32, 16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16};
+  EXPECT_EQ(plan_for(workload({33, 1536, 576}, Storage::columns), zen4).pipeline(), "preload");
+}
+
 TEST(Planner, GivesAFewRowsToAMatrixUnit) {
   block::Machine machine = wide;
   machine.threads = 2;

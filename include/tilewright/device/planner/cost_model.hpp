@@ -7,8 +7,8 @@
 namespace tilewright::detail {
 
 /// Estimates a product's time in cycles, to rank ways of running it. The constants are fitted to
-/// timings of two AVX2 cores; it knows nothing of NUMA, or of workers sharing memory's
-/// bandwidth.
+/// timings of two AVX2 cores, and AVX-512's copies to Zen 4; it knows nothing of NUMA, or of
+/// workers sharing memory's bandwidth.
 class CostModel {
  public:
   CostModel(const block::Workload& work, const block::Machine& machine,
@@ -136,7 +136,10 @@ class CostModel {
         fetch_cycles(work_.b.transposed(), shape.n, shape.k, work_.shape.n, work_.shape.k, steps);
     if (blocking_.staging != block::Staging::in_place) {
       const double copy = real(shape.n) * real(shape.k) * per_copy();
-      return overlapped(multiply, a) + b + copy;
+      // Whole lines are copied while the next ones arrive. That is unmeasured with a matrix unit.
+      const bool hides_copy =
+          tile::detail::loads_whole_lines(machine_.lanes) && !machine_.has_matrix_unit();
+      return overlapped(multiply, a) + (hides_copy ? std::max(b, copy) : b + copy);
     }
     // Only the first rows' pass over B finds it far away, unless there is no other.
     const bool even = blocking_.prefetch || shape.m <= machine_.tile_rows ||
@@ -160,7 +163,7 @@ class CostModel {
       return real(shape.m) * real(shape.n) * (real(shape.k) + steps_a_dot_product * real(steps)) *
              dot_product_slowdown / rate;
     }
-    if (!unpacked && machine_.bulk_rows > 1 && !work_.batch_invariant &&
+    if (!unpacked && machine_.has_matrix_unit() && !work_.batch_invariant &&
         shape.m >= tile::detail::fewest_bulk_rows) {
       return real(round_up(shape.m, machine_.bulk_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
