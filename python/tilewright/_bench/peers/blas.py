@@ -2,6 +2,9 @@
 the transpose: outᵀ = bᵀ aᵀ."""
 
 import ctypes
+import os
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from ctypes import c_char, c_float, c_int
 from dataclasses import dataclass
@@ -10,9 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import _native
 from tilewright._bench.peers.library import load, native_loop, text
 from tilewright._bench.problem import Array, Problem, aligned
 from tilewright._bench.race import Contender
+
+_PRINT_BLIS_KERNELS = """
+import ctypes, sys
+blis = ctypes.CDLL(sys.argv[1])
+blis.bli_init()
+print(blis.bli_arch_query_id())
+"""
 
 
 def _by_reference(*arguments: Any) -> list[Any]:
@@ -59,11 +70,30 @@ class Blas:
         return packed
 
 
+def _guide_blis(library: ctypes.CDLL) -> None:
+    """On a CPU that it does not know, BLIS takes generic kernels that are ten times slower. It
+    chooses once, and aborts if told of kernels that it lacks, so child processes try first."""
+
+    def kernels(**environment: str) -> str | None:
+        command = [sys.executable, "-c", _PRINT_BLIS_KERNELS, library._name]
+        child = subprocess.run(command, env=os.environ | environment, capture_output=True)
+        return text(library.bli_arch_string, int(child.stdout)) if child.stdout else None
+
+    if kernels() != "generic":
+        return
+    # By number, because BLIS 0.9 takes no names.
+    for isa, name, number in (("avx512", "skx", "0"), ("avx2", "haswell", "3")):
+        if isa in _native.info()["available_isas"] and kernels(BLIS_ARCH_TYPE=number) == name:
+            os.environ["BLIS_ARCH_TYPE"] = number
+            return
+
+
 def find(threads: int, folders: Sequence[Path]) -> Iterator[Blas]:
     if library := load(["libopenblas.so.0"], folders):
         library.openblas_set_num_threads(threads)
         yield Blas("OpenBLAS", text(library.openblas_get_config).split()[1], library)
     if library := load(["libblis.so.5", "libblis.so.4"], folders):
+        _guide_blis(library)
         library.bli_thread_set_num_threads(ctypes.c_int64(threads))
         yield Blas("BLIS", text(library.bli_info_get_version_str), library)
     if library := load(["libmkl_rt.so.3", "libmkl_rt.so.2"], folders):

@@ -25,10 +25,10 @@ def load(names: Sequence[str], folders: Sequence[Path]) -> ctypes.CDLL | None:
     return None
 
 
-def text(function: Any) -> str:
+def text(function: Any, *arguments: int) -> str:
     """Calls a function that returns a C string."""
     function.restype = ctypes.c_char_p
-    return str(function().decode())
+    return str(function(*arguments).decode())
 
 
 def native_loop(function: Any, calls: Sequence[Sequence[Any]]) -> Callable[[int, int], None]:
