@@ -1,4 +1,7 @@
+import ctypes
 import json
+import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ from reference import run_python
 
 import tilewright as tw
 from tilewright._bench.layer_problems import AttentionProblem, ExpertsProblem
+from tilewright._bench.peers.blas import _guide_blis
 from tilewright._bench.problem import Problem, random
 from tilewright._cli import main
 
@@ -99,6 +103,31 @@ def test_the_benchmarks_judge_refuses_wrong_results():
     for wrong in (np.nan, right[-1, -1] + 1e-3):
         right[-1, -1] = wrong
         assert not problem.is_solved_by(right)
+
+
+BLIS_WITHOUT_AVX512 = """
+#include <stdlib.h>
+void bli_init(void) {}
+int bli_arch_query_id(void) {
+  const char* told = getenv("BLIS_ARCH_TYPE");
+  if (told && atoi(told) != 3) _Exit(1);
+  return told ? 3 : DETECTED;
+}
+const char* bli_arch_string(int id) { return id == 3 ? "haswell" : id == 6 ? "zen3" : "generic"; }
+"""
+
+
+@pytest.mark.skipif("avx2" not in tw.info()["available_isas"], reason="needs AVX2")
+@pytest.mark.parametrize(("detected", "told"), [(32, "3"), (6, None)], ids=["generic", "zen3"])
+def test_blis_is_told_of_kernels_only_on_a_cpu_that_it_does_not_know(
+    tmp_path, monkeypatch, detected, told
+):
+    library = tmp_path / "libblis.so"
+    build = ["cc", "-shared", "-fPIC", f"-DDETECTED={detected}", "-o", library, "-xc", "-"]
+    subprocess.run(build, input=BLIS_WITHOUT_AVX512, text=True, check=True)
+    monkeypatch.setattr(os, "environ", {"PATH": os.defpath})
+    _guide_blis(ctypes.CDLL(str(library)))
+    assert os.environ.get("BLIS_ARCH_TYPE") == told
 
 
 @pytest.mark.parametrize(
