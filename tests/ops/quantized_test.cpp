@@ -224,7 +224,8 @@ TEST(Streams, EveryNumberOfRowsIsDealtIntoTiles) {
     for (const ActivationFormat mode : {ActivationFormat::floating, ActivationFormat::int8}) {
       if (!weights->quantized()->with_activations(mode).ok()) continue;
       for (const Isa isa : available_isas()) {
-        for (Index m = 1; m <= tile::detail::most_streamed_rows(isa, false) + 1; ++m) {
+        const bool bytes = mode == ActivationFormat::int8;
+        for (Index m = 1; m <= tile::detail::most_streamed_rows(isa, bytes) + 1; ++m) {
           const TestMatrix x = representable(m, b.rows(), DType::f32, 127);
           const TestMatrix out(m, b.columns());
           ASSERT_OK(ops::linear(x.array(), *weights, out.array(),

@@ -31,7 +31,7 @@ void for_each_staging(const tile::detail::Encoded& b, Index deepest, Index width
 template <class Target>
 class DecodingMultiplier final : public Multiplier {
   using Atom = arch::FloatAtom<Target>;
-  static constexpr Index streamed_rows = tile::detail::most_streamed_floats<Target>;
+  static constexpr Index streamed_rows = tile::detail::float_streaming<Target>.most_rows;
 
  public:
   DecodingMultiplier(const ActivationRows& a, const Products<QuantizedSource>& b,

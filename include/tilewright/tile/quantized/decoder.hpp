@@ -69,7 +69,7 @@ class DecoderOf {
       if (a.form().finish == Finish::general)
         return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
     }
-    if (a.rows() <= most_streamed_bytes<VectorAtom<Atom>>)
+    if (a.rows() <= byte_streaming<VectorAtom<Atom>>.most_rows)
       return stream_bytes<F, VectorAtom<Atom>, finish>(a, b, sums, update);
     multiply_bytes<Atom, finish, Is::group>(a, stage, sums, update, ahead);
   }

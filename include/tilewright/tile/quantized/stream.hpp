@@ -7,25 +7,30 @@
 
 namespace tilewright::tile::detail {
 
-/// Up to this many rows are streamed on every target, each of which decodes for itself.
+/// Up to this many rows are streamed on every target.
 inline constexpr Index most_single_rows = 2;
 
-/// Where there are registers for it, this many share the decoding.
-inline constexpr Index shared_rows = 4;
+struct Streaming {
+  Index most_rows = most_single_rows;  ///< More gain from staging the decoded weights.
+  Index shared_rows = 1;  ///< As many share the decoding as there are registers for: 1, 2 or 4.
+};
 
-/// More rows gain from staging the decoded weights. The limit for 16 lanes was measured on Zen 4.
+// The limits were measured on Zen 4 for 16 lanes, and on Zen 3 for 8.
+
 template <class Target>
-inline constexpr Index most_streamed_floats = [] {
-  if (Target::Vector::lanes == panel_width) return 3 * shared_rows;
-  return Target::Vector::lanes >= 8 ? shared_rows + 1 : most_single_rows;
+inline constexpr Streaming float_streaming = [] {
+  if (Target::Vector::lanes == panel_width) return Streaming{12, 4};
+  return Target::Vector::lanes >= 8 ? Streaming{5, 4} : Streaming{};
 }();
 
-/// Other atoms are too slow for memory to bound more rows.
 template <class Atom>
-inline constexpr Index most_streamed_bytes = [] {
+inline constexpr Streaming byte_streaming = [] {
+  using Target = typename Atom::Target;
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  return dots && Atom::Target::byte_tile.holds_totals ? most_streamed_floats<typename Atom::Target>
-                                                      : most_single_rows;
+  if (dots && Target::byte_tile.holds_totals) return float_streaming<Target>;
+  if (Target::Vector::lanes < 8) return Streaming{};
+  // The codes that have short bursts, of 5 and 6 bits, also take the longest to decode.
+  return Streaming{std::min<Index>(Atom::burst + 1, 7), 2};
 }();
 
 /// One of those two, for a target that is known only at run time.
@@ -33,7 +38,7 @@ inline Index most_streamed_rows(Isa isa, bool bytes) {
   Index most = 0;
   AllTargets::dispatch(isa, [&]<class Target>(Target) {
     using Atom = VectorAtom<typename Target::template ByteAtomFor<255>>;
-    most = bytes ? most_streamed_bytes<Atom> : most_streamed_floats<Target>;
+    most = (bytes ? byte_streaming<Atom> : float_streaming<Target>).most_rows;
   });
   return most;
 }
@@ -64,24 +69,25 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
 ///
 /// Memory delivers less to a single stream, and is slow to pick up a new one. So the panels are
 /// dealt into a few runs of neighbours, which are read side by side.
-template <class F, arch::Vector V, Index MostRows, class Add>
+template <class F, arch::Vector V, Streaming Limits, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
-  constexpr Index streams = 8;
-  constexpr Index prefetched_bytes = 512;
-  static_assert(MostRows % shared_rows != shared_rows - 1, "A repeated row has totals too.");
-  const Index used_rows = std::min(MostRows, round_up(sums.rows(), shared_rows));
+  constexpr Index streams = V::lanes == panel_width ? 8 : 4;
+  constexpr Index prefetched_bytes = 4096 / streams;
+  constexpr Index most_rows =
+      round_up(Limits.most_rows, Limits.shared_rows);  // With a repeated one.
+  const Index used_rows = round_up(sums.rows(), Limits.shared_rows);
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
   for (Index first = 0; first < apart; ++first) {
-    alignas(cache_line_bytes) f32 totals[streams][MostRows * panel_width];
+    alignas(cache_line_bytes) f32 totals[streams][most_rows * panel_width];
     const auto for_each_stream = [&](const auto& function) TILEWRIGHT_INLINE {
       for (Index i = 0, panel = first; panel < panels; ++i, panel += apart)
         function(panel, totals[i]);
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < MostRows * panel_width; lane += V::lanes) {
+      for (Index lane = 0; lane < most_rows * panel_width; lane += V::lanes) {
         if (lane < used_rows * panel_width) V::splat(0).store(own + lane);
       }
       if (update == Update::overwrite) return;
@@ -98,15 +104,11 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
         });
       };
       Index row = 0;
-      if constexpr (MostRows > most_single_rows) {
-        for (; sums.rows() - row > most_single_rows; row += shared_rows)
-          add_rows(StreamedRows<shared_rows>{row, sums.rows() - 1});
+      if constexpr (Limits.shared_rows >= 4) {
+        for (; sums.rows() - row >= 3; row += 4) add_rows(StreamedRows<4>{row, sums.rows() - 1});
       }
-      if constexpr (MostRows >= 2 * shared_rows) {  // Two that are left share the decoding too.
-        if (sums.rows() - row == 2) {
-          add_rows(StreamedRows<2>{row, row + 1});
-          continue;
-        }
+      if constexpr (Limits.shared_rows >= 2) {
+        for (; sums.rows() - row >= 2; row += 2) add_rows(StreamedRows<2>{row, row + 1});
       }
       for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
     }
@@ -147,13 +149,13 @@ TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index grou
   }
 }
 
-/// For up to `most_streamed_floats` rows. It sums in another order than `multiply` does.
+/// For up to the rows of `float_streaming`. It sums in another order than `multiply` does.
 template <formats::Format F, class Target>
 void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const RowMajor<f32>& sums,
                    Update update) {
   using V = typename Target::Vector;
   Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, most_streamed_floats<Target>>(
+    stream<F, V, float_streaming<Target>>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
 #pragma GCC unroll 1
@@ -190,14 +192,14 @@ TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group
     finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
 }
 
-/// For up to `most_streamed_bytes` rows, whose runs are the format's groups, with no offsets. The
+/// For up to the rows of `byte_streaming`, whose runs are the format's groups, with no offsets. The
 /// bits are those of `multiply_bytes`.
 template <formats::Format F, class Atom, Finish Kind>
 void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>& sums,
                   Update update) {
   using V = typename Atom::Target::Vector;
   Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, most_streamed_bytes<Atom>>(
+    stream<F, V, byte_streaming<Atom>>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
           TILEWRIGHT_UNROLL
