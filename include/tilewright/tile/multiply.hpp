@@ -54,9 +54,9 @@ constexpr Index vectors_for(Index rows) {
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
-/// Whether the columns past the last whole tile take one more, and so one pass over A. Only the
-/// widest vectors have masks that cost nothing.
-constexpr bool masks_whole_tiles(Index lanes) { return lanes == panel_width; }
+/// Whether the columns past the last whole tile take one more, and so one pass over A. Narrower
+/// vectors have no masked loads.
+constexpr bool masks_whole_tiles(Index lanes) { return lanes >= 8; }
 
 constexpr bool loads_whole_lines(Index lanes) { return lanes * bytes_of<f32> == cache_line_bytes; }
 
@@ -221,7 +221,7 @@ class RegisterTile {
     const T* group = b.address(0, vector * V::lanes);
     if constexpr (Atom::depth > 1) {
       return Codec<T, Group>::template raw<V>(group);
-    } else if constexpr (Ragged && Group == 1) {
+    } else if constexpr (Ragged && !is_packed<Stride>) {
       if (vector + 1 < Vectors) return Codec<T, Group>::template decode<V>(group, k);
       // It may be the caller's, and unpadded.
       return arch::load_first<V>(group, b.columns() - vector * V::lanes);
@@ -293,7 +293,8 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
     constexpr Index vectors = detail::vectors_for<Atom, Stride>(Rows);
     Range rest = cover.template operator()<vectors, false>({0, b.columns()});
     if constexpr (Rows == Atom::rows && detail::masks_whole_tiles(Target::Vector::lanes)) {
-      with_constant<vectors>(ceil_div(rest.size, panel_width), [&]<Index Vectors>(Int<Vectors>) {
+      const Index needed = ceil_div(rest.size, Target::Vector::lanes);
+      with_constant<vectors>(needed, [&]<Index Vectors>(Int<Vectors>) {
         cover.template operator()<Vectors, true>(rest);
       });
     } else {

@@ -179,7 +179,7 @@ class CostModel {
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
-    return columns == machine_.lanes ? 2.5 * real(columns) : 1.1 * real(columns);
+    return columns == machine_.lanes ? 0.625 * real(machine_.tile_width) : 1.1 * real(columns);
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.
