@@ -95,7 +95,7 @@ TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
 /// Values of any type, as f32.
 template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline V load(const T* address) {
-  if constexpr (Element<T>) {
+  if constexpr (requires { V::load(address); }) {
     return V::load(address);
   } else if constexpr (!WordVector<V>) {
     std::array<f32, V::lanes> values;

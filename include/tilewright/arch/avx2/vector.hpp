@@ -30,6 +30,15 @@ struct alignas(32) Avx2Vector {
   TILEWRIGHT_AVX2 static V load(const bf16* address) {
     return _mm256_slli_epi32(_mm256_cvtepu16_epi32(halves(address)), 16);
   }
+  TILEWRIGHT_AVX2 static V load(const f8_e5m2* address) {
+    return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), eight_bytes(address)));
+  }
+  /// As an f16 with the top bit of its exponent clear. Only a NaN carries into that bit.
+  TILEWRIGHT_AVX2 static V load(const f8_e4m3* address) {
+    const __m128i placed = _mm_slli_epi16(_mm_cvtepi8_epi16(eight_bytes(address)), 7);
+    const __m128i top = _mm_add_epi16(placed, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
+    return _mm256_cvtph_ps(placed ^ top) * 256;
+  }
   TILEWRIGHT_AVX2 static V load_masked(const f32* address, Index count) {
     const __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     return _mm256_maskload_ps(address,
@@ -108,7 +117,7 @@ struct alignas(32) Avx2Vector {
 
   template <Byte T>
   TILEWRIGHT_AVX2 static V widen(const T* bytes) {
-    const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(bytes));
+    const __m128i eight = eight_bytes(bytes);
     return std::same_as<T, i8> ? _mm256_cvtepi8_epi32(eight) : _mm256_cvtepu8_epi32(eight);
   }
   TILEWRIGHT_AVX2 void store_low_bytes(void* address) const {
@@ -182,6 +191,9 @@ struct alignas(32) Avx2Vector {
   }
 
  private:
+  static __m128i eight_bytes(const void* address) {
+    return _mm_loadl_epi64(static_cast<const __m128i_u*>(address));
+  }
   static __m128i halves(const void* address) {
     return _mm_loadu_si128(static_cast<const __m128i_u*>(address));
   }
