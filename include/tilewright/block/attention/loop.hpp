@@ -104,17 +104,32 @@ class AttentionLoop {
     tracer_.enter(Phase::pack);
     loaded_ = keys;
     reader_.load(keys, next);
-    if (inputs_.keys.scales) load_scales(*inputs_.keys.scales, 0);
-    if (inputs_.values.scales) load_scales(*inputs_.values.scales, 1);
+    if (!inputs_.keys.scales && !inputs_.values.scales) return;
+    // Each page's scales are a line of their own, for which the copy would wait in turn.
+    for_each_scale_run(next, [](const auto& run, const RowMajor<f32>& /*copy*/) {
+      __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
+    });
+    for_each_scale_run(
+        keys, [](const auto& run, const RowMajor<f32>& copy) { tile::copy<Target>(run, copy); });
   }
 
-  void load_scales(const AnyArray& scales, Index which) const {
-    with_element(scales.dtype(), [&]<class T>(T) {
-      KeySource{scales, runs_}.for_each_run<T>(loaded_, [&](const auto& run, Index offset) {
-        tile::copy<Target>(Matrix<const T>(run.transposed()),
-                           scratch_.scales.slice({which, 1}, {offset, run.rows()}));
-      });
-    });
+  /// Calls `function(run, copy)` with each run of a tile's scales as a row, and its place in
+  /// scratch.
+  template <class Function>
+  void for_each_scale_run(HeadKeys keys, const Function& function) const {
+    for (Index offset = 0; offset < keys.size;) {
+      Place place = runs_(keys.part(offset, keys.size));
+      place.columns = {0, 1};
+      for (const Index which : {0, 1}) {
+        const std::optional<AnyArray>& scales = (which == 0 ? inputs_.keys : inputs_.values).scales;
+        if (!scales) continue;
+        with_element(scales->dtype(), [&]<class T>(T) {
+          function(Matrix<const T>(scales->at<T>(place).transposed()),
+                   scratch_.scales.slice({which, 1}, {offset, place.rows.size}));
+        });
+      }
+      offset += place.rows.size;
+    }
   }
 
   void attend(QueryRows rows, const RowMajor<const f32>& queries, const Pass& pass,
