@@ -8,15 +8,12 @@
 namespace tilewright::pipeline {
 namespace detail {
 
-/// Whether a register tile reads several panels at once, and so draws B several times as fast.
-inline bool has_wide_tile(const Machine& machine) { return machine.tile_width > tile::panel_width; }
-
 /// The size of the packed panel that a worker sweeps. A narrow register tile reads it slowly enough
 /// to be fed from L3; a wide one needs it in L2.
 inline Index panel_elements(const Machine& machine) {
   const Index l2 = machine.caches.l2_share();
   const Index l3_share = machine.caches.l3 / (4 * Index{machine.threads});
-  const Index bytes = has_wide_tile(machine) ? l2 / 2 : std::clamp(l3_share, l2 / 2, 4 * l2);
+  const Index bytes = machine.has_wide_tile() ? l2 / 2 : std::clamp(l3_share, l2 / 2, 4 * l2);
   return bytes / element_bytes(machine.operand);
 }
 
@@ -29,10 +26,10 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
 }
 
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
-/// widened copy costs less.
+/// widened copy costs less. Zen widens on other units than it multiplies on, and needs more rows.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
-  return has_wide_tile(machine) && block::detail::widens_packed_b(work, machine) &&
-         work.shape.m > 80;
+  return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
+         work.shape.m > (machine.isa == Isa::avx512_bf16 ? 160 : 80);
 }
 
 /// Enough rows that packing B is about 1% of a block's time.
@@ -83,7 +80,7 @@ struct FewRows {
     if (detail::repays_widening(work, machine)) return false;
     if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
     if (work.b.storage == Storage::panels || is_narrow(work)) return m <= 160;
-    return m <= (detail::has_wide_tile(machine) ? 48 : 32);
+    return m <= (machine.has_wide_tile() ? 48 : 32);
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
@@ -91,9 +88,9 @@ struct FewRows {
     const GemmShape block = largest_block(work, machine);
     const Storage storage = work.b.storage;
     // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
-    const Index even_rows = storage == Storage::rows         ? 2
-                            : detail::has_wide_tile(machine) ? machine.tile_rows
-                                                             : 1;
+    const Index even_rows = storage == Storage::rows  ? 2
+                            : machine.has_wide_tile() ? machine.tile_rows
+                                                      : 1;
     const bool even_pace = storage == Storage::columns || m <= even_rows;
     return {.block = block,
             .strip_rows = round_up(most_rows, machine.bulk_rows),
@@ -115,12 +112,11 @@ struct FewRows {
       if (is_narrow(work)) return {most_rows, 128, 1024};
       // Each row is a stream, and long ones may all fall in the same cache sets. But a wide tile
       // has many sums to read and write in each step.
-      const bool wide = detail::has_wide_tile(machine);
+      const bool wide = machine.has_wide_tile();
       if (m > 2) return {most_rows, 2048, wide && m > 8 ? 48 : 16};
       return {most_rows, 4096, wide ? 8 : 4};
     }
-    if (work.b.storage == Storage::panels && detail::has_wide_tile(machine) &&
-        m > machine.tile_rows) {
+    if (work.b.storage == Storage::panels && machine.has_wide_tile() && m > machine.tile_rows) {
       // Each tile of rows passes over the step's B, so it must stay in L2 beside the next.
       const Index depth =
           std::max<Index>(machine.caches.l2_share() / (5 * machine.tile_width * bytes_of<f32>) / 64,
@@ -148,7 +144,7 @@ struct ResidentA {
   static constexpr std::string_view name = "resident_a";
 
   static bool suits(const Workload& work, const Machine& machine) {
-    const Index most_rows = detail::has_wide_tile(machine) ? 128 : 256;
+    const Index most_rows = machine.has_wide_tile() ? 128 : 256;
     return can_transpose(work) && work.shape.m <= most_rows && work.shape.n > 2 * work.shape.m;
   }
 
@@ -185,7 +181,7 @@ struct Preload {
     const bool deep = std::min(block.k, work.shape.k) > 512;
     // A wide tile's panel needs all the room in L2, and the tile passes over A too few times to
     // repay a copy.
-    const bool narrow = !detail::has_wide_tile(machine);
+    const bool narrow = !machine.has_wide_tile();
     const bool in_place =
         work.b.storage == Storage::panels && !detail::repays_widening(work, machine);
     return {.block = block,
@@ -208,10 +204,10 @@ struct Preload {
     }
     // A bf16 panel can be one tile wide and very deep. Then few sums are kept beside it in L2.
     if (work.b.storage == Storage::panels && machine.operand == DType::bf16 &&
-        detail::has_wide_tile(machine) && !machine.has_matrix_unit() && k >= 512) {
+        machine.has_wide_tile() && !machine.has_matrix_unit() && k >= 512) {
       return {detail::most_block_rows, machine.tile_width, elements / machine.tile_width};
     }
-    const Index depth = elements >= (256 << 10) || detail::has_wide_tile(machine) ? 1024 : 512;
+    const Index depth = elements >= (256 << 10) || machine.has_wide_tile() ? 1024 : 512;
     // A shallow product is bound by its output, which is written fastest in long runs. But a pair
     // keeps the sums of its whole block.
     const Index columns = elements / std::clamp<Index>(k, work.products == 1 ? 64 : depth, depth);

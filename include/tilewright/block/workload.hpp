@@ -139,13 +139,16 @@ struct Machine {
 
   bool has_matrix_unit() const { return bulk_rows > 1; }
 
+  /// Whether a register tile reads several panels at once, and so draws B several times as fast.
+  bool has_wide_tile() const { return tile_width > tile::panel_width; }
+
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, bulk_rows); }
 
   /// The columns to take at once for one or two rows of floats. Memory delivers less to a register
   /// tile that reads fewer panels side by side.
   Index streamed_width(Index rows) const {
-    if (rows <= 2 && tile_width > tile::panel_width) return 2 * tile_width;
+    if (rows <= 2 && has_wide_tile()) return 2 * tile_width;
     return tile::panel_width * (rows == 1 ? 4 : rows == 2 ? 2 : 1);
   }
 

@@ -63,10 +63,12 @@ class AttentionPlanner {
   /// For a block of `rows`. Fetching a key costs as much as some more of them.
   Index key_cycles(Index rows) const { return ceil_div((rows + 12) * sizes_, 2 * machine_.lanes); }
 
-  /// A tile, its copy, and a block's queries and sums share L2.
+  /// A tile, its copy, and a block's queries and sums share L2. A narrow register tile is slow
+  /// enough to be fed from beyond it, and gains more from copying each tile less often.
   block::detail::AttentionBlocking blocking(const Context& context) const {
     const bool invariant = context.resolved_batch_invariant();
-    const Index fitting = machine_.caches.l2_share() / (sizes_ * bytes_of<f32>);
+    const Index room = machine_.caches.l2_share() * (machine_.has_wide_tile() ? 1 : 4);
+    const Index fitting = room / (sizes_ * bytes_of<f32>);
     const Index strip_rows =
         std::min(round_up(24, machine_.bulk_rows), tile::detail::most_softmax_rows);
     return {.key_size = call_.queries.columns(),
