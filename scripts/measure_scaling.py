@@ -166,13 +166,22 @@ def cells_of(name: str) -> list[str]:
     ]
 
 
+def steady_seconds(call: Call) -> float:
+    """The mean of many calls, after one that starts the threads and fills their caches."""
+    call()
+    times = [seconds_of(call)]
+    while sum(times) < 0.08:
+        times.append(seconds_of(call))
+    return statistics.fmean(times)
+
+
 def speedup_on_two(call: Call) -> float:
     ratios = []
-    for _ in range(31):
+    for _ in range(15):
         times = []
         for threads in (1, 2):
             tw.set_num_threads(threads)
-            times.append(best_seconds(call))
+            times.append(steady_seconds(call))
         ratios.append(times[0] / times[1])
     return statistics.median(ratios)
 
