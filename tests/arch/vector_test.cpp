@@ -44,6 +44,25 @@ TEST(Vector, ConvertsAsScalarsDo) {
   });
 }
 
+template <class Target, class T>
+void expect_every_byte_widens_as_a_scalar() {
+  std::array<T, 256> narrow;
+  for (std::size_t bits = 0; bits < narrow.size(); ++bits)
+    narrow[bits] = std::bit_cast<T>(static_cast<u8>(bits));
+  std::array<f32, 256> wide;
+  tile::copy<Target>(row_major(std::as_const(narrow).data(), 1, 256),
+                     row_major(wide.data(), 1, 256));
+  for (std::size_t bits = 0; bits < narrow.size(); ++bits)
+    ASSERT_TRUE(same_value(wide[bits], f32(narrow[bits]))) << bits;
+}
+
+TEST(Vector, Widens8BitFloatsAsScalarsDo) {
+  for_each_target([]<class Target>(Target) {
+    expect_every_byte_widens_as_a_scalar<Target, f8_e4m3>();
+    expect_every_byte_widens_as_a_scalar<Target, f8_e5m2>();
+  });
+}
+
 TEST(Vector, PartialLoadsAndStoresStopAtTheLastElement) {
   for_each_target([]<class Target>(Target) {
     for (const DType dtype : all_dtypes) {

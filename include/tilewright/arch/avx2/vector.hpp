@@ -44,6 +44,19 @@ struct alignas(32) Avx2Vector {
     return _mm256_maskload_ps(address,
                               _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), lane));
   }
+  /// Masks take whole pairs, so an odd last one is read apart.
+  template <class T>
+  requires(sizeof(T) == 2) TILEWRIGHT_AVX2 static V load_masked(const T* address, Index count) {
+    const __m128i lane = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
+    const __m128i paired = _mm_set1_epi16(static_cast<std::int16_t>(count & ~1));
+    __m128i bits =
+        _mm_maskload_epi32(reinterpret_cast<const int*>(address), _mm_cmpgt_epi16(paired, lane));
+    if (count % 2 != 0) {
+      const auto last = tilewright::detail::read_unaligned<std::int16_t>(address + count - 1);
+      bits |= _mm_set1_epi16(last) & _mm_cmpeq_epi16(paired, lane);
+    }
+    return load(reinterpret_cast<const T*>(&bits));
+  }
 
   TILEWRIGHT_AVX2 void store(f32* address) const { _mm256_storeu_ps(address, raw); }
   TILEWRIGHT_AVX2 void store(f16* address) const {
