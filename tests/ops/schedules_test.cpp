@@ -93,7 +93,7 @@ TEST_P(Schedules, AreRightForManyRowsOfPacked16BitWeights) {
   Draws draws(1);
   for (const char* pipeline : {"preload", "pingpong", "preload_async", "shuffle_k", "padded"}) {
     SCOPED_TRACE(pipeline);
-    const TestMatrix x = draws.random(97, 43, draws.among(all_dtypes));
+    const TestMatrix x = draws.random(163, 43, draws.among(all_dtypes));
     const TestMatrix b = draws.random(43, 55, draws.among(std::array{DType::bf16, DType::f16}));
     const Result<ops::Weights> w = ops::pack(b.array().transposed());
     const Result<ops::Weights> other = ops::pack(draws.random(55, 43, b.array().dtype()).array());
@@ -103,7 +103,7 @@ TEST_P(Schedules, AreRightForManyRowsOfPacked16BitWeights) {
     const bool paired = draws.one_in(2);
     if (paired)
       std::tie(options.epilogue, options.second_w) = std::pair(&second, ops::LinearWeights(*w));
-    const TestMatrix out(97, 55);
+    const TestMatrix out(163, 55);
     ASSERT_OK(ops::linear(x.array(), paired ? *other : *w, out.array(), options));
     EXPECT_TRUE(is_product(out, x, b));
   }

@@ -14,7 +14,9 @@ class FloatMultiplier final : public Multiplier {
   using Operand = typename Atom::Operand;
   using Plain = arch::Plain<typename Atom::Target>;
   static constexpr bool packed = std::same_as<Source, PackedSource<B>>;
-  static constexpr bool may_stage = !packed || (Atom::depth == 1 && !std::same_as<B, f32>);
+  /// Packed weights only as `widens_packed_b` says, which spares compiling a second set of tiles.
+  static constexpr bool may_stage = !packed || (Atom::depth == 1 && !std::same_as<B, f32> &&
+                                                tile::tile_width<Atom> > tile::panel_width);
 
  public:
   /// Everything is borrowed.
@@ -49,9 +51,11 @@ class FloatMultiplier final : public Multiplier {
                                               layout_.update() == tile::Update::resume, ahead);
       }
     };
-    if (may_stage && blocking_.staging != Staging::in_place) {
-      with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)));
-    } else if constexpr (packed) {
+    if constexpr (may_stage) {
+      if (blocking_.staging != Staging::in_place)
+        return with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)));
+    }
+    if constexpr (packed) {
       with(Atom{}, b_tile(step));
     } else if (layout_.b_by_columns()) {
       with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed());

@@ -28,7 +28,7 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
 /// widened copy costs less. Zen widens on other units than it multiplies on, and needs more rows.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
-  return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
+  return block::detail::widens_packed_b(work, machine) &&
          work.shape.m > (machine.isa == Isa::avx512_bf16 ? 160 : 80);
 }
 
