@@ -218,14 +218,16 @@ TEST_P(LowPrecision, IntegersAreExactOverTheirWholeRange) {
 }
 
 TEST(Streams, EveryNumberOfRowsIsDealtIntoTiles) {
-  for (const Format& format : {all_formats().front(), rounded("int4", 1, 16), rounded("fp8", 1)}) {
-    const Result<ops::Weights> weights = format.make(19, 64);
+  for (const Format& format :
+       {all_formats().front(), gguf("Q5_0", 32, 22, {1}), gguf("Q6_K", 256, 210, {209}),
+        rounded("int4", 1, 16), rounded("fp8", 1)}) {
+    const Result<ops::Weights> weights = format.make(19, round_up(64, format.depth));
     const TestMatrix b = values_of(*weights);
     for (const ActivationFormat mode : {ActivationFormat::floating, ActivationFormat::int8}) {
       if (!weights->quantized()->with_activations(mode).ok()) continue;
       for (const Isa isa : available_isas()) {
         const bool bytes = mode == ActivationFormat::int8;
-        for (Index m = 1; m <= tile::detail::most_streamed_rows(isa, bytes) + 1; ++m) {
+        for (Index m = 1; m <= tile::detail::most_streamed_rows<255>(isa, bytes) + 1; ++m) {
           const TestMatrix x = representable(m, b.rows(), DType::f32, 127);
           const TestMatrix out(m, b.columns());
           ASSERT_OK(ops::linear(x.array(), *weights, out.array(),

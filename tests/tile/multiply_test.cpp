@@ -50,6 +50,19 @@ void expect_every_tile_right(Form b_form, const Multiply& multiply) {
   }
 }
 
+TEST(Multiply, APackedEdgeIsReadNoFartherThanItsPanel) {
+  for_each_target([]<class Target>(Target) {
+    using Plain = arch::Plain<Target>;
+    expect_every_tile_right(Form::rows, [](auto a, auto b, auto out, auto update, auto& ahead) {
+      const GuardedMemory memory(tile::packed_bytes<f32, 1>(b.rows(), b.columns()));
+      const auto panels = tile::packed_panels<1>(memory.data<f32>(), b.rows(), b.columns());
+      tile::pack<Plain>(b, panels);
+      tile::multiply<arch::FloatAtom<Plain>>(a, tile::Panels<const f32, 1>(panels), out, update,
+                                             ahead);
+    });
+  });
+}
+
 TEST(Multiply, AlongNOverwritesAndAccumulates) {
   for_each_target([]<class Target>(Target) {
     expect_every_tile_right(Form::rows, [](auto a, auto b, auto out, auto update, auto& ahead) {

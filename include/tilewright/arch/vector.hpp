@@ -23,7 +23,7 @@ template <class V>
 concept Vector = requires(const V& v, f32* address, std::array<V, V::lanes>& square) {
   { V::splat(f32{}) } -> std::same_as<V>;
 
-  // Loads and stores take f32, f16 and bf16, at any alignment.
+  // Loads and stores take f32, f16 and bf16, at any alignment. Loads may take 8-bit floats too.
   V::load(address);
   v.store(address);
 

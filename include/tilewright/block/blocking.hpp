@@ -72,10 +72,10 @@ inline Workload seen_by(const Blocking& blocking, Workload work) {
   return blocking.transposed ? work.transposed() : work;
 }
 
-/// Whether B is packed in a type that a wide tile must widen. Only such a one may be staged.
+/// Whether B is packed in a type that the multiply must widen. Only such a one may be staged.
 inline bool widens_packed_b(const Workload& work, const Machine& machine) {
   return work.b.storage == Storage::panels && !work.encoding && work.b.dtype != DType::f32 &&
-         machine.operand == DType::f32 && machine.has_wide_tile();
+         machine.operand == DType::f32;
 }
 
 /// The panels of B that one worker accounts for.

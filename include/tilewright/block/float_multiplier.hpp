@@ -14,7 +14,8 @@ class FloatMultiplier final : public Multiplier {
   using Operand = typename Atom::Operand;
   using Plain = arch::Plain<typename Atom::Target>;
   static constexpr bool packed = std::same_as<Source, PackedSource<B>>;
-  /// Packed weights only as `widens_packed_b` says, which spares compiling a second set of tiles.
+  /// A narrow tile gains nothing from a widened copy of packed weights. It reads them in place even
+  /// if a policy stages them, which spares compiling a second set of tiles.
   static constexpr bool may_stage = !packed || (Atom::depth == 1 && !std::same_as<B, f32> &&
                                                 tile::tile_width<Atom> > tile::panel_width);
 

@@ -25,11 +25,15 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
          m * n * bytes_of<f32> > limit;
 }
 
+/// Up to this many rows pass over a packed B where it lies, a narrow block at a time.
+inline constexpr Index most_passing_rows = 160;
+
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
-/// widened copy costs less. Zen widens on other units than it multiplies on, and needs more rows.
+/// widened copy costs less. Most CPUs of `avx512_bf16` are Zens, which lose less and need more
+/// rows.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
-  return block::detail::widens_packed_b(work, machine) &&
-         work.shape.m > (machine.isa == Isa::avx512_bf16 ? 160 : 80);
+  return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
+         work.shape.m > (machine.isa == Isa::avx512_bf16 ? most_passing_rows : 80);
 }
 
 /// Enough rows that packing B is about 1% of a block's time.
@@ -79,7 +83,7 @@ struct FewRows {
     if (work.encoding || work.b.storage == Storage::scattered) return false;
     if (detail::repays_widening(work, machine)) return false;
     if (work.b.storage == Storage::columns) return m <= 32 || n <= 6;
-    if (work.b.storage == Storage::panels || is_narrow(work)) return m <= 160;
+    if (work.b.storage == Storage::panels || is_narrow(work)) return m <= detail::most_passing_rows;
     return m <= (machine.has_wide_tile() ? 48 : 32);
   }
 
@@ -254,10 +258,11 @@ struct Decode {
   /// which are worth staging.
   static bool streams(const Workload& work, const Machine& machine) {
     const bool bytes = work.multiplies_bytes();
-    if (work.encoding->integer_sums || (work.batch_invariant && !bytes)) return false;
+    if (work.encoding->most_streamed_rows == nullptr || (work.batch_invariant && !bytes))
+      return false;
     return work.shape.m <= (bytes && !work.encoding->a_is_floats
                                 ? tile::detail::most_single_rows
-                                : tile::detail::most_streamed_rows(machine.isa, bytes));
+                                : work.encoding->most_streamed_rows(machine.isa, bytes));
   }
 
   /// A block need only hide the cost of claiming it. If it is streamed, it must also have panels

@@ -55,6 +55,9 @@ struct Encoding {
   /// Whether A is given as floats.
   bool a_is_floats = false;
 
+  /// How many rows of bytes, or of floats, decode the weights in registers. Null if none do.
+  Index (*most_streamed_rows)(Isa, bool bytes) = nullptr;
+
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
 

@@ -52,7 +52,10 @@ struct QuantizedOperands {
         b[0].decoder->name,
         static_cast<double>(weights.panel_bytes) /
             static_cast<double>(tile::panel_width * std::max<Index>(weights.rows(), 1)),
-        multiplies_bytes(), false, !a_scales};
+        multiplies_bytes(),
+        false,
+        !a_scales,
+        b[0].decoder->most_streamed_rows};
   }
 
   template <class Parts>

@@ -54,8 +54,8 @@ constexpr Index vectors_for(Index rows) {
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
-/// Whether the columns past the last whole tile take one more, and so one pass over A. Narrower
-/// vectors have no masked loads.
+/// Whether the columns past the last whole tile take one more, and so one pass over A. Only
+/// AVX2 and AVX-512 have the masked loads for that.
 constexpr bool masks_whole_tiles(Index lanes) { return lanes >= 8; }
 
 constexpr bool loads_whole_lines(Index lanes) { return lanes * bytes_of<f32> == cache_line_bytes; }
@@ -269,7 +269,8 @@ inline constexpr Index tile_width = Atom::vectors* Atom::Target::Vector::lanes;
 
 /// sums = a × b, or sums += a × b.
 ///
-/// If b's rows do not fill its last group, a and b must both be padded to it with zeros.
+/// If b's rows do not fill its last group, a and b must both be padded to it with zeros. A
+/// packed b is read to the end of its last vector, as `pack` writes it.
 template <arch::Atom Atom, class T, Index Group, class Stride>
 void multiply(const RowMajor<const typename Atom::Operand>& a,
               const Panels<const T, Group, Stride>& b, const RowMajor<f32>& sums, Update update,

@@ -45,7 +45,7 @@ struct alignas(32) Avx2Vector {
                               _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), lane));
   }
   /// Masks take whole pairs, so an odd last one is read apart.
-  template <class T>
+  template <Element T>
   requires(sizeof(T) == 2) TILEWRIGHT_AVX2 static V load_masked(const T* address, Index count) {
     const __m128i lane = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
     const __m128i paired = _mm_set1_epi16(static_cast<std::int16_t>(count & ~1));

@@ -105,7 +105,7 @@ class AttentionLoop {
     loaded_ = keys;
     reader_.load(keys, next);
     if (!inputs_.keys.scales && !inputs_.values.scales) return;
-    // Each page's scales are a line of their own, for which the copy would wait in turn.
+    // A small page's scales are one line, for which the copy would wait. Long runs need no help.
     for_each_scale_run(next, [](const auto& run, const RowMajor<f32>& /*copy*/) {
       __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
     });

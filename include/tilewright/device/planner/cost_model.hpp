@@ -175,7 +175,7 @@ class CostModel {
   }
 
   /// What those past the last whole register tile cost. A single vector has too few sums to hide
-  /// the atom's latency.
+  /// the atom's latency, and takes 5/8 of a whole tile's time.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);

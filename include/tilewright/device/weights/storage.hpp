@@ -39,9 +39,9 @@ struct WeightStorage {
   /// As zeros.
   Status allocate(Index bytes_a_panel) {
     // Panels that lie a power of two apart are read side by side, and must not compete for the same
-    // cache sets. An odd number of lines goes round them all.
-    const bool even = bytes_a_panel >= 2048 && bytes_a_panel % (2 * cache_line_bytes) == 0;
-    panel_bytes = bytes_a_panel + (even ? cache_line_bytes : 0);
+    // cache sets. Those of an odd number of lines do so only if they lie 64 apart.
+    const bool skews = bytes_a_panel >= 2048 && bytes_a_panel % (2 * cache_line_bytes) == 0;
+    panel_bytes = bytes_a_panel + (skews ? cache_line_bytes : 0);
     Result<Buffer> allocated =
         Buffer::allocate(ceil_div(n, tile::panel_width) * panel_bytes, "packed weights");
     TILEWRIGHT_TRY(allocated.status());

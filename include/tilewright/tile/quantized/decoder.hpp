@@ -33,6 +33,7 @@ struct Decoder {
   u8 zero_code;      ///< If it shares scales, and has no zero points.
 
   FormatKernels (*kernels)(Isa);
+  Index (*most_streamed_rows)(Isa, bool bytes);
 
   // For one column of a block.
   void (*get_codes)(const std::byte* block, Index column, u8* codes);
@@ -129,6 +130,7 @@ class DecoderOf {
                                  SharesZeroPoints<F>,
                                  static_cast<u8>(Is::zero),
                                  &kernels,
+                                 &most_streamed_rows<Is::largest>,
                                  &get_codes,
                                  &set_codes,
                                  &copy_column};

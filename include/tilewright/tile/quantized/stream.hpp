@@ -15,7 +15,7 @@ struct Streaming {
   Index shared_rows = 1;  ///< As many share the decoding as there are registers for: 1, 2 or 4.
 };
 
-// The limits were measured on Zen 4 for 16 lanes, and on Zen 3 for 8.
+// The limit of 12 was measured with AVX-512 VNNI on Zen 4, and those of 3 to 7 with AVX2 on Zen 3.
 
 template <class Target>
 inline constexpr Streaming float_streaming = [] {
@@ -33,11 +33,12 @@ inline constexpr Streaming byte_streaming = [] {
   return Streaming{std::min<Index>(Atom::burst + 1, 7), 2};
 }();
 
-/// One of those two, for a target that is known only at run time.
-inline Index most_streamed_rows(Isa isa, bool bytes) {
+/// The limit of one of those two, for levels up to Largest and a target that is known at run time.
+template <int Largest>
+Index most_streamed_rows(Isa isa, bool bytes) {
   Index most = 0;
   AllTargets::dispatch(isa, [&]<class Target>(Target) {
-    using Atom = VectorAtom<typename Target::template ByteAtomFor<255>>;
+    using Atom = VectorAtom<typename Target::template ByteAtomFor<Largest>>;
     most = (bytes ? byte_streaming<Atom> : float_streaming<Target>).most_rows;
   });
   return most;
@@ -72,22 +73,21 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
 template <class F, arch::Vector V, Streaming Limits, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
-  constexpr Index streams = V::lanes == panel_width ? 8 : 4;
+  constexpr Index streams = V::lanes == 8 ? 4 : 8;  // Four are up to 10% faster on Zen 3.
   constexpr Index prefetched_bytes = 4096 / streams;
-  constexpr Index most_rows =
-      round_up(Limits.most_rows, Limits.shared_rows);  // With a repeated one.
+  constexpr Index padded_rows = round_up(Limits.most_rows, Limits.shared_rows);
   const Index used_rows = round_up(sums.rows(), Limits.shared_rows);
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
   for (Index first = 0; first < apart; ++first) {
-    alignas(cache_line_bytes) f32 totals[streams][most_rows * panel_width];
+    alignas(cache_line_bytes) f32 totals[streams][padded_rows * panel_width];
     const auto for_each_stream = [&](const auto& function) TILEWRIGHT_INLINE {
       for (Index i = 0, panel = first; panel < panels; ++i, panel += apart)
         function(panel, totals[i]);
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < most_rows * panel_width; lane += V::lanes) {
+      for (Index lane = 0; lane < padded_rows * panel_width; lane += V::lanes) {
         if (lane < used_rows * panel_width) V::splat(0).store(own + lane);
       }
       if (update == Update::overwrite) return;
