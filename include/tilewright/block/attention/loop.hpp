@@ -117,8 +117,7 @@ class AttentionLoop {
   /// scratch.
   template <class Function>
   void for_each_scale_run(HeadKeys keys, const Function& function) const {
-    for (Index offset = 0; offset < keys.size;) {
-      Place place = runs_(keys.part(offset, keys.size));
+    for_each_place(runs_, keys, [&](Place place, Index offset) {
       place.columns = {0, 1};
       for (const Index which : {0, 1}) {
         const std::optional<AnyArray>& scales = (which == 0 ? inputs_.keys : inputs_.values).scales;
@@ -128,8 +127,7 @@ class AttentionLoop {
                    scratch_.scales.slice({which, 1}, {offset, place.rows.size}));
         });
       }
-      offset += place.rows.size;
-    }
+    });
   }
 
   void attend(QueryRows rows, const RowMajor<const f32>& queries, const Pass& pass,

@@ -22,25 +22,25 @@ struct HeadKeys : Range {
 /// follow it there. It leaves the columns open.
 using KeyRuns = FunctionRef<Place(HeadKeys keys)>;
 
+/// Calls `function(place, offset)` for each run of `keys`.
+template <class Function>
+void for_each_place(KeyRuns runs, HeadKeys keys, const Function& function) {
+  for (Index offset = 0; offset < keys.size;) {
+    const Place place = runs(keys.part(offset, keys.size));
+    function(place, std::exchange(offset, offset + place.rows.size));
+  }
+}
+
 /// The keys or the values of one sequence.
 struct KeySource {
   const AnyArray& array;
   KeyRuns runs;
 
+  /// The whole rows of a run.
   template <class T>
-  Matrix<const T> first_run(HeadKeys keys) const {
-    Place place = runs(keys);
-    place.columns = {0, array.columns()};
-    return array.at<T>(place);
-  }
-
-  /// Calls `function(run, offset)` for each run of `keys`.
-  template <class T, class Function>
-  void for_each_run(HeadKeys keys, const Function& function) const {
-    for (Index offset = 0; offset < keys.size;) {
-      const Matrix<const T> run = first_run<T>(keys.part(offset, keys.size));
-      function(run, std::exchange(offset, offset + run.rows()));
-    }
+  Matrix<const T> at(Place run) const {
+    run.columns = {0, array.columns()};
+    return array.at<T>(run);
   }
 };
 
@@ -126,20 +126,21 @@ class StagingReader final : public KeyValueReader {
 
   Range staged(const Pass& pass) const { return {pass.keys.begin - loaded_.begin, pass.keys.size}; }
 
-  /// As `for_each_run`, but each begins at a panel. Shorter ones are gathered first.
+  /// Calls `function(run, offset)` for runs that each begin at a panel. Shorter ones are gathered
+  /// first.
   template <class Function>
   void for_each_panel_run(const KeySource& source, HeadKeys keys, const Function& function) const {
     for (Index offset = 0; offset < keys.size;) {
       const HeadKeys rest = keys.part(offset, keys.size);
-      const Matrix<const T> run = source.first_run<T>(rest);
+      const Matrix<const T> run = source.at<T>(source.runs(rest));
       Index count = run.rows() == rest.size ? rest.size : round_down(run.rows(), tile::panel_width);
       if (count > 0) {
         function(run.slice_rows({0, count}), offset);
       } else {
         count = std::min(rest.size, tile::panel_width);
         const auto gathered = scratch_.gathered.slice({0, count}, {0, run.columns()});
-        source.for_each_run<T>(rest.part(0, count), [&](const auto& part, Index row) {
-          tile::copy<Plain>(part, gathered.slice_rows({row, part.rows()}));
+        for_each_place(source.runs, rest.part(0, count), [&](const Place& part, Index row) {
+          tile::copy<Plain>(source.at<T>(part), gathered.slice_rows({row, part.rows.size}));
         });
         function(Matrix<const f32>(gathered), offset);
       }
