@@ -24,8 +24,9 @@ class AttentionPlanner {
     Index longest = 1;
     for (const attention::Sequence& sequence : call_.sequences) {
       const Index rows = sequence.queries.size * call_.group();
-      if (rows > 0)
-        cycles += real(call_.key_heads()) * real(sequence.keys.size + 1) * real(key_cycles(rows));
+      // Reading and finishing a row cost as much as a panel of keys.
+      const Index keys = sequence.keys.size + tile::panel_width;
+      if (rows > 0) cycles += real(call_.key_heads()) * real(keys) * real(key_cycles(rows));
       tallest = std::max(tallest, rows);
       longest = std::max(longest, sequence.keys.size);
     }
