@@ -98,6 +98,42 @@ TEST_P(Products, OfTwoOperandsAtOnce) {
   });
 }
 
+TEST_P(Products, WithAFewRowsOrColumnsPastAWholePanel) {
+  constexpr Index depth = 517;
+  for (Index size = 17; size <= 23; ++size) {
+    const DType dtype = all_dtypes[static_cast<std::size_t>(size % 3)];
+    const TestMatrix a = TestMatrix(size, depth, dtype).randomize(1);
+    const TestMatrix b = TestMatrix(depth, 48 + size, dtype, Form::columns).randomize(2);
+    const TestMatrix out(size, b.columns());
+    ASSERT_OK(ops::matmul(a.array(), b.array(), out.array(), {.execution = execution()}));
+    EXPECT_TRUE(is_product(out, a, b)) << size;
+  }
+}
+
+TEST_P(Products, ThatAreBatchInvariantSumALastRowAsTheOthers) {
+  const TestMatrix a = TestMatrix(17, 517).randomize(1);
+  const TestMatrix b = TestMatrix(517, 49, DType::f32, Form::columns).randomize(2);
+  const TestMatrix all(17, 49);
+  const TestMatrix last(1, 49);
+  ops::Execution invariant = execution();
+  invariant.context.batch_invariant = true;
+  ASSERT_OK(ops::matmul(a.array(), b.array(), all.array(), {.execution = invariant}));
+  ASSERT_OK(ops::matmul(array(a.matrix().address(16, 0), {1, 517}), b.array(), last.array(),
+                        {.execution = invariant}));
+  for (Index j = 0; j < 49; ++j) EXPECT_EQ(all(16, j), last(0, j)) << j;
+}
+
+TEST_P(Products, OfAFewRowsAndDeepPackedWeights) {
+  for (const DType dtype : all_dtypes) {
+    const TestMatrix x = TestMatrix(3, 2051, dtype).randomize(1);
+    const TestMatrix b = TestMatrix(2051, 150, dtype).randomize(2);
+    const TestMatrix out(3, 150);
+    const Result<ops::Weights> packed = ops::pack(b.array().transposed());
+    ASSERT_OK(ops::linear(x.array(), *packed, out.array(), {.execution = execution()}));
+    EXPECT_TRUE(is_product(out, x, b)) << name_of(dtype);
+  }
+}
+
 TEST_P(Products, InBatchesThatBroadcast) {
   const TestMatrix a = TestMatrix(2 * 19, 23).randomize(1);
   const TestMatrix b = TestMatrix(23, 3 * 70, DType::bf16, Form::columns).randomize(2);

@@ -41,27 +41,34 @@ class FloatMultiplier final : public Multiplier {
 
   void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
                 tile::Lookahead& ahead) override {
-    const auto with = [&]<class StepAtom>(StepAtom, const auto& panel) {
+    const auto with = [&]<class StepAtom>(StepAtom, const auto& panel, Range columns) {
       const auto left = a_strip<typename StepAtom::Operand>(step.region.slice(strip));
-      const auto right = panel.slice_columns(strip.columns);
+      const auto right = panel.slice_columns(strip.columns.part(columns.begin, columns.size));
+      const RowMajor<f32> own = sums.slice_columns(columns);
       station_.tracer.enter(Phase::multiply);
       if constexpr (StepAtom::depth == 1) {
-        tile::multiply<StepAtom>(left, right, sums, step.update, ahead);
+        tile::multiply<StepAtom>(left, right, own, step.update, ahead);
       } else {
-        tile::detail::multiply_bf16<StepAtom>(left, right, sums, step.update,
+        tile::detail::multiply_bf16<StepAtom>(left, right, own, step.update,
                                               layout_.update() == tile::Update::resume, ahead);
       }
     };
+    Range rest{0, strip.columns.size};
     if constexpr (may_stage) {
-      if (blocking_.staging != Staging::in_place)
-        return with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)));
+      if (blocking_.staging != Staging::in_place) {
+        const Index staged = rest.size - stray_columns(rest.size, step);
+        with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)), {0, staged});
+        if (staged == rest.size) return;
+        rest = rest.part(staged, rest.size);
+        ahead = {};  // It is spent.
+      }
     }
     if constexpr (packed) {
-      with(Atom{}, b_tile(step));
+      with(Atom{}, b_tile(step), rest);
     } else if (layout_.b_by_columns()) {
-      with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed());
+      with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed(), rest);
     } else {
-      with(arch::FloatAtom<Plain>{}, tile::as_panels(as_row_major(b_tile(step))));
+      with(arch::FloatAtom<Plain>{}, tile::as_panels(as_row_major(b_tile(step))), rest);
     }
   }
 
@@ -77,6 +84,12 @@ class FloatMultiplier final : public Multiplier {
 
  private:
   bool shares_panels() const { return blocking_.staging == Staging::shared_ring; }
+
+  /// Those that are read where they lie, although B is staged.
+  Index stray_columns(Index columns, const Step& step) const {
+    if (!layout_.b_has_strays()) return 0;
+    return tile::detail::stray_columns(columns, step.region.depth.size, Plain::Vector::lanes);
+  }
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }
 

@@ -8,6 +8,15 @@
 namespace tilewright::tile {
 namespace detail {
 
+/// How many columns past the last whole panel cost less as dot products than as one more vector,
+/// which would be partly empty and may take a pass of its own over A.
+constexpr Index stray_columns(Index columns, Index depth, Index lanes) {
+  const Index rest = columns % panel_width;
+  return columns > panel_width && 4 * rest <= 3 * std::min<Index>(lanes, 8) && depth >= 32 * lanes
+             ? rest
+             : 0;
+}
+
 /// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the
 /// tile, which then repeats its last row.
 template <arch::Atom Atom, Index Rows, Index Columns, class T>

@@ -2,6 +2,7 @@
 
 #include "tilewright/device/planner/partition.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
+#include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
 
 namespace tilewright::detail {
@@ -169,8 +170,13 @@ class CostModel {
              real(round_up(shape.n, tile::panel_width)) *
              (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;
     }
+    const Index strays =
+        block::detail::may_leave_strays(work_, machine_.operand)
+            ? tile::detail::stray_columns(shape.n, blocking_.block.k, machine_.lanes)
+            : 0;
     const double columns = real(round_down(shape.n, machine_.tile_width)) +
-                           as_whole_columns(shape.n % machine_.tile_width);
+                           as_whole_columns((shape.n - strays) % machine_.tile_width) +
+                           real(strays) * dot_product_slowdown;
     return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate;
   }
 
