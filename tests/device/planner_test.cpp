@@ -62,6 +62,12 @@ TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
   EXPECT_EQ(plan_for(workload({33, 1536, 576}, Storage::columns), zen4).pipeline(), "preload");
 }
 
+TEST(Planner, KeepsAllOfAResidentAInOneBlock) {
+  const GemmPlan plan = plan_for(workload({130, 2048, 2048}, Storage::columns), narrow);
+  EXPECT_EQ(plan.pipeline(), "resident_a");
+  EXPECT_EQ(plan.block().m, 130);
+}
+
 TEST(Planner, GivesAFewRowsToAMatrixUnit) {
   block::Machine machine = wide;
   machine.threads = 2;

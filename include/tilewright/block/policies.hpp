@@ -29,11 +29,10 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
 inline constexpr Index most_passing_rows = 160;
 
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
-/// widened copy costs less. Most CPUs of `avx512_bf16` are Zens, which lose less and need more
-/// rows.
+/// widened copy costs less.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
   return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
-         work.shape.m > (machine.isa == Isa::avx512_bf16 ? most_passing_rows : 80);
+         work.shape.m > (machine.widens_cheaply() ? most_passing_rows : 80);
 }
 
 /// Enough rows that packing B is about 1% of a block's time.
@@ -92,9 +91,8 @@ struct FewRows {
     const GemmShape block = largest_block(work, machine);
     const Storage storage = work.b.storage;
     // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
-    const Index even_rows = storage == Storage::rows  ? 2
-                            : machine.has_wide_tile() ? machine.tile_rows
-                                                      : 1;
+    const Index even_rows =
+        storage != Storage::rows && machine.has_wide_tile() ? machine.tile_rows : 2;
     const bool even_pace = storage == Storage::columns || m <= even_rows;
     return {.block = block,
             .strip_rows = round_up(most_rows, machine.bulk_rows),
@@ -128,13 +126,22 @@ struct FewRows {
           64;
       if (k > depth) return {3 * most_rows, machine.tile_width, depth};
     }
+    if (work.b.storage == Storage::panels && !machine.has_wide_tile() && m > 2 &&
+        m <= machine.tile_rows && k > 2048) {
+      // The tile reads one panel at a time, and waits for it. Short pieces of several panels are
+      // prefetched faster than one long one.
+      constexpr Index depth = 512;
+      return {most_rows, (128 << 10) / (depth * element_bytes(work.b.dtype)), depth};
+    }
     // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
     // copied once. Otherwise blocks are wide, to share the copies of A.
     const Index deepest = machine.caches.l2_share() / (tile::panel_width * bytes_of<f32>);
     if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
 
     // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
-    const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : 64 << 10;
+    const Index bytes = work.b.storage == Storage::columns ? 512 << 10
+                        : m <= 2                           ? 256 << 10
+                                                           : 64 << 10;
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
     const Index granule = std::max(machine.tile_width, machine.streamed_width(m));
     return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};
@@ -148,14 +155,14 @@ struct ResidentA {
   static constexpr std::string_view name = "resident_a";
 
   static bool suits(const Workload& work, const Machine& machine) {
-    const Index most_rows = machine.has_wide_tile() ? 128 : 256;
-    return can_transpose(work) && work.shape.m <= most_rows && work.shape.n > 2 * work.shape.m;
+    return can_transpose(work) && work.shape.m <= most_rows(machine) &&
+           work.shape.n > 2 * work.shape.m;
   }
 
   static Blocking blocking(const Workload& work, const Machine& machine) {
     if (!can_transpose(work)) return FewRows::blocking(work, machine);
     const Index width =
-        std::min<Index>(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), 128);
+        std::min(round_up(std::max<Index>(work.shape.m, 1), tile::panel_width), most_rows(machine));
     const Index depth = std::clamp<Index>(detail::panel_elements(machine) / width, 16, 4096);
     return {.block = {detail::most_block_rows, width, depth},
             .strip_rows = machine.row_granule(),
@@ -164,6 +171,8 @@ struct ResidentA {
   }
 
  private:
+  static Index most_rows(const Machine& machine) { return machine.has_wide_tile() ? 128 : 256; }
+
   static bool can_transpose(const Workload& work) {
     return work.b.storage == Storage::columns && work.products == 1;
   }
