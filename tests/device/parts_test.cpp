@@ -81,6 +81,18 @@ TEST_F(Parts, AReplacedCopyShowsThatARingPacksEachPanelOnce) {
   EXPECT_EQ(copies_of_b("preload_async", 6), 1);
 }
 
+TEST_F(Parts, AReplacedCopyIsGivenTheStrayColumnsToo) {
+  const TestMatrix left = TestMatrix(12, 512).randomize(3);
+  const TestMatrix right = TestMatrix(512, 17, DType::f32, Form::columns).randomize(4);
+  const TestMatrix result(12, 17);
+  CountedPanels::elements = 0;
+  const Choice choice{"preload", "data_parallel", GemmShape{12, 17, 512}, {}, 1};
+  ASSERT_OK(Plain::with<CountedPanels>({{&pool}, choice})
+                .run(left.matrix(), right.matrix(), result.matrix()));
+  EXPECT_TRUE(is_product(result, left, right));
+  EXPECT_EQ(CountedPanels::elements, 512 * 17);
+}
+
 TEST_F(Parts, WhatCouldDeadlockOrCannotFitIsRefused) {
   const auto check = [&](const Choice& choice, bool invariant = false) {
     const auto huge = array(a.matrix().data(), {1 << 20, 1 << 20}, {0, 0});

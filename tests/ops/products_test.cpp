@@ -103,8 +103,8 @@ TEST_P(Products, WithAFewRowsOrColumnsPastAWholePanel) {
   for (Index size = 17; size <= 23; ++size) {
     const DType dtype = all_dtypes[static_cast<std::size_t>(size % 3)];
     const TestMatrix a = TestMatrix(size, depth, dtype).randomize(1);
-    const TestMatrix b = TestMatrix(depth, 48 + size, dtype, Form::columns).randomize(2);
-    const TestMatrix out(size, b.columns());
+    const TestMatrix b = TestMatrix(depth, 112 + size, dtype, Form::columns).randomize(2);
+    const TestMatrix out(size, b.columns(), size % 2 == 0 ? DType::f32 : dtype);
     ASSERT_OK(ops::matmul(a.array(), b.array(), out.array(), {.execution = execution()}));
     EXPECT_TRUE(is_product(out, a, b)) << size;
   }

@@ -7,7 +7,8 @@
 
 namespace tilewright::block::detail {
 
-/// For floating-point operands. B is packed ahead, or staged, or read where it lies.
+/// For floating-point operands. B is packed ahead, or staged, or read where it lies; and so are
+/// the stray columns of one that is staged.
 template <arch::Atom Atom, Element A, class Source, class Copies>
 class FloatMultiplier final : public Multiplier {
   using B = std::remove_const_t<typename Source::Value>;
@@ -42,9 +43,10 @@ class FloatMultiplier final : public Multiplier {
   void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
                 tile::Lookahead& ahead) override {
     const auto with = [&]<class StepAtom>(StepAtom, const auto& panel, Range columns) {
+      if (columns.size == 0) return;
       const auto left = a_strip<typename StepAtom::Operand>(step.region.slice(strip));
-      const auto right = panel.slice_columns(strip.columns.part(columns.begin, columns.size));
-      const RowMajor<f32> own = sums.slice_columns(columns);
+      const auto right = panel.slice_columns(columns);
+      const auto own = sums.slice_columns({columns.begin - strip.columns.begin, columns.size});
       station_.tracer.enter(Phase::multiply);
       if constexpr (StepAtom::depth == 1) {
         tile::multiply<StepAtom>(left, right, own, step.update, ahead);
@@ -53,22 +55,23 @@ class FloatMultiplier final : public Multiplier {
                                               layout_.update() == tile::Update::resume, ahead);
       }
     };
-    Range rest{0, strip.columns.size};
+    Range in_place = strip.columns;
     if constexpr (may_stage) {
       if (blocking_.staging != Staging::in_place) {
-        const Index staged = rest.size - stray_columns(rest.size, step);
-        with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)), {0, staged});
-        if (staged == rest.size) return;
-        rest = rest.part(staged, rest.size);
-        ahead = {};  // It is spent.
+        const Range copied = intersection(strip.columns, copied_columns(step));
+        with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)), copied);
+        if (copied.size == strip.columns.size) return;
+        in_place = strip.columns.part(copied.size, strip.columns.size);
+        ahead = {};  // Each serves one multiply.
       }
     }
     if constexpr (packed) {
-      with(Atom{}, b_tile(step), rest);
+      with(Atom{}, b_tile(step), in_place);
     } else if (layout_.b_by_columns()) {
-      with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed(), rest);
+      with(arch::FloatAtom<Plain>{}, as_row_major(b_tile(step).transposed()).transposed(),
+           in_place);
     } else {
-      with(arch::FloatAtom<Plain>{}, tile::as_panels(as_row_major(b_tile(step))), rest);
+      with(arch::FloatAtom<Plain>{}, tile::as_panels(as_row_major(b_tile(step))), in_place);
     }
   }
 
@@ -85,10 +88,12 @@ class FloatMultiplier final : public Multiplier {
  private:
   bool shares_panels() const { return blocking_.staging == Staging::shared_ring; }
 
-  /// Those that are read where they lie, although B is staged.
-  Index stray_columns(Index columns, const Step& step) const {
-    if (!layout_.b_has_strays()) return 0;
-    return tile::detail::stray_columns(columns, step.region.depth.size, Plain::Vector::lanes);
+  /// Those of a staged tile but its strays. A user's copy is given them all.
+  Range copied_columns(const Step& step) const {
+    const Index all = step.region.place.columns.size;
+    if (!std::same_as<Copies, tile::Copies> || !layout_.may_leave_strays()) return {0, all};
+    return {0,
+            all - tile::detail::stray_columns(all, step.region.depth.size, Plain::Vector::lanes)};
   }
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }
@@ -104,7 +109,7 @@ class FloatMultiplier final : public Multiplier {
 
   auto packer(const Step& step) const {
     return [this, &step](std::byte* memory, Range portion) {
-      const auto b = b_tile(step);
+      const auto b = b_tile(step).slice_columns(copied_columns(step));
       const Piece piece = piece_of(b, portion);
       if (piece.empty()) return;
       station_.tracer.enter(Phase::pack);

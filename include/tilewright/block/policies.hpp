@@ -139,9 +139,9 @@ struct FewRows {
     if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
 
     // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
-    const Index bytes = work.b.storage == Storage::columns ? 512 << 10
-                        : m <= 2                           ? 256 << 10
-                                                           : 64 << 10;
+    // One that is left to the hardware's prefetcher also has long streams.
+    const Index packed_bytes = m <= 2 ? 256 << 10 : 64 << 10;
+    const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : packed_bytes;
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
     const Index granule = std::max(machine.tile_width, machine.streamed_width(m));
     return {most_rows, std::min<Index>(round_up(columns, granule), 256), deepest};

@@ -25,7 +25,7 @@ class ScratchLayout {
     if (work.encoding) a_in_place_ = work.converts_a();
     a_stride_ = padded(k);
     b_by_columns_ = work.b.storage == Storage::columns;
-    b_has_strays_ = may_leave_strays(work, operand);
+    may_leave_strays_ = detail::may_leave_strays(work, operand);
     update_ = tile::detail::update_for(work.batch_invariant);
 
     // Sums that one pass finishes need only last until the epilogue.
@@ -56,7 +56,7 @@ class ScratchLayout {
   // How the loop reads what it does not copy.
   bool a_in_place() const { return a_in_place_; }
   bool b_by_columns() const { return b_by_columns_; }
-  bool b_has_strays() const { return b_has_strays_; }
+  bool may_leave_strays() const { return may_leave_strays_; }
   tile::Update update() const { return update_; }
 
   /// A shallower step keeps the block's panel stride, as its own may be longer.
@@ -88,7 +88,7 @@ class ScratchLayout {
 
   bool a_in_place_ = false;
   bool b_by_columns_ = false;
-  bool b_has_strays_ = false;
+  bool may_leave_strays_ = false;
   tile::Update update_ = tile::Update::accumulate;
   Index own_panels_ = 0;
   Index panel_depth_ = 0;

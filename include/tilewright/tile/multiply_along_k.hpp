@@ -12,9 +12,9 @@ namespace detail {
 /// which would be partly empty and may take a pass of its own over A.
 constexpr Index stray_columns(Index columns, Index depth, Index lanes) {
   const Index rest = columns % panel_width;
-  return columns > panel_width && 4 * rest <= 3 * std::min<Index>(lanes, 8) && depth >= 32 * lanes
-             ? rest
-             : 0;
+  const Index most = std::min<Index>(3 * lanes / 4, 6);
+  const bool repays_summing_lanes = depth >= 32 * lanes;
+  return columns > panel_width && rest <= most && repays_summing_lanes ? rest : 0;
 }
 
 /// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the

@@ -117,7 +117,7 @@ class AttentionLoop {
   /// scratch.
   template <class Function>
   void for_each_scale_run(HeadKeys keys, const Function& function) const {
-    for_each_place(runs_, keys, [&](Place place, Index offset) {
+    for_each_key_run(runs_, keys, [&](Place place, Index offset) {
       place.columns = {0, 1};
       for (const Index which : {0, 1}) {
         const std::optional<AnyArray>& scales = (which == 0 ? inputs_.keys : inputs_.values).scales;

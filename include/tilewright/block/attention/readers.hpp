@@ -24,7 +24,7 @@ using KeyRuns = FunctionRef<Place(HeadKeys keys)>;
 
 /// Calls `function(place, offset)` for each run of `keys`.
 template <class Function>
-void for_each_place(KeyRuns runs, HeadKeys keys, const Function& function) {
+void for_each_key_run(KeyRuns runs, HeadKeys keys, const Function& function) {
   for (Index offset = 0; offset < keys.size;) {
     const Place place = runs(keys.part(offset, keys.size));
     function(place, std::exchange(offset, offset + place.rows.size));
@@ -139,7 +139,7 @@ class StagingReader final : public KeyValueReader {
       } else {
         count = std::min(rest.size, tile::panel_width);
         const auto gathered = scratch_.gathered.slice({0, count}, {0, run.columns()});
-        for_each_place(source.runs, rest.part(0, count), [&](const Place& part, Index row) {
+        for_each_key_run(source.runs, rest.part(0, count), [&](const Place& part, Index row) {
           tile::copy<Plain>(source.at<T>(part), gathered.slice_rows({row, part.rows.size}));
         });
         function(Matrix<const f32>(gathered), offset);

@@ -160,10 +160,11 @@ class CostModel {
     const bool unpacked =
         blocking_.staging == block::Staging::in_place && work_.b.storage != block::Storage::panels;
     const double rate = 2 * real(unpacked ? machine_.lanes : machine_.multiply_adds);
-    if (unpacked && work_.b.storage == block::Storage::columns) {
-      return real(shape.m) * real(shape.n) * (real(shape.k) + steps_a_dot_product * real(steps)) *
+    const auto dot_products = [&](Index columns) {
+      return real(shape.m) * real(columns) * (real(shape.k) + steps_a_dot_product * real(steps)) *
              dot_product_slowdown / rate;
-    }
+    };
+    if (unpacked && work_.b.storage == block::Storage::columns) return dot_products(shape.n);
     if (!unpacked && machine_.has_matrix_unit() && !work_.batch_invariant &&
         shape.m >= tile::detail::fewest_bulk_rows) {
       return real(round_up(shape.m, machine_.bulk_rows / 2)) *
@@ -174,10 +175,11 @@ class CostModel {
         block::detail::may_leave_strays(work_, machine_.operand)
             ? tile::detail::stray_columns(shape.n, blocking_.block.k, machine_.lanes)
             : 0;
-    const double columns = real(round_down(shape.n, machine_.tile_width)) +
-                           as_whole_columns((shape.n - strays) % machine_.tile_width) +
-                           real(strays) * dot_product_slowdown;
-    return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate;
+    const Index n = shape.n - strays;
+    const double columns =
+        real(round_down(n, machine_.tile_width)) + as_whole_columns(n % machine_.tile_width);
+    return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate +
+           dot_products(strays);
   }
 
   /// What those past the last whole register tile cost. A single vector has too few sums to hide
