@@ -15,11 +15,12 @@ struct Streaming {
   Index shared_rows = 1;  ///< As many share the decoding as there are registers for: 1, 2 or 4.
 };
 
-// The limit of 12 was measured with AVX-512 VNNI on Zen 4, and those of 3 to 7 with AVX2 on Zen 3.
+// With AVX-512, the limit for floats was measured on Ice Lake and that for bytes on Zen 4. Those of
+// 3 to 7 were measured with AVX2 on Zen 3.
 
 template <class Target>
 inline constexpr Streaming float_streaming = [] {
-  if (Target::Vector::lanes == panel_width) return Streaming{12, 4};
+  if (Target::Vector::lanes == panel_width) return Streaming{8, 4};
   return Target::Vector::lanes >= 8 ? Streaming{5, 4} : Streaming{};
 }();
 
@@ -27,7 +28,7 @@ template <class Atom>
 inline constexpr Streaming byte_streaming = [] {
   using Target = typename Atom::Target;
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  if (dots && Target::byte_tile.holds_totals) return float_streaming<Target>;
+  if (dots && Target::byte_tile.holds_totals) return Streaming{12, 4};
   if (Target::Vector::lanes < 8) return Streaming{};
   // The codes that have short bursts, of 5 and 6 bits, also take the longest to decode.
   return Streaming{std::min<Index>(Atom::burst + 1, 7), 2};
