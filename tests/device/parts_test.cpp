@@ -83,14 +83,14 @@ TEST_F(Parts, AReplacedCopyShowsThatARingPacksEachPanelOnce) {
 
 TEST_F(Parts, AReplacedCopyIsGivenTheStrayColumnsToo) {
   const TestMatrix left = TestMatrix(12, 512).randomize(3);
-  const TestMatrix right = TestMatrix(512, 17, DType::f32, Form::columns).randomize(4);
-  const TestMatrix result(12, 17);
+  const TestMatrix right = TestMatrix(512, 49, DType::f32, Form::columns).randomize(4);
+  const TestMatrix result(12, 49);
   CountedPanels::elements = 0;
-  const Choice choice{"preload", "data_parallel", GemmShape{12, 17, 512}, {}, 1};
+  const Choice choice{"preload", "data_parallel", GemmShape{12, 49, 512}, {}, 1};
   ASSERT_OK(Plain::with<CountedPanels>({{&pool}, choice})
                 .run(left.matrix(), right.matrix(), result.matrix()));
   EXPECT_TRUE(is_product(result, left, right));
-  EXPECT_EQ(CountedPanels::elements, 512 * 17);
+  EXPECT_EQ(CountedPanels::elements, 512 * 49);
 }
 
 TEST_F(Parts, WhatCouldDeadlockOrCannotFitIsRefused) {

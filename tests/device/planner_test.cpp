@@ -58,8 +58,17 @@ TEST(Planner, CutsOneRowOfPackedWeightsIntoWholeWideTiles) {
 }
 
 TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
-  constexpr block::Machine zen4{DType::f32, 16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16};
+  block::Machine zen4{DType::f32, 16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16};
+  zen4.isa = Isa::avx512_bf16;
   EXPECT_EQ(plan_for(workload({33, 1536, 576}, Storage::columns), zen4).pipeline(), "preload");
+}
+
+TEST(Planner, LeavesADeepBUntransposedWhereShufflesAreDear) {
+  constexpr block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
+  for (Index m = 28; m <= 70; ++m) {
+    const GemmPlan plan = plan_for(workload({m, 768, 3072}, Storage::columns), ice_lake);
+    EXPECT_EQ(plan.pipeline(), "resident_a") << m;
+  }
 }
 
 TEST(Planner, KeepsAllOfAResidentAInOneBlock) {

@@ -100,10 +100,10 @@ TEST_P(Products, OfTwoOperandsAtOnce) {
 
 TEST_P(Products, WithAFewRowsOrColumnsPastAWholePanel) {
   constexpr Index depth = 517;
-  for (Index size = 17; size <= 23; ++size) {
+  for (Index size = 49; size <= 55; ++size) {
     const DType dtype = all_dtypes[static_cast<std::size_t>(size % 3)];
     const TestMatrix a = TestMatrix(size, depth, dtype).randomize(1);
-    const TestMatrix b = TestMatrix(depth, 112 + size, dtype, Form::columns).randomize(2);
+    const TestMatrix b = TestMatrix(depth, 80 + size, dtype, Form::columns).randomize(2);
     const TestMatrix out(size, b.columns(), size % 2 == 0 ? DType::f32 : dtype);
     ASSERT_OK(ops::matmul(a.array(), b.array(), out.array(), {.execution = execution()}));
     EXPECT_TRUE(is_product(out, a, b)) << size;
@@ -111,16 +111,16 @@ TEST_P(Products, WithAFewRowsOrColumnsPastAWholePanel) {
 }
 
 TEST_P(Products, ThatAreBatchInvariantSumALastRowAsTheOthers) {
-  const TestMatrix a = TestMatrix(17, 517).randomize(1);
-  const TestMatrix b = TestMatrix(517, 49, DType::f32, Form::columns).randomize(2);
-  const TestMatrix all(17, 49);
-  const TestMatrix last(1, 49);
+  const TestMatrix a = TestMatrix(49, 517).randomize(1);
+  const TestMatrix b = TestMatrix(517, 113, DType::f32, Form::columns).randomize(2);
+  const TestMatrix all(49, 113);
+  const TestMatrix last(1, 113);
   ops::Execution invariant = execution();
   invariant.context.batch_invariant = true;
   ASSERT_OK(ops::matmul(a.array(), b.array(), all.array(), {.execution = invariant}));
-  ASSERT_OK(ops::matmul(array(a.matrix().address(16, 0), {1, 517}), b.array(), last.array(),
+  ASSERT_OK(ops::matmul(array(a.matrix().address(48, 0), {1, 517}), b.array(), last.array(),
                         {.execution = invariant}));
-  for (Index j = 0; j < 49; ++j) EXPECT_EQ(all(16, j), last(0, j)) << j;
+  for (Index j = 0; j < 113; ++j) EXPECT_EQ(all(48, j), last(0, j)) << j;
 }
 
 TEST_P(Products, OfAFewRowsAndDeepPackedWeights) {

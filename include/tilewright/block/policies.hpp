@@ -32,7 +32,7 @@ inline constexpr Index most_passing_rows = 160;
 /// widened copy costs less.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
   return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
-         work.shape.m > (machine.widens_cheaply() ? most_passing_rows : 80);
+         work.shape.m > (machine.shuffles_cheaply() ? most_passing_rows : 80);
 }
 
 /// Enough rows that packing B is about 1% of a block's time.

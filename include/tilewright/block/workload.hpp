@@ -145,9 +145,9 @@ struct Machine {
   /// Whether a register tile reads several panels at once, and so draws B several times as fast.
   bool has_wide_tile() const { return tile_width > tile::panel_width; }
 
-  /// Whether converting a vector takes little from the multiplies. That is so on Zens, which most
-  /// CPUs of `avx512_bf16` are.
-  bool widens_cheaply() const { return isa == Isa::avx512_bf16; }
+  /// Whether widening or transposing vectors takes little from the multiplies. That is so on Zens,
+  /// which most CPUs of `avx512_bf16` are.
+  bool shuffles_cheaply() const { return isa == Isa::avx512_bf16; }
 
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, bulk_rows); }

@@ -14,7 +14,9 @@ constexpr Index stray_columns(Index columns, Index depth, Index lanes) {
   const Index rest = columns % panel_width;
   const Index most = std::min<Index>(3 * lanes / 4, 6);
   const bool repays_summing_lanes = depth >= 32 * lanes;
-  return columns > panel_width && rest <= most && repays_summing_lanes ? rest : 0;
+  // A wide tile that is part full waits for its loads, so its second and third vectors are cheap.
+  const Index cheap = loads_whole_lines(lanes) ? 3 * panel_width : panel_width;
+  return columns > cheap && rest <= most && repays_summing_lanes ? rest : 0;
 }
 
 /// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the

@@ -137,10 +137,7 @@ class CostModel {
         fetch_cycles(work_.b.transposed(), shape.n, shape.k, work_.shape.n, work_.shape.k, steps);
     if (blocking_.staging != block::Staging::in_place) {
       const double copy = real(shape.n) * real(shape.k) * per_copy();
-      // Whole lines are copied while the next ones arrive. That is unmeasured with a matrix unit.
-      const bool hides_copy =
-          tile::detail::loads_whole_lines(machine_.lanes) && !machine_.has_matrix_unit();
-      return overlapped(multiply, a) + (hides_copy ? std::max(b, copy) : b + copy);
+      return overlapped(multiply, a) + fetch_and_copy_cycles(b, copy);
     }
     // Only the first rows' pass over B finds it far away, unless there is no other.
     const bool even = blocking_.prefetch || shape.m <= machine_.tile_rows ||
@@ -149,6 +146,15 @@ class CostModel {
   }
 
   static double overlapped(double x, double y) { return std::max(x, y) + exposed * std::min(x, y); }
+
+  /// Whole lines are copied while the next ones arrive. That is unmeasured with a matrix unit.
+  double fetch_and_copy_cycles(double fetch, double copy) const {
+    if (!tile::detail::loads_whole_lines(machine_.lanes) || machine_.has_matrix_unit())
+      return fetch + copy;
+    const bool transposes = work_.b.storage == block::Storage::columns;
+    return transposes && !machine_.shuffles_cheaply() ? overlapped(fetch, copy)
+                                                      : std::max(fetch, copy);
+  }
 
   double per_copy() const {
     if (work_.b.storage == block::Storage::panels) return per_copy_of_panels;
@@ -182,12 +188,13 @@ class CostModel {
            dot_products(strays);
   }
 
-  /// What those past the last whole register tile cost. A single vector has too few sums to hide
-  /// the atom's latency, and takes 5/8 of a whole tile's time.
+  /// What those past the last whole register tile cost. Too few vectors cannot hide the atom's
+  /// latency, and take 5/8 of a whole tile's time. Only AVX-512's masks are free.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
-    return columns == machine_.lanes ? 0.625 * real(machine_.tile_width) : 1.1 * real(columns);
+    const double masking = tile::detail::loads_whole_lines(machine_.lanes) ? 1 : 1.1;
+    return std::max(0.625 * real(machine_.tile_width), masking * real(columns));
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.
