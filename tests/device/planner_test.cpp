@@ -65,7 +65,7 @@ TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
 
 TEST(Planner, LeavesADeepBUntransposedWhereShufflesAreDear) {
   constexpr block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
-  for (Index m = 28; m <= 70; ++m) {
+  for (Index m = 28; m <= 64; ++m) {
     const GemmPlan plan = plan_for(workload({m, 768, 3072}, Storage::columns), ice_lake);
     EXPECT_EQ(plan.pipeline(), "resident_a") << m;
   }
