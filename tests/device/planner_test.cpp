@@ -64,10 +64,23 @@ TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
 }
 
 TEST(Planner, LeavesADeepBUntransposedWhereShufflesAreDear) {
-  constexpr block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
+  block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
+  ice_lake.isa = Isa::avx512_vnni;
   for (Index m = 28; m <= 64; ++m) {
     const GemmPlan plan = plan_for(workload({m, 768, 3072}, Storage::columns), ice_lake);
     EXPECT_EQ(plan.pipeline(), "resident_a") << m;
+  }
+}
+
+TEST(Planner, LeavesStrayColumnsOnlyWhereAVectorCostsMore) {
+  using tile::detail::stray_columns;
+  EXPECT_EQ(stray_columns(17, 512, 8), 1);
+  EXPECT_EQ(stray_columns(33, 512, 16), 0);
+  for (const Index lanes : {8, 16}) {
+    EXPECT_EQ(stray_columns(49, 512, lanes), 1);
+    EXPECT_EQ(stray_columns(54, 512, lanes), 6);
+    EXPECT_EQ(stray_columns(55, 512, lanes), 0);
+    EXPECT_EQ(stray_columns(49, 64, lanes), 0);
   }
 }
 

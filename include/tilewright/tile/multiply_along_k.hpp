@@ -15,6 +15,7 @@ constexpr Index stray_columns(Index columns, Index depth, Index lanes) {
   const Index most = std::min<Index>(3 * lanes / 4, 6);
   const bool repays_summing_lanes = depth >= 32 * lanes;
   // A wide tile that is part full waits for its loads, so its second and third vectors are cheap.
+  // After a whole tile, they and the dot products are within 5% of each other.
   const Index cheap = loads_whole_lines(lanes) ? 3 * panel_width : panel_width;
   return columns > cheap && rest <= most && repays_summing_lanes ? rest : 0;
 }

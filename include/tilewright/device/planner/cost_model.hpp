@@ -8,7 +8,7 @@
 namespace tilewright::detail {
 
 /// Estimates a product's time in cycles, to rank ways of running it. The constants are fitted to
-/// timings of two AVX2 cores, and AVX-512's copies to Zen 4; it knows nothing of NUMA, or of
+/// timings of two AVX2 cores, and AVX-512's to Zen 4 and Ice Lake; it knows nothing of NUMA, or of
 /// workers sharing memory's bandwidth.
 class CostModel {
  public:
