@@ -66,7 +66,7 @@ TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
 TEST(Planner, LeavesADeepBUntransposedWhereShufflesAreDear) {
   block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
   ice_lake.isa = Isa::avx512_vnni;
-  for (Index m = 28; m <= 64; ++m) {
+  for (Index m = 28; m <= 70; ++m) {
     const GemmPlan plan = plan_for(workload({m, 768, 3072}, Storage::columns), ice_lake);
     EXPECT_EQ(plan.pipeline(), "resident_a") << m;
   }

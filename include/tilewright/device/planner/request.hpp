@@ -23,10 +23,20 @@ struct PlanRequest {
     block::Workload largest = work;
     largest.a.matrices = largest.b.matrices = 1;
     if (forced.block) return largest;
-    largest.shape.m = bin_of(work.shape.m);
+    largest.shape.m = binned_rows();
     if (depth_varies) largest.shape.k = bin_of(work.shape.k);
     largest.batches = bin_of(work.batches);
     return largest;
+  }
+
+  /// Just past one wide tile, `resident_a` takes a second pass for all but its strays. Those are
+  /// therefore planned apart from the rest of their bin.
+  Index binned_rows() const {
+    const Index last_stray = machine.tile_width + tile::detail::most_stray_columns(machine.lanes);
+    const bool strays = machine.has_wide_tile() &&
+                        block::detail::may_leave_strays(work, machine.operand) &&
+                        work.shape.m > machine.tile_width && work.shape.m <= last_stray;
+    return strays ? last_stray : bin_of(work.shape.m);
   }
 
   /// The row that decides, if any. It yields to any choice of the caller's.
