@@ -63,15 +63,18 @@ constexpr bool loads_whole_lines(Index lanes) { return lanes * bytes_of<f32> == 
 /// As `__builtin_prefetch` numbers them.
 enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };
 
-/// Brings near what a stream will soon reach. That repays its instruction only where one load takes
-/// a whole cache line.
+template <CacheLevel Into>
+TILEWRIGHT_INLINE inline void prefetch_beyond(const void* position, Index distance) {
+  // NOLINTNEXTLINE(*-no-int-to-ptr): it may be past the array's end.
+  const auto* const later = reinterpret_cast<void*>(reinterpret_cast<Index>(position) + distance);
+  __builtin_prefetch(later, 0, static_cast<int>(Into));
+}
+
+/// Brings near what a stream will soon reach, if one load takes a whole cache line. Otherwise that
+/// seldom repays its instruction.
 template <arch::Vector V, CacheLevel Into = CacheLevel::l2>
 TILEWRIGHT_INLINE inline void prefetch_stream(const void* position, Index distance) {
-  if constexpr (loads_whole_lines(V::lanes)) {
-    // NOLINTNEXTLINE(*-no-int-to-ptr): it may be past the array's end.
-    const auto* const later = reinterpret_cast<void*>(reinterpret_cast<Index>(position) + distance);
-    __builtin_prefetch(later, 0, static_cast<int>(Into));
-  }
+  if constexpr (loads_whole_lines(V::lanes)) prefetch_beyond<Into>(position, distance);
 }
 
 /// Only tiles that can keep the multipliers busy are worth unrolling, and a wide one that decodes
@@ -190,16 +193,27 @@ class RegisterTile {
     } while (a[0] != end);
   }
 
+  /// Few rows wait for packed weights.
+  template <class T, Index Group, class Stride>
+  TILEWRIGHT_INLINE static void prefetch_panels(const Panels<const T, Group, Stride>& b) {
+    if constexpr (Rows == 2 && Group == 2 && V::lanes == 8) {
+      // On Zen 3 this gains 5-10% from memory. Other types and heights lose as much from cache.
+      TILEWRIGHT_UNROLL
+      for (Index column = 0; column < width; column += panel_width)
+        prefetch_beyond<CacheLevel::l1>(b.address(0, column), 512);
+    } else if constexpr (Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
+      // The hardware keeps pace with one or two rows of f32. Prefetched into L1, the rest come up
+      // to 30% slower on Zen 4.
+      TILEWRIGHT_UNROLL
+      for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
+    }
+  }
+
   /// The first group of B's rows.
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
                                         const Panels<const T, Group, Stride>& b) {
-    // So few rows wait for packed weights. The hardware keeps pace with one or two rows of f32.
-    // Prefetched into L1, they come up to 30% slower on Zen 4.
-    if constexpr (is_packed<Stride> && Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
-      TILEWRIGHT_UNROLL
-      for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
-    }
+    if constexpr (is_packed<Stride>) prefetch_panels(b);
     TILEWRIGHT_UNROLL
     for (Index k = 0; k < Group; k += Atom::depth) {
       V right[Vectors];
