@@ -32,10 +32,10 @@ class Lines {
             panels.column_mode().outer.stride * bytes_of<T>};
   }
 
-  /// Quarter number `quarter` of each of four matrices that lie as `first` does, at `others`.
+  /// Some `quarters` of each of four matrices that lie as `first` does, at `others`.
   template <class T>
   static Lines of_four(const RowMajor<const T>& first, const std::array<const T*, 3>& others,
-                       Index quarter) {
+                       Range quarters) {
     const bool contiguous = first.row_stride() == first.columns();
     const Index rows = contiguous ? 1 : ceil_div(first.rows(), streams);
     const Index length =
@@ -44,12 +44,12 @@ class Lines {
     Lines lines;
     lines.step_ = first.row_stride() * bytes_of<T> / streams;
     lines.next_ = address(first.data()) +
-                  quarter * (contiguous ? length : rows * first.row_stride()) * bytes_of<T>;
+                  quarters.begin * (contiguous ? length : rows * first.row_stride()) * bytes_of<T>;
     for (std::size_t i = 0; i < others.size(); ++i)
       lines.apart_[i] = address(others[i]) - address(first.data());
-    lines.runs_ = streams * rows;
-    lines.run_lines_ =
-        ceil_div(lines.next_ % cache_line_bytes + length * bytes_of<T>, cache_line_bytes);
+    lines.runs_ = streams * rows * (contiguous ? 1 : quarters.size);
+    const Index bytes = length * (contiguous ? quarters.size : 1) * bytes_of<T>;
+    lines.run_lines_ = ceil_div(lines.next_ % cache_line_bytes + bytes, cache_line_bytes);
     lines.run_end_ = lines.next_ + lines.run_lines_ * cache_line_bytes;
     return lines;
   }

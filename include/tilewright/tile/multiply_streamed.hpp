@@ -2,7 +2,7 @@
 
 #include "tilewright/tile/multiply.hpp"
 
-// The multiply of a few rows by one of many small matrices that stream from memory, as the pages of
+// The multiply of a few rows by many small matrices that stream from memory, as the pages of
 // a KV cache do. Setting up and keeping a Lookahead would take an eighth of its time.
 
 namespace tilewright::tile::detail {
@@ -28,9 +28,51 @@ struct InStep {
   }
 };
 
+/// A matrix whose pages lie apart, and each as `first` does. They are joined either across its
+/// columns or down its rows, so one of those two counts is 1.
+template <class T>
+struct PagedMatrix {
+  RowMajor<const T> first;
+  std::array<const T*, Lines::streams> starts;
+  Index across;
+  Index down;
+
+  RowMajor<const T> page(Index number) const { return {starts.data()[number], first.layout()}; }
+};
+
+/// Covers as much of the `columns` of page number `across` as tiles of Rows × Vectors can, and
+/// returns the rest. Their sums stay in registers down all the pages.
+template <class Target, Index Rows, Index Vectors, bool Ragged, class T>
+TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const PagedMatrix<T>& b,
+                                           Index across, Range columns, const RowMajor<f32>& sums,
+                                           Update update, Index passes, InStep& ahead) {
+  using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
+  using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
+  constexpr Index steps_a_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
+  constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_a_burst, 8);
+  const Index depth = b.first.rows();
+  for (; columns.size >= (Ragged ? 1 : Tile::width);
+       columns = columns.part(Tile::width, columns.size)) {
+    const Range own = columns.part(0, Tile::width);
+    for (Index row = 0; row < a.rows(); row += Rows) {
+      const RowMajor<f32> out =
+          sums.slice({row, Rows}, {across * b.first.columns() + own.begin, own.size});
+      Tile tile;
+      tile.start(out, false);
+      for (Index down = 0; down < b.down; ++down) {
+        tile.template multiply<turn>(a.slice({row, Rows}, {down * depth, depth}),
+                                     as_panels(b.page(across + down).slice_columns(own)),
+                                     passes * steps_a_burst, ahead);
+      }
+      tile.write(out, update);
+    }
+  }
+  return columns;
+}
+
 /// sums = a × b, or sums += a × b, while `later`, which is about as large as b, is prefetched.
 template <class Target, class T>
-void multiply_streamed(const RowMajor<const f32>& a, const RowMajor<const T>& b,
+void multiply_streamed(const RowMajor<const f32>& a, const PagedMatrix<T>& b,
                        const RowMajor<f32>& sums, Update update, const Lines& later) {
   constexpr Index tallest = 4;
   constexpr Index lanes = Target::Vector::lanes;
@@ -39,29 +81,17 @@ void multiply_streamed(const RowMajor<const f32>& a, const RowMajor<const T>& b,
   for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
       InStep ahead = shared;  // In registers.
-      Range columns{0, b.columns()};
-      const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {
-        using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
-        using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
-        constexpr Index steps_a_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
-        constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_a_burst, Vectors == 1 ? 8 : 2);
-        for (; columns.size >= (Ragged ? 1 : Tile::width);
-             columns = columns.part(Tile::width, columns.size)) {
-          const Range own = columns.part(0, Tile::width);
-          for (Index row = rows.begin; row < rows.end(); row += Rows) {
-            const RowMajor<f32> out = sums.slice({row, Rows}, own);
-            Tile tile;
-            tile.start(out, false);
-            tile.template multiply<turn>(a.slice_rows({row, Rows}), as_panels(b.slice_columns(own)),
-                                         passes * steps_a_burst, ahead);
-            tile.write(out, update);
-          }
-        }
-      };
-      cover.template operator()<Target::tile_vectors, false>();
-      if constexpr (Target::tile_vectors * lanes > panel_width && lanes == panel_width)
-        cover.template operator()<1, false>();
-      cover.template operator()<1, true>();
+      for (Index across = 0; across < b.across; ++across) {
+        Range rest{0, b.first.columns()};
+        const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {
+          rest = stream_past<Target, Rows, Vectors, Ragged>(
+              a.slice_rows(rows), b, across, rest, sums.slice_rows(rows), update, passes, ahead);
+        };
+        cover.template operator()<Target::tile_vectors, false>();
+        if constexpr (Target::tile_vectors * lanes > panel_width && lanes == panel_width)
+          cover.template operator()<1, false>();
+        cover.template operator()<1, true>();
+      }
       shared = ahead;
     });
   });

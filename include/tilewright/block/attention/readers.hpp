@@ -190,33 +190,38 @@ class StreamingReader final : public KeyValueReader {
 
   void score(const RowMajor<const f32>& queries, const Pass& pass,
              const RowMajor<f32>& scores) override {
-    for_each_run(pass, keys_, &StreamedRun::keys,
-                 [&](Range columns, const RowMajor<const T>& run, const tile::Lines& later) {
-                   const RowMajor<f32> own = scores.slice_columns(columns);
-                   if (is_transposed(keys_)) {
-                     tile::detail::multiply_streamed<Target>(queries, run, own,
-                                                             tile::Update::overwrite, later);
-                   } else if constexpr (Element<T>) {
-                     tile::Lookahead ahead;
-                     ahead.add(later);
-                     tile::multiply<arch::FloatAtom<Target>>(queries, run.transposed(), own,
-                                                             tile::Update::overwrite, ahead);
-                   }
-                 });
+    for_each_group(pass, keys_, &StreamedRun::keys,
+                   [&](Range columns, const Group& runs, const tile::Lines& later) {
+                     const RowMajor<f32> own = scores.slice_columns(columns);
+                     if (is_transposed(keys_)) {
+                       tile::detail::multiply_streamed<Target>(queries, runs, own,
+                                                               tile::Update::overwrite, later);
+                     } else if constexpr (Element<T>) {
+                       tile::Lookahead ahead;
+                       ahead.add(later);
+                       tile::multiply<arch::FloatAtom<Target>>(queries, runs.first.transposed(),
+                                                               own, tile::Update::overwrite, ahead);
+                     }
+                   });
   }
 
   void mix(const RowMajor<const f32>& weights, const Pass& pass, const RowMajor<f32>& sums,
            tile::Update update) override {
-    for_each_run(pass, values_, &StreamedRun::values,
-                 [&](Range columns, const RowMajor<const T>& run, const tile::Lines& later) {
-                   tile::detail::multiply_streamed<Target>(
-                       weights.slice_columns(columns), run, sums,
-                       std::exchange(update, tile::Update::accumulate), later);
-                 });
+    for_each_group(pass, values_, &StreamedRun::values,
+                   [&](Range columns, const Group& runs, const tile::Lines& later) {
+                     tile::detail::multiply_streamed<Target>(
+                         weights.slice_columns(columns), runs, sums,
+                         std::exchange(update, tile::Update::accumulate), later);
+                   });
   }
 
  private:
+  using Group = tile::detail::PagedMatrix<T>;
+
   static constexpr Index longest_run = 2 * tile::panel_width;
+
+  /// A group shares L1 with the one that is being prefetched.
+  static constexpr Index most_group_bytes = 16 << 10;
 
   void add_runs(HeadKeys keys, Index most) {
     for (Index added = 0; added < most && keys.size > 0; ++added) {
@@ -227,35 +232,53 @@ class StreamingReader final : public KeyValueReader {
     }
   }
 
-  /// Calls `function(columns, run, later)`, with the run's place among the pass's keys. Four runs
-  /// prefetch the next four side by side, as memory delivers less to a single stream.
+  /// Calls `function(columns, group, later)` for groups of runs, with their place among the pass's
+  /// keys. Four runs prefetch the next four side by side, as memory delivers less to a single
+  /// stream. Keys that are not transposed come one run at a time.
   template <class Function>
-  [[gnu::flatten]] void for_each_run(const Pass& pass, const AnyArray& array,
-                                     const void* StreamedRun::*side,
-                                     const Function& function) const {
+  [[gnu::flatten]] void for_each_group(const Pass& pass, const AnyArray& array,
+                                       const void* StreamedRun::*side,
+                                       const Function& function) const {
     const ArrayLayout& layout = array.layout();
-    const auto as_stored = [&, transposed = side == &StreamedRun::keys && is_transposed(array)](
-                               const T* first, Index count) {
+    const bool transposed = side == &StreamedRun::keys && is_transposed(array);
+    const bool joins = transposed || side == &StreamedRun::values;
+    const auto as_stored = [&](const T* first, Index count) {
       return transposed ? row_major(first, array.columns(), count, layout.stride(0))
                         : row_major(first, count, array.columns(), layout.stride(1));
     };
     const auto start = [&](Index number) {
       return static_cast<const T*>(runs_[std::min(number, count_ - 1)].*side);
     };
-    for (Index i = 0; i < own_; ++i) {
+    for (Index i = 0, count = 1; i < own_; i += std::exchange(count, 1)) {
       const Range own = intersection(runs_[i].numbers, pass.keys);
       if (own.size == 0) continue;
+      if (joins) count = group_size(i, own, pass, own.size * array.columns() * bytes_of<T>);
       const Index next = round_down(i, runs_ahead) + runs_ahead;
       const tile::Lines later =
           next >= count_ ? tile::Lines{}
                          : tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size),
                                                 {start(next + 1), start(next + 2), start(next + 3)},
-                                                i % runs_ahead);
-      function(
-          Range{own.begin - pass.keys.begin, own.size},
-          as_stored(start(i) + (own.begin - runs_[i].numbers.begin) * layout.stride(1), own.size),
-          later);
+                                                {i % runs_ahead, count});
+      const T* const first = start(i) + (own.begin - runs_[i].numbers.begin) * layout.stride(1);
+      function(Range{own.begin - pass.keys.begin, count * own.size},
+               Group{as_stored(first, own.size),
+                     {first, start(i + 1), start(i + 2), start(i + 3)},
+                     transposed ? count : 1,
+                     transposed ? 1 : count},
+               later);
     }
+  }
+
+  /// Run number `first`, of which the pass has `own`, and those of its four that follow and are as
+  /// long.
+  Index group_size(Index first, Range own, const Pass& pass, Index run_bytes) const {
+    const Index end = std::min(round_down(first, runs_ahead) + runs_ahead, own_);
+    Index count = 1;
+    for (; first + count < end && (count + 1) * run_bytes <= most_group_bytes; ++count) {
+      const Range numbers = runs_[first + count].numbers;
+      if (numbers.size != own.size || numbers.end() > pass.keys.end()) break;
+    }
+    return count;
   }
 
   /// So that a vector holds one element of several keys.
