@@ -78,7 +78,7 @@ def test_any_mixture_of_prefills_and_decodes_with_nan_in_every_other_slot(data):
     assert_sequences(results, q, *zip(*stored, strict=True), starts, **options)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(st.data())
 def test_kv_heads_that_lie_side_by_side_are_decoded_together(data):
     draw = data.draw
@@ -89,6 +89,8 @@ def test_kv_heads_that_lie_side_by_side_are_decoded_together(data):
     arrays = np.zeros((2, table.size, block_size, key_heads, 128), dtype)
     scales = [0.02 + np.abs(random(key_heads, 1))] * 2 if dtype is np.int8 else []
     cache, stored = tw.PagedKVCache.from_arrays(*arrays, *scales), []
+    if draw(st.booleans()):
+        cache = tw.PagedKVCache(table.size, block_size, key_heads, 128, dtype)
     for i, (row, length) in enumerate(zip(table, lengths, strict=True)):
         slots = slots_of(row, length, block_size)
         cache.write(*random(2, length, key_heads, 128, seed=i), slots)
@@ -96,7 +98,7 @@ def test_kv_heads_that_lie_side_by_side_are_decoded_together(data):
 
     q, starts = random(len(lengths), key_heads * group, 128), np.arange(len(lengths) + 1)
     step, options = (q, cache, table, lengths, starts), score_options(draw, *q.shape[:2])
-    plan = tw.plan_attention(*step, window=options.get("window"), workers=draw(st.integers(1, 5)))
+    plan = tw.plan_attention(*step, workers=draw(st.integers(1, min(key_heads - 1, 5))))
     assert plan.item_heads > 1
     results = tw.paged_attention(*step, **options, plan=plan, return_lse=True)
     assert_sequences(results, q, *zip(*stored, strict=True), starts, **options, causal=True)
@@ -175,6 +177,12 @@ def test_one_sequence_with_one_kv_head_is_split_for_every_worker():
     assert [begin for begin, _ in ends] == [0, *(end for _, end in ends[:-1])]
     assert ends[-1][1] * plan.tile[1] >= 32768
     assert max(end - begin for begin, end in ends) <= ends[-1][1] / 16
+
+
+def test_heads_are_decoded_apart_if_a_window_leaves_too_few_tiles():
+    step = random(1, 32, 64), *one_sequence(32768, heads=8), [0, 1]
+    assert tw.plan_attention(*step, workers=4).item_heads == 8
+    assert tw.plan_attention(*step, window=(100, 0), workers=4).workers == 4
 
 
 @pytest.mark.parametrize("workers", [2, 7, 32])

@@ -81,21 +81,35 @@ class AttentionPlanner {
             .batch_invariant = invariant};
   }
 
-  /// Where a token's heads lie side by side, one head's keys are short pieces far apart, which
-  /// memory delivers at half speed. Neighbouring heads then take turns at short tiles.
+  /// One head's keys may be short pieces far apart, which memory delivers at as little as half
+  /// speed. Those of its neighbours lie between them, so neighbours then take turns at short tiles.
   void group_heads(block::detail::AttentionBlocking& size, Index workers) const {
-    constexpr Index shortest = 64;
-    const AnyArray& keys = call_.keys.values;
-    if (keys.layout().stride(0) != 1 || keys.layout().stride(2) >= keys.layout().stride(1)) return;
-    Index tiles = 0;
-    for (const attention::Sequence& sequence : call_.sequences)
-      tiles += call_.key_heads() * ceil_div(sequence.keys.size, shortest);
-    const Index head_bytes = std::max<Index>(keys.columns() * element_bytes(keys.dtype()), 1);
-    const Index most = std::min({call_.key_heads(), (8 << 10) / head_bytes, tiles / workers});
-    if (most < 2) return;
+    const ArrayLayout& keys = call_.keys.values.layout();
+    const Index bytes = element_bytes(call_.keys.values.dtype());
+    const bool by_tokens = keys.stride(0) == 1 && keys.stride(2) < keys.stride(1);
+    const bool by_small_pages = keys.stride(2) <= (8 << 10) / bytes;
+    if (!by_tokens && !by_small_pages) return;
+
+    const Index head_bytes = std::max<Index>(keys.extent(0) * bytes, 1);
+    const Index shortest = by_tokens ? 64 : 256;
+    const Index tiles = call_.key_heads() * tiles_seen(shortest) / workers;
+    const Index most =
+        by_tokens ? std::min((8 << 10) / head_bytes, tiles) : std::min<Index>(8, tiles / 2);
+    if (std::min(most, call_.key_heads()) < 2) return;
     size.heads = even_piece(call_.key_heads(), most, 1);
     size.keys = std::clamp(round_down((128 << 10) / (size.heads * head_bytes), shortest), shortest,
                            size.keys);
+  }
+
+  /// Of `size` keys each, by one head of each sequence's first query.
+  Index tiles_seen(Index size) const {
+    Index tiles = 0;
+    for (const attention::Sequence& sequence : call_.sequences) {
+      if (sequence.queries.size == 0) continue;
+      const Range seen = call_.window.keys(sequence.position(0, call_.align), sequence.keys.size);
+      tiles += ceil_div(seen.size, size);
+    }
+    return tiles;
   }
 
   /// Fewer than fit, if there would be too few blocks to go round.
