@@ -98,7 +98,9 @@ def test_kv_heads_that_lie_side_by_side_are_decoded_together(data):
 
     q, starts = random(len(lengths), key_heads * group, 128), np.arange(len(lengths) + 1)
     step, options = (q, cache, table, lengths, starts), score_options(draw, *q.shape[:2])
-    plan = tw.plan_attention(*step, workers=draw(st.integers(1, min(key_heads - 1, 5))))
+    window = draw(st.sampled_from([None, (400, 0)]))  # A plan is right for any other.
+    workers = draw(st.integers(1, min(key_heads - 1, 3)))
+    plan = tw.plan_attention(*step, window=window, workers=workers)
     assert plan.item_heads > 1
     results = tw.paged_attention(*step, **options, plan=plan, return_lse=True)
     assert_sequences(results, q, *zip(*stored, strict=True), starts, **options, causal=True)
@@ -182,7 +184,8 @@ def test_one_sequence_with_one_kv_head_is_split_for_every_worker():
 def test_heads_are_decoded_apart_if_a_window_leaves_too_few_tiles():
     step = random(1, 32, 64), *one_sequence(32768, heads=8), [0, 1]
     assert tw.plan_attention(*step, workers=4).item_heads == 8
-    assert tw.plan_attention(*step, window=(100, 0), workers=4).workers == 4
+    plan = tw.plan_attention(*step, window=(100, 0), workers=4)
+    assert (plan.item_heads, plan.workers) == (1, 4)
 
 
 @pytest.mark.parametrize("workers", [2, 7, 32])

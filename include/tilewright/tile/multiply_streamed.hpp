@@ -50,6 +50,7 @@ TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const P
   using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
   constexpr Index steps_a_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
   constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_a_burst, 8);
+  static_assert(steps_a_burst % turn == 0);
   const Index depth = b.first.rows();
   for (; columns.size >= (Ragged ? 1 : Tile::width);
        columns = columns.part(Tile::width, columns.size)) {

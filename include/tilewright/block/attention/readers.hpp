@@ -169,7 +169,7 @@ class StagingReader final : public KeyValueReader {
   Range loaded_;
 };
 
-/// For few rows: each run is multiplied where it lies, while a later one is prefetched.
+/// For few rows: runs are multiplied where they lie, while later ones are prefetched.
 template <class Target, Stored T>
 class StreamingReader final : public KeyValueReader {
  public:
@@ -220,7 +220,7 @@ class StreamingReader final : public KeyValueReader {
 
   static constexpr Index longest_run = 2 * tile::panel_width;
 
-  /// A group shares L1 with the one that is being prefetched.
+  /// On Zen 3, groups of twice this are up to 7% slower.
   static constexpr Index most_group_bytes = 16 << 10;
 
   void add_runs(HeadKeys keys, Index most) {
@@ -249,10 +249,10 @@ class StreamingReader final : public KeyValueReader {
     const auto start = [&](Index number) {
       return static_cast<const T*>(runs_[std::min(number, count_ - 1)].*side);
     };
-    for (Index i = 0, count = 1; i < own_; i += std::exchange(count, 1)) {
+    for (Index i = 0, count = 0; i < own_; i += count) {
       const Range own = intersection(runs_[i].numbers, pass.keys);
+      count = joins ? group_size(i, own, pass, own.size * array.columns() * bytes_of<T>) : 1;
       if (own.size == 0) continue;
-      if (joins) count = group_size(i, own, pass, own.size * array.columns() * bytes_of<T>);
       const Index next = round_down(i, runs_ahead) + runs_ahead;
       const tile::Lines later =
           next >= count_ ? tile::Lines{}
@@ -269,8 +269,8 @@ class StreamingReader final : public KeyValueReader {
     }
   }
 
-  /// Run number `first`, of which the pass has `own`, and those of its four that follow and are as
-  /// long.
+  /// How many runs make a group: number `first`, of which the pass has `own`, and those of its four
+  /// that follow and are as long.
   Index group_size(Index first, Range own, const Pass& pass, Index run_bytes) const {
     const Index end = std::min(round_down(first, runs_ahead) + runs_ahead, own_);
     Index count = 1;

@@ -83,33 +83,37 @@ class AttentionPlanner {
 
   /// One head's keys may be short pieces far apart, which memory delivers at as little as half
   /// speed. Those of its neighbours lie between them, so neighbours then take turns at short tiles.
+  /// Enough tiles are left for every worker.
   void group_heads(block::detail::AttentionBlocking& size, Index workers) const {
+    constexpr Index long_piece_bytes = 8 << 10;
     const ArrayLayout& keys = call_.keys.values.layout();
     const Index bytes = element_bytes(call_.keys.values.dtype());
-    const bool by_tokens = keys.stride(0) == 1 && keys.stride(2) < keys.stride(1);
-    const bool by_small_pages = keys.stride(2) <= (8 << 10) / bytes;
-    if (!by_tokens && !by_small_pages) return;
-
     const Index head_bytes = std::max<Index>(keys.extent(0) * bytes, 1);
-    const Index shortest = by_tokens ? 64 : 256;
-    const Index tiles = call_.key_heads() * tiles_seen(shortest) / workers;
-    const Index most =
-        by_tokens ? std::min((8 << 10) / head_bytes, tiles) : std::min<Index>(8, tiles / 2);
-    if (std::min(most, call_.key_heads()) < 2) return;
-    size.heads = even_piece(call_.key_heads(), most, 1);
-    size.keys = std::clamp(round_down((128 << 10) / (size.heads * head_bytes), shortest), shortest,
-                           size.keys);
+    const auto group = [&](Index most_heads, Index shortest, Index least_tiles) {
+      const Index most =
+          std::min({call_.key_heads(), most_heads, tiles_seen(shortest) / least_tiles});
+      if (most < 2) return;
+      size.heads = even_piece(call_.key_heads(), most, 1);
+      const Index fitting = (128 << 10) / (size.heads * head_bytes);
+      size.keys = std::clamp(round_down(fitting, shortest), shortest, size.keys);
+    };
+    if (keys.stride(2) <= 0) return;
+    if (keys.stride(0) == 1 && keys.stride(2) < keys.stride(1)) {
+      group(long_piece_bytes / head_bytes, 64, workers);  // A piece is one key.
+    } else if (keys.stride(2) <= long_piece_bytes / bytes) {
+      // It is a page, or a whole short sequence. More heads or shorter tiles gain nothing on Zen 3.
+      group(8, 256, 2 * workers);
+    }
   }
 
-  /// Of `size` keys each, by one head of each sequence's first query.
+  /// How many tiles of `size` keys the sequences' first queries see, over all key heads.
   Index tiles_seen(Index size) const {
     Index tiles = 0;
-    for (const attention::Sequence& sequence : call_.sequences) {
-      if (sequence.queries.size == 0) continue;
-      const Range seen = call_.window.keys(sequence.position(0, call_.align), sequence.keys.size);
-      tiles += ceil_div(seen.size, size);
+    for (Index number = 0; number < std::ssize(call_.sequences); ++number) {
+      if (call_.sequences.data()[number].queries.size * call_.group() > 0)
+        tiles += ceil_div(call_.row(number, 0, 0, scorer_).keys.size, size);
     }
-    return tiles;
+    return tiles * call_.key_heads();
   }
 
   /// Fewer than fit, if there would be too few blocks to go round.
