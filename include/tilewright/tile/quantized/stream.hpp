@@ -45,13 +45,12 @@ Index most_streamed_rows(Isa isa, bool bytes) {
   return most;
 }
 
-/// Rows of A from `first`. If they are one short of Count, the last is repeated.
+/// Count rows of A.
 template <Index Count>
 struct StreamedRows {
   Index first;
-  Index last;
 
-  Index operator[](Index i) const { return i + 1 < Count ? first + i : std::min(first + i, last); }
+  Index operator[](Index i) const { return first + i; }
 };
 
 /// Calls `function(lanes, i)` for each vector of each row of a panel of sums, whose totals begin at
@@ -76,20 +75,18 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
                                      const Add& add) {
   constexpr Index streams = V::lanes == 8 ? 4 : 8;  // Four are up to 10% faster on Zen 3.
   constexpr Index prefetched_bytes = 4096 / streams;
-  constexpr Index padded_rows = round_up(Limits.most_rows, Limits.shared_rows);
-  const Index used_rows = round_up(sums.rows(), Limits.shared_rows);
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
   for (Index first = 0; first < apart; ++first) {
-    alignas(cache_line_bytes) f32 totals[streams][padded_rows * panel_width];
+    alignas(cache_line_bytes) f32 totals[streams][Limits.most_rows * panel_width];
     const auto for_each_stream = [&](const auto& function) TILEWRIGHT_INLINE {
       for (Index i = 0, panel = first; panel < panels; ++i, panel += apart)
         function(panel, totals[i]);
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < padded_rows * panel_width; lane += V::lanes) {
-        if (lane < used_rows * panel_width) V::splat(0).store(own + lane);
+      for (Index lane = 0; lane < Limits.most_rows * panel_width; lane += V::lanes) {
+        if (lane < sums.rows() * panel_width) V::splat(0).store(own + lane);
       }
       if (update == Update::overwrite) return;
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
@@ -106,12 +103,13 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
       };
       Index row = 0;
       if constexpr (Limits.shared_rows >= 4) {
-        for (; sums.rows() - row >= 3; row += 4) add_rows(StreamedRows<4>{row, sums.rows() - 1});
+        for (; sums.rows() - row >= 4; row += 4) add_rows(StreamedRows<4>{row});
+        for (; sums.rows() - row >= 3; row += 3) add_rows(StreamedRows<3>{row});
       }
       if constexpr (Limits.shared_rows >= 2) {
-        for (; sums.rows() - row >= 2; row += 2) add_rows(StreamedRows<2>{row, row + 1});
+        for (; sums.rows() - row >= 2; row += 2) add_rows(StreamedRows<2>{row});
       }
-      for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row, row});
+      for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row});
     }
     for_each_stream([&](Index panel, const f32* own) TILEWRIGHT_INLINE {
       for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
