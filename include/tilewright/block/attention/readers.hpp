@@ -226,8 +226,10 @@ class StreamingReader final : public KeyValueReader {
   void add_runs(HeadKeys keys, Index most) {
     for (Index added = 0; added < most && keys.size > 0; ++added) {
       const Place place = locate_(keys.part(0, longest_run - keys.begin % longest_run));
-      runs_[count_++] = {
-          {keys.begin, place.rows.size}, keys_.at<T>(place).data(), values_.at<T>(place).data()};
+      runs_[count_++] = {{keys.begin, place.rows.size},
+                         keys_.rows() - place.rows.begin,
+                         keys_.at<T>(place).data(),
+                         values_.at<T>(place).data()};
       keys = keys.part(place.rows.size, keys.size);
     }
   }
@@ -250,9 +252,10 @@ class StreamingReader final : public KeyValueReader {
       return static_cast<const T*>(runs_[std::min(number, count_ - 1)].*side);
     };
     for (Index i = 0, count = 0; i < own_; i += count) {
-      const Range own = intersection(runs_[i].numbers, pass.keys);
+      Range own = intersection(runs_[i].numbers, pass.keys);
       count = joins ? group_size(i, own, pass, own.size * array.columns() * bytes_of<T>) : 1;
       if (own.size == 0) continue;
+      if (transposed && own.end() == pass.keys.end()) own = to_whole_panel(runs_[i], own, pass);
       const Index next = round_down(i, runs_ahead) + runs_ahead;
       const tile::Lines later =
           next >= count_ ? tile::Lines{}
@@ -279,6 +282,14 @@ class StreamingReader final : public KeyValueReader {
       if (numbers.size != own.size || numbers.end() > pass.keys.end()) break;
     }
     return count;
+  }
+
+  /// The pass's `last` keys, with those that fill their panel. Scoring them costs less than a
+  /// ragged edge does.
+  static Range to_whole_panel(const StreamedRun& run, Range last, const Pass& pass) {
+    const Index end = std::min(pass.keys.begin + round_up(pass.keys.size, tile::panel_width),
+                               run.numbers.begin + run.room);
+    return {last.begin, end - last.begin};
   }
 
   /// So that a vector holds one element of several keys.

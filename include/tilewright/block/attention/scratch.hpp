@@ -37,6 +37,7 @@ inline tile::detail::RunningRows take_running_rows(Carver& memory, Index rows, I
 /// Some keys that follow each other in memory, and their values.
 struct StreamedRun {
   Range numbers;
+  Index room;  ///< How many keys their array has from the first on, counted or not.
   const void* keys;
   const void* values;
 };
