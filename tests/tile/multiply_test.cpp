@@ -72,6 +72,19 @@ TEST(Multiply, AlongNOverwritesAndAccumulates) {
   });
 }
 
+TEST(Multiply, AlongNTakesRowsThatShareACacheSet) {
+  for_each_target([]<class Target>(Target) {
+    expect_every_tile_right(Form::rows, [](auto a, auto b, auto out, auto update, auto& ahead) {
+      constexpr Index stride = 1024;
+      const GuardedMemory memory(b.rows() * stride * bytes_of<f32>);
+      const RowMajor<f32> apart = row_major(memory.data<f32>(), b.rows(), b.columns(), stride);
+      tile::copy<Target>(b, apart);
+      tile::multiply<arch::FloatAtom<arch::Plain<Target>>>(
+          a, tile::as_panels(RowMajor<const f32>(apart)), out, update, ahead);
+    });
+  });
+}
+
 TEST(Multiply, AlongKOverwritesAndAccumulates) {
   for_each_target([]<class Target>(Target) {
     expect_every_tile_right(Form::columns, [](auto a, auto b, auto out, auto update, auto& ahead) {

@@ -248,11 +248,22 @@ class RegisterTile {
   V sums_[Rows][Vectors];
 };
 
-/// Covers as much of `columns` as Tile can, and returns the rest.
+/// Whether B's rows all fall in one set of L1, so that they do not stay for a second tile. A narrow
+/// tile then does better to run along them, where the hardware prefetches for it.
+template <arch::Vector V, class T, Index Group, class Stride>
+bool runs_along_rows(const Panels<const T, Group, Stride>& b) {
+  if constexpr (is_packed<Stride> || loads_whole_lines(V::lanes)) {
+    return false;
+  } else {
+    return b.row_mode().outer.stride * bytes_of<T> % 4096 == 0;
+  }
+}
+
+/// Covers the first `covered` of `columns`. All the rows pass over one tile's columns at a time.
 template <class Target, class Tile, class Left, class Right>
-Range multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Update update,
-                    Lookahead& ahead, Range columns, Index covered) {
-  if (covered == 0) return columns;
+void multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Update update,
+                   Lookahead& ahead, Range columns, Index covered) {
+  if (covered == 0) return;
   const auto sweep = [&](auto resumes) {
     Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
       for (Index offset = 0; offset < covered; offset += Tile::width) {
@@ -273,7 +284,6 @@ Range multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Up
   } else {
     sweep(update == Update::resume);
   }
-  return columns.part(covered, columns.size);
 }
 
 }  // namespace detail
@@ -302,9 +312,14 @@ void multiply(const RowMajor<const typename Atom::Operand>& a,
   detail::for_each_group_height<Atom::rows>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     const auto cover = [&]<Index Vectors, bool Ragged>(Range columns) {
       using Tile = detail::RegisterTile<Atom, Rows, Vectors, Ragged>;
-      return detail::multiply_with<Target, Tile>(
-          a.slice_rows(rows), b, sums.slice_rows(rows), update, ahead, columns,
-          Ragged ? columns.size : round_down(columns.size, Tile::width));
+      const Index covered = Ragged ? columns.size : round_down(columns.size, Tile::width);
+      const Index band = detail::runs_along_rows<typename Target::Vector>(b) ? Rows : rows.size;
+      for (Index offset = 0; offset < rows.size; offset += band) {
+        const Range own = rows.part(offset, band);
+        detail::multiply_with<Target, Tile>(a.slice_rows(own), b, sums.slice_rows(own), update,
+                                            ahead, columns, covered);
+      }
+      return columns.part(covered, columns.size);
     };
     constexpr Index vectors = detail::vectors_for<Atom, Stride>(Rows);
     Range rest = cover.template operator()<vectors, false>({0, b.columns()});
