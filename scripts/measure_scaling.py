@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice, pairwise
@@ -162,7 +163,7 @@ def cells_of(name: str) -> list[str]:
         f"{fall - 1:+.0%} at {before}→{after}",
         f"{growth / 10**series.power:.2f}",
         "{:.1f} → {:.1f}".format(*memory),
-        f"{speedup_on_two(sized(1024)):.2f}×",
+        *(f"{ratio:.2f}×" for ratio in speedups_on_two(sized(1024), series.make(1024)(1024))),
     ]
 
 
@@ -175,15 +176,22 @@ def steady_seconds(call: Call) -> float:
     return statistics.fmean(times)
 
 
-def speedup_on_two(call: Call) -> float:
-    ratios = []
-    for _ in range(15):
-        times = []
-        for threads in (1, 2):
-            tw.set_num_threads(threads)
-            times.append(steady_seconds(call))
-        ratios.append(times[0] / times[1])
-    return statistics.median(ratios)
+def speedups_on_two(call: Call, twin: Call) -> tuple[float, float]:
+    """Beside one thread: two threads in one call, and two calls of one thread that share nothing.
+
+    The second is what the machine gives, as two busy cores may be slower than one.
+    """
+    together, apart = [], []
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(15):
+            tw.set_num_threads(1)
+            beside = other.submit(steady_seconds, twin)
+            rate = 1 / steady_seconds(call) + 1 / beside.result()
+            alone = steady_seconds(call)
+            tw.set_num_threads(2)
+            together.append(alone / steady_seconds(call))
+            apart.append(alone * rate)
+    return statistics.median(together), statistics.median(apart)
 
 
 def main() -> None:
@@ -194,8 +202,8 @@ def main() -> None:
         print(f"{name}:", *(f"{low}→{high} ×{ratio:.2f}" for low, high, ratio, _ in odd), sep="  ")
     if sys.argv[1:]:
         return
-    header = ["", "steepest rise", "deepest fall", "time at 10×", "MiB at 1× → 10×", "2 threads"]
-    table = markdown_table(header, [*map(cells_of, SERIES)])
+    header = ["", "steepest rise", "deepest fall", "time at 10×", "MiB at 1× → 10×"]
+    table = markdown_table([*header, "2 threads", "2 calls"], [*map(cells_of, SERIES)])
     machine = describe()
     replace_section(
         page_with(machine["isa"], "scaling"), "scaling", f"{summary(machine)}.\n\n{table}"
