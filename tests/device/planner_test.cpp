@@ -12,6 +12,10 @@ using detail::PlanRequest;
 
 constexpr block::Machine narrow{DType::f32, 8, 6, 16, {32 << 10, 512 << 10, 32 << 20}, 2, 8};
 constexpr block::Machine wide{DType::bf16, 32, 6, 64, {48 << 10, 2 << 20, 100 << 20, 2}, 96, 16};
+constexpr block::Machine zen{DType::f32,      16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16,
+                             Isa::avx512_bf16};
+constexpr block::Machine ice_lake{
+    DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16, Isa::avx512_vnni};
 constexpr block::Machine tiny{DType::f32, 4, 4, 8, {1 << 10, 4 << 10, 0, 8}, 3, 4};
 
 block::Workload workload(GemmShape shape, Storage b = Storage::rows) {
@@ -58,29 +62,35 @@ TEST(Planner, CutsOneRowOfPackedWeightsIntoWholeWideTiles) {
 }
 
 TEST(Planner, PacksBRatherThanLeaveAWideTileHalfEmpty) {
-  block::Machine zen4{DType::f32, 16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16};
-  zen4.isa = Isa::avx512_bf16;
-  EXPECT_EQ(plan_for(workload({33, 1536, 576}, Storage::columns), zen4).pipeline(), "preload");
+  EXPECT_EQ(plan_for(workload({33, 1536, 576}, Storage::columns), zen).pipeline(), "preload");
 }
 
 TEST(Planner, LeavesADeepBUntransposedWhereShufflesAreDear) {
-  block::Machine ice_lake{DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16};
-  ice_lake.isa = Isa::avx512_vnni;
   for (Index m = 28; m <= 70; ++m) {
     const GemmPlan plan = plan_for(workload({m, 768, 3072}, Storage::columns), ice_lake);
     EXPECT_EQ(plan.pipeline(), "resident_a") << m;
   }
 }
 
+TEST(Planner, FillsPartOfAWideTileWhereThatRunsAtFullRate) {
+  for (Index m = 21; m <= 54; ++m) {
+    const GemmPlan plan = plan_for(workload({m, 2048, 2048}, Storage::columns), zen);
+    EXPECT_EQ(plan.pipeline(), "resident_a") << m;
+  }
+}
+
 TEST(Planner, LeavesStrayColumnsOnlyWhereAVectorCostsMore) {
-  using tile::detail::stray_columns;
-  EXPECT_EQ(stray_columns(17, 512, 8), 1);
-  EXPECT_EQ(stray_columns(33, 512, 16), 0);
-  for (const Index lanes : {8, 16}) {
-    EXPECT_EQ(stray_columns(49, 512, lanes), 1);
-    EXPECT_EQ(stray_columns(54, 512, lanes), 6);
-    EXPECT_EQ(stray_columns(55, 512, lanes), 0);
-    EXPECT_EQ(stray_columns(49, 64, lanes), 0);
+  const auto on = [](const block::Machine& machine) {
+    return block::detail::Strays(workload({512, 64, 512}, Storage::columns), machine);
+  };
+  EXPECT_EQ(on(narrow).among(17, 512), 1);
+  EXPECT_EQ(on(zen).among(33, 512), 1);
+  EXPECT_EQ(on(ice_lake).among(33, 512), 0);
+  for (const block::Machine& machine : {narrow, zen, ice_lake}) {
+    EXPECT_EQ(on(machine).among(49, 512), 1);
+    EXPECT_EQ(on(machine).among(54, 512), 6);
+    EXPECT_EQ(on(machine).among(55, 512), 0);
+    EXPECT_EQ(on(machine).among(49, 64), 0);
   }
 }
 

@@ -78,12 +78,6 @@ inline bool widens_packed_b(const Workload& work, const Machine& machine) {
          machine.operand == DType::f32;
 }
 
-/// Whether the last few columns of a staged B may be left to dot products, which sum in another
-/// order. `operand` is what the atom multiplies.
-inline bool may_leave_strays(const Workload& work, DType operand) {
-  return work.b.storage == Storage::columns && operand == DType::f32 && !work.batch_invariant;
-}
-
 /// The panels of B that one worker accounts for.
 inline Index panel_count(const Blocking& blocking) {
   if (blocking.staging == Staging::shared_ring) return blocking.stages.value_or(0);

@@ -91,9 +91,8 @@ class FloatMultiplier final : public Multiplier {
   /// Those of a staged tile but its strays. A user's copy is given them all.
   Range copied_columns(const Step& step) const {
     const Index all = step.region.place.columns.size;
-    if (!std::same_as<Copies, tile::Copies> || !layout_.may_leave_strays()) return {0, all};
-    return {0,
-            all - tile::detail::stray_columns(all, step.region.depth.size, Plain::Vector::lanes)};
+    if (!std::same_as<Copies, tile::Copies>) return {0, all};
+    return {0, all - layout_.strays().among(all, step.region.depth.size)};
   }
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/block/blocking.hpp"
+#include "tilewright/block/strays.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 
 namespace tilewright::block::detail {
@@ -10,8 +11,9 @@ class ScratchLayout {
  public:
   ScratchLayout() = default;
 
-  /// `operand` is the type that the target's best atom multiplies.
-  ScratchLayout(const Workload& work, const Blocking& blocking, DType operand) {
+  ScratchLayout(const Workload& work, const Blocking& blocking, const Machine& machine)
+      : strays_(work, machine) {
+    const DType operand = machine.operand;
     const auto [m, n, k] = blocking.block;
     const Index strip_rows = std::min(m, blocking.strip_rows);
 
@@ -25,7 +27,6 @@ class ScratchLayout {
     if (work.encoding) a_in_place_ = work.converts_a();
     a_stride_ = padded(k);
     b_by_columns_ = work.b.storage == Storage::columns;
-    may_leave_strays_ = detail::may_leave_strays(work, operand);
     update_ = tile::detail::update_for(work.batch_invariant);
 
     // Sums that one pass finishes need only last until the epilogue.
@@ -56,7 +57,7 @@ class ScratchLayout {
   // How the loop reads what it does not copy.
   bool a_in_place() const { return a_in_place_; }
   bool b_by_columns() const { return b_by_columns_; }
-  bool may_leave_strays() const { return may_leave_strays_; }
+  const Strays& strays() const { return strays_; }
   tile::Update update() const { return update_; }
 
   /// A shallower step keeps the block's panel stride, as its own may be longer.
@@ -88,7 +89,7 @@ class ScratchLayout {
 
   bool a_in_place_ = false;
   bool b_by_columns_ = false;
-  bool may_leave_strays_ = false;
+  Strays strays_;
   tile::Update update_ = tile::Update::accumulate;
   Index own_panels_ = 0;
   Index panel_depth_ = 0;

@@ -149,6 +149,10 @@ struct Machine {
   /// which most CPUs of `avx512_bf16` are.
   bool shuffles_cheaply() const { return isa == Isa::avx512_bf16; }
 
+  /// Whether a wide tile that is part full waits for its loads, which makes its second and third
+  /// vectors cheap. A Zen's does not.
+  bool starves_part_of_a_tile() const { return has_wide_tile() && !shuffles_cheaply(); }
+
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, bulk_rows); }
 

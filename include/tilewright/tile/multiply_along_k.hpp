@@ -8,19 +8,6 @@
 namespace tilewright::tile {
 namespace detail {
 
-constexpr Index most_stray_columns(Index lanes) { return std::min<Index>(3 * lanes / 4, 6); }
-
-/// How many columns past the last whole panel cost less as dot products than as one more vector,
-/// which would be partly empty and may take a pass of its own over A.
-constexpr Index stray_columns(Index columns, Index depth, Index lanes) {
-  const Index rest = columns % panel_width;
-  const bool repays_summing_lanes = depth >= 32 * lanes;
-  // A wide tile that is part full waits for its loads, so its second and third vectors are cheap.
-  // After a whole tile, they and the dot products are within 5% of each other.
-  const Index cheap = loads_whole_lines(lanes) ? 3 * panel_width : panel_width;
-  return columns > cheap && rest <= most_stray_columns(lanes) && repays_summing_lanes ? rest : 0;
-}
-
 /// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the
 /// tile, which then repeats its last row.
 template <arch::Atom Atom, Index Rows, Index Columns, class T>

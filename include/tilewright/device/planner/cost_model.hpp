@@ -2,7 +2,6 @@
 
 #include "tilewright/device/planner/partition.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
-#include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
 
 namespace tilewright::detail {
@@ -177,10 +176,7 @@ class CostModel {
              real(round_up(shape.n, tile::panel_width)) *
              (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;
     }
-    const Index strays =
-        block::detail::may_leave_strays(work_, machine_.operand)
-            ? tile::detail::stray_columns(shape.n, blocking_.block.k, machine_.lanes)
-            : 0;
+    const Index strays = block::detail::Strays(work_, machine_).among(shape.n, blocking_.block.k);
     const Index n = shape.n - strays;
     const double columns =
         real(round_down(n, machine_.tile_width)) + as_whole_columns(n % machine_.tile_width);
@@ -189,12 +185,14 @@ class CostModel {
   }
 
   /// What those past the last whole register tile cost. Too few vectors cannot hide the atom's
-  /// latency, and take 5/8 of a whole tile's time. Only AVX-512's masks are free.
+  /// latency, and take 5/8 of a whole tile's time, or 3/8 of a Zen's wide one. Only AVX-512's masks
+  /// are free.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
     const double masking = tile::detail::loads_whole_lines(machine_.lanes) ? 1 : 1.1;
-    return std::max(0.625 * real(machine_.tile_width), masking * real(columns));
+    const double least = machine_.shuffles_cheaply() ? 0.375 : 0.625;
+    return std::max(least * real(machine_.tile_width), masking * real(columns));
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.

@@ -32,10 +32,9 @@ struct PlanRequest {
   /// Just past one wide tile, `resident_a` takes a second pass for all but its strays. Those are
   /// therefore planned apart from the rest of their bin.
   Index binned_rows() const {
-    const Index last_stray = machine.tile_width + tile::detail::most_stray_columns(machine.lanes);
-    const bool strays = machine.has_wide_tile() &&
-                        block::detail::may_leave_strays(work, machine.operand) &&
-                        work.shape.m > machine.tile_width && work.shape.m <= last_stray;
+    const Index last_stray = machine.tile_width + block::detail::Strays(work, machine).most();
+    const bool strays =
+        machine.has_wide_tile() && work.shape.m > machine.tile_width && work.shape.m <= last_stray;
     return strays ? last_stray : bin_of(work.shape.m);
   }
 
@@ -104,16 +103,15 @@ struct PlanRequest {
     if (work.batch_invariant && outline.shared_slots > 0) {
       return refuse_to_split(schedule.name());
     }
-    return kernel::detail::GemmRecipe{
-        machine.isa,
-        work,
-        pipelines.data()[candidate.pipeline].name(),
-        blocking,
-        {block::detail::seen_by(blocking, work), blocking, machine.operand},
-        schedule.name(),
-        candidate.schedule,
-        grid,
-        outline};
+    return kernel::detail::GemmRecipe{machine.isa,
+                                      work,
+                                      pipelines.data()[candidate.pipeline].name(),
+                                      blocking,
+                                      {block::detail::seen_by(blocking, work), blocking, machine},
+                                      schedule.name(),
+                                      candidate.schedule,
+                                      grid,
+                                      outline};
   }
 };
 

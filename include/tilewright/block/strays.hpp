@@ -1,0 +1,37 @@
+#pragma once
+
+#include "tilewright/block/workload.hpp"
+
+namespace tilewright::block::detail {
+
+/// Which columns past the last whole panel of a staged B are left to dot products. Those cost less
+/// than one more vector, which would be partly empty and may take a pass of its own over A.
+class Strays {
+ public:
+  Strays() = default;
+
+  /// Dot products need B as [N, K], and sum in another order than the tile does.
+  Strays(const Workload& work, const Machine& machine) {
+    if (work.b.storage != Storage::columns || machine.operand != DType::f32) return;
+    if (work.batch_invariant) return;
+    most_ = std::min<Index>(3 * machine.lanes / 4, 6);
+    least_depth_ = 32 * machine.lanes;
+    // After a whole tile, one more vector and the dot products are within 5% of each other.
+    cheap_columns_ = (machine.starves_part_of_a_tile() ? 3 : 1) * tile::panel_width;
+  }
+
+  Index most() const { return most_; }
+
+  /// How many of a tile's columns they are.
+  Index among(Index columns, Index depth) const {
+    const Index rest = columns % tile::panel_width;
+    return columns > cheap_columns_ && rest <= most_ && depth >= least_depth_ ? rest : 0;
+  }
+
+ private:
+  Index most_ = 0;
+  Index least_depth_ = 0;  ///< That repays summing the lanes.
+  Index cheap_columns_ = 0;
+};
+
+}  // namespace tilewright::block::detail
