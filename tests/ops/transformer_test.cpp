@@ -55,6 +55,17 @@ TEST_P(Transformer, AttentionInEveryTypeAndForm) {
   }
 }
 
+TEST_P(Transformer, TransposedKeysAreNotReadPastTheirEnd) {
+  for (const Index keys : {5, 41}) {
+    Head head(DType::f32, 3, keys, 32, 32);
+    head.key = TestMatrix(keys, 32, DType::f32, Form::columns).randomize(2);
+    const TestMatrix out(3, 32);
+    ASSERT_OK(ops::attention(head.query.array(), head.key.array(), head.value.array(), out.array(),
+                             causal(1)));
+    EXPECT_TRUE(head.gives(out, causal_from(keys - 3), 0)) << keys << " keys";
+  }
+}
+
 TEST_P(Transformer, AMaskHidesNanUnderSoftcapWithTheKeysSplit) {
   const auto seen = [](Index key) { return key % 4 != 2 && (key < 16 || key >= 48); };
   const GuardedMemory mask(67);

@@ -16,10 +16,11 @@ class Strays {
     if (work.batch_invariant) return;
     most_ = std::min<Index>(3 * machine.lanes / 4, 6);
     least_depth_ = 32 * machine.lanes;
-    // After a whole tile, one more vector and the dot products are within 5% of each other.
-    cheap_columns_ = (machine.starves_part_of_a_tile() ? 3 : 1) * tile::panel_width;
+    // The same vectors of a later tile cost within 5% of what the dot products do.
+    cheap_columns_ = (machine.partial_tile_waits() ? 3 : 1) * tile::panel_width;
   }
 
+  /// Of any tile; 0 if the workload allows none.
   Index most() const { return most_; }
 
   /// How many of a tile's columns they are.
@@ -30,8 +31,8 @@ class Strays {
 
  private:
   Index most_ = 0;
-  Index least_depth_ = 0;  ///< That repays summing the lanes.
-  Index cheap_columns_ = 0;
+  Index least_depth_ = 0;    ///< That repays summing the lanes.
+  Index cheap_columns_ = 0;  ///< Up to this many, none stray.
 };
 
 }  // namespace tilewright::block::detail

@@ -145,13 +145,15 @@ struct Machine {
   /// Whether a register tile reads several panels at once, and so draws B several times as fast.
   bool has_wide_tile() const { return tile_width > tile::panel_width; }
 
-  /// Whether widening or transposing vectors takes little from the multiplies. That is so on Zens,
-  /// which most CPUs of `avx512_bf16` are.
-  bool shuffles_cheaply() const { return isa == Isa::avx512_bf16; }
+  /// Most CPUs of `avx512_bf16` are.
+  bool is_wide_zen() const { return isa == Isa::avx512_bf16; }
+
+  /// Whether widening or transposing vectors takes little from the multiplies.
+  bool shuffles_cheaply() const { return is_wide_zen(); }
 
   /// Whether a wide tile that is part full waits for its loads, which makes its second and third
-  /// vectors cheap. A Zen's does not.
-  bool starves_part_of_a_tile() const { return has_wide_tile() && !shuffles_cheaply(); }
+  /// vectors cheap.
+  bool partial_tile_waits() const { return has_wide_tile() && !is_wide_zen(); }
 
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, bulk_rows); }

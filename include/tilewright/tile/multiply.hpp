@@ -248,14 +248,15 @@ class RegisterTile {
   V sums_[Rows][Vectors];
 };
 
-/// Whether B's rows all fall in one set of L1, so that they do not stay for a second tile. A narrow
-/// tile then does better to run along them, where the hardware prefetches for it.
+/// Whether one narrow tile should run along B's rows, where the hardware prefetches for it. That is
+/// so if they would not stay for a second tile, as they all fall in one set of L1.
 template <arch::Vector V, class T, Index Group, class Stride>
 bool runs_along_rows(const Panels<const T, Group, Stride>& b) {
   if constexpr (is_packed<Stride> || loads_whole_lines(V::lanes)) {
     return false;
   } else {
-    return b.row_mode().outer.stride * bytes_of<T> % 4096 == 0;
+    const Index stride_bytes = b.row_mode().outer.stride * bytes_of<T>;
+    return stride_bytes != 0 && stride_bytes % 4096 == 0;
   }
 }
 

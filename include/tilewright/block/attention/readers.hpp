@@ -284,8 +284,8 @@ class StreamingReader final : public KeyValueReader {
     return count;
   }
 
-  /// The pass's `last` keys, with those that fill their panel. Scoring them costs less than a
-  /// ragged edge does.
+  /// The pass's `last` keys, with those that fill their panel, as far as there is room. Scoring
+  /// them costs less than a ragged edge does.
   static Range to_whole_panel(const StreamedRun& run, Range last, const Pass& pass) {
     const Index end = std::min(pass.keys.begin + round_up(pass.keys.size, tile::panel_width),
                                run.numbers.begin + run.room);

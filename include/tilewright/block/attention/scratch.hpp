@@ -37,7 +37,7 @@ inline tile::detail::RunningRows take_running_rows(Carver& memory, Index rows, I
 /// Some keys that follow each other in memory, and their values.
 struct StreamedRun {
   Range numbers;
-  Index room;  ///< How many keys their array has from the first on, counted or not.
+  Index room;  ///< How many may be read from the first on: to the end of its page or matrix.
   const void* keys;
   const void* values;
 };

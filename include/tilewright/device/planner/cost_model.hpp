@@ -191,7 +191,7 @@ class CostModel {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
     const double masking = tile::detail::loads_whole_lines(machine_.lanes) ? 1 : 1.1;
-    const double least = machine_.shuffles_cheaply() ? 0.375 : 0.625;
+    const double least = machine_.is_wide_zen() ? 0.375 : 0.625;
     return std::max(least * real(machine_.tile_width), masking * real(columns));
   }
 

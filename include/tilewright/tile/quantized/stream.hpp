@@ -104,7 +104,7 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
       Index row = 0;
       if constexpr (Limits.shared_rows >= 4) {
         for (; sums.rows() - row >= 4; row += 4) add_rows(StreamedRows<4>{row});
-        for (; sums.rows() - row >= 3; row += 3) add_rows(StreamedRows<3>{row});
+        if (sums.rows() - row == 3) add_rows(StreamedRows<3>{std::exchange(row, sums.rows())});
       }
       if constexpr (Limits.shared_rows >= 2) {
         for (; sums.rows() - row >= 2; row += 2) add_rows(StreamedRows<2>{row});
