@@ -43,6 +43,10 @@ struct Blocking {
   /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
   bool copy_a = false;
 
+  /// Whether sums are kept in scratch even if the output could hold them. There, they share no cache
+  /// sets, and no other worker's prefetcher takes their lines away between K steps.
+  bool private_sums = false;
+
   /// Whether the loop computes `Workload::transposed()`, of which the above then speaks.
   bool transposed = false;
 
@@ -69,6 +73,7 @@ namespace detail {
 inline Workload seen_by(const Blocking& blocking, Workload work) {
   if (blocking.repack_a) work.a = work.a.repacked();
   if (blocking.repack_b) work.b = work.b.repacked();
+  if (blocking.private_sums) work.output_holds_sums = false;
   return blocking.transposed ? work.transposed() : work;
 }
 

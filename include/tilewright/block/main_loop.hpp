@@ -34,7 +34,7 @@ class MainLoop {
       sweep(task, step, &next, false);
       step = next;
     }
-    const bool finishing = task.finishes && !sink_.holds_sums();
+    const bool finishing = task.finishes && !sums_in_output();
     const Task* const following = claim_next();
     if (following == nullptr) return sweep(task, step, nullptr, finishing);
     const Step next = step_of(*following, 0);
@@ -52,7 +52,7 @@ class MainLoop {
           sums.add_up<Target>(slots, product, part, part.of(out), sink_.integer_sums());
         });
       };
-      if (sink_.holds_sums()) return add_up(0, sink_.sums_at(place));
+      if (sums_in_output()) return add_up(0, sink_.sums_at(place));
       add_up(0, first[0]);
       if (products_ > 1) add_up(1, first[1]);
       finish({part.of(first[0]), part.of(first[1])}, region.slice(part).place);
@@ -64,6 +64,8 @@ class MainLoop {
   void on_target(const Function& function) const {
     tilewright::detail::on_target<TargetList>(isa_, function);
   }
+
+  bool sums_in_output() const { return sink_.holds_sums() && !blocking_.private_sums; }
 
   /// K = 0 has one too, so that the output is written.
   Index steps_in(const Task& task) const {
@@ -123,7 +125,7 @@ class MainLoop {
 
   RowMajor<f32> sums(const Task& task, int product, const Piece& part) const {
     if (task.sums) return part.of((*task.sums)[static_cast<std::size_t>(product)]);
-    if (sink_.holds_sums()) return part.of(sink_.sums_at(task.region.place));
+    if (sums_in_output()) return part.of(sink_.sums_at(task.region.place));
     return layout_.sums(station_.scratch, product, part.rows, part.columns);
   }
 

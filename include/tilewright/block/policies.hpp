@@ -98,7 +98,8 @@ struct FewRows {
             .strip_rows = round_up(most_rows, machine.bulk_rows),
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
             .prefetch = !even_pace && detail::outgrows_l2(work, machine),
-            .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024};
+            .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024,
+            .private_sums = storage == Storage::rows && k > 2 * block.k};
   }
 
  private:
