@@ -67,6 +67,19 @@ TEST_F(Device, AWorkspaceOfTheStatedSizeIsEnoughForAnyBlock) {
   }
 }
 
+TEST_F(Device, SumsThatStayOutOfTheOutputFitInTheWorkspace) {
+  const TestMatrix w = TestMatrix(131, 150, DType::bf16).randomize(3);
+  for (const auto& schedule : schedule::Auto::schedules) {
+    const Mixed gemm({.choice = {"few_rows", schedule.name(), GemmShape{7, 48, 16}, {}, 3}});
+    const GemmPlan plan = *gemm.plan(left, w.matrix<bf16>(), result);
+    const GuardedMemory workspace(plan.workspace_bytes());
+    out.fill([](Index, Index) { return nan; });
+    ASSERT_OK(gemm.execute(plan, left, w.matrix<bf16>(), result, acc,
+                           {workspace.data(), static_cast<std::size_t>(plan.workspace_bytes())}));
+    EXPECT_TRUE(is_product(out, a, w)) << schedule.name();
+  }
+}
+
 TEST_F(Device, AShallowerLastStepFitsInTheWorkspace) {
   // Panels 1024 deep are skewed, and so longer than those 1040 deep.
   const TestMatrix x = TestMatrix(2, 2064).randomize(3);

@@ -130,6 +130,16 @@ TEST(Planner, SmallNeedsOnlyTheStack) {
   });
 }
 
+TEST(Planner, KeepsOnlyTheSumsOfShallowStepsOutOfTheOutput) {
+  const auto scratch_for = [](Index n, Storage b) {
+    const block::Workload work = workload({6, n, 4096}, b);
+    return request(work, narrow, {"few_rows"}).recipe(nullptr)->scratch.bytes();
+  };
+  EXPECT_GT(scratch_for(4096, Storage::rows), 0);
+  EXPECT_EQ(scratch_for(128, Storage::rows), 0);
+  EXPECT_EQ(scratch_for(4096, Storage::columns), 0);
+}
+
 TEST(Planner, GoesByTheKindOfShape) {
   const auto chosen = [](GemmShape shape, Storage b) {
     return plan_for(workload(shape, b), narrow).pipeline();

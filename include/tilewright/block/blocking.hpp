@@ -43,8 +43,8 @@ struct Blocking {
   /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
   bool copy_a = false;
 
-  /// Whether sums are kept in scratch even if the output could hold them. There, they share no cache
-  /// sets, and no other worker's prefetcher takes their lines away between K steps.
+  /// Whether sums stay out of an output that could hold them. There, their rows may share cache
+  /// sets, and another worker's prefetcher takes their lines away between K steps.
   bool private_sums = false;
 
   /// Whether the loop computes `Workload::transposed()`, of which the above then speaks.

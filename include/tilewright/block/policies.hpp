@@ -94,12 +94,13 @@ struct FewRows {
     const Index even_rows =
         storage != Storage::rows && machine.has_wide_tile() ? machine.tile_rows : 2;
     const bool even_pace = storage == Storage::columns || m <= even_rows;
+    const bool shallow_steps = storage == Storage::rows && !is_narrow(work);
     return {.block = block,
             .strip_rows = round_up(most_rows, machine.bulk_rows),
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
             .prefetch = !even_pace && detail::outgrows_l2(work, machine),
             .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024,
-            .private_sums = storage == Storage::rows && k > 2 * block.k};
+            .private_sums = shallow_steps && k > 2 * block.k};  // Two passes repay no copy.
   }
 
  private:

@@ -66,7 +66,7 @@ struct GemmRecipe {
     return detail::extent_of(item, work.shape, blocking.output_block());
   }
 
-  /// Sums are carried in the output if it can hold them.
+  /// None, if the sums are carried in the output.
   Index own_slots() const {
     return block::detail::seen_by(blocking, work).output_holds_sums ? 0 : outline.own_slots;
   }
