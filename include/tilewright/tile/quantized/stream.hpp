@@ -119,12 +119,14 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
   }
 }
 
-template <class F, arch::Vector V, Index Rows>
+template <class Target, class F, arch::Vector V, Index Rows>
 TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index group,
                                               const RowMajor<const f32>& a,
                                               const StreamedRows<Rows>& rows, f32* totals) {
   constexpr Index vectors = panel_width / V::lanes;
   constexpr Index chains = std::max<Index>(4 / (Rows * vectors), 1);
+  // g++ spills these sums, unless the atom fixes the instruction's form.
+  constexpr bool spills = Rows == 3 && vectors > 1;
   const auto scalings = scalings_of(unit, group);
   V partial[Rows * vectors][chains];
   TILEWRIGHT_UNROLL
@@ -134,7 +136,9 @@ TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index grou
                    TILEWRIGHT_UNROLL
                    for (Index i = 0; i < Rows; ++i) {
                      V& sum = partial[i * vectors + static_cast<Index>(v)][rest % chains];
-                     sum = multiply_add(V::splat(a(rows[i], first + rest)), level, sum);
+                     const V left = V::splat(a(rows[i], first + rest));
+                     sum = spills ? arch::FloatAtom<Target>::step(left, level, sum)
+                                  : multiply_add(left, level, sum);
                    }
                  });
   TILEWRIGHT_UNROLL
@@ -159,7 +163,7 @@ void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const R
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
 #pragma GCC unroll 1
           for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
-            add_float_group(unit, group, a.slice_columns({k, unit_depth}), rows, totals);
+            add_float_group<Target>(unit, group, a.slice_columns({k, unit_depth}), rows, totals);
           }
         });
   });
