@@ -9,8 +9,11 @@ from reference import run_python
 
 import tilewright as tw
 from tilewright._bench.layer_problems import AttentionProblem, ExpertsProblem
+from tilewright._bench.measure import Row
 from tilewright._bench.peers.blas import _guide_blis
 from tilewright._bench.problem import Problem, random
+from tilewright._bench.race import Timing
+from tilewright._bench.targets import targets_of
 from tilewright._cli import main
 
 
@@ -73,6 +76,14 @@ def test_each_suite_of_layers_runs(suite, rows):
     run = command("bench", suite, "--shape", "20x48x32", "--rounds", 1, "--json")
     assert run.returncode == 0, run.stderr
     assert len(json.loads(run.stdout)["rows"]) == rows
+
+
+def test_the_ffn_suite_holds_only_fused_calls_to_their_peer():
+    def row(label, seconds):
+        return Row(label, (16, 8, 8), 1, 1, Timing(seconds, 0), {"PyTorch": Timing(6, 0)}, 1, 1)
+
+    targets = targets_of("ffn", "avx2", [row("f32 unfused", 3), row("f32", 2)])
+    assert [target.measured for target in targets] == pytest.approx([3, 1.5])
 
 
 @pytest.mark.parametrize("only", ["3 bf16 shm", "moe 3 f32 tcp"])

@@ -121,8 +121,9 @@ def _decode_targets(rows: list[Row]) -> Iterator[Target]:
 
 
 def _ffn_targets(rows: list[Row]) -> Iterator[Target]:
+    own = [row for row in rows if not row.label.endswith(" unfused")]
     for m, least in ((512, 1.2), (16, 3)):
-        speedups = _speedups([row for row in rows if row.shape[0] == m])
+        speedups = _speedups([row for row in own if row.shape[0] == m])
         yield from worst(f"M = {m}: worst beside PyTorch", speedups, least, RATIO)
     fused = (1 / speed for speed in _beside(rows, " unfused", ""))
     yield from worst("Worst row beside our unfused calls", fused, 1, RATIO)
