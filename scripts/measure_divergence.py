@@ -28,7 +28,7 @@ def log_probabilities(model: Model, tokens: list[int], cache: str) -> NDArray[np
 def main() -> None:
     checkpoint, team = open_checkpoint(locate(MODEL)), tw.dist.Team.from_env()
     tokens = checkpoint.text.encode(
-        Path(__file__).with_name("divergence_text.txt").read_text(), chat=False
+        Path(__file__).with_name("divergence_text.txt").read_text(), raw=True
     )
     exact = log_probabilities(Model(checkpoint, team, "f32"), tokens, "f32")
     rows = []

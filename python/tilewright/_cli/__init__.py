@@ -4,6 +4,7 @@
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from typing import NoReturn
 
 import tilewright as tw
 from tilewright._cli import bench, demo, explain, generate, info, launch, profile, simulate, tune
+from tilewright._cli.output import printable
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,16 +36,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _run(arguments: Sequence[str] | None) -> int:
     options = _parser().parse_args(arguments)
     if options.run in (tune.run, profile.run):  # They would overwrite that trace, and time it.
         os.environ.pop("TILEWRIGHT_TRACE", None)
+    if arguments is None and options.run in (generate.run, tune.run):
+        # They read a model's files with transformers, which would spend seconds on loading torch.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    return options.run(options) or 0
+
+
+def _discard_output() -> None:
+    """Python flushes both streams as it exits, and would report a failed write again."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Without `arguments`, it takes the process's, and has the process to itself."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return options.run(options) or 0
+        try:
+            return _run(arguments)
+        finally:
+            print(end="", flush=True)
     except BrokenPipeError:
+        _discard_output()
         return 141
     except (ValueError, TypeError, MemoryError, OSError, tw.dist.CommError) as error:
-        print(f"tilewright: {error}", file=sys.stderr)
+        print(f"tilewright: {printable(error)}", file=sys.stderr)
+        _discard_output()
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,4 +1,5 @@
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -27,27 +28,31 @@ WEIGHTS = (
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a name on the hub, a folder of safetensors, or a GGUF file")
+    add("--prompt", action="append", metavar="TEXT", help="give several to batch them")
     add(
-        "--prompt",
+        "--prompt-file",
         action="append",
-        required=True,
-        metavar="TEXT",
-        help="give several to batch them",
+        dest="prompt",
+        type=lambda name: None if name == "-" else Path(name),
+        metavar="FILE",
+        help="a file that holds a prompt; - is standard input, as is giving no prompt",
     )
+    # With --ranks, the launcher gives the prompts' tokens on standard input, as JSON.
+    add("--encoded-prompts", action="store_true", help=argparse.SUPPRESS)
     add("--system", metavar="TEXT", help="a system prompt")
-    add("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    add("--raw", action="store_true", help="no chat template; control tokens in a prompt count")
     add(
         "--max-tokens",
         type=positive,
-        default=256,
         metavar="N",
-        help="new ones for each prompt (default: 256)",
+        help="new ones for each prompt (default: 256, or the model's limit if that is lower)",
     )
 
-    add = parser.add_argument_group("sampling").add_argument
+    add = parser.add_argument_group("sampling", "K and P default to the model's own").add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=positive, metavar="K", help="keep the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest that make up P")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest that make up P")
+    add("--min-p", type=float, metavar="P", help="keep those P times as likely as the likeliest")
     add("--seed", type=int, help="default: another in each run")
 
     add = parser.add_argument_group("speed and memory").add_argument
@@ -75,37 +80,50 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def _check(options: argparse.Namespace) -> None:
     if not 0 <= options.temperature < math.inf:
         raise ValueError(f"--temperature is {options.temperature}; it must be 0 or more")
-    if not 0 < options.top_p <= 1:
-        raise ValueError(f"--top-p is {options.top_p}; it must be above 0, and at most 1")
-    if options.temperature == 0 and (options.top_k or options.top_p < 1):
-        raise ValueError("--top-k and --top-p are for sampling; give a --temperature too")
-    if (options.seed or 0) < 0:
-        raise ValueError(f"--seed is {options.seed}; it must be 0 or more")
+    top_k, top_p, min_p = (
+        options.top_k or 0,
+        1 if options.top_p is None else options.top_p,
+        options.min_p or 0,
+    )
+    if not 0 < top_p <= 1:
+        raise ValueError(f"--top-p is {top_p}; it must be above 0, and at most 1")
+    if not 0 <= min_p <= 1:
+        raise ValueError(f"--min-p is {min_p}; it must be from 0 to 1")
+    for flag, value in (("--top-k", top_k), ("--seed", options.seed or 0)):
+        if value < 0:
+            raise ValueError(f"{flag} is {value}; it must be 0 or more")
+    if options.temperature == 0 and (top_k or top_p < 1 or min_p):
+        raise ValueError("--top-k, --top-p and --min-p are for sampling; give a --temperature too")
+    if options.prompt is None and sys.stdin and sys.stdin.isatty():
+        raise ValueError("there is no prompt; give --prompt or --prompt-file, or pipe one in")
+    if (options.prompt or []).count(None) > 1:
+        raise ValueError("--prompt-file - is given twice; standard input holds one prompt")
 
 
 def _as_one_rank(options: argparse.Namespace, path: Path) -> list[str]:
-    """This command again, on files that are fetched already."""
-    words = [sys.executable, "-m", "tilewright", "generate"]
-    for name, value in (vars(options) | {"model": path, "ranks": None, "run": None}).items():
+    """This command again, on files that are fetched and prompts that are encoded already."""
+    words = [*launch.own_command(), "generate"]
+    done = dict.fromkeys(("ranks", "run", "prompt", "system"))
+    for name, value in (vars(options) | done | {"model": path, "encoded_prompts": True}).items():
         flag = "--" + name.replace("_", "-")
-        for one in value if isinstance(value, list) else [value]:
-            if one is not None and one is not False:
-                words.append(flag if one is True else f"{flag}={one}")
+        if value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
     return words
 
 
 def run(options: argparse.Namespace) -> int | None:
     _check(options)
+    options.prompt = options.prompt or [None]
     try:
         from tilewright._generate import conversation, source
 
         path = source.locate(options.model)
         checkpoint = source.open_checkpoint(path)
+        if options.ranks == 1:
+            conversation.answer(checkpoint, options)
+            return None
+        prompts = json.dumps(conversation.encode(checkpoint, options)).encode()
     except ModuleNotFoundError as error:
         raise ValueError(f"generate needs {error.name}; install the extra [generate]") from None
-    prompts = conversation.encode(checkpoint, options)
-    if options.ranks == 1:
-        conversation.answer(checkpoint, prompts, options)
-        return None
     del checkpoint
-    return launch.start(_as_one_rank(options, path), options.ranks)
+    return launch.start(_as_one_rank(options, path), options.ranks, input=prompts)

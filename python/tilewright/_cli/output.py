@@ -1,12 +1,21 @@
 """How the commands print."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+# The control characters but for tab and newline, and the surrogates that stand for broken bytes.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """For a file's name or contents, whose escape codes a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def console() -> Console:
@@ -18,7 +27,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for number, title in enumerate(header):
         table.add_column(title, justify="right" if number else "left")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console().print(table)
 
 

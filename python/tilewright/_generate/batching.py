@@ -2,40 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 import tilewright as tw
 from tilewright._generate.model import BLOCK_SIZE, Model, Step
-from tilewright._generate.weights import Floats
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """Greedy at temperature 0. `top_k` of 0 keeps every token."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-
-    def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        best = int(logits.argmax())  # It is a NaN, if there is one.
-        if not np.isfinite(logits[best]):
-            raise ValueError(
-                "the logits are not finite; the weights are damaged, or the cache's type overflows"
-            )
-        if self.temperature == 0:
-            return best
-        kept = np.arange(len(logits))
-        if 0 < self.top_k < len(logits):
-            kept = np.argpartition(logits, -self.top_k)[-self.top_k :]
-        if self.top_p < 1:
-            kept = kept[np.argsort(-logits[kept])]
-        totals = np.exp((logits[kept].astype(float) - logits[best]) / self.temperature).cumsum()
-        last = totals.searchsorted(self.top_p * totals[-1])
-        return int(kept[totals.searchsorted(random.random() * totals[last], side="right")])
+from tilewright._generate.sampling import Floats, Rules
 
 
 @dataclass
@@ -72,7 +46,7 @@ class Pace:
 @dataclass
 class Batcher:
     model: Model
-    stops: Collection[int] = ()
+    rules: Rules = field(default_factory=Rules)
     batch: int = 8
     chunk: int = 256
     """The most tokens of prompts in one step, so that those who are decoding do not wait long."""
@@ -128,12 +102,12 @@ class Batcher:
 
         for name, logits in zip(ready, self.model.logits(step), strict=True):
             sequence = running[name]
+            self.rules.adjust(logits, sequence.prompt, sequence.generated)
             sequence.generated.append(token := sequence.choose(logits))
-            if (
-                token in self.stops
-                or len(sequence.prompt) + len(sequence.generated) == sequence.limit
-            ):
-                sequence.ending = "stop" if token in self.stops else "length"
+            if token in self.rules.stops:
+                sequence.ending = "stop"
+            elif len(sequence.prompt) + len(sequence.generated) == sequence.limit:
+                sequence.ending = "length"
 
         pace = self.prefill if room < self.chunk else self.decode
         pace.tokens += len(positions)

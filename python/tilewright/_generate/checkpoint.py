@@ -1,35 +1,68 @@
 """What the decoder needs of a model's files, whatever their format."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from tilewright._generate.rope import Frequencies
+from tilewright._generate.sampling import Rules
 from tilewright._generate.text import Text
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    intermediate: int
+    renormalize: bool
+    layers: Container[int]
+    """The layers that have them. The others have a dense FFN."""
+
 
 @dataclass(frozen=True)
 class Config:
+    architecture: str
     layers: int
     hidden: int
+    intermediate: int
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
     context: int
     eps: float
-    frequencies: NDArray[np.float64]
-    """By how much each pair of a head turns from one position to the next."""
-
-    rope_scale: float = 1.0
+    frequencies: Frequencies
+    rope_scale: float
     interleaved: bool = False
-    top_k: int = 0
-    renormalize: bool = True
+    experts: Experts | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads != 0:
+            raise ValueError(
+                f"the model has {self.heads} heads; its {self.kv_heads} KV heads must divide them"
+            )
+        if self.head_dim % 2 != 0:
+            raise ValueError(f"the model's head_dim is {self.head_dim}; RoPE needs an even one")
+        if self.experts and self.experts.top_k > self.experts.count:
+            raise ValueError(
+                f"the model uses {self.experts.top_k} experts for a token, "
+                f"and has only {self.experts.count}"
+            )
+
+    @property
+    def has_head_norms(self) -> bool:
+        return self.architecture.startswith("qwen3")
+
+    def experts_of(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
 
 
 @dataclass(frozen=True)
@@ -45,20 +78,12 @@ class Stored:
 class Checkpoint:
     config: Config
     text: Text
-    shapes: Mapping[str, tuple[int, ...]]
-    """By transformers' names. Each expert has tensors of its own."""
+    rules: Rules
+    shapes: Mapping[str, Shape]
+    """By transformers' names. Each expert has tensors of its own, and a tied head has none."""
 
     read: Callable[[str, slice], Stored]
     """Reads just these rows, and keeps none of the file in memory."""
-
-    def require(self, name: str, *shape: int) -> None:
-        if name not in self.shapes:
-            raise ValueError(f"the model has no tensor {name}")
-        if self.shapes[name] != shape:
-            raise ValueError(
-                f"the model's {name} has shape {list(self.shapes[name])}; "
-                f"by its configuration it must be {list(shape)}"
-            )
 
 
 def check_architecture(name: object) -> None:
@@ -67,78 +92,69 @@ def check_architecture(name: object) -> None:
         raise ValueError(f"the model's architecture is '{name}'; it must be one of {known}")
 
 
-def config_from(values: Mapping[str, Any]) -> Config:
-    """From the keys of transformers' config.json."""
+def _mlp_weights(name: str, hidden: int, intermediate: int) -> Iterator[tuple[str, Shape]]:
+    yield f"{name}.gate_proj", (intermediate, hidden)
+    yield f"{name}.up_proj", (intermediate, hidden)
+    yield f"{name}.down_proj", (hidden, intermediate)
 
-    def size(name: str, default: int | None = None) -> int:
-        value = default if values.get(name) is None else values[name]
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"the model's {name} is {value!r}; it must be a positive integer")
-        return value
 
-    check_architecture(values.get("model_type"))
-    unsupported = {
-        "quantization_config": "is quantised by another library; give its original, or a GGUF",
-        "use_sliding_window": "has a sliding window, which this decoder lacks",
-    }
-    for name, fault in unsupported.items():
-        if values.get(name):
-            raise ValueError(f"the model {fault}")
-    if values.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"the model's hidden_act is '{values['hidden_act']}'; it must be silu")
-
-    hidden, heads = size("hidden_size"), size("num_attention_heads")
-    kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
-    if heads % kv_heads != 0:
-        raise ValueError(f"the model has {heads} heads; its {kv_heads} KV heads must divide them")
-    context = size("max_position_embeddings")
-    rope = {
-        "rope_theta": values.get("rope_theta") or 1e4,
-        "original_max_position_embeddings": context,
-    }
-    rope |= values.get("rope_scaling") or values.get("rope_parameters") or {}
-    plain = {"partial_rotary_factor": 1, "mscale": None, "truncate": True}
-    for name, usual in plain.items():
-        if (value := {**values, **rope}.get(name)) not in (usual, None):
-            raise ValueError(f"the model's RoPE has {name} {value}, which this decoder lacks")
-    return Config(
-        size("num_hidden_layers"),
-        hidden,
-        heads,
-        kv_heads,
-        head_dim,
-        size("vocab_size"),
-        context,
-        float(values.get("rms_norm_eps", 1e-6)),
-        *_rotation(head_dim, rope),
-        top_k=size("num_experts_per_tok") if values["model_type"] == "qwen3_moe" else 0,
-        renormalize=bool(values.get("norm_topk_prob")),
+def _weights(config: Config) -> Iterator[tuple[str, Shape]]:
+    """The modules that the decoder reads, but for the head, with the shapes of their weights."""
+    hidden, queries, keys = (
+        config.hidden,
+        config.heads * config.head_dim,
+        config.kv_heads * config.head_dim,
     )
+    yield "model.embed_tokens", (config.vocabulary, hidden)
+    yield "model.norm", (hidden,)
+    for number in range(config.layers):
+        layer = f"model.layers.{number}"
+        yield f"{layer}.input_layernorm", (hidden,)
+        for part, rows in zip("qkv", (queries, keys, keys), strict=True):
+            yield f"{layer}.self_attn.{part}_proj", (rows, hidden)
+        yield f"{layer}.self_attn.o_proj", (hidden, queries)
+        for part in "qk" if config.has_head_norms else "":
+            yield f"{layer}.self_attn.{part}_norm", (config.head_dim,)
+        yield f"{layer}.post_attention_layernorm", (hidden,)
+        if (experts := config.experts_of(number)) is None:
+            yield from _mlp_weights(f"{layer}.mlp", hidden, config.intermediate)
+            continue
+        yield f"{layer}.mlp.gate", (experts.count, hidden)
+        for expert in range(experts.count):
+            yield from _mlp_weights(f"{layer}.mlp.experts.{expert}", hidden, experts.intermediate)
 
 
-def _rotation(head_dim: int, rope: Mapping[str, Any]) -> tuple[NDArray[np.float64], float]:
-    """The frequencies, and the scale of the table. Scaling slows the pairs that turn slowly."""
-    kind, theta = rope.get("rope_type") or rope.get("type") or "default", rope["rope_theta"]
-    pairs = np.arange(head_dim // 2)
-    frequencies: NDArray[np.float64] = theta ** (-2.0 * pairs / head_dim)
-    factor, trained = rope.get("factor") or 1.0, rope["original_max_position_embeddings"]
-    if kind in ("default", "linear"):
-        return frequencies / (factor if kind == "linear" else 1), 1.0
+def check_tensors(
+    config: Config,
+    shapes: Mapping[str, Shape],
+    has_bias: Callable[[str], bool],
+    spelled: Callable[[str], str] = str,
+) -> None:
+    """The tensors must be exactly those that the decoder reads.
 
-    scale = 1.0
-    if kind == "llama3":
-        low, high = rope.get("low_freq_factor", 0), rope.get("high_freq_factor", 0)
-        if not low < high:
-            raise ValueError("the model's llama3 RoPE needs low_freq_factor < high_freq_factor")
-        slowed = (high - trained * frequencies / math.tau) / (high - low)
-    elif kind == "yarn":
-        turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
-        first, last = head_dim * np.log(trained / math.tau / turns) / (2 * math.log(theta))
-        first, last = max(math.floor(first), 0), min(math.ceil(last), head_dim - 1)
-        slowed = (pairs - first) / max(last - first, 1e-3)
-        scale = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
-    else:
+    `has_bias` takes a module's name, and `spelled` gives the file's own name for a tensor.
+    """
+    unread = dict(shapes)
+
+    def take(name: str, shape: Shape) -> None:
+        if name not in unread:
+            raise ValueError(f"the model has no tensor {spelled(name)}")
+        if (found := unread.pop(name)) != shape:
+            raise ValueError(
+                f"the model's {spelled(name)} has shape {list(found)}; "
+                f"by its configuration it must be {list(shape)}"
+            )
+
+    if any(name.startswith(f"model.layers.{config.layers}.") for name in shapes):
+        raise ValueError(f"the model has more layers than the {config.layers} that it states")
+    for module, shape in _weights(config):
+        take(f"{module}.weight", shape)
+        if has_bias(module):
+            take(f"{module}.bias", shape[:1])
+    if HEAD in shapes:
+        take(HEAD, (config.vocabulary, config.hidden))
+    if unread:
         raise ValueError(
-            f"the model's RoPE is '{kind}'; it must be default, linear, llama3 or yarn"
+            f"the model has a tensor {spelled(min(unread))}, which generate does not apply "
+            f"in a {config.architecture} of this configuration"
         )
-    return frequencies * (1 - np.clip(slowed, 0, 1) * (1 - 1 / factor)), scale

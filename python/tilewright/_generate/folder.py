@@ -1,93 +1,143 @@
-"""A model as transformers saves one: config.json, tokenizer.json and safetensors."""
+"""A model as transformers saves one. transformers itself reads its text files, without torch."""
 
-import json
+import contextlib
+import copy
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
-from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
+from tilewright._generate.checkpoint import Checkpoint, Config, check_architecture, check_tensors
+from tilewright._generate.files import read_json, read_text
+from tilewright._generate.folder_config import biased_modules, config_of, rules_of
+from tilewright._generate.folder_tensors import find_tensors
+from tilewright._generate.sampling import Rules
+from tilewright._generate.settings import Settings
+from tilewright._generate.text import Text, byte_level_bytes, fallback_byte, quietly
 
-from tilewright._generate.checkpoint import Checkpoint, Stored, config_from
-from tilewright._generate.text import Text
-
-OPTIONAL_FILES = (
+ADAPTER, _GENERATION = "adapter_config.json", "generation_config.json"
+_BESIDE_THE_TOKENIZER = (
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
-    "model.safetensors.index.json",
+    "additional_chat_templates/default.jinja",
 )
+OPTIONAL_FILES = (ADAPTER, _GENERATION, *_BESIDE_THE_TOKENIZER)
 
 
-def read_json(path: Path, *, needed: bool = True) -> dict[str, Any]:
-    if not path.exists():
-        if needed:
-            raise ValueError(f"{path.parent} has no {path.name}")
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is cut off or damaged: {error}") from None
+@contextlib.contextmanager
+def _reading(what: object) -> Iterator[Any]:
+    """Gives transformers, and turns its errors, which have no common base, into one line."""
+    with quietly():
+        import transformers
+
+        try:
+            yield transformers
+        except Exception as error:
+            cause = " ".join(str(error).split())
+            raise ValueError(f"{what} cannot be read: {type(error).__name__}: {cause}") from None
 
 
-def _text(folder: Path, config: dict[str, Any]) -> Text:
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # It raises no narrower kind.
-        raise ValueError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
+def refuse_adapter(folder: Path) -> None:
+    if (folder / ADAPTER).exists():
+        raise ValueError(
+            f"{folder} holds an adapter ({ADAPTER}), which generate does not apply; "
+            "merge it with PEFT's merge_and_unload, and save the result in a folder of its own"
+        )
+
+
+def read_config(path: Path) -> tuple[Config, Any]:
+    """Ours, and transformers' own."""
+    stated = read_json(path)
+    check_architecture(stated.get("model_type"))
+    with _reading(path) as transformers:
+        resolved = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
+            copy.deepcopy(stated)
+        )
+        filled, generation_keys = resolved.to_dict(), vars(transformers.GenerationConfig())
+    values = Settings("the model's config.json", stated | filled, filled.keys() - stated.keys())
+    return config_of(values, generation_keys), resolved
+
+
+def _rules(folder: Path, stated: Mapping[str, Any], vocabulary: int) -> Rules:
+    """config.json counts only where there is no generation_config.json."""
+    if (folder / _GENERATION).exists():
+        name, values = _GENERATION, read_json(folder / _GENERATION)
+    else:
+        with _reading(folder / "config.json") as transformers:
+            keys = vars(transformers.GenerationConfig())
+        name, values = "config.json", {key: stated[key] for key in stated.keys() & keys}
+    return rules_of(Settings(f"the model's {name}", values), vocabulary)
+
+
+def _load_tokenizer(folder: Path, resolved: Any) -> Any:
+    """From copies in plain UTF-8, as transformers takes a byte order mark for text or damage."""
+    names = [name for name in _BESIDE_THE_TOKENIZER if (folder / name).exists()]
+    sides = {name: read_json(folder / name) for name in names if name.endswith(".json")}
+    if "fast_tokenizer_files" in sides.get("tokenizer_config.json", ()):
+        raise ValueError(
+            "the model's tokenizer_config.json has fast_tokenizer_files; "
+            "generate reads only tokenizer.json"
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("config.json", "tokenizer.json", *names):
+            (clean := Path(scratch, name)).parent.mkdir(exist_ok=True)
+            clean.write_text(read_text(folder / name), "utf-8")
+        with _reading(
+            f"{folder / 'tokenizer.json'}, with {', '.join(sides) or 'no'} settings,"
+        ) as transformers:
+            return transformers.AutoTokenizer.from_pretrained(
+                scratch, config=resolved, trust_remote_code=False
+            )
+
+
+def _speller(tokenizer: Any) -> Callable[[int, bool], bytes]:
+    """The decoder's text for one token. Bytes bypass it, as it drops those near a broken one."""
+    decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
+    added, anchor = tokenizer.get_added_tokens_decoder(), len(decode(["a"]))
+    is_byte_level, has_bytes = decode(["a", "Ã©"]) == "aé", decode(["a", "<0x41>"]) == "aA"
+
+    def spell(token: int, first: bool) -> bytes:
+        piece = tokenizer.id_to_token(token)
+        if piece is None or (token in added and added[token].special):
+            return b""
+        if is_byte_level:
+            return piece.encode() if token in added else byte_level_bytes(piece)
+        if has_bytes and (byte := fallback_byte(piece)):
+            return byte
+        return str(decode([piece]) if first else decode(["a", piece])[anchor:]).encode()
+
+    return spell
+
+
+def _text(folder: Path, resolved: Any) -> Text:
+    loaded = _load_tokenizer(folder, resolved)
+    with _reading(f"the tokenizer in {folder}"):
+        tokenizer = loaded.backend_tokenizer
+        template = loaded.get_chat_template() if loaded.chat_template else None
+    if loaded.clean_up_tokenization_spaces and type(tokenizer.model).__name__ != "BPE":
+        raise ValueError(
+            "the model's tokenizer_config.json has clean_up_tokenization_spaces, "
+            "which generate does not apply"
+        )
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    settings = read_json(folder / "tokenizer_config.json", needed=False)
-    specials = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in settings.items()
-        if name.endswith("_token") and isinstance(token, dict | str)
-    }
-    file = folder / "chat_template.jinja"
-    template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = {named["name"]: named["template"] for named in template}.get("default")
-    stops = (config | read_json(folder / "generation_config.json", needed=False)).get(
-        "eos_token_id"
-    )
-    return Text(
-        tokenizer,
-        frozenset(stops if isinstance(stops, list) else [] if stops is None else [stops]),
-        template,
-        specials,
-    )
-
-
-def weight_files(folder: Path) -> list[str]:
-    index = read_json(folder / "model.safetensors.index.json", needed=False)
-    return sorted(set(index.get("weight_map", {"": "model.safetensors"}).values()))
+    controls = frozenset(getattr(loaded, "chat_control_tokens", None) or ())
+    return Text(tokenizer, _speller(tokenizer), template, loaded.special_tokens_map, controls)
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    values = read_json(folder / "config.json")
-    config = config_from(values)
-    files, shapes = {}, {}
-    for part in weight_files(folder):
-        if not (folder / part).exists():
-            raise ValueError(f"{folder} has no {part}")
-        try:
-            with safe_open(folder / part, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  It is no dict.
-                    files[name], shapes[name] = (
-                        folder / part,
-                        tuple(file.get_slice(name).get_shape()),
-                    )
-        except SafetensorError as error:
-            raise ValueError(f"{folder / part} is cut off or damaged: {error}") from None
-    if values.get("tie_word_embeddings"):
-        shapes.pop("lm_head.weight", None)
-    elif "lm_head.weight" not in shapes:
-        raise ValueError("the model has no tensor lm_head.weight, and its embeddings are not tied")
-
-    def read(name: str, rows: slice) -> Stored:
-        with safe_open(files[name], "numpy") as file:
-            tensor = file.get_slice(name)
-            data = tensor[rows] if rows.start != rows.stop else tensor[:1][:0]
-        return Stored(data, shapes[name][-1])
-
-    return Checkpoint(config, _text(folder, values), shapes, read)
+    refuse_adapter(folder)
+    config, resolved = read_config(folder / "config.json")
+    stated, biased = read_json(folder / "config.json"), biased_modules(resolved)
+    tensors = find_tensors(folder, stated, tied=resolved.tie_word_embeddings)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    check_tensors(config, shapes, lambda module: module.endswith(biased))
+    return Checkpoint(
+        config,
+        _text(folder, resolved),
+        _rules(folder, stated, config.vocabulary),
+        shapes,
+        lambda name, rows: tensors[name].read(rows),
+    )

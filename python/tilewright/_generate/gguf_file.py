@@ -8,107 +8,125 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tilewright._generate.checkpoint import Checkpoint, Stored, check_architecture, config_from
+import tilewright as tw
+from tilewright._generate import gguf_config, gguf_text
+from tilewright._generate.checkpoint import Checkpoint, Config, Stored, check_tensors
+from tilewright._generate.files import check_present
 from tilewright._generate.gguf_header import Tensor, read_header
-from tilewright._generate.gguf_text import text_of
+from tilewright._generate.settings import Settings
 
 _FLOATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
-_KEYS = {
-    "num_hidden_layers": "block_count",
-    "hidden_size": "embedding_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "num_experts_per_tok": "expert_used_count",
+# Each module's name in GGUF, and in transformers. A {} is a layer's number, and then an expert's.
+_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+} | {
+    f"blk.{{}}.{own}": f"model.layers.{{}}.{name}"
+    for own, name in {
+        "attn_norm": "input_layernorm",
+        "attn_output": "self_attn.o_proj",
+        "ffn_norm": "post_attention_layernorm",
+        "ffn_gate_inp": "mlp.gate",
+        **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+        **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+        **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+        **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+    }.items()
 }
-_ROPE_KEYS = {
-    "type": "type",
-    "factor": "factor",
-    "original_max_position_embeddings": "original_context_length",
-}
-
-# They are applied in this order.
-_NAMES = {
-    r"^token_embd": "model.embed_tokens",
-    r"^output_norm": "model.norm",
-    r"^output\.": "lm_head.",
-    r"^blk": "model.layers",
-    r"attn_norm": "input_layernorm",
-    r"ffn_norm": "post_attention_layernorm",
-    r"attn_([qk])_norm": r"self_attn.\1_norm",
-    r"attn_([qkv]|o)(utput)?\.": r"self_attn.\1_proj.",
-    r"ffn_gate_inp": "mlp.gate",
-    r"ffn_(gate|up|down)_exps": r"mlp.experts.{}.\1_proj",
-    r"ffn_(gate|up|down)": r"mlp.\1_proj",
-}
+_OWN_MODULES = {name: own for own, name in _MODULES.items()}
+_NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.)")
 
 
 def _renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor that is no weight or bias of a known module is refused."""
     renamed = {}
-    for name, tensor in tensors.items():
-        for pattern, replacement in _NAMES.items():
-            name = re.sub(pattern, replacement, name)
-        if len(tensor.shape) != 3:
-            renamed[name] = tensor
+    for own, tensor in tensors.items():
+        module, _, role = _NUMBER.sub("{}", own).rpartition(".")
+        if module not in _MODULES or role not in ("weight", "bias") or "{}" in own:
+            raise ValueError(f"the model has a tensor {own}, which generate does not apply")
+        name, layer = f"{_MODULES[module]}.{role}", _NUMBER.findall(own)
+        if not module.endswith("_exps"):
+            renamed[name.format(*layer)] = tensor
             continue
+        if len(tensor.shape) != 3:
+            raise ValueError(f"the model's {own} has shape {list(tensor.shape)}; it needs 3 axes")
         for expert in range(tensor.shape[0]):
             offset = tensor.offset + expert * tensor.shape[1] * tensor.row_bytes
-            renamed[name.replace("{}", str(expert))] = tensor._replace(
+            renamed[name.format(*layer, expert)] = tensor._replace(
                 shape=tensor.shape[1:], offset=offset
             )
     return renamed
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    values, stored = read_header(path)
-    tensors, architecture = _renamed(stored), values.get("general.architecture")
-    if values.get("split.count", 1) > 1:
-        raise ValueError(
-            f"{path} is one of {values['split.count']} parts; merge them into one file"
-        )
-    model_type = {"qwen3moe": "qwen3_moe"}.get(str(architecture), architecture)
-    check_architecture(model_type)
+def _own_name(name: str) -> str:
+    module, _, role = _NUMBER.sub("{}", name).rpartition(".")
+    return f"{_OWN_MODULES[module]}.{role}".format(*_NUMBER.findall(name))
 
-    def read(name: str, rows: slice) -> Stored:
-        shape, kind, offset, row_bytes = tensors[name]
+
+def _read(path: Path, tensor: Tensor, rows: slice) -> Stored:
+    shape, kind, offset, row_bytes = tensor
+    if len(shape) == 1:
+        whole = np.fromfile(path, np.uint8, row_bytes, offset=offset)
+        return Stored(whole.view(_FLOATS[kind])[rows], shape[0])
+    count = rows.stop - rows.start
+    data = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + rows.start * row_bytes)
+    data = data.reshape(count, row_bytes)
+    if kind in _FLOATS:
+        return Stored(data.view(_FLOATS[kind]), shape[1])
+    return Stored(data, shape[1], kind)
+
+
+def _check_types(tensors: dict[str, Tensor]) -> None:
+    """Before anything is packed. Packing no rows of a type says whether it can be."""
+    for name, (shape, kind, _, _) in tensors.items():
+        if kind in _FLOATS:
+            continue
         if len(shape) == 1:
-            whole = np.fromfile(path, np.uint8, row_bytes, offset=offset)
-            return Stored(whole.view(_FLOATS[kind])[rows], shape[0])
-        count = rows.stop - rows.start
-        data = np.fromfile(
-            path, np.uint8, count * row_bytes, offset=offset + rows.start * row_bytes
-        ).reshape(count, row_bytes)
-        return (
-            Stored(data.view(_FLOATS[kind]), shape[1])
-            if kind in _FLOATS
-            else Stored(data, shape[1], kind)
-        )
+            raise ValueError(f"the model's {name} is {kind}; it must be F32, F16 or BF16")
+        try:
+            tw.pack_gguf(np.empty(0, np.uint8), kind, (0, shape[-1]))
+        except ValueError as error:
+            raise ValueError(f"the model's {name} cannot be loaded: {error}") from None
 
-    def found(keys: dict[str, str], prefix: str) -> dict[str, Any]:
-        return {name: values[prefix + key] for name, key in keys.items() if prefix + key in values}
 
-    try:
-        scaling = found(_ROPE_KEYS, f"{architecture}.rope.scaling.")
-        config = config_from(
-            found(_KEYS, f"{architecture}.")
-            | {"model_type": model_type, "vocab_size": stored["token_embd.weight"].shape[0]}
-            | {
-                "norm_topk_prob": True,
-                "rope_scaling": {} if scaling.get("type") == "none" else scaling,
-            }
+def _with_rope_factors(config: Config, path: Path, factors: Tensor) -> Config:
+    """Llama 3's scaling comes as a divisor for each frequency."""
+    if factors.shape != config.frequencies.shape:
+        raise ValueError(
+            f"the model's rope_freqs.weight has shape {list(factors.shape)}; "
+            f"by its configuration it must be {list(config.frequencies.shape)}"
         )
-        text = text_of(values)
-    except KeyError as error:
-        raise ValueError(f"{path} has no {error.args[0]}") from None
+    return replace(config, frequencies=config.frequencies / _read(path, factors, slice(None)).data)
 
-    # For Llama, the converter orders each head's rows so that a pair is two neighbours.
-    config = replace(config, interleaved=architecture == "llama")
-    if "rope_freqs.weight" in tensors:
-        config = replace(
-            config, frequencies=config.frequencies / read("rope_freqs.weight", slice(None)).data
-        )
-    return Checkpoint(config, text, {name: tensor.shape for name, tensor in tensors.items()}, read)
+
+def open_gguf(path: Path) -> Checkpoint:
+    check_present(path)
+    keys, stored = read_header(path)
+    values = Settings(str(path), keys)
+    config = gguf_config.config_of(values, {name: one.shape for name, one in stored.items()})
+    text, stops = gguf_text.text_of(values)
+    rules = gguf_config.rules_of(values, stops)
+    values.refuse_unread(
+        [*gguf_config.harmless_keys(values), *gguf_text.HARMLESS_KEYS],
+        "remove it with gguf-new-metadata --remove-metadata",
+    )
+
+    _check_types(stored)
+    is_llama = config.architecture == "llama"
+    if is_llama and (factors := stored.pop("rope_freqs.weight", None)):
+        config = _with_rope_factors(config, path, factors)
+    tensors = _renamed(stored)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    # llama.cpp applies the biases that are there, of these modules.
+    biased = "_proj" if is_llama else ("q_proj", "k_proj", "v_proj")
+    check_tensors(
+        config,
+        shapes,
+        lambda module: module.endswith(biased) and f"{module}.bias" in shapes,
+        _own_name,
+    )
+    return Checkpoint(
+        config, text, rules, shapes, lambda name, rows: _read(path, tensors[name], rows)
+    )

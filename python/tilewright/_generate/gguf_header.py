@@ -6,6 +6,7 @@ memory than a small model's weights.
 
 import math
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -37,7 +38,7 @@ class _Reader:
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
-            return self.take(*self.numbers("Q")).decode(errors="replace")
+            return self.take(*self.numbers("Q")).decode(errors="surrogateescape")
         if kind != _ARRAY:
             return self.numbers(_NUMBERS[kind])[0]
         (kind,), (count,) = self.numbers("I"), self.numbers("Q")
@@ -47,9 +48,20 @@ class _Reader:
 
     def tensor(self) -> Tensor:
         shape = self.numbers("Q", *self.numbers("I"))[::-1]
-        kind = GGMLQuantizationType(*self.numbers("I"))
-        columns, block_bytes = GGML_QUANT_SIZES[kind]
-        return Tensor(shape, kind.name, self.numbers("Q")[0], shape[-1] // columns * block_bytes)
+        (number,), (offset,) = self.numbers("I"), self.numbers("Q")
+        if number not in GGML_QUANT_SIZES:  # It is newer than the package, and is refused later.
+            return Tensor(shape, f"number {number}", offset, 0)
+        columns, block_bytes = GGML_QUANT_SIZES[number]
+        kind = GGMLQuantizationType(number).name
+        return Tensor(shape, kind, offset, shape[-1] // columns * block_bytes)
+
+    def table(self, count: int, entry: Callable[[], Any]) -> dict[str, Any]:
+        entries = {}
+        for _ in range(count):
+            if (name := self.value(_STRING)) in entries:
+                raise ValueError(f"{name} is in it twice")
+            entries[name] = entry()
+        return entries
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -61,10 +73,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         reader = _Reader(file, size)
         try:
             count, keys = reader.numbers("Q", 2)
-            values = {
-                reader.value(_STRING): reader.value(*reader.numbers("I")) for _ in range(keys)
-            }
-            tensors = {reader.value(_STRING): reader.tensor() for _ in range(count)}
+            values = reader.table(keys, lambda: reader.value(*reader.numbers("I")))
+            tensors = reader.table(count, reader.tensor)
             start = file.tell() + -file.tell() % values.get("general.alignment", 32)
         except EOFError:
             raise ValueError(f"{path} is cut off in its header") from None

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tilewright as tw
-from tilewright._generate.checkpoint import Checkpoint
-from tilewright._generate.weights import Floats, Layer, Loader
+from tilewright._generate.checkpoint import EMBEDDING, HEAD, Checkpoint
+from tilewright._generate.sampling import Floats
+from tilewright._generate.weights import Layer, Loader
 from tilewright._loading import return_freed_memory
 
 Integers = NDArray[np.int64]
@@ -41,16 +42,10 @@ class Model:
         fast_math: bool = True,
     ) -> None:
         self.config, self._team = checkpoint.config, team
-        if any(
-            name.startswith(f"model.layers.{self.config.layers}.") for name in checkpoint.shapes
-        ):
-            raise ValueError(
-                f"the model has more layers than the {self.config.layers} that it states"
-            )
         loader = Loader(checkpoint, format, team.size, team.rank)
-        self._embedding = list(loader.vocabulary("model.embed_tokens.weight"))
-        tied = "lm_head.weight" not in checkpoint.shapes
-        self._head = self._embedding if tied else list(loader.vocabulary("lm_head.weight"))
+        self._embedding = list(loader.vocabulary(EMBEDDING))
+        tied = HEAD not in checkpoint.shapes
+        self._head = self._embedding if tied else list(loader.vocabulary(HEAD))
         self._layers = [loader.layer(number) for number in range(self.config.layers)]
         self._norm = loader.norm("model.norm")
         self._heads, self._kv_heads, self._tokens = (
@@ -143,10 +138,11 @@ class Model:
     def _feed_forward(self, layer: Layer, x: Floats, out: Floats) -> Any:
         """This rank's term of the next x."""
         residual = x if self._team.rank == 0 else None
-        if layer.router is None:
+        experts = self.config.experts
+        if layer.router is None or experts is None:
             return tw.ffn(x, **layer.ffn, norm=layer.ffn_norm, residual=residual, out=out)
         scores = tw.linear(x, layer.router, norm=layer.ffn_norm)
-        routes = tw.route(scores, self.config.top_k, renormalize=self.config.renormalize)
+        routes = tw.route(scores, experts.top_k, renormalize=experts.renormalize)
         return tw.moe(
             x, **layer.ffn, **routes._asdict(), norm=layer.ffn_norm, residual=residual, out=out
         )

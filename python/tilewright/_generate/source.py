@@ -1,9 +1,12 @@
 """Finds a model's files."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tilewright._generate.checkpoint import Checkpoint, config_from
-from tilewright._generate.folder import OPTIONAL_FILES, open_folder, read_json, weight_files
+from tilewright._generate import folder
+from tilewright._generate.checkpoint import Checkpoint
+from tilewright._generate.files import read_json
+from tilewright._generate.folder_tensors import weight_files
 
 
 def _fetch(model: str, name: str) -> Path:
@@ -23,6 +26,43 @@ def _is_not_found(error: BaseException | None) -> bool:
     return status == 404 or _is_not_found(error.__cause__)
 
 
+def _fetch_folder(model: str) -> Path:
+    """Each file by its name, as some mirrors of the hub do not list them."""
+    try:
+        config = _fetch(model, "config.json")
+    except ValueError as error:
+        if not _is_not_found(error):
+            raise
+        try:
+            adapter = _fetch(model, folder.ADAPTER)
+        except ValueError:
+            raise error from None
+        return adapter.parent  # Opening it says that it is only an adapter.
+
+    # The weights come last. Once they are here, the rest is settled, and no network is needed.
+    settled = any(config.parent.glob("*.safetensors"))
+
+    def fetch_if_there(name: str) -> bool:
+        try:
+            _fetch(model, name)
+        except ValueError as error:
+            if not (settled or _is_not_found(error)):
+                raise
+            return False
+        return True
+
+    with ThreadPoolExecutor() as pool:
+        optional = pool.map(fetch_if_there, folder.OPTIONAL_FILES)
+        folder.read_config(config)  # An unsupported model is refused before its weights come.
+        list(optional)
+    folder.refuse_adapter(config.parent)
+    _fetch(model, "tokenizer.json")
+    for name in weight_files(config.parent, read_json(config), fetch_if_there):
+        if not (config.parent / name).exists():
+            _fetch(model, name)
+    return config.parent
+
+
 def locate(model: str) -> Path:
     """A folder or a file; or on the hub, OWNER/NAME or OWNER/NAME/FILE.gguf."""
     if Path(model).exists():
@@ -31,34 +71,19 @@ def locate(model: str) -> Path:
     is_file = model.endswith(".gguf")
     if model.startswith((".", "/", "~")) or (len(parts) < 3 if is_file else len(parts) > 2):
         raise ValueError(f"there is no file or folder '{model}'")
-
-    if is_file:
-        return _fetch("/".join(parts[:2]), "/".join(parts[2:]))
-
-    # Each file by its name, as some mirrors of the hub do not list them.
-    config = _fetch(model, "config.json")
-    config_from(read_json(config))  # An unsupported model is refused before its weights come.
-    # The weights come last. Once they are here, the rest is settled, and no network is needed.
-    settled = any(config.parent.glob("*.safetensors"))
-    for name in OPTIONAL_FILES:
-        try:
-            _fetch(model, name)
-        except ValueError as error:
-            if not (settled or _is_not_found(error)):
-                raise
-    for name in ("tokenizer.json", *weight_files(config.parent)):
-        _fetch(model, name)
-    return config.parent
+    return _fetch("/".join(parts[:2]), "/".join(parts[2:])) if is_file else _fetch_folder(model)
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    from tilewright._generate.gguf_file import open_gguf
-
-    if path.suffix in (".safetensors", ".json"):
+    if path.suffix in (".safetensors", ".json") and not path.is_dir():
         raise ValueError(f"{path} is one file of a model; give its folder")
     try:
-        return open_folder(path) if path.is_dir() else open_gguf(path)
-    except (ValueError, OSError, MemoryError):
+        if path.is_dir():
+            return folder.open_folder(path)
+        from tilewright._generate.gguf_file import open_gguf
+
+        return open_gguf(path)
+    except (ValueError, OSError, MemoryError, ImportError):
         raise
     except Exception as error:  # A value of the wrong kind, which may be anywhere.
         raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None

@@ -7,15 +7,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 import tilewright as tw
-from tilewright._generate.checkpoint import Checkpoint, Config, Stored
+from tilewright._generate.checkpoint import Checkpoint, Config, Experts, Stored
+from tilewright._generate.sampling import Floats
 from tilewright._loading import vocabulary_format
 
 FLOATS: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
-
-Floats = NDArray[np.float32]
 
 
 def share(size: int, parts: int, part: int, granule: int = 1) -> range:
@@ -67,44 +65,39 @@ class Loader:
 
     def vocabulary(self, name: str) -> Iterator[tuple[range, tw.PackedWeights]]:
         """In parts, as it is the largest tensor."""
-        config = self._checkpoint.config
-        self._checkpoint.require(name, config.vocabulary, config.hidden)
         format = vocabulary_format(self._format)
         for first in self.tokens[::8192]:
             part = range(first, min(first + 8192, self.tokens.stop))
             yield part, self._kept(_packed(self._read(name, part), format))
 
     def norm(self, name: str) -> tw.RMSNorm:
-        config = self._checkpoint.config
-        return tw.RMSNorm(self._vector(f"{name}.weight", config.hidden), config.eps)
+        return tw.RMSNorm(self._vector(f"{name}.weight"), self._checkpoint.config.eps)
 
     def layer(self, number: int) -> Layer:
         config, prefix = self._checkpoint.config, f"model.layers.{number}"
         attention, width = f"{prefix}.self_attn", config.head_dim
         head_norms = None
-        if f"{attention}.q_norm.weight" in self._checkpoint.shapes:
+        if config.has_head_norms:
             head_norms = np.stack(
-                [self._vector(f"{attention}.{part}_norm.weight", width) for part in "qk"]
+                [self._vector(f"{attention}.{part}_norm.weight") for part in "qk"]
             )
         columns = range(self.queries.start * width, self.queries.stop * width)
         return Layer(
             self.norm(f"{prefix}.input_layernorm"),
             self._qkv(attention),
             head_norms,
-            self._columns(f"{attention}.o_proj", config.heads * width, columns),
-            self._bias(f"{attention}.o_proj", config.hidden),
+            self._columns(f"{attention}.o_proj", columns),
+            self._bias(f"{attention}.o_proj"),
             self.norm(f"{prefix}.post_attention_layernorm"),
-            *self._feed_forward(f"{prefix}.mlp"),
+            *self._feed_forward(f"{prefix}.mlp", config.experts_of(number)),
         )
 
     def _qkv(self, attention: str) -> list[tuple[tw.PackedWeights, Floats | None, slice]]:
         config, parts = self._checkpoint.config, []
         for part, own in zip("qkv", (self.queries, self.keys, self.keys), strict=True):
             name = f"{attention}.{part}_proj"
-            size = (config.heads if part == "q" else config.kv_heads) * config.head_dim
             rows = range(own.start * config.head_dim, own.stop * config.head_dim)
-            self._checkpoint.require(f"{name}.weight", size, config.hidden)
-            parts.append((self._read(f"{name}.weight", rows), self._bias(name, size, rows)))
+            parts.append((self._read(f"{name}.weight", rows), self._bias(name, rows)))
 
         products, first = [], 0
         for _, alike in itertools.groupby(
@@ -123,53 +116,48 @@ class Loader:
             first += len(joined.data)
         return products
 
-    def _feed_forward(self, name: str) -> tuple[dict[str, Any], tw.PackedWeights | None]:
-        config, router = self._checkpoint.config, f"{name}.gate.weight"
-        if not config.top_k or router not in self._checkpoint.shapes:
+    def _feed_forward(
+        self, name: str, experts: Experts | None
+    ) -> tuple[dict[str, Any], tw.PackedWeights | None]:
+        if experts is None:
             return self._mlp(name), None
-        count = self._checkpoint.shapes[router][0]
-        self._checkpoint.require(router, count, config.hidden)
-        experts = [self._mlp(f"{name}.experts.{number}") for number in range(count)]
+        each = [self._mlp(f"{name}.experts.{number}") for number in range(experts.count)]
         roles = {"gate_up": "gate", "up": "up", "down": "down"}
         weights = {
-            role: tw.PackedExperts(one[part] for one in experts) for role, part in roles.items()
+            role: tw.PackedExperts(one[part] for one in each) for role, part in roles.items()
         }
-        scorer = _packed(self._read(router, range(count)), None)
-        self.nbytes += scorer.nbytes
-        return weights, scorer
+        router = _packed(self._read(f"{name}.gate.weight"), None)
+        self.nbytes += router.nbytes
+        return weights, router
 
     def _mlp(self, name: str) -> dict[str, Any]:
-        hidden = self._checkpoint.config.hidden
-        size = self._checkpoint.shapes.get(f"{name}.up_proj.weight", (0,))[0]
+        size = self._checkpoint.shapes[f"{name}.up_proj.weight"][0]
         own, weights = share(size, self._ranks, self._rank, 32), dict[str, Any]()
         for part in ("gate", "up"):
-            self._checkpoint.require(f"{name}.{part}_proj.weight", size, hidden)
             weights[part] = self._kept(
                 _packed(self._read(f"{name}.{part}_proj.weight", own), self._format)
             )
-            weights[f"{part}_bias"] = self._bias(f"{name}.{part}_proj", size, own)
-        weights["down"] = self._columns(f"{name}.down_proj", size, own)
-        weights["down_bias"] = self._bias(f"{name}.down_proj", hidden) if self._rank == 0 else None
+            weights[f"{part}_bias"] = self._bias(f"{name}.{part}_proj", own)
+        weights["down"] = self._columns(f"{name}.down_proj", own)
+        weights["down_bias"] = self._bias(f"{name}.down_proj") if self._rank == 0 else None
         return {role: value for role, value in weights.items() if value is not None}
 
-    def _columns(self, name: str, size: int, own: range) -> tw.PackedWeights:
+    def _columns(self, name: str, own: range) -> tw.PackedWeights:
         """It is quantised whole, so that the values do not depend on the number of ranks."""
-        hidden = self._checkpoint.config.hidden
-        self._checkpoint.require(f"{name}.weight", hidden, size)
-        whole = _packed(self._read(f"{name}.weight", range(hidden)), self._format)
-        return self._kept(whole if len(own) == size else whole[:, own.start : own.stop])
+        whole = _packed(self._read(f"{name}.weight"), self._format)
+        return self._kept(whole if len(own) == whole.shape[1] else whole[:, own.start : own.stop])
 
-    def _bias(self, name: str, size: int, own: range | None = None) -> Floats | None:
+    def _bias(self, name: str, own: range | None = None) -> Floats | None:
         if f"{name}.bias" not in self._checkpoint.shapes:
             return None
-        whole = self._vector(f"{name}.bias", size)
+        whole = self._vector(f"{name}.bias")
         return whole if own is None else whole[own.start : own.stop]
 
-    def _vector(self, name: str, size: int) -> Floats:
-        self._checkpoint.require(name, size)
-        return self._read(name, range(size)).data.astype(np.float32)
+    def _vector(self, name: str) -> Floats:
+        return self._read(name).data.astype(np.float32)
 
-    def _read(self, name: str, rows: range) -> Stored:
+    def _read(self, name: str, rows: range | None = None) -> Stored:
+        rows = range(self._checkpoint.shapes[name][0]) if rows is None else rows
         return self._checkpoint.read(name, slice(rows.start, rows.stop))
 
     def _kept(self, weights: tw.PackedWeights) -> tw.PackedWeights:

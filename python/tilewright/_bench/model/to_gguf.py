@@ -11,15 +11,15 @@ from tilewright._generate.folder import open_folder
 
 def write_gguf(folder: Path, path: Path, weights: str) -> None:
     """As llama.cpp's own tools would: the vocabulary's matrices keep at least 8 bits."""
-    checkpoint, values = open_folder(folder), json.loads((folder / "config.json").read_bytes())
+    checkpoint = open_folder(folder)
     config, tokens = checkpoint.config, json.loads(checkpoint.text.tokenizer.to_str())
-    if values["model_type"] != "llama" or tokens["model"].get("byte_fallback"):
+    if config.architecture != "llama" or tokens["model"].get("byte_fallback"):
         raise ValueError("the model suite takes a Llama with a byte-level tokenizer, as SmolLM2 is")
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.layers)
     writer.add_embedding_length(config.hidden)
-    writer.add_feed_forward_length(values["intermediate_size"])
+    writer.add_feed_forward_length(config.intermediate)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_dim)
@@ -34,7 +34,7 @@ def write_gguf(folder: Path, path: Path, weights: str) -> None:
     added = {token["id"] for token in tokens["added_tokens"]}
     writer.add_token_types([3 if number in added else 1 for number in range(config.vocabulary)])
     writer.add_token_merges([" ".join(pair) for pair in tokens["model"]["merges"]])
-    writer.add_eos_token_id(min(checkpoint.text.stops, default=0))
+    writer.add_eos_token_id(min(checkpoint.rules.stops, default=0))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name, shape in checkpoint.shapes.items():

@@ -1,0 +1,38 @@
+"""Reads the text files that users save."""
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+
+def decode(data: bytes, name: object) -> str:
+    """UTF-8, or the UTF-16 or UTF-32 that Windows programs write, with any line ending."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise ValueError(f"{name} is not Unicode text; save it as UTF-8 ({error})") from None
+
+
+def check_present(path: Path) -> None:
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no {path.name}")
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise ValueError(f"{path} is only a Git LFS pointer; fetch it with git lfs pull")
+
+
+def read_text(path: Path) -> str:
+    check_present(path)
+    return decode(path.read_bytes(), path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{path} is cut off or damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is damaged: it must hold a JSON object")
+    return value

@@ -1,0 +1,100 @@
+"""From a sequence's logits to its next token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Greedy at temperature 0. `top_k` of 0 keeps every token."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    temperature_last: bool = False
+    """Whether `top_p` and `min_p` see the logits before the temperature does, as in llama.cpp."""
+
+    def choose(self, logits: Floats, random: np.random.Generator) -> int:
+        best = int(logits.argmax())  # It is a NaN, if there is one.
+        if not np.isfinite(logits[best]):
+            raise ValueError(
+                "the logits are not finite; the weights are damaged, or every token is banned"
+            )
+        if self.temperature == 0:
+            return best
+
+        def weights(tokens: NDArray[np.intp], temperature: float) -> NDArray[np.float64]:
+            return np.exp((logits[tokens].astype(float) - float(logits[best])) / temperature)
+
+        kept = np.arange(len(logits))
+        judged_at = 1.0 if self.temperature_last else self.temperature
+        if 0 < self.top_k < len(logits):
+            kept = np.argpartition(logits, -self.top_k)[-self.top_k :]
+        if self.top_p < 1:
+            kept = kept[np.argsort(-logits[kept])]
+            totals = weights(kept, judged_at).cumsum()
+            kept = kept[: totals.searchsorted(self.top_p * totals[-1]) + 1]
+        if self.min_p > 0:
+            kept = kept[weights(kept, judged_at) >= self.min_p]
+        totals = weights(kept, self.temperature).cumsum()
+        return int(kept[totals.searchsorted(random.random() * totals[-1], side="right")])
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a model's files say about choosing tokens, under transformers' names."""
+
+    stops: frozenset[int] = frozenset()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    """What is added to the logit of a sequence's last token, once the others have come."""
+
+    repetition_penalty: float = 1.0
+    penalty_window: int = 0
+    """How many of the latest tokens are penalised; 0 is all of them."""
+
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    """In place of `min_length`, which counts the prompt too."""
+
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    """In place of `max_length`, likewise."""
+
+    sampler: Sampler = Sampler()
+    """The defaults for sampling. Its temperature is always the user's."""
+
+    sampling_refusal: str | None = None
+    """Why only greedy answers can be given, if so."""
+
+    def adjust(self, logits: Floats, prompt: list[int], generated: list[int]) -> None:
+        """Applies the biases, the penalty and the bans in place."""
+        if self.sequence_bias or self.repetition_penalty != 1 or self.no_repeat_ngram_size:
+            self._adjust_for_history(logits, prompt + generated)
+        banned = self.suppress_tokens + (() if generated else self.begin_suppress_tokens)
+        least = self.min_new_tokens
+        if len(generated) < (self.min_length - len(prompt) if least is None else least):
+            banned += tuple(self.stops)
+        if banned:
+            logits[[token for token in banned if token < len(logits)]] = -np.inf
+
+    def _adjust_for_history(self, logits: Floats, history: list[int]) -> None:
+        for (*before, token), bias in self.sequence_bias.items():
+            if not before or history[-len(before) :] == before:
+                logits[token] += bias
+        if self.repetition_penalty != 1:
+            seen = np.array(history[-self.penalty_window :])
+            scores, penalty = logits[seen], np.float32(self.repetition_penalty)
+            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+        if 0 < (size := self.no_repeat_ngram_size) <= len(history):
+            ngrams = np.lib.stride_tricks.sliding_window_view(np.array(history), size)
+            repeated = (ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1)
+            logits[ngrams[repeated, -1]] = -np.inf
