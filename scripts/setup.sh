@@ -60,8 +60,10 @@ use_venv() {
   [[ -x $environment/bin/pip ]] || python3 -m venv "$environment"
 }
 
+has_torch() { "$environment/bin/python" -c 'import torch' 2>/dev/null; }
+
 # With PyTorch and the other conda-forge packages that are named, if micromamba is there to fetch
-# them. PyTorch from PyPI is left to the user's choice, as it brings gigabytes of GPU libraries.
+# them. PyTorch from PyPI brings gigabytes of GPU libraries, so only CI gets it unasked.
 use_environment_with_torch() {
   if command -v micromamba >/dev/null; then
     environment=$PWD/build/conda
@@ -72,7 +74,8 @@ use_environment_with_torch() {
       python=3.11 pip numpy pytorch-cpu "$@"
   else
     use_venv
-    "$environment/bin/python" -c 'import torch' 2>/dev/null ||
+    [[ -z ${CI:-} ]] || "$environment/bin/python" -m pip install -q torch
+    has_torch ||
       echo "Going on without PyTorch. To include it: build/venv/bin/pip install torch" >&2
   fi
 }

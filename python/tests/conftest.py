@@ -1,3 +1,6 @@
+import importlib
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -7,6 +10,15 @@ pytest.register_assert_rewrite("reference", "attention_reference", "launching")
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, max_examples=300)
 settings.load_profile("repeatable")
+
+
+def pytest_sessionstart():
+    """Elsewhere the tests that need these are skipped without them. In CI that hides faults."""
+    for name in ("torch", "transformers", "peft") if os.environ.get("CI") else ():
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise pytest.UsageError(f"CI is set, so {name} must be there: {error}") from None
 
 
 @pytest.fixture
