@@ -59,8 +59,9 @@ target_link_libraries(test_cases PUBLIC test_support tilewright::ops)
 
 # Tests of code that differs from target to target. Each runs on every target that it finds.
 set(operator_sources
-  fuzz/indices_test.cpp ops/edge_cases_test.cpp ops/every_operator_test.cpp ops/products_test.cpp
-  ops/quantized_test.cpp ops/schedules_test.cpp ops/transformer_test.cpp)
+  fuzz/indices_test.cpp ops/batch_invariant_test.cpp ops/edge_cases_test.cpp
+  ops/every_operator_test.cpp ops/products_test.cpp ops/quantized_test.cpp
+  ops/schedules_test.cpp ops/transformer_test.cpp)
 set(tile_sources
   arch/vector_test.cpp epilogue/epilogue_test.cpp ops/bf16_units_test.cpp tile/multiply_test.cpp
   tile/vector_math_test.cpp)

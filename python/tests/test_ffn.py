@@ -138,7 +138,13 @@ def test_in_batch_invariant_mode_a_token_has_the_same_bits_alone(form, batch_inv
     if form != "plain":
         weights = {name: tw.quantize(values, form) for name, values in weights.items()}
     whole = tw.ffn(x, **weights)
-    for rows, workers in [(slice(5, 6), 4), (slice(100, 140), 1), (slice(0, 600), 7)]:
+    for rows, workers in [
+        (slice(5, 6), 4),
+        (slice(100, 140), 1),
+        (slice(0, 600), 7),
+        (slice(7, 9), 3),
+        (slice(0, 500), 2),
+    ]:
         assert np.array_equal(tw.ffn(x[rows], **weights, workers=workers), whole[rows])
 
 

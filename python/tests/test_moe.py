@@ -123,7 +123,7 @@ def test_skewed_routing_repeats_its_bits():
 def test_in_batch_invariant_mode_a_token_has_the_same_bits_alone(batch_invariant):
     x, weights, (ids, shares) = random(90, 32), experts(5, 32, 1100), routes(90, 4, 5)
     whole = tw.moe(x, *weights, ids, shares)
-    for rows, workers in [(slice(5, 6), 4), (slice(10, 40), 1)]:
+    for rows, workers in [(slice(5, 6), 4), (slice(10, 40), 1), (slice(7, 9), 12)]:
         assert np.array_equal(
             tw.moe(x[rows], *weights, ids[rows], shares[rows], workers=workers), whole[rows]
         )

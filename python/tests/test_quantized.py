@@ -340,8 +340,11 @@ def test_fast_math_gives_a_matrix_unit_many_rows_in_bf16(mode):
         tw.set_fast_math(False)
         tw.set_batch_invariant(False)
 
-    np.testing.assert_array_equal(fast_few, few)
-    if mode != "fast" or tw.info()["isa"] != "amx":
+    has_unit = tw.info()["isa"] == "amx"
+    np.testing.assert_array_equal(
+        fast_few, fast_many[0, :31] if has_unit and mode != "fast" else few
+    )
+    if not has_unit:
         np.testing.assert_array_equal(fast_many, many)
         return
     x, gate, up = (v.astype(ml_dtypes.bfloat16) for v in (x, gate.dequantize(), up.dequantize()))

@@ -4,6 +4,7 @@
 
 #include "tilewright/block/workload.hpp"
 #include "tilewright/tile/format.hpp"
+#include "tilewright/tile/multiply_bf16.hpp"
 
 // What a pipeline policy decides.
 
@@ -140,6 +141,10 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
   }
   if (given.encoding && k < given.shape.k && k % formats::unit_depth != 0) {
     return refuse_block("for quantised or integer weights, its k must be a multiple of 32");
+  }
+  if (given.batch_invariant && machine.has_matrix_unit() && k < given.shape.k &&
+      k % tile::detail::bulk_depth != 0) {
+    return refuse_block("in batch-invariant mode on a matrix unit, its k must be a multiple of 32");
   }
   if (given.encoding && blocking.repack_a) {
     return invalid_value("b is quantised or of integers; pipeline '", name, "' must not repack a");

@@ -51,8 +51,8 @@ class FloatMultiplier final : public Multiplier {
       if constexpr (StepAtom::depth == 1) {
         tile::multiply<StepAtom>(left, right, own, step.update, ahead);
       } else {
-        tile::detail::multiply_bf16<StepAtom>(left, right, own, step.update,
-                                              layout_.update() == tile::Update::resume, ahead);
+        const auto unit = tile::detail::unit_for(layout_.update() == tile::Update::resume);
+        tile::detail::multiply_bf16<StepAtom>(left, right, own, step.update, unit, ahead);
       }
     };
     Range in_place = strip.columns;

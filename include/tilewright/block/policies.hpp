@@ -269,8 +269,8 @@ struct Decode {
   /// which are worth staging.
   static bool streams(const Workload& work, const Machine& machine) {
     const bool bytes = work.multiplies_bytes();
-    if (work.encoding->most_streamed_rows == nullptr || (work.batch_invariant && !bytes))
-      return false;
+    if (work.encoding->most_streamed_rows == nullptr || work.rounds_weights()) return false;
+    if (work.batch_invariant && !bytes && work.encoding->integer_levels) return false;
     return work.shape.m <= (bytes && !work.encoding->a_is_floats
                                 ? tile::detail::most_single_rows
                                 : work.encoding->most_streamed_rows(machine.isa, bytes));

@@ -48,10 +48,12 @@ class DecodingMultiplier final : public Multiplier {
     const RowMajor<const f32> a = a_strip(region.a_place());
     const tile::detail::Encoded b = b_[step.product].at(region.b_place());
     station_.tracer.enter(Phase::multiply);
-    if (b.rows() == 0 || (a.rows() <= streamed_rows && layout_.update() != tile::Update::resume)) {
+    const bool in_order = layout_.update() == tile::Update::resume && b.rows() > 0;
+    const auto stream = in_order ? kernels_.stream_floats_in_order : kernels_.stream_floats;
+    if (b.rows() == 0 || (a.rows() <= streamed_rows && stream != nullptr)) {
       for (Index row = 0; row < a.rows(); row += streamed_rows) {
         const Range rows = Range{0, a.rows()}.part(row, streamed_rows);
-        kernels_.stream_floats(a.slice_rows(rows), b, sums.slice_rows(rows), step.update);
+        stream(a.slice_rows(rows), b, sums.slice_rows(rows), step.update);
       }
     } else {
       multiply_staged(a, b, sums, step.update);
@@ -130,7 +132,8 @@ class RoundingMultiplier final : public Multiplier {
       tile::detail::multiply_bf16<Atom>(
           a.slice_columns(piece.rows), tile::Panels<const bf16, 2>(panels),
           sums.slice_columns(piece.columns),
-          piece.rows.begin == 0 ? step.update : tile::Update::accumulate, false, ahead);
+          piece.rows.begin == 0 ? step.update : tile::Update::accumulate,
+          tile::detail::Bf16Unit::matrix, ahead);
     });
   }
 

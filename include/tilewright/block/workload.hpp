@@ -58,6 +58,9 @@ struct Encoding {
   /// How many rows of bytes, or of floats, decode the weights in registers. Null if none do.
   Index (*most_streamed_rows)(Isa, bool bytes) = nullptr;
 
+  /// Whether the format can multiply bytes at all.
+  bool integer_levels = true;
+
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
 
@@ -84,9 +87,14 @@ struct Workload {
   /// Whether B is a part of weights that outgrow L2, however small it is itself.
   bool b_is_far = false;
 
-  /// Whether a matrix unit would repay decoding quantised weights to bf16.
+  /// Whether a matrix unit would repay decoding quantised weights to bf16. In batch-invariant mode
+  /// the answer must not depend on the number of rows.
   bool suits_rounding() const {
-    return encoding && encoding->a_is_floats && !batch_invariant && shape.m >= 32 && shape.k > 0;
+    return encoding && encoding->a_is_floats && (batch_invariant || shape.m >= 32) && shape.k > 0;
+  }
+
+  bool multiplies_bf16() const {
+    return fast_math || (a.dtype == DType::bf16 && b.dtype == DType::bf16);
   }
 
   bool rounds_weights() const { return encoding && fast_math; }

@@ -54,6 +54,10 @@ class Ffn {
  private:
   using AnySchedule = schedule::detail::AnySchedule;
 
+  /// Its slots are added up in the order in which one worker would add the steps.
+  static constexpr AnySchedule every_step{
+      detail::default_part<schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>>};
+
   Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
                         const auto& gate, const auto& epilogue, bool runs) const {
     using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
@@ -74,21 +78,38 @@ class Ffn {
             detail::workers_for(options_.choice, formats::unit_depth, options_.context,
                                 call.cycles(call.tokens()) * detail::real(call.size().inner_size));
         TILEWRIGHT_TRY(threads.status());
-        call.choose_tiles(call.tokens(), *threads);
-        const Index blocks =
-            call.size().output_size > 0 ? ceil_div(call.tokens(), call.size().rows) : 0;
+        constexpr Index step_multiple = 4;  // So that two or four workers get equal shares.
+        call.choose_tiles(call.tokens(), *threads, step_multiple);
+        const bool invariant = options_.context.resolved_batch_invariant();
+        const bool by_steps = invariant && deals_steps(call, *threads);
+        const Index blocks = blocks_of(call);
 
         // Where blocks can be neither cut nor dealt out, the workers share each product.
-        const bool whole = !call.divisible() || options_.context.resolved_batch_invariant();
-        const bool shared = whole && blocks < *threads;
+        const bool shared = (invariant || !call.divisible()) && !by_steps && blocks < *threads;
         const schedule::Grid grid{1, blocks, 1, call.size().steps(), shared ? 1 : *threads};
-        const Result<const AnySchedule*> schedule = choose(schedules, grid, call);
+        const Result<const AnySchedule*> schedule =
+            by_steps ? &every_step : choose(schedules, grid, call);
         TILEWRIGHT_TRY(schedule.status());
         call.begin_plan(shared ? *threads : 1);
         TILEWRIGHT_TRY(plan_items(call, **schedule, grid));
         return launch(arguments, call, **schedule, grid, shared ? *threads : 0, runs);
       });
     });
+  }
+
+  static Index blocks_of(const Call& call) {
+    return call.size().output_size > 0 ? ceil_div(call.tokens(), call.size().rows) : 0;
+  }
+
+  /// For batch-invariant mode, where K may be cut only at every step. It evens out the blocks, and
+  /// says whether there are too few of them, so that their steps should be dealt out.
+  bool deals_steps(Call& call, Index workers) const {
+    const Index steps = call.size().steps();
+    if (options_.choice.schedule != "auto") return false;
+    call.cut_tokens(blocks_of(call) < workers ? workers / std::gcd(workers, steps) : workers);
+    const Index items = blocks_of(call) * steps;
+    const bool keeps_workers_busy = 5 * items >= 4 * round_up(items, workers);
+    return blocks_of(call) < workers && keeps_workers_busy;
   }
 
   /// That which ends soonest.

@@ -151,13 +151,16 @@ class Moe {
     const auto schedule = deal(call, rows, experts.count, *splits ? *workers : 1);
     const kernel::detail::MoeWork work{call.size(),   rows,           schedule.items(),
                                        call.tokens(), routes.weights, experts.down_bias};
-    call.begin_plan(1);
+    // Batch-invariant mode cuts no block, so where they are few the workers share each product.
+    const Index items = std::ssize(work.items);
+    const bool shared = options_.context.resolved_batch_invariant() && 2 * items <= *workers;
+    call.begin_plan(shared ? *workers : 1);
     for (const schedule::WorkItem& item : work.items) {
       TILEWRIGHT_TRY(call.plan(item.batch, std::ssize(work.routes(item)),
                                call.size().columns_of(item.k_steps), work.adds_bias(item)));
     }
-    return launch(arguments, call, work,
-                  static_cast<int>(std::clamp<Index>(std::ssize(work.items), 1, *workers)), runs);
+    const auto loops = static_cast<int>(shared ? 1 : std::clamp<Index>(items, 1, *workers));
+    return launch(arguments, call, work, loops, shared ? *workers : 0, runs);
   }
 
   static Status check(const AnyExperts& experts, const Routes& routes, const Call& call,
@@ -189,8 +192,10 @@ class Moe {
     return {blocks, workers, options_.choice.workers ? 1 : cycles_worth_a_piece};
   }
 
+  /// With `sharers`, one loop runs on the caller and each product on that many workers.
   Result<Index> launch(const typename Call::Arguments& arguments, const Call& call,
-                       const kernel::detail::MoeWork& work, int count, bool runs) const {
+                       const kernel::detail::MoeWork& work, int count, int sharers,
+                       bool runs) const {
     const Index worker_bytes = call.worker_bytes();
     detail::Carver counted;
     const kernel::detail::MoeKernel measured(work, count, counted);
@@ -205,9 +210,9 @@ class Moe {
       for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
         std::fill(sums.address(own.begin, 0), sums.address(own.end(), 0), 0.0F);
       });
-      workers.run([&](int number, detail::Tracer tracer) {
+      workers.first(count).run([&](int number, detail::Tracer tracer) {
         detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
-        typename Call::Worker worker(call, own, workers.alone(tracer));
+        typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
         detail::on_target<typename Parts::TargetList>(
             call.isa(), [&]<class Target>(Target) { kernel.run<Target>(worker, tracer); });
       });
@@ -225,7 +230,8 @@ class Moe {
       }
       return call.facts("moe", "stream_k", routes, used);
     };
-    TILEWRIGHT_TRY(detail::with_workers(options_.context, count, bytes, nullptr, facts, body));
+    TILEWRIGHT_TRY(detail::with_workers(options_.context, std::max(count, sharers), bytes, nullptr,
+                                        facts, body));
     return bytes;
   }
 

@@ -160,7 +160,12 @@ class AttentionKernel {
         use(reader);
       };
       using Streaming = block::detail::StreamingReader<Plain, T>;
-      if (rows <= blocking_.streamed_rows && Streaming::can_read(keys.array, values.array)) {
+      // Only staging rounds to bf16, so in batch-invariant mode few rows must be staged for it too.
+      const bool in_order = blocking_.batch_invariant;
+      const bool rounds =
+          Target::template AtomFor<T, bf16>::depth > 1 && call_.queries.dtype() == DType::bf16;
+      if (rows <= blocking_.streamed_rows && !(in_order && rounds) &&
+          Streaming::can_read(keys.array, values.array, in_order)) {
         Streaming reader(keys, values, scratch_);
         return use(reader);
       }

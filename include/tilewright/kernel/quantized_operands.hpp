@@ -55,7 +55,8 @@ struct QuantizedOperands {
         multiplies_bytes(),
         false,
         !a_scales,
-        b[0].decoder->most_streamed_rows};
+        b[0].decoder->most_streamed_rows,
+        b[0].decoder->multiplies_bytes};
   }
 
   template <class Parts>

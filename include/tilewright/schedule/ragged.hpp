@@ -11,6 +11,7 @@ namespace tilewright::schedule::detail {
 struct RaggedBlock {
   WorkItem whole;
   Index step_cost;
+  bool divisible = true;
 };
 
 /// Stream-K for such blocks, with one item to a share. The largest go first and whole. The last
@@ -19,8 +20,10 @@ class RaggedStreamK {
  public:
   RaggedStreamK() = default;
 
-  /// No piece costs much less than `least_piece`. For one worker nothing is cut.
-  RaggedStreamK(std::span<const RaggedBlock> blocks, Index workers, Index least_piece) {
+  /// No piece costs much less than `least_piece`. For one worker nothing is cut. With a `segment`,
+  /// a block that is cut at all is cut at every multiple of that many steps, and nowhere else.
+  RaggedStreamK(std::span<const RaggedBlock> blocks, Index workers, Index least_piece,
+                Index segment = 0) {
     std::vector<GroupLoad> loads;
     loads.reserve(blocks.size());
     for (const RaggedBlock& block : blocks)
@@ -30,15 +33,22 @@ class RaggedStreamK {
 
     items_.reserve(blocks.size());
     for (const GroupLoad& load : loads) {
-      const WorkItem& whole = blocks.data()[load.group].whole;
-      const Index pieces =
-          std::max<Index>(std::min({load.workers, whole.k_steps.size, load.cost / least_piece}), 1);
-      for (Index piece = 0; piece < pieces; ++piece) {
-        const Range steps = even_part(whole.k_steps.size, pieces, piece);
-        items_.push_back(whole.split(whole.k_steps.part(steps.begin, steps.size),
-                                     {shared_slots_, pieces}, piece));
+      const RaggedBlock& block = blocks.data()[load.group];
+      const Range all = block.whole.k_steps;
+      const Index wanted = std::min({load.workers, all.size, load.cost / least_piece});
+      if (wanted <= 1 || !block.divisible) {
+        items_.push_back(block.whole);
+      } else if (segment > 0) {
+        const Index first = all.begin / segment;
+        add_pieces(block.whole, ceil_div(all.end(), segment) - first, [&](Index piece) {
+          return intersection(all, {(first + piece) * segment, segment});
+        });
+      } else {
+        add_pieces(block.whole, wanted, [&](Index piece) {
+          const Range steps = even_part(all.size, wanted, piece);
+          return all.part(steps.begin, steps.size);
+        });
       }
-      if (pieces > 1) shared_slots_ += pieces;
     }
   }
 
@@ -53,6 +63,12 @@ class RaggedStreamK {
   Index shared_slots() const { return shared_slots_; }
 
  private:
+  void add_pieces(const WorkItem& whole, Index pieces, const auto& steps_of) {
+    for (Index piece = 0; piece < pieces; ++piece)
+      items_.push_back(whole.split(steps_of(piece), {shared_slots_, pieces}, piece));
+    if (pieces > 1) shared_slots_ += pieces;
+  }
+
   std::vector<WorkItem> items_;
   Index shared_slots_ = 0;
 };

@@ -59,14 +59,27 @@ void multiply_in_bulk(const RowMajor<const bf16>& a, const Panels<const bf16, 2>
   });
 }
 
-/// As `multiply`. With `in_order`, each sum is one chain, whatever the number of rows.
+/// Which unit multiplies, where there are two. Their bits differ. The matrix unit's also depend on
+/// how K is cut, unless it is cut only at multiples of `bulk_depth`.
+enum class Bf16Unit : std::uint8_t { fastest, vectors, matrix };
+
+inline constexpr Index bulk_depth = 32;
+
+/// For a product whose rows' bits must not depend on their number, the unit must not either.
+constexpr Bf16Unit unit_for(bool in_order) {
+  return in_order ? Bf16Unit::matrix : Bf16Unit::fastest;
+}
+
+/// As `multiply`.
 template <arch::Atom Atom>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
-                   const RowMajor<f32>& sums, Update update, bool in_order, Lookahead& ahead) {
+                   const RowMajor<f32>& sums, Update update, Bf16Unit unit, Lookahead& ahead) {
   if constexpr (arch::HasBulk<Atom>) {
-    in_order || a.rows() < fewest_bulk_rows || b.rows() == 0
-        ? multiply<typename Atom::Base>(a, b, sums, update, ahead)
-        : multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead);
+    static_assert(Atom::Bulk::most_depth == bulk_depth);
+    const bool in_bulk =
+        unit == Bf16Unit::fastest ? a.rows() >= fewest_bulk_rows : unit == Bf16Unit::matrix;
+    in_bulk&& b.rows() > 0 ? multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead)
+                           : multiply<typename Atom::Base>(a, b, sums, update, ahead);
   } else {
     multiply<Atom>(a, b, sums, update, ahead);
   }
@@ -75,7 +88,7 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b
 /// For fast maths on weights that were packed in another type. They are rounded into L1.
 template <arch::Atom Atom, Element T>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const T, 1>& b,
-                   const RowMajor<f32>& sums, Update update, bool in_order, Lookahead& /*ahead*/) {
+                   const RowMajor<f32>& sums, Update update, Bf16Unit unit, Lookahead& /*ahead*/) {
   constexpr Index width = tile_width<Atom>;
   constexpr Index deepest = 256;
   alignas(cache_line_bytes) bf16 buffer[packed_bytes<bf16, 2>(deepest, width) / bytes_of<bf16>];
@@ -93,8 +106,8 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const T, 1>& b,
       }
       Lookahead none;
       multiply_bf16<Atom>(a.slice_columns(depth), Panels<const bf16, 2>(rounded),
-                          sums.slice_columns(columns), k == 0 ? update : update_for(in_order),
-                          in_order, none);
+                          sums.slice_columns(columns),
+                          k == 0 ? update : update_for(unit != Bf16Unit::fastest), unit, none);
     }
   }
 }

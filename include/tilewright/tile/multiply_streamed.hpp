@@ -59,7 +59,7 @@ TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const P
       const RowMajor<f32> out =
           sums.slice({row, Rows}, {across * b.first.columns() + own.begin, own.size});
       Tile tile;
-      tile.start(out, false);
+      tile.start(out, update == Update::resume);
       for (Index down = 0; down < b.down; ++down) {
         tile.template multiply<turn>(a.slice({row, Rows}, {down * depth, depth}),
                                      as_panels(b.page(across + down).slice_columns(own)),

@@ -73,10 +73,18 @@ class AttentionLoop {
                       heads.begin + turn % heads.size};
     };
     const Index head_rows = std::ssize(rows) / heads.size;
+    const Index segment_keys = blocking_.segment_tiles() * blocking_.keys;
+    RunningRows sums = running;
     HeadKeys next = tile_at(0);
     for (Index turn = 1; next.size > 0; ++turn) {
       const HeadKeys tile = std::exchange(next, tile_at(turn));
-      sweep(rows, {(tile.head - heads.begin) * head_rows, head_rows}, tile, next, running);
+      sweep(rows, {(tile.head - heads.begin) * head_rows, head_rows}, tile, next, sums);
+      if (segment_keys == 0) continue;
+      if (next.size > 0 && next.begin / segment_keys == tile.begin / segment_keys) continue;
+      // Merging the first segment into empty rows would change no bit, so it is summed in place.
+      if (sums.maxima != running.maxima) running.absorb<Target>(sums);
+      sums = scratch_.segment.slice({0, std::ssize(rows)});
+      if (next.size > 0) sums.clear();
     }
   }
 
@@ -176,9 +184,7 @@ class AttentionLoop {
       if (!std::isnan(running.totals[row]) && holds_nan(mixed.slice_rows({row, 1})))
         mix_weighted_only(weights.address(row, 0), pass.keys, mixed.slice_rows({row, 1}));
     }
-    tile::generate<Target>(running.values,
-                           [mixed, sums = running.values](const auto& lanes)
-                               TILEWRIGHT_INLINE { return lanes.read(mixed) + lanes.read(sums); });
+    add_to<Target>(running.values, mixed);
   }
 
   static bool holds_nan(const RowMajor<const f32>& matrix) {

@@ -44,10 +44,19 @@ struct KeySource {
   }
 };
 
+/// sums += more.
+template <class Target>
+void add_to(const RowMajor<f32>& sums, const RowMajor<const f32>& more) {
+  tile::generate<Target>(sums, [sums, more](const auto& lanes) TILEWRIGHT_INLINE {
+    return lanes.read(more) + lanes.read(sums);
+  });
+}
+
 /// A strip's turn at a tile.
 struct Pass {
   Range keys;  ///< They begin at a panel of the tile.
 
+  /// Whether its sums must be one chain each, so that every reader gives the same bits.
   bool in_order;
 };
 
@@ -157,7 +166,10 @@ class StagingReader final : public KeyValueReader {
       const auto narrow = row_major(reinterpret_cast<Operand*>(scratch_.narrowed.data()), a.rows(),
                                     a.columns(), scratch_.narrowed.row_stride());
       tile::pack<typename Atom::Target>(Matrix<const f32>(a), tile::as_panels(narrow));
-      tile::detail::multiply_bf16<Atom>(narrow, b, sums, update, pass.in_order, ahead);
+      // A matrix unit's bits depend on where a pass begins, which depends on the other rows.
+      using tile::detail::Bf16Unit;
+      tile::detail::multiply_bf16<Atom>(
+          narrow, b, sums, update, pass.in_order ? Bf16Unit::vectors : Bf16Unit::fastest, ahead);
     }
   }
 
@@ -174,10 +186,15 @@ template <class Target, Stored T>
 class StreamingReader final : public KeyValueReader {
  public:
   StreamingReader(const KeySource& keys, const KeySource& values, const AttentionScratch& scratch)
-      : keys_(keys.array), values_(values.array), locate_(keys.runs), runs_(scratch.runs) {}
+      : keys_(keys.array),
+        values_(values.array),
+        locate_(keys.runs),
+        runs_(scratch.runs),
+        mixed_(scratch.mixed) {}
 
-  static bool can_read(const AnyArray& keys, const AnyArray& values) {
-    const bool by_rows = Element<T> && keys.layout().stride(0) == 1;
+  /// Keys that are not transposed are scored by dot products, which do not sum `in_order`.
+  static bool can_read(const AnyArray& keys, const AnyArray& values, bool in_order) {
+    const bool by_rows = Element<T> && keys.layout().stride(0) == 1 && !in_order;
     return (by_rows || is_transposed(keys)) && values.layout().stride(0) == 1;
   }
 
@@ -207,12 +224,17 @@ class StreamingReader final : public KeyValueReader {
 
   void mix(const RowMajor<const f32>& weights, const Pass& pass, const RowMajor<f32>& sums,
            tile::Update update) override {
+    // In order, the groups make one chain from zero, and only its end is added to the sums.
+    const bool apart = pass.in_order && update == tile::Update::accumulate;
+    const RowMajor<f32> own = apart ? mixed_.slice_rows({0, sums.rows()}) : sums;
+    if (apart) update = tile::Update::overwrite;
     for_each_group(pass, values_, &StreamedRun::values,
                    [&](Range columns, const Group& runs, const tile::Lines& later) {
                      tile::detail::multiply_streamed<Target>(
-                         weights.slice_columns(columns), runs, sums,
-                         std::exchange(update, tile::Update::accumulate), later);
+                         weights.slice_columns(columns), runs, own,
+                         std::exchange(update, tile::detail::update_for(pass.in_order)), later);
                    });
+    if (apart) add_to<Target>(sums, own);
   }
 
  private:
@@ -299,6 +321,7 @@ class StreamingReader final : public KeyValueReader {
   const AnyArray& values_;
   KeyRuns locate_;
   StreamedRun* runs_;
+  RowMajor<f32> mixed_;
   Index count_ = 0;
   Index own_ = 0;  // The rest are only prefetched.
 };

@@ -22,6 +22,10 @@ struct AttentionBlocking {
 
   /// Whether each sum must be one chain, whatever the other rows.
   bool batch_invariant = false;
+
+  /// In that mode, the keys are taken in segments of this many tiles. Each is weighed on its own,
+  /// and they are merged in order, so that the bits are the same if other workers take some.
+  Index segment_tiles() const { return batch_invariant ? ceil_div(512, keys) : 0; }
 };
 
 /// Rows of whole vectors, which share no cache sets.
@@ -51,6 +55,7 @@ struct AttentionScratch {
   StreamedRun* runs;
   RowMajor<f32> queries;
   tile::detail::RunningRows running;
+  tile::detail::RunningRows segment;
   RowMajor<f32> scores;
   RowMajor<f32> mixed;     ///< A strip's share of one tile's values.
   RowMajor<f32> gathered;  ///< A panel's worth of keys or values.
@@ -64,6 +69,8 @@ struct AttentionScratch {
         runs(memory.take<StreamedRun>(size.keys + 2 * runs_ahead)),
         queries(take_rows(memory, size.heads * size.rows, size.key_size)),
         running(take_running_rows(memory, size.heads * size.rows, size.value_size)),
+        segment(take_running_rows(memory, size.batch_invariant ? size.heads * size.rows : 0,
+                                  size.value_size)),
         scores(take_rows(memory, size.strip_rows, size.keys)),
         mixed(take_rows(memory, size.strip_rows, size.value_size)),
         gathered(take_rows(memory, tile::panel_width, std::max(size.key_size, size.value_size))),

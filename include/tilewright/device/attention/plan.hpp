@@ -37,20 +37,24 @@ class AttentionPlanner {
 
     kernel::detail::AttentionRecipe recipe;
     block::detail::AttentionBlocking& size = recipe.blocking = blocking(context);
+    // Cuts between segments change no bit, so batch-invariant mode allows those.
+    const bool cuts = *splits || choice.schedule == "auto";
     size.rows = choice.tile ? choice.tile->rows : rows_for(size, tallest, *workers);
     if (choice.tile) {
       size.keys = choice.tile->depth;
     } else if (tallest <= size.streamed_rows) {
-      size.keys = 512;  // No copy has to fit.
-      if (*splits) group_heads(size, *workers);
+      // No copy has to fit. But a row's bits depend on the size of its tiles.
+      const Index staged_keys = std::exchange(size.keys, 512);
+      if (cuts) group_heads(size, *workers);
+      if (size.batch_invariant) size.keys = staged_keys;
     }
     size.rows = std::min(size.rows, tallest);
     size.keys = std::min(size.keys, round_up(longest, tile::panel_width));
     size.strip_rows = std::min(size.strip_rows, size.rows);
 
     constexpr Index cycles_worth_a_piece = 20000;
-    recipe.schedule = {blocks(size), *splits ? *workers : 1,
-                       choice.workers ? 1 : cycles_worth_a_piece};
+    recipe.schedule = {blocks(size), cuts ? *workers : 1, choice.workers ? 1 : cycles_worth_a_piece,
+                       size.segment_tiles()};
     recipe.workers =
         static_cast<int>(std::min<Index>(*workers, std::ssize(recipe.schedule.items())));
     for (const schedule::WorkItem& item : recipe.schedule.items()) {
@@ -77,7 +81,7 @@ class AttentionPlanner {
             .rows = std::clamp<Index>(round_down(fitting * 2 / 5, strip_rows), 6 * strip_rows, 768),
             .keys = std::clamp<Index>(round_down(fitting / 4, 64), 64, 256),
             .strip_rows = strip_rows,
-            .streamed_rows = invariant ? 0 : 2 * machine_.tile_rows,
+            .streamed_rows = 2 * machine_.tile_rows,
             .batch_invariant = invariant};
   }
 
@@ -147,7 +151,11 @@ class AttentionPlanner {
           const Index first = keys.size > 0 ? keys.begin / size.keys : 0;
           const Index steps = keys.size > 0 ? ceil_div(keys.end(), size.keys) - first : 1;
           item.k_steps = {first, steps};
-          all.push_back({item, heads * ceil_div(keys.size + 1, steps) * key_cycles(rows.size)});
+          // Each segment would need a slot, which is too much memory for a tall block.
+          const bool divisible =
+              !size.batch_invariant || rows.size <= tile::detail::most_softmax_rows;
+          all.push_back(
+              {item, heads * ceil_div(keys.size + 1, steps) * key_cycles(rows.size), divisible});
         }
       }
     }

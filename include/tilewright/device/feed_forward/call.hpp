@@ -98,9 +98,11 @@ class FeedForwardCall {
   }
 
   /// Once every expert that is used has been checked. Blocks have up to `tallest` rows.
-  void choose_tiles(Index tallest, Index workers) {
+  ///
+  /// In batch-invariant mode the steps depend on the weights' shape alone, and each is summed on
+  /// its own. Their number is a multiple of `step_multiple`, unless they would then be narrow.
+  void choose_tiles(Index tallest, Index workers, Index step_multiple = 1) {
     const auto& [context, choice, activations] = given_.options;
-    const bool invariant = context.resolved_batch_invariant();
     const Index inner = std::max<Index>(size_.inner_size, 1);
     size_.operand = all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
     size_.rows =
@@ -111,15 +113,25 @@ class FeedForwardCall {
       size_.step = size_.width = inner;
     } else if (choice.tile) {
       size_.step = size_.width = choice.tile->depth;
+    } else if (context.resolved_batch_invariant()) {
+      const Index steps = round_up(ceil_div(inner, 1024), step_multiple);
+      size_.step = size_.width = std::max<Index>(round_up(ceil_div(inner, steps), 64), 256);
     } else {
       // Quantised weights like whole runs, and the gate's and up's sums should stay in L2.
       const Index fitting = machine_.caches.l2_share() / (4 * size_.rows * bytes_of<f32>);
-      size_.step = !invariant && inner >= 4 * workers * tile::detail::longest_run
-                       ? tile::detail::longest_run
-                       : 64;
-      size_.width = invariant ? 1024 : std::clamp<Index>(round_down(fitting, 256), 1024, 4096);
+      size_.step =
+          inner >= 4 * workers * tile::detail::longest_run ? tile::detail::longest_run : 64;
+      size_.width = std::clamp<Index>(round_down(fitting, 256), 1024, 4096);
       size_.width = std::min(size_.width, round_up(inner, size_.step));
     }
+  }
+
+  /// Cuts the tokens into a multiple of so many blocks, unless that would leave them short.
+  void cut_tokens(Index multiple) {
+    constexpr Index fewest_rows = 32;
+    const Index blocks = round_up(ceil_div(tokens(), size_.rows), multiple);
+    if (given_.options.choice.tile || blocks == 0 || tokens() / blocks < fewest_rows) return;
+    size_.rows = std::min(size_.rows, round_up(ceil_div(tokens(), blocks), machine_.row_granule()));
   }
 
   /// Starts planning the products, for this many workers each.

@@ -170,8 +170,8 @@ class CostModel {
              dot_product_slowdown / rate;
     };
     if (unpacked && work_.b.storage == block::Storage::columns) return dot_products(shape.n);
-    if (!unpacked && machine_.has_matrix_unit() && !work_.batch_invariant &&
-        shape.m >= tile::detail::fewest_bulk_rows) {
+    if (!unpacked && machine_.has_matrix_unit() &&
+        (work_.batch_invariant || shape.m >= tile::detail::fewest_bulk_rows)) {
       return real(round_up(shape.m, machine_.bulk_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
              (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;

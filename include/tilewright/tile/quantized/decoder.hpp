@@ -13,6 +13,9 @@ struct FormatKernels {
   void (*decode_floats)(const Encoded&, const Panels<f32, 1>&);
   void (*stream_floats)(const RowMajor<const f32>&, const Encoded&, const RowMajor<f32>&, Update);
 
+  /// For batch-invariant mode. It is null if the levels are integers, as bytes are streamed then.
+  decltype(stream_floats) stream_floats_in_order = nullptr;
+
   // These are null if its levels are not integers.
 
   /// `run` and `offsets` are the activations'. Only a `general` format takes more than a unit's
@@ -83,6 +86,8 @@ class DecoderOf {
         using Atom = typename Target::template ByteAtomFor<Is::largest>;
         found.byte_form = &byte_form<typename Atom::Operands>;
         found.multiply_bytes = &multiply<Atom>;
+      } else {
+        found.stream_floats_in_order = &stream_floats<F, arch::Plain<Target>, true>;
       }
     });
     return found;

@@ -152,8 +152,32 @@ TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index grou
   }
 }
 
-/// For up to the rows of `float_streaming`. It sums in another order than `multiply` does.
-template <formats::Format F, class Target>
+/// As `multiply` would add the group after `decode_floats`: each exact weight in its turn.
+template <class F, arch::Vector V, Index Rows>
+TILEWRIGHT_INLINE inline void add_float_group_in_order(const Unit<F, V>& unit, Index group,
+                                                       const RowMajor<const f32>& a,
+                                                       const StreamedRows<Rows>& rows,
+                                                       f32* totals) {
+  constexpr Index vectors = panel_width / V::lanes;
+  const auto scalings = scalings_of(unit, group);
+  V sums[Rows * vectors];
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows * vectors; ++i) sums[i] = V::load(totals + i * V::lanes);
+  for_each_level(unit, group, scalings,
+                 [&](Index first, Index rest, std::size_t v, const V& level) TILEWRIGHT_INLINE {
+                   const V weight = after_sum(scalings[v], unit.with_factor(level));
+                   TILEWRIGHT_UNROLL
+                   for (Index i = 0; i < Rows; ++i) {
+                     V& sum = sums[i * vectors + static_cast<Index>(v)];
+                     sum = multiply_add(V::splat(a(rows[i], first + rest)), weight, sum);
+                   }
+                 });
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows * vectors; ++i) sums[i].store(totals + i * V::lanes);
+}
+
+/// For up to the rows of `float_streaming`. Only InOrder has the bits of `multiply`.
+template <formats::Format F, class Target, bool InOrder = false>
 void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const RowMajor<f32>& sums,
                    Update update) {
   using V = typename Target::Vector;
@@ -161,9 +185,14 @@ void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const R
     stream<F, V, float_streaming<Target>>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
+          const RowMajor<const f32> own = a.slice_columns({k, unit_depth});
 #pragma GCC unroll 1
           for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
-            add_float_group<Target>(unit, group, a.slice_columns({k, unit_depth}), rows, totals);
+            if constexpr (InOrder) {
+              add_float_group_in_order(unit, group, own, rows, totals);
+            } else {
+              add_float_group<Target>(unit, group, own, rows, totals);
+            }
           }
         });
   });
