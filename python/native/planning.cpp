@@ -8,6 +8,7 @@
 #include "choices.hpp"
 #include "module.hpp"
 #include "tilewright/ops/explain.hpp"
+#include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/tuning.hpp"
 #include "tilewright/runtime/trace.hpp"
 
@@ -17,14 +18,18 @@ namespace {
 using namespace nb::literals;
 using Path = std::filesystem::path;
 
-/// From (m, n, k, dtype, dtype_b, layout_b).
+/// From (m, n, k, dtype, dtype_b, layout_b). dtype_b may name a quantised format.
 ProductKind kind_of(const nb::tuple& kind) {
   const DType a = parse_dtype(kind[3]);
+  const std::string name(nb::isinstance<nb::str>(kind[4]) ? string_argument(kind[4], "dtype_b")
+                                                          : "");
+  const bool quantized = ops::is_quantized_format(name);
   return {{integer_argument(kind[0], "m"), integer_argument(kind[1], "n"),
            integer_argument(kind[2], "k")},
           a,
-          kind[4].is_none() ? a : parse_dtype(kind[4], "dtype_b"),
-          unwrap(ops::parse_layout(string_argument(kind[5], "layout_b")))};
+          kind[4].is_none() || quantized ? a : parse_dtype(kind[4], "dtype_b"),
+          unwrap(ops::parse_layout(string_argument(kind[5], "layout_b"))),
+          quantized ? name : ""};
 }
 
 nb::dict explain(const nb::tuple& kind, nb::handle schedule, nb::handle pipeline, nb::handle tile,

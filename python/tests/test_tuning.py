@@ -86,7 +86,9 @@ def test_a_row_serves_its_bin_and_its_thread_count_alone(path, tmp_path):
         ("stream_k", "stream", "line 2: schedule is 'stream'"),
         ("async,3", "async,1", "line 2: stages is 1"),
         (",8,48,", ",8,40,", "line 3: the block is 8x40x512"),
-        ("\n1,Arm", "\n2,Arm", "line 4: version is 2"),
+        ("\n1,Arm", "\n3,Arm", "line 4: version is 3"),
+        ("\n1,Arm", "\n2,Arm", "line 4: batch_invariant is missing"),
+        (",bf16,packed", ",q4_0,packed", "line 3: dtype_b is 'q4_0'"),
         (",1,rows,200000,250000\n", "", "line 4: swizzle_height is missing"),
         ("90000\n", "90000,", "line 3: it has 42 cells"),
         ("packed", '"packed', "line 3: a quotation mark"),
@@ -119,6 +121,29 @@ def test_tuning_keeps_other_rows_and_notes_and_replaces_its_own(path):
     plan = tw.explain(40, 100, 300)
     assert (plan.pipeline, plan.schedule, plan.tile) == (tuned.pipeline, tuned.schedule, tuned.tile)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_row_serves_only_its_format_and_its_modes(path, batch_invariant):
+    def tuned(dtype_b):
+        plan = tw.explain(8, 512, 512, dtype_b=dtype_b, layout_b="packed")
+        return plan.reason.startswith("It was tuned")
+
+    for dtype_b in ("Q4_K", "fp8"):
+        tw.tune(8, 512, 512, path, dtype_b=dtype_b, layout_b="packed", seconds=0.01)
+    assert tw.load_tuning(path) == 4
+    formats = ("q4_k", "fp8_e4m3", "q4_0", "bf16")
+    assert list(map(tuned, formats)) == [True, True, False, False]
+    tw.set_batch_invariant(False)
+    assert list(map(tuned, formats)) == [False, False, False, True]
+    for old, new in zip(VERSION_1.splitlines(), path.read_text().splitlines(), strict=False):
+        assert new.startswith(old + ",")
+
+
+def test_a_file_of_version_2_loads(path, batch_invariant):
+    text = (Path(__file__).parent / "data" / "tuning_v2.csv").read_text()
+    path.write_text(text.replace("THIS CPU,portable", f"{tw.info()['cpu']},{tw.info()['isa']}"))
+    assert tw.load_tuning(path) == 2
+    assert tw.explain(8, 512, 512, dtype_b="q6_k", layout_b="packed").tile == (8, 48, 256)
 
 
 def test_processes_that_save_at_once_lose_nothing(path):

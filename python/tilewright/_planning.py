@@ -89,6 +89,7 @@ def explain(
     `tile` is an output block and the depth of its K steps. `swizzle` is a band's height in tiles,
     and 0 for bands of rows or 1 for columns. `layout_b` is "row" for a B stored as [K, N], "col"
     for [N, K], or "packed". `dtype` is "f32" by default, and also B's unless `dtype_b` is given.
+    For a packed B, that may be a format of `quantize` or a GGUF type.
 
     With one of `aicore.CHIPS`, the plan is for its model: `workers` are cube cores, `tile` and
     `stages` are L1's, and `dtype` is "f16" by default.
@@ -136,6 +137,7 @@ def tune(
     """Searches for about `seconds`, and adds the best choice to a file for `load_tuning`.
 
     The product is described as for `explain`. `progress` is told how much is done, from 0 to 1.
+    The choice applies only with batch-invariant mode and fast maths set as they are now.
     """
     choice, *times = _native._tune((m, n, k, dtype, dtype_b, layout_b), path, seconds, progress)
     return Tuned(**choice, seconds=times[0], untuned_seconds=times[1])

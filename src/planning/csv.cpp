@@ -143,6 +143,12 @@ std::optional<std::size_t> CsvTable::column(std::string_view name) const {
   return std::nullopt;
 }
 
+void CsvTable::add_column(std::string_view name) {
+  if (column(name)) return;
+  header.cells.emplace_back(name);
+  for (CsvRecord& row : rows) row.cells.resize(header.cells.size());
+}
+
 std::string CsvTable::text() const {
   std::string text;
   for (const CsvRecord& title : titles) append_record(text, title);

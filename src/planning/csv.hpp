@@ -21,6 +21,9 @@ struct CsvTable {
   /// The position of the column called `name` in any case, if there is one.
   std::optional<std::size_t> column(std::string_view name) const;
 
+  /// Adds an empty column at the end, unless there is one of that name.
+  void add_column(std::string_view name);
+
   /// In UTF-8, with commas.
   std::string text() const;
 };

@@ -1,6 +1,8 @@
 #include "planning.hpp"
 
+#include "../weights/sample_weights.hpp"
 #include "tilewright/device/checks.hpp"
+#include "tilewright/kernel/quantized_operands.hpp"
 #include "tilewright/ops/tuning.hpp"
 
 namespace tilewright::ops {
@@ -20,6 +22,21 @@ Result<const Tuning*> tuning_from_environment() {
   Result<Tuning> loaded = load_tuning(path);
   if (!loaded.ok()) return invalid_value("TILEWRIGHT_TUNING: ", loaded.status().message());
   return new Tuning(std::move(*loaded));
+}
+
+/// A few weights of the format say all that the planner needs to know of it.
+Result<tilewright::detail::PlanRequest> quantized_request(const ProductKind& kind,
+                                                          block::Workload work,
+                                                          const Execution& execution) {
+  if (kind.b_storage != block::Storage::panels)
+    return invalid_value("b is ", kind.format, ", so its layout must be packed");
+  const Result<Weights> sample =
+      detail::sample_weights(kind.format, tile::panel_width, 1024, execution.context);
+  TILEWRIGHT_TRY(sample.status());
+  kernel::detail::QuantizedOperands{{}, {{quantized_source(*sample->quantized())}}}.describe(work);
+  work.shape.k = round_up(kind.shape.k, formats::unit_depth);
+  return tilewright::detail::request_for<detail::Parts, f32, Quantized>(
+      work, execution, pipeline::Auto::pipelines, schedule::Auto::schedules);
 }
 
 }  // namespace
@@ -65,6 +82,7 @@ Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& k
                              .a = form(kind.a, block::Storage::rows, m > 1 ? k : 0),
                              .b = form(kind.b, kind.b_storage, b_stride),
                              .output_holds_sums = kind.a == DType::f32};
+  if (!kind.format.empty()) return quantized_request(kind, work, execution);
   return with_element(kind.a, [&]<class A>(A) {
     return with_element(kind.b, [&]<class B>(B) {
       return tilewright::detail::request_for<Parts, A, B>(

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <random>
 
+#include "../weights/sample_weights.hpp"
+
 namespace tilewright::ops::detail {
 
 Result<Trial> Trial::of(const ProductKind& kind, const Context& context) {
@@ -16,9 +18,21 @@ Result<Trial> Trial::of(const ProductKind& kind, const Context& context) {
   trial.out_ = *out;
 
   // A model's weights come from memory, so a large B rotates through more copies than L3 holds.
-  const Index bytes = n * k * element_bytes(kind.b);
+  Index bytes = n * k * element_bytes(kind.b);
+  const auto add_quantized = [&]() -> Status {
+    Result<Weights> weights = sample_weights(kind.format, n, k, context);
+    TILEWRIGHT_TRY(weights.status());
+    bytes = trial.packed_.emplace_back(std::move(*weights)).bytes();
+    return {};
+  };
+  if (!kind.format.empty()) TILEWRIGHT_TRY(add_quantized());
   const Index cold_bytes = std::min<Index>(4 * caches().l3, Index{1} << 30);
-  for (Index copies = bytes > caches().l2 ? ceil_div(cold_bytes, bytes) : 1; copies > 0; --copies) {
+  const Index copies = bytes > caches().l2 ? ceil_div(cold_bytes, bytes) : 1;
+  while (std::ssize(trial.plain_) + std::ssize(trial.packed_) < copies) {
+    if (!kind.format.empty()) {
+      TILEWRIGHT_TRY(add_quantized());
+      continue;
+    }
     const bool by_rows = kind.b_storage == block::Storage::rows;
     const Result<AnyOutput> b = trial.new_matrix(by_rows ? k : n, by_rows ? n : k, kind.b);
     TILEWRIGHT_TRY(b.status());

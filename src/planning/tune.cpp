@@ -81,10 +81,13 @@ class Search {
       change(choice);
       return challenge(choice);
     };
+    const bool whole_units = !kind_.format.empty() || options_.context.resolved_batch_invariant();
+    const Index depth_granule = whole_units ? formats::unit_depth : 4;
     const Index threads = (*options_.context.resolved_executor())->concurrency();
     TILEWRIGHT_TRY(challenge(
         {.pipeline = leader_.pipeline, .workers = std::min(moved(*leader_.workers, 1), threads)}));
-    TILEWRIGHT_TRY(with([&](Choice& next) { next.block->k = moved(next.block->k, 4); }));
+    TILEWRIGHT_TRY(
+        with([&](Choice& next) { next.block->k = moved(next.block->k, depth_granule); }));
     TILEWRIGHT_TRY(with([&](Choice& next) { next.block->n = moved(next.block->n, 16); }));
     TILEWRIGHT_TRY(with([&](Choice& next) { next.block->m = moved(next.block->m, 6); }));
     if (leader_.stages) {
@@ -123,9 +126,6 @@ Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options) {
     return invalid_value("the shape is ", m, "x", n, "x", k, "; its sizes must be positive");
   }
   if (!(options.seconds > 0)) return invalid_value("seconds must be more than 0");
-  if (options.context.resolved_batch_invariant()) {
-    return invalid_value("batch-invariant mode is on, and uses no tuning; turn it off to tune");
-  }
   const auto request = detail::request_for(kind, {options.context});
   TILEWRIGHT_TRY(request.status());
   const Result<Choice> untuned = detail::choice_for(kind, {options.context});
@@ -140,9 +140,13 @@ Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options) {
   TILEWRIGHT_TRY(final.status());
   if (options.progress) options.progress(1);
 
+  ProductKind named = kind;  // A format has several spellings, and rows have the library's own.
+  if (request->work.encoding)
+    named = {kind.shape, kind.a, DType::f32, kind.b_storage,
+             std::string(request->work.encoding->format)};
   const bool wins = *found != *untuned && final->ratio < margin;
-  return Tuned{{request->machine.isa, request->machine.threads, kind, wins ? *found : *untuned,
-                "a search in this process"},
+  return Tuned{{request->machine.isa, request->machine.threads, named, wins ? *found : *untuned,
+                "a search in this process", request->work.batch_invariant, request->work.fast_math},
                final->holder_seconds * (wins ? final->ratio : 1),
                final->holder_seconds};
 }

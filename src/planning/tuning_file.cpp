@@ -18,7 +18,10 @@ using detail::CsvRecord;
 using detail::CsvTable;
 using tilewright::detail::catching_allocation;
 
-constexpr Index format_version = 1;
+/// Version 2 has quantised formats in dtype_b, and the columns for the modes. A row that needs
+/// neither is written as version 1, which earlier releases read.
+constexpr Index format_version = 2;
+constexpr std::array<std::string_view, 2> mode_columns{"batch_invariant", "fast_math"};
 constexpr Index most_bytes = Index{8} << 20;
 constexpr std::size_t most_cell_bytes = 256;  // In a column that is read.
 
@@ -29,6 +32,7 @@ constexpr Names<block::Storage, 3> layouts{{{"row", block::Storage::rows},
                                             {"col", block::Storage::columns},
                                             {"packed", block::Storage::panels}}};
 constexpr Names<DType, 3> dtypes{{{"f32", DType::f32}, {"f16", DType::f16}, {"bf16", DType::bf16}}};
+constexpr Names<bool, 2> switches{{{"off", false}, {"on", true}}};
 constexpr Names<Bands, 2> directions{{{"rows", Bands::rows}, {"columns", Bands::columns}}};
 
 template <class T, std::size_t Size>
@@ -51,33 +55,38 @@ std::string name_in(const Names<T, Size>& names, T value) {
 
 using Cells = std::vector<std::pair<std::string_view, std::string>>;
 
-/// By column, in a new file's order. The last two are only for the reader.
+/// By column, in a new file's order. The times are only for the reader.
 Cells cells_of(const Tuned& tuned) {
   using std::to_string;
-  const auto& [isa, threads, kind, choice, source] = tuned.row;
+  const auto& [isa, threads, kind, choice, source, batch_invariant, fast_math] = tuned.row;
+  const bool is_version_1 = kind.format.empty() && !batch_invariant && !fast_math;
   const GemmShape block = choice.block.value_or(GemmShape{});
   const RuntimeSwizzle swizzle = choice.swizzle.value_or(RuntimeSwizzle{});
-  return {{"version", to_string(format_version)},
-          {"cpu", cpu_name()},
-          {"isa", std::string(name_of(isa))},
-          {"threads", to_string(threads)},
-          {"m", to_string(kind.shape.m)},
-          {"n", to_string(kind.shape.n)},
-          {"k", to_string(kind.shape.k)},
-          {"dtype_a", name_in(dtypes, kind.a)},
-          {"dtype_b", name_in(dtypes, kind.b)},
-          {"layout_b", name_in(layouts, kind.b_storage)},
-          {"pipeline", std::string(choice.pipeline)},
-          {"stages", choice.stages ? to_string(*choice.stages) : ""},
-          {"schedule", std::string(choice.schedule)},
-          {"workers", to_string(choice.workers.value_or(threads))},
-          {"tile_m", to_string(block.m)},
-          {"tile_n", to_string(block.n)},
-          {"tile_k", to_string(block.k)},
-          {"swizzle_height", to_string(swizzle.height)},
-          {"swizzle_bands", name_in(directions, swizzle.direction)},
-          {"nanoseconds", to_string(std::llround(tuned.seconds * 1e9))},
-          {"untuned_nanoseconds", to_string(std::llround(tuned.untuned_seconds * 1e9))}};
+  Cells cells{{"version", to_string(is_version_1 ? 1 : format_version)},
+              {"cpu", cpu_name()},
+              {"isa", std::string(name_of(isa))},
+              {"threads", to_string(threads)},
+              {"m", to_string(kind.shape.m)},
+              {"n", to_string(kind.shape.n)},
+              {"k", to_string(kind.shape.k)},
+              {"dtype_a", name_in(dtypes, kind.a)},
+              {"dtype_b", kind.format.empty() ? name_in(dtypes, kind.b) : kind.format},
+              {"layout_b", name_in(layouts, kind.b_storage)},
+              {"pipeline", std::string(choice.pipeline)},
+              {"stages", choice.stages ? to_string(*choice.stages) : ""},
+              {"schedule", std::string(choice.schedule)},
+              {"workers", to_string(choice.workers.value_or(threads))},
+              {"tile_m", to_string(block.m)},
+              {"tile_n", to_string(block.n)},
+              {"tile_k", to_string(block.k)},
+              {"swizzle_height", to_string(swizzle.height)},
+              {"swizzle_bands", name_in(directions, swizzle.direction)},
+              {"nanoseconds", to_string(std::llround(tuned.seconds * 1e9))},
+              {"untuned_nanoseconds", to_string(std::llround(tuned.untuned_seconds * 1e9))}};
+  if (is_version_1) return cells;
+  cells.emplace_back(mode_columns[0], name_in(switches, batch_invariant));
+  cells.emplace_back(mode_columns[1], name_in(switches, fast_math));
+  return cells;
 }
 
 /// A spreadsheet may show 4096 as 4096.0, 4096,00, 4,096, 4.096, 4 096 or 4.096E+03. Three digits
@@ -176,28 +185,35 @@ Result<StoredRow> read_row(const CsvTable& table, const CsvRecord& record) {
     return invalid_value("it has ", record.cells.size(), " cells; the header has ", columns);
   }
   RowReader cells(table, record);
-  if (const Index version = cells.number("version"); version > format_version) {
+  const Index version = cells.number("version");
+  if (version > format_version) {
     return invalid_value("version is ", version, "; this release reads up to ", format_version);
   }
+  const bool quantized = version > 1 && !value_named(dtypes, cells.text("dtype_b"), "").ok();
   StoredRow stored{
       cells.text("cpu"),
       {cells.checked(parse_isa(cells.text("isa"))),
        static_cast<int>(cells.number("threads", max_threads)),
        {{cells.number("m"), cells.number("n"), cells.number("k")},
         cells.named("dtype_a", dtypes),
-        cells.named("dtype_b", dtypes),
-        cells.named("layout_b", layouts)},
+        quantized ? DType::f32 : cells.named("dtype_b", dtypes),
+        cells.named("layout_b", layouts),
+        quantized ? cells.text("dtype_b") : ""},
        {cells.part("pipeline", pipeline::Auto::pipelines),
         cells.part("schedule", schedule::Auto::schedules),
         GemmShape{cells.number("tile_m"), cells.number("tile_n"), cells.number("tile_k")},
         RuntimeSwizzle{cells.number("swizzle_height"), cells.named("swizzle_bands", directions)},
         cells.number("workers", max_threads)},
-       {}}};
+       {},
+       version > 1 && cells.named(mode_columns[0], switches),
+       version > 1 && cells.named(mode_columns[1], switches)}};
   if (!cells.text("stages", true).empty()) stored.row.choice.stages = cells.number("stages");
   TILEWRIGHT_TRY(cells.status());
   if (stored.cpu == cpu_name()) {
-    const Execution execution{{.isa = stored.row.isa, .batch_invariant = false}, stored.row.choice};
-    TILEWRIGHT_TRY(detail::choice_for(stored.row.kind, execution).status());
+    const Tuning::Row& row = stored.row;
+    const Context modes{
+        .isa = row.isa, .batch_invariant = row.batch_invariant, .fast_math = row.fast_math};
+    TILEWRIGHT_TRY(detail::choice_for(row.kind, {modes, row.choice}).status());
   }
   return stored;
 }
@@ -245,9 +261,14 @@ Result<std::string> with_rows(const fs::path& path, std::span<const Tuned> added
   TILEWRIGHT_TRY(rows.status());
 
   for (const Tuned& tuned : added) {
+    for (const auto& [column, cell] : cells_of(tuned)) {
+      if (std::ranges::count(mode_columns, column) > 0) table->add_column(column);
+    }
     const auto same = std::find_if(rows->rbegin(), rows->rend(), [&](const StoredRow& stored) {
       return stored.cpu == cpu_name() && stored.row.isa == tuned.row.isa &&
-             stored.row.threads == tuned.row.threads && stored.row.kind == tuned.row.kind;
+             stored.row.threads == tuned.row.threads && stored.row.kind == tuned.row.kind &&
+             stored.row.batch_invariant == tuned.row.batch_invariant &&
+             stored.row.fast_math == tuned.row.fast_math;
     });
     const bool replaces = same != rows->rend();
     CsvRecord& record =

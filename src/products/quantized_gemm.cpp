@@ -63,9 +63,11 @@ Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second
 
 Status quantized_gemm(const Left& a, const QuantizedWeights& b, const QuantizedWeights* second_b,
                       const AnyOutput& out, const Program& program, const Execution& execution) {
+  const Result<Execution> tuned = with_default_tuning(execution);
+  TILEWRIGHT_TRY(tuned.status());
   return with_element(a.array.dtype(), [&]<class A>(A) {
-    return Gemm<A, Quantized, void, Parts>(execution).run(a.as<A>(), products(b, second_b), out,
-                                                          program);
+    return Gemm<A, Quantized, void, Parts>(*tuned).run(a.as<A>(), products(b, second_b), out,
+                                                       program);
   });
 }
 

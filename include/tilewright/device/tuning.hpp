@@ -7,6 +7,7 @@
 
 #include "tilewright/block/workload.hpp"
 #include "tilewright/device/choice.hpp"
+#include "tilewright/tile/format.hpp"
 
 namespace tilewright {
 namespace detail {
@@ -28,6 +29,10 @@ struct ProductKind {
   DType b = DType::f32;
   block::Storage b_storage = block::Storage::rows;
 
+  /// Of a packed B that is quantised, such as "q4_k"; `b` then counts for nothing. Its activations
+  /// are int8 if it can multiply those, and otherwise floats.
+  std::string format{};
+
   friend bool operator==(const ProductKind&, const ProductKind&) = default;
 };
 
@@ -35,13 +40,18 @@ struct ProductKind {
 /// `ops::load_tuning` reads them from a file.
 class Tuning {
  public:
-  /// It applies to every M in the bin of its own, and on later targets that have the same atom.
+  /// It applies to every M in the bin of its own, and for floats on later targets with the same
+  /// atom.
   struct Row {
     Isa isa;
     int threads;
     ProductKind kind;
     Choice choice;       ///< Its names must outlive the Tuning, as a plan's do.
     std::string source;  ///< Such as a file and a line, for errors and explanations.
+
+    // It applies only in the modes in which it was measured.
+    bool batch_invariant = false;
+    bool fast_math = false;  ///< Only if that changes the product.
   };
 
   explicit Tuning(std::vector<Row> rows) : rows_(std::move(rows)) {}
@@ -53,18 +63,26 @@ class Tuning {
 
   /// The last row that applies, or null.
   const Row* find(const block::Workload& work, const block::Machine& machine) const {
-    if (work.encoding || work.fast_math || work.batches != 1 || work.products != 1 ||
-        work.a.storage != block::Storage::rows) {
+    const std::optional<block::Encoding>& encoding = work.encoding;
+    if (work.batches != 1 || work.products != 1 || work.a.storage != block::Storage::rows ||
+        (encoding &&
+         (!encoding->a_is_floats || encoding->multiplies_bytes != encoding->integer_levels))) {
       return nullptr;
     }
-    const auto binned = [](ProductKind kind) {
-      kind.shape.m = detail::bin_of(kind.shape.m);
-      return kind;
+    // Quantised weights have a padded K, and convert an A of any type.
+    const auto is_same_product = [&](const ProductKind& kind) {
+      const auto [m, n, k] = kind.shape;
+      if (detail::bin_of(m) != detail::bin_of(work.shape.m) || n != work.shape.n) return false;
+      if (encoding)
+        return kind.format == encoding->format && round_up(k, formats::unit_depth) == work.shape.k;
+      return kind.format.empty() && k == work.shape.k && kind.a == work.a.dtype &&
+             kind.b == work.b.dtype && kind.b_storage == work.b.storage;
     };
-    const ProductKind kind = binned({work.shape, work.a.dtype, work.b.dtype, work.b.storage});
     const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {
       return row.isa >= machine.atom_isa && row.isa <= machine.isa &&
-             row.threads == machine.threads && binned(row.kind) == kind;
+             (!encoding || row.isa == machine.isa) && row.threads == machine.threads &&
+             row.batch_invariant == work.batch_invariant && row.fast_math == work.fast_math &&
+             is_same_product(row.kind);
     });
     return last != rows_.rend() ? &*last : nullptr;
   }

@@ -20,6 +20,9 @@ Result<Weights> quantize(const AnyArray& weight, std::string_view format, Index 
 Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index n, Index k,
                           const Context& context = {});
 
+/// Whether it is a format of `quantize`, or a type of `pack_gguf` other than floats.
+bool is_quantized_format(std::string_view name);
+
 /// One scale, or one for each row, or a matrix with one for each block of the weights.
 struct BlockScales {
   AnyArray scales;

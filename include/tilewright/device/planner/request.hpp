@@ -40,10 +40,7 @@ struct PlanRequest {
 
   /// The row that decides, if any. It yields to any choice of the caller's.
   const Tuning::Row* tuned() const {
-    if (tuning == nullptr || forced != Forced{} || work.batch_invariant ||
-        most_workers != machine.threads) {
-      return nullptr;
-    }
+    if (tuning == nullptr || forced != Forced{} || most_workers != machine.threads) return nullptr;
     const Tuning::Row* row = tuning->find(work, machine);
     return row != nullptr && Forced::of(row->choice, pipelines, schedules).ok() ? row : nullptr;
   }
