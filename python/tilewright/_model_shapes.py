@@ -7,11 +7,15 @@ from typing import Any
 _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
-def read_config(model: str) -> dict[str, Any]:
+def find_config(model: str) -> Path:
     """From a file, a folder, or a name on the hub."""
     path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
     if not path.exists() and not model.startswith((".", "/")) and path.suffix != ".json":
-        path = _download(model)
+        return _download(model)
+    return path
+
+
+def read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
         return {**config, **config.get("text_config", {})}

@@ -5,35 +5,35 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
 
 import tilewright as tw
-from tilewright import _model_shapes
-from tilewright._bench.heat import Shape
-from tilewright._cli import arguments, simulate
-from tilewright._cli.output import print_json, print_table, sizes
+from tilewright._cli import arguments, generate, simulate
+from tilewright._cli.output import print_json, print_table, printable, sizes
+from tilewright._cli.tune_model import Product, products_of_model
 from tilewright._planning import chip_operands
 
 JOB = "measure the fastest way to run some shapes, or a model's, and save it; or search a chip's"
-EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --tokens 1,512"
+EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --weights q8_0"
 
 
-_Product = tuple[Shape, dict[str, Any]]
 _Found = TypeVar("_Found")
 
 
-def _counts(text: str) -> list[int]:
-    return [arguments.positive(part) for part in text.split(",")]
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(arguments.positive(part) for part in text.split(","))
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", metavar="MxNxK")
-    add("--model", help="a config.json, its folder or a name on the hub; B is packed, in its type")
-    add("--tokens", type=_counts, default=[1, 8, 512], help="the model's M (default: 1,8,512)")
+    add("--model", help="a folder, a GGUF file, a config.json or a name on the hub")
+    add("--tokens", type=_counts, help="the model's M (default: 1,8,256)")
+    add("--weights", choices=generate.WEIGHTS, help="as generate will be given")
+    add("--no-fast-math", action="store_true", help="likewise")
     add(
         "-o",
         "--output",
@@ -59,20 +59,20 @@ def run(options: argparse.Namespace) -> None:
     (_tune_chip if options.chip else _tune_cpu)(options, _products(options))
 
 
-def _products(options: argparse.Namespace) -> list[_Product]:
-    products = [(shape, arguments.operands(options)) for shape in arguments.shapes(options.shapes)]
+def _products(options: argparse.Namespace) -> list[Product]:
+    operands = arguments.operands(options)
+    products = [Product(shape, operands) for shape in arguments.shapes(options.shapes)]
     if options.model:
-        config = _model_shapes.read_config(options.model)
-        operands = arguments.operands(options, _model_shapes.weight_type(config), "packed")
-        layers = _model_shapes.layer_shapes(config)
-        products += [((m, n, k), operands) for m in options.tokens for n, k in layers]
+        products += products_of_model(options)
+    elif options.weights or options.no_fast_math:
+        raise ValueError("--weights and --no-fast-math are for a --model")
     if not products:
         raise ValueError("there is nothing to tune; give shapes, such as 8x4096x4096, or --model")
 
     return products
 
 
-def _search(products: list[_Product], tune: Callable[..., _Found]) -> list[_Found]:
+def _search(products: list[Product], tune: Callable[..., _Found]) -> list[_Found]:
     results: list[_Found] = []
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
@@ -81,9 +81,10 @@ def _search(products: list[_Product], tune: Callable[..., _Found]) -> list[_Foun
         def advance(done: float) -> None:
             bar.update(task, completed=len(results) + done)
 
-        for shape, operands in products:
+        for shape, operands, modes in products:
             bar.update(task, description=sizes(shape))
-            results.append(tune(*shape, **operands, progress=advance))
+            with modes():
+                results.append(tune(*shape, **operands, progress=advance))
     return results
 
 
@@ -104,8 +105,8 @@ def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
     return shlex.join(words)
 
 
-def _tune_chip(options: argparse.Namespace, products: list[_Product]) -> None:
-    products = [(shape, chip_operands(**operands)) for shape, operands in products]
+def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
+    products = [Product(one.shape, chip_operands(**one.operands)) for one in products]
     tune = partial(tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds)
     results = _search(products, tune)
     if options.json:
@@ -130,29 +131,39 @@ def _tune_chip(options: argparse.Namespace, products: list[_Product]) -> None:
     if not all(one.finished for one in results):
         print("The time ran out; more --seconds may find a faster kernel.")
     print(f"These are estimates, from a model of {options.chip}. To see one:")
-    for (_, operands), one in zip(products, results, strict=True):
+    for (_, operands, _), one in zip(products, results, strict=True):
         print(" ", _simulate_command(one.best, operands["dtype"]))
 
 
-def _tune_cpu(options: argparse.Namespace, products: list[_Product]) -> None:
+def _tune_cpu(options: argparse.Namespace, products: list[Product]) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
     path = options.output or Path(os.environ.get("TILEWRIGHT_TUNING") or "tuning.csv")
     results = _search(products, partial(tw.tune, path=path, seconds=options.seconds))
     rows = list(zip(products, results, strict=True))
     if options.json:
-        found = [{"shape": shape, **operands, **asdict(tuned)} for (shape, operands), tuned in rows]
+        found = [
+            {"shape": shape, **operands, **asdict(tuned)} for (shape, operands, _), tuned in rows
+        ]
         print_json({"file": str(path), "rows": found})
         return
     print_table(
-        ["M×N×K", "pipeline", "schedule", "tile", "workers", "µs", "over untuned"],
+        ["M×N×K", "B", "pipeline", "schedule", "tile", "workers", "µs", "over untuned"],
         (
             [
-                *(sizes(shape), tuned.pipeline, tuned.schedule, sizes(tuned.tile)),
+                *(
+                    sizes(shape),
+                    operands["dtype_b"],
+                    tuned.pipeline,
+                    tuned.schedule,
+                    sizes(tuned.tile),
+                ),
                 *(str(tuned.workers), f"{tuned.seconds * 1e6:,.1f}"),
                 f"{tuned.untuned_seconds / tuned.seconds:.2f}×",
             ]
-            for (shape, _), tuned in rows
+            for (shape, operands, _), tuned in rows
         ),
     )
-    print(f"Saved. To use it: export TILEWRIGHT_TUNING={path.resolve()}")
+    print(
+        f"Saved. To use it: export TILEWRIGHT_TUNING={printable(shlex.quote(str(path.resolve())))}"
+    )

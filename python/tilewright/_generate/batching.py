@@ -82,6 +82,20 @@ class Batcher:
                 parts[name] = tokens
                 room -= 0 if sequence.generated else len(tokens)
 
+        prompts = {name: tokens for name, tokens in parts.items() if not running[name].generated}
+        passes = [parts]
+        if self.model.modes.prompt != self.model.modes.generated:
+            passes = [prompts, {name: parts[name] for name in parts if name not in prompts}]
+        for own in filter(None, passes):
+            self._run_pass(own, running, blocks)
+
+        pace = self.prefill if prompts else self.decode
+        pace.tokens += sum(map(len, parts.values()))
+        pace.seconds += time.perf_counter() - start
+
+    def _run_pass(
+        self, parts: dict[int, list[int]], running: dict[int, Sequence], blocks: tw.BlockAllocator
+    ) -> None:
         starts = np.cumsum([0, *map(len, parts.values())])
         slots = np.concatenate([blocks.extend(name, len(tokens)) for name, tokens in parts.items()])
         positions, ready = list[int](), {}
@@ -98,6 +112,7 @@ class Batcher:
             slots,
             tables,
             np.array([*ready.values()], np.int64),
+            has_prompt=not all(running[name].generated for name in parts),
         )
 
         for name, logits in zip(ready, self.model.logits(step), strict=True):
@@ -108,7 +123,3 @@ class Batcher:
                 sequence.ending = "stop"
             elif len(sequence.prompt) + len(sequence.generated) == sequence.limit:
                 sequence.ending = "length"
-
-        pace = self.prefill if room < self.chunk else self.decode
-        pace.tokens += len(positions)
-        pace.seconds += time.perf_counter() - start

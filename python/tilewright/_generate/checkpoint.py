@@ -6,11 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tilewright._generate import ARCHITECTURES
 from tilewright._generate.rope import Frequencies
 from tilewright._generate.sampling import Rules
 from tilewright._generate.text import Text
-
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -82,6 +81,9 @@ class Checkpoint:
     shapes: Mapping[str, Shape]
     """By transformers' names. Each expert has tensors of its own, and a tied head has none."""
 
+    types: Mapping[str, str]
+    """Likewise; each is f32, f16, bf16 or a GGUF type in lower case."""
+
     read: Callable[[str, slice], Stored]
     """Reads just these rows, and keeps none of the file in memory."""
 
@@ -98,7 +100,7 @@ def _mlp_weights(name: str, hidden: int, intermediate: int) -> Iterator[tuple[st
     yield f"{name}.down_proj", (hidden, intermediate)
 
 
-def _weights(config: Config) -> Iterator[tuple[str, Shape]]:
+def modules(config: Config) -> Iterator[tuple[str, Shape]]:
     """The modules that the decoder reads, but for the head, with the shapes of their weights."""
     hidden, queries, keys = (
         config.hidden,
@@ -147,7 +149,7 @@ def check_tensors(
 
     if any(name.startswith(f"model.layers.{config.layers}.") for name in shapes):
         raise ValueError(f"the model has more layers than the {config.layers} that it states")
-    for module, shape in _weights(config):
+    for module, shape in modules(config):
         take(f"{module}.weight", shape)
         if has_bias(module):
             take(f"{module}.bias", shape[:1])

@@ -55,6 +55,7 @@ def read_config(path: Path) -> tuple[Config, Any]:
         resolved = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
             copy.deepcopy(stated)
         )
+        resolved.standardize_rope_params()  # As a model does, once every key has been set.
         filled, generation_keys = resolved.to_dict(), vars(transformers.GenerationConfig())
     values = Settings("the model's config.json", stated | filled, filled.keys() - stated.keys())
     return config_of(values, generation_keys), resolved
@@ -139,5 +140,6 @@ def open_folder(folder: Path) -> Checkpoint:
         _text(folder, resolved),
         _rules(folder, stated, config.vocabulary),
         shapes,
+        {name: tensor.type for name, tensor in tensors.items()},
         lambda name, rows: tensors[name].read(rows),
     )

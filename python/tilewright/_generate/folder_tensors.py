@@ -22,6 +22,7 @@ class Tensor(NamedTuple):
     file: Path
     name: str
     shape: Shape
+    type: str
 
     def read(self, rows: slice) -> Stored:
         with safe_open(self.file, "numpy") as file:
@@ -60,18 +61,18 @@ def _tensors_in(path: Path) -> list[Tensor]:
     for name, (dtype, _) in found.items():
         if dtype not in ("F32", "F16", "BF16"):
             raise ValueError(f"the model's {name} is {dtype}; it must be F32, F16 or BF16")
-    return [Tensor(path, name, tuple(shape)) for name, (_, shape) in found.items()]
+    return [
+        Tensor(path, name, tuple(shape), dtype.lower()) for name, (dtype, shape) in found.items()
+    ]
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    if one.shape != other.shape or len(one.shape) != 2:
+    if (one.shape, one.type) != (other.shape, other.type) or len(one.shape) != 2:
         return False
     count = one.shape[0]
     parts = (slice(first, min(first + 1024, count)) for first in range(0, count, 1024))
     pairs = ((one.read(rows).data, other.read(rows).data) for rows in parts)
-    return all(
-        a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs
-    )
+    return all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs)
 
 
 def find_tensors(folder: Path, config: Mapping[str, Any], *, tied: bool) -> dict[str, Tensor]:

@@ -127,6 +127,7 @@ def open_gguf(path: Path) -> Checkpoint:
         lambda module: module.endswith(biased) and f"{module}.bias" in shapes,
         _own_name,
     )
+    types = {name: tensor.type.lower() for name, tensor in tensors.items()}
     return Checkpoint(
-        config, text, rules, shapes, lambda name, rows: _read(path, tensors[name], rows)
+        config, text, rules, shapes, types, lambda name, rows: _read(path, tensors[name], rows)
     )

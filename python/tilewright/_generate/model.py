@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import tilewright as tw
 from tilewright._generate.checkpoint import EMBEDDING, HEAD, Checkpoint
+from tilewright._generate.products import Modes, running_with
 from tilewright._generate.sampling import Floats
 from tilewright._generate.weights import Layer, Loader
 from tilewright._loading import return_freed_memory
@@ -30,6 +31,8 @@ class Step:
 
     wanted: Integers
     """The tokens whose logits are wanted."""
+
+    has_prompt: bool = True
 
 
 class Model:
@@ -54,8 +57,7 @@ class Model:
             loader.tokens,
         )
         self.weight_bytes = loader.nbytes
-        # Rounding to bf16 costs little beside weights that are no more precise themselves.
-        self._fast_math = fast_math and not loader.formats <= {"f32", "f16"}
+        self.modes = Modes.of(checkpoint.types, format, fast_math=fast_math)
         return_freed_memory()
 
     def reserve(self, blocks: int, longest: int, dtype: str) -> tw.BlockAllocator:
@@ -73,12 +75,10 @@ class Model:
 
     def logits(self, step: Step) -> Floats:
         """Adds the step's tokens to the cache. The result is [wanted, vocabulary] on every rank."""
-        before = tw.is_fast_math()
-        tw.set_fast_math(self._fast_math)
-        try:
-            return self._project(self._decode(step))
-        finally:
-            tw.set_fast_math(before)
+        with running_with(fast_math=self.modes.prompt if step.has_prompt else self.modes.generated):
+            x = self._decode(step)
+        with running_with(fast_math=self.modes.generated):
+            return self._project(x)
 
     def _decode(self, step: Step) -> Floats:
         x = self._embed(step.tokens)

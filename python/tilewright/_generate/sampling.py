@@ -30,7 +30,8 @@ class Sampler:
             return best
 
         def weights(tokens: NDArray[np.intp], temperature: float) -> NDArray[np.float64]:
-            return np.exp((logits[tokens].astype(float) - float(logits[best])) / temperature)
+            below: NDArray[np.float64] = logits[tokens].astype(float) - float(logits[best])
+            return np.exp(below / temperature)
 
         kept = np.arange(len(logits))
         judged_at = 1.0 if self.temperature_last else self.temperature

@@ -1,6 +1,5 @@
 """One rank's share of a checkpoint, packed."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright._generate.checkpoint import Checkpoint, Config, Experts, Stored
+from tilewright._generate.products import joined_projections, vocabulary_parts
 from tilewright._generate.sampling import Floats
 from tilewright._loading import vocabulary_format
 
@@ -60,14 +60,10 @@ class Loader:
         self.queries, self.keys = own_heads(checkpoint.config, ranks, rank)
         self.tokens = share(checkpoint.config.vocabulary, ranks, rank, 16)
         self.nbytes = 0
-        self.formats = set[str]()
-        """Of all the weights but routers, which keep their stored type."""
 
     def vocabulary(self, name: str) -> Iterator[tuple[range, tw.PackedWeights]]:
-        """In parts, as it is the largest tensor."""
         format = vocabulary_format(self._format)
-        for first in self.tokens[::8192]:
-            part = range(first, min(first + 8192, self.tokens.stop))
+        for part in vocabulary_parts(self.tokens):
             yield part, self._kept(_packed(self._read(name, part), format))
 
     def norm(self, name: str) -> tw.RMSNorm:
@@ -93,27 +89,25 @@ class Loader:
         )
 
     def _qkv(self, attention: str) -> list[tuple[tw.PackedWeights, Floats | None, slice]]:
-        config, parts = self._checkpoint.config, []
-        for part, own in zip("qkv", (self.queries, self.keys, self.keys), strict=True):
-            name = f"{attention}.{part}_proj"
-            rows = range(own.start * config.head_dim, own.stop * config.head_dim)
-            parts.append((self._read(f"{name}.weight", rows), self._bias(name, rows)))
-
-        products, first = [], 0
-        for _, alike in itertools.groupby(
-            parts, lambda part: (part[0].gguf_type, part[0].data.dtype, part[1] is None)
-        ):
-            stored, biases = zip(*alike, strict=True)
-            joined = replace(stored[0], data=np.concatenate([one.data for one in stored]))
-            bias = None if biases[0] is None else np.concatenate(biases)
-            products.append(
-                (
-                    self._kept(_packed(joined, self._format)),
-                    bias,
-                    slice(first, first + len(joined.data)),
+        width, products, first = self._checkpoint.config.head_dim, [], 0
+        heads = {"q": self.queries, "k": self.keys, "v": self.keys}
+        for parts in joined_projections(self._checkpoint.types, attention):
+            rows = {
+                f"{attention}.{part}_proj": range(
+                    heads[part].start * width, heads[part].stop * width
                 )
+                for part in parts
+            }
+            stored = [self._read(f"{name}.weight", own) for name, own in rows.items()]
+            biases = [
+                bias for name, own in rows.items() if (bias := self._bias(name, own)) is not None
+            ]
+            joined = replace(stored[0], data=np.concatenate([one.data for one in stored]))
+            weights, end = self._kept(_packed(joined, self._format)), first + len(joined.data)
+            products.append(
+                (weights, np.concatenate(biases) if biases else None, slice(first, end))
             )
-            first += len(joined.data)
+            first = end
         return products
 
     def _feed_forward(
@@ -162,7 +156,6 @@ class Loader:
 
     def _kept(self, weights: tw.PackedWeights) -> tw.PackedWeights:
         self.nbytes += weights.nbytes
-        self.formats.add(weights.dtype)
         return weights
 
 

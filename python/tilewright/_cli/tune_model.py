@@ -1,0 +1,77 @@
+"""The products that `tilewright tune --model` measures."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright import _model_shapes
+from tilewright._bench.heat import Shape
+from tilewright._cli import arguments
+from tilewright._generate import ARCHITECTURES
+
+# `generate` decodes up to 8 sequences at once by default, and takes prompts 256 tokens at a time.
+_USUAL_TOKENS = (1, 8, 256)
+
+# More tokens than this are taken for a part of a prompt, of which the head sees only the last.
+_MOST_SEQUENCES = 64
+
+
+class Product(NamedTuple):
+    shape: Shape
+    operands: dict[str, Any]
+    modes: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+def products_of_model(options: argparse.Namespace) -> list[Product]:
+    """As `generate` runs them, if it runs this model and the user asks for no other operands."""
+    tokens = options.tokens or _USUAL_TOKENS
+    is_gguf = options.model.endswith(".gguf") and not Path(options.model).is_dir()
+    path = None if is_gguf else _model_shapes.find_config(options.model)
+    config = _model_shapes.read_config(path) if path else {}
+    asked = options.chip or options.dtype or options.dtype_b or options.layout_b
+    if is_gguf or (not asked and config.get("model_type") in ARCHITECTURES):
+        if asked:
+            raise ValueError("a GGUF file gives its own operands; only --weights changes them")
+        try:
+            return _as_generate_runs(options, path, _model_shapes.weight_type(config), tokens)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"--model needs {error.name}; install the extra [generate]") from None
+    if options.weights or options.no_fast_math:
+        raise ValueError("--weights and --no-fast-math are for a model as generate runs it")
+    operands = arguments.operands(options, _model_shapes.weight_type(config), "packed")
+    return [
+        Product((m, n, k), operands) for m in tokens for n, k in _model_shapes.layer_shapes(config)
+    ]
+
+
+def _as_generate_runs(
+    options: argparse.Namespace, config_file: Path | None, stated_type: str, tokens: tuple[int, ...]
+) -> list[Product]:
+    """Without the weights at hand, they are taken to be of the type that the config states."""
+    from tilewright._generate import checkpoint, folder, products, source
+
+    types: Mapping[str, str]
+    if config_file is None or any(Path(options.model).glob("*.safetensors")):
+        opened = source.open_checkpoint(source.locate(options.model))
+        config, types = opened.config, opened.types
+    else:
+        config, _ = folder.read_config(config_file)
+        types = {f"{name}.weight": stated_type for name, _ in checkpoint.modules(config)}
+
+    modes = products.Modes.of(types, options.weights, fast_math=not options.no_fast_math)
+    return [
+        Product(
+            (m, linear.n, linear.k),
+            {"dtype": "f32", "dtype_b": linear.format, "layout_b": "packed"},
+            partial(
+                products.running_with,
+                fast_math=modes.generated if m <= _MOST_SEQUENCES else modes.prompt,
+            ),
+        )
+        for m in tokens
+        for linear in dict.fromkeys(products.linears(config, types, options.weights))
+        if m <= _MOST_SEQUENCES or not linear.is_head
+    ]
