@@ -6,7 +6,8 @@ from hypothesis import settings
 
 import tilewright as tw
 
-pytest.register_assert_rewrite("reference", "attention_reference", "launching")
+pytest.register_assert_rewrite("reference", "attention_reference", "launching", "generating")
+pytest_plugins = ["generating"]
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, max_examples=300)
 settings.load_profile("repeatable")

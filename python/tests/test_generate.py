@@ -1,140 +1,31 @@
-import importlib
+import csv
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from generating import (
+    MODELS,
+    PROMPTS,
+    arguments,
+    assert_as_transformers,
+    edit,
+    on_ranks,
+    save_gguf,
+    tokens_of,
+)
 from reference import run_python
 
+import tilewright as tw
 from tilewright._cli import main
 from tilewright._cli.generate import WEIGHTS
-from tilewright._generate import gguf_text, source
-from tilewright._generate.batching import Sampler
-
-PASSAGE = "The 12 quick brown foxes don't jump over 345 lazy dogs; naïve façades.\n" * 3
-PROMPTS = ["The quick brown fox", "é", PASSAGE[:90], "-12 dogs"]
-SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 32}
-MODELS = {
-    "llama": (
-        "llama",
-        {"tie_word_embeddings": True, "num_attention_heads": 4, "num_key_value_heads": 2},
-    ),
-    "llama with biases": (
-        "llama",
-        {
-            "attention_bias": True,
-            "mlp_bias": True,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-        },
-    ),
-    "llama 3": (
-        "llama",
-        {
-            "num_attention_heads": 4,
-            "num_key_value_heads": 4,
-            "rope_parameters": SCALED
-            | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-        },
-    ),
-    "qwen2": ("qwen2", {}),
-    "qwen2 with yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
-    "qwen3": ("qwen3", {"num_attention_heads": 9}),
-    "qwen3_moe": (
-        "qwen3_moe",
-        {
-            "num_experts": 5,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 96,
-            "norm_topk_prob": True,
-        },
-    ),
-    "qwen3_moe with a dense layer": (
-        "qwen3_moe",
-        {
-            "num_experts": 3,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "mlp_only_layers": [0],
-        },
-    ),
-}
-
-
-def tiny_models():
-    """The tests that come here are skipped without torch."""
-    pytest.importorskip("torch")
-    return importlib.import_module("tiny_models")
-
-
-def save_gguf(*arguments, **options):
-    return tiny_models().save_gguf(*arguments, **options)
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """Gives the folder and the model of a name."""
-    made = {}
-
-    def get(name):
-        if name not in made:
-            folder = tmp_path_factory.mktemp("model")
-            made[name] = (
-                folder,
-                tiny_models().save_folder(folder, PASSAGE, MODELS[name][0], **MODELS[name][1]),
-            )
-        return made[name]
-
-    return get
-
-
-@pytest.fixture(scope="module")
-def smol():
-    try:
-        return source.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
-    except ValueError as error:
-        pytest.skip(str(error))
-
-
-def arguments(model, *more, prompts=PROMPTS):
-    return [
-        "generate",
-        f"--model={model}",
-        *(f"--prompt={one}" for one in prompts),
-        "--max-tokens=12",
-        *map(str, more),
-    ]
-
-
-@pytest.fixture
-def generate(capsys):
-    def run(model, *more, **options):
-        capsys.readouterr()
-        assert main(arguments(model, "--json", *more, **options)) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
-
-
-def on_ranks(ranks, model, *more, **options):
-    run = run_python(
-        "-m", "tilewright", *arguments(model, "--json", "--ranks", ranks, *more, **options)
-    )
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
-
-
-def tokens_of(result):
-    return [answer["tokens"] for answer in result["answers"]]
-
-
-def assert_as_transformers(result, model):
-    assert tokens_of(result) == [
-        tiny_models().greedy(model, answer["prompt_tokens"], 12) for answer in result["answers"]
-    ]
+from tilewright._generate import source
+from tilewright._generate.batching import Batcher, Sequence
+from tilewright._generate.model import Model
+from tilewright._generate.products import Modes
+from tilewright._generate.sampling import Sampler
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -232,12 +123,12 @@ def test_peak_memory_is_little_more_than_weights_and_cache(weights, smol):
     )
 
 
-def test_streamed_text_is_the_whole_text(smol, generate, capsys):
+def test_streamed_text_is_the_whole_text(smol, generate, capfd):
     prompts = ["Hi", "Translate to Chinese: 你好"]
     answers = generate(smol, "--weights=f32", prompts=prompts)["answers"]
     assert main(arguments(smol, "--weights=f32", prompts=prompts)) == 0
-    out, err = capsys.readouterr()
-    assert out == "".join(f"[{i}] {one['text'].rstrip('�')}\n" for i, one in enumerate(answers, 1))
+    out, err = capfd.readouterr()
+    assert out == "".join(f"[{i}] {one['text']}\n" for i, one in enumerate(answers, 1))
     assert answers[0]["ending"] == "stop"
     assert "a second" in err
 
@@ -249,6 +140,94 @@ def test_a_seed_repeats_whatever_the_batch_and_the_ranks(saved, generate):
     assert tokens_of(generate(folder, *sampled, "--seed", first["seed"] + 1)) != tokens_of(first)
     again = on_ranks(2, folder, *sampled, "--seed", first["seed"], "--batch=1")
     assert tokens_of(again) == tokens_of(first)
+    twice = generate(folder, *sampled, "--seed", first["seed"], prompts=[PROMPTS[2]] * 2)
+    assert tokens_of(twice)[0] == tokens_of(first)[2] != tokens_of(twice)[1]
+
+
+def logits_of_each(model, prompts, **options):
+    seen = [[] for _ in prompts]
+
+    def chooser(own):
+        return lambda logits: (own.append(logits.copy()), int(logits.argmax()))[1]
+
+    sequences = [
+        Sequence(prompt, len(prompt) + 4, chooser(own))
+        for prompt, own in zip(prompts, seen, strict=True)
+    ]
+    list(Batcher(model, **options).run(sequences))
+    return np.array(seen)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "cache", "modes"),
+    [
+        ("llama", "f32", "f32", None),
+        ("qwen3", "bf16", "f16", None),
+        ("qwen3", "bf16", "bf16", Modes(prompt=True, generated=False)),
+        ("qwen2", "q4_0", "int8", None),
+        ("llama with biases", "fp8", "fp8", None),
+        ("qwen3_moe", "q8_0", "f16", None),
+    ],
+)
+def test_logits_have_the_same_bits_in_any_batch_and_chunk(name, weights, cache, modes, copied):
+    edit((folder := copied(name)) / "config.json", max_position_embeddings=2048)
+    model = Model(source.open_checkpoint(folder), tw.dist.Team.from_env(), weights)
+    model.modes = modes or model.modes
+    random = np.random.default_rng(0)
+    prompts = [
+        random.integers(300, size=size).tolist() for size in (1300, 1, 510, *range(2, 50, 5))
+    ]
+    alone = logits_of_each(model, prompts, batch=1, cache=cache)
+    for batch, chunk in ((8, 256), (13, 2048), (3, 7)):
+        np.testing.assert_array_equal(
+            logits_of_each(model, prompts, batch=batch, chunk=chunk, cache=cache), alone
+        )
+    assert not tw.is_batch_invariant()
+
+
+def test_smollm2_answers_the_same_beside_other_prompts(smol, generate):
+    prompts = ["Why is the sky blue?", "Write a poem about the sea.", "How do planes fly?"]
+    together, alone = (
+        generate(smol, "--max-tokens=40", *more, prompts=prompts)["answers"]
+        for more in ([], ["--batch=1", "--chunk=5"])
+    )
+    assert together == alone
+
+
+@pytest.mark.parametrize("kind", ["folder", "config", "q4_0", "gguf"])
+def test_tune_measures_the_products_that_generate_runs(kind, copied, generate, tmp_path):
+    model = folder = copied("qwen3_moe")
+    more = ["--weights=q4_0"] if kind == "q4_0" else ["--weights=bf16"] * (kind == "config")
+    if kind == "gguf":
+        model = save_gguf(
+            folder, tmp_path / "model.gguf", lambda name: "Q5_0" if "attn_v" in name else "Q8_0"
+        )
+    tuned, file = folder / "config.json" if kind == "config" else model, tmp_path / "tuning.csv"
+    assert (
+        main(["tune", f"--model={tuned}", "--tokens=1", "--seconds=0.01", f"-o{file}", *more]) == 0
+    )
+
+    # No planner would choose this pipeline, so it shows each call that a row was applied to.
+    rows = list(csv.DictReader(file.read_text().splitlines()))
+    with file.open("w") as marked:
+        writer = csv.DictWriter(marked, rows[0])
+        writer.writeheader()
+        writer.writerows(row | {"pipeline": "pingpong", "stages": ""} for row in rows)
+    tw.load_tuning(file)
+    try:
+        with tw.trace(trace := tmp_path / "trace.json"):
+            generate(model, "--raw", *more, prompts=["#"])
+    finally:
+        tw.load_tuning(None)
+    calls = [
+        event["args"]
+        for event in json.loads(trace.read_text())["traceEvents"]
+        if event["name"] == "gemm"
+    ]
+    assert {call["pipeline"] for call in calls} == {"pingpong"}
+    assert {(call["n"], call["k"]) for call in calls} == {
+        (int(row["n"]), int(row["k"])) for row in rows
+    }
 
 
 @pytest.mark.parametrize(
@@ -258,6 +237,9 @@ def test_a_seed_repeats_whatever_the_batch_and_the_ranks(saved, generate):
         (Sampler(0.5), [4, 16, 1, 9]),
         (Sampler(1, top_k=3), [2, 4, 0, 3]),
         (Sampler(1, top_p=0.5), [0, 4, 0, 3]),
+        (Sampler(1, min_p=0.6), [0, 4, 0, 3]),
+        (Sampler(0.5, top_p=0.8), [0, 16, 0, 9]),
+        (Sampler(0.5, top_p=0.8, temperature_last=True), [4, 16, 0, 9]),
         (Sampler(), [0, 1, 0, 0]),
     ],
 )
@@ -274,51 +256,9 @@ def test_logits_that_are_not_finite_are_an_error():
             sampler.choose(np.array([1, np.nan, 2], np.float32), np.random.default_rng(0))
 
 
-def test_a_template_may_mark_the_answers(smol):
-    template = "a {%- generation %}b{% endgeneration -%} c"
-    text = replace(source.open_checkpoint(smol).text, chat_template=template)
-    assert text.decode(text.encode("")) == "abc"
-
-
 def test_generation_ends_with_the_context(saved, generate):
     (answer,) = generate(saved("llama")[0], "--raw", prompts=["#" * 125])["answers"]
     assert (len(answer["tokens"]), answer["ending"]) == (3, "length")
-
-
-def test_gguf_tokenizers_cut_text_as_the_originals(smol):
-    described = json.loads((smol / "tokenizer.json").read_text())["model"]
-    pieces = sorted(described["vocab"], key=described["vocab"].get)
-    own = {
-        "model": "gpt2",
-        "pre": "smollm",
-        "tokens": pieces,
-        "merges": described["merges"],
-        "token_type": [3] * 17 + [1] * (len(pieces) - 17),
-    }
-    passage = PASSAGE + "<|im_end|>  你好 2026"
-    assert gguf_text.text_of(own).encode(passage) == source.open_checkpoint(smol).text.encode(
-        passage, chat=False
-    )
-
-    pieces = ["<s>", "▁", "a", "b", "ab", "▁a", "bb", "<0xC3>", "<0xA9>"]
-    own = {
-        "model": "llama",
-        "tokens": pieces,
-        "scores": [0, -9, -9, -9, -2, -3, -1, 0, 0],
-        "token_type": [3] + [1] * 8,
-        "bos_token_id": 0,
-    }
-    text = gguf_text.text_of(own)
-    assert [pieces[token] for token in text.encode("ab abbé")] == [
-        "<s>",
-        "▁",
-        "ab",
-        "▁a",
-        "bb",
-        "<0xC3>",
-        "<0xA9>",
-    ]
-    assert text.decode(text.encode("ab abbé")) == " ab abbé"
 
 
 def cut(path, share):
@@ -327,8 +267,7 @@ def cut(path, share):
 
 
 def configure(folder, **values):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+    edit(folder / "config.json", **values)
 
 
 @pytest.mark.parametrize(
@@ -341,20 +280,29 @@ def configure(folder, **values):
             "architecture is 'mamba'",
         ),
         (lambda folder: configure(folder, quantization_config={"bits": 4}), [], "is quantised"),
-        (lambda folder: configure(folder, num_hidden_layers=3), [], "no tensor model.layers.2"),
-        (lambda folder: configure(folder, num_hidden_layers=1), [], "more layers than the 1"),
-        (lambda folder: configure(folder, rms_norm_eps=None), [], "is damaged"),
+        (lambda folder: configure(folder, num_hidden_layers=3), [], "num_hidden_layers"),
+        (
+            lambda folder: configure(folder, num_hidden_layers=3, layer_types=None),
+            [],
+            "no tensor model.layers.2",
+        ),
+        (
+            lambda folder: configure(folder, num_hidden_layers=1, layer_types=None),
+            [],
+            "more layers than the 1",
+        ),
+        (lambda folder: configure(folder, rms_norm_eps=None), [], "rms_norm_eps"),
         (lambda folder: None, ["--prompt=caf\udce9"], "not valid UTF-8"),
         (lambda folder: configure(folder, head_dim=16), [], "it must be [96, 64]"),
         (
-            lambda folder: configure(folder, rope_parameters={"rope_type": "dynamic"}),
+            lambda folder: configure(folder, rope_parameters={"rope_type": "proportional"}),
             [],
-            "RoPE is 'dynamic'",
+            "RoPE is 'proportional'",
         ),
         (
             lambda folder: configure(folder, rope_parameters={"rope_type": "llama3"}),
             [],
-            "needs low_freq",
+            "low_freq_factor",
         ),
         (
             lambda folder: configure(folder, partial_rotary_factor=0.5),
@@ -364,7 +312,7 @@ def configure(folder, **values):
         (lambda folder: cut(min(folder.glob("*.safetensors")), 0.9), [], "cut off"),
         (lambda folder: min(folder.glob("*.safetensors")).unlink(), [], "has no model-0"),
         (lambda folder: cut(folder / "config.json", 0.5), [], "cut off"),
-        (lambda folder: cut(folder / "tokenizer.json", 0.5), [], "tokenizer.json cannot be read"),
+        (lambda folder: cut(folder / "tokenizer.json", 0.5), [], "tokenizer.json is cut off"),
         (lambda folder: cut(save_gguf(folder, folder / "x.gguf"), 0.99), [], "is cut off: it has"),
         (
             lambda folder: cut(save_gguf(folder, folder / "x.gguf"), 0.005),
@@ -388,19 +336,11 @@ def configure(folder, **values):
         (lambda folder: None, ["--raw", "--system=x"], "needs the chat template"),
     ],
 )
-def test_a_fault_gives_one_line(spoil, more, words, saved, tmp_path, capfd):
-    folder = shutil.copytree(saved("qwen2")[0], tmp_path / "model")
-    made = spoil(folder)
-    capfd.readouterr()
-    assert (
-        main(
-            arguments(made if isinstance(made, Path) and made.suffix == ".gguf" else folder, *more)
-        )
-        == 1
+def test_a_fault_gives_one_line(spoil, more, words, copied, refusal):
+    made = spoil(folder := copied("qwen2"))
+    assert words in refusal(
+        made if isinstance(made, Path) and made.suffix == ".gguf" else folder, *more
     )
-    out, err = capfd.readouterr()
-    assert (out, len(err.splitlines())) == ("", 1)
-    assert words in err
 
 
 def test_it_needs_no_torch(saved):

@@ -36,7 +36,9 @@ def save_folder(folder, passage, model_type, **settings):
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
     model.save_pretrained(folder, max_shard_size="200KB")
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    # Or transformers would cut a Qwen's text by its own rules, and not by those of tokenizer.json.
+    settings = {"chat_template": TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return model
 
 
