@@ -174,7 +174,7 @@ def test_no_second_copy_is_kept(family):
     gc.collect()
     assert all(storage() is None for storage in storages)
     if model.config.tie_word_embeddings:
-        assert model.get_input_embeddings().stored is model.lm_head.stored
+        assert model.get_input_embeddings().weight is model.lm_head.weight
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "gpt2"])
@@ -298,13 +298,11 @@ def test_refusals_leave_the_model_as_it_was():
     assert model.state_dict().keys() == small("llama").state_dict().keys()
 
 
-def test_an_accelerated_model_is_for_inference(tmp_path):
+def test_an_accelerated_model_is_for_inference():
     model = accelerated(small("llama"))
     expected = logits(model, batch())
     with pytest.raises(ValueError, match="requires a gradient"):
         model(inputs_embeds=torch.ones(1, 2, 64, requires_grad=True))
-    with pytest.raises(RuntimeError, match="save the model before"):
-        model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="accelerated already"):
         tw.hf.accelerate(model, "q4_0")
     assert torch.equal(logits(accelerated(model), batch()), expected)

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import weakref
@@ -292,6 +293,18 @@ def test_a_handle_keeps_its_weights_for_just_as_long_as_it_lives():
     assert alive() is None
     with pytest.raises(ValueError, match="gate_up is int64 but names no packed weights"):
         ops.moe(x, stale, w[:, :, :2].mT, torch.zeros(2, 1, dtype=torch.int32), x[:, :1])
+
+
+def test_a_changed_handle_is_refused_and_a_copy_is_not():
+    x, packed = uniform(2, 8), tw.pack(uniform(8, 8))
+    w = tw.torch.handle(packed)
+    for copied in (w.clone(), w.T.T, copy.deepcopy(w)):
+        assert_equal(ops.linear(x, copied), ops.linear(x, w))
+    written = tw.torch.handle(packed)
+    written[3, 5] = 0
+    for changed in (w.T, w.T.contiguous(), w.flip(1), w[[1, 0, *range(2, 8)]], w + 1, written):
+        with pytest.raises(ValueError, match="transposed, reordered or written to"):
+            ops.linear(x, changed)
 
 
 def test_wrong_arguments_to_operators():

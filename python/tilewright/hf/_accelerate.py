@@ -5,23 +5,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 import tilewright as tw
 from tilewright._loading import return_freed_memory, vocabulary_format
-from tilewright.hf import _attention, _fused, _recognize
-from tilewright.hf._packed import (
-    FLOAT_TYPES,
-    Packed,
-    PackedEmbedding,
-    PackedGptOssMoe,
-    PackedLinear,
-    PackedMoe,
-    Stored,
-)
-from tilewright.hf._recognize import activation_of, is_like
+from tilewright.hf import _activations, _attention, _fused, _packed, _recognize, _stock
+from tilewright.hf._activations import activation_of
+from tilewright.hf._mixin import Fused, fuse, stock_class
+from tilewright.hf._parameter import Order, PackedParameter, replace_in_place
+from tilewright.hf._recognize import is_like
 from tilewright.hf._report import Report
+from tilewright.hf._stored import FLOAT_TYPES
 from tilewright.torch import threads
 
 # They are tiny, and a rounding error in one picks another expert.
@@ -33,22 +29,24 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
 
     The weights are packed and their tensors dropped. They keep their values, unless `weights` is a
     format of `tw.quantize`, such as "q4_0", or "bf16", "f16" or "f32". The result says what was
-    replaced and what was left.
+    replaced and what was left. A later change to the model acts as it does on the stock one.
     """
     _check(model, weights)
     report = Report()
+    _activations.register()
     with torch.no_grad(), threads():
         _pack_linears(model, weights, report)
-        for name in [name for name, _ in model.named_modules()]:
-            _replace_other(model, name, weights, report)
+        for name, module in model.named_modules():
+            if what := _fuse(module) or _pack_experts(module, weights):
+                report.replaced[name] = what
         _set_attention(model, report)
         for parameter in model.parameters():
             parameter.requires_grad_(False)
             # A view of the checkpoint would keep all of the file mapped.
-            if not parameter.untyped_storage().resizable():
+            if not _is_packed(parameter) and not parameter.untyped_storage().resizable():
                 parameter.data = parameter.data.clone()
     for name, module in model.named_modules():
-        ours = name in report.replaced or isinstance(module, Packed | _fused.Fused)
+        ours = name in report.replaced or isinstance(module, Fused)
         if not ours and list(module.parameters(recurse=False)):
             report.left.setdefault(name, _why_left(module))
     model.eval()
@@ -69,7 +67,7 @@ def _check(model: Any, weights: str | None) -> None:
                     tw.quantize(torch.zeros(1, 128, dtype=torch.float32), weights)
             except ValueError as error:
                 raise ValueError(f"weights: {error}; or f32, f16 or bf16") from None
-        if any(isinstance(module, Packed) for module in model.modules()):
+        if any(map(_is_packed, model.parameters())):
             raise ValueError("the model is accelerated already; load it again for other weights")
     for name, parameter in model.named_parameters():
         if not parameter.is_cpu:
@@ -78,9 +76,8 @@ def _check(model: Any, weights: str | None) -> None:
             raise TypeError(f"{name} is float64; it must be float32, float16 or bfloat16")
 
 
-def _put(model: Any, name: str, module: Any) -> None:
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, module)
+def _is_packed(weight: Any) -> bool:
+    return isinstance(weight, PackedParameter)
 
 
 def _is_plain_parameter(weight: Any) -> bool:
@@ -88,7 +85,7 @@ def _is_plain_parameter(weight: Any) -> bool:
 
 
 def _is_embedding(module: Any) -> bool:
-    known = type(module) is nn.Embedding or is_like(
+    known = stock_class(module) is nn.Embedding or is_like(
         module, "gemma2", "Gemma2TextScaledWordEmbedding"
     )
     return known and module.max_norm is None
@@ -100,12 +97,14 @@ def _obstacle(model: Any, name: str) -> str | None:
     parent, _, child = name.rpartition(".")
     if not name:
         return "it is the model itself"
-    if type(module) not in (nn.Linear, Conv1D) and not _is_embedding(module):
+    if stock_class(module) not in (nn.Linear, Conv1D) and not _is_embedding(module):
         return f"its weight is shared with a {type(module).__name__}"
     if not _is_plain_parameter(module.weight):
         return "its weight is not a plain parameter of floats"
-    if not _fused.is_unobserved(module):
+    if not _stock.is_unobserved(module):
         return "it has hooks"
+    if not _recognize.is_unpatched(stock_class(module), (functional, "linear")):
+        return "its code is patched"
     if _recognize.reads_weight(model.get_submodule(parent), child):
         return "the model reads its weight"
     return None
@@ -115,14 +114,15 @@ def _pack_linears(model: Any, format: str | None, report: Report) -> None:
     """One weight at a time, for all its owners or for none, so that there is no second copy."""
     owners = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        owners[id(parameter)].append(name.rpartition("."))
+        if not _is_packed(parameter):
+            owners[id(parameter)].append(name.rpartition("."))
     groups = [
         [path for path, _, _ in names]
         for names in owners.values()
         if any(attribute == "weight" for _, _, attribute in names)
     ]
     for names in groups:
-        kinds = {type(model.get_submodule(name)) for name in names}
+        kinds = {stock_class(model.get_submodule(name)) for name in names}
         if not kinds & {nn.Linear, Conv1D}:
             continue
         obstacle = next(filter(None, (_obstacle(model, name) for name in names)), None)
@@ -134,59 +134,86 @@ def _pack_linears(model: Any, format: str | None, report: Report) -> None:
             _pack_shared(model, names, format, report)
 
 
+def _pack(weights: list[tuple[Any, Order]], format: str | None) -> tuple[list[Any], str]:
+    """Packs all in `format` if it can hold them, and else as they are. The string says which."""
+    try:
+        packed, note = [PackedParameter.pack(each, format, order) for each, order in weights], ""
+    except ValueError as error:
+        packed = [PackedParameter.pack(each, None, order) for each, order in weights]
+        note = f" (not {format}: {error})"
+    return packed, packed[0].stored.packed.dtype + note
+
+
+def _install(owners: list[Any], name: str, packed: Any) -> None:
+    """In place if torch allows, so that whoever holds the parameter still holds the model's."""
+    try:
+        replace_in_place(getattr(owners[0], name), packed)
+    except RuntimeError:
+        for owner in owners:
+            setattr(owner, name, packed)
+
+
 def _pack_shared(model: Any, names: list[str], format: str | None, report: Report) -> None:
     modules = [model.get_submodule(name) for name in names]
-    weight, transposed = modules[0].weight, type(modules[0]) is Conv1D
-    matrix = weight.T if transposed else weight
-    note = ""
+    linear = _packed.Conv1D if isinstance(modules[0], Conv1D) else _packed.Linear
     if getattr(model, "get_output_embeddings", lambda: None)() in modules:
         format = vocabulary_format(format)
-    try:
-        stored = Stored(matrix, None if names[0].rpartition(".")[2] in _ROUTERS else format)
-    except ValueError as error:
-        stored, note = Stored(matrix, None), f" (not {format}: {error})"
+    if names[0].rpartition(".")[2] in _ROUTERS:
+        format = None
+    [packed], what = _pack([(modules[0].weight, linear.order)], format)
+    _install(modules, "weight", packed)
     for name, module in zip(names, modules, strict=True):
         if _is_embedding(module):
-            scale = getattr(module, "embed_scale", None)
-            _put(model, name, PackedEmbedding(stored, weight.dtype, module.padding_idx, scale))
+            fuse(module, _packed.Packed)
             report.replaced[name] = "rows of the packed output layer"
         else:
-            _put(model, name, PackedLinear(stored, weight.dtype, module.bias, transposed))
-            report.replaced[name] = f"packed linear, {stored.packed.dtype}{note}"
+            fuse(module, linear, (functional, "linear"))
+            report.replaced[name] = f"packed linear, {what}"
 
 
-def _experts(module: Any, format: str | None) -> Packed | None:
-    if not all(
-        _is_plain_parameter(getattr(module, n, None)) for n in ("gate_up_proj", "down_proj")
-    ):
+def _pack_experts(module: Any, format: str | None) -> str | None:
+    """Says what it has become, if anything."""
+    names = ("gate_up_proj", "down_proj")
+    weights = [module._parameters.get(name) for name in names]
+    if not (all(map(_is_plain_parameter, weights)) and _stock.is_unobserved(module)):
         return None
+    mixin: type[_packed.Experts]
     if is_like(module, "gpt_oss", "GptOssExperts"):
-        return PackedGptOssMoe(module, format)
-    activation = activation_of(getattr(module, "act_fn", None))
-    if activation and is_like(module, "mixtral", "MixtralExperts"):
-        return PackedMoe(module, format, activation)
-    return None
+        mixin = _packed.GptOssExperts
+    elif is_like(module, "mixtral", "MixtralExperts") and activation_of(module.act_fn):
+        mixin = _packed.MixtralExperts
+    else:
+        return None
+    packed, what = _pack(list(zip(weights, mixin.orders, strict=True)), format)
+    for name, weight in zip(names, packed, strict=True):
+        _install([module], name, weight)
+    fuse(module, mixin)
+    return f"fused MoE, {what}"
 
 
-def _has_packed(module: Any, *children: str) -> bool:
-    return all(isinstance(getattr(module, child, None), PackedLinear) for child in children)
+def _has_packed(module: Any, child: str) -> bool:
+    return isinstance(module._modules.get(child), _packed.Linear)
 
 
 def _fuse(module: Any) -> str | None:
     """Says what it has become, if anything."""
     if is_like(module, "llama", "LlamaRMSNorm") or is_like(module, "gpt_oss", "GptOssRMSNorm"):
-        _fused.fuse(module, _fused.RMSNorm)
+        fuse(module, _fused.RMSNorm)
         return "RMS norm"
     if is_like(module, "gemma2", "Gemma2RMSNorm"):
-        _fused.fuse(module, _fused.GemmaRMSNorm)
+        fuse(module, _fused.GemmaRMSNorm)
         return "RMS norm"
     if _recognize.is_layer_norm(module):
-        _fused.fuse(module, _fused.LayerNorm)
+        fuse(module, _fused.LayerNorm, (functional, "layer_norm"))
         return "layer norm"
     if _recognize.is_llama_layer(module):
-        _fused.fuse(module, _fused.DecoderLayer)
+        kind = type(module.self_attn)
+        normed = _recognize.has_head_norms(module.self_attn)
+        code = _stock.code_of(kind, *_stock.globals_of(kind, *_recognize.ROTARY))
+        _stock.register(kind, _fused.NORMED_ATTENTION if normed else _fused.ATTENTION, code)
+        fuse(module, _fused.DecoderLayer)
         return "fused layer"
-    mixin: type
+    mixin: type[Fused]
     if _has_packed(module, "gate_proj") and is_like(module, "llama", "LlamaMLP"):
         mixin, activation = _fused.GatedFfn, activation_of(module.act_fn)
     elif _has_packed(module, "c_fc") and is_like(module, "gpt2", "GPT2MLP"):
@@ -195,26 +222,8 @@ def _fuse(module: Any) -> str | None:
         return None
     if activation is None:
         return None
-    _fused.fuse(module, mixin, fused_activation=activation)
+    fuse(module, mixin)
     return f"fused FFN, {activation}"
-
-
-def _replace_other(model: Any, name: str, format: str | None, report: Report) -> None:
-    try:
-        module = model.get_submodule(name)
-    except AttributeError:  # It was a part of some experts.
-        return
-    if what := _fuse(module):
-        report.replaced[name] = what
-    elif name and _fused.is_unobserved(module):
-        note = ""
-        try:
-            experts = _experts(module, format)
-        except ValueError as error:
-            experts, note = _experts(module, None), f" (not {format}: {error})"
-        if experts is not None:
-            _put(model, name, experts)
-            report.replaced[name] = f"fused MoE, {experts.stored.packed.dtype}{note}"
 
 
 def _set_attention(model: Any, report: Report) -> None:

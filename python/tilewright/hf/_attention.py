@@ -1,16 +1,16 @@
-"""Attention behind transformers' `AttentionInterface`, and its rotary embedding."""
+"""Attention behind transformers' `AttentionInterface`."""
 
-import weakref
+import sys
 from typing import Any
 
-import numpy as np
 import torch
 from torch.compiler import is_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tilewright as tw
-from tilewright import _native
 from tilewright.torch._threads import on_torch_threads
 
 NAME = "tilewright"
@@ -36,8 +36,6 @@ def attend(
 
     Those include any sliding window, and are None only where a causal flag says the same.
     """
-    if dropout:
-        raise ValueError(f"attention dropout is {dropout}; it must be 0, as after model.eval()")
     if kwargs.get("output_attentions"):
         raise ValueError(
             "output_attentions needs the scores, which are never stored; call "
@@ -47,6 +45,17 @@ def attend(
     causal = False
     if attention_mask is None and length > 1:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if dropout or query.dtype is torch.float64:  # Our operator has neither.
+        inputs, common = (module, query, key, value), {"dropout": dropout, "scaling": scaling}
+        if softcap is None and s_aux is None:
+            bias = {} if position_bias is None else {"position_bias": position_bias}
+            out, _ = sdpa_attention_forward(
+                *inputs, attention_mask, is_causal=causal, **common, **bias
+            )
+        else:
+            additive = _additive(attention_mask, causal, query, key)
+            out, _ = _eager_attention(module)(*inputs, additive, softcap=softcap, **common)
+        return out, None
     mask = attention_mask if position_bias is None else _biased(attention_mask, position_bias)
     options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if is_compiling():
@@ -69,6 +78,26 @@ def attend(
     return out, None
 
 
+def _eager_attention(module: Any) -> Any:
+    """The model's own, which unlike "sdpa" has its softcap or sinks."""
+    for kind in type(module).__mro__:
+        if eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None):
+            return eager
+    raise ValueError(
+        f"{type(module).__name__} needs its own attention for dropout or float64; call "
+        "model.set_attn_implementation('eager') first"
+    )
+
+
+def _additive(mask: Any, causal: bool, query: Any, key: Any) -> Any:
+    """A mask of "sdpa" as one of "eager"."""
+    if causal:
+        mask = query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+
+
 def _biased(mask: Any, bias: Any) -> Any:
     if mask is None:
         return bias
@@ -80,25 +109,6 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
-_latest: tuple[weakref.ref[Any], weakref.ref[Any], tuple[Any, Any]] | None = None
-
-
-def rotation(cos: Any, sin: Any, batch: int) -> tuple[Any, Any]:
-    """The positions and table for `rotate`, from the model's own [B or 1, L, D] cosines and sines.
-
-    So every kind of scaled RoPE works. All layers get the same tensors, and share one table.
-    """
-    global _latest
-    latest = _latest
-    if latest and latest[0]() is cos and latest[1]() is sin and len(latest[2][0]) == batch:
-        return latest[2]
-    rows, length, size = cos.shape
-    table = torch.cat((cos[..., : size // 2], sin[..., : size // 2]), -1).float().view(-1, size)
-    positions = np.broadcast_to(np.arange(rows * length).reshape(rows, length), (batch, length))
-    _latest = weakref.ref(cos), weakref.ref(sin), (positions, table)
-    return positions, table
-
-
-def rotate(x: Any, positions_and_table: tuple[Any, Any]) -> Any:
-    """`tw.rope` for positions that are broadcast already, which is most of a small call's time."""
-    return _native._rope(x, (*positions_and_table, False, 0), None, None)
+def is_used_by(module: Any) -> bool:
+    """Whether this attention module would call `attend`."""
+    return module.config._attn_implementation == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend

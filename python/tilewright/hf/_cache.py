@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from tilewright.hf import _stock
+
 
 class _Room(NamedTuple):
     keys: weakref.ref[Any]
@@ -22,10 +24,17 @@ class _Room(NamedTuple):
 
 _rooms: weakref.WeakKeyDictionary[Any, _Room] = weakref.WeakKeyDictionary()
 
+_UPDATES = ((DynamicCache, "update"), (DynamicLayer, "update"))
+# It is empty if they were patched before this import, and then they are always called.
+_stock_updates = _stock.snapshot(_UPDATES) if _stock.are_original(_UPDATES) else ()
+
 
 def is_dynamic(cache: Any) -> bool:
     """Whether `append` serves it, or there is none."""
-    return cache is None or (type(cache) is DynamicCache and not cache.offloading)
+    if cache is None:
+        return True
+    plain = type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
+    return plain and bool(_stock_updates) and _stock.are_unchanged(_stock_updates)
 
 
 def _moved(old: Any, tokens: int) -> Any:
@@ -43,7 +52,7 @@ def _extended(old: Any, new: Any) -> Any:
 def append(cache: Any, index: int, key: Any, value: Any) -> Any:
     """`cache.update(key, value, index)`, for [B, H, L, D]."""
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if type(layer) is not DynamicLayer or layer.get_seq_length() == 0:
+    if type(layer) is not DynamicLayer or "update" in vars(layer) or layer.get_seq_length() == 0:
         return cache.update(key, value, index)
     keys, values = layer.keys, layer.values
     if keys.shape[:2] != key.shape[:2] or keys.dtype != key.dtype:

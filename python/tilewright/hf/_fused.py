@@ -1,176 +1,181 @@
 """Fused `forward`s for norms, FFNs and decoder layers.
 
-Each is mixed into a module's own class, so the module keeps its parameters, children and hooks,
-`isinstance` holds, and the stock `forward` is there for the calls that a fused one cannot serve.
+Each reads its parts and attributes at every call, and runs the stock `forward` if any part is no
+longer one that it can compute.
 """
 
-import functools
 from typing import Any
 
 import torch
-from torch import nn
 from torch.compiler import is_compiling
 
 import tilewright as tw
-from tilewright.hf import _attention, _cache
-from tilewright.hf._packed import PackedLinear
+from tilewright.hf import _attention, _cache, _rotary
+from tilewright.hf._activations import activation_of
+from tilewright.hf._mixin import Fused
+from tilewright.hf._packed import linear_terms
+from tilewright.hf._stock import role_of, runs_stock_code
 from tilewright.torch._threads import on_torch_threads
 
 _rms_norm = on_torch_threads(tw.rms_norm)
 _layer_norm = on_torch_threads(tw.layer_norm)
 _ffn = on_torch_threads(tw.ffn)
 
+ATTENTION = "attention"
+NORMED_ATTENTION = "attention with q_norm and k_norm"
 
-@functools.cache
-def _fused_class(mixin: type, stock: type) -> type:
-    return type(f"Fused{stock.__name__}", (mixin, stock), {"__module__": __name__})
-
-
-def fuse(module: Any, mixin: type, **attributes: Any) -> None:
-    stock: type = type(module)
-    module.__class__ = _fused_class(mixin, stock)
-    vars(module).update(attributes)
-
-
-def is_unobserved(module: Any) -> bool:
-    """Whether nobody would notice if its work were done without calling it."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
-
-
-def _are_plain(kind: type, *modules: Any) -> bool:
-    """False once a user has hooked or wrapped any, as an adapter does."""
-    return all(isinstance(module, kind) and is_unobserved(module) for module in modules)
-
-
-class Fused(nn.Module):  # type: ignore[misc]
-    """The base of the mixins."""
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
 
 class RMSNorm(Fused):
-    def terms(self) -> tuple[Any, float]:
-        return self.weight, self.variance_epsilon
+    role = "RMS norm"
+
+    def terms(self, x: Any) -> tuple[Any, float] | None:
+        """The weight and epsilon for an operator, or None if only the stock code can use them."""
+        weight = self._parameters.get("weight")
+        # The stock code promotes its result to the weight's type.
+        if weight is None or weight.dtype is not x.dtype or weight.ndim != 1:
+            return None
+        return weight, self.variance_epsilon
 
     def forward(self, hidden_states: Any) -> Any:
+        usable = hidden_states.dtype is not torch.float64 and runs_stock_code(self)
+        terms = self.terms(hidden_states) if usable else None
+        if terms is None:
+            return super().forward(hidden_states)
         operator = torch.ops.tilewright.rms_norm if is_compiling() else _rms_norm
-        return operator(hidden_states, *self.terms())
+        return operator(hidden_states, *terms)
 
 
 class GemmaRMSNorm(RMSNorm):
-    def terms(self) -> tuple[Any, float]:
+    def terms(self, x: Any) -> tuple[Any, float] | None:
         return self.weight.float() + 1, self.eps
 
 
+def _norm_terms(module: Any, x: Any) -> Any:
+    """A child's weight and epsilon, or None if it must be called."""
+    return module.terms(x) if role_of(module) == RMSNorm.role else None
+
+
 class LayerNorm(Fused):
+    role = "layer norm"
+
     def forward(self, input: Any) -> Any:
+        usable = input.dtype is not torch.float64 and len(self.normalized_shape) == 1
+        if not (usable and runs_stock_code(self)):
+            return super().forward(input)
         operator = torch.ops.tilewright.layer_norm if is_compiling() else _layer_norm
         return operator(input, self.weight, self.bias, self.eps)
 
 
-def _feed_forward(x: Any, up: Any, down: Any, gate: Any = None, **options: Any) -> Any:
-    compiling = is_compiling()
-    form = "handle" if compiling else "packed"
-    if gate is not None:
-        options.update(gate=getattr(gate.stored, form), gate_bias=gate.bias)
-    weights = getattr(up.stored, form), getattr(down.stored, form)
-    operator = torch.ops.tilewright.ffn if compiling else _ffn
-    return operator(x, *weights, up_bias=up.bias, down_bias=down.bias, **options)
+def _ffn_terms(up: Any, down: Any, act: Any) -> dict[str, Any] | None:
+    """The arguments of `ffn` for those children, or None if they must be called one by one."""
+    up, down, activation = linear_terms(up), linear_terms(down), activation_of(act)
+    if up is None or down is None or activation is None:
+        return None
+    return {
+        "up": up[0],
+        "down": down[0],
+        "up_bias": up[1],
+        "down_bias": down[1],
+        "activation": activation,
+    }
 
 
 class GatedFfn(Fused):
-    fused_activation: str
+    role = "gated FFN"
 
-    def projections(self) -> tuple[Any, Any, Any] | None:
-        """None if they must be called one by one."""
+    def terms(self) -> dict[str, Any] | None:
         parts = self._modules
-        three = parts["up_proj"], parts["down_proj"], parts["gate_proj"]
-        return three if _are_plain(PackedLinear, *three) and is_unobserved(self.act_fn) else None
+        terms = _ffn_terms(parts.get("up_proj"), parts.get("down_proj"), parts.get("act_fn"))
+        gate = linear_terms(parts.get("gate_proj"))
+        if terms is None or gate is None:
+            return None
+        terms["gate"], terms["gate_bias"] = gate
+        return terms
 
     def forward(self, x: Any) -> Any:
-        three = self.projections()
-        if three is None:
+        terms = self.terms() if runs_stock_code(self) else None
+        if terms is None:
             return super().forward(x)
-        return _feed_forward(x, *three, activation=self.fused_activation)
+        return (torch.ops.tilewright.ffn if is_compiling() else _ffn)(x, **terms)
 
 
 class Gpt2Ffn(Fused):
-    fused_activation: str
+    role = "GPT-2 FFN"
 
     def forward(self, hidden_states: Any) -> Any:
-        two = self.c_fc, self.c_proj
-        if not (_are_plain(PackedLinear, *two) and is_unobserved(self.act)):
+        parts = self._modules
+        terms = _ffn_terms(parts.get("c_fc"), parts.get("c_proj"), parts.get("act"))
+        if terms is None or not runs_stock_code(self):
             return super().forward(hidden_states)
-        return self.dropout(_feed_forward(hidden_states, *two, activation=self.fused_activation))
+        operator = torch.ops.tilewright.ffn if is_compiling() else _ffn
+        return self.dropout(operator(hidden_states, **terms))
 
 
 class DecoderLayer(Fused):
-    """A layer of Llama's shape, with no pass over the activations outside our operators.
+    """A layer of Llama's shape, with no pass over the activations outside our operators."""
 
-    It looks children up in `_modules`, as `nn.Module.__getattr__` would be much of a decode's time.
-    """
+    role = "decoder layer"
 
     def forward(self, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-        # The argument has both names in transformers 5.
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        if is_compiling() or args or not self._can_fuse(hidden_states, cache, kwargs):
-            return super().forward(hidden_states, *args, **kwargs)
-        return _run_layer(self._modules, hidden_states, cache, kwargs)
-
-    def _can_fuse(self, x: Any, cache: Any, kwargs: dict[str, Any]) -> bool:
-        parts = self._modules
-        attention = parts["self_attn"]
-        inner = attention._modules
-        norms = [parts["input_layernorm"], parts["post_attention_layernorm"]]
-        norms += (inner[name] for name in ("q_norm", "k_norm") if name in inner)
-        return (
-            not self.training
-            and x.ndim == 3
-            and x.numel() > 0
-            and _cache.is_dynamic(cache)
-            and kwargs.get("position_embeddings") is not None
-            and is_unobserved(attention)
-            and _are_plain(PackedLinear, *(inner.get(f"{name}_proj") for name in "qkvo"))
-            and _are_plain(RMSNorm, *norms)
-            and attention.config._attn_implementation == _attention.NAME
-        )
-
-
-def _self_attention(attention: Any, x: Any, cache: Any, kwargs: dict[str, Any]) -> Any:
-    """Up to the output projection."""
-    parts = attention._modules
-    batch, length, _ = x.shape
-    cos, sin = kwargs["position_embeddings"]
-    rotation = _attention.rotation(cos, sin, batch)
-
-    def heads(name: str) -> Any:
-        projection = parts[f"{name}_proj"]
-        y = tw.linear(x, projection.stored.packed, projection.bias)
-        y = y.view(batch, length, -1, attention.head_dim)
-        if norm := parts.get(f"{name}_norm"):
-            y = tw.rms_norm(y, *norm.terms())
-        return (y if name == "v" else _attention.rotate(y, rotation)).transpose(1, 2)
-
-    query, key, value = heads("q"), heads("k"), heads("v")
-    if cache is not None:
-        key, value = _cache.append(cache, attention.layer_idx, key, value)
-    mask = kwargs.get("attention_mask")
-    options = {name: kwargs[name] for name in ("is_causal", "output_attentions") if name in kwargs}
-    out, _ = _attention.attend(
-        attention, query, key, value, mask, scaling=attention.scaling, **options
-    )
-    return out.view(batch, length, -1)
+        usable = not (is_compiling() or args) and runs_stock_code(self)
+        out = _run_layer(self._modules, hidden_states, kwargs) if usable else None
+        return super().forward(hidden_states, *args, **kwargs) if out is None else out
 
 
 @on_torch_threads
-def _run_layer(parts: dict[str, Any], x: Any, cache: Any, kwargs: dict[str, Any]) -> Any:
-    attention, mlp = parts["self_attn"], parts["mlp"]
-    normed = tw.rms_norm(x, *parts["input_layernorm"].terms())
-    attended = _self_attention(attention, normed, cache, kwargs)
-    output = attention._modules["o_proj"]
-    x = tw.linear(attended, output.stored.packed, output.bias, residual=x)
+def _run_layer(parts: dict[str, Any], x: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns None, and has changed nothing, if the layer must run part by part."""
+    first = _norm_terms(parts.get("input_layernorm"), x)
+    second = _norm_terms(parts.get("post_attention_layernorm"), x)
+    mlp = parts.get("mlp")
+    if first is None or second is None or mlp is None or x.ndim != 3 or x.numel() == 0:
+        return None
+    x = _add_attention(parts.get("self_attn"), x, first, kwargs)
+    if x is None:
+        return None
+    terms = mlp.terms() if role_of(mlp) == GatedFfn.role else None
+    if terms is None:
+        return x + mlp(tw.rms_norm(x, *second))
+    return tw.ffn(x, norm=tw.RMSNorm(*second), residual=x, **terms)
 
-    terms = parts["post_attention_layernorm"].terms()
-    three = mlp.projections() if _are_plain(GatedFfn, mlp) else None
-    if three is None:
-        return x + mlp(tw.rms_norm(x, *terms))
-    norm = tw.RMSNorm(*terms)
-    return _feed_forward(x, *three, activation=mlp.fused_activation, norm=norm, residual=x)
+
+def _add_attention(attention: Any, x: Any, norm: Any, kwargs: dict[str, Any]) -> Any:
+    """x + attention(norm(x)). Returns None, and has changed nothing, if it must be called."""
+    role = role_of(attention)
+    if role not in (ATTENTION, NORMED_ATTENTION) or not _attention.is_used_by(attention):
+        return None
+    if attention.training and attention.attention_dropout:
+        return None
+    parts = attention._modules
+    q, k, v, o = [linear_terms(parts.get(name)) for name in _PROJECTIONS]
+    if q is None or k is None or v is None or o is None:
+        return None
+    q_norm = k_norm = None
+    if role == NORMED_ATTENTION:
+        q_norm, k_norm = _norm_terms(parts.get("q_norm"), x), _norm_terms(parts.get("k_norm"), x)
+        if q_norm is None or k_norm is None:
+            return None
+    batch, length, _ = x.shape
+    head_dim = attention.head_dim
+    rotation = _rotary.rotation(kwargs.get("position_embeddings"), batch, length, head_dim)
+    # The argument has both names in transformers 5.
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    if rotation is None or not _cache.is_dynamic(cache):
+        return None
+
+    normed = tw.rms_norm(x, *norm)
+
+    def heads(projection: Any, head_norm: Any, rotated: bool) -> Any:
+        y = tw.linear(normed, *projection).view(batch, length, -1, head_dim)
+        if head_norm is not None:
+            y = tw.rms_norm(y, *head_norm)
+        return (_rotary.rotate(y, rotation) if rotated else y).transpose(1, 2)
+
+    query, key, value = heads(q, q_norm, True), heads(k, k_norm, True), heads(v, None, False)
+    if cache is not None:
+        key, value = _cache.append(cache, attention.layer_idx, key, value)
+    options = {"attention_mask": None, **kwargs}
+    out, _ = _attention.attend(attention, query, key, value, scaling=attention.scaling, **options)
+    return tw.linear(out.view(batch, length, -1), *o, residual=x)

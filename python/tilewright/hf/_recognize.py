@@ -13,20 +13,18 @@ import sys
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
+
+from tilewright.hf import _stock
+from tilewright.hf._mixin import stock_class
 
 _LLAMA_SHAPED = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
 
+ROTARY = ("apply_rotary_pos_emb", "rotate_half")
+"""The functions beside their attention's class that a fused layer stands in for."""
+
 # They have no "sdpa" only for want of softcap or sinks.
 _BEYOND_SDPA = ("gemma2", "gpt_oss")
-
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "ReLU": "relu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 
 
 def _code(kind: type, method: str) -> tuple[Any, ...] | None:
@@ -35,42 +33,57 @@ def _code(kind: type, method: str) -> tuple[Any, ...] | None:
 
 
 @functools.cache
-def _has_code_of(kind: type, family: str, name: str) -> bool:
+def _known_class(family: str, name: str) -> Any:
     try:
-        known = getattr(
+        return getattr(
             importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name
         )
     except (ImportError, AttributeError):  # Not in this version.
-        return False
-    methods = ("forward", "_norm", "_apply_gate")
-    return all(_code(kind, method) == _code(known, method) for method in methods)
+        return None
+
+
+def is_unpatched(kind: type, *functions: _stock.Name) -> bool:
+    """Whether the class, and the functions that it calls, have the code that they came with."""
+    return _stock.are_original(_stock.code_of(kind, *functions))
 
 
 def is_like(module: Any, family: str, name: str) -> bool:
-    """Whether it runs the code of the class `name` in transformers' model `family`."""
-    kind: type = type(module)
-    return "forward" not in vars(module) and _has_code_of(kind, family, name)
+    """Whether it runs the code that the class `name` in transformers' model `family` came with."""
+    kind, known = stock_class(module), _known_class(family, name)
+    methods = ("forward", *_stock.HELPERS)
+    return (
+        known is not None
+        and all(_code(kind, method) == _code(known, method) for method in methods)
+        and vars(module).keys().isdisjoint(methods)
+        and is_unpatched(kind)
+        and is_unpatched(known)
+    )
 
 
-def activation_of(module: Any) -> str | None:
-    """Our name for it."""
-    kind = type(module)
-    is_stock = kind.__module__.startswith(("torch.nn.", "transformers.activations"))
-    return _ACTIVATIONS.get(kind.__name__) if is_stock else None
-
-
-def _is_stock(module: Any, suffix: str) -> bool:
-    kind = type(module)
-    names = [family + suffix for family in _LLAMA_SHAPED]
-    return kind.__module__.startswith("transformers.models.") and kind.__name__ in names
+def _is_stock(module: Any, suffix: str, *functions: str) -> bool:
+    kind = stock_class(module)
+    return (
+        kind.__module__.startswith("transformers.models.")
+        and kind.__name__ in [family + suffix for family in _LLAMA_SHAPED]
+        and is_unpatched(kind, *_stock.globals_of(kind, *functions))
+    )
 
 
 def is_llama_layer(module: Any) -> bool:
-    return _is_stock(module, "DecoderLayer") and _is_stock(module.self_attn, "Attention")
+    return _is_stock(module, "DecoderLayer") and _is_stock(module.self_attn, "Attention", *ROTARY)
+
+
+def has_head_norms(attention: Any) -> bool:
+    """Whether its code calls `q_norm` and `k_norm`. Children of those names prove nothing."""
+    return "q_norm" in inspect.unwrap(type(attention).forward).__code__.co_names
 
 
 def is_layer_norm(module: Any) -> bool:
-    return type(module) is nn.LayerNorm and len(module.normalized_shape) == 1
+    return (
+        stock_class(module) is nn.LayerNorm
+        and len(module.normalized_shape) == 1
+        and is_unpatched(nn.LayerNorm, (functional, "layer_norm"))
+    )
 
 
 @functools.cache
@@ -83,7 +96,7 @@ def _source(code: Any) -> str:
 
 def reads_weight(parent: Any, child: str) -> bool:
     """Whether the parent's `forward` reaches into the child for its weight."""
-    return f"self.{child}.weight" in _source(type(parent).forward)
+    return f"self.{child}.weight" in _source(stock_class(parent).forward)
 
 
 def why_attention_stays(model: Any) -> str | None:

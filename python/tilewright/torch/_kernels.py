@@ -61,10 +61,14 @@ def moe(x: Any, gate_up: Any, down: Any, *routes: Any, up: Any = None, **options
 
 
 def embedding(ids: Any, w: Any, *, out_dtype: Any = None) -> Any:
-    packed = weights_of(w, "w")
-    if not isinstance(packed, tw.PackedWeights):
+    weights = weights_of(w, "w")
+    if weights is w or w.ndim != 2:
         raise TypeError("w must be the handle of one packed matrix")
-    return torch.from_numpy(packed.rows(ids)).to(out_dtype or torch.float32)
+    if isinstance(weights, tw.PackedWeights):
+        rows = torch.from_numpy(weights.rows(ids))
+    else:  # A model's weight is a tensor while somebody holds a view of it.
+        rows = torch.embedding(weights, ids)
+    return rows.to(out_dtype or torch.float32)
 
 
 def paged_attention(query: Any, key_cache: Any, value_cache: Any, *tables: Any, **rest: Any) -> Any:

@@ -1,0 +1,113 @@
+"""Says whether a module still computes what its stock code did when we recognised it.
+
+A fused `forward` does the work of several modules without calling them. That is only right while
+nobody has hooked, subclassed or patched them, so it asks before every call, and otherwise runs the
+stock `forward`. These checks are most of the Python work of a decode, so they only compare
+identities, and read a module's dictionaries without `nn.Module.__getattr__`.
+"""
+
+import sys
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+Name = tuple[Any, str]
+"""A class or a Python module, and one of its attributes."""
+
+Definitions = tuple[tuple[Any, str, Any], ...]
+"""Names, each with the value that it had."""
+
+HELPERS = ("_norm", "_apply_gate")
+"""The methods that a stock `forward` of ours may call."""
+
+_LIBRARIES = ("torch.", "transformers.", "kernels.")
+
+_roles: dict[type, tuple[str, Definitions]] = {}
+
+
+def _home(function: Any) -> str:
+    """Where it was written. Unlike `__module__`, `functools.wraps` does not copy this."""
+    return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
+
+
+def is_original(owner: Any, name: str) -> bool:
+    """Whether it is still the function that was defined there, under only libraries' decorators."""
+    function = getattr(owner, name, None)
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == name
+    if isinstance(function, nn.Module):  # The `kernels` package wraps functions in modules.
+        kind = type(function)
+        return kind.__module__ == owner.__name__ and _home(kind.forward).startswith("kernels.")
+    while hasattr(function, "__wrapped__") and _home(function).startswith(_LIBRARIES):
+        function = function.__wrapped__
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        return False
+    place = _home(function), function.__qualname__
+    if isinstance(owner, ModuleType):
+        return place == (owner.__name__, name)
+    if name in ("__call__", "_apply_gate") and place[0].startswith(_LIBRARIES):
+        return True  # Both are assigned from functions of other names.
+    return any(place == (base.__module__, f"{base.__qualname__}.{name}") for base in owner.__mro__)
+
+
+def code_of(kind: type, *functions: Name) -> list[Name]:
+    """What a call of a module of this class runs, given the functions that its `forward` uses."""
+    methods = ("__call__", "forward", *(name for name in HELPERS if hasattr(kind, name)))
+    return [*((kind, name) for name in methods), *functions]
+
+
+def globals_of(kind: type, *names: str) -> list[Name]:
+    """Those names in the file that defines the class."""
+    return [(sys.modules[kind.__module__], name) for name in names]
+
+
+def are_original(names: Iterable[Name]) -> bool:
+    return all(is_original(*name) for name in names)
+
+
+def snapshot(names: Iterable[Name]) -> Definitions:
+    return tuple((owner, name, getattr(owner, name)) for owner, name in names)
+
+
+def are_unchanged(definitions: Definitions) -> bool:
+    for owner, name, value in definitions:  # noqa: SIM110 (A generator takes twice as long.)
+        if getattr(owner, name) is not value:
+            return False
+    return True
+
+
+def register(kind: type, role: str, names: Iterable[Name]) -> None:
+    """Modules of exactly this class have `role` while those names have their first values."""
+    if kind not in _roles:
+        _roles[kind] = role, snapshot(names)
+
+
+def runs_stock_code(module: Any) -> bool:
+    """Whether a module's fused `forward`, once called, may stand in for its stock one."""
+    known = _roles.get(type(module))
+    own = module.__dict__
+    return (
+        known is not None
+        and "_norm" not in own
+        and "_apply_gate" not in own
+        and are_unchanged(known[1])
+    )
+
+
+def is_unobserved(module: Any) -> bool:
+    """Whether it has neither hooks nor a `forward` of its own."""
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def role_of(module: Any) -> str | None:
+    """What a parent may compute in place of calling it, or None if it must be called."""
+    known = _roles.get(type(module))
+    if known is None or _global_forward_hooks or _global_forward_pre_hooks:
+        return None
+    own = module.__dict__
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in own or "_norm" in own:
+        return None
+    return known[0] if are_unchanged(known[1]) else None

@@ -1,0 +1,186 @@
+"""The values of one weight: packed, or unpacked while something may write to them.
+
+A write can come through any view of a tensor, or through NumPy, where we cannot see it. So `open`
+unpacks the weight into a real tensor, which is the weight for as long as anybody else refers to
+its memory. After that it is packed again, when it is next multiplied or another weight is opened.
+A loop over all of a model's weights therefore has only one or two unpacked at a time.
+"""
+
+import copy
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+import tilewright as tw
+from tilewright.torch import threads
+
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+_lock = threading.RLock()
+_opened: "weakref.WeakSet[Stored]" = weakref.WeakSet()
+
+
+def _fits_bfloat16(weight: Any) -> bool:
+    """A few rows at a time, so that it needs little memory and most often stops at once."""
+    parts = weight.split(256) if weight.ndim == 2 else weight
+    return not any((part.view(torch.int32) & 0xFFFF).any() for part in parts)
+
+
+def _pack(matrix: Any, format: str | None) -> Any:
+    if format is None:
+        # Most checkpoints are bfloat16. Loaded as float32, they lose nothing by going back.
+        narrow = matrix.dtype == torch.float32 and _fits_bfloat16(matrix)
+        return tw.pack(matrix.bfloat16() if narrow else matrix)
+    if format in FLOAT_TYPES:
+        return tw.pack(matrix.to(FLOAT_TYPES[format]))
+    return tw.quantize(matrix, format)
+
+
+def _references(tensor: Any) -> int:
+    """Counts the tensors and the Python references that share its storage, plus a constant."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) + sys.getrefcount(storage)
+
+
+_UNSHARED = _references(torch.empty(1, device="cpu"))
+
+
+class Stored:
+    """One weight, [N, K] or [E, N, K].
+
+    If it is `interleaved`, its rows alternate between gate and up, and are packed with the gate's
+    first. Packed weights are never written, so copies of a model share them until one is changed.
+    """
+
+    def __init__(self, matrix: Any, format: str | None, interleaved: bool = False) -> None:
+        """Rounds `matrix` to `format`, and keeps no reference to it."""
+        self.format, self.interleaved = format, interleaved
+        self.meta = torch.empty_like(matrix, device="meta")
+        self.packed = _pack(self._gate_first(matrix), format)
+        self._tensor: Any = None
+        self._pinned = False
+        self._borrowed = False
+
+    def operand(self) -> Any:
+        """The weights for an operator: packed, unless somebody can still write to them."""
+        packed = self.packed
+        if self._tensor is None and packed is not None:
+            return packed
+        with _lock:
+            self._pinned = False
+            self.close()
+            return self.packed if self._tensor is None else self._gate_first(self._tensor.detach())
+
+    def read(self) -> Any:
+        """The values, as a tensor that the caller must not write to or keep."""
+        with _lock:
+            return self._unpack(self.packed) if self._tensor is None else self._tensor.detach()
+
+    def open(self, pin: bool = False) -> Any:
+        """A tensor whose memory is the weight's for as long as it, or any view of it, lives.
+
+        An address keeps nothing alive, so `pin` keeps the memory until the next `operand`.
+        """
+        with _lock:
+            if self._tensor is None:
+                self._close_others()
+                self._hold(self._unpack(self.packed))
+            self._pinned |= pin
+            return self._tensor.detach()
+
+    def close(self) -> None:
+        """Packs the weight again, unless somebody can still write to it."""
+        with _lock:
+            if self._tensor is None or self._is_reachable():
+                return
+            with threads():
+                self.packed = self._repack(self._tensor)
+            self._tensor = None
+            _opened.discard(self)
+
+    def is_view(self, matrix: Any) -> bool:
+        """Whether `matrix` is all of the tensor that `open` gave."""
+        tensor = self._tensor
+        return tensor is not None and tensor.dtype == matrix.dtype and tensor.is_set_to(matrix)
+
+    def successor(self, matrix: Any) -> "Stored":
+        """A weight of the same format that is open on the memory of `matrix`."""
+        with _lock:
+            self._close_others()
+            other = copy.copy(self)
+            other.meta = torch.empty_like(matrix, device="meta")
+            other._pinned = False
+            # NumPy or a mapped file owns such memory, and we cannot count who else refers to it.
+            other._borrowed = not matrix.untyped_storage().resizable()
+            other._hold(matrix.detach())
+            if self._tensor is None and other._is_conversion_of(self):
+                other._tensor = None
+            return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
+        with _lock:
+            self.close()
+            other = copy.copy(self)
+            other._pinned = other._borrowed = False
+            if self._tensor is not None:
+                other._hold(self._tensor.clone())
+                other.close()
+            return other
+
+    def _is_conversion_of(self, old: "Stored") -> bool:
+        """Whether only the type has changed, which is no reason to give up a quantised format."""
+        if self.packed is None or self.meta.dtype == old.meta.dtype:
+            return False
+        return bool(torch.equal(old.read().to(self.meta.dtype), self._tensor))
+
+    def _hold(self, tensor: Any) -> None:
+        self._tensor = tensor
+        _opened.add(self)
+        # Floats can be packed again exactly. Quantised weights are kept in case nothing is written.
+        packed = self.packed
+        if packed is not None and (packed.dtype in FLOAT_TYPES or packed.shape != tensor.shape):
+            self.packed = None
+
+    def _close_others(self) -> None:
+        for other in list(_opened):
+            if other is not self:
+                other.close()
+
+    def _is_reachable(self) -> bool:
+        tensor = self._tensor
+        return bool(
+            self._pinned or self._borrowed or tensor.is_shared() or _references(tensor) > _UNSHARED
+        )
+
+    def _repack(self, matrix: Any) -> Any:
+        """Keeps every value, because rounding to the format again would undo a small change."""
+        if self.packed is not None and torch.equal(self._unpack(self.packed), matrix):
+            return self.packed
+        ordered = self._gate_first(matrix)
+        if self.format is not None:
+            try:
+                packed = _pack(ordered, self.format)
+            except ValueError:  # The format cannot hold this shape or these values.
+                return _pack(ordered, None)
+            if torch.equal(self._unpack(packed), matrix):
+                return packed
+        return _pack(ordered, None)
+
+    def _gate_first(self, matrix: Any) -> Any:
+        return torch.cat((matrix[:, 0::2], matrix[:, 1::2]), 1) if self.interleaved else matrix
+
+    def _unpack(self, packed: Any) -> Any:
+        # A tensor that is made in inference mode could not be written outside it.
+        with torch.inference_mode(False), threads():
+            matrix = torch.empty_like(self.meta, device="cpu")
+            pairs = zip(matrix, packed, strict=True) if matrix.ndim == 3 else [(matrix, packed)]
+            for target, source in pairs:
+                values = torch.from_numpy(source.dequantize())
+                if self.interleaved:
+                    target[0::2], target[1::2] = values.chunk(2)
+                else:
+                    target.copy_(values)
+        return matrix
