@@ -1,6 +1,7 @@
 import copy
 import gc
 import inspect
+import pickle
 import weakref
 
 import pytest
@@ -303,6 +304,8 @@ def test_an_accelerated_model_is_for_inference():
     expected = logits(model, batch())
     with pytest.raises(ValueError, match="requires a gradient"):
         model(inputs_embeds=torch.ones(1, 2, 64, requires_grad=True))
+    with pytest.raises(pickle.PicklingError):
+        pickle.dumps(model)
     with pytest.raises(ValueError, match="accelerated already"):
         tw.hf.accelerate(model, "q4_0")
     assert torch.equal(logits(accelerated(model), batch()), expected)

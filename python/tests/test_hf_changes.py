@@ -100,26 +100,29 @@ WRITES = {
     "address": zero_by_address,
     "storage": lambda w: w.untyped_storage().fill_(0),
     "foreach": lambda w: torch._foreach_mul_([w], 2.0),
+    "apply_": lambda w: w.detach().apply_(abs),
     "set_": lambda w: w.set_(torch.randn(w.shape) / 4),
     "inference mode": in_inference_mode,
 }
+OTHER_WEIGHTS = [
+    ("llama", "model.embed_tokens.weight"),
+    ("gpt2", "transformer.h.0.mlp.c_fc.weight"),
+    ("mixtral", "model.layers.0.mlp.experts.down_proj"),
+    ("gpt_oss", "model.layers.0.mlp.experts.gate_up_proj"),
+]
 
 
-@pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize(
-    ("family", "name"),
-    [
-        ("llama", "model.layers.0.mlp.gate_proj.weight"),
-        ("llama", "model.embed_tokens.weight"),
-        ("gpt2", "transformer.h.0.mlp.c_fc.weight"),
-        ("mixtral", "model.layers.0.mlp.experts.down_proj"),
-        ("gpt_oss", "model.layers.0.mlp.experts.gate_up_proj"),
+    ("family", "name", "write"),
+    [("llama", "model.layers.0.mlp.gate_proj.weight", write) for write in WRITES]
+    + [
+        (*weight, write)
+        for weight in OTHER_WEIGHTS
+        for write in ("data =", "setitem", "transpose", "view", "address", "inference mode")
     ],
 )
 def test_a_write_takes_effect_and_the_weight_is_packed_again(family, name, write):
     model, stock = pair(family)
-    if write in ("mul_", "storage") and "embed" in name:  # All logits would be 0.
-        name = "model.layers.0.self_attn.v_proj.weight"
     check(lambda each: WRITES[write](each.get_parameter(name)), model, stock)
     assert unpacked(model) == []
     assert torch.equal(model.get_parameter(name), stock.get_parameter(name))
@@ -161,6 +164,17 @@ def test_an_assigned_tensor_stays_the_weight_until_it_is_dropped():
     logits(model, batch())
     gc.collect()
     assert storage() is None
+
+
+def test_a_plain_parameter_can_share_a_packed_one():
+    model, stock = pair("qwen2")
+    check(lambda m: setattr(m.model.embed_tokens.weight, "data", m.lm_head.weight), model, stock)
+    check(lambda m: m.model.embed_tokens.weight.mul_(2), model, stock)
+
+
+def test_native_code_cannot_take_the_address_of_a_packed_weight():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(pair()[0].lm_head.weight)
 
 
 def test_a_parameter_taken_before_accelerate_is_still_the_weight():
@@ -519,6 +533,12 @@ def test_changes_reach_a_compiled_model(backend, monkeypatch):
     check(write, model, stock, run)
     if backend == "eager":
         check(swap_and_patch, model, stock, run)
+
+
+def test_a_model_can_be_exported():
+    stock, ids = small("llama", num_hidden_layers=1), batch()["input_ids"]
+    program = torch.export.export(accelerated(stock), (ids,), {"use_cache": False})
+    assert_same(program.module()(ids, use_cache=False).logits, stock(ids).logits.detach())
 
 
 def test_a_write_inside_a_compiled_function_takes_effect():

@@ -45,7 +45,7 @@ def _moved(old: Any, tokens: int) -> Any:
 def _extended(old: Any, new: Any) -> Any:
     batch, heads, length, size = old.shape
     whole = old.as_strided((batch, heads, length + new.shape[2], size), old.stride())
-    whole[:, :, length:] = new
+    whole.narrow(2, length, new.shape[2]).copy_(new)
     return whole
 
 

@@ -176,6 +176,6 @@ def _add_attention(attention: Any, x: Any, norm: Any, kwargs: dict[str, Any]) ->
     query, key, value = heads(q, q_norm, True), heads(k, k_norm, True), heads(v, None, False)
     if cache is not None:
         key, value = _cache.append(cache, attention.layer_idx, key, value)
-    options = {"attention_mask": None, **kwargs}
+    options: dict[str, Any] = {"attention_mask": None, **kwargs}
     out, _ = _attention.attend(attention, query, key, value, scaling=attention.scaling, **options)
     return tw.linear(out.view(batch, length, -1), *o, residual=x)

@@ -37,5 +37,6 @@ def stock_class(module: Any) -> type:
 def fuse(module: Any, mixin: type[Fused], *functions: _stock.Name) -> None:
     """`functions` are those that the stock `forward` calls, and that the mixin stands in for."""
     stock = stock_class(module)
-    module.__class__ = fused = _fused_class(mixin, stock)
+    kind: type = mixin
+    module.__class__ = fused = _fused_class(kind, stock)
     _stock.register(fused, mixin.role, [(stock, "forward"), *_stock.code_of(fused, *functions)])

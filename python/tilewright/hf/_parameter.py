@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch.compiler import is_compiling
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._pytree import tree_map_only
 
 from tilewright.hf._stored import FLOAT_TYPES, Stored
@@ -72,6 +72,9 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
         elif not self.stored.is_view(matrix := _oriented(value, self.order)):
             self._become(_of_stored(self.stored.successor(matrix), self.order))
 
+    def _is_traced(self) -> bool:
+        return is_compiling() or not hasattr(self, "stored")
+
     def _values(self) -> Stored:
         if not hasattr(self, "stored"):  # A compiler is tracing. This makes it break the graph.
             raise UnsupportedOperatorException(_aten.alias.default)
@@ -108,12 +111,19 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
     def tolist(self) -> Any:
         return self._read().tolist()
 
+    def apply_(self, function: Callable[[Any], Any]) -> Any:
+        self._open().apply_(function)
+        return self
+
     def data_ptr(self) -> Any:
-        return super().data_ptr() if is_compiling() else self._open(pin=True).data_ptr()
+        return 0 if self._is_traced() else self._open(pin=True).data_ptr()
+
+    def const_data_ptr(self) -> Any:
+        return self.data_ptr()
 
     def untyped_storage(self) -> Any:
         # Callers compare the addresses of storages to find ties, so none may be used twice.
-        tensor = super() if is_compiling() else self._open(pin=True)
+        tensor: Any = super() if self._is_traced() else self._open(pin=True)
         return tensor.untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -125,7 +135,10 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
         return f"PackedParameter({self._read()!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read().clone().__reduce_ex__(protocol)
+        values = self._read().clone()
+        if isinstance(self, nn.Parameter):
+            values = nn.Parameter(values, self.requires_grad)
+        return values.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         other = _of_stored(copy.deepcopy(self.stored, memo), self.order)
@@ -167,6 +180,8 @@ def _wrapper(handle: Any, order: Order, dtype: Any, shape: Any, strides: Any) ->
             PackedParameter, shape, strides=strides, dtype=dtype, device=handle.device
         )
     tensor.handle, tensor.order = handle, order
+    # Otherwise native code that goes around the dispatcher would follow a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
@@ -194,17 +209,35 @@ def replace_in_place(old: Any, new: Any) -> None:
     vars(old).update(attributes)
 
 
+def _before_shallow_copy(target: Any, source: Any) -> Any:
+    """Gives a packed `source` real memory for `target.data = source`, which shares that memory.
+
+    torch asks only this operator before it copies the address. The weight then stays unpacked.
+    """
+    is_packed = isinstance(source, PackedParameter) and hasattr(source, "stored")
+    if is_packed and not isinstance(target, PackedParameter):
+        torch.Tensor.data.__set__(source, source._open())
+    return _aten._has_compatible_shallow_copy_type.default.decompose(target, source)
+
+
+# The operator never reaches `__torch_dispatch__`. Calls on plain tensors do not have this key.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _before_shallow_copy, "PythonTLSSnapshot")
+
+
 def _run_unpacked(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs any operator of torch on real tensors. Its schema says which it may write or alias."""
     opened = []
 
     def unpack(value: Any, argument: Any) -> Any:
         def one(parameter: Any) -> Any:
-            if operator.is_view and type(parameter.handle) is FakeTensor and not get_proxy_mode():
+            is_fake = type(parameter.handle) is FakeTensor
+            if is_fake and operator.is_view and not get_innermost_proxy_mode():
                 # The compiler describes an input that is a view by taking it again from its base.
                 shape, strides = parameter.shape, parameter.stride()
                 return parameter.handle.new_empty_strided(shape, strides, dtype=parameter.dtype)
-            if argument.alias_info is None:
+            # Other libraries' schemas, such as those of the collectives, leave their writes out.
+            if argument.alias_info is None and operator.namespace == "aten":
                 return parameter._read()
             opened.append((parameter, parameter._open()))
             return opened[-1][1]

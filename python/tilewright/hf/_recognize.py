@@ -96,7 +96,8 @@ def _source(code: Any) -> str:
 
 def reads_weight(parent: Any, child: str) -> bool:
     """Whether the parent's `forward` reaches into the child for its weight."""
-    return f"self.{child}.weight" in _source(stock_class(parent).forward)
+    kind: Any = stock_class(parent)
+    return f"self.{child}.weight" in _source(kind.forward)
 
 
 def why_attention_stays(model: Any) -> str | None:

@@ -35,7 +35,7 @@ def _home(function: Any) -> str:
 
 def is_original(owner: Any, name: str) -> bool:
     """Whether it is still the function that was defined there, under only libraries' decorators."""
-    function = getattr(owner, name, None)
+    function: Any = getattr(owner, name, None)
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ == name
     if isinstance(function, nn.Module):  # The `kernels` package wraps functions in modules.

@@ -63,6 +63,7 @@ class Stored:
         self._tensor: Any = None
         self._pinned = False
         self._borrowed = False
+        self._packed_as = matrix.dtype  # The weight's type when it was last closed.
 
     def operand(self) -> Any:
         """The weights for an operator: packed, unless somebody can still write to them."""
@@ -98,7 +99,7 @@ class Stored:
                 return
             with threads():
                 self.packed = self._repack(self._tensor)
-            self._tensor = None
+            self._tensor, self._packed_as = None, self.meta.dtype
             _opened.discard(self)
 
     def is_view(self, matrix: Any) -> bool:
@@ -116,8 +117,6 @@ class Stored:
             # NumPy or a mapped file owns such memory, and we cannot count who else refers to it.
             other._borrowed = not matrix.untyped_storage().resizable()
             other._hold(matrix.detach())
-            if self._tensor is None and other._is_conversion_of(self):
-                other._tensor = None
             return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
@@ -129,12 +128,6 @@ class Stored:
                 other._hold(self._tensor.clone())
                 other.close()
             return other
-
-    def _is_conversion_of(self, old: "Stored") -> bool:
-        """Whether only the type has changed, which is no reason to give up a quantised format."""
-        if self.packed is None or self.meta.dtype == old.meta.dtype:
-            return False
-        return bool(torch.equal(old.read().to(self.meta.dtype), self._tensor))
 
     def _hold(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -157,8 +150,10 @@ class Stored:
 
     def _repack(self, matrix: Any) -> Any:
         """Keeps every value, because rounding to the format again would undo a small change."""
-        if self.packed is not None and torch.equal(self._unpack(self.packed), matrix):
-            return self.packed
+        if self.packed is not None:
+            unwritten = self._unpack(self.packed, self._packed_as).to(matrix.dtype)
+            if torch.equal(unwritten, matrix):
+                return self.packed
         ordered = self._gate_first(matrix)
         if self.format is not None:
             try:
@@ -172,10 +167,10 @@ class Stored:
     def _gate_first(self, matrix: Any) -> Any:
         return torch.cat((matrix[:, 0::2], matrix[:, 1::2]), 1) if self.interleaved else matrix
 
-    def _unpack(self, packed: Any) -> Any:
+    def _unpack(self, packed: Any, dtype: Any = None) -> Any:
         # A tensor that is made in inference mode could not be written outside it.
         with torch.inference_mode(False), threads():
-            matrix = torch.empty_like(self.meta, device="cpu")
+            matrix = torch.empty_like(self.meta, dtype=dtype, device="cpu")
             pairs = zip(matrix, packed, strict=True) if matrix.ndim == 3 else [(matrix, packed)]
             for target, source in pairs:
                 values = torch.from_numpy(source.dequantize())
