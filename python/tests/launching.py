@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tilewright._cli.launch import own_command
+
 TESTS = Path(__file__).parent
 MPIS = ["openmpi", "mpich"]
 
@@ -21,7 +23,7 @@ def program(function, *arguments):
 
 
 def launcher(ranks):
-    return [sys.executable, "-m", "tilewright", "launch", "-n", str(ranks), "--"]
+    return [*own_command(), "launch", "-n", str(ranks), "--"]
 
 
 def mpirun(family, ranks, network="127.0.0.0/8"):
@@ -45,9 +47,10 @@ def mpirun(family, ranks, network="127.0.0.0/8"):
     ]
 
 
-def start(command, **environment):
+def start(command, cwd=None, **environment):
     return subprocess.Popen(
         command,
+        cwd=cwd,
         env=os.environ | environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -13,6 +13,7 @@ from pathlib import Path
 import tilewright as tw
 from tilewright._bench.comm.operators import OPERATORS
 from tilewright._bench.comm.report import CommReport, Row, label_of
+from tilewright._launch import module_command
 from tilewright._machine import describe
 
 Case = tuple[str, int, str]
@@ -67,7 +68,7 @@ def _own_network() -> list[str] | None:
 
 
 def _run(starter: list[str], job: Job, report: CommReport) -> None:
-    program = [sys.executable, "-m", "tilewright._bench.comm.ranks", json.dumps(asdict(job))]
+    program = [*module_command("tilewright._bench.comm.ranks"), json.dumps(asdict(job))]
     variables = os.environ | {
         "MPI4PY_MPIABI": "openmpi",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -96,7 +97,7 @@ def run_comm(
 
     threads = max(tw.get_num_threads() // 2, 1)
     report = CommReport(describe() | {"threads": threads}, {}, [], [])
-    launch = [sys.executable, "-m", "tilewright", "launch", "-n", "2", "--no-bind", "--"]
+    launch = [*module_command("tilewright"), "launch", "-n", "2", "--no-bind", "--"]
     with tempfile.TemporaryDirectory() as folder:
         if near:
             mpirun = _mpirun("vader,self")

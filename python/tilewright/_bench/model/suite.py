@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -14,6 +13,7 @@ from statistics import median
 import tilewright as tw
 from tilewright._bench.model.contender import Job, Speeds
 from tilewright._bench.model.report import OURS, ModelReport, Row
+from tilewright._launch import module_command
 from tilewright._machine import describe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,8 +33,8 @@ def _output_of(command: Sequence[object]) -> list[str]:
 
 
 def _own_process(job: Job) -> list[Speeds]:
-    module = "tilewright._bench.model.contender"
-    return list(json.loads(_output_of([sys.executable, "-m", module, json.dumps(asdict(job))])[-1]))
+    command = module_command("tilewright._bench.model.contender")
+    return list(json.loads(_output_of([*command, json.dumps(asdict(job))])[-1]))
 
 
 def _llama_cpp(program: Path, job: Job, flash: str) -> list[Speeds]:

@@ -75,7 +75,7 @@ def _guide_blis(library: ctypes.CDLL) -> None:
     chooses once, and aborts if told of kernels that it lacks, so child processes try first."""
 
     def kernels(**environment: str) -> str | None:
-        command = [sys.executable, "-c", _PRINT_BLIS_KERNELS, library._name]
+        command = [sys.executable, "-I", "-c", _PRINT_BLIS_KERNELS, library._name]
         child = subprocess.run(command, env=os.environ | environment, capture_output=True)
         return text(library.bli_arch_string, int(child.stdout)) if child.stdout else None
 
