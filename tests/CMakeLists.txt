@@ -111,7 +111,7 @@ foreach(target test_cases host_tests aicore_tests)
   target_compile_options(${target} PRIVATE -O0 -Wno-psabi)
 endforeach()
 
-set(rank_sources comm/transport_test.cpp device/distributed_test.cpp)
+set(rank_sources comm/launchers_test.cpp comm/transport_test.cpp device/distributed_test.cpp)
 if(TILEWRIGHT_VARIANT_TESTS)
   include(variants.cmake)
 else()

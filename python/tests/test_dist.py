@@ -143,6 +143,33 @@ def test_a_wrong_environment(monkeypatch, variables, error, reason):
         tw.dist.Team.from_env()
 
 
+def test_the_tasks_of_srun_form_a_team():
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    tasks = [start(program("collectives.add_up"), SLURM_PROCID=rank, **step) for rank in "01"]
+    assert [finish(task) for task in tasks] == [(0, f"<rank {r} of 2 passed>\n") for r in "01"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "error", "reason"),
+    [
+        ("RANK=0", ValueError, "RANK is '0', so this process may be one of several"),
+        ("PMIX_RANK=1", ValueError, "PMIX_RANK is '1'"),
+        ("PMI_PORT=localhost:0 PMI_ID=0 MPI_LOCALNRANKS=1", tw.dist.CommError, "PMI_PORT is"),
+        ("PMI_FD=99999 PMI_RANK=0 PMI_SIZE=2", tw.dist.CommError, "PMI_FD is 99999"),
+        (
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2",
+            tw.dist.CommError,
+            "several hosts.*srun --mpi=pmix",
+        ),
+    ],
+)
+def test_a_rank_that_cannot_reach_its_peers_raises(monkeypatch, variables, error, reason):
+    for assignment in variables.split():
+        monkeypatch.setenv(*assignment.split("="))
+    with pytest.raises(error, match=reason):
+        tw.dist.Team.from_env()
+
+
 def test_alone_it_is_a_team_of_one_and_loads_no_mpi():
     with tw.dist.Team.from_env() as team:
         assert (team.rank, team.size, team.spans_hosts) == (0, 1, False)

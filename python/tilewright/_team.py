@@ -70,7 +70,10 @@ class Team:
     def from_env(
         cls, timeout: float = 60.0, *, stage_bytes: int | None = None, host: str | None = None
     ) -> "Team":
-        """The ranks that `tilewright launch`, torchrun or mpirun started; or else a team of one.
+        """The ranks that a launcher such as `tilewright launch`, torchrun, mpirun or srun started.
+
+        It is a team of one only if nothing in the environment suggests other ranks. If a launcher
+        has not said enough to form the team, it raises ValueError.
 
         No wait for another rank lasts longer than `timeout` seconds. `stage_bytes` bounds one
         transfer. Under mpirun, ranks that give different `host` names share no memory.

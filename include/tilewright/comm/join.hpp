@@ -136,36 +136,57 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
               options);
 }
 
-}  // namespace detail
-
-/// The ranks that `tilewright launch`, torchrun or mpirun started; or else a team of one. MPI is
-/// loaded only if they are on several hosts, or are given a `host`.
-inline Result<Team> team_from_env(const TeamOptions& options = {}) {
-  const Result<detail::Launched> launched = detail::read_launch();
-  TILEWRIGHT_TRY(launched.status());
-  const auto& [rank, size, on_one_host, is_sure, job, family] = *launched;
-  constexpr std::string_view advice =
-      "On every host, install Open MPI (apt install openmpi-bin) or MPICH (apt install mpich), and "
-      "start them with mpirun";
-  TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
-  if (size == 1 || (on_one_host && options.host.empty())) {
-    static std::atomic<Index> teams{0};
-    Result<Team> team =
-        detail::join(detail::on_one_host(rank, size), job + " " + std::to_string(teams++), options);
-    if (team.ok() || is_sure) return team;
-    return comm_error(team.status().message(), ". Ranks on several hosts need MPI. ", advice);
-  }
-  if (!family) return comm_error("the ranks are on several hosts, which needs MPI. ", advice);
-  const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::load(*family);
+/// All the ranks of the launcher's job, through MPI. A library that cannot talk to the launcher
+/// makes each process a world of its own, so what it sees is checked against what the launcher
+/// said.
+inline Result<Team> join_world(const Launched& launched, const TeamOptions& options) {
+  if (launched.mpi == MpiFamily::mpich)
+    TILEWRIGHT_TRY(check_pmi_server(Environment::of_this_process()));
+  const Result<MpiLibrary> mpi = MpiLibrary::load(*launched.mpi);
   TILEWRIGHT_TRY(mpi.status());
-  Result<Team> team = detail::join_communicator(*mpi, mpi->world(), options);
-  if (!team.ok() || team->size() == size) return team;
-  return comm_error("mpirun started ", size, " ranks, but the MPI library sees ", team->size(),
-                    "; both must be of the same MPI");
+  Result<Team> team = join_communicator(*mpi, mpi->world(), options);
+  if (!team.ok()) return team;
+  constexpr std::string_view advice = "; the launcher and the library must be of the same MPI";
+  if (launched.size) {
+    if (team->size() == *launched.size) return team;
+    return comm_error("the launcher started ", *launched.size, " ranks, but the MPI library sees ",
+                      team->size(), advice);
+  }
+  const bool is_alone = launched.least_size == 1 && mpi->abi() != MpiAbi::open_mpi;
+  if (team->size() > 1 || is_alone) return team;
+  return comm_error("the MPI library sees none of the launcher's other ranks", advice);
 }
 
-/// The ranks of a communicator of Open MPI or MPICH, given as `MPI_Comm_c2f(comm)`. The team has a
-/// duplicate, and must be destroyed before MPI is finalised.
+}  // namespace detail
+
+/// The ranks that a launcher such as `tilewright launch`, torchrun, mpirun or srun started. It is a
+/// team of one only if nothing in the environment suggests other ranks. MPI is loaded only if the
+/// ranks are given a `host`, or the launcher does not say that they are all on one.
+inline Result<Team> team_from_env(const TeamOptions& options = {}) {
+  using detail::HostCount;
+  const Result<detail::Launched> launched = detail::read_launch();
+  TILEWRIGHT_TRY(launched.status());
+  const Index size = launched->size.value_or(launched->least_size);
+  TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
+  const HostCount hosts = launched->size == 1    ? HostCount::one
+                          : options.host.empty() ? launched->hosts
+                                                 : HostCount::several;
+  if (hosts != HostCount::one && launched->mpi) return detail::join_world(*launched, options);
+
+  constexpr std::string_view advice =
+      "On every host, install Open MPI (apt install openmpi-bin) or MPICH (apt install mpich), and "
+      "start them with mpirun, or with srun --mpi=pmix or --mpi=pmi2";
+  if (hosts == HostCount::several)
+    return comm_error("the ranks are on several hosts, which needs MPI. ", advice);
+  static std::atomic<Index> teams{0};
+  Result<Team> team = detail::join(detail::on_one_host(launched->rank, size),
+                                   launched->job + " " + std::to_string(teams++), options);
+  if (team.ok() || hosts == HostCount::one) return team;
+  return comm_error(team.status().message(), ". Ranks on several hosts need MPI. ", advice);
+}
+
+/// The ranks of a communicator, given as `MPI_Comm_c2f(comm)`, or with MPI 5's standard ABI as
+/// `MPI_Comm_toint(comm)`. The team has a duplicate, and must be destroyed before MPI is finalised.
 inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options = {}) {
   const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::loaded();
   TILEWRIGHT_TRY(mpi.status());
@@ -173,7 +194,7 @@ inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options =
     const std::lock_guard lock(detail::link_mutex);
     TILEWRIGHT_TRY(mpi->start());
   }
-  return detail::join_communicator(*mpi, mpi->from_fortran(communicator), options);
+  return detail::join_communicator(*mpi, mpi->from_number(communicator), options);
 }
 
 /// Every rank of a team within this process, for a thread each.

@@ -1,102 +1,228 @@
 #pragma once
 
-#include <sys/socket.h>
+// Reads a process's rank and job from the variables that its launcher set.
 
-#include <charconv>
-#include <optional>
+#include <algorithm>
+#include <array>
 
-#include "tilewright/comm/mpi_library.hpp"
-#include "tilewright/core/index.hpp"
+#include "tilewright/comm/environment.hpp"
+#include "tilewright/comm/mpi_loader.hpp"
+#include "tilewright/comm/unknown_launchers.hpp"
 
 namespace tilewright::comm::detail {
+
+enum class HostCount : std::uint8_t { one, several, unknown };
 
 /// What the program that started this process says of its job.
 struct Launched {
   Index rank = 0;
-  Index size = 1;
-  bool on_one_host = true;
-  bool is_sure = true;  ///< Of that.
-  std::string job{};    ///< No other job that is running on this host has the same.
-  std::optional<MpiFamily> mpi{};
+  std::optional<Index> size = 1;  ///< Empty if only MPI can tell.
+  Index least_size = 1;           ///< If `size` is empty, there are at least this many ranks.
+  HostCount hosts = HostCount::one;
+  std::string job{};               ///< No other job that is running on this host has the same.
+  std::optional<MpiFamily> mpi{};  ///< The libraries that can connect these ranks, if any can.
 };
 
-inline std::string variable(const char* name) {
-  const char* const value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-inline Result<Index> whole_variable(const char* name, Index least, Index most) {
-  const std::string text = variable(name);
-  Index value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && *end == '\0' && value >= least && value <= most) return value;
-  return invalid_value(name, " is '", text, "'; it must be a whole number from ", least, " to ",
-                       most);
-}
-
-/// MPICH's launcher gives a job no name, but each rank has a socket to the same process of it.
-inline std::string hydra_process() {
-  const Result<Index> socket = whole_variable("PMI_FD", 0, INT32_MAX);
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  if (socket.ok()) getsockopt(static_cast<int>(*socket), SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  return std::to_string(peer.pid);
-}
-
-/// The variables of one launcher.
+/// The names of one launcher's variables. Of several names for one fact, the first that is set
+/// counts.
 struct Launcher {
-  const char* sign;  ///< Set only by it.
-  const char* rank;
-  const char* size;
-  const char* local_size;
-  std::array<const char*, 4> job;
+  using Names = std::array<std::string_view, 2>;
+
+  std::string_view sign{};  ///< Tells it from other launchers that set the same `rank`.
+  std::string_view rank;
+  Names size;
+  Names local_size{};
+  std::string_view host_count{};
+  std::array<std::string_view, 4> job{};  ///< Together they name the job, if the first is set.
   std::optional<MpiFamily> mpi{};
+
+  /// Whether it is typically run inside another launcher's task. Its job of one rank is then meant
+  /// as such, whatever the outer one says. Any other launcher's job of one rank may be just the
+  /// shell or container in which the real launcher was run.
+  bool is_innermost = false;
 };
 
 /// Those that may run under another come first.
 inline constexpr std::array launchers{
-    Launcher{"TILEWRIGHT_JOB", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", {"TILEWRIGHT_JOB"}},
-    Launcher{"TORCHELASTIC_RUN_ID",
-             "RANK",
-             "WORLD_SIZE",
-             "LOCAL_WORLD_SIZE",
-             {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"}},
-    Launcher{"OMPI_COMM_WORLD_RANK",
-             "OMPI_COMM_WORLD_RANK",
-             "OMPI_COMM_WORLD_SIZE",
-             "OMPI_COMM_WORLD_LOCAL_SIZE",
-             {"PMIX_NAMESPACE", "PMIX_SERVER_URI2"},
-             MpiFamily::open_mpi},
-    Launcher{"PMI_RANK", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"PMI_PORT"}, MpiFamily::mpich},
+    // tilewright launch
+    Launcher{.sign = "TILEWRIGHT_JOB",
+             .rank = "RANK",
+             .size = {"WORLD_SIZE"},
+             .local_size = {"LOCAL_WORLD_SIZE"},
+             .is_innermost = true},
+    // torchrun
     Launcher{
-        "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", {"MASTER_ADDR", "MASTER_PORT"}}};
+        .sign = "TORCHELASTIC_RUN_ID",
+        .rank = "RANK",
+        .size = {"WORLD_SIZE"},
+        .local_size = {"LOCAL_WORLD_SIZE"},
+        .job = {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"},
+        .is_innermost = true},
+    // Open MPI's mpirun
+    Launcher{.rank = "OMPI_COMM_WORLD_RANK",
+             .size = {"OMPI_COMM_WORLD_SIZE"},
+             .local_size = {"OMPI_COMM_WORLD_LOCAL_SIZE"},
+             .job = {"PMIX_NAMESPACE", "PMIX_SERVER_URI2"},
+             .mpi = MpiFamily::open_mpi,
+             .is_innermost = true},
+    // MVAPICH's mpirun_rsh
+    Launcher{.rank = "MV2_COMM_WORLD_RANK",
+             .size = {"MV2_COMM_WORLD_SIZE"},
+             .local_size = {"MV2_COMM_WORLD_LOCAL_SIZE"},
+             .mpi = MpiFamily::mpich},
+    // Hydra, the mpirun of MPICH, Intel MPI and MVAPICH. Over a port, it does not give the size.
+    Launcher{.sign = "MPI_LOCALNRANKS",
+             .rank = "PMI_ID",
+             .size = {},
+             .local_size = {"MPI_LOCALNRANKS"},
+             .job = {"PMI_PORT"},
+             .mpi = MpiFamily::mpich},
+    Launcher{.sign = "MPI_LOCALNRANKS",
+             .rank = "PMI_RANK",
+             .size = {"PMI_SIZE"},
+             .local_size = {"MPI_LOCALNRANKS"},
+             .mpi = MpiFamily::mpich,
+             .is_innermost = true},
+    // horovodrun with Gloo
+    Launcher{.rank = "HOROVOD_RANK",
+             .size = {"HOROVOD_SIZE"},
+             .local_size = {"HOROVOD_LOCAL_SIZE"},
+             .job = {"HOROVOD_GLOO_RENDEZVOUS_PORT", "HOROVOD_GLOO_RENDEZVOUS_ADDR"}},
+    // DeepSpeed, and whatever else follows torch.distributed's convention
+    Launcher{.rank = "RANK",
+             .size = {"WORLD_SIZE"},
+             .local_size = {"LOCAL_WORLD_SIZE", "LOCAL_SIZE"},
+             .job = {"MASTER_PORT", "MASTER_ADDR"}},
+    // flux run
+    Launcher{.rank = "FLUX_TASK_RANK",
+             .size = {"FLUX_JOB_SIZE"},
+             .host_count = "FLUX_JOB_NNODES",
+             .job = {"FLUX_JOB_ID", "FLUX_JOB_TMPDIR"}},
+    // LSF's jsrun
+    Launcher{.rank = "JSM_NAMESPACE_RANK",
+             .size = {"JSM_NAMESPACE_SIZE"},
+             .local_size = {"JSM_NAMESPACE_LOCAL_SIZE"},
+             .job = {"PMIX_NAMESPACE", "LSB_JOBID"}},
+    // Slurm's srun. With --preserve-env, SLURM_NTASKS is the allocation's and not the step's.
+    Launcher{.rank = "SLURM_PROCID",
+             .size = {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
+             .host_count = "SLURM_STEP_NUM_NODES",
+             .job = {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"}},
+    // Cray's PALS
+    Launcher{.rank = "PALS_RANKID",
+             .size = {"PMI_SIZE"},
+             .local_size = {"PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"},
+             .job = {"PALS_APID"},
+             .mpi = MpiFamily::mpich},
+    // Any other server of PMI
+    Launcher{.rank = "PMI_RANK",
+             .size = {"PMI_SIZE"},
+             .local_size = {"PMI_LOCAL_SIZE"},
+             .job = {"PMI_JOBID"},
+             .mpi = MpiFamily::mpich}};
 
-inline Result<Launched> read_launch() {
-  const auto* const launcher = std::ranges::find_if(
-      launchers, [](const Launcher& own) { return !variable(own.sign).empty(); });
-  if (launcher == launchers.end()) {
-    if (variable("PMIX_RANK").empty()) return Launched{};
-    return invalid_value(
-        "PMIX_RANK is set by a launcher that is not known; start the ranks with mpirun, or pass an "
-        "MPI communicator");
+/// The first of these names that is set, or an empty one.
+inline std::string_view first_set(const Environment& environment, const Launcher::Names& names) {
+  const auto* const found =
+      std::ranges::find_if(names, [&](std::string_view name) { return environment.has(name); });
+  return found == names.end() ? "" : *found;
+}
+
+/// Slurm also gives a rank and a task count to a batch script and to salloc's shell, which are
+/// single processes. They have no step, or one with a reserved number that may be printed signed.
+inline bool is_in_slurm_step(const Environment& environment) {
+  constexpr Index last_normal_step = 0xfffffff0;
+  const auto step = environment.integer(first_set(environment, {"SLURM_STEP_ID", "SLURM_STEPID"}));
+  return step ? *step >= 0 && *step <= last_normal_step : environment.has("SLURM_STEP_NUM_TASKS");
+}
+
+inline bool was_started_by(const Launcher& launcher, const Environment& environment) {
+  // PyTorch programs write -1 for "not distributed".
+  if (!environment.has(launcher.rank) || environment.text(launcher.rank) == "-1") return false;
+  if (!launcher.sign.empty() && !environment.has(launcher.sign)) return false;
+  if (launcher.rank == "SLURM_PROCID" && !is_in_slurm_step(environment)) return false;
+  return launcher.size[0].empty() || !first_set(environment, launcher.size).empty();
+}
+
+inline HostCount count_hosts(const Launcher& launcher, const Environment& environment, Index size) {
+  if (const auto local_size = environment.integer(first_set(environment, launcher.local_size)))
+    return *local_size == size ? HostCount::one : HostCount::several;
+  if (const auto hosts = environment.integer(launcher.host_count))
+    return *hosts == 1 ? HostCount::one : HostCount::several;
+  return HostCount::unknown;
+}
+
+/// Empty if nothing tells this job from the others on the host.
+inline std::string name_job(const Launcher& launcher, const Environment& environment) {
+  // The user's name is only added to the launcher's, since several jobs may have inherited it.
+  std::string job(environment.text("TILEWRIGHT_JOB"));
+  if (environment.has(launcher.job[0])) {
+    for (const std::string_view name : launcher.job) job.append(" ").append(environment.text(name));
+    return job;
   }
-  const Result<Index> size = whole_variable(launcher->size, 1, INT32_MAX);
-  TILEWRIGHT_TRY(size.status());
-  const Result<Index> rank = whole_variable(launcher->rank, 0, *size - 1);
+  if (launcher.rank == "RANK") return job;  // One shell may start several such jobs by hand.
+
+  // A launcher has one process on each host for the job, which starts the ranks and serves PMI.
+  const Result<Index> socket = environment.whole_number("PMI_FD", 0, INT32_MAX);
+  pid_t process = socket.ok() ? peer_process(static_cast<int>(*socket)) : 0;
+  if (process == 0) process = process_that_set(launcher.rank);
+  return process == 0 ? job : job + " process " + std::to_string(process);
+}
+
+/// A resource manager connects MPI's ranks only if it was asked to serve PMI or PMIx.
+inline std::optional<MpiFamily> find_mpi(const Launcher& launcher, const Environment& environment) {
+  if (launcher.mpi || launcher.rank == "RANK" || launcher.rank == "HOROVOD_RANK")
+    return launcher.mpi;
+  if (environment.has("PMIX_RANK")) return MpiFamily::open_mpi;
+  if (environment.has("PMI_RANK")) return MpiFamily::mpich;
+  return std::nullopt;
+}
+
+inline Result<Launched> read_launcher(const Launcher& launcher, const Environment& environment) {
+  Launched launched{.size = std::nullopt,
+                    .hosts = HostCount::unknown,
+                    .job = name_job(launcher, environment),
+                    .mpi = find_mpi(launcher, environment)};
+  if (const std::string_view name = first_set(environment, launcher.size); !name.empty()) {
+    const Result<Index> size = environment.whole_number(name, 1, INT32_MAX);
+    TILEWRIGHT_TRY(size.status());
+    launched.size = *size;
+    launched.hosts = count_hosts(launcher, environment, *size);
+    if (launched.job.empty() && *size > 1 && launched.hosts != HostCount::several) {
+      return invalid_value(name,
+                           " is set, but nothing names the job; set TILEWRIGHT_JOB to a text of "
+                           "its own, or start the ranks with `tilewright launch`");
+    }
+  }
+  const Result<Index> rank =
+      environment.whole_number(launcher.rank, 0, launched.size.value_or(INT32_MAX) - 1);
   TILEWRIGHT_TRY(rank.status());
+  launched.rank = *rank;
+  const auto local_size = environment.integer(first_set(environment, launcher.local_size));
+  launched.least_size = std::max(*rank + 1, local_size.value_or(1));
+  return launched;
+}
 
-  // Where it does not say, only MPI can find out.
-  const std::string local_size = variable(launcher->local_size);
-  const bool on_one_host =
-      local_size.empty() ? !launcher->mpi : local_size == std::to_string(*size);
-  std::string job = launcher->mpi == MpiFamily::mpich ? hydra_process() : "";
-  for (const char* name : launcher->job) job += name != nullptr ? variable(name) : "";
-  if (job.empty() && *size > 1) {
-    return invalid_value(launcher->size,
-                         " is set, but nothing names the job; set TILEWRIGHT_JOB to "
-                         "a text of its own, or start the ranks with `tilewright launch`");
+/// Gives a job of one rank only if no variable suggests that there are others.
+inline Result<Launched> read_launch(
+    const Environment& environment = Environment::of_this_process()) {
+  bool in_job_of_one = false;
+  std::string_view innermost;  // A variable of such a launcher, if it has started a job of one.
+  for (const Launcher& launcher : launchers) {
+    if (!was_started_by(launcher, environment)) continue;
+    // Only a launcher that was itself started within that job can overrule it.
+    if (!innermost.empty() && !was_started_with(process_that_set(launcher.rank), innermost))
+      continue;
+    Result<Launched> launched = read_launcher(launcher, environment);
+    if (!launched.ok() || launched->size != 1) return launched;
+    if (launcher.is_innermost) innermost = launcher.sign.empty() ? launcher.rank : launcher.sign;
+    // Under Slurm's job of one, PMIx's rank 0 is that job's unless another server has set it.
+    const std::string_view server = environment.text("PMIX_NAMESPACE");
+    in_job_of_one |=
+        launcher.rank != "SLURM_PROCID" || server.empty() || server.starts_with("slurm.");
   }
-  return Launched{*rank, *size, on_one_host, !local_size.empty(), job, launcher->mpi};
+  if (innermost.empty()) TILEWRIGHT_TRY(check_alone(environment, in_job_of_one));
+  return Launched{};
 }
 
 }  // namespace tilewright::comm::detail

@@ -1,50 +1,62 @@
 #pragma once
 
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstdint>
 #include <cstdlib>
 
-#include "tilewright/core/status.hpp"
+#include "tilewright/comm/mpi_loader.hpp"
 
 namespace tilewright::comm::detail {
 
-enum class MpiFamily : std::uint8_t { open_mpi, mpich };
+/// The values that one binary interface gives to the constants that we need.
+struct MpiConstants {
+  std::uintptr_t comm_world;
+  std::uintptr_t comm_null;
+  std::uintptr_t errors_return;
+  std::uintptr_t byte;
+  std::uintptr_t status_ignore;
+  int any_source;
+  int thread_serialized;
+
+  static MpiConstants of(const MpiObject& object, MpiAbi abi) {
+    if (abi == MpiAbi::standard) return {0x101, 0x100, 0x143, 0x247, 0, -1, 2048};
+    if (abi == MpiAbi::mpich) return {0x44000000, 0x04000000, 0x54000001, 0x4c00010d, 1, -2, 2};
+    return {object.address_of("ompi_mpi_comm_world"),
+            object.address_of("ompi_mpi_comm_null"),
+            object.address_of("ompi_mpi_errors_return"),
+            object.address_of("ompi_mpi_byte"),
+            0,
+            -1,
+            2};
+  }
+};
 
 /// The few MPI functions that we need, from the library that is found at run time. So a build needs
-/// no MPI, and serves both families of binary interface.
+/// no MPI, and serves every binary interface that we know.
 ///
-/// Open MPI's handles are pointers and MPICH's are ints. Either passes as one word; so that it can
+/// MPICH's handles are ints and the others' are pointers. Either passes as one word; so that it can
 /// be received in one, a Handle must begin as 0.
 class MpiLibrary {
  public:
   using Handle = std::uintptr_t;
 
-  /// The one that the process has loaded already, if any.
+  /// The one that the process has loaded already.
   static Result<MpiLibrary> loaded() {
-    for (const char* file : files) dlopen(file, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
-    if (find<void*>("MPI_Isend") == nullptr)
-      return invalid_value("no Open MPI or MPICH library is loaded in this process");
-    MpiLibrary library;
-    if (library.missing_ == nullptr) return library;
-    return comm_error("the MPI library has no ", library.missing_,
-                      "; it must be Open MPI 3 or MPICH 3.2, or later");
+    const std::optional<MpiObject> object = MpiObject::loaded();
+    if (!object) return invalid_value("no MPI library is loaded in this process");
+    return bind(*object);
   }
 
   /// That, or else the family's.
   static Result<MpiLibrary> load(MpiFamily family) {
-    if (Result<MpiLibrary> library = loaded(); library.ok()) return library;
-    const bool open_mpi = family == MpiFamily::open_mpi;
-    for (std::size_t i = open_mpi ? 0 : 1; i < (open_mpi ? 1 : files.size()); ++i) {
-      if (dlopen(files[i], RTLD_NOW | RTLD_GLOBAL) != nullptr) return loaded();
-    }
-    return comm_error("the ranks are on several hosts, which needs MPI, but ",
-                      files[open_mpi ? 0 : 1], " could not be loaded. On every host, install ",
-                      open_mpi ? "Open MPI (apt install openmpi-bin)" : "MPICH (apt install mpich)",
-                      ", or add its folder to LD_LIBRARY_PATH");
+    const Result<MpiObject> object = MpiObject::load(family);
+    TILEWRIGHT_TRY(object.status());
+    return bind(*object);
   }
+
+  MpiAbi abi() const { return abi_; }
 
   /// Starts MPI if nobody has, and then ends it when the process exits with success. After a
   /// failure, that could wait for ever; leaving it out has the launcher end the other ranks.
@@ -54,7 +66,7 @@ class MpiLibrary {
     TILEWRIGHT_TRY(check(initialized_(&started)));
     if (started != 0) return {};
     int level = 0;
-    TILEWRIGHT_TRY(check(init_thread_(nullptr, nullptr, thread_serialized, &level)));
+    TILEWRIGHT_TRY(check(init_thread_(nullptr, nullptr, constants_.thread_serialized, &level)));
     static const MpiLibrary starter = *this;
     static const pid_t process = getpid();
     on_exit(
@@ -72,23 +84,22 @@ class MpiLibrary {
 
   bool serves_any_thread() const {
     int level = 0;
-    return query_thread_(&level) == 0 && level >= thread_serialized;
+    return query_thread_(&level) == 0 && level >= constants_.thread_serialized;
   }
 
-  Handle world() const { return constant("ompi_mpi_comm_world", 0x44000000); }
-  Handle null_communicator() const { return constant("ompi_mpi_comm_null", 0x04000000); }
-  Handle errors_return() const { return constant("ompi_mpi_errors_return", 0x54000001); }
+  Handle world() const { return constants_.comm_world; }
+  Handle null_communicator() const { return constants_.comm_null; }
+  Handle errors_return() const { return constants_.errors_return; }
 
-  /// The communicator with this Fortran number.
-  Handle from_fortran(int number) const {
-    return open_mpi_ ? find<Handle (*)(int)>("MPI_Comm_f2c")(number)
-                     : static_cast<unsigned>(number);
+  /// The communicator for which MPI_Comm_c2f, or the standard ABI's MPI_Comm_toint, gave `number`.
+  Handle from_number(int number) const {
+    return from_number_ != nullptr ? from_number_(number) : static_cast<unsigned>(number);
   }
 
   /// Sets `request` to 0 if it is done.
   Status test(Handle& request) const {
     int done = 0;
-    if (request != 0) TILEWRIGHT_TRY(check(test_(&request, &done, ignore_status_)));
+    if (request != 0) TILEWRIGHT_TRY(check(test_(&request, &done, constants_.status_ignore)));
     if (done != 0) request = 0;
     return {};
   }
@@ -102,26 +113,27 @@ class MpiLibrary {
   }
 
  private:
-  static constexpr std::array files{"libmpi.so.40", "libmpich.so.12", "libmpi.so.12"};
-  static constexpr int thread_serialized = 2;
+  MpiLibrary(const MpiObject& object, MpiAbi abi) : object_(object), abi_(abi) {
+    if (abi != MpiAbi::mpich)
+      from_number_ =
+          need<Handle(int)>(abi == MpiAbi::standard ? "MPI_Comm_fromint" : "MPI_Comm_f2c");
+  }
 
-  template <class T>
-  static T find(const char* name) {
-    return reinterpret_cast<T>(dlsym(RTLD_DEFAULT, name));
+  static Result<MpiLibrary> bind(const MpiObject& object) {
+    const Result<MpiAbi> abi = object.abi();
+    TILEWRIGHT_TRY(abi.status());
+    MpiLibrary library(object, *abi);
+    if (library.missing_ == nullptr) return library;
+    return comm_error("the MPI library ", object.file(), " has no ", library.missing_,
+                      "; it must implement MPI 3 or later");
   }
 
   template <class Function>
   Function* need(const char* name) {
-    auto* const function = find<Function*>(name);
+    auto* const function = object_.find<Function*>(name);
     if (function == nullptr) missing_ = name;
     return function;
   }
-
-  Handle constant(const char* in_open_mpi, Handle in_mpich) const {
-    return open_mpi_ ? find<Handle>(in_open_mpi) : in_mpich;
-  }
-
-  MpiLibrary() = default;
 
   template <class... Parameters>
   using Call = int (*)(Parameters...);
@@ -137,9 +149,11 @@ class MpiLibrary {
     }
   };
 
+  MpiObject object_;
+  MpiAbi abi_;
+  MpiConstants constants_ = MpiConstants::of(object_, abi_);
   const char* missing_ = nullptr;
-  bool open_mpi_ = find<void*>("ompi_mpi_comm_world") != nullptr;
-  Handle ignore_status_ = open_mpi_ ? 0 : 1;
+  Handle (*from_number_)(int) = nullptr;
   Call<int*> initialized_ = Named{this, "MPI_Initialized"};
   Call<int*> finalized_ = Named{this, "MPI_Finalized"};
   Call<int*, char***, int, int*> init_thread_ = Named{this, "MPI_Init_thread"};
@@ -149,8 +163,8 @@ class MpiLibrary {
   Call<int, char*, int*> error_string_ = Named{this, "MPI_Error_string"};
 
  public:
-  Handle byte = constant("ompi_mpi_byte", 0x4c00010d);
-  int any_source = open_mpi_ ? -1 : -2;
+  Handle byte = constants_.byte;
+  int any_source = constants_.any_source;
   Call<Handle, int*> comm_rank = Named{this, "MPI_Comm_rank"};
   Call<Handle, int*> comm_size = Named{this, "MPI_Comm_size"};
   Call<Handle, Handle*, Handle*> comm_idup = Named{this, "MPI_Comm_idup"};

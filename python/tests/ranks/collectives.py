@@ -140,6 +140,11 @@ def on_halves_of_a_communicator(family):
 
 
 @on_team
+def add_up(team):
+    assert team.all_reduce(np.ones(1, np.float32)).tolist() == [team.size]
+
+
+@on_team
 def span_hosts(team):
     assert team.spans_hosts
     check_sums(team)

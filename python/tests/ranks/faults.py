@@ -1,9 +1,11 @@
 """The last rank is the faulty one."""
 
+import ctypes
 import os
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -90,6 +92,17 @@ def waits_for_ever():
     team = dist.Team.from_env(86400)
     say(os.getpid())
     time.sleep(600) if is_last() else team.barrier()
+
+
+def joins_through(library, scope=os.RTLD_LOCAL, communicator=None):
+    """Loads that MPI library first. `communicator` is a number, as mpi4py's py2f gives it."""
+    ctypes.CDLL(library, scope)
+    comm = SimpleNamespace(py2f=lambda: communicator, Is_inter=lambda: False)
+    try:
+        team = dist.Team.from_mpi(comm) if communicator else dist.Team.from_env()
+        say(f"<team of {team.size}>")
+    except dist.CommError as error:
+        say(f"<{error}>")
 
 
 def dies_under_mpi():

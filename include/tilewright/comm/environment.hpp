@@ -1,0 +1,130 @@
+#pragma once
+
+// What a process can learn of its job from its environment variables and its ancestors.
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <charconv>
+#include <fstream>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "tilewright/core/index.hpp"
+#include "tilewright/core/status.hpp"
+
+namespace tilewright::comm::detail {
+
+/// A set of environment variables. One that is empty counts as unset.
+class Environment {
+ public:
+  using Variables = std::map<std::string, std::string, std::less<>>;
+
+  explicit Environment(Variables variables) : variables_(std::move(variables)) {}
+
+  static Environment of_this_process() {
+    Variables variables;
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+      const std::string_view text = *entry;
+      if (const std::size_t equals = text.find('='); equals != std::string_view::npos)
+        variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+    return Environment(std::move(variables));
+  }
+
+  const Variables& variables() const { return variables_; }
+
+  std::string_view text(std::string_view name) const {
+    const auto found = variables_.find(name);
+    return found == variables_.end() ? std::string_view("") : std::string_view(found->second);
+  }
+
+  bool has(std::string_view name) const { return !text(name).empty(); }
+
+  /// Empty if the variable is unset or is not an integer.
+  std::optional<Index> integer(std::string_view name) const {
+    const std::string_view digits = text(name);
+    const char* const last = digits.data() + digits.size();
+    Index value = 0;
+    const auto [end, error] = std::from_chars(digits.data(), last, value);
+    return error == std::errc() && end == last ? std::optional(value) : std::nullopt;
+  }
+
+  Result<Index> whole_number(std::string_view name, Index least, Index most) const {
+    if (const auto value = integer(name); value && *value >= least && *value <= most) return *value;
+    return invalid_value(name, " is '", text(name), "'; it must be a whole number from ", least,
+                         " to ", most);
+  }
+
+ private:
+  Variables variables_;
+};
+
+/// The process at the other end of a local socket, or 0 if that cannot be learned.
+inline pid_t peer_process(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
+
+/// Whether a process of this host holds that TCP port. It does not connect, which the server would
+/// take for a rank.
+inline bool is_port_held(std::uint16_t port) {
+  const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_port = htons(port);
+  const bool held = bind(probe, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
+                    errno == EADDRINUSE;
+  close(probe);
+  return held;
+}
+
+/// MPICH ends the process if it cannot reach the launcher, so that is checked before MPI starts.
+inline Status check_pmi_server(const Environment& environment) {
+  if (const auto socket = environment.whole_number("PMI_FD", 0, INT32_MAX); socket.ok()) {
+    int type = 0;
+    socklen_t size = sizeof type;
+    if (getsockopt(static_cast<int>(*socket), SOL_SOCKET, SO_TYPE, &type, &size) == 0) return {};
+    return comm_error("PMI_FD is ", *socket,
+                      ", but that is no open socket; a wrapper must pass it on to the rank");
+  }
+  // Hydra serves its port on each rank's own host. Other launchers may serve theirs elsewhere.
+  if (!environment.has("PMI_PORT") || !environment.has("MPI_LOCALNRANKS")) return {};
+  const std::string_view address = environment.text("PMI_PORT");
+  const std::string_view digits = address.substr(address.rfind(':') + 1);
+  std::uint16_t port = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), port);
+  if (is_port_held(port)) return {};
+  return comm_error("PMI_PORT is '", address, "', but no launcher on this host listens there");
+}
+
+/// False also if that process's environment cannot be read.
+inline bool was_started_with(pid_t process, std::string_view variable) {
+  const std::string assignment = std::string(variable) + "=";
+  std::ifstream environment("/proc/" + std::to_string(process) + "/environ");
+  for (std::string entry; std::getline(environment, entry, '\0');) {
+    if (entry.starts_with(assignment)) return true;
+  }
+  return false;
+}
+
+/// The nearest ancestor that was started without this variable, and so is the one that set it.
+/// Wrapper scripts inherit the variable and are passed over. Returns 0 if there is none but init.
+inline pid_t process_that_set(std::string_view variable) {
+  for (pid_t process = getppid(); process > 1;) {
+    if (!was_started_with(process, variable)) return process;
+    std::ifstream status("/proc/" + std::to_string(process) + "/status");
+    process = 0;
+    for (std::string line; std::getline(status, line);) {
+      if (line.starts_with("PPid:\t"))
+        std::from_chars(line.data() + 6, line.data() + line.size(), process);
+    }
+  }
+  return 0;
+}
+
+}  // namespace tilewright::comm::detail
