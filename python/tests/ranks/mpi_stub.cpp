@@ -5,6 +5,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#ifndef PRODUCT
+#define PRODUCT "Stub MPI"
+#endif
+
 namespace {
 
 using Handle = std::uintptr_t;
