@@ -151,6 +151,13 @@ def test_scripts_in_the_current_folder_are_not_imported(tmp_path):
     assert finish(start(command, tmp_path)) == (0, f"{tw.__version__}\n")
 
 
+def test_python_m_imports_no_script_from_the_current_folder(tmp_path):
+    for name in ("numpy", "argparse", "ctypes", "secrets"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name}.py was imported')")
+    command = [sys.executable, "-m", "tilewright", "launch", "-n", "1", "--", "true"]
+    assert finish(start(command, tmp_path)) == (0, "")
+
+
 def test_the_own_command_honours_pythonpath_but_keeps_its_installation(tmp_path):
     (tmp_path / "tilewright.py").write_text("raise SystemExit('another installation')")
     (tmp_path / "sitecustomize.py").write_text("print('honoured')")

@@ -1,5 +1,8 @@
 """Fused operators for large language models on CPUs."""
 
+from tilewright import _safe_path  # noqa: F401
+
+# isort: split
 import importlib as _importlib
 import typing as _typing
 
