@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -212,6 +213,17 @@ def test_ranks_take_standard_input_and_import_nothing_from_the_current_folder(co
     )
     assert json.loads(run.stdout)["answers"] == generate(folder, prompts=["fox"])["answers"]
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("prompt", ["--prompt-file=-", "--prompt=a$RANK"])
+def test_a_launchers_tasks_share_the_first_ones_input_and_must_agree(prompt, speaker):
+    words = shlex.join([*launch.own_command(), *arguments(speaker, prompts=[])])
+    run = command("launch", "-n", 2, "--", "sh", "-c", f"exec {words} {prompt}", input=b"a")
+    if prompt == "--prompt-file=-":
+        assert run.stdout.decode() == "\x1b[2Jé\ufffd!\n"
+    else:
+        assert (run.returncode, run.stdout) == (1, b"")
+        assert b"differ in --prompt" in run.stderr
 
 
 @pytest.mark.parametrize(

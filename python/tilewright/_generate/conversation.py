@@ -4,6 +4,7 @@ import argparse
 import json
 import secrets
 import sys
+import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -99,6 +100,22 @@ def _from_first_rank(team: tw.dist.Team, numbers: list[int]) -> list[int]:
     return list(team.all_gather(np.array(numbers if team.rank == 0 else [], np.int64)).tolist())
 
 
+def _check_same_command(team: tw.dist.Team, options: argparse.Namespace) -> None:
+    """A launcher's tasks become ranks of one model, so they cannot be separate jobs."""
+    shared = {
+        name: value for name, value in vars(options).items() if name not in ("threads", "run")
+    }
+    digests = team.all_gather(
+        np.array([[zlib.crc32(ascii(value).encode()) for value in shared.values()]])
+    )
+    for name, column in zip(shared, digests.T, strict=True):
+        if (column != column[0]).any():
+            raise ValueError(
+                f"the {team.size} tasks share one model, but differ in --{name.replace('_', '-')}; "
+                "to keep them apart, start each with: tilewright launch -n 1 --"
+            )
+
+
 def _shared_prompts(
     team: tw.dist.Team, checkpoint: Checkpoint, options: argparse.Namespace
 ) -> list[list[int]]:
@@ -135,6 +152,7 @@ def answer(checkpoint: Checkpoint, options: argparse.Namespace) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
     with tw.dist.Team.from_env(timeout=600) as team:
+        _check_same_command(team, options)
         prompts = _shared_prompts(team, checkpoint, options)
         # Every rank has the same logits, and so with one seed chooses the same tokens.
         (drawn,) = _from_first_rank(team, [secrets.randbits(31)])

@@ -57,7 +57,9 @@ class Model:
             loader.tokens,
         )
         self.weight_bytes = loader.nbytes
-        self.modes = Modes.of(checkpoint.types, format, fast_math=fast_math)
+        own = Modes.of(checkpoint.types, format, fast_math=fast_math)
+        # The ranks must make the same passes, even on different CPUs.
+        self.modes = Modes(*team.all_gather(np.array([own])).all(axis=0).tolist())
         return_freed_memory()
 
     def reserve(self, blocks: int, longest: int, dtype: str) -> tw.BlockAllocator:
