@@ -12,7 +12,8 @@ typedef enum CBLAS_LAYOUT { CblasRowMajor = 101, CblasColMajor = 102 } CBLAS_LAY
 typedef enum CBLAS_TRANSPOSE {
   CblasNoTrans = 111,
   CblasTrans = 112,
-  CblasConjTrans = 113
+  CblasConjTrans = 113,
+  CblasConjNoTrans = 114
 } CBLAS_TRANSPOSE;
 
 void cblas_sgemm(CBLAS_LAYOUT layout, CBLAS_TRANSPOSE trans_a, CBLAS_TRANSPOSE trans_b, int m,

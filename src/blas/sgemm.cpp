@@ -1,7 +1,6 @@
 // BLAS's two interfaces: their arguments, and how they report a wrong one. tilewright/blas.h is not
 // included, as its enumerations could not hold the wrong values that must be reported.
 
-#include <algorithm>
 #include <cstdio>
 #include <optional>
 #include <string_view>
@@ -24,15 +23,16 @@ namespace {
 constexpr int row_major = 101;
 constexpr int column_major = 102;
 
-/// Whether it transposes, if it is valid. A conjugate of real numbers is a transpose.
+/// Whether it transposes, if it is valid. Conjugating real numbers changes nothing, so C is T, and
+/// OpenBLAS's R, which conjugates without transposing, is N.
 std::optional<bool> parse_transpose(char letter) {
-  if (letter == 'N' || letter == 'n') return false;
+  if (letter == 'N' || letter == 'n' || letter == 'R' || letter == 'r') return false;
   if (letter == 'T' || letter == 't' || letter == 'C' || letter == 'c') return true;
   return std::nullopt;
 }
 
 std::optional<bool> parse_transpose(int code) {
-  return code >= 111 && code <= 113 ? std::optional(code != 111) : std::nullopt;
+  return code >= 111 && code <= 114 ? parse_transpose("NTCR"[code - 111]) : std::nullopt;
 }
 
 /// A matrix as it is multiplied, and so after any transpose.
@@ -44,7 +44,8 @@ struct Operand {
   int leading;
   bool by_rows;
 
-  bool fits() const { return leading >= std::max(1, by_rows ? columns : rows); }
+  /// As in OpenBLAS, empty lines may lie 0 apart. Netlib asks for at least 1.
+  bool fits() const { return leading >= (by_rows ? columns : rows); }
 
   tw::Matrix<T> matrix() const {
     using Matrix = tw::Matrix<T>;

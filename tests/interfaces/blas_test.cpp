@@ -63,7 +63,7 @@ struct Call {
   void cblas(int layout, const float* a, const float* b, float* c) const {
     const auto code = [](char letter) {
       return static_cast<CBLAS_TRANSPOSE>(
-          111 + std::string("NTC?").find(static_cast<char>(std::toupper(letter))));
+          111 + std::string("NTCR?").find(static_cast<char>(std::toupper(letter))));
     };
     cblas_sgemm(static_cast<CBLAS_LAYOUT>(layout), code(trans_a), code(trans_b), m, n, k, alpha, a,
                 lda, b, ldb, beta, c, ldc);
@@ -72,10 +72,12 @@ struct Call {
 
 constexpr int fortran = 0;
 
+bool is_plain(char letter) { return std::toupper(letter) == 'N' || std::toupper(letter) == 'R'; }
+
 void expect_right(int layout, Call call) {
   const bool by_rows = layout == CblasRowMajor;
-  Stored a(call.m, call.k, by_rows == (std::toupper(call.trans_a) == 'N'));
-  Stored b(call.k, call.n, by_rows == (std::toupper(call.trans_b) == 'N'));
+  Stored a(call.m, call.k, by_rows == (is_plain(call.trans_a)));
+  Stored b(call.k, call.n, by_rows == (is_plain(call.trans_b)));
   Stored c(call.m, call.n, by_rows);
   Stored wanted = c;
   for (int i = 0; i < call.m; ++i) {
@@ -99,7 +101,7 @@ void expect_right(int layout, Call call) {
 
 TEST(Blas, IsRightForEveryOrderTransposeAndFactor) {
   for (const int layout : {fortran, int{CblasRowMajor}, int{CblasColMajor}}) {
-    for (const char* letters : {"NN", "nT", "tn", "Cc"}) {
+    for (const char* letters : {"NN", "nT", "tn", "Cc", "Rt", "cr"}) {
       for (const auto& [m, n, k] :
            {std::tuple{1, 1, 1}, {37, 1, 9}, {1, 21, 9}, {4, 5, 0}, {67, 83, 45}}) {
         for (const auto& [alpha, beta] :
@@ -119,6 +121,16 @@ TEST(Blas, QuickReturnsTouchNoMemory) {
     call.cblas(CblasRowMajor, nullptr, nullptr, nullptr);
   }
   EXPECT_EQ(reported, Report());
+}
+
+TEST(Blas, EmptyLinesMayLieNoDistanceApart) {
+  reported = {};
+  Floats c(6, 1);
+  Call{.k = 0, .beta = 2, .ldb = 0, .ldc = 2}.fortran(nullptr, nullptr, c.data());
+  Call{.k = 0, .beta = 2, .lda = 0, .ldc = 3}.cblas(CblasRowMajor, nullptr, nullptr, c.data());
+  Call{.m = 0, .lda = 0, .ldc = 0}.fortran(nullptr, nullptr, nullptr);
+  EXPECT_EQ(reported, Report());
+  EXPECT_EQ(c, Floats(6, 4));
 }
 
 TEST(Blas, TakesBlocksOfOneMatrixAsLapackDoes) {
@@ -150,7 +162,7 @@ TEST(Blas, ReportsTheFirstWrongArgumentAndWritesNothing) {
                                      {{.n = -1}, 4},
                                      {{.k = -1}, 5},
                                      {{.lda = 1}, 8},
-                                     {{.m = 0, .k = 0, .lda = 0}, 8},
+                                     {{.m = 0, .k = 0, .lda = -1}, 8},
                                      {{.ldb = 2}, 10},
                                      {{.ldc = 1}, 13}};
   for (const auto& [call, position] : cases) {
