@@ -9,6 +9,7 @@
 
 #include "call.hpp"
 #include "choices.hpp"
+#include "gil.hpp"
 #include "module.hpp"
 
 namespace tilewright::python {

@@ -3,6 +3,7 @@
 #include <forward_list>
 
 #include "arrays.hpp"
+#include "gil.hpp"
 #include "tilewright/ops/matmul.hpp"
 
 // What the bindings of the operators share.

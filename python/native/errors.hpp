@@ -1,9 +1,6 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
-
-#include <memory>
 
 #include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
@@ -38,44 +35,6 @@ template <class T>
 T unwrap(Result<T> result) {
   check(result.status());
   return std::move(*result);
-}
-
-/// A daemon thread that asks for the GIL while the interpreter ends is unwound by force, which the
-/// frames above cannot bear. It sleeps until the process exits instead.
-template <class Function>
-auto take_gil(const Function& take) noexcept {
-  try {
-    return take();
-  } catch (...) {
-    for (;;) pause();
-  }
-}
-
-template <class Function>
-auto without_gil(const Function& function) {
-  const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(
-      PyEval_SaveThread(),
-      [](PyThreadState* state) { take_gil([=] { PyEval_RestoreThread(state); }); });
-  return function();
-}
-
-template <class Function>
-auto with_gil(const Function& function) {
-  PyGILState_STATE before = take_gil(PyGILState_Ensure);
-  const std::unique_ptr<PyGILState_STATE, void (*)(PyGILState_STATE*)> held(
-      &before, [](PyGILState_STATE* state) { PyGILState_Release(*state); });
-  return function();
-}
-
-/// For a search that runs without the GIL: it lets Ctrl-C through, and calls `progress` unless that
-/// is None.
-inline auto progress_reporter(nb::handle progress) {
-  return [progress](double done) {
-    with_gil([&] {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      if (!progress.is_none()) progress(done);
-    });
-  };
 }
 
 /// Takes a new reference from the C API, or raises the error that a null one stands for.

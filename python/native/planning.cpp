@@ -6,6 +6,7 @@
 
 #include "arrays.hpp"
 #include "choices.hpp"
+#include "gil.hpp"
 #include "module.hpp"
 #include "tilewright/ops/explain.hpp"
 #include "tilewright/ops/formats.hpp"

@@ -8,17 +8,11 @@
 namespace tilewright::python {
 namespace {
 
-/// Runs Python's signal handlers, and leaves what one raises for the call's end.
-bool is_interrupted() {
-  if (PyGILState_GetThisThreadState() == nullptr) return false;
-  return with_gil([] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
-}
-
 OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_bytes,
               nb::handle host) {
   comm::TeamOptions options;
   options.patience = {std::chrono::duration<double>(number_argument(timeout, "timeout")),
-                      is_interrupted};
+                      tilewright::detail::is_interrupt_requested};
   options.stage_bytes = optional_integer(stage_bytes, "stage_bytes").value_or(options.stage_bytes);
   if (!host.is_none()) options.host = string_argument(host, "host");
   const std::optional<Index> number = optional_integer(communicator, "the communicator");
@@ -87,7 +81,10 @@ void bind_team(nb::module_& module) {
       .def("close",
            [](OpenTeam& open) {
              std::optional<comm::Team> leaving = std::exchange(open.team, std::nullopt);
-             without_gil([&] { leaving.reset(); });
+             check(without_gil([&] {
+               leaving.reset();
+               return Status();
+             }));
            })
       .def("refuse",
            [](OpenTeam& open, nb::handle why) {

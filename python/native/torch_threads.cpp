@@ -49,13 +49,26 @@ bool find_openmp(const char* library) {
 struct Region {
   int count;
   TaskRef task;
-  tilewright::detail::FirstException failure;
+  tilewright::detail::Interrupt* interrupt = tilewright::detail::current_interrupt();
+  std::atomic<int> finished_helpers{0};
+  tilewright::detail::FirstException failure{};
+  tilewright::detail::Waiter helpers_done{};
 
   static void work(void* data) {
     Region& region = *static_cast<Region*>(data);
+    const tilewright::detail::InterruptScope scope(region.interrupt);
+    const int number = openmp.thread_number();
     const int step = openmp.team_size();
-    for (int index = openmp.thread_number(); index < region.count; index += step)
+    for (int index = number; index < region.count; index += step)
       region.failure.guard(region.task, index);
+
+    // In the runtime's own barrier, the caller could not pass an interrupt on to the others.
+    const int helpers = std::min(step, region.count) - 1;
+    if (number == 0) {
+      region.helpers_done.wait_for_helpers([&] { return region.finished_helpers == helpers; });
+    } else if (number <= helpers && ++region.finished_helpers == helpers) {
+      region.helpers_done.notify();
+    }
   }
 };
 
@@ -78,7 +91,7 @@ class TorchExecutor final : public Executor {
       pool->resize(threads_);
       return pool->run(count, task);
     }
-    Region region{count, task, {}};
+    Region region{count, task};
     // Always the whole team: a runtime that is asked for fewer threads ends the others.
     openmp.parallel(&Region::work, &region, static_cast<unsigned>(threads_), 0);
     region.failure.rethrow();

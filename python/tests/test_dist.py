@@ -98,8 +98,9 @@ def test_a_fault_is_told_while_waiting_for_another_rank(function, reason):
         kill(others)
 
 
-def test_ctrl_c_ends_a_wait_and_is_told_to_the_others():
-    ranks = by_hand(program("faults.waits_for_ever"))
+@pytest.mark.parametrize("name", ["waits_for_ever", "computes_for_minutes"])
+def test_ctrl_c_ends_a_call_and_is_told_to_the_others(name):
+    ranks = by_hand(program(f"faults.{name}"))
     try:
         for rank in ranks:
             rank.stdout.readline()

@@ -75,6 +75,7 @@ Result<AnyOutput> Trial::new_matrix(Index rows, Index columns, DType dtype) {
     std::minstd_rand generator;
     std::uniform_real_distribution<f32> uniform(-1, 1);
     for (Index i = 0; i < rows * columns; ++i) {
+      if (i % period == 0) tilewright::detail::poll_interrupt(period);
       values[i] = i < period ? T(uniform(generator)) : values[i - period];
     }
   });

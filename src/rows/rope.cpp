@@ -45,6 +45,7 @@ Status rope_table(std::span<const double> frequencies, const AnyOutput& table, d
   if (pairs == 0) return {};
   table.visit({{}, {0, table.rows()}, {0, table.columns()}}, [&](const auto& out) {
     for (Index position = 0; position < out.rows(); ++position) {
+      tilewright::detail::poll_interrupt(out.columns() * bytes_of<f32>);
       for (Index pair = 0; pair < pairs; ++pair) {
         const double angle = static_cast<double>(position) * frequencies.data()[pair];
         write_element(out.address(position, pair), static_cast<f32>(scale * std::cos(angle)));

@@ -6,6 +6,7 @@ Status Checkpoint::check_finite() const {
   for (Index i = 0; i < scales.rows() * scales.columns(); ++i) {
     const Index row = i / scales.columns();
     const Index group = i % scales.columns();
+    if (group == 0) tilewright::detail::poll_interrupt(scales.columns() * bytes_of<f32>);
     if (std::isfinite(scales.first_at({{}, {row, 1}, {group, 1}}))) continue;
     return invalid_value("the scale of row ", row * block_rows, " and group ", group,
                          " is NaN or infinite; it must be finite");
@@ -20,6 +21,7 @@ Result<Weights> Checkpoint::pack(FunctionRef<void(Index, u8*)> read_codes,
   TILEWRIGHT_TRY(check_finite());
   bool zero_points = false;
   for (Index row = 0; zero_code && row < n; ++row) {
+    tilewright::detail::poll_interrupt(grouping.groups * bytes_of<f32>);
     for (Index group = 0; group < grouping.groups; ++group) {
       const Index code = (*zero_code)(row, group);
       if (code < 0 || code >= 2 * middle) {

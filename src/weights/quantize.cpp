@@ -164,6 +164,7 @@ Result<Quantizer> find_quantizer(std::string_view format) {
 Status check_values(const AnyArray& weight, const Quantizer& quantizer) {
   std::vector<f32> values(static_cast<std::size_t>(weight.columns()));
   for (Index row = 0; row < weight.rows() && !values.empty(); ++row) {
+    tilewright::detail::poll_interrupt(weight.columns() * bytes_of<f32>);
     read_row(weight, row, {0, weight.columns()}, values.data());
     const auto bad = std::find_if_not(values.begin(), values.end(), [&](f32 value) {
       return std::abs(value) <= quantizer.largest;

@@ -9,6 +9,7 @@ Status read(const Weights& weights, Range rows, const Matrix<f32>& out) {
   if (weights.quantized() != nullptr) return weights.quantized()->read(rows, out);
   weights.visit([&](const auto& packed) {
     for (Index row = 0; row < rows.size; ++row) {
+      tilewright::detail::poll_interrupt(out.columns() * bytes_of<f32>);
       for (Index k = 0; k < out.columns(); ++k)
         write_element(out.address(row, k), static_cast<f32>(packed(rows.begin + row, k)));
     }

@@ -2,6 +2,7 @@
 
 #include "tilewright/block/multiplier.hpp"
 #include "tilewright/block/sum_slots.hpp"
+#include "tilewright/core/interrupt.hpp"
 
 namespace tilewright::block::detail {
 
@@ -111,6 +112,8 @@ class MainLoop {
         if (next != nullptr && panel_count(blocking_) > 1)
           multiplier_.prepare(*next, portion.end());
         if (station_.chore != nullptr) (*station_.chore)();
+        tilewright::detail::poll_interrupt(strip.rows.size * strip.columns.size *
+                                           step.region.depth.size);
       }
       if (finishing)
         finish({sums(task, 0, part), sums(task, step.product, part)},

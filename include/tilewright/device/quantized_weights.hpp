@@ -68,6 +68,7 @@ class QuantizedWeights {
     TILEWRIGHT_TRY(isa.status());
     for (Index row = rows.begin; row < rows.end(); row = round_up(row + 1, tile::panel_width)) {
       const Range own = rows.part(row - rows.begin, tile::panel_width - row % tile::panel_width);
+      detail::poll_interrupt(tile::panel_width * k() * bytes_of<f32>);
       read_panel(*isa, own, out.slice_rows({row - rows.begin, own.size}));
     }
     return {};

@@ -2,6 +2,7 @@
 
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/core/array.hpp"
+#include "tilewright/core/interrupt.hpp"
 #include "tilewright/device/context.hpp"
 #include "tilewright/runtime/workspace.hpp"
 
@@ -12,19 +13,27 @@ namespace tilewright::detail {
 inline Index rows_of(const AnyArray& array) { return array.layout().batch_count() * array.rows(); }
 
 /// Deals `count` items, in multiples of `granule`, to as many threads as their `bytes` are worth.
-/// Each share gets `scratch_bytes` of its own, which are found before any begins.
+/// Each thread gets `scratch_bytes` of its own, which are found before any begins. A large share
+/// comes in several pieces, so that the call can be interrupted between them.
 inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
                              Index scratch_bytes, FunctionRef<void(Range, std::byte*)> function) {
   constexpr Index bytes_worth_a_task = Index{256} << 10;
+  constexpr Index bytes_a_piece = Index{2} << 20;
   const Result<Executor*> executor = context.resolved_executor();
   TILEWRIGHT_TRY(executor.status());
   const Index tasks =
       std::clamp<Index>(bytes / bytes_worth_a_task, 1, std::max(1, (*executor)->concurrency()));
   const Index share = round_up(ceil_div(count, tasks), granule);
+  const Index piece =
+      bytes <= bytes_a_piece ? share : round_up(ceil_div(count, bytes / bytes_a_piece), granule);
   const Index pitch = round_up(scratch_bytes, cache_line_bytes);
   const auto deal = [&](std::byte* scratch) {
     (*executor)->run(static_cast<int>(tasks), [&](int task) {
-      function(Range{0, count}.part(task * share, share), scratch + task * pitch);
+      const Range own = Range{0, count}.part(task * share, share);
+      for (Index first = 0; first < own.size; first += piece) {
+        if (first > 0) check_interrupt();
+        function(own.part(first, piece), scratch + task * pitch);
+      }
     });
   };
   if (pitch > 0) return with_workspace(tasks * pitch, deal);

@@ -6,6 +6,7 @@
 
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/core/index.hpp"
+#include "tilewright/core/interrupt.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
 namespace tilewright::kernel::detail {
@@ -34,6 +35,7 @@ class CommitRing {
         while (committed_.load(std::memory_order_acquire) + slots_ <= share) {
           if (abandoned_) return;
           tracer.enter(tilewright::detail::Phase::wait);
+          tilewright::detail::check_interrupt();
           std::this_thread::yield();
         }
         compute(share, share % slots_);

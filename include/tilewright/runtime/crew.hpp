@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tilewright/core/compiler.hpp"
+#include "tilewright/core/interrupt.hpp"
 #include "tilewright/runtime/executor.hpp"
 
 namespace tilewright::detail {
@@ -23,6 +24,20 @@ class Waiter {
     ++sleepers_;
     wake_.wait(lock, ready);
     --sleepers_;
+  }
+
+  /// Likewise, for a call's own thread while others finish its work. They learn of an interrupt
+  /// only through that thread, so it wakes now and then to ask.
+  template <class Ready>
+  void wait_for_helpers(const Ready& ready) {
+    if (spin(ready)) return;
+    for (bool done = false; !done;) {
+      static_cast<void>(is_interrupt_requested());
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      done = wake_.wait_for(lock, Interrupt::period / 2, ready);
+      --sleepers_;
+    }
   }
 
   void notify() {
@@ -73,7 +88,10 @@ class Crew {
     if (helpers != hired_) hire(helpers);
 
     FirstException failure;
-    const auto guarded = [&](int index) { failure.guard(task, index); };
+    const auto guarded = [&failure, task, interrupt = current_interrupt()](int index) {
+      const InterruptScope scope(interrupt);
+      failure.guard(task, index);
+    };
     task_ = guarded;
     unfinished_.store(count - 1, std::memory_order_relaxed);
     unclaimed_ = count - 1;
@@ -81,7 +99,7 @@ class Crew {
 
     guarded(0);
     work();  // Tasks that no helper has come for yet are not worth waiting for.
-    work_done_.wait([this] { return unfinished_ == 0; });
+    work_done_.wait_for_helpers([this] { return unfinished_ == 0; });
     busy_.clear(std::memory_order_release);
     failure.rethrow();
     return true;

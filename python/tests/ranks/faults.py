@@ -105,6 +105,13 @@ def joins_through(library, scope=os.RTLD_LOCAL, communicator=None):
         say(f"<{error}>")
 
 
+def computes_for_minutes():
+    team = dist.Team.from_env(86400)
+    x = np.broadcast_to(np.ones(1 << 18, np.float32), (1 << 13, 1 << 18))
+    say(os.getpid())
+    dist.matmul_all_reduce(team, x[:2048], x)
+
+
 def dies_under_mpi():
     rank = os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK"))
     team = dist.Team.from_env(86400, host=rank)

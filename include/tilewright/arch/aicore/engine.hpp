@@ -4,6 +4,7 @@
 #include "tilewright/arch/aicore/fabric.hpp"
 #include "tilewright/arch/aicore/flags.hpp"
 #include "tilewright/arch/aicore/report.hpp"
+#include "tilewright/core/interrupt.hpp"
 
 namespace tilewright::aicore::detail {
 
@@ -98,6 +99,7 @@ class Engine {
     Issuer& issuer = nth(issuers_, own.port.core);
     const bool issues = own.port.pipe == Pipe::scalar;
     while (!own.transferring) {
+      tilewright::detail::poll_interrupt();
       const bool more = seek(own);
       if (issues) issue_up_to(own.port.core, own.position);
       if (!more || own.position > issuer.issued) return;

@@ -104,7 +104,10 @@ class Program {
     detail::Engine engine(recorder_.listing());
     Result<Report> report = engine.run();
     if (report.ok() && computes_) {
-      for (const std::uint32_t operation : engine.order()) effects_[operation]();
+      for (const std::uint32_t operation : engine.order()) {
+        tilewright::detail::check_interrupt();
+        effects_[operation]();
+      }
     }
     return report;
   }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "tilewright/arch/aicore/listing.hpp"
+#include "tilewright/core/interrupt.hpp"
 
 namespace tilewright::aicore {
 
@@ -77,6 +78,7 @@ class Recorder {
   }
 
   void add(Port port, Instruction::Kind kind, std::size_t number) {
+    tilewright::detail::poll_interrupt();
     if (track_of(port) < 0) fail(core_name(port.core), " has no pipe ", name_of(port.pipe));
     if (++instructions_ == most_instructions + 1) fail(too_many_instructions().message());
     if (status_.ok())

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/comm/team.hpp"
+#include "tilewright/core/interrupt.hpp"
 #include "tilewright/runtime/workers.hpp"
 
 namespace tilewright::kernel::detail {
@@ -58,6 +59,7 @@ class Overlap {
     const auto [last, first] = std::ranges::minmax(errands, {}, &Errand::lead);
     for (Index turn = -std::max<Index>(first.lead, 0);
          turn < clusters - std::min<Index>(last.lead, 0); ++turn) {
+      tilewright::detail::check_interrupt();
       const auto communicate = [&](const Workers& workers) {
         for (const auto& [lead, errand] : errands) {
           if (is_cluster(turn + lead)) TILEWRIGHT_TRY(errand(turn + lead, workers));
