@@ -212,7 +212,8 @@ typedef struct tw_kv_cache tw_kv_cache;
 tw_status tw_kv_cache_create(int64_t num_blocks, int64_t block_size, int64_t num_kv_heads,
                              int64_t head_dim, tw_dtype dtype, tw_kv_cache** cache);
 
-/* `key` and `value` are [tokens, heads, size]. Negative slots are skipped. */
+/* `key` and `value` are [tokens, heads, size]. Negative slots are skipped. A finite element that
+ * is too large for the cache's type is an error. */
 tw_status tw_kv_cache_write(tw_kv_cache* cache, const tw_array* key, const tw_array* value,
                             const int64_t* slots, int64_t tokens);
 

@@ -88,7 +88,9 @@ class PagedKVCache:
     ) -> None:
         """Stores tokens of [T, Hkv, D]. Negative slots are skipped; a latent cache's value is None.
 
-        With `positions` and `rope_table`, the keys are first rotated as by `rope`.
+        With `positions` and `rope_table`, the keys are first rotated as by `rope`. A finite
+        element that the cache's type or fixed scale cannot hold raises ValueError, and then nothing
+        has been written.
         """
         if (positions is None) != (rope_table is None):
             raise ValueError("only one of positions and rope_table is given; both must be, or none")

@@ -1,6 +1,7 @@
 #include "tilewright/ops/kv_cache.hpp"
 
 #include "../rows/heads.hpp"
+#include "cache_range.hpp"
 #include "tilewright/tile/quantized/byte_rows.hpp"
 
 namespace tilewright::ops {
@@ -12,13 +13,10 @@ using tilewright::detail::check_shaped;
 /// The keys or the values of a cache.
 struct Side {
   std::string_view name;
+  std::string_view whole;
+  std::string_view scales_name;
   const AnyOutput& stored;
   const std::optional<AnyOutput>& scales;
-
-  BatchIndex token_at(Index slot) const {
-    const Index block_size = stored.layout().extent(2);
-    return {slot % block_size, slot / block_size};
-  }
 
   f32 scale(const BatchIndex& token, Index head) const {
     return scales ? scales->first_at({token, {head, 1}, {0, 1}}) : 1;
@@ -29,7 +27,6 @@ struct Side {
   }
 
   Status check(bool chooses_scales) const {
-    const std::string whole = std::string(name) + "_cache";
     TILEWRIGHT_TRY(tilewright::detail::check_scaled(whole, {stored, scales}));
     TILEWRIGHT_TRY(tilewright::detail::check_rank(whole, stored.layout(), 4,
                                                   "[blocks, block_size, heads, size]"));
@@ -40,13 +37,12 @@ struct Side {
     rows.set(0, 1, 0);
     if (!scales || scales->dtype() != DType::f32)
       return invalid_type(whole, " must have scales of f32, as it chooses them");
-    TILEWRIGHT_TRY(check_shaped(whole + "'s scales", *scales, rows));
-    return check_output(whole + "'s scales", *scales, {{whole, stored}});
+    TILEWRIGHT_TRY(check_shaped(scales_name, *scales, rows));
+    return check_output(scales_name, *scales, {{whole, stored}});
   }
 
   template <class Target>
-  void write(Index slot, Index head, const f32* values, bool chooses_scale) const {
-    const BatchIndex token = token_at(slot);
+  void write(const BatchIndex& token, Index head, const f32* values, bool chooses_scale) const {
     const auto row = row_major(values, 1, stored.columns());
     if (chooses_scale) {
       const f32 largest = stored.dtype() == DType::i8        ? 127
@@ -57,15 +53,17 @@ struct Side {
         write_element(to, tile::detail::scale_for<typename Target::Vector>(row, largest));
       });
     }
-    tile::OutputRow(stored, token, head)
-        .write<Target>({0, row.columns()}, values, tile::detail::inverse_of(scale(token, head)));
+    const f32 own = scale(token, head);
+    const f32 inverse = std::copysign(tile::detail::inverse_of(std::abs(own)), own);
+    tile::OutputRow(stored, token, head).write<Target>({0, row.columns()}, values, inverse);
   }
 
   void read(std::span<const Index> slots, const AnyOutput& out) const {
     alignas(cache_line_bytes) f32 values[detail::most_head_size];
     const Range all{0, stored.columns()};
     for (Index i = 0; i < std::ssize(slots); ++i) {
-      const BatchIndex token = token_at(slots.data()[i]);
+      const BatchIndex token = detail::token_at(stored, slots.data()[i]);
+      tilewright::detail::poll_interrupt(stored.rows() * all.size * bytes_of<f32>);
       for (Index head = 0; head < stored.rows(); ++head) {
         tile::InputRow(stored, token, head).read<arch::Portable>(all, values, scale(token, head));
         tile::OutputRow(out, {i}, head).write<arch::Portable>(all, values);
@@ -74,8 +72,12 @@ struct Side {
   }
 };
 
-Side keys_of(const KVCache& cache) { return {"key", cache.keys, cache.key_scales}; }
-Side values_of(const KVCache& cache) { return {"value", cache.values, cache.value_scales}; }
+Side keys_of(const KVCache& cache) {
+  return {"key", "key_cache", "key_cache's scales", cache.keys, cache.key_scales};
+}
+Side values_of(const KVCache& cache) {
+  return {"value", "value_cache", "value_cache's scales", cache.values, cache.value_scales};
+}
 
 Status check_slots(std::span<const Index> slots, const KVCache& cache, bool skips_negative) {
   const Index count = cache.blocks() * cache.block_size();
@@ -145,6 +147,12 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
     TILEWRIGHT_TRY(check_output("the cache", *own, {{"key", key}, {"value", value}}));
   TILEWRIGHT_TRY(check_slots(slots, *this, true));
   if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key, slots));
+  const Rope* const key_rope = rotation ? &*rotation : nullptr;
+  const AnyArray& given_value = value ? *value : key;
+  const std::array<detail::CacheWrite, 2> sides{
+      {{"key", key, key_rope, keys, key_scales, chooses_scales},
+       {"value", given_value, nullptr, values, value_scales, chooses_scales}}};
+  TILEWRIGHT_TRY(detail::check_range(std::span(sides).first(value ? 2 : 1), slots, context));
 
   // Slots are dealt into classes, so that no two threads write the same one.
   constexpr Index classes = 64;
@@ -155,12 +163,13 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
         for (Index token = 0; token < count; ++token) {
           const Index slot = slots.data()[token];
           if (slot < 0 || intersection(own, {class_of(slot), 1}).size == 0) continue;
+          const BatchIndex place = detail::token_at(keys, slot);
           const auto store = [&](const Side& side, const AnyArray& from, const Rope* rope) {
             detail::for_each_head<Target>(from, token, rope, [&](Index head, const f32* row) {
-              side.write<Target>(slot, head, row, chooses_scales);
+              side.write<Target>(place, head, row, chooses_scales);
             });
           };
-          store(keys_of(*this), key, rotation ? &*rotation : nullptr);
+          store(keys_of(*this), key, key_rope);
           if (value) store(values_of(*this), *value, nullptr);
         }
       });

@@ -18,17 +18,19 @@ template <class Target, class Use>
 void for_each_head(const AnyArray& x, Index token, const Rope* rope, const Use& use) {
   alignas(cache_line_bytes) f32 values[most_head_size];
   const BatchIndex batch = x.layout().batch_index(token);
-  const auto each = [&](const auto& change) {
-    for (Index head = 0; head < x.rows(); ++head) {
-      tile::InputRow(x, batch, head).read<Target>({0, x.columns()}, values);
-      change();
-      use(head, values);
-    }
-  };
-  if (rope == nullptr) return each([] {});
+  const Range all{0, x.columns()};
+  if (rope == nullptr) {
+    for (Index head = 0; head < x.rows(); ++head)
+      use(head, tile::InputRow(x, batch, head).floats<Target>(all, values).data());
+    return;
+  }
   tile::detail::Rotation<Target> rotation({rope->table, {}, rope->positions.data()[token]},
                                           rope->interleaved);
-  each([&] { rotation.apply(values + rope->offset); });
+  for (Index head = 0; head < x.rows(); ++head) {
+    tile::InputRow(x, batch, head).read<Target>(all, values);
+    rotation.apply(values + rope->offset);
+    use(head, values);
+  }
 }
 
 }  // namespace tilewright::ops::detail

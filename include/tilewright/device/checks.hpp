@@ -162,11 +162,13 @@ inline Status check_head_size(std::string_view name, const AnyArray& array) {
 }
 
 /// For keys or values.
-inline Status check_scaled(const std::string& name, const ScaledArray& array) {
+inline Status check_scaled(std::string_view name, const ScaledArray& array) {
   TILEWRIGHT_TRY(check_array(name, array.values, Kinds::cached));
   TILEWRIGHT_TRY(check_head_size(name, array.values));
   if (!array.scales) return {};
-  TILEWRIGHT_TRY(check_array(name + "'s scales", *array.scales));
+  // Their name would take an allocation, so it is made only for an error.
+  if (!check_array(name, *array.scales).ok())
+    return check_array(std::string(name) + "'s scales", *array.scales);
   ArrayLayout rows = array.values.layout();
   rows.set(0, 1, 0);
   if (broadcasts(array.scales->layout(), rows)) return {};

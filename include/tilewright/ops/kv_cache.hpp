@@ -33,6 +33,7 @@ struct KVCache {
 
   /// Stores tokens of [tokens, heads, size], and rotates the keys first if asked. Negative slots
   /// are skipped, and of two tokens for one slot the later stays. A latent cache takes no `value`.
+  /// A finite element that the cache's type or fixed scale cannot hold is an error.
   Status write(const AnyArray& key, const std::optional<AnyArray>& value,
                std::span<const Index> slots, const std::optional<Rope>& rotation = std::nullopt,
                const Context& context = {}) const;
