@@ -253,6 +253,17 @@ def test_nothing_saturates(a, b, k):
     assert np.all(result == int(a) * int(b) * k)
 
 
+def test_a_sum_beyond_32_bits_is_refused():
+    a, b = np.full((2, 3, 33026), 255, np.uint8), np.full((33026, 2), 255, np.uint8)
+    out = np.zeros((2, 3, 2), np.int32)
+    for operands, options in [((a, b), {"out": out}), ((a[0, 0], b[:, 0]), {"alpha": 0.5})]:
+        with pytest.raises(ValueError, match="is 2147515650; it must fit in 32 bits"):
+            tw.matmul(*operands, **options)
+    assert not out.any()
+    b[0] = 0
+    assert np.all(tw.matmul(a, b[::-1]) == 255 * 255 * 33025)
+
+
 def test_integer_terms_stay_exact_and_others_go_through_floats():
     a, b = integers(7, 300, dtype=np.uint8), integers(300, 21)
     exact, bias, c = (

@@ -142,3 +142,9 @@ X = random(2, 3, 8)
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("norm", [tw.rms_norm, tw.layer_norm])
+def test_a_row_whose_squares_overflow_is_normalised(norm):
+    x = random(3, 100)
+    assert np.allclose(norm(x * 2.0**100, None, eps=0), norm(x, None, eps=0), rtol=1e-6, atol=0)

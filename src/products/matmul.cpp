@@ -1,6 +1,7 @@
 #include "tilewright/ops/matmul.hpp"
 
 #include "any_gemm.hpp"
+#include "integer_range.hpp"
 #include "product_call.hpp"
 #include "program_builder.hpp"
 
@@ -103,9 +104,13 @@ Status matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
   if (a.layout().rank() == 1) call.restore_axis(1);
   if (b.layout().rank() <= 2) call.fold_batches();
   const AnyArray* const second = second_b ? &*second_b : nullptr;
-  if (is_byte(a.dtype()))
+  if (is_byte(a.dtype())) {
+    const Context& context = options.execution.context;
+    TILEWRIGHT_TRY(detail::check_sums_fit(a, b, context));
+    if (second_b) TILEWRIGHT_TRY(detail::check_sums_fit(a, *options.second_b, context));
     return detail::integer_gemm(call.a, as_matrix(b), second, call.out, call.program,
                                 options.execution);
+  }
   return detail::any_gemm({call.a, {}}, as_matrix(b), second, call.out, call.program,
                           options.execution);
 }

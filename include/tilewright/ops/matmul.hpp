@@ -50,6 +50,7 @@ DType matmul_dtype(DType a, const MatmulOptions& options);
 ///
 /// Both operands are floats, or both are i8 or u8. For those, `out` may be i32 where that suits,
 /// and is then exact; or a float; or i8 or u8, to which the f32 result is rounded with saturation.
+/// A sum of their products that does not fit in 32 bits is an error.
 Status matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
               const MatmulOptions& options = {});
 

@@ -41,7 +41,14 @@ void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
     mean += mean_of<Target>(from, [mean](const auto& x) TILEWRIGHT_INLINE { return x - mean; });
   const f32 variance = mean_of<Target>(
       from, [mean](const auto& x) TILEWRIGHT_INLINE { return (x - mean) * (x - mean); });
-  const f32 factor = 1 / std::sqrt(variance + eps);
+  f32 factor = 1 / std::sqrt(variance + eps);
+  if (std::isinf(variance)) [[unlikely]] {
+    // The squares have overflowed, which would make the whole row zero.
+    static constexpr f32 shrink = 0x1p-80F;
+    factor = shrink / std::sqrt(mean_of<Target>(from, [mean](const auto& x) TILEWRIGHT_INLINE {
+               return ((x - mean) * shrink) * ((x - mean) * shrink);
+             }));
+  }
 
   alignas(cache_line_bytes) f32 buffers[3][row_piece];
   for_each_piece(from.size(), [&](Range piece) {
