@@ -85,11 +85,15 @@ std::optional<DType> dtype_from_dlpack(nb::dlpack::dtype type) {
   if (is(Code::Int, 8)) return DType::i8;
   if (is(Code::UInt, 8)) return DType::u8;
   if (is(Code::Int, 32)) return DType::i32;
+  // Older versions of nanobind have no names for DLPack's 8-bit floats.
+  if (is(Code{10}, 8)) return DType::f8_e4m3;
+  if (is(Code{12}, 8)) return DType::f8_e5m2;
   return is(Code::Bfloat, 16) ? std::optional(DType::bf16) : std::nullopt;
 }
 
-BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access access, Kinds kinds) {
-  using Imported = nb::ndarray<nb::ro>;
+using Imported = nb::ndarray<nb::ro>;
+
+std::unique_ptr<Imported> import_dlpack(nb::handle object, std::string_view name) {
   auto array = std::make_unique<Imported>();
   if (!nb::try_cast(object, *array, false)) {
     raise(invalid_type(name, " is of type ", class_name(object),
@@ -98,6 +102,16 @@ BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access acc
   if (array->device_type() != nb::device::cpu::value) {
     raise(invalid_value(name, " is on another device; it must be on the CPU"));
   }
+  return array;
+}
+
+nb::object owner_of(std::unique_ptr<Imported> array) {
+  return nb::capsule(array.release(),
+                     [](void* held) noexcept { delete static_cast<Imported*>(held); });
+}
+
+BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access access, Kinds kinds) {
+  std::unique_ptr<Imported> array = import_dlpack(object, name);
   const std::optional<DType> dtype = dtype_from_dlpack(array->dtype());
   if (!is_among(dtype, kinds))
     refuse_type(name, text_of(nb::getattr(object, "dtype", nb::str("unknown"))), kinds);
@@ -109,8 +123,7 @@ BorrowedArray borrow_dlpack(nb::handle object, std::string_view name, Access acc
       [&](std::size_t i) { return static_cast<Index>(array->shape(i)); },
       [&](std::size_t i) { return array->stride(i); });
   const AnyOutput view(const_cast<void*>(array->data()), *dtype, layout);
-  return {view, nb::capsule(array.release(),
-                            [](void* held) noexcept { delete static_cast<Imported*>(held); })};
+  return {view, owner_of(std::move(array))};
 }
 
 }  // namespace
@@ -123,6 +136,29 @@ BorrowedArray borrow(nb::handle object, std::string_view name, Access access, Ki
   if (PyArray_Check(object.ptr())) return borrow_numpy(object, name, access, kinds);
   if (is_tensor(object)) return borrow_tensor(object, name, access, kinds);
   return borrow_dlpack(object, name, access, kinds);
+}
+
+nb::tuple view_dlpack(nb::handle object, nb::handle name) {
+  std::unique_ptr<Imported> array = import_dlpack(object, string_argument(name, "name"));
+  const nb::dlpack::dtype type = array->dtype();
+  const int bits = type.bits * type.lanes;
+  if (bits == 0 || bits % 8 != 0) {
+    raise(
+        invalid_type(text_of(name), " has elements of ", bits, " bits; they must be whole bytes"));
+  }
+  std::vector<npy_intp> extents;
+  std::vector<npy_intp> strides;
+  for (std::size_t i = 0; i < array->ndim(); ++i) {
+    extents.push_back(static_cast<npy_intp>(array->shape(i)));
+    strides.push_back(array->stride(i) * (bits / 8));
+  }
+  const nb::object view =
+      own(PyArray_New(&PyArray_Type, static_cast<int>(extents.size()), extents.data(), NPY_VOID,
+                      strides.data(), const_cast<void*>(array->data()), bits / 8, 0, nullptr));
+  if (PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(view.ptr()),
+                            owner_of(std::move(array)).release().ptr()) != 0)
+    throw nb::python_error();
+  return nb::make_tuple(view, type.code, type.lanes);
 }
 
 DType parse_dtype(nb::handle dtype, std::string_view name, Kinds kinds) {

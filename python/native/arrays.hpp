@@ -29,6 +29,10 @@ void import_array_libraries();
 BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read,
                      Kinds kinds = Kinds::floats);
 
+/// A DLPack object of any type as a read-only NumPy array of raw elements, with DLPack's code for
+/// the type and its lanes. NumPy's own import knows neither bfloat16 nor the 8-bit floats.
+nb::tuple view_dlpack(nb::handle object, nb::handle name);
+
 /// The element type that a string, a NumPy type or a torch type names.
 DType parse_dtype(nb::handle dtype, std::string_view name = "dtype", Kinds kinds = Kinds::floats);
 

@@ -59,6 +59,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // The library never prints.
   import_array_libraries();
   module.attr("__version__") = TILEWRIGHT_VERSION;
+  module.def("_view_dlpack", &view_dlpack);
   bind_settings(module);
   bind_weights(module);
   bind_products(module);

@@ -1,26 +1,22 @@
 """Attention. Each function hands its arguments by name to the native side."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import numpy as np
-
 from tilewright import _native
 from tilewright._cache import pool_of
+from tilewright._dlpack import as_bytes, as_known_array, type_name
 from tilewright._native import AttentionPlan
 
 
 def _as_bytes_if_boolean(mask: Any) -> Any:
-    name = str(getattr(mask, "dtype", "bool")).rpartition(".")[2]
-    if name not in ("bool", "uint8", "float32", "float16", "bfloat16"):
+    if mask is None:
+        return None
+    mask = as_known_array(mask, "attn_mask")
+    name = type_name(mask)
+    if name not in ("", "bool", "uint8", "float32", "float16", "bfloat16"):
         raise TypeError(f"attn_mask has type {name}; it must be bool, float32, float16 or bfloat16")
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(mask, torch.Tensor):
-        return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    if not str(getattr(mask, "dtype", "")).endswith("bool"):
-        return mask
-    return (mask if isinstance(mask, np.ndarray) else np.from_dlpack(mask)).view(np.uint8)
+    return as_bytes(mask) if name == "bool" else mask
 
 
 def attention(

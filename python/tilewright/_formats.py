@@ -2,7 +2,6 @@
 native loaders take. docs/quantisation.md has the layouts."""
 
 import operator
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tilewright import _native
+from tilewright._dlpack import as_bytes, as_known_array, type_name
 from tilewright._experts import PackedExperts
 from tilewright._native import PackedWeights
 
@@ -57,6 +57,16 @@ def _is_plain(values: Any) -> bool:
 
 def _scales(scales: Any) -> Any:
     return np.asarray(scales, np.float32) if _is_plain(scales) else scales
+
+
+def _widened_scales(scales: Any) -> Any:
+    """Likewise, for scales that may be copied. Those in e8m0 become float32, which is exact."""
+    scales = as_known_array(scales, "scales")
+    if type_name(scales) != "float8_e8m0fnu":
+        return _scales(scales)
+    return (
+        scales.astype(np.float32) if isinstance(scales, np.ndarray | np.generic) else scales.float()
+    )
 
 
 def _zero_points(zero_points: Any) -> Any:
@@ -142,12 +152,14 @@ def pack_int8(
     `scales` is one number, [N], [N, groups], or has one for each `block` of (rows, columns), which
     by default is (128, 128). `zero_points` is one number, or like `scales`.
     """
-    return _native._pack_int8(weight, _scales(scales), _zero_points(zero_points), _block(block))
+    return _native._pack_int8(
+        weight, _widened_scales(scales), _zero_points(zero_points), _block(block)
+    )
 
 
 def pack_fp8(weight: Any, scales: Any, *, block: tuple[int, int] | None = None) -> PackedWeights:
     """weight * scales, for a [N, K] weight of float8_e4m3fn or float8_e5m2. See `pack_int8`."""
-    return _native._pack_fp8(weight, _scales(scales), _block(block))
+    return _native._pack_fp8(weight, _widened_scales(scales), _block(block))
 
 
 def pack_mx(elements: Any, exponents: Any) -> PackedWeights:
@@ -155,9 +167,12 @@ def pack_mx(elements: Any, exponents: Any) -> PackedWeights:
 
     `exponents` is [N, K / 32] of uint8 or float8_e8m0fnu. Experts are loaded one by one.
     """
-    if str(getattr(exponents, "dtype", "")).endswith("e8m0fnu"):
-        is_numpy = isinstance(exponents, np.ndarray)
-        exponents = exponents.view(np.uint8 if is_numpy else sys.modules["torch"].uint8)
+    elements = as_known_array(elements, "elements")
+    exponents = as_known_array(exponents, "exponents")
+    if type_name(elements) == "float4_e2m1fn_x2":
+        elements = as_bytes(elements)
+    if type_name(exponents) == "float8_e8m0fnu":
+        exponents = as_bytes(exponents)
     shape: Any = getattr(elements, "shape", ())
     if len(shape) == 3:
         elements = elements.reshape(shape[0], shape[1] * shape[2])
@@ -207,7 +222,7 @@ def pack_compressed_tensors(
         raise ValueError("weight_shape is None; it must be given unless weight is int8")
     return _native._pack_compressed_tensors(
         _words(weight),
-        _scales(weight_scale),
+        _widened_scales(weight_scale),
         _pair(weight.shape if weight_shape is None else weight_shape, "weight_shape"),
         _words(weight_zero_point),
         weight_g_idx,
@@ -243,7 +258,7 @@ class QuantizedActivations:
             return array[..., None] if per_token else array
 
         scales, zero_points = map(
-            with_groups, (_scales(self.scales), _zero_points(self.zero_points))
+            with_groups, (_widened_scales(self.scales), _zero_points(self.zero_points))
         )
         size = _optional(self.group_size, "group_size")
         groups = max((1, *getattr(array, "shape", ()))[-1] for array in (scales, zero_points))

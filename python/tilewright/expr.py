@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright import _native
+from tilewright._dlpack import as_known_array, type_name
 
 __all__ = [
     "Expr",
@@ -124,11 +125,12 @@ def load(value: Any) -> Expr:
         return value
     if isinstance(value, numbers.Real | np.bool_):
         return Expr("scalar", payload=float(value))
-    kind = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    array = as_known_array(value, "an array in the epilogue")
+    kind = type_name(array)
     if kind == "bool":
-        value = np.asanyarray(value).astype(np.float16)
-    elif getattr(value, "ndim", None) == 0 and _is_plain_number(value, kind):
-        return Expr("scalar", payload=float(value))
+        value = np.asanyarray(array).astype(np.float16)
+    elif getattr(array, "ndim", None) == 0 and _is_plain_number(array, kind):
+        return Expr("scalar", payload=float(array))
     return Expr("load", payload=value)
 
 
@@ -145,6 +147,7 @@ def _call(name: str, *inputs: Any) -> Expr:
 def _vector(name: str, vector: Any) -> Any:
     if isinstance(vector, list | tuple):
         return np.array(vector, np.float32)
+    vector = as_known_array(vector, f"{name}'s vector")
     if getattr(vector, "ndim", 0) == 0:
         raise TypeError(f"{name} was given {type(vector).__name__}; it takes a vector")
     return vector
