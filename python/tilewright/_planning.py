@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright import _native, aicore
+from tilewright import _native, _pictures, aicore
 
 FilePath = str | os.PathLike[str]
 
@@ -58,7 +58,7 @@ class Plan(Choice):
         """Saves a picture of the tiles, coloured by worker, beside each worker's timeline."""
         from tilewright._plan_picture import draw  # Importing matplotlib takes a second.
 
-        draw(self).savefig(path, dpi=110)
+        _pictures.save(draw(self), path)
 
 
 def chip_operands(dtype: Any, dtype_b: Any, layout_b: str) -> dict[str, Any]:

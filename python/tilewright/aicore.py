@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tilewright import _native
+from tilewright import _native, _pictures
 
 __all__ = ["CALIBRATION", "CHIPS", "Options", "Run", "Span", "Tuned", "matmul", "simulate", "tune"]
 
@@ -131,7 +131,7 @@ class Run:
         """Saves a picture of each core's pipes over time."""
         from tilewright._chip_picture import draw  # Importing matplotlib takes a second.
 
-        draw([self]).savefig(path, dpi=110)
+        _pictures.save(draw([self]), path)
 
     def __repr__(self) -> str:
         shape = "x".join(map(str, self.shape))

@@ -41,6 +41,13 @@ fs::path real_path(const fs::path& path) {
   return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
 }
 
+fs::path unused_name_beside(const fs::path& path) {
+  for (Index number = getpid();; ++number) {
+    fs::path name = path.string() + "." + std::to_string(number) + ".tmp";
+    if (struct stat facts{}; lstat(name.c_str(), &facts) != 0) return name;
+  }
+}
+
 bool write_all(int file, std::string_view rest) {
   while (!rest.empty()) {
     const ssize_t written = ::write(file, rest.data(), rest.size());
@@ -93,10 +100,11 @@ Status replace_file(const fs::path& path, FunctionRef<Result<std::string>()> new
   struct stat old {};
   const bool exists = stat(target.c_str(), &old) == 0;
 
-  const fs::path draft = target.string() + "." + std::to_string(getpid()) + ".tmp";
-  const Descriptor file(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
-  if (file >= 0 && (!exists || fchmod(file, old.st_mode & 0777) == 0) &&
-      write_all(file, *contents) && std::rename(draft.c_str(), target.c_str()) == 0) {
+  const fs::path draft = unused_name_beside(target);
+  const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
+  if (file < 0) return failure(path, "written");
+  if ((!exists || fchmod(file, old.st_mode & 0777) == 0) && write_all(file, *contents) &&
+      std::rename(draft.c_str(), target.c_str()) == 0) {
     fsync(folder);
     return {};
   }

@@ -48,10 +48,7 @@ class TraceFile {
                            "'; stop it, or unset TILEWRIGHT_TRACE");
     }
     path_ = path;
-    if (!open_alone()) {
-      path_ = path + "." + std::to_string(process_);
-      open_alone();
-    }
+    if (!open_alone(0)) open_beside(path);
     end_ = 0;
     named_tracks_.clear();
     origin_ = Timeline::now();
@@ -113,11 +110,19 @@ class TraceFile {
   }
 
   /// False if another process is writing it, as a child that inherits TILEWRIGHT_TRACE would find.
-  bool open_alone() {
-    file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+  bool open_alone(int flags) {
+    file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | flags, 0666);
     if (file_ < 0 || flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
     ::close(std::exchange(file_, -1));
     return false;
+  }
+
+  /// Nobody gave this name, so it must be a new file's.
+  void open_beside(const std::string& path) {
+    const std::string own = path + "." + std::to_string(process_);
+    path_ = own;
+    for (Index copy = 2; !open_alone(O_EXCL) || (file_ < 0 && errno == EEXIST); ++copy)
+      path_ = own + "-" + std::to_string(copy);
   }
 
   /// Writes over the last ending.
