@@ -42,13 +42,15 @@ Array<f32> floats(nb::handle object, Access access = Access::read) {
 void bind_benchmarks(nb::module_& module) {
   module.def("_repeat_c_call", &repeat_c_call);
   module.def("_repeat_matmul", &repeat_matmul);
-  module.def("_multiply_at_peak", [](nb::handle dtype, Index rounds) {
-    return unwrap(bench::multiply_at_peak(parse_dtype(dtype), rounds));
+  module.def("_multiply_at_peak", [](nb::handle dtype, Index rounds, nb::handle isa) {
+    const Isa cap = unwrap(parse_isa(string_argument(isa, "isa")));
+    return unwrap(
+        bench::multiply_at_peak(parse_dtype(dtype, "dtype", Kinds::floats_or_bytes), rounds, cap));
   });
-  module.def("_read_at_peak", [](nb::handle memory, Index streams, Index distance) {
+  module.def("_read_at_peak", [](nb::handle memory, Index streams, Index distance, Index passes) {
     const Array<f32> array = floats(memory);
     check(bench::read_at_peak({array.data(), static_cast<std::size_t>(array.columns())}, streams,
-                              distance));
+                              distance, passes));
   });
   module.def("_lambda_gemm", [](nb::handle a, nb::handle b, nb::handle bias, nb::handle residual,
                                 nb::handle out, bool with_callback) {

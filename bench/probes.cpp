@@ -11,10 +11,10 @@ std::atomic<f32> sink;
 
 /// Deals `pieces` to whichever threads are free, as the operators do.
 template <class Piece>
-Status for_each_piece(Index pieces, const Piece& piece) {
+Status for_each_piece(Index pieces, std::optional<Isa> cap, const Piece& piece) {
   const Result<Executor*> executor = default_executor();
   TILEWRIGHT_TRY(executor.status());
-  const Result<Isa> isa = AllTargets::choose();
+  const Result<Isa> isa = AllTargets::choose(cap);
   TILEWRIGHT_TRY(isa.status());
   std::atomic<Index> next{0};
   (*executor)->run((*executor)->concurrency(), [&](int /*worker*/) {
@@ -84,6 +84,49 @@ Index multiply_in_bulk() {
   return 2 * steps * size * size * Bulk::most_depth;
 }
 
+/// Each sum serves as its own weights, so that the compiler cannot hoist a product.
+template <class Atom>
+Index multiply_bytes_in_registers() {
+  using V = typename Atom::V;
+  constexpr Index sums = 12;
+  constexpr Index steps = 8192;
+  constexpr Index unrolled = 8;  // g++ copies every sum once in each turn of the loop.
+  std::array<f32, V::lanes> values;
+  fill_chaotically<f32>(values);
+
+  Atom::Target::enter([data = values.data()]() TILEWRIGHT_INLINE {
+    const V activations = V::load(data);
+    V sum[sums];
+    TILEWRIGHT_UNROLL
+    for (Index i = 0; i < sums; ++i) sum[i] = activations * V::splat(static_cast<f32>(i));
+    for (Index turn = 0; turn < steps / unrolled; ++turn) {
+      TILEWRIGHT_UNROLL
+      for (Index step = 0; step < unrolled; ++step) {
+        TILEWRIGHT_UNROLL
+        for (V& own : sum) own = Atom::add_product(own, own, activations);
+      }
+    }
+    TILEWRIGHT_UNROLL
+    for (Index i = 1; i < sums; ++i) sum[0] = sum[0] ^ sum[i];
+    sink.store(sum_lanes(sum[0] & arch::from_bits<V>(0x3fffffff)), std::memory_order_relaxed);
+  });
+  return 2 * steps * sums * V::lanes * 4;
+}
+
+/// A matrix unit for bytes has twice the rate of AMX's for bf16, or of Arm's dot product.
+template <class Target>
+Index multiply_bytes() {
+  using Atom = typename Target::template ByteAtomFor<15>;
+  using Bf16Atom = typename Target::template AtomFor<bf16, bf16>;
+  if constexpr (arch::HasBulk<Bf16Atom>) {
+    return 2 * multiply_in_bulk<typename Bf16Atom::Bulk>();
+  } else if constexpr (arch::HasBulk<Atom>) {
+    return 2 * multiply_bytes_in_registers<typename Atom::Base>();
+  } else {
+    return multiply_bytes_in_registers<Atom>();
+  }
+}
+
 template <class Target, Index Streams>
 void read_streams(const f32* data, Index count, Index distance) {
   using V = typename Target::Vector;
@@ -106,9 +149,13 @@ void read_streams(const f32* data, Index count, Index distance) {
 
 }  // namespace
 
-Result<double> multiply_at_peak(DType dtype, Index rounds) {
+Result<double> multiply_at_peak(DType dtype, Index rounds, Isa cap) {
   std::atomic<Index> operations{0};
-  TILEWRIGHT_TRY(for_each_piece(rounds, [&]<class Target>(Target, Index) {
+  TILEWRIGHT_TRY(for_each_piece(rounds, cap, [&]<class Target>(Target, Index) {
+    if (is_byte(dtype)) {
+      operations += multiply_bytes<Target>();
+      return;
+    }
     operations += with_element(dtype, []<class T>(T) {
       using Atom = typename Target::template AtomFor<T, T>;
       if constexpr (arch::HasBulk<Atom>) {
@@ -121,12 +168,13 @@ Result<double> multiply_at_peak(DType dtype, Index rounds) {
   return static_cast<double>(operations);
 }
 
-Status read_at_peak(std::span<const f32> memory, Index streams, Index distance) {
+Status read_at_peak(std::span<const f32> memory, Index streams, Index distance, Index passes) {
   // Not a power of two, so that the streams fall in different cache sets.
   constexpr Index piece = 8 * 16 * 4099;
   const Range all{0, round_down(std::ssize(memory), 8 * 16)};
-  return for_each_piece(ceil_div(all.size, piece), [&]<class Target>(Target, Index number) {
-    const Range part = all.part(number * piece, piece);
+  const Index pieces = ceil_div(all.size, piece);
+  return for_each_piece(pieces * passes, std::nullopt, [&]<class Target>(Target, Index number) {
+    const Range part = all.part(number % pieces * piece, piece);
     with_constant<4>(std::bit_width(static_cast<std::uint64_t>(streams)),
                      [&]<Index Bits>(Int<Bits>) {
                        read_streams<arch::Plain<Target>, Index{1} << (Bits - 1)>(

@@ -69,6 +69,19 @@ def test_profile_gives_a_trace_and_a_verdict(tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+def test_no_command_overwrites_a_file_that_was_not_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    mine = [tmp_path / name for name in ("trace.json", "trace-2.json", "plan.png", "run.png")]
+    for file in mine:
+        file.write_text("mine")
+    assert main(["profile", "8x8x8", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["trace"] == "trace-3.json"
+    assert main(["explain", "8x8x8", "--plot", "plan"]) == 0
+    assert main(["simulate", "16x16x16", "--cores", "1", "--plot", "run"]) == 0
+    assert [file.read_text() for file in mine] == ["mine"] * 4
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("plan", "run"))
+
+
 @pytest.mark.parametrize(
     ("suite", "rows"), [("attention", 2), ("decode", 7), ("ffn", 4), ("moe", 4)]
 )

@@ -1,11 +1,14 @@
 import json
 from collections import defaultdict
 
+import ml_dtypes
+import numpy as np
 import pytest
 from reference import random, run_python
 
 import tilewright as tw
 from tilewright._profile import PHASES, Calls, judge, read_trace
+from tilewright._roofline import Level, Limit, limit_of
 
 
 def test_a_trace_accounts_for_all_of_each_workers_time(tmp_path):
@@ -59,8 +62,7 @@ def test_the_verdict(phase, bytes_read, bound, share):
             1,
             phases,
         ),
-        100,
-        10,
+        Limit(0.5, bytes_read / 10, "memory"),
     )
     assert (verdict.bound, verdict.share_of_limit) == (bound, share)
 
@@ -70,7 +72,70 @@ def test_one_worker_is_never_out_of_balance():
         {"schedule": "", "workers": 1, "operations": 1, "bytes": 1},
         dict.fromkeys(PHASES, 0),
     )
-    assert "short" in judge(Calls("gemm", facts, 1, 1, phases | {"wait": 1}), 1, 1).reason
+    assert (
+        "short" in judge(Calls("gemm", facts, 1, 1, phases | {"wait": 1}), Limit(1, 1, "L2")).reason
+    )
+
+
+def test_bytes_come_from_the_nearest_level_that_can_hold_them():
+    levels = [Level("L2", 10, lambda: 100), Level("memory", 1000, lambda: 1)]
+
+    def limit(size, footprint):
+        return limit_of({"operations": 8, "bytes": size}, 4, levels, footprint)
+
+    assert limit(10, 10) == Limit(2, 0, "L1")
+    assert limit(20, 20) == Limit(2, 0.1, "L2")
+    assert limit(4000, 4000) == Limit(2, 3000, "memory")
+    assert limit(20, 4000) == Limit(2, 15, "memory")
+
+
+def test_a_call_that_beats_the_ceilings_has_no_share():
+    calls = Calls("gemm", {"schedule": "", "workers": 2}, 1, 1, dict.fromkeys(PHASES, 0))
+    assert judge(calls, Limit(2, 0, "L1")).share_of_limit is None
+
+
+def facts_of(path, function, *arguments, **options):
+    with tw.trace(path):
+        function(*arguments, **options)
+    [calls] = read_trace(path)
+    return calls.facts
+
+
+def test_a_trace_names_the_unit_that_multiplies(tmp_path):
+    x, w, path = random(4, 64), random(64, 64), tmp_path / "trace.json"
+    narrow, codes = w.astype(ml_dtypes.bfloat16), tw.quantize(w, "q4_0")
+    for unit, *call in [
+        ("f32", tw.linear, x, narrow),
+        ("bf16", tw.linear, narrow, narrow),
+        ("i8", tw.linear, x, codes),
+        ("i8", tw.matmul, w.astype(np.int8), w.astype(np.uint8)),
+        ("i8", tw.ffn, x, w, codes),
+        ("bf16", tw.attention, *[narrow[None, None]] * 3),
+    ]:
+        facts = facts_of(path, *call)
+        assert (facts["multiplied"], facts["isa"]) == (unit, tw.info()["isa"])
+    assert facts_of(path, tw.linear, x, codes, activations="float")["multiplied"] == "f32"
+
+
+def test_attention_counts_neither_hidden_keys_nor_shared_ones_twice(tmp_path):
+    (q, k, v), path = random(3, 4, 1, 512, 16), tmp_path / "trace.json"
+    whole = facts_of(path, tw.attention, q, k, v)
+    assert whole["operations"] == 4 * 4 * 512 * 512 * 16
+    masked = facts_of(path, tw.attention, q, k, v, np.arange(512) < 128)
+    assert masked["operations"] == whole["operations"] / 4
+    assert facts_of(path, tw.attention, q, k[:1], v[:1])["bytes"] == 2.5 * q.nbytes
+
+
+def test_a_second_recording_overwrites_nothing_beside_the_trace(tmp_path):
+    path = tmp_path / "trace.json"
+    code = (
+        "import os, sys, pathlib, tilewright as tw\n"
+        "taken = pathlib.Path(f'{sys.argv[1]}.{os.getpid()}'); taken.write_text('mine')\n"
+        "with tw.trace(sys.argv[1]): print(taken.read_text())"
+    )
+    with tw.trace(path):
+        assert run_python("-c", code, path).stdout == "mine\n"
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_another_process_records_beside_the_trace(tmp_path):

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewright._roofline import Limit
+
 PHASES = ("pack", "multiply", "epilogue", "reduce", "send", "receive", "wait")
 _COPIES = ("pack", "send", "receive")
 _FACTS = (*"mnkab", "matrices", "pipeline", "schedule", "workers", "operations", "bytes")
+_OPTIONAL_FACTS = ("isa", "multiplied")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Verdict:
     """By "compute", "memory", "epilogue" or "imbalance"."""
 
     reason: str
-    share_of_limit: float
+    share_of_limit: float | None
+    """None if the limit does not apply, as the calls were faster than this machine is now."""
 
 
 def read_trace(path: Path) -> list[Calls]:
@@ -60,7 +64,8 @@ def _gather(events: list[dict[str, Any]]) -> list[Calls]:
         shares = {phase: phases[key][phase] / phases[key].total() for phase in PHASES}
         return Calls(
             operator,
-            {name: facts[name] for name in _FACTS},
+            {name: facts[name] for name in _FACTS}
+            | {name: facts.get(name) for name in _OPTIONAL_FACTS},
             len(times),
             sum(times) / len(times),
             shares,
@@ -69,9 +74,7 @@ def _gather(events: list[dict[str, Any]]) -> list[Calls]:
     return [calls(*item) for item in sorted(durations.items(), key=lambda item: -sum(item[1]))]
 
 
-def judge(calls: Calls, peak: float, bandwidth: float) -> Verdict:
-    """`peak` and `bandwidth` are the operations and bytes a second of the whole machine."""
-    computing, reading = calls.facts["operations"] / peak, calls.facts["bytes"] / bandwidth
+def judge(calls: Calls, limit: Limit) -> Verdict:
     losses = {
         "imbalance": (calls.phases["wait"] + calls.phases["reduce"], "waiting or adding pieces up"),
         "epilogue": (calls.phases["epilogue"], "in the epilogue"),
@@ -84,11 +87,12 @@ def judge(calls: Calls, peak: float, bandwidth: float) -> Verdict:
     bound, (share, doing) = max(losses.items(), key=lambda loss: loss[1])
     if share > 0.2:
         reason = f"the workers spend {share:.0%} of their time {doing}"
-    elif reading > computing:
-        bound, reason = "memory", "moving the operands and the result outlasts multiplying"
+    elif limit.moving > limit.computing:
+        bound, reason = "memory", f"moving the operands from {limit.source} outlasts multiplying"
     else:
         bound, reason = (
             "compute",
             f"the workers multiply {calls.phases['multiply']:.0%} of the time",
         )
-    return Verdict(bound, reason, max(computing, reading) / calls.seconds)
+    least = max(limit.computing, limit.moving)
+    return Verdict(bound, reason, least / calls.seconds if least <= calls.seconds else None)

@@ -103,6 +103,13 @@ struct Workload {
     return encoding && encoding->multiplies_bytes && !rounds_weights();
   }
 
+  /// What the multiply takes, on a target that has a unit for it.
+  DType multiplied() const {
+    if (multiplies_bytes()) return DType::i8;
+    const bool both_bf16 = !encoding && a.dtype == DType::bf16 && b.dtype == DType::bf16;
+    return fast_math || both_bf16 ? DType::bf16 : DType::f32;
+  }
+
   /// Whether A is first turned into what is multiplied, once for all blocks.
   bool converts_a() const { return multiplies_bytes() || rounds_weights(); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/attention/facts.hpp"
 #include "tilewright/device/attention/plan.hpp"
 #include "tilewright/device/composition.hpp"
 #include "tilewright/device/workers.hpp"
@@ -131,7 +132,7 @@ class Attention {
     };
     return detail::with_workers(
         options_.context, plan.workers(), plan.workspace_bytes(), nullptr,
-        [&] { return detail::facts_of(call, recipe); }, body);
+        [&] { return detail::facts_of(call, recipe, isa); }, body);
   }
 
   AttentionOptions options_;

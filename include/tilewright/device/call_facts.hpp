@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "tilewright/core/element.hpp"
 #include "tilewright/core/index.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
@@ -20,6 +21,20 @@ struct CallFacts {
   double operations;
   double bytes;
   const Timeline* link = nullptr;  ///< Of transfers between hosts, if there are any.
+  std::string_view isa{};
+
+  /// The narrowest type that it multiplies, which says what unit's peak bounds it.
+  DType multiplied = DType::f32;
+
+  /// Of attention, how many the operations and bytes stand for, if a mask hides no key.
+  double scores = 0;
+
+  /// Leaves out the share of those that the workers have skipped.
+  void keep_scores(double computed) {
+    if (computed >= scores) return;
+    operations *= computed / scores;
+    bytes *= computed / scores;
+  }
 
   /// The members of a JSON object.
   [[gnu::cold, gnu::noinline]] std::string json(Index workers) const {
@@ -37,6 +52,8 @@ struct CallFacts {
     number("matrices", matrices);
     word("a", a);
     word("b", b);
+    word("isa", isa);
+    word("multiplied", name_of(multiplied));
     word("pipeline", pipeline);
     word("schedule", schedule);
     number("workers", workers);

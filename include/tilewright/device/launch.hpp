@@ -24,6 +24,8 @@ inline CallFacts facts_of(std::span<const Job> jobs, bool grouped) {
                   first.schedule,
                   0,
                   0};
+  facts.isa = name_of(first.isa);
+  facts.multiplied = work.multiplied();
   for (const Job& job : jobs) {
     facts.operations += job.recipe.work.operations();
     facts.bytes += job.recipe.work.bytes_moved();
@@ -87,8 +89,14 @@ class Launch {
     tracer.enter(Phase::pack);
     for (const Job& job : jobs_) {
       if (job.shares.size == 0 || job.recipe.prepared_elements() == 0) continue;
+      // A large share is prepared in pieces, so that the call can be interrupted between them.
+      const auto pieces = 1 + static_cast<Index>(job.recipe.prepared_elements() / elements_a_piece);
       groups_(job.group, [&](const Call& call) {
-        call.template prepare<Parts>(job.recipe, memory + job.offset, worker, workers);
+        for (Index piece = 0; piece < pieces; ++piece) {
+          if (piece > 0) check_interrupt();
+          call.template prepare<Parts>(job.recipe, memory + job.offset, worker * pieces + piece,
+                                       workers * pieces);
+        }
       });
     }
   }
@@ -117,6 +125,7 @@ class Launch {
 
   /// Fewer are prepared by the caller alone, in less time than it takes to hand them over.
   static constexpr double elements_worth_sharing = 16384;
+  static constexpr double elements_a_piece = 1 << 22;
 
   std::span<const Job> jobs_;
   const LaunchMemory& memory_;

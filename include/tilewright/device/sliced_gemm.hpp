@@ -126,6 +126,16 @@ class SlicedGemm {
     return bytes;
   }
 
+  /// The narrowest type that any planned slice multiplies.
+  DType multiplied() const {
+    DType narrowest = DType::f32;
+    for (const Planned& planned : plans_) {
+      const DType own = planned.job.recipe.work.multiplied();
+      if (element_bytes(own) < element_bytes(narrowest)) narrowest = own;
+    }
+    return narrowest;
+  }
+
   void run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const {
     with_call(slice, [&]<class A, class T, class Call>(const Call& call) {
       const Planned& planned = *find(call.workload());

@@ -27,7 +27,10 @@ Status with_workers(const Context& context, int count, Index bytes, std::byte* w
     body(Workers{*executor, count, *traced ? timelines.data() : nullptr, context.chore}, memory);
     if (!*traced) return;
     const Index end = Timeline::now();
-    const CallFacts told = facts();
+    CallFacts told = facts();
+    Index scores = 0;
+    for (const Timeline& timeline : timelines) scores += timeline.scores();
+    told.keep_scores(static_cast<double>(scores));
     TraceFile::instance().record(told.name, told.json(count), begin, end, timelines, told.link);
   };
   if (workspace == nullptr) return with_workspace(bytes, run_in);

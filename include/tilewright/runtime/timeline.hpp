@@ -29,6 +29,10 @@ class alignas(cache_line_bytes) Timeline {
     if (std::exchange(phase_, phase) != phase) changes_.emplace_back(now(), phase);
   }
 
+  /// Of attention.
+  void count_scores(Index count) { scores_ += count; }
+  Index scores() const { return scores_; }
+
   template <class Function>
   void for_each_span(Index begin, Index end, const Function& function) const {
     Phase phase = Phase::wait;
@@ -40,6 +44,7 @@ class alignas(cache_line_bytes) Timeline {
 
  private:
   Phase phase_ = Phase::wait;
+  Index scores_ = 0;
   std::vector<std::pair<Index, Phase>> changes_;
 };
 
@@ -50,6 +55,11 @@ struct Tracer {
   void enter(Phase phase) const {
     if (timeline != nullptr) [[unlikely]]
       timeline->enter(phase);
+  }
+
+  void count_scores(Index count) const {
+    if (timeline != nullptr) [[unlikely]]
+      timeline->count_scores(count);
   }
 };
 

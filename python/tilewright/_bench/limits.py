@@ -23,9 +23,9 @@ class Ceiling:
 
 def peak(dtype: str) -> Ceiling:
     """The multiply instruction that serves `dtype`, on registers, or on tiles in L1."""
-    rounds = 400 * tw.get_num_threads()
-    run = repeating(lambda _: _native._multiply_at_peak(dtype, rounds))
-    return Ceiling(Contender("peak", run), _native._multiply_at_peak(dtype, rounds))
+    rounds, isa = 400 * tw.get_num_threads(), tw.info()["isa"]
+    run = repeating(lambda _: _native._multiply_at_peak(dtype, rounds, isa))
+    return Ceiling(Contender("peak", run), _native._multiply_at_peak(dtype, rounds, isa))
 
 
 def bandwidth() -> Ceiling:
@@ -40,7 +40,7 @@ def _cold_memory() -> Array:
 
 def _reader(streams: int, distance: int) -> Contender:
     memory = _cold_memory()
-    return Contender("", repeating(lambda _: _native._read_at_peak(memory, streams, distance)))
+    return Contender("", repeating(lambda _: _native._read_at_peak(memory, streams, distance, 1)))
 
 
 @cache

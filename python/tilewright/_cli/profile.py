@@ -1,21 +1,21 @@
 import argparse
 import math
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 
 import tilewright as tw
 from tilewright import _profile
-from tilewright._bench import limits
 from tilewright._bench.problem import random, right_operands
-from tilewright._bench.race import Contender, race, repeating
+from tilewright._bench.race import Contender, repeating
 from tilewright._cli import arguments
 from tilewright._cli.output import print_json, print_table, sizes
+from tilewright._roofline import Roofline
 
 JOB = "trace a product, or read a trace, and say what bounds it"
 EXAMPLE = "tilewright profile 512x4096x1024 --activation gelu"
 
 _MOST_KINDS = 20
+_ATTEMPTS = 3
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -25,15 +25,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
-        default="trace.json",
-        help="default: trace.json",
+        help="default: a new file, which is trace.json unless that is taken",
     )
     add("--activation", help="such as gelu or silu")
     arguments.declare_operands(parser)
     arguments.declare_choice(parser)
 
 
-def _record(options: argparse.Namespace) -> None:
+def _record(options: argparse.Namespace) -> tuple[Path, int, int]:
+    """Returns the trace, how many copies of the weights its calls go round, and one's bytes."""
     m, n, k = arguments.one_shape(options.subject)
     operands, choice = arguments.operands(options), arguments.choice(options)
     tw.explain(m, n, k, **operands, **choice)  # Refuses what it can before memory is filled.
@@ -47,20 +47,37 @@ def _record(options: argparse.Namespace) -> None:
     run = repeating(lambda copy: tw.linear(x, weights[copy], out=out, **choice))
     product = Contender("", run, len(weights))
     product.sample()
-    with tw.trace(options.output):
+    path = options.output or _new_trace_file()
+    with tw.trace(path):
         product.time(min(math.ceil(0.2 / product.timing.seconds), 50))
+    return path, len(copies), copies[0].nbytes
 
 
-@cache
-def _ceilings(dtype: str) -> tuple[float, float]:
-    peak, bandwidth = limits.peak(dtype), limits.bandwidth()
-    race([peak.contender, bandwidth.contender], [], rounds=5)
-    return peak.rate, bandwidth.rate
+def _new_trace_file() -> Path:
+    """Makes trace.json, or if that is taken trace-2.json, and so on."""
+    path, number = Path("trace.json"), 1
+    while True:
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            number += 1
+            path = Path(f"trace-{number}.json")
+        else:
+            return path
 
 
-def _judge(calls: _profile.Calls) -> _profile.Verdict:
-    a, b = calls.facts["a"], calls.facts["b"]
-    return _profile.judge(calls, *_ceilings(a if a == b else "f32"))
+def _judge(path: Path, *weights: int) -> list[tuple[_profile.Calls, _profile.Verdict]]:
+    """A shared machine can be slow for a while, so ceilings that are beaten are measured again."""
+    kinds, rooflines = _profile.read_trace(path), [Roofline() for _ in range(_ATTEMPTS)]
+
+    def verdict(calls: _profile.Calls) -> _profile.Verdict:
+        for roofline in rooflines:
+            found = _profile.judge(calls, roofline.limit(calls.facts, *weights))
+            if found.share_of_limit is not None:
+                break
+        return found
+
+    return [(calls, verdict(calls)) for calls in kinds]
 
 
 def _defaults(options: argparse.Namespace) -> argparse.Namespace:
@@ -72,12 +89,12 @@ def _defaults(options: argparse.Namespace) -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> None:
     path = Path(options.subject[0])
+    weights: list[int] = []
     if not path.is_file() and not path.suffix:
-        _record(options)
-        path = options.output
+        path, *weights = _record(options)
     elif vars(options) != vars(_defaults(options)):
         raise ValueError(f"{path} is read as a trace, which takes no other arguments but --json")
-    kinds = [(calls, _judge(calls)) for calls in _profile.read_trace(path)]
+    kinds = _judge(path, *weights)
     if options.json:
         rows = [asdict(calls) | asdict(verdict) for calls, verdict in kinds]
         print_json({"trace": str(path), "calls": rows})
@@ -94,7 +111,15 @@ def run(options: argparse.Namespace) -> None:
         print(f"{len(kinds) - _MOST_KINDS} more kinds of call took less time; --json has them all.")
     calls, verdict = kinds[0]
     print(f"{_name(calls)} is bound by {verdict.bound}: {verdict.reason}.")
-    print(f"It runs at {verdict.share_of_limit:.0%} of this machine's limit.")
+    if verdict.share_of_limit is None:
+        print(
+            "It beats this machine's limit: it ran on a faster one, or its operands share memory."
+        )
+    else:
+        workers = calls.facts["workers"]
+        print(
+            f"It runs at {verdict.share_of_limit:.0%} of the limit for {workers} worker(s)."
+        )
     print(f"For each worker's timeline, open {path} in ui.perfetto.dev.")
 
 
@@ -110,5 +135,8 @@ def _cells(calls: _profile.Calls, verdict: _profile.Verdict) -> list[str]:
         *(_name(calls), f"{calls.facts['pipeline']}, {calls.facts['schedule']}"),
         *(str(calls.facts["workers"]), str(calls.count), f"{calls.seconds * 1e6:,.1f}"),
         *(f"{share:.0%}" for share in calls.phases.values()),
-        *(verdict.bound, f"{verdict.share_of_limit:.0%}"),
+        *(
+            verdict.bound,
+            "-" if verdict.share_of_limit is None else f"{verdict.share_of_limit:.0%}",
+        ),
     ]

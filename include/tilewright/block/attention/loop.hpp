@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/block/attention/readers.hpp"
+#include "tilewright/core/interrupt.hpp"
 #include "tilewright/core/scaled_array.hpp"
 #include "tilewright/runtime/timeline.hpp"
 
@@ -101,6 +102,7 @@ class AttentionLoop {
     for (Index number = 0; number < strips; ++number) {
       const Range strip = all.part(number * blocking_.strip_rows, blocking_.strip_rows);
       const QueryRows own(rows.data() + strip.begin, rows.data() + strip.end());
+      tilewright::detail::poll_interrupt(strip.size * keys.size * blocking_.key_size);
       const Pass pass{from_a_panel(scorer_.visible(own, keys)), blocking_.batch_invariant};
       if (pass.keys.size == 0) continue;
       if (!std::exchange(loaded, true)) load(keys, next);
@@ -142,6 +144,7 @@ class AttentionLoop {
               const RunningRows& running) const {
     const RowMajor<f32> scores = scratch_.scores.slice({0, queries.rows()}, {0, pass.keys.size});
     tracer_.enter(Phase::multiply);
+    tracer_.count_scores(scores.rows() * scores.columns());
     reader_.score(queries, pass, scores);
 
     tracer_.enter(Phase::epilogue);

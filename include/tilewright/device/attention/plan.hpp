@@ -168,35 +168,6 @@ class AttentionPlanner {
   Index sizes_;
 };
 
-/// Its operations are those that the window leaves.
-inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
-                          const kernel::detail::AttentionRecipe& recipe) {
-  const double sizes = real(call.queries.columns() + call.out.columns());
-  CallFacts facts{"attention",
-                  {0, 0, call.queries.columns()},
-                  call.heads(),
-                  name_of(call.queries.dtype()),
-                  name_of(call.keys.values.dtype()),
-                  "attention",
-                  recipe.schedule.shared_slots() > 0 ? "stream_k" : "data_parallel",
-                  0,
-                  0};
-  for (const attention::Sequence& sequence : call.sequences) {
-    Range read;
-    for (Index query = 0; query < sequence.queries.size; ++query) {
-      const Range keys = call.window.keys(sequence.position(query, call.align), sequence.keys.size);
-      facts.operations += 2 * sizes * real(keys.size * call.heads());
-      read = hull(read, keys);
-    }
-    facts.shape.m += sequence.queries.size;
-    facts.shape.n = std::max(facts.shape.n, sequence.keys.size);
-    facts.bytes +=
-        sizes * real(read.size * call.key_heads() * element_bytes(call.keys.values.dtype()) +
-                     sequence.queries.size * call.heads() * element_bytes(call.queries.dtype()));
-  }
-  return facts;
-}
-
 }  // namespace detail
 
 /// How attention will run. It refers to no array, and serves every call with the same lengths,

@@ -128,7 +128,10 @@ class ClusterGemm final : public ComputeBlock {
             settings_.gemm.choice.pipeline,
             "clusters",
             2 * real(shape_.m) * real(shape_.n) * real(shape_.k) * count(),
-            weight_bytes()};
+            weight_bytes(),
+            nullptr,
+            {},
+            products_ ? products_->multiplied() : DType::f32};
   }
 
  private:

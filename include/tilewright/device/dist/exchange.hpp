@@ -155,6 +155,7 @@ class Exchange {
     const auto all_facts = [&] {
       CallFacts told = facts();
       told.name = name_;
+      told.isa = name_of(isa_);
       told.link = transport().spans_hosts() ? &link : nullptr;
       return told;
     };
@@ -167,9 +168,13 @@ class Exchange {
                         traced ? all.timelines + computing_.count : nullptr};
       const LinkTrace trace(transport(), traced ? &link : nullptr);
       outcome = call_.propose(statement_);
-      if (outcome.ok())
-        outcome = body({call_.team(), all.first(computing_.count), own},
-                       all.first(computing_.count), memory);
+      try {
+        if (outcome.ok())
+          outcome = body({call_.team(), all.first(computing_.count), own},
+                         all.first(computing_.count), memory);
+      } catch (const tilewright::detail::Interrupted&) {
+        outcome = transport().fail("rank " + std::to_string(rank()) + " was interrupted");
+      }
       if (outcome.ok()) outcome = call_.finish();
     };
 

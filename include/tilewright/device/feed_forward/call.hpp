@@ -210,7 +210,10 @@ class FeedForwardCall {
   /// For `rows` in all, which go through `experts` sets of weights.
   CallFacts facts(std::string_view name, std::string_view schedule, Index rows,
                   Index experts) const {
-    const WeightView up = given_.weights(0).up;
+    const auto [up, down, gate] = given_.weights(0);
+    const auto bytes = [](const WeightView& view) {
+      return real(view.n() * view.k()) * Products::bytes_a_weight(view);
+    };
     const double weights = real(weights_a_column()) * real(size_.inner_size);
     return {name,
             {rows, size_.inner_size, size_.input_size},
@@ -220,7 +223,10 @@ class FeedForwardCall {
             name,
             schedule,
             2 * real(rows) * weights,
-            real(experts) * weights * Products::bytes_a_weight(up)};
+            real(experts) * (bytes(up) + bytes(down) + (gate ? bytes(*gate) : 0)),
+            nullptr,
+            name_of(isa()),
+            projector_->multiplied()};
   }
 
  private:

@@ -48,6 +48,7 @@ class Projector {
 
   /// Down has memory of its own, so that the tokens' bytes last from tile to tile.
   Index bytes() const { return up_bytes_ + down_bytes_; }
+  DType multiplied() const { return products_.multiplied(); }
 
   void run(const FeedForwardWeights& weights, const Projection& part, const Workers& workers,
            std::byte* memory, Prepared& tokens) const {
