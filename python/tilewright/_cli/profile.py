@@ -117,9 +117,7 @@ def run(options: argparse.Namespace) -> None:
         )
     else:
         workers = calls.facts["workers"]
-        print(
-            f"It runs at {verdict.share_of_limit:.0%} of the limit for {workers} worker(s)."
-        )
+        print(f"It runs at {verdict.share_of_limit:.0%} of the limit for {workers} worker(s).")
     print(f"For each worker's timeline, open {path} in ui.perfetto.dev.")
 
 
