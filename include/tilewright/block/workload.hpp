@@ -93,10 +93,6 @@ struct Workload {
     return encoding && encoding->a_is_floats && (batch_invariant || shape.m >= 32) && shape.k > 0;
   }
 
-  bool multiplies_bf16() const {
-    return fast_math || (a.dtype == DType::bf16 && b.dtype == DType::bf16);
-  }
-
   bool rounds_weights() const { return encoding && fast_math; }
 
   bool multiplies_bytes() const {

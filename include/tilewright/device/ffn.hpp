@@ -106,7 +106,12 @@ class Ffn {
   bool deals_steps(Call& call, Index workers) const {
     const Index steps = call.size().steps();
     if (options_.choice.schedule != "auto") return false;
-    call.cut_tokens(blocks_of(call) < workers ? workers / std::gcd(workers, steps) : workers);
+    // Workers that share a block each pack all its tokens, and one adds up their sums. From this
+    // many tokens each, that costs more than reading all the weights in each worker.
+    constexpr Index tokens_worth_a_block = 64;
+    const bool has_enough =
+        blocks_of(call) >= workers || call.tokens() >= tokens_worth_a_block * workers;
+    call.cut_tokens(has_enough ? workers : workers / std::gcd(workers, steps));
     const Index items = blocks_of(call) * steps;
     const bool keeps_workers_busy = 5 * items >= 4 * round_up(items, workers);
     return blocks_of(call) < workers && keeps_workers_busy;

@@ -11,7 +11,7 @@ from tilewright._bench.model.suite import MODEL, run_model
 from tilewright._bench.run import run_suite
 from tilewright._bench.suites import SUITES, SUITES_WITH_PEERS
 from tilewright._cli.arguments import positive, shape
-from tilewright._cli.output import print_json, print_table
+from tilewright._cli.output import print_json, print_table, printable
 
 JOB = "time a suite beside the installed peers"
 EXAMPLE = "tilewright bench linear --shape 8x4096x4096 --only bf16"
@@ -79,7 +79,7 @@ def _run_model(options: argparse.Namespace) -> None:
     if options.json:
         print_json(report.as_json())
         return
-    print(f"model: tokens a second of {report.setting()}")
+    print(f"model: tokens a second of {printable(report.setting())}")
     print_table(*report.table())
     print(*report.targets(), sep="\n")
 

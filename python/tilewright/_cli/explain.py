@@ -6,7 +6,7 @@ from rich.text import Text
 
 import tilewright as tw
 from tilewright._cli import arguments
-from tilewright._cli.output import console, print_json, print_table, sizes
+from tilewright._cli.output import console, print_json, print_table, printable, sizes
 
 JOB = "show how a product would run, and why, on up to 4096 workers"
 EXAMPLE = "tilewright explain 512x2048x1280 --workers 20 --tile 128x256x256 --plot plan.png"
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
 
     bands = f"{plan.swizzle[0]} {('row', 'column')[plan.swizzle[1]]}(s)"
     print(f"{sizes(plan.shape)}: {plan.pipeline} and {plan.schedule} on {plan.workers} worker(s)")
-    print(f"Reason     {plan.reason}")
+    print(f"Reason     {printable(plan.reason)}")
     print(f"Tiles      {sizes(plan.grid)} of {sizes(plan.tile)}, in bands of {bands}")
     print(f"Balance    {plan.balance:.1%}")
     print(f"Workspace  {plan.workspace_bytes:,} bytes, and {plan.scratch_bytes:,} of scratch")

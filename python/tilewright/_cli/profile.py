@@ -8,7 +8,7 @@ from tilewright import _profile
 from tilewright._bench.problem import random, right_operands
 from tilewright._bench.race import Contender, repeating
 from tilewright._cli import arguments
-from tilewright._cli.output import print_json, print_table, sizes
+from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._roofline import Roofline
 
 JOB = "trace a product, or read a trace, and say what bounds it"
@@ -100,7 +100,7 @@ def run(options: argparse.Namespace) -> None:
         print_json({"trace": str(path), "calls": rows})
         return
     if not kinds:
-        print(f"{path} records no calls.")
+        print(f"{printable(path)} records no calls.")
         return
 
     print_table(
@@ -110,15 +110,17 @@ def run(options: argparse.Namespace) -> None:
     if len(kinds) > _MOST_KINDS:
         print(f"{len(kinds) - _MOST_KINDS} more kinds of call took less time; --json has them all.")
     calls, verdict = kinds[0]
-    print(f"{_name(calls)} is bound by {verdict.bound}: {verdict.reason}.")
+    print(f"{printable(_name(calls))} is bound by {verdict.bound}: {verdict.reason}.")
     if verdict.share_of_limit is None:
         print(
             "It beats this machine's limit: it ran on a faster one, or its operands share memory."
         )
     else:
         workers = calls.facts["workers"]
-        print(f"It runs at {verdict.share_of_limit:.0%} of the limit for {workers} worker(s).")
-    print(f"For each worker's timeline, open {path} in ui.perfetto.dev.")
+        print(
+            f"It runs at {verdict.share_of_limit:.0%} of the limit for {printable(workers)} worker(s)."
+        )
+    print(f"For each worker's timeline, open {printable(path)} in ui.perfetto.dev.")
 
 
 def _name(calls: _profile.Calls) -> str:
