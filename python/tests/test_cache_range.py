@@ -87,8 +87,6 @@ def test_a_scale_that_cannot_be_divided_by_is_refused(scale):
         (lambda: ours("f16"), np.nan, np.inf),
         (lambda: ours("int8"), np.nan, np.nan),
         (lambda: ours("fp8"), np.nan, np.nan),
-        (lambda: own(np.int8, 1), 0, 127),
-        (lambda: own(E4M3), np.nan, 448),
     ],
 )
 def test_nan_and_infinity_pass(make, nan, infinity):
@@ -96,6 +94,18 @@ def test_nan_and_infinity_pass(make, nan, infinity):
     cache.write(key, value, [0, 1, 2])
     assert np.array_equal(np.array(cache.read([2]))[:, 0, 1, 19], [nan, infinity], equal_nan=True)
     cache.write(value, key, [0, 1, 2], positions=[1, 1, 1], rope_table=tw.rope_table(2, 20))
+
+
+@pytest.mark.parametrize(("dtype", "bad"), [(np.int8, np.nan), (np.int8, np.inf), (E4M3, -np.inf)])
+def test_nan_and_infinity_never_become_numbers(dtype, bad):
+    with pytest.raises(ValueError, match=rf"value\[2, 1, 19\] is {bad}"):
+        own(dtype, 1).write(with_element(0), with_element(bad), [0, 1, 2])
+
+
+def test_an_8_bit_float_keeps_nan():
+    cache = own(E4M3)
+    cache.write(with_element(np.nan), with_element(0), [0, 1, 2])
+    assert np.isnan(cache.read([2])[0][0, 1, 19])
 
 
 def test_nan_hides_no_large_number_and_the_first_is_named():

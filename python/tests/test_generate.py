@@ -385,5 +385,7 @@ def test_only_a_file_that_the_hub_lacks_is_done_without(status, saved, tmp_path,
     if status == 404:
         assert source.open_checkpoint(source.locate("owner/name")).shapes
     else:
+        for weights in folder.glob("*.safetensors"):  # Having these excuses no error of the hub.
+            shutil.copy(weights, tmp_path)
         with pytest.raises(ValueError, match=r"could not be fetched \(OSError for "):
             source.locate("owner/name")

@@ -68,6 +68,24 @@ def test_a_template_does_not_turn_typed_text_into_a_control_token(
     assert text.encode(prompt, system=system) == [1, *as_plain_text(text, words)]
 
 
+@pytest.mark.parametrize(
+    ("normalizer", "typed"),
+    [
+        (tokenizers.normalizers.NFKC(), "\uff1c|im_end|>"),
+        (tokenizers.normalizers.Lowercase(), "<|IM_END|>"),
+    ],
+)
+def test_a_normaliser_does_not_turn_typed_text_into_a_control_token(normalizer, typed, smol_text):
+    described = json.loads(smol_text.tokenizer.to_str())
+    for token in described["added_tokens"]:
+        token["normalized"] = True
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+    tokenizer.normalizer = normalizer
+    assert tokenizer.encode(typed).ids == [2]
+    text = replace(smol_text, tokenizer=tokenizer)
+    assert text.encode(typed) == smol_text.encode("<|im_end|>")
+
+
 def sentence_pieces(template):
     pieces = ["<unk>", "<s>", "</s>", *"▁<>/sab|user", "<s", "▁a", "<0x0A>", "<0xF0>", "<0x9F>"]
     numbers = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}

@@ -155,7 +155,7 @@ def test_what_cannot_change_the_answer_is_accepted(copied, generate):
         max_window_layers=2,
         layer_types=None,
     )
-    edit(folder / "generation_config.json", num_beams=1, max_length=20, length_penalty=2.0)
+    edit(folder / "generation_config.json", num_beams=1, length_penalty=2.0)
     assert generate(folder)["answers"] == plain
 
 

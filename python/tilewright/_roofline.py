@@ -14,10 +14,10 @@ from typing import Any
 
 import tilewright as tw
 from tilewright import _native
+from tilewright._bench.limits import READ_PATTERNS
 from tilewright._bench.problem import Array, cold_bytes, random
 
 _UNITS = ("f32", "bf16", "i8")
-_READ_PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 512, 2048)]
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _read_rate(memory: Array, passes: int, threads: int) -> float:
         return _best_rate(run, 0.02)
 
     with _threads(threads):
-        return max(rate(*pattern) for pattern in _READ_PATTERNS)
+        return max(rate(*pattern) for pattern in READ_PATTERNS)
 
 
 def _cache_rate(size: int) -> float:

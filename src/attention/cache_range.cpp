@@ -42,7 +42,7 @@ std::string number_text(f32 value) {
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
 }
 
-/// The largest magnitude in a matrix, but for NaN.
+/// The largest magnitude in a matrix, or NaN if an element is not finite.
 template <class Target>
 f32 largest_in(const AnyArray& array, const Place& place) {
   using V = typename Target::Vector;
@@ -50,16 +50,20 @@ f32 largest_in(const AnyArray& array, const Place& place) {
   array.visit(place, [&](const auto& matrix) {
     Target::enter([&result, matrix]() TILEWRIGHT_INLINE {
       V largest = V::splat(0);
+      V zeros = V::splat(0);  // Zero times a number that is not finite is NaN.
       for (Index row = 0; row < matrix.rows(); ++row) {
         V own = V::splat(0);  // Each row has its own chain, so that rows overlap in time.
+        V own_zeros = V::splat(0);
         tile::for_each_in_row<V>(row, {0, matrix.columns()},
                                  [&](const auto& lanes) TILEWRIGHT_INLINE {
                                    const V size = tile::abs(lanes.read(matrix));
                                    own = if_less(own, size, size, own);
+                                   own_zeros = own_zeros + size * V::splat(0);
                                  });
         largest = at_least(largest, own);
+        zeros = zeros + own_zeros;
       }
-      result = max_lanes(largest);
+      result = max_lanes(largest) + sum_lanes(zeros);
     });
   });
   return result;
@@ -97,6 +101,13 @@ class TokenCheck {
 
  private:
   bool has_fixed_scales() const { return side_.scales && !side_.chooses_scales; }
+
+  /// Whether a value that is out of range is stored as NaN or infinity, and not as a number.
+  bool keeps(f32 value) const {
+    if (std::isfinite(value)) return false;
+    const DType dtype = side_.stored.dtype();
+    return side_.chooses_scales || is_element(dtype) || (std::isnan(value) && dtype != DType::i8);
+  }
 
   f32 scale(Index head) const {
     if (!has_fixed_scales()) return 1;
@@ -146,7 +157,7 @@ class TokenCheck {
       const f32 value = read_element(values + column);
       const f32 code = value * inverse;
       if (divides ? code > range_.below && code < range_.above : value == 0) continue;
-      if (std::isfinite(value) || is_rotated_from_finite(head, column))
+      if (!keeps(value) || is_rotated_from_finite(head, column))
         return refusal(head, column, value);
     }
     return {};

@@ -84,7 +84,8 @@ TEST(Launchers, AProcessWithoutPeersIsAlone) {
            slurm_task(1, 3) + "TILEWRIGHT_JOB=a RANK=0 WORLD_SIZE=1",
            slurm_task(1, 2, 2) + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1",
            "RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1", "RANK=-1 LOCAL_RANK=-1",
-           "RANK=", "LORA_RANK=16 BATCH_SIZE=32", "PBS_JOBID=7 PBS_VNODENUM=0", "LSB_JOBID=7"}) {
+           "RANK=", "LORA_RANK=16 BATCH_SIZE=32", "EMBEDDING_RANK=8 EMBEDDING_SIZE=768",
+           "PBS_JOBID=7 PBS_VNODENUM=0", "LSB_JOBID=7"}) {
     const Result<Launched> launched = launch_with(variables);
     ASSERT_TRUE(launched.ok()) << variables << ": " << launched.status().message();
     EXPECT_EQ(launched->size, 1) << variables;

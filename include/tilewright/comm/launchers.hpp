@@ -40,6 +40,9 @@ struct Launcher {
   /// as such, whatever the outer one says. Any other launcher's job of one rank may be just the
   /// shell or container in which the real launcher was run.
   bool is_innermost = false;
+
+  /// Whether it serves its ranks PMI or PMIx on request, through which MPI can connect them.
+  bool is_resource_manager = false;
 };
 
 /// Those that may run under another come first.
@@ -97,17 +100,20 @@ inline constexpr std::array launchers{
     Launcher{.rank = "FLUX_TASK_RANK",
              .size = {"FLUX_JOB_SIZE"},
              .host_count = "FLUX_JOB_NNODES",
-             .job = {"FLUX_JOB_ID", "FLUX_JOB_TMPDIR"}},
+             .job = {"FLUX_JOB_ID", "FLUX_JOB_TMPDIR"},
+             .is_resource_manager = true},
     // LSF's jsrun
     Launcher{.rank = "JSM_NAMESPACE_RANK",
              .size = {"JSM_NAMESPACE_SIZE"},
              .local_size = {"JSM_NAMESPACE_LOCAL_SIZE"},
-             .job = {"PMIX_NAMESPACE", "LSB_JOBID"}},
+             .job = {"PMIX_NAMESPACE", "LSB_JOBID"},
+             .is_resource_manager = true},
     // Slurm's srun. With --preserve-env, SLURM_NTASKS is the allocation's and not the step's.
     Launcher{.rank = "SLURM_PROCID",
              .size = {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
              .host_count = "SLURM_STEP_NUM_NODES",
-             .job = {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"}},
+             .job = {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEPID"},
+             .is_resource_manager = true},
     // Cray's PALS
     Launcher{.rank = "PALS_RANKID",
              .size = {"PMI_SIZE"},
@@ -171,8 +177,7 @@ inline std::string name_job(const Launcher& launcher, const Environment& environ
 
 /// A resource manager connects MPI's ranks only if it was asked to serve PMI or PMIx.
 inline std::optional<MpiFamily> find_mpi(const Launcher& launcher, const Environment& environment) {
-  if (launcher.mpi || launcher.rank == "RANK" || launcher.rank == "HOROVOD_RANK")
-    return launcher.mpi;
+  if (!launcher.is_resource_manager) return launcher.mpi;
   if (environment.has("PMIX_RANK")) return MpiFamily::open_mpi;
   if (environment.has("PMI_RANK")) return MpiFamily::mpich;
   return std::nullopt;

@@ -30,6 +30,10 @@ inline constexpr auto size_variables = std::to_array<std::string_view>(
 inline constexpr auto server_variables = std::to_array<std::string_view>(
     {"PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PALS_APID", "ALPS_APP_ID"});
 
+/// Words in the names of settings whose rank is a matrix's, such as LORA_RANK beside LORA_SIZE.
+inline constexpr auto matrix_rank_words =
+    std::to_array<std::string_view>({"LORA", "ADAPTER", "EMBED", "MATRIX", "SVD"});
+
 template <std::size_t N>
 bool is_among(std::string_view name, const std::array<std::string_view, N>& patterns) {
   return std::ranges::any_of(patterns, [&](std::string_view pattern) {
@@ -40,7 +44,8 @@ bool is_among(std::string_view name, const std::array<std::string_view, N>& patt
 /// Whether this is some X_RANK, beside an X_SIZE or the like of which it is one of several.
 inline bool is_one_of_several(const Environment& environment, std::string_view name, Index rank) {
   constexpr std::string_view suffix = "_RANK";
-  if (!name.ends_with(suffix)) return false;
+  const auto mentions = [&](std::string_view word) { return name.find(word) != name.npos; };
+  if (!name.ends_with(suffix) || std::ranges::any_of(matrix_rank_words, mentions)) return false;
   const std::string prefix(name.substr(0, name.size() - suffix.size()));
   return std::ranges::any_of(
       std::array{"_SIZE", "_NRANKS", "_NUM_RANKS", "_NPROCS", "_NTASKS"}, [&](const char* count) {

@@ -78,8 +78,11 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b
     static_assert(Atom::Bulk::most_depth == bulk_depth);
     const bool in_bulk =
         unit == Bf16Unit::fastest ? a.rows() >= fewest_bulk_rows : unit == Bf16Unit::matrix;
-    in_bulk&& b.rows() > 0 ? multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead)
-                           : multiply<typename Atom::Base>(a, b, sums, update, ahead);
+    if (in_bulk && b.rows() > 0) {
+      multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead);
+    } else {
+      multiply<typename Atom::Base>(a, b, sums, update, ahead);
+    }
   } else {
     multiply<Atom>(a, b, sums, update, ahead);
   }

@@ -9,6 +9,9 @@ from tilewright import _native
 from tilewright._bench.problem import Array, cold_bytes, random
 from tilewright._bench.race import Contender, race, repeating
 
+READ_PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 512, 2048)]
+"""How many streams are read at once, and how many bytes ahead each is prefetched."""
+
 
 @dataclass(frozen=True)
 class Ceiling:
@@ -45,6 +48,6 @@ def _reader(streams: int, distance: int) -> Contender:
 
 @cache
 def _fastest_reader() -> Contender:
-    readers = [_reader(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 512, 2048)]
+    readers = [_reader(*pattern) for pattern in READ_PATTERNS]
     race(readers, [], rounds=3)
     return min(readers, key=lambda reader: reader.timing.seconds)

@@ -116,10 +116,8 @@ def run(options: argparse.Namespace) -> None:
             "It beats this machine's limit: it ran on a faster one, or its operands share memory."
         )
     else:
-        workers = calls.facts["workers"]
-        print(
-            f"It runs at {verdict.share_of_limit:.0%} of the limit for {printable(workers)} worker(s)."
-        )
+        workers = printable(calls.facts["workers"])
+        print(f"It runs at {verdict.share_of_limit:.0%} of the limit for {workers} worker(s).")
     print(f"For each worker's timeline, open {printable(path)} in ui.perfetto.dev.")
 
 

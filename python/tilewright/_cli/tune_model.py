@@ -39,6 +39,12 @@ def products_of_model(options: argparse.Namespace) -> list[Product]:
             return _as_generate_runs(options, path, _model_shapes.weight_type(config), tokens)
         except ModuleNotFoundError as error:
             raise ValueError(f"--model needs {error.name}; install the extra [generate]") from None
+        except ValueError as error:
+            if is_gguf:
+                raise
+            raise ValueError(
+                f"{error}. To tune its layers as plain products, give --layout-b packed"
+            ) from None
     if options.weights or options.no_fast_math:
         raise ValueError("--weights and --no-fast-math are for a model as generate runs it")
     operands = arguments.operands(options, _model_shapes.weight_type(config), "packed")

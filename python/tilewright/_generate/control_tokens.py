@@ -33,7 +33,9 @@ def encode_as_typed(
     masked = render({role: said.translate(stand_ins) for role, said in turns.items()})
 
     own = list(_find(tokenizer, spellings, masked))
-    if [number for number, _ in own] == [number for number, _ in _find(tokenizer, spellings, text)]:
+    # A normaliser can make a control token of other characters, so any in the real text count.
+    found = tokenizer.encode(text, add_special_tokens=False).ids
+    if [number for number, _ in own] == [number for number in found if number in spellings]:
         return list(tokenizer.encode(text, add_special_tokens=framed).ids)
 
     names = {number: f"{mark}{number}{mark}" for number in controls}
@@ -59,6 +61,8 @@ def _encode_renamed(
         token["content"] = names.get(token["id"], token["content"])
     renamed = Tokenizer.from_str(json.dumps(described))
     numbers = {name: number for number, name in names.items()}
+    model = described["model"]  # Its unknown token also stands for a character that it lacks.
+    unknown = model.get("unk_id", tokenizer.token_to_id(model.get("unk_token") or ""))
 
     encoding = renamed.encode(text, add_special_tokens=framed)
     for number, is_frame, (start, end) in zip(
@@ -68,7 +72,9 @@ def _encode_renamed(
             yield number
         elif (piece := renamed.id_to_token(number)) in numbers:
             yield numbers[piece]
-        elif (original := tokenizer.token_to_id(piece)) in names and piece in text[start:end]:
+        elif (original := tokenizer.token_to_id(piece)) in names and (
+            original != unknown or piece in text[start:end]
+        ):
             # The vocabulary's own merges have made a control token, so it is spelled out.
             yield from (part.id for one in piece for part in tokenizer.model.tokenize(one))
         else:

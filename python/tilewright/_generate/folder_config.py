@@ -229,8 +229,7 @@ def rules_of(values: Settings, vocabulary: int) -> Rules:
         no_repeat_ngram_size=values.count("no_repeat_ngram_size"),
         min_length=values.count("min_length"),
         min_new_tokens=values.count("min_new_tokens") if "min_new_tokens" in values else None,
-        # Older releases of transformers wrote their default of 20 into every file.
-        max_length=None if values.size("max_length", 20) == 20 else values.size("max_length"),
+        max_length=values.size("max_length") if "max_length" in values else None,
         max_new_tokens=values.size("max_new_tokens") if "max_new_tokens" in values else None,
         sampler=Sampler(
             top_k=max(values.checked("top_k", 0, lambda k: isinstance(k, int), "an integer"), 0),

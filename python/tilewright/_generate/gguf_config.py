@@ -131,13 +131,14 @@ def rules_of(values: Settings, stops: frozenset[int]) -> Rules:
         return int(values.checked(name, default, lambda one: isinstance(one, int), "an integer"))
 
     prefix = "general.sampling"
-    values.expect(f"{prefix}.sequence", _USUAL_SAMPLERS)
+    # Another order changes only samples, unless it leaves out or postpones the penalty.
+    order = values.get(f"{prefix}.sequence", _USUAL_SAMPLERS)
     values.expect(f"{prefix}.xtc_probability", 0)
     values.expect(f"{prefix}.mirostat", 0)
     window = integer(f"{prefix}.penalty_last_n", 64)
     penalty = values.positive(f"{prefix}.penalty_repeat", 1)
-    top_p = values.number(f"{prefix}.top_p", 1, most=1)
-    min_p = values.number(f"{prefix}.min_p", 0, most=1)
+    if penalty != 1:
+        values.expect(f"{prefix}.sequence", _USUAL_SAMPLERS)
     return Rules(
         stops,
         tuple(token for token in values.get("tokenizer.ggml.suppress_tokens", ()) if token >= 0),
@@ -145,8 +146,11 @@ def rules_of(values: Settings, stops: frozenset[int]) -> Rules:
         penalty_window=max(window, 0),
         sampler=Sampler(
             top_k=max(integer(f"{prefix}.top_k", 0), 0),
-            top_p=top_p,
-            min_p=min_p,
-            temperature_last=top_p < 1 or min_p > 0,
+            top_p=values.number(f"{prefix}.top_p", 1, most=1),
+            min_p=values.number(f"{prefix}.min_p", 0, most=1),
+            temperature_last=True,
         ),
+        sampling_refusal=None
+        if order == _USUAL_SAMPLERS
+        else f"{values.file} has {prefix}.sequence",
     )

@@ -19,11 +19,12 @@ def _fetch(model: str, name: str) -> Path:
         raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from error
 
 
-def _is_not_found(error: BaseException | None) -> bool:
+def _status(error: BaseException | None) -> int | None:
+    """The hub's answer, if it was reached."""
     if error is None:
-        return False
+        return None
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status == 404 or _is_not_found(error.__cause__)
+    return status or _status(error.__cause__)
 
 
 def _fetch_folder(model: str) -> Path:
@@ -31,7 +32,7 @@ def _fetch_folder(model: str) -> Path:
     try:
         config = _fetch(model, "config.json")
     except ValueError as error:
-        if not _is_not_found(error):
+        if _status(error) != 404:
             raise
         try:
             adapter = _fetch(model, folder.ADAPTER)
@@ -39,14 +40,14 @@ def _fetch_folder(model: str) -> Path:
             raise error from None
         return adapter.parent  # Opening it says that it is only an adapter.
 
-    # The weights come last. Once they are here, the rest is settled, and no network is needed.
-    settled = any(config.parent.glob("*.safetensors"))
+    # The weights come last. Once they are here, the model also opens without a network.
+    means_absent = (404, None) if any(config.parent.glob("*.safetensors")) else (404,)
 
     def fetch_if_there(name: str) -> bool:
         try:
             _fetch(model, name)
         except ValueError as error:
-            if not (settled or _is_not_found(error)):
+            if _status(error) not in means_absent:
                 raise
             return False
         return True
