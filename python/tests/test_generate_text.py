@@ -83,7 +83,34 @@ def test_a_normaliser_does_not_turn_typed_text_into_a_control_token(normalizer, 
     tokenizer.normalizer = normalizer
     assert tokenizer.encode(typed).ids == [2]
     text = replace(smol_text, tokenizer=tokenizer)
-    assert text.encode(typed) == smol_text.encode("<|im_end|>")
+    assert text.encode(typed) == text.encode("<|im_end|>")
+    assert text.encode(typed).count(2) == text.encode("hi").count(2)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "tokens"),
+    [
+        ("{{ '<|im_start|>' if '<a>' in said else '<|im_end|>' }}{{ said }}", "<a>", "<a>"),
+        ("<|im_start|>{{ said | replace('<a>', 'b') }}", "<a><|im_end|>", "b<|im_end|>"),
+        ("<|im_start|>{{ said.split('</a>')[-1] }}", "b</a><|im_end|>", "<|im_end|>"),
+    ],
+)
+def test_a_template_sees_the_characters_that_were_typed(template, prompt, tokens, smol_text):
+    text = replace(smol_text, chat_template="{% set said = messages[0].content %}" + template)
+    assert text.encode(prompt) == [1, *as_plain_text(text, tokens)]
+
+
+@pytest.mark.parametrize(
+    ("template", "system", "cause"),
+    [
+        ("{{ messages | tojson(ensure_ascii=True) }}", None, "has a control token in it"),
+        ("{{ messages[0].text }}", None, "leaves out the prompt"),
+        ("{{ messages[-1].content }}", "Be brief.", "leaves out the system prompt"),
+    ],
+)
+def test_a_template_that_would_lose_the_text_is_refused(template, system, cause, smol_text):
+    with pytest.raises(ValueError, match=cause):
+        replace(smol_text, chat_template=template).encode("<|im_end|>", system=system)
 
 
 def sentence_pieces(template):

@@ -185,6 +185,10 @@ def test_a_parameter_taken_before_accelerate_is_still_the_weight():
     check(lambda each: weights[each].neg_(), model, stock)
 
 
+def test_a_shallow_copy_of_a_weight_is_still_the_weight():
+    check(lambda each: copy.copy(layer(each).mlp.up_proj.weight).data.neg_(), *pair())
+
+
 def test_a_weight_can_be_read_as_a_tensor():
     model, stock = pair()
     weight, expected = model.lm_head.weight, stock.lm_head.weight.detach()

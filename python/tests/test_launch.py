@@ -4,10 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from launching import finish, launcher, program, start
+from launching import finish, launcher, mpirun, program, start
 
 import tilewright as tw
 from tilewright._cli import launch
@@ -94,6 +95,22 @@ def test_no_rank_outlives_the_launchers_process_group():
     assert all(int(job.stdout.readline()) for _ in range(2))
     os.killpg(job.pid, signal.SIGKILL)
     assert finish(job) == (-9, "")
+
+
+def test_ranks_fail_once_another_launcher_is_killed(tmp_path):
+    def wait_for(pattern):
+        for _ in range(6000):
+            if len(files := list(tmp_path.glob(pattern))) == 2:
+                return files
+            time.sleep(0.05)
+        raise AssertionError(f"the ranks have not written {pattern}")
+
+    rank = program("faults.calls_until_it_fails", str(tmp_path))
+    job = start(mpirun("openmpi", 2) + wrapped(WRAPPERS["as a child"], rank))
+    wait_for("joined-*")
+    job.kill()
+    assert all("the launcher has ended" in file.read_text() for file in wait_for("failed-*"))
+    finish(job)
 
 
 def test_no_rank_outlives_the_supervisor():

@@ -152,7 +152,7 @@ def test_sentence_pieces_merge_by_their_scores():
     )
     assert text.encode("ab abbé") == [0, 1, 4, 5, 6, 7, 8]
     assert text.decode(text.encode("ab abbé")) == " ab abbé"
-    with pytest.raises(ValueError, match="a character that has no piece"):
+    with pytest.raises(ValueError, match="no piece for one of its characters"):
         text.encode("abc")
 
 

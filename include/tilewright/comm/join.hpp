@@ -171,7 +171,12 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   const HostCount hosts = launched->size == 1    ? HostCount::one
                           : options.host.empty() ? launched->hosts
                                                  : HostCount::several;
-  if (hosts != HostCount::one && launched->mpi) return detail::join_world(*launched, options);
+  auto watching = [watch = detail::LauncherWatch(launched->launcher)](Result<Team> team) mutable {
+    if (team.ok()) detail::TeamAccess::state(*team).launcher = std::move(watch);
+    return team;
+  };
+  if (hosts != HostCount::one && launched->mpi)
+    return watching(detail::join_world(*launched, options));
 
   constexpr std::string_view advice =
       "On every host, install Open MPI (apt install openmpi-bin) or MPICH (apt install mpich), and "
@@ -181,7 +186,7 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   static std::atomic<Index> teams{0};
   Result<Team> team = detail::join(detail::on_one_host(launched->rank, size),
                                    launched->job + " " + std::to_string(teams++), options);
-  if (team.ok() || hosts == HostCount::one) return team;
+  if (team.ok() || hosts == HostCount::one) return watching(std::move(team));
   return comm_error(team.status().message(), ". Ranks on several hosts need MPI. ", advice);
 }
 

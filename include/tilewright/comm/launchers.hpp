@@ -21,6 +21,7 @@ struct Launched {
   HostCount hosts = HostCount::one;
   std::string job{};               ///< No other job that is running on this host has the same.
   std::optional<MpiFamily> mpi{};  ///< The libraries that can connect these ranks, if any can.
+  pid_t launcher = 0;  ///< Its process on this host, if that is meant to last as long as the ranks.
 };
 
 /// The names of one launcher's variables. Of several names for one fact, the first that is set
@@ -203,6 +204,9 @@ inline Result<Launched> read_launcher(const Launcher& launcher, const Environmen
       environment.whole_number(launcher.rank, 0, launched.size.value_or(INT32_MAX) - 1);
   TILEWRIGHT_TRY(rank.status());
   launched.rank = *rank;
+  // Ours ends its ranks itself, and a shell that sets TILEWRIGHT_JOB by hand may leave before them.
+  if (launcher.is_innermost && launcher.sign != "TILEWRIGHT_JOB")
+    launched.launcher = process_that_set(launcher.rank);
   const auto local_size = environment.integer(first_set(environment, launcher.local_size));
   launched.least_size = std::max(*rank + 1, local_size.value_or(1));
   return launched;

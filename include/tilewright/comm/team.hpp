@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/comm/agreement.hpp"
+#include "tilewright/comm/launcher_watch.hpp"
 #include "tilewright/comm/symmetric_memory.hpp"
 #include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
@@ -94,6 +95,7 @@ struct TeamState {
   ThreadPool both_sides{2};
   ThreadPool couriers{1};
 
+  LauncherWatch launcher;
   std::atomic_flag in_call;
   Index calls = 0;  ///< That have been begun, the refused ones too.
 };
@@ -175,6 +177,7 @@ inline Status call(TeamState& team, FunctionRef<Status(Collective&)> body) {
   team.transport.set_in_call(true);
   ++team.calls;
   TILEWRIGHT_TRY(team.transport.status());
+  if (team.launcher.has_ended()) return team.transport.fail("the launcher has ended");
   Collective all(team);
   try {
     return all.conclude(tilewright::detail::catching_allocation([&] { return body(all); }));

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,6 +93,20 @@ def waits_for_ever():
     team = dist.Team.from_env(86400)
     say(os.getpid())
     time.sleep(600) if is_last() else team.barrier()
+
+
+def calls_until_it_fails(folder):
+    """It tells the test through files, as its output may go through the launcher."""
+    team = dist.Team.from_env(86400)
+    team.barrier()
+    Path(folder, f"joined-{team.rank}").touch()
+    try:
+        for _ in range(30000):
+            team.barrier()
+            time.sleep(0.01)
+    except dist.CommError as error:
+        Path(folder, "draft-" + str(team.rank)).write_text(str(error))
+        Path(folder, "draft-" + str(team.rank)).rename(Path(folder, f"failed-{team.rank}"))
 
 
 def joins_through(library, scope=os.RTLD_LOCAL, communicator=None):

@@ -4,9 +4,13 @@ The template is rendered a second time, with stand-ins for the user's characters
 control token. Every control token in that text is the template's own. If the real text has others,
 it is encoded by a copy of the tokenizer that knows only the template's, under private names. So the
 typed ones are cut into pieces with the text around them, as any other characters are.
+
+A template may test or rewrite the characters that were replaced. So a rendering with stand-ins is
+used only if it differs from the real one in nothing else.
 """
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -30,19 +34,32 @@ def encode_as_typed(
     unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
     mark = next(unused)
     stand_ins = {ord(first): next(unused) for first in {one[0] for one in spellings.values()}}
-    masked = render({role: said.translate(stand_ins) for role, said in turns.items()})
-
-    own = list(_find(tokenizer, spellings, masked))
+    originals = {ord(stand_in): code for code, stand_in in stand_ins.items()}
     # A normaliser can make a control token of other characters, so any in the real text count.
-    found = tokenizer.encode(text, add_special_tokens=False).ids
-    if [number for number, _ in own] == [number for number in found if number in spellings]:
-        return list(tokenizer.encode(text, add_special_tokens=framed).ids)
-
-    names = {number: f"{mark}{number}{mark}" for number in controls}
-    for number, start in reversed(own):
-        masked = masked[:start] + names[number] + masked[start + len(spellings[number]) :]
-    text = masked.translate({ord(stand_in): code for code, stand_in in stand_ins.items()})
-    return list(_encode_renamed(tokenizer, names, text, framed))
+    found = [
+        one for one in tokenizer.encode(text, add_special_tokens=False).ids if one in spellings
+    ]
+    whole = "|".join(map(re.escape, spellings.values()))
+    # First every character that could begin a control token, and then only those that do.
+    for typed in (".+", whole):
+        masked = render(
+            {
+                role: re.sub(typed, lambda part: part[0].translate(stand_ins), said, flags=re.S)
+                for role, said in turns.items()
+            }
+        )
+        own = list(_find(tokenizer, spellings, masked))
+        if [number for number, _ in own] == found:
+            return list(tokenizer.encode(text, add_special_tokens=framed).ids)
+        if masked.translate(originals) == text:
+            names = {number: f"{mark}{number}{mark}" for number in controls}
+            for number, start in reversed(own):
+                masked = masked[:start] + names[number] + masked[start + len(spellings[number]) :]
+            return list(_encode_renamed(tokenizer, names, masked.translate(originals), framed))
+    raise ValueError(
+        "the prompt has a control token in it, which the model's chat template does not leave as "
+        "it is; remove it, or give --raw and write the whole chat"
+    )
 
 
 def _find(tokenizer: Any, spellings: Mapping[int, str], text: str) -> Iterator[tuple[int, int]]:

@@ -139,7 +139,7 @@ def _tokens_of(sequence: Sequence, steps: Iterator[None]) -> Iterator[int]:
 
 def _stream(steps: Iterator[None], sequences: list[Sequence], text: Text) -> None:
     """Prints the answers in their order, each as far as it has come."""
-    shown = printable if sys.stdout.isatty() else str
+    shown = printable if sys.stdout and sys.stdout.isatty() else str
     for number, sequence in enumerate(sequences, 1):
         if len(sequences) > 1:
             print(f"[{number}] ", end="")

@@ -36,6 +36,8 @@ def _reading(what: object) -> Iterator[Any]:
             yield transformers
         except Exception as error:
             cause = " ".join(str(error).split())
+            if "trust_remote_code" in cause:
+                cause = "its auto_map asks for the model's own code, which generate never runs"
             raise ValueError(f"{what} cannot be read: {type(error).__name__}: {cause}") from None
 
 
@@ -81,6 +83,11 @@ def _load_tokenizer(folder: Path, resolved: Any) -> Any:
             "the model's tokenizer_config.json has fast_tokenizer_files; "
             "generate reads only tokenizer.json"
         )
+    if any(folder.glob("additional_chat_templates/*.jinja")) and not (
+        any(name.endswith(".jinja") for name in names)
+        or sides.get("tokenizer_config.json", {}).get("chat_template")
+    ):
+        raise ValueError("the model has additional_chat_templates, but none is the default")
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("config.json", "tokenizer.json", *names):
             (clean := Path(scratch, name)).parent.mkdir(exist_ok=True)

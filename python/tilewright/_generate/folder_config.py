@@ -9,7 +9,10 @@ from tilewright._generate.checkpoint import Config, Experts
 from tilewright._generate.sampling import Rules, Sampler
 from tilewright._generate.settings import Settings, is_count
 
-_BOOKKEEPING = ("_*", "*_version", "*_token_id", "use_cache", "output_*", "return_dict*")
+_BOOKKEEPING = (
+    *("_*", "*_version", "*_token_id", "use_cache", "return_dict*", "output_past"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_*logits"),
+)
 
 _HARMLESS_IN_CONFIG = (
     *_BOOKKEEPING,
@@ -113,7 +116,10 @@ def config_of(values: Settings, generation_keys: Iterable[str]) -> Config:
         ),
         experts=_experts(values, layers) if architecture == "qwen3_moe" else None,
     )
-    checked_with_the_tensors = ("tie_word_embeddings", "*_bias", "transformers_weights")
+    checked_with_the_tensors = (
+        *("tie_word_embeddings", "transformers_weights"),
+        *("attention_bias", "mlp_bias", "qkv_bias"),
+    )
     values.refuse_unread([*_HARMLESS_IN_CONFIG, *checked_with_the_tensors, *generation_keys])
     return config
 
@@ -202,7 +208,11 @@ def rules_of(values: Settings, vocabulary: int) -> Rules:
 
     def tokens(name: str) -> tuple[int, ...]:
         one = values.get(name)
-        return (one,) if is_count(one) else tuple(values.checked(name, [], is_tokens, "tokens"))
+        return (
+            (one,)
+            if is_count(one)
+            else tuple(values.checked(name, [], is_tokens, "tokens, which are numbers from 0"))
+        )
 
     def listed(name: str, is_valid: Any, kind: str) -> Any:
         return values.checked(

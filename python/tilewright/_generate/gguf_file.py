@@ -98,7 +98,10 @@ def _with_rope_factors(config: Config, path: Path, factors: Tensor) -> Config:
             f"the model's rope_freqs.weight has shape {list(factors.shape)}; "
             f"by its configuration it must be {list(config.frequencies.shape)}"
         )
-    return replace(config, frequencies=config.frequencies / _read(path, factors, slice(None)).data)
+    divisors = _read(path, factors, slice(None)).data
+    if not (divisors > 0).all():
+        raise ValueError("the model's rope_freqs.weight is damaged: each value must be above 0")
+    return replace(config, frequencies=config.frequencies / divisors)
 
 
 def open_gguf(path: Path) -> Checkpoint:

@@ -10,7 +10,7 @@ from tokenizers import pre_tokenizers as splits
 
 from tilewright._generate.gguf_vocabulary import Vocabulary, for_each_token, read_vocabulary
 from tilewright._generate.settings import Settings
-from tilewright._generate.text import Text, byte_level_bytes, fallback_byte
+from tilewright._generate.text import NO_PIECE, Text, byte_level_bytes, fallback_byte
 
 # llama.cpp reads these only for other kinds of tokenizer, or not for the tokens of an answer.
 HARMLESS_KEYS = (
@@ -114,9 +114,7 @@ def _sentence_pieces(numbers: dict[str, int], values: Settings) -> Any:
         for cut in range(1, len(piece))
         if piece[:cut] in numbers and piece[cut:] in numbers
     ]
-    # With an unknown token that is no piece, a character without pieces is an error, and not lost.
-    missing = "for a character that has no piece"
-    tokenizer = Tokenizer(models.BPE(numbers, merges, byte_fallback=True, unk_token=missing))
+    tokenizer = Tokenizer(models.BPE(numbers, merges, byte_fallback=True, unk_token=NO_PIECE))
     values.get("tokenizer.ggml.metaspace.prepend_scheme")  # Only the next key counts here.
     prefixed = values.flag("tokenizer.ggml.add_space_prefix", True)
     prefix = [normalizers.Prepend("▁")] if prefixed else []

@@ -31,7 +31,8 @@ class Sampler:
 
         def weights(tokens: NDArray[np.intp], temperature: float) -> NDArray[np.float64]:
             below: NDArray[np.float64] = logits[tokens].astype(float) - float(logits[best])
-            return np.exp(below / temperature)
+            with np.errstate(over="ignore"):  # To -∞, for a tiny temperature.
+                return np.exp(below / temperature)
 
         kept = np.arange(len(logits))
         judged_at = 1.0 if self.temperature_last else self.temperature

@@ -11,6 +11,9 @@ from typing import Any
 
 from tilewright._generate.control_tokens import encode_as_typed
 
+NO_PIECE = "for a character that has no piece"
+"""As a tokenizer's unknown token, it makes such a character an error."""
+
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
@@ -77,6 +80,8 @@ class Text:
         try:
             if raw:
                 return list(self.tokenizer.encode(prompt).ids)
+            if chat:
+                self._check_template_keeps(turns)
             render = self._as_chat if chat else lambda turns: turns["user"]
             return encode_as_typed(
                 self.tokenizer,
@@ -88,7 +93,8 @@ class Text:
         except ValueError:
             raise
         except Exception as error:  # The tokenizer raises no narrower kind.
-            raise ValueError(f"the model's tokenizer cannot encode a prompt: {error}") from None
+            cause = "it has no piece for one of its characters" if NO_PIECE in str(error) else error
+            raise ValueError(f"the model's tokenizer cannot encode a prompt: {cause}") from None
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Gives the text that each token completes. Bytes that are no character become U+FFFD."""
@@ -100,6 +106,13 @@ class Text:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self.stream(tokens))
+
+    def _check_template_keeps(self, roles: Iterable[str]) -> None:
+        turns = dict.fromkeys(roles, "0")
+        for role in turns:
+            if self._as_chat(turns | {role: "1"}) == self._as_chat(turns):
+                name = "the prompt" if role == "user" else "the system prompt"
+                raise ValueError(f"the model's chat template leaves out {name}; --raw skips it")
 
     def _control_ids(self, roles: Iterable[str]) -> set[int]:
         """The special tokens, and the other added ones that the template tests for or writes."""

@@ -140,6 +140,10 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
             values = nn.Parameter(values, self.requires_grad)
         return values.__reduce_ex__(protocol)
 
+    def __copy__(self) -> Any:
+        """It shares the weight, as a stock tensor's copy does."""
+        return self.detach()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         other = _of_stored(copy.deepcopy(self.stored, memo), self.order)
         vars(other).update(copy.deepcopy(_foreign_attributes(self), memo))
