@@ -49,8 +49,12 @@ def test_any_mixture_of_prefills_and_decodes_with_nan_in_every_other_slot(data):
     table = np.random.default_rng(0).permutation(len(new) * (lengths.max() // block_size + 1))
     given_cache, cache = draw_cache(draw, table.size, block_size, key_heads, size, value_size)
     every = np.arange(table.size * block_size)
-    nans = (np.full((every.size, key_heads, d), np.nan, np.float32) for d in (size, value_size))
-    cache.write(*nans, every)
+    poison = [np.full((every.size, key_heads, d), np.nan, np.float32) for d in (size, value_size)]
+    try:
+        cache.write(*poison, every)
+    except ValueError:  # An int8 with a fixed scale has no NaN.
+        assert cache.dtype == "int8"
+        cache.write(*map(np.ones_like, poison), every)
 
     table = table.reshape(len(new), -1).astype(draw(st.sampled_from([np.int32, np.int64])))
     stored = []

@@ -53,12 +53,14 @@ def greedy(model, prompt, count):
     return tokens[0, len(prompt) :].tolist()
 
 
-def save_gguf(folder, path, type_of=lambda name: "F32", pre="gpt-2"):
+def save_gguf(folder, path, type_of=lambda name: "F32", pre=None):
     """By the conventions of llama.cpp's converter, with the names that `gguf` gives."""
     from safetensors.torch import load_file
 
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = config.model_type.replace("_", "")
+    # For Qwen2, transformers splits text in that model's way, whatever tokenizer.json says.
+    pre = pre or ("qwen2" if architecture == "qwen2" else "gpt-2")
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)

@@ -20,7 +20,7 @@ Result<Trial> Trial::of(const ProductKind& kind, const Context& context) {
   // A model's weights come from memory, so a large B rotates through more copies than L3 holds.
   Index bytes = n * k * element_bytes(kind.b);
   const auto add_quantized = [&]() -> Status {
-    Result<Weights> weights = sample_weights(kind.format, n, k, context);
+    Result<Weights> weights = sample_weights(kind.format, kind.shape.n, kind.shape.k, context);
     TILEWRIGHT_TRY(weights.status());
     bytes = trial.packed_.emplace_back(std::move(*weights)).bytes();
     return {};

@@ -92,12 +92,15 @@ def _load_tokenizer(folder: Path, resolved: Any) -> Any:
         for name in ("config.json", "tokenizer.json", *names):
             (clean := Path(scratch, name)).parent.mkdir(exist_ok=True)
             clean.write_text(read_text(folder / name), "utf-8")
-        with _reading(
-            f"{folder / 'tokenizer.json'}, with {', '.join(sides) or 'no'} settings,"
-        ) as transformers:
-            return transformers.AutoTokenizer.from_pretrained(
-                scratch, config=resolved, trust_remote_code=False
-            )
+        what = f"{folder / 'tokenizer.json'}, with {', '.join(sides) or 'no'} settings,"
+        try:
+            with _reading(what) as transformers:
+                return transformers.AutoTokenizer.from_pretrained(
+                    scratch, config=resolved, trust_remote_code=False
+                )
+        except ValueError:
+            read_json(folder / "tokenizer.json")  # If it is no JSON, this says so more plainly.
+            raise
 
 
 def _speller(tokenizer: Any) -> Callable[[int, bool], bytes]:
