@@ -67,21 +67,21 @@ Index multiply_in_registers() {
 }
 
 /// From L1, which a matrix unit reads as it multiplies.
-template <class Bulk>
-Index multiply_in_bulk() {
-  constexpr Index size = Bulk::most_rows;
+template <class MatrixUnit>
+Index multiply_on_matrix_unit() {
+  constexpr Index size = MatrixUnit::most_rows;
   constexpr Index steps = 4096;
-  alignas(cache_line_bytes) std::array<bf16, size * Bulk::most_depth> values;
+  alignas(cache_line_bytes) std::array<bf16, size * MatrixUnit::most_depth> values;
   alignas(cache_line_bytes) std::array<f32, size * size> sums{};
   fill_chaotically<bf16>(values);
-  const Bulk unit(size, size, Bulk::most_depth);
+  const MatrixUnit unit(size, size, MatrixUnit::most_depth);
   unit.start(sums.data(), size, true);
   for (Index step = 0; step < steps; ++step)
-    unit.template step<true>(values.data(), Bulk::most_depth, values.data(),
+    unit.template step<true>(values.data(), MatrixUnit::most_depth, values.data(),
                              std::ssize(values) / 2);
   unit.finish(sums.data(), size);
   sink.store(sums[0], std::memory_order_relaxed);
-  return 2 * steps * size * size * Bulk::most_depth;
+  return 2 * steps * size * size * MatrixUnit::most_depth;
 }
 
 /// Each sum serves as its own weights, so that the compiler cannot hoist a product.
@@ -118,9 +118,9 @@ template <class Target>
 Index multiply_bytes() {
   using Atom = typename Target::template ByteAtomFor<15>;
   using Bf16Atom = typename Target::template AtomFor<bf16, bf16>;
-  if constexpr (arch::HasBulk<Bf16Atom>) {
-    return 2 * multiply_in_bulk<typename Bf16Atom::Bulk>();
-  } else if constexpr (arch::HasBulk<Atom>) {
+  if constexpr (arch::HasMatrixUnit<Bf16Atom>) {
+    return 2 * multiply_on_matrix_unit<typename Bf16Atom::MatrixUnit>();
+  } else if constexpr (arch::HasMatrixUnit<Atom>) {
     return 2 * multiply_bytes_in_registers<typename Atom::Base>();
   } else {
     return multiply_bytes_in_registers<Atom>();
@@ -158,8 +158,8 @@ Result<double> multiply_at_peak(DType dtype, Index rounds, Isa cap) {
     }
     operations += with_element(dtype, []<class T>(T) {
       using Atom = typename Target::template AtomFor<T, T>;
-      if constexpr (arch::HasBulk<Atom>) {
-        return multiply_in_bulk<typename Atom::Bulk>();
+      if constexpr (arch::HasMatrixUnit<Atom>) {
+        return multiply_on_matrix_unit<typename Atom::MatrixUnit>();
       } else {
         return multiply_in_registers<Atom>();
       }

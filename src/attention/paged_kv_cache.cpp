@@ -1,13 +1,13 @@
 #include "tilewright/device/checks.hpp"
 #include "tilewright/ops/kv_cache.hpp"
-#include "tilewright/runtime/carver.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/tile/panels.hpp"
 
 namespace tilewright::ops {
 namespace {
 
-using tilewright::detail::Carver;
 using tilewright::detail::most_head_size;
+using tilewright::detail::ScratchAllocator;
 using Shape = PagedKVCache::Shape;
 
 Status check_shape(const Shape& shape) {
@@ -27,7 +27,8 @@ Status check_shape(const Shape& shape) {
 }
 
 /// One head's part of a block is contiguous. If `transposed`, tokens are its innermost axis.
-AnyOutput take(Carver& memory, const Shape& shape, Index size, DType dtype, bool transposed) {
+AnyOutput take(ScratchAllocator& memory, const Shape& shape, Index size, DType dtype,
+               bool transposed) {
   const Index page = shape.block_size * size;
   const Index block = shape.num_kv_heads * page;
   return {memory.take<std::byte>(shape.num_blocks * block * element_bytes(dtype)), dtype,
@@ -38,7 +39,7 @@ AnyOutput take(Carver& memory, const Shape& shape, Index size, DType dtype, bool
 
 /// Keys are transposed where blocks are whole panels: a block of them is then the B of the scores'
 /// product as it lies, and no sum goes across a vector's lanes.
-KVCache lay_out(const Shape& shape, Carver& memory) {
+KVCache lay_out(const Shape& shape, ScratchAllocator& memory) {
   const Index value_size = shape.value_dim.value_or(shape.head_dim);
   const bool transposed = !shape.latent && shape.block_size % tile::panel_width == 0;
   KVCache cache{take(memory, shape, shape.head_dim, shape.dtype, transposed), {}};
@@ -59,11 +60,11 @@ KVCache lay_out(const Shape& shape, Carver& memory) {
 
 Result<PagedKVCache> PagedKVCache::allocate(const Shape& shape) {
   TILEWRIGHT_TRY(check_shape(shape));
-  Carver counted;
+  ScratchAllocator counted;
   lay_out(shape, counted);
   Result<Buffer> buffer = Buffer::allocate(counted.bytes(), "the KV cache");
   TILEWRIGHT_TRY(buffer.status());
-  Carver memory(buffer->data());
+  ScratchAllocator memory(buffer->data());
   return PagedKVCache(lay_out(shape, memory), std::move(*buffer));
 }
 

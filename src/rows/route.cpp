@@ -3,14 +3,14 @@
 #include <numeric>
 
 #include "row_work.hpp"
-#include "tilewright/runtime/carver.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/tile/vector_math.hpp"
 
 namespace tilewright::ops {
 namespace {
 
-using tilewright::detail::Carver;
 using tilewright::detail::nth;
+using tilewright::detail::ScratchAllocator;
 
 Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>& weights,
              const RouteOptions& options) {
@@ -62,7 +62,7 @@ struct RoutingTables {
   std::span<Index> groups;
   std::span<Index> candidates;
 
-  RoutingTables(Index experts, const RouteOptions& options, Carver& memory)
+  RoutingTables(Index experts, const RouteOptions& options, ScratchAllocator& memory)
       : scores(memory.take_span<f32>(experts)),
         merits(memory.take_span<f32>(experts)),
         bias(memory.take_span<f32>(experts)),
@@ -76,7 +76,7 @@ struct RoutingTables {
 template <class Target>
 class Router : RoutingTables {
  public:
-  Router(Index experts, const RouteOptions& options, Carver memory)
+  Router(Index experts, const RouteOptions& options, ScratchAllocator memory)
       : RoutingTables(experts, options, memory), options_(options) {
     if (options.bias) tile::InputRow(*options.bias, 0).read<Target>({0, experts}, bias.data());
   }
@@ -149,12 +149,12 @@ Status route(const AnyArray& logits, const Matrix<Index>& topk_ids, const Matrix
   TILEWRIGHT_TRY(check(logits, topk_ids, topk_weights, options));
   constexpr Index bytes_as_slow_as_a_logit = 64;
   const Index experts = logits.columns();
-  Carver counted;
+  ScratchAllocator counted;
   static_cast<void>(RoutingTables(experts, options, counted));
   return detail::for_each_share_on_target(
       options.context, topk_ids.rows(), experts * bytes_as_slow_as_a_logit, counted.bytes(),
       [&]<class Target>(Target, Range tokens, std::byte* scratch) {
-        Router<Target> router(experts, options, Carver(scratch));
+        Router<Target> router(experts, options, ScratchAllocator(scratch));
         for (Index token = tokens.begin; token < tokens.end(); ++token)
           router.route({logits, token}, topk_ids.slice_rows({token, 1}),
                        topk_weights.slice_rows({token, 1}));

@@ -81,7 +81,7 @@ TEST_F(Parts, AReplacedCopyShowsThatARingPacksEachPanelOnce) {
   EXPECT_EQ(copies_of_b("preload_async", 6), 1);
 }
 
-TEST_F(Parts, AReplacedCopyIsGivenTheStrayColumnsToo) {
+TEST_F(Parts, AReplacedCopyIsGivenTheTailColumnsToo) {
   const TestMatrix left = TestMatrix(12, 512).randomize(3);
   const TestMatrix right = TestMatrix(512, 49, DType::f32, Form::columns).randomize(4);
   const TestMatrix result(12, 49);

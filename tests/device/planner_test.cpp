@@ -79,9 +79,9 @@ TEST(Planner, FillsPartOfAWideTileWhereThatRunsAtFullRate) {
   }
 }
 
-TEST(Planner, LeavesStrayColumnsOnlyWhereAVectorCostsMore) {
+TEST(Planner, LeavesTailColumnsOnlyWhereAVectorCostsMore) {
   const auto on = [](const block::Machine& machine) {
-    return block::detail::Strays(workload({512, 64, 512}, Storage::columns), machine);
+    return block::detail::TailColumns(workload({512, 64, 512}, Storage::columns), machine);
   };
   EXPECT_EQ(on(narrow).among(17, 512), 1);
   EXPECT_EQ(on(zen).among(33, 512), 1);
@@ -103,7 +103,7 @@ TEST(Planner, KeepsAllOfAResidentAInOneBlock) {
 TEST(Planner, GivesAFewRowsToAMatrixUnit) {
   block::Machine machine = wide;
   machine.threads = 2;
-  machine.bulk_rows = 32;
+  machine.matrix_unit_rows = 32;
   block::Workload work = workload({8, 4096, 4096}, Storage::columns);
   work.a.dtype = work.b.dtype = DType::bf16;
   EXPECT_EQ(plan_for(work, machine).pipeline(), "resident_a");

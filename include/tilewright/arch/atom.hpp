@@ -15,10 +15,10 @@ concept Atom = Vector<typename A::Target::Vector> &&
   A::step(v, v, v);
 };
 
-/// An atom with a matrix unit, `Bulk`, beside the `Base` atom that it falls back on.
+/// An atom with a matrix unit, `MatrixUnit`, beside the `Base` atom that it falls back on.
 template <class A>
-concept HasBulk = requires {
-  typename A::Bulk;
+concept HasMatrixUnit = requires {
+  typename A::MatrixUnit;
 };
 
 /// The f32 fused multiply-add, which every target has.

@@ -8,8 +8,9 @@
 // - `Operands`, which say in what form it wants both sides;
 // - `product` and `add_product`, which begin and continue a partial sum;
 // - `burst`, the products that a partial sum can take, and `widen`, which makes i32 lanes of it;
-// - perhaps `Bulk`, a matrix unit that does `Bulk::rows` rows at once, with the same result,
-//   in runs of at least `Bulk::shortest_run`. It will `multiply` a run; or if it
+// - perhaps `MatrixUnit`, a matrix unit that does `MatrixUnit::rows` rows at once, with the same
+// result,
+//   in runs of at least `MatrixUnit::shortest_run`. It will `multiply` a run; or if it
 //   `has_own_registers`, `begin` one before it `collect`s the last.
 
 namespace tilewright::arch::detail {
@@ -76,8 +77,9 @@ struct DotAtom {
   TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
 };
 
-/// What a Bulk multiplies: its rows, by as many panels of 16 columns as a register tile is wide.
-struct BulkOperands {
+/// What a MatrixUnit multiplies: its rows, by as many panels of 16 columns as a register tile is
+/// wide.
+struct MatrixUnitOperands {
   const std::byte* activations;
   Index row_bytes;
   const std::byte* quads;  ///< Each is a line of 16 columns.

@@ -143,7 +143,7 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
     return refuse_block("for quantised or integer weights, its k must be a multiple of 32");
   }
   if (given.batch_invariant && machine.has_matrix_unit() && k < given.shape.k &&
-      k % tile::detail::bulk_depth != 0) {
+      k % tile::detail::matrix_unit_depth != 0) {
     return refuse_block("in batch-invariant mode on a matrix unit, its k must be a multiple of 32");
   }
   if (given.encoding && blocking.repack_a) {

@@ -2,7 +2,7 @@
 
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/epilogue/rows.hpp"
-#include "tilewright/runtime/carver.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/runtime/timeline.hpp"
 #include "tilewright/tile/panels.hpp"
 #include "tilewright/tile/row.hpp"
@@ -47,7 +47,7 @@ class FeedForwardLoop {
   using Phase = tilewright::detail::Phase;
 
  public:
-  FeedForwardLoop(const FeedForwardBlocking& size, tilewright::detail::Carver& memory)
+  FeedForwardLoop(const FeedForwardBlocking& size, tilewright::detail::ScratchAllocator& memory)
       : size_(size),
         tokens_(take(memory, size.input_size, size.operand)),
         gates_(take(memory, size.gated ? tile::panel_width + size.width : 0, DType::f32)),
@@ -88,7 +88,7 @@ class FeedForwardLoop {
  private:
   using Span = tile::detail::OutputSpan;
 
-  AnyOutput take(tilewright::detail::Carver& memory, Index columns, DType dtype) const {
+  AnyOutput take(tilewright::detail::ScratchAllocator& memory, Index columns, DType dtype) const {
     return take_rows(memory, size_.rows, columns, dtype);
   }
 

@@ -8,7 +8,7 @@
 namespace tilewright::block::detail {
 
 /// For floating-point operands. B is packed ahead, or staged, or read where it lies; and so are
-/// the stray columns of one that is staged.
+/// the tail columns of one that is staged.
 template <arch::Atom Atom, Element A, class Source, class Copies>
 class FloatMultiplier final : public Multiplier {
   using B = std::remove_const_t<typename Source::Value>;
@@ -23,20 +23,20 @@ class FloatMultiplier final : public Multiplier {
  public:
   /// Everything is borrowed.
   FloatMultiplier(const Array<const A>& a, const Products<Source>& b, const Blocking& blocking,
-                  const ScratchLayout& layout, const Station& station)
+                  const ScratchLayout& layout, const WorkerContext& worker_context)
       : a_(a),
         b_(b),
         blocking_(blocking),
         layout_(layout),
-        station_(station),
-        own_ring_(std::span(own_slots_).first(layout.own_panels()), station.scratch,
+        worker_context_(worker_context),
+        own_ring_(std::span(own_slots_).first(layout.own_panels()), worker_context.scratch,
                   layout.panel_bytes()),
-        panels_(shares_panels() ? *station.shared_ring : own_ring_, shares_panels()) {}
+        panels_(shares_panels() ? *worker_context.shared_ring : own_ring_, shares_panels()) {}
 
   void begin(const Step& step) override {
     if constexpr (may_stage) {
       if (blocking_.staging != Staging::in_place)
-        staged_ = panels_.take(key_of(step), packer(step), station_.tracer);
+        staged_ = panels_.take(key_of(step), packer(step), worker_context_.tracer);
     }
   }
 
@@ -47,7 +47,7 @@ class FloatMultiplier final : public Multiplier {
       const auto left = a_strip<typename StepAtom::Operand>(step.region.slice(strip));
       const auto right = panel.slice_columns(columns);
       const auto own = sums.slice_columns({columns.begin - strip.columns.begin, columns.size});
-      station_.tracer.enter(Phase::multiply);
+      worker_context_.tracer.enter(Phase::multiply);
       if constexpr (StepAtom::depth == 1) {
         tile::multiply<StepAtom>(left, right, own, step.update, ahead);
       } else {
@@ -88,17 +88,17 @@ class FloatMultiplier final : public Multiplier {
  private:
   bool shares_panels() const { return blocking_.staging == Staging::shared_ring; }
 
-  /// Those of a staged tile but its strays. A user's copy is given them all.
+  /// The columns of a staged tile, without its tail. A user's copy is given them all.
   Range copied_columns(const Step& step) const {
     const Index all = step.region.place.columns.size;
     if (!std::same_as<Copies, tile::Copies>) return {0, all};
-    return {0, all - layout_.strays().among(all, step.region.depth.size)};
+    return {0, all - layout_.tail_columns().among(all, step.region.depth.size)};
   }
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }
 
   PanelKey key_of(const Step& step) const {
-    return {station_.group, step.product, step.region.b_place()};
+    return {worker_context_.group, step.product, step.region.b_place()};
   }
 
   auto b_panel(const Step& step, std::byte* memory) const {
@@ -111,7 +111,7 @@ class FloatMultiplier final : public Multiplier {
       const auto b = b_tile(step).slice_columns(copied_columns(step));
       const Piece piece = piece_of(b, portion);
       if (piece.empty()) return;
-      station_.tracer.enter(Phase::pack);
+      worker_context_.tracer.enter(Phase::pack);
       const auto to = piece.of(b_panel(step, memory));
       if constexpr (packed) {
         tile::detail::widen<Plain>(piece.of(b), to);
@@ -129,9 +129,9 @@ class FloatMultiplier final : public Multiplier {
     if constexpr (std::same_as<A, T>) {
       if (layout_.a_in_place()) return as_row_major(strip);
     }
-    const auto copy = layout_.a_strip<T>(station_.scratch, strip.rows(), strip.columns());
+    const auto copy = layout_.a_strip<T>(worker_context_.scratch, strip.rows(), strip.columns());
     if (std::exchange(copied_a_, place) != place) {
-      station_.tracer.enter(Phase::pack);
+      worker_context_.tracer.enter(Phase::pack);
       Copies::template strip<typename Atom::Target>(strip, tile::as_panels(copy));
     }
     return copy;
@@ -141,7 +141,7 @@ class FloatMultiplier final : public Multiplier {
   const Products<Source>& b_;
   const Blocking& blocking_;
   const ScratchLayout& layout_;
-  Station station_;
+  WorkerContext worker_context_;
   Place copied_a_;
   std::byte* staged_ = nullptr;
   std::array<PanelSlot, 2> own_slots_;

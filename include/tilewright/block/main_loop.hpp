@@ -16,14 +16,15 @@ class MainLoop {
  public:
   /// Everything is borrowed.
   MainLoop(Multiplier& multiplier, int products, const Sink& sink, Isa isa,
-           const Blocking& blocking, const ScratchLayout& layout, const Station& station)
+           const Blocking& blocking, const ScratchLayout& layout,
+           const WorkerContext& worker_context)
       : multiplier_(multiplier),
         products_(products),
         sink_(sink),
         isa_(isa),
         blocking_(blocking),
         layout_(layout),
-        station_(station) {}
+        worker_context_(worker_context) {}
 
   /// Does `task`. Near the end it calls `claim_next()` once, which gives the Task that this worker
   /// will do next, or nothing.
@@ -47,7 +48,7 @@ class MainLoop {
     const Sums first = sums[slots.begin];
     const Region region{place, {}};
     for_each_part(place, finished_columns(blocking_), [&](const Piece& part) {
-      station_.tracer.enter(Phase::reduce);
+      worker_context_.tracer.enter(Phase::reduce);
       const auto add_up = [&](int product, const RowMajor<f32>& out) {
         on_target([&]<class Target>(Target) {
           sums.add_up<Target>(slots, product, part, part.of(out), sink_.integer_sums());
@@ -111,7 +112,7 @@ class MainLoop {
         multiplier_.multiply(step, strip, sums(task, step.product, strip), ahead);
         if (next != nullptr && panel_count(blocking_) > 1)
           multiplier_.prepare(*next, portion.end());
-        if (station_.chore != nullptr) (*station_.chore)();
+        if (worker_context_.chore != nullptr) (*worker_context_.chore)();
         tilewright::detail::poll_interrupt(strip.rows.size * strip.columns.size *
                                            step.region.depth.size);
       }
@@ -122,14 +123,14 @@ class MainLoop {
   }
 
   void finish(const Sums& sums, const Place& place) const {
-    station_.tracer.enter(Phase::epilogue);
+    worker_context_.tracer.enter(Phase::epilogue);
     on_target([&]<class Target>(Target) { sink_.template write<Target>(sums, place); });
   }
 
   RowMajor<f32> sums(const Task& task, int product, const Piece& part) const {
     if (task.sums) return part.of((*task.sums)[static_cast<std::size_t>(product)]);
     if (sums_in_output()) return part.of(sink_.sums_at(task.region.place));
-    return layout_.sums(station_.scratch, product, part.rows, part.columns);
+    return layout_.sums(worker_context_.scratch, product, part.rows, part.columns);
   }
 
   Multiplier& multiplier_;
@@ -138,7 +139,7 @@ class MainLoop {
   Isa isa_;
   const Blocking& blocking_;
   const ScratchLayout& layout_;
-  Station station_;
+  WorkerContext worker_context_;
 };
 
 }  // namespace tilewright::block::detail

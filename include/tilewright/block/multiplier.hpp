@@ -8,7 +8,7 @@
 namespace tilewright::block::detail {
 
 /// What one worker brings to a main loop. Everything is borrowed.
-struct Station {
+struct WorkerContext {
   std::byte* scratch;      ///< For this worker alone, as the ScratchLayout divides it.
   PanelRing* shared_ring;  ///< Null unless the launch has one.
   Index group;             ///< Tells this product's panels from others' in the ring.

@@ -96,7 +96,7 @@ struct FewRows {
     const bool even_pace = storage == Storage::columns || m <= even_rows;
     const bool shallow_steps = storage == Storage::rows && !is_narrow(work);
     return {.block = block,
-            .strip_rows = round_up(most_rows, machine.bulk_rows),
+            .strip_rows = round_up(most_rows, machine.matrix_unit_rows),
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
             .prefetch = !even_pace && detail::outgrows_l2(work, machine),
             .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024,
@@ -200,8 +200,8 @@ struct Preload {
     const bool in_place =
         work.b.storage == Storage::panels && !detail::repays_widening(work, machine);
     return {.block = block,
-            .strip_rows =
-                round_up(deep && work.a.storage != Storage::columns ? 24 : 48, machine.bulk_rows),
+            .strip_rows = round_up(deep && work.a.storage != Storage::columns ? 24 : 48,
+                                   machine.matrix_unit_rows),
             .staging = in_place ? Staging::in_place : Staging::one_buffer,
             .prefetch = narrow && detail::outgrows_l2(work, machine),
             .prefetch_epilogue = !narrow && detail::outgrows_l2(work, machine),

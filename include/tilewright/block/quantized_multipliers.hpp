@@ -35,19 +35,19 @@ class DecodingMultiplier final : public Multiplier {
 
  public:
   DecodingMultiplier(const ActivationRows& a, const Products<QuantizedSource>& b,
-                     const ScratchLayout& layout, const Station& station)
+                     const ScratchLayout& layout, const WorkerContext& worker_context)
       : a_(a),
         b_(b),
         kernels_(b[0].decoder->kernels(Target::isa)),
         layout_(layout),
-        station_(station) {}
+        worker_context_(worker_context) {}
 
   void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
                 tile::Lookahead& /*ahead*/) override {
     const Region region = step.region.slice(strip);
     const RowMajor<const f32> a = a_strip(region.a_place());
     const tile::detail::Encoded b = b_[step.product].at(region.b_place());
-    station_.tracer.enter(Phase::multiply);
+    worker_context_.tracer.enter(Phase::multiply);
     const bool in_order = layout_.update() == tile::Update::resume && b.rows() > 0;
     const auto stream = in_order ? kernels_.stream_floats_in_order : kernels_.stream_floats;
     if (b.rows() == 0 || (a.rows() <= streamed_rows && stream != nullptr)) {
@@ -81,9 +81,10 @@ class DecodingMultiplier final : public Multiplier {
 
   /// The copy is kept for as long as the same strip is asked for.
   RowMajor<const f32> a_strip(const Place& place) {
-    const auto copy = layout_.a_strip<f32>(station_.scratch, place.rows.size, place.columns.size);
+    const auto copy =
+        layout_.a_strip<f32>(worker_context_.scratch, place.rows.size, place.columns.size);
     if (std::exchange(copied_a_, place) == place) return copy;
-    station_.tracer.enter(Phase::pack);
+    worker_context_.tracer.enter(Phase::pack);
     for (Index row = 0; row < copy.rows(); ++row)
       a_.read<Target>(place.batch, place.rows.begin + row, place.columns, copy.address(row, 0));
     return copy;
@@ -93,15 +94,15 @@ class DecodingMultiplier final : public Multiplier {
   const Products<QuantizedSource>& b_;
   tile::detail::FormatKernels kernels_;
   const ScratchLayout& layout_;
-  Station station_;
+  WorkerContext worker_context_;
   Place copied_a_;
 };
 
 /// For fast maths on a matrix unit. The launch has rounded all of A to bf16, and the weights are
 /// decoded and rounded into L1, where every row passes them.
-template <arch::HasBulk Atom>
+template <arch::HasMatrixUnit Atom>
 class RoundingMultiplier final : public Multiplier {
-  static constexpr Index width = Atom::Bulk::most_columns;
+  static constexpr Index width = Atom::MatrixUnit::most_columns;
   static constexpr Index deepest = 640;
 
  public:

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/block/blocking.hpp"
-#include "tilewright/block/strays.hpp"
+#include "tilewright/block/tail_columns.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
 
 namespace tilewright::block::detail {
@@ -12,7 +12,7 @@ class ScratchLayout {
   ScratchLayout() = default;
 
   ScratchLayout(const Workload& work, const Blocking& blocking, const Machine& machine)
-      : strays_(work, machine) {
+      : tail_columns_(work, machine) {
     const DType operand = machine.operand;
     const auto [m, n, k] = blocking.block;
     const Index strip_rows = std::min(m, blocking.strip_rows);
@@ -57,7 +57,7 @@ class ScratchLayout {
   // How the loop reads what it does not copy.
   bool a_in_place() const { return a_in_place_; }
   bool b_by_columns() const { return b_by_columns_; }
-  const Strays& strays() const { return strays_; }
+  const TailColumns& tail_columns() const { return tail_columns_; }
   tile::Update update() const { return update_; }
 
   /// A shallower step keeps the block's panel stride, as its own may be longer.
@@ -89,7 +89,7 @@ class ScratchLayout {
 
   bool a_in_place_ = false;
   bool b_by_columns_ = false;
-  Strays strays_;
+  TailColumns tail_columns_;
   tile::Update update_ = tile::Update::accumulate;
   Index own_panels_ = 0;
   Index panel_depth_ = 0;

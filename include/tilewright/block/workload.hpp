@@ -149,9 +149,9 @@ struct Machine {
   Isa isa = Isa::portable;
 
   Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
-  Index bulk_rows = 1;           ///< Those that a matrix unit takes at once.
+  Index matrix_unit_rows = 1;    ///< Those that a matrix unit takes at once.
 
-  bool has_matrix_unit() const { return bulk_rows > 1; }
+  bool has_matrix_unit() const { return matrix_unit_rows > 1; }
 
   /// Whether a register tile reads several panels at once, and so draws B several times as fast.
   bool has_wide_tile() const { return tile_width > tile::panel_width; }
@@ -167,7 +167,7 @@ struct Machine {
   bool partial_tile_waits() const { return has_wide_tile() && !is_wide_zen(); }
 
   /// What a block's rows should be a multiple of.
-  Index row_granule() const { return std::max(tile_rows, bulk_rows); }
+  Index row_granule() const { return std::max(tile_rows, matrix_unit_rows); }
 
   /// The columns to take at once for one or two rows of floats. Memory delivers less to a register
   /// tile that reads fewer panels side by side.
@@ -188,9 +188,9 @@ struct Machine {
                     Target::Vector::lanes,
                     Target::isa,
                     Atom::Target::isa};
-    if constexpr (arch::HasBulk<Atom>) {
+    if constexpr (arch::HasMatrixUnit<Atom>) {
       machine.atom_isa = Atom::isa;
-      machine.bulk_rows = Atom::Bulk::most_rows;
+      machine.matrix_unit_rows = Atom::MatrixUnit::most_rows;
     }
     return machine;
   }

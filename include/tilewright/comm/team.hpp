@@ -93,7 +93,7 @@ struct TeamState {
 
   // Threads that are dedicated to communication start when a call first asks for them.
   ThreadPool both_sides{2};
-  ThreadPool couriers{1};
+  ThreadPool engines{1};
 
   LauncherWatch launcher;
   std::atomic_flag in_call;

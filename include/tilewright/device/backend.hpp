@@ -1,7 +1,7 @@
 #pragma once
 
+#include "tilewright/device/gemm_launch.hpp"
 #include "tilewright/device/last_plan.hpp"
-#include "tilewright/device/launch.hpp"
 #include "tilewright/schedule/grouped.hpp"
 
 namespace tilewright::detail {

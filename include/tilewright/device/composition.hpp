@@ -123,7 +123,7 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
       gains = Fast::depth > 1 && machine.operand != DType::bf16;
     } else {
       machine = block::Machine::of<Target, f32, f32>(caches(), threads);
-      gains = arch::HasBulk<Fast> && work.suits_rounding();
+      gains = arch::HasMatrixUnit<Fast> && work.suits_rounding();
     }
     work.fast_math = Parts::fast_math && gains && options.context.resolved_fast_math();
     if (work.fast_math) machine = block::Machine::of<Target, bf16, bf16>(caches(), threads);

@@ -174,17 +174,17 @@ class Ffn {
                        bool runs) const {
     const auto loops = static_cast<int>(std::min(grid.workers, schedule.outline(grid).shares));
     const Index worker_bytes = call.worker_bytes();
-    detail::Carver counted;
+    detail::ScratchAllocator counted;
     const kernel::detail::FfnKernel measured(call.size(), schedule, grid, loops, counted);
     const Index bytes = counted.bytes() + loops * worker_bytes;
     if (!runs || loops == 0) return bytes;
 
     const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
-      detail::Carver memory(workspace);
+      detail::ScratchAllocator memory(workspace);
       kernel::detail::FfnKernel kernel(call.size(), schedule, grid, loops, memory);
       kernel.prepare();
       workers.first(loops).run([&](int number, detail::Tracer tracer) {
-        detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
+        detail::ScratchAllocator own(workspace + memory.bytes() + number * worker_bytes);
         typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
         detail::on_target<typename Parts::TargetList>(call.isa(), [&]<class Target>(Target) {
           kernel.run<Target>(number, worker, arguments.out, arguments.epilogue.on(call.isa()),

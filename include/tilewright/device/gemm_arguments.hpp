@@ -167,10 +167,12 @@ struct GemmArguments : Operands {
 
   template <class Parts>
   void with_multiplier(const kernel::detail::GemmRecipe& recipe, std::byte* shared,
-                       const block::detail::Station& station,
+                       const block::detail::WorkerContext& worker_context,
                        kernel::detail::UseMultiplier use) const {
-    if (!prologue) return Operands::template with_multiplier<Parts>(recipe, shared, station, use);
-    after_prologue(recipe, shared).template with_multiplier<Parts>(recipe, shared, station, use);
+    if (!prologue)
+      return Operands::template with_multiplier<Parts>(recipe, shared, worker_context, use);
+    after_prologue(recipe, shared)
+        .template with_multiplier<Parts>(recipe, shared, worker_context, use);
   }
 
   epilogue::detail::Writer<E, D> writer(bool transposed) const {

@@ -197,13 +197,13 @@ class Moe {
                        const kernel::detail::MoeWork& work, int count, int sharers,
                        bool runs) const {
     const Index worker_bytes = call.worker_bytes();
-    detail::Carver counted;
+    detail::ScratchAllocator counted;
     const kernel::detail::MoeKernel measured(work, count, counted);
     const Index bytes = counted.bytes() + count * worker_bytes;
     if (!runs) return bytes;
 
     const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
-      detail::Carver memory(workspace);
+      detail::ScratchAllocator memory(workspace);
       kernel::detail::MoeKernel kernel(work, count, memory);
       const RowMajor<f32> sums = kernel.sums();
       kernel.prepare();
@@ -211,7 +211,7 @@ class Moe {
         std::fill(sums.address(own.begin, 0), sums.address(own.end(), 0), 0.0F);
       });
       workers.first(count).run([&](int number, detail::Tracer tracer) {
-        detail::Carver own(workspace + memory.bytes() + number * worker_bytes);
+        detail::ScratchAllocator own(workspace + memory.bytes() + number * worker_bytes);
         typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
         detail::on_target<typename Parts::TargetList>(
             call.isa(), [&]<class Target>(Target) { kernel.run<Target>(worker, tracer); });

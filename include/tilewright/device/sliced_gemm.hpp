@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/launch.hpp"
+#include "tilewright/device/gemm_launch.hpp"
 #include "tilewright/device/weight_view.hpp"
 
 namespace tilewright::detail {

@@ -47,14 +47,14 @@ struct AttentionRecipe {
 class AttentionMemory {
  public:
   AttentionMemory(const AttentionRecipe& recipe, std::byte* memory) : recipe_(recipe) {
-    tilewright::detail::Carver slot;
-    tilewright::detail::Carver scratch;
+    tilewright::detail::ScratchAllocator slot;
+    tilewright::detail::ScratchAllocator scratch;
     take_slot(slot);
     static_cast<void>(block::detail::AttentionScratch(recipe.blocking, scratch));
     slot_bytes_ = slot.bytes();
     scratch_bytes_ = scratch.bytes();
 
-    tilewright::detail::Carver all(memory);
+    tilewright::detail::ScratchAllocator all(memory);
     arrivals_ = all.take<Index>(recipe.schedule.shared_slots());
     slots_ = all.take<std::byte>(recipe.schedule.shared_slots() * slot_bytes_);
     scratch_ = all.take<std::byte>(recipe.workers * scratch_bytes_);
@@ -65,17 +65,17 @@ class AttentionMemory {
   Index* arrivals() const { return arrivals_; }
 
   tile::detail::RunningRows slot(Index number, Index rows) const {
-    tilewright::detail::Carver own(slots_ + number * slot_bytes_);
+    tilewright::detail::ScratchAllocator own(slots_ + number * slot_bytes_);
     return take_slot(own).slice({0, rows});
   }
 
   block::detail::AttentionScratch scratch(int worker) const {
-    tilewright::detail::Carver own(scratch_ + worker * scratch_bytes_);
+    tilewright::detail::ScratchAllocator own(scratch_ + worker * scratch_bytes_);
     return {recipe_.blocking, own};
   }
 
  private:
-  tile::detail::RunningRows take_slot(tilewright::detail::Carver& memory) const {
+  tile::detail::RunningRows take_slot(tilewright::detail::ScratchAllocator& memory) const {
     return block::detail::take_running_rows(memory, recipe_.slot_rows, recipe_.blocking.value_size);
   }
 

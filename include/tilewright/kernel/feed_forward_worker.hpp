@@ -20,7 +20,8 @@ class FeedForwardWorker {
 };
 
 /// Room for the results of some blocks.
-inline block::detail::SumSlots take_results(tilewright::detail::Carver& memory, Index slots,
+inline block::detail::SumSlots take_results(tilewright::detail::ScratchAllocator& memory,
+                                            Index slots,
                                             const block::detail::FeedForwardBlocking& size) {
   const GemmShape shape{size.rows,
                         (ceil_div(size.output_size, tile::panel_width) | 1) * tile::panel_width};

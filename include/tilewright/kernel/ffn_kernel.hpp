@@ -14,7 +14,7 @@ class FfnKernel {
   /// Everything is borrowed.
   FfnKernel(const block::detail::FeedForwardBlocking& size,
             const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid, int workers,
-            tilewright::detail::Carver& memory)
+            tilewright::detail::ScratchAllocator& memory)
       : size_(size),
         schedule_(schedule),
         grid_(grid),

@@ -32,7 +32,7 @@ struct MoeWork {
 class MoeKernel {
  public:
   /// Everything is borrowed.
-  MoeKernel(const MoeWork& work, int workers, tilewright::detail::Carver& memory)
+  MoeKernel(const MoeWork& work, int workers, tilewright::detail::ScratchAllocator& memory)
       : work_(work),
         sums_(row_major(memory.take<f32>(work.tokens * work.size.output_size), work.tokens,
                         work.size.output_size)),

@@ -8,7 +8,7 @@
 // - `describe(work)`, which adds to a Workload what it knows of B and of the arithmetic;
 // - `prepare<Parts>(recipe, shared, worker, workers)`, one worker's share of the copies that are
 //   made before any multiply, if `recipe.prepares()`;
-// - `with_multiplier<Parts>(recipe, shared, station, use)`, for one worker's main loop.
+// - `with_multiplier<Parts>(recipe, shared, worker_context, use)`, for one worker's main loop.
 
 namespace tilewright::kernel::detail {
 
@@ -55,10 +55,11 @@ struct FloatOperands {
 
   template <class Parts>
   void with_multiplier(const GemmRecipe& recipe, std::byte* shared,
-                       const block::detail::Station& station, UseMultiplier use) const {
-    if (!recipe.prepares()) return multiply<Parts>(recipe, station, use);
+                       const block::detail::WorkerContext& worker_context,
+                       UseMultiplier use) const {
+    if (!recipe.prepares()) return multiply<Parts>(recipe, worker_context, use);
     const FloatOperands copies = repacked(recipe, shared, [](const block::detail::Repacked&) {});
-    copies.template multiply<Parts>(recipe, station, use);
+    copies.template multiply<Parts>(recipe, worker_context, use);
   }
 
  private:
@@ -82,13 +83,13 @@ struct FloatOperands {
   }
 
   template <class Parts>
-  void multiply(const GemmRecipe& recipe, const block::detail::Station& station,
+  void multiply(const GemmRecipe& recipe, const block::detail::WorkerContext& worker_context,
                 UseMultiplier use) const {
     const auto with_atom = [&]<class Atom>(Atom) {
       const auto with = [&]<class Left, class Right>(const Array<const Left>& left,
                                                      const block::detail::Products<Right>& right) {
         block::detail::FloatMultiplier<Atom, Left, Right, typename Parts::Copies> multiplier(
-            left, right, recipe.blocking, recipe.scratch, station);
+            left, right, recipe.blocking, recipe.scratch, worker_context);
         use(multiplier);
       };
       if constexpr (!packed) {

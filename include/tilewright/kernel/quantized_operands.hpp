@@ -75,23 +75,25 @@ struct QuantizedOperands {
 
   template <class Parts>
   void with_multiplier(const GemmRecipe& recipe, std::byte* shared,
-                       const block::detail::Station& station, UseMultiplier use) const {
+                       const block::detail::WorkerContext& worker_context,
+                       UseMultiplier use) const {
     const block::detail::ActivationRows source = rows();
     if (recipe.work.rounds_weights()) {
-      return with_rounded_rows<Parts>(
-          recipe, shared, [&]<class Atom>(Atom, const RowMajor<bf16>& all) {
-            block::detail::RoundingMultiplier<Atom> multiplier(source, all, b, station.tracer);
-            use(multiplier);
-          });
+      return with_rounded_rows<Parts>(recipe, shared,
+                                      [&]<class Atom>(Atom, const RowMajor<bf16>& all) {
+                                        block::detail::RoundingMultiplier<Atom> multiplier(
+                                            source, all, b, worker_context.tracer);
+                                        use(multiplier);
+                                      });
     }
     if (recipe.prepares()) {
       const SharedRows bytes(source, recipe, shared, form(recipe));
-      block::detail::ByteMultiplier multiplier(bytes.rows(), b, recipe.isa, station.tracer);
+      block::detail::ByteMultiplier multiplier(bytes.rows(), b, recipe.isa, worker_context.tracer);
       return use(multiplier);
     }
     Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
       block::detail::DecodingMultiplier<arch::Plain<Target>> multiplier(source, b, recipe.scratch,
-                                                                        station);
+                                                                        worker_context);
       use(multiplier);
     });
   }
@@ -109,7 +111,7 @@ struct QuantizedOperands {
                   depth, tile::detail::ByteRows::most_row_bytes(depth) / bytes_of<bf16>);
     Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
       using Atom = typename Target::template AtomFor<bf16, bf16>;
-      if constexpr (Parts::fast_math && arch::HasBulk<Atom>) function(Atom{}, all);
+      if constexpr (Parts::fast_math && arch::HasMatrixUnit<Atom>) function(Atom{}, all);
     });
   }
 
@@ -154,9 +156,10 @@ struct IntegerOperands {
 
   template <class Parts>
   void with_multiplier(const GemmRecipe& recipe, std::byte* shared,
-                       const block::detail::Station& station, UseMultiplier use) const {
+                       const block::detail::WorkerContext& worker_context,
+                       UseMultiplier use) const {
     with_rows<Parts>(recipe, shared, [&]<class Atom>(Atom, const SharedRows& rows) {
-      block::detail::IntegerMultiplier<Atom> multiplier(rows.rows(), b, station.tracer);
+      block::detail::IntegerMultiplier<Atom> multiplier(rows.rows(), b, worker_context.tracer);
       use(multiplier);
     });
   }

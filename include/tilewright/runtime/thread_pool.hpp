@@ -7,8 +7,8 @@
 
 #include "tilewright/core/status.hpp"
 #include "tilewright/runtime/cpu_allowance.hpp"
-#include "tilewright/runtime/crew.hpp"
 #include "tilewright/runtime/fork.hpp"
+#include "tilewright/runtime/worker_threads.hpp"
 
 namespace tilewright {
 
@@ -27,7 +27,7 @@ class ThreadPool final : public Executor {
   ThreadPool& operator=(const ThreadPool&) = delete;
 
   ~ThreadPool() override {
-    if (is_ours(crew_)) delete crew_;
+    if (is_ours(worker_threads_)) delete worker_threads_;
   }
 
   /// Takes effect at the next call. Safe while calls run.
@@ -37,28 +37,29 @@ class ThreadPool final : public Executor {
 
   void run(int count, TaskRef task) override {
     const int helpers = threads_ - 1;
-    detail::Crew* crew = count > 1 && helpers > 0 ? own_crew() : nullptr;
-    if (crew == nullptr || !crew->try_run(helpers, count, task)) SerialExecutor{}.run(count, task);
+    detail::WorkerThreads* threads = count > 1 && helpers > 0 ? own_threads() : nullptr;
+    if (threads == nullptr || !threads->try_run(helpers, count, task))
+      SerialExecutor{}.run(count, task);
   }
 
  private:
-  static bool is_ours(const detail::Crew* crew) {
-    return crew != nullptr && crew->generation() == detail::fork_generation();
+  static bool is_ours(const detail::WorkerThreads* threads) {
+    return threads != nullptr && threads->generation() == detail::fork_generation();
   }
 
-  /// A crew from before a fork is abandoned, not destroyed: its locks may be held by threads that
-  /// do not exist here.
-  detail::Crew* own_crew() {
-    detail::Crew* crew = crew_;
-    if (is_ours(crew)) return crew;
-    auto* fresh = new (std::nothrow) detail::Crew(detail::fork_generation());
-    if (crew_.compare_exchange_strong(crew, fresh)) return fresh;
+  /// Helpers from before a fork are abandoned, not destroyed: their locks may be held by threads
+  /// that do not exist here.
+  detail::WorkerThreads* own_threads() {
+    detail::WorkerThreads* threads = worker_threads_;
+    if (is_ours(threads)) return threads;
+    auto* fresh = new (std::nothrow) detail::WorkerThreads(detail::fork_generation());
+    if (worker_threads_.compare_exchange_strong(threads, fresh)) return fresh;
     delete fresh;
-    return crew;
+    return threads;
   }
 
   std::atomic<int> threads_{1};
-  std::atomic<detail::Crew*> crew_{nullptr};
+  std::atomic<detail::WorkerThreads*> worker_threads_{nullptr};
 };
 
 namespace detail {

@@ -8,21 +8,21 @@
 namespace tilewright::tile::detail {
 
 /// Fewer are bound by memory, of which the register tile reads more streams at once.
-inline constexpr Index fewest_bulk_rows = 4;
+inline constexpr Index fewest_matrix_unit_rows = 4;
 
 /// Rows and columns are whole tiles of `unit`, or one tile, and the depth whole steps, or one.
-template <bool KeepsA, class Bulk>
-[[gnu::flatten]] void sweep_in_bulk(const Bulk& unit, const RowMajor<const bf16> a,
-                                    const Panels<const bf16, 2> b, const RowMajor<f32> sums,
-                                    Update update, Lookahead& ahead) {
-  for (Index row = 0; row < a.rows(); row += Bulk::most_rows) {
-    for (Index column = 0; column < b.columns(); column += Bulk::most_columns) {
+template <bool KeepsA, class MatrixUnit>
+[[gnu::flatten]] void sweep_on_matrix_unit(const MatrixUnit& unit, const RowMajor<const bf16> a,
+                                           const Panels<const bf16, 2> b, const RowMajor<f32> sums,
+                                           Update update, Lookahead& ahead) {
+  for (Index row = 0; row < a.rows(); row += MatrixUnit::most_rows) {
+    for (Index column = 0; column < b.columns(); column += MatrixUnit::most_columns) {
       unit.start(sums.address(row, column), sums.row_stride(), update == Update::overwrite);
-      const auto panels = b.slice_columns({column, Bulk::most_columns});
+      const auto panels = b.slice_columns({column, MatrixUnit::most_columns});
       for (Index k = 0; k < b.rows();) {
         ahead.pause();
         for (const Index end = std::min(k + ahead.interval(), b.rows()); k < end;
-             k += Bulk::most_depth) {
+             k += MatrixUnit::most_depth) {
           unit.template step<KeepsA>(a.address(row, k), a.row_stride(), panels.address(k, 0),
                                      b.column_mode().outer.stride);
         }
@@ -33,37 +33,41 @@ template <bool KeepsA, class Bulk>
 }
 
 /// The matrix unit is set up anew for each edge.
-template <class Bulk>
-void multiply_in_bulk(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
-                      const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
+template <class MatrixUnit>
+void multiply_on_matrix_unit(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
+                             const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
   const auto for_body_and_edge = [](Index size, Index tile, const auto& function) {
     const Index body = round_down(size, tile);
     for (const Range part : {Range{0, body}, Range{body, size - body}}) {
       if (part.size > 0) function(part, std::min(part.size, tile));
     }
   };
-  ahead.spread_over(ceil_div(a.rows(), Bulk::most_rows) * ceil_div(b.columns(), Bulk::most_columns),
-                    b.rows(), Bulk::most_depth);
-  const bool keeps_a = b.columns() > Bulk::most_columns || a.rows() <= Bulk::most_rows;
-  for_body_and_edge(b.rows(), Bulk::most_depth, [&](Range depth, Index step) {
-    for_body_and_edge(a.rows(), Bulk::most_rows, [&](Range rows, Index height) {
-      for_body_and_edge(b.columns(), Bulk::most_columns, [&](Range columns, Index width) {
-        (keeps_a ? sweep_in_bulk<true, Bulk>
-                 : sweep_in_bulk<false, Bulk>)(Bulk(height, width, round_up(step, 2)),
-                                               a.slice(rows, depth), b.slice(depth, columns),
-                                               sums.slice(rows, columns),
-                                               depth.begin == 0 ? update : Update::accumulate,
-                                               ahead);
+  ahead.spread_over(
+      ceil_div(a.rows(), MatrixUnit::most_rows) * ceil_div(b.columns(), MatrixUnit::most_columns),
+      b.rows(), MatrixUnit::most_depth);
+  const bool keeps_a = b.columns() > MatrixUnit::most_columns || a.rows() <= MatrixUnit::most_rows;
+  for_body_and_edge(b.rows(), MatrixUnit::most_depth, [&](Range depth, Index step) {
+    for_body_and_edge(a.rows(), MatrixUnit::most_rows, [&](Range rows, Index height) {
+      for_body_and_edge(b.columns(), MatrixUnit::most_columns, [&](Range columns, Index width) {
+        (keeps_a ? sweep_on_matrix_unit<true, MatrixUnit>
+                 : sweep_on_matrix_unit<false, MatrixUnit>)(MatrixUnit(height, width,
+                                                                       round_up(step, 2)),
+                                                            a.slice(rows, depth),
+                                                            b.slice(depth, columns),
+                                                            sums.slice(rows, columns),
+                                                            depth.begin == 0 ? update
+                                                                             : Update::accumulate,
+                                                            ahead);
       });
     });
   });
 }
 
 /// Which unit multiplies, where there are two. Their bits differ. The matrix unit's also depend on
-/// how K is cut, unless it is cut only at multiples of `bulk_depth`.
+/// how K is cut, unless it is cut only at multiples of `matrix_unit_depth`.
 enum class Bf16Unit : std::uint8_t { fastest, vectors, matrix };
 
-inline constexpr Index bulk_depth = 32;
+inline constexpr Index matrix_unit_depth = 32;
 
 /// For a product whose rows' bits must not depend on their number, the unit must not either.
 constexpr Bf16Unit unit_for(bool in_order) {
@@ -74,12 +78,12 @@ constexpr Bf16Unit unit_for(bool in_order) {
 template <arch::Atom Atom>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
                    const RowMajor<f32>& sums, Update update, Bf16Unit unit, Lookahead& ahead) {
-  if constexpr (arch::HasBulk<Atom>) {
-    static_assert(Atom::Bulk::most_depth == bulk_depth);
-    const bool in_bulk =
-        unit == Bf16Unit::fastest ? a.rows() >= fewest_bulk_rows : unit == Bf16Unit::matrix;
-    if (in_bulk && b.rows() > 0) {
-      multiply_in_bulk<typename Atom::Bulk>(a, b, sums, update, ahead);
+  if constexpr (arch::HasMatrixUnit<Atom>) {
+    static_assert(Atom::MatrixUnit::most_depth == matrix_unit_depth);
+    const bool on_matrix_unit =
+        unit == Bf16Unit::fastest ? a.rows() >= fewest_matrix_unit_rows : unit == Bf16Unit::matrix;
+    if (on_matrix_unit && b.rows() > 0) {
+      multiply_on_matrix_unit<typename Atom::MatrixUnit>(a, b, sums, update, ahead);
     } else {
       multiply<typename Atom::Base>(a, b, sums, update, ahead);
     }

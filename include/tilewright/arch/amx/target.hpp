@@ -7,17 +7,17 @@ namespace tilewright::arch {
 
 namespace detail {
 
-/// The Base atoms do what the tiles, which are the Bulk, would be slow at.
+/// The Base atoms do what the tiles, which are the MatrixUnit, would be slow at.
 struct AmxBf16Atom : Avx512Bf16Atom {
   using Base = Avx512Bf16Atom;
-  using Bulk = AmxBf16Unit;
+  using MatrixUnit = AmxBf16Unit;
 
   static constexpr Isa isa = Isa::amx;
 };
 
 struct AmxByteAtom : Avx512Vnni::ByteAtomFor<255> {
   using Base = Avx512Vnni::ByteAtomFor<255>;
-  using Bulk = AmxByteUnit;
+  using MatrixUnit = AmxByteUnit;
 };
 
 }  // namespace detail

@@ -121,7 +121,7 @@ class AmxByteUnit : AmxUnit<i8> {
         step_(std::min(run, most_depth)) {}
 
   /// A last run is read to the end of its step, where the activations must be zeros.
-  void begin(Index number, const BulkOperands& operands) const {
+  void begin(Index number, const MatrixUnitOperands& operands) const {
     number % 2 == 0 ? multiply<0, 4>(operands) : multiply<2, 5>(operands);
   }
 
@@ -133,7 +133,7 @@ class AmxByteUnit : AmxUnit<i8> {
 
  private:
   template <int Sums, int Left>
-  void multiply(const BulkOperands& operands) const {
+  void multiply(const MatrixUnitOperands& operands) const {
     Amx::zero<Sums>();
     Amx::zero<Sums + 1>();
     for (Index k = 0; k < operands.depth; k += step_) {

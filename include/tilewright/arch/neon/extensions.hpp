@@ -57,13 +57,13 @@ struct NeonMatrixAtom : DotAtom<NeonI8mm, PlainBytes<Neon>, NeonMixedDot> {
   using Base = DotAtom<NeonI8mm, PlainBytes<Neon>, NeonMixedDot>;
 
   /// One instruction multiplies two columns by two rows, eight deep.
-  struct Bulk {
+  struct MatrixUnit {
     static constexpr Index rows = 4;
     static constexpr Index vectors = Neon::byte_tile.vectors;
 
     static constexpr Index shortest_run = 16;
 
-    TILEWRIGHT_NEON_I8MM static void multiply(const BulkOperands& operands,
+    TILEWRIGHT_NEON_I8MM static void multiply(const MatrixUnitOperands& operands,
                                               V (&sums)[rows][vectors]) {
       int32x4_t squares[rows / 2][2 * vectors] = {};
       for (Index k = 0; k < operands.depth; k += 8) {

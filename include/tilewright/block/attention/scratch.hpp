@@ -1,12 +1,12 @@
 #pragma once
 
 #include "tilewright/block/attention/scorer.hpp"
-#include "tilewright/runtime/carver.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/tile/lookahead.hpp"
 
 namespace tilewright::block::detail {
 
-using tilewright::detail::Carver;
+using tilewright::detail::ScratchAllocator;
 
 /// How the attention loop is to run.
 struct AttentionBlocking {
@@ -29,12 +29,13 @@ struct AttentionBlocking {
 };
 
 /// Rows of whole vectors, which share no cache sets.
-inline RowMajor<f32> take_rows(Carver& memory, Index rows, Index columns) {
+inline RowMajor<f32> take_rows(ScratchAllocator& memory, Index rows, Index columns) {
   const Index stride = (ceil_div(columns, tile::panel_width) | 1) * tile::panel_width;
   return row_major(memory.take<f32>(rows * stride), rows, columns, stride);
 }
 
-inline tile::detail::RunningRows take_running_rows(Carver& memory, Index rows, Index columns) {
+inline tile::detail::RunningRows take_running_rows(ScratchAllocator& memory, Index rows,
+                                                   Index columns) {
   return {take_rows(memory, rows, columns), memory.take<f32>(rows), memory.take<f32>(rows)};
 }
 
@@ -64,7 +65,7 @@ struct AttentionScratch {
   std::byte* key_panels;
   std::byte* value_panels;
 
-  AttentionScratch(const AttentionBlocking& size, Carver& memory)
+  AttentionScratch(const AttentionBlocking& size, ScratchAllocator& memory)
       : rows(memory.take<QueryRow>(size.heads * size.rows)),
         runs(memory.take<StreamedRun>(size.keys + 2 * runs_ahead)),
         queries(take_rows(memory, size.heads * size.rows, size.key_size)),

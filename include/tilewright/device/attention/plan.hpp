@@ -75,7 +75,7 @@ class AttentionPlanner {
     const Index room = machine_.caches.l2_share() * (machine_.has_wide_tile() ? 1 : 4);
     const Index fitting = room / (sizes_ * bytes_of<f32>);
     const Index strip_rows =
-        std::min(round_up(24, machine_.bulk_rows), tile::detail::most_softmax_rows);
+        std::min(round_up(24, machine_.matrix_unit_rows), tile::detail::most_softmax_rows);
     return {.key_size = call_.queries.columns(),
             .value_size = call_.out.columns(),
             .rows = std::clamp<Index>(round_down(fitting * 2 / 5, strip_rows), 6 * strip_rows, 768),

@@ -98,7 +98,7 @@ class ClusterGemm final : public ComputeBlock {
   }
 
   Result<Index> plan(const ClusterProduct& product) override {
-    Carver counted;
+    ScratchAllocator counted;
     Result<Index> most = 0;
     for_each_slice(product, take_partial_sums(counted, product), [&](const Slice& slice) {
       if (!most.ok()) return;
@@ -111,7 +111,7 @@ class ClusterGemm final : public ComputeBlock {
   void run(const ClusterProduct& product, const Workers& workers, std::byte* workspace) override {
     const bool keeps_a = !product.is_new && !product.strips.empty() &&
                          product.strips.front().group == product.strips.back().group;
-    Carver memory(workspace);
+    ScratchAllocator memory(workspace);
     for_each_slice(product, take_partial_sums(memory, product), [&](const Slice& slice) {
       if (!keeps_a) prepared_ = {};
       products_->run(slice, workers, workspace + memory.bytes(), prepared_);
@@ -179,7 +179,7 @@ class ClusterGemm final : public ComputeBlock {
     return cuts_along_k_ && product.depth.size < shape_.k;
   }
 
-  PartialSums take_partial_sums(Carver& memory, const ClusterProduct& product) const {
+  PartialSums take_partial_sums(ScratchAllocator& memory, const ClusterProduct& product) const {
     const Index rows =
         is_partial(product) && !product.strips.empty() ? product.strips.back().rows.end() : 0;
     const auto take = [&] {
@@ -232,7 +232,7 @@ class ClusterGemm final : public ComputeBlock {
                 .depth = depth,
                 .a = *InputSpan{product.a, rows, depth}.matrix(),
                 .sums = direct.value_or(
-                    row_major(Carver().take<f32>(0), rows.size, product.columns.size, 0)),
+                    row_major(ScratchAllocator().take<f32>(0), rows.size, product.columns.size, 0)),
                 .adds = direct && depth.begin > 0,
                 .sink = direct ? nullptr : &sink,
                 .second = weights_.second()});

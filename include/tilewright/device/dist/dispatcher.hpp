@@ -15,7 +15,7 @@ class Dispatcher {
   /// Everything is borrowed. With `by_route`, a token's results are kept apart until all are home,
   /// so that their order does not depend on the other tokens.
   Dispatcher(Isa isa, const schedule::detail::ExpertRows& rows, const Routes& routes, Index columns,
-             bool by_route, Carver& memory)
+             bool by_route, ScratchAllocator& memory)
       : isa_(isa),
         rows_(rows),
         routes_(routes),
@@ -24,9 +24,10 @@ class Dispatcher {
                         routes.ids.rows() * slots_, columns)) {}
 
   void dispatch(const Load& load, const AnyArray& x) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const tile::detail::Parcel& row) {
-      row.fill<Target>({x, {route.token, 1}, load.columns});
-    });
+    for_each_route(load,
+                   [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
+                     row.fill<Target>({x, {route.token, 1}, load.columns});
+                   });
   }
 
   /// Call it for every token before any `combine`.
@@ -37,15 +38,16 @@ class Dispatcher {
 
   /// Loads that run at once must be of other columns.
   void combine(const Load& load) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const tile::detail::Parcel& row) {
-      alignas(cache_line_bytes) f32 buffer[tile::detail::row_piece];
-      const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
-      const Range slot{route.token * slots_ + route.choice % slots_, 1};
-      tile::detail::for_each_piece(load.columns.size, [&](Range piece) {
-        add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
-                    row.slice({0, 1}, piece).template floats<Target>(buffer));
-      });
-    });
+    for_each_route(
+        load, [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
+          alignas(cache_line_bytes) f32 buffer[tile::detail::row_piece];
+          const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
+          const Range slot{route.token * slots_ + route.choice % slots_, 1};
+          tile::detail::for_each_piece(load.columns.size, [&](Range piece) {
+            add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
+                        row.slice({0, 1}, piece).template floats<Target>(buffer));
+          });
+        });
   }
 
   RowMajor<const f32> totals(Range tokens) const {
@@ -73,7 +75,7 @@ class Dispatcher {
     on_target<TargetList>(isa_, [&](auto target) {
       for (Index row = 0; row < load.own_rows.size; ++row)
         function(target, rows_[load.rows().begin + row],
-                 load.parcel.slice({row, 1}, {0, load.columns.size}));
+                 load.message.slice({row, 1}, {0, load.columns.size}));
     });
   }
 

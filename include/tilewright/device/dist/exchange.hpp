@@ -8,56 +8,56 @@
 #include "tilewright/device/dist/shape.hpp"
 #include "tilewright/device/dist/transfer.hpp"
 #include "tilewright/device/workers.hpp"
-#include "tilewright/kernel/exchange/courier.hpp"
 #include "tilewright/kernel/exchange/overlap.hpp"
-#include "tilewright/runtime/carver.hpp"
+#include "tilewright/kernel/exchange/transfer_engine.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
 
 namespace tilewright::dist::detail {
 
 using kernel::detail::ClusterStep;
-using kernel::detail::Courier;
 using kernel::detail::Errand;
 using kernel::detail::Load;
+using kernel::detail::TransferEngine;
 using schedule::detail::Cluster;
 using schedule::detail::Clusters;
 using schedule::detail::Run;
 using tile::detail::InputSpan;
 using tile::detail::OutputSpan;
 using tilewright::detail::CallFacts;
-using tilewright::detail::Carver;
 using tilewright::detail::on_target;
 using tilewright::detail::Phase;
+using tilewright::detail::ScratchAllocator;
 using tilewright::detail::Workers;
 
-/// Copies between parcels and this rank's arrays, on the call's target.
+/// Copies between messages and this rank's arrays, on the call's target.
 template <class TargetList>
 struct Porter {
   Isa isa;
 
-  void fill(const tile::detail::Parcel& parcel, const InputSpan& from) const {
-    on_target<TargetList>(isa, [&]<class Target>(Target) { parcel.fill<Target>(from); });
+  void fill(const tile::detail::MessageView& message, const InputSpan& from) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { message.fill<Target>(from); });
   }
 
-  void empty(const tile::detail::Parcel& parcel, const OutputSpan& to) const {
-    on_target<TargetList>(isa, [&]<class Target>(Target) { parcel.empty_into<Target>(to); });
+  void empty(const tile::detail::MessageView& message, const OutputSpan& to) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { message.empty_into<Target>(to); });
   }
 
   /// Has `compute` write a cluster's rows into an array, and sends them. That is the stage itself;
   /// but rows that are to be scaled go through `buffer`.
-  Status send_results(Courier& courier, const Cluster& cluster, const Workers& workers,
+  Status send_results(TransferEngine& engine, const Cluster& cluster, const Workers& workers,
                       const AnyOutput& buffer,
                       FunctionRef<Status(const AnyOutput&)> compute) const {
-    if (courier.wire().scaled) {
+    if (engine.wire().scaled) {
       TILEWRIGHT_TRY(
           compute(*OutputSpan{buffer, {0, cluster.rows}, {0, cluster.columns.size}}.matrix()));
-      return courier.send(cluster, workers, [&](const Load& load) {
-        fill(load.parcel, load.in_band(buffer, cluster.in_stage(load.run).begin));
+      return engine.send(cluster, workers, [&](const Load& load) {
+        fill(load.message, load.in_band(buffer, cluster.in_stage(load.run).begin));
       });
     }
-    const Result<tile::detail::Parcel> stage = courier.claim(cluster);
+    const Result<tile::detail::MessageView> stage = engine.claim(cluster);
     TILEWRIGHT_TRY(stage.status());
     TILEWRIGHT_TRY(compute(stage->values().array));
-    return courier.publish(cluster, workers);
+    return engine.publish(cluster, workers);
   }
 };
 
@@ -106,7 +106,7 @@ class Exchange {
   /// A cluster that has arrived needs a buffer beside that of the one being computed.
   Index buffers() const { return dedicated() > 0 ? 2 : 1; }
 
-  Courier courier(int channel, DType dtype) const {
+  TransferEngine engine(int channel, DType dtype) const {
     return {call_, channel, wire_for(payload(), dtype)};
   }
 
@@ -162,10 +162,9 @@ class Exchange {
     Status outcome;
     const auto run = [&](const Workers& all, std::byte* memory) {
       const bool traced = all.timelines != nullptr;
-      ThreadPool& couriers = call_.team().couriers;
-      if (dedicated() > 0) couriers.resize(dedicated());
-      const Workers own{&couriers, dedicated(),
-                        traced ? all.timelines + computing_.count : nullptr};
+      ThreadPool& engines = call_.team().engines;
+      if (dedicated() > 0) engines.resize(dedicated());
+      const Workers own{&engines, dedicated(), traced ? all.timelines + computing_.count : nullptr};
       const LinkTrace trace(transport(), traced ? &link : nullptr);
       outcome = call_.propose(statement_);
       try {

@@ -89,7 +89,7 @@ class ExpertExchange {
 
     std::vector<Index> each(static_cast<std::size_t>(experts));
     std::iota(each.begin(), each.end(), 0);
-    Carver none;
+    ScratchAllocator none;
     const AnyArray rows = take_rows(none, experts, x_.columns(), x_.dtype());
     TILEWRIGHT_TRY(moe_.can_implement(rows, given_.experts, routes_to(each),
                                       take_rows(none, experts, out_.columns(), DType::f32),
@@ -127,7 +127,7 @@ class ExpertExchange {
     AnyOutput prepared;  ///< This rank's own tokens, if they have a prologue.
   };
 
-  Buffers take_buffers(Carver& memory, Index rows) const {
+  Buffers take_buffers(ScratchAllocator& memory, Index rows) const {
     using tilewright::detail::take_rows;
     const AnyOutput first = take_rows(memory, rows, x_.columns(), x_.dtype());
     return {{first,
@@ -139,7 +139,7 @@ class ExpertExchange {
   }
 
   Status compute(const Cluster& cluster, const AnyOutput& tokens, const Buffers& buffers,
-                 Courier& back, const Workers& workers) const {
+                 TransferEngine& back, const Workers& workers) const {
     for (const Run& run : cluster.runs)
       std::fill_n(buffers.ids + cluster.in_stage(run).begin, run.rows.size, run.group);
     return porter().send_results(
@@ -159,22 +159,22 @@ class ExpertExchange {
   Status launch(const Clusters& clusters, const schedule::detail::ExpertRows& rows) {
     const int rank = exchange_.rank();
     const Index tallest = tallest_at_site(clusters, rank);
-    const auto dispatcher_in = [&](Carver& memory) {
+    const auto dispatcher_in = [&](ScratchAllocator& memory) {
       return Dispatcher<TargetList>(exchange_.isa(), rows, given_.routes, out_.columns(),
                                     exchange_.context().resolved_batch_invariant(), memory);
     };
-    Carver counted;
+    ScratchAllocator counted;
     take_buffers(counted, tallest);
     dispatcher_in(counted);
 
     return exchange_.launch(
         counted.bytes(), [&] { return facts_of_copy(x_); },
         [&](const auto& overlap, const Workers& all, std::byte* workspace) {
-          Carver memory(workspace);
+          ScratchAllocator memory(workspace);
           const Buffers buffers = take_buffers(memory, tallest);
           const Dispatcher<TargetList> home = dispatcher_in(memory);
-          Courier there = exchange_.courier(0, x_.dtype());
-          Courier back = exchange_.courier(1, DType::f32);
+          TransferEngine there = exchange_.engine(0, x_.dtype());
+          TransferEngine back = exchange_.engine(1, DType::f32);
           const auto of = [](Cluster cluster, const AnyArray& tensor) {
             cluster.columns = {0, tensor.columns()};
             return cluster;
@@ -192,8 +192,9 @@ class ExpertExchange {
           const auto receive = [&](Index number, const Workers& workers) {
             const Cluster cluster = of(clusters.at_site(number, rank), x_);
             return there.receive(
-                cluster, workers, Courier::Deal::rows, Phase::receive, [&](const Load& load) {
-                  porter().empty(load.parcel,
+                cluster, workers, TransferEngine::Deal::rows, Phase::receive,
+                [&](const Load& load) {
+                  porter().empty(load.message,
                                  load.in_rows(tokens_of(number), cluster.in_stage(load.run).begin));
                 });
           };
@@ -203,7 +204,7 @@ class ExpertExchange {
           };
           const auto combine = [&](Index number, const Workers& workers) {
             return back.receive(of(clusters.at_home(number, rank), out_), workers,
-                                Courier::Deal::columns, Phase::reduce,
+                                TransferEngine::Deal::columns, Phase::reduce,
                                 [&](const Load& load) { home.combine(load); });
           };
 

@@ -110,7 +110,7 @@ class Gather {
   /// The operand of each cluster that is being computed or received.
   using Operands = std::array<AnyOutput, 2>;
 
-  Operands take_operands(Carver& memory, Index rows) const {
+  Operands take_operands(ScratchAllocator& memory, Index rows) const {
     Operands operands;
     for (Index i = 0; compute_ != nullptr && i < 2; ++i) {
       tilewright::detail::nth(operands, i) =
@@ -130,7 +130,7 @@ class Gather {
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
     const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
-    Carver counted;
+    ScratchAllocator counted;
     const Operands planned = take_operands(counted, tallest);
     Index scratch = 0;
     for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
@@ -147,26 +147,26 @@ class Gather {
     return exchange_.launch(
         counted.bytes() + scratch, facts,
         [&](const auto& overlap, const Workers&, std::byte* workspace) {
-          Carver memory(workspace);
+          ScratchAllocator memory(workspace);
           const Operands operands = take_operands(memory, tallest);
           const auto operand = [&](Index number) {
             return tilewright::detail::nth(operands, number / clusters.bands() % 2);
           };
-          Courier courier = exchange_.courier(0, x_.dtype());
+          TransferEngine engine = exchange_.engine(0, x_.dtype());
 
           const Porter<TargetList> porter{exchange_.isa()};
           const auto send = [&](Index number, const Workers& workers) {
-            return courier.send(clusters.at_home(number, rank), workers,
-                                [&](const Load& load) { porter.fill(load.parcel, load.in(x_)); });
+            return engine.send(clusters.at_home(number, rank), workers,
+                               [&](const Load& load) { porter.fill(load.message, load.in(x_)); });
           };
           const auto receive = [&](Index number, const Workers& workers) {
             const auto take = [&](const Load& load) {
               if (compute_ != nullptr)
-                porter.empty(load.parcel, load.in_rows(operand(number), load.run.in_operand));
-              if (gathered_) porter.empty(load.parcel, load.in(*gathered_));
+                porter.empty(load.message, load.in_rows(operand(number), load.run.in_operand));
+              if (gathered_) porter.empty(load.message, load.in(*gathered_));
             };
-            return courier.receive(clusters.at_site(number, rank), workers, Courier::Deal::rows,
-                                   Phase::receive, take);
+            return engine.receive(clusters.at_site(number, rank), workers,
+                                  TransferEngine::Deal::rows, Phase::receive, take);
           };
           const auto multiply = [&](Index number, const Workers& workers) {
             with_product(clusters.at_site(number, rank), operand(number),

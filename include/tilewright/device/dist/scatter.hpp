@@ -28,7 +28,7 @@ inline constexpr Combine combine_of = std::derived_from<P, AllReduce>       ? Co
 /// block's; without one, they are x itself. It borrows everything.
 template <class TargetList>
 class Scatter {
-  using Parcel = tile::detail::Parcel;
+  using MessageView = tile::detail::MessageView;
 
  public:
   struct Arguments {
@@ -59,8 +59,8 @@ class Scatter {
                         (adds ? product.layout.shape_text() : product.text_without_first()) +
                         " in " + std::string(name_of(dtype())) + (adds ? describe_epilogue() : ""));
     if (compute_ != nullptr) {
-      TILEWRIGHT_TRY(
-          compute_->prepare(x_, {Carver().take<f32>(0), product.layout}, exchange_.context()));
+      TILEWRIGHT_TRY(compute_->prepare(x_, {ScratchAllocator().take<f32>(0), product.layout},
+                                       exchange_.context()));
       TILEWRIGHT_TRY(compute_->check_untouched("out", out_));
       if (given_.normalized)
         TILEWRIGHT_TRY(compute_->check_untouched("the norm's output", given_.normalized->out));
@@ -165,7 +165,7 @@ class Scatter {
     AnyOutput sums;     ///< Before they are scaled.
   };
 
-  Buffers take_buffers(Carver& memory, Index rows, Index width) const {
+  Buffers take_buffers(ScratchAllocator& memory, Index rows, Index width) const {
     if (compute_ == nullptr) return {};
     return {tilewright::detail::take_rows(memory, rows, x_.columns(), compute_->operand()),
             tilewright::detail::take_rows(memory, rows, wire().scaled ? width : 0, DType::f32)};
@@ -190,7 +190,7 @@ class Scatter {
             false};
   }
 
-  Status multiply(const Cluster& cluster, Courier& courier, const Buffers& buffers,
+  Status multiply(const Cluster& cluster, TransferEngine& engine, const Buffers& buffers,
                   const Workers& workers, std::byte* scratch) const {
     const std::vector<Strip> strips = strips_of(cluster, true);
     if (cluster.columns.begin == 0 && !operand_in_place(strips)) {
@@ -201,7 +201,7 @@ class Scatter {
           });
     }
     return porter().send_results(
-        courier, cluster, workers, buffers.sums, [&](const AnyOutput& result) {
+        engine, cluster, workers, buffers.sums, [&](const AnyOutput& result) {
           compute_->run(product_of(cluster, strips, buffers, result), workers, scratch);
           return Status();
         });
@@ -228,17 +228,18 @@ class Scatter {
   }
 
   /// Takes in a cluster that has the output's rows.
-  Status finish(const Cluster& cluster, Courier& courier, bool adds, const Workers& workers) const {
+  Status finish(const Cluster& cluster, TransferEngine& engine, bool adds,
+                const Workers& workers) const {
     const auto apply = given_.epilogue.on(exchange_.isa());
     const epilogue::detail::Apply erased(apply);
     const kernel::detail::Reducer<TargetList> reducer(
         exchange_.isa(), out_, given_.epilogue.is_identity() ? nullptr : &erased);
-    TILEWRIGHT_TRY(courier.receive(cluster, workers, Courier::Deal::distinct_rows,
-                                   adds ? Phase::reduce : Phase::receive, [&](const Load& load) {
-                                     reducer.finish(courier, load,
-                                                    adds ? Range{0, exchange_.ranks()}
-                                                         : Range{load.run.peer, 1});
-                                   }));
+    TILEWRIGHT_TRY(engine.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
+                                  adds ? Phase::reduce : Phase::receive, [&](const Load& load) {
+                                    reducer.finish(engine, load,
+                                                   adds ? Range{0, exchange_.ranks()}
+                                                        : Range{load.run.peer, 1});
+                                  }));
     if (!given_.normalized || cluster.columns.end() < out_.columns()) return {};
     for_each_row(cluster, workers, Phase::epilogue,
                  [&]<class Target>(Target, Index row, Index /*in_operand*/) {
@@ -249,28 +250,30 @@ class Scatter {
   }
 
   /// Adds up a cluster at its home, and sends the sums to all.
-  Status pass_on(const Cluster& cluster, Courier& terms, Courier& sums,
+  Status pass_on(const Cluster& cluster, TransferEngine& terms, TransferEngine& sums,
                  const Workers& workers) const {
-    const Result<Parcel> stage = sums.claim(cluster);
+    const Result<MessageView> stage = sums.claim(cluster);
     TILEWRIGHT_TRY(stage.status());
     const kernel::detail::Reducer<TargetList> reducer(exchange_.isa(), out_, nullptr);
-    TILEWRIGHT_TRY(terms.receive(
-        cluster, workers, Courier::Deal::distinct_rows, Phase::reduce, [&](const Load& load) {
-          reducer.pass_on(terms, load, {0, exchange_.ranks()},
-                          stage->slice(load.own_rows, load.parcel.columns));
-        }));
+    TILEWRIGHT_TRY(terms.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
+                                 Phase::reduce, [&](const Load& load) {
+                                   reducer.pass_on(
+                                       terms, load, {0, exchange_.ranks()},
+                                       stage->slice(load.own_rows, load.message.columns));
+                                 }));
     return sums.publish(cluster, workers);
   }
 
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
     const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
-    Carver counted;
+    ScratchAllocator counted;
     const Buffers planned = take_buffers(counted, tallest, clusters.width());
     Index scratch = 0;
     for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
       const Cluster cluster = clusters.at_site(number, rank);
-      const Parcel stage{Carver().take<std::byte>(0), wire(), cluster.columns.size, cluster.rows};
+      const MessageView stage{ScratchAllocator().take<std::byte>(0), wire(), cluster.columns.size,
+                              cluster.rows};
       const Result<Index> bytes =
           compute_->plan(product_of(cluster, strips_of(cluster, true), planned,
                                     wire().scaled ? planned.sums : stage.values().array));
@@ -282,17 +285,17 @@ class Scatter {
     return exchange_.launch(
         counted.bytes() + scratch, facts,
         [&](const auto& overlap, const Workers&, std::byte* workspace) {
-          Carver memory(workspace);
+          ScratchAllocator memory(workspace);
           const Buffers buffers = take_buffers(memory, tallest, clusters.width());
-          Courier terms = exchange_.courier(0, dtype());
-          Courier sums = exchange_.courier(1, dtype());
+          TransferEngine terms = exchange_.engine(0, dtype());
+          TransferEngine sums = exchange_.engine(1, dtype());
 
           const auto produce = [&](Index number, const Workers& workers) {
             const Cluster cluster = clusters.at_site(number, rank);
             if (compute_ != nullptr)
               return multiply(cluster, terms, buffers, workers, workspace + memory.bytes());
             return terms.send(cluster, workers,
-                              [&](const Load& load) { porter().fill(load.parcel, load.in(x_)); });
+                              [&](const Load& load) { porter().fill(load.message, load.in(x_)); });
           };
           const auto at_home = [&](Index number, const Workers& workers) {
             const Cluster cluster = clusters.at_home(number, rank);

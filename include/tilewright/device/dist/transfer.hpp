@@ -3,7 +3,7 @@
 #include "tilewright/comm/channel.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
 #include "tilewright/schedule/clusters.hpp"
-#include "tilewright/tile/parcel.hpp"
+#include "tilewright/tile/message_view.hpp"
 
 namespace tilewright::dist {
 

@@ -145,7 +145,7 @@ class FeedForwardCall {
   /// Plans those of one item, by running the loop without memory.
   Status plan(Index expert, Index rows, Range inner, bool adds) {
     Status status;
-    Carver none;
+    ScratchAllocator none;
     const FeedForwardWeights own = given_.weights(expert);
     const auto sums = kernel::detail::take_results(none, 1, size_)[0][0];
     block::detail::FeedForwardLoop(size_, none)
@@ -161,7 +161,7 @@ class FeedForwardCall {
   /// One worker's loop. Its products run on `team`.
   class Worker final : public kernel::detail::FeedForwardWorker {
    public:
-    Worker(const FeedForwardCall& call, Carver& memory, const Workers& team)
+    Worker(const FeedForwardCall& call, ScratchAllocator& memory, const Workers& team)
         : call_(call),
           loop_(call.size_, memory),
           products_(memory.take<std::byte>(call.projector_->bytes())),
@@ -202,7 +202,7 @@ class FeedForwardCall {
 
   /// Once every item has been planned.
   Index worker_bytes() const {
-    Carver none;
+    ScratchAllocator none;
     const Worker worker(*this, none, {});
     return none.bytes();
   }

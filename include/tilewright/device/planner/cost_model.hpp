@@ -89,8 +89,8 @@ class CostModel {
   static constexpr double dot_product_slowdown = 1.7;
 
   // A matrix unit that is fed from L2, as measured on AMX.
-  static constexpr double bulk_rate = 256;
-  static constexpr double steps_a_bulk_pass = 64;
+  static constexpr double matrix_unit_rate = 256;
+  static constexpr double steps_a_matrix_unit_pass = 64;
 
   // Fetching, for each byte by where it is, and for each run that the hardware must pick up.
   static constexpr double per_byte_in_l2 = 0.005;
@@ -171,17 +171,18 @@ class CostModel {
     };
     if (unpacked && work_.b.storage == block::Storage::columns) return dot_products(shape.n);
     if (!unpacked && machine_.has_matrix_unit() &&
-        (work_.batch_invariant || shape.m >= tile::detail::fewest_bulk_rows)) {
-      return real(round_up(shape.m, machine_.bulk_rows / 2)) *
+        (work_.batch_invariant || shape.m >= tile::detail::fewest_matrix_unit_rows)) {
+      return real(round_up(shape.m, machine_.matrix_unit_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
-             (real(shape.k) + steps_a_bulk_pass * real(steps)) / bulk_rate;
+             (real(shape.k) + steps_a_matrix_unit_pass * real(steps)) / matrix_unit_rate;
     }
-    const Index strays = block::detail::Strays(work_, machine_).among(shape.n, blocking_.block.k);
-    const Index n = shape.n - strays;
+    const Index tail_columns =
+        block::detail::TailColumns(work_, machine_).among(shape.n, blocking_.block.k);
+    const Index n = shape.n - tail_columns;
     const double columns =
         real(round_down(n, machine_.tile_width)) + as_whole_columns(n % machine_.tile_width);
     return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate +
-           dot_products(strays);
+           dot_products(tail_columns);
   }
 
   /// What those past the last whole register tile cost. Too few vectors cannot hide the atom's

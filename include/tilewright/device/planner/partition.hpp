@@ -23,7 +23,8 @@ constexpr Index even_piece(Index extent, Index limit, Index granule) {
 inline Index depth_granule(const block::Workload& work, Index limit) {
   if (work.encoding)
     return limit < tile::detail::longest_run ? formats::unit_depth : tile::detail::longest_run;
-  if (work.batch_invariant && work.multiplied() == DType::bf16) return tile::detail::bulk_depth;
+  if (work.batch_invariant && work.multiplied() == DType::bf16)
+    return tile::detail::matrix_unit_depth;
   return limit < 16 ? 4 : 16;
 }
 

@@ -29,13 +29,14 @@ struct PlanRequest {
     return largest;
   }
 
-  /// Just past one wide tile, `resident_a` takes a second pass for all but its strays. Those are
-  /// therefore planned apart from the rest of their bin.
+  /// Just past one wide tile, `resident_a` takes a second pass for all but its tail columns. Those
+  /// are therefore planned apart from the rest of their bin.
   Index binned_rows() const {
-    const Index last_stray = machine.tile_width + block::detail::Strays(work, machine).most();
-    const bool strays =
-        machine.has_wide_tile() && work.shape.m > machine.tile_width && work.shape.m <= last_stray;
-    return strays ? last_stray : bin_of(work.shape.m);
+    const Index last_in_tail =
+        machine.tile_width + block::detail::TailColumns(work, machine).most();
+    const bool tail_columns = machine.has_wide_tile() && work.shape.m > machine.tile_width &&
+                              work.shape.m <= last_in_tail;
+    return tail_columns ? last_in_tail : bin_of(work.shape.m);
   }
 
   /// The row that decides, if any. It yields to any choice of the caller's.

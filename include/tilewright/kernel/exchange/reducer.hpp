@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/epilogue/rows.hpp"
-#include "tilewright/kernel/exchange/courier.hpp"
+#include "tilewright/kernel/exchange/transfer_engine.hpp"
 
 namespace tilewright::kernel::detail {
 
@@ -9,7 +9,7 @@ namespace tilewright::kernel::detail {
 /// the sums through the epilogue while they are in L1.
 template <class TargetList>
 class Reducer {
-  using Parcel = tile::detail::Parcel;
+  using MessageView = tile::detail::MessageView;
 
  public:
   /// `epilogue` is borrowed, and null if there is none.
@@ -17,11 +17,11 @@ class Reducer {
       : isa_(isa), out_(out), epilogue_(epilogue) {}
 
   /// Writes the sum of what `peers` have sent for the load's place.
-  void finish(const Courier& courier, const Load& load, Range peers) const {
+  void finish(const TransferEngine& engine, const Load& load, Range peers) const {
     tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
       const tile::detail::OutputSpan whole = load.in(out_);
-      if (peers.size == 1 && epilogue_ == nullptr) return load.parcel.empty_into<Target>(whole);
-      add_up<Target>(courier, load, peers,
+      if (peers.size == 1 && epilogue_ == nullptr) return load.message.empty_into<Target>(whole);
+      add_up<Target>(engine, load, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
                        const tile::detail::OutputSpan to = whole.slice(rows, columns);
                        if (epilogue_ != nullptr)
@@ -32,9 +32,10 @@ class Reducer {
   }
 
   /// Lays it in `to` instead, which has the load's shape.
-  void pass_on(const Courier& courier, const Load& load, Range peers, const Parcel& to) const {
+  void pass_on(const TransferEngine& engine, const Load& load, Range peers,
+               const MessageView& to) const {
     tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
-      add_up<Target>(courier, load, peers,
+      add_up<Target>(engine, load, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
                        to.slice(rows, columns).fill<Target>(tile::detail::InputSpan::whole(sums));
                      });
@@ -43,7 +44,7 @@ class Reducer {
 
  private:
   template <class Target>
-  static void add_up(const Courier& courier, const Load& load, Range peers,
+  static void add_up(const TransferEngine& engine, const Load& load, Range peers,
                      FunctionRef<void(const RowMajor<const f32>&, Range, Range)> use) {
     alignas(cache_line_bytes) f32 total[tile::detail::sum_piece];
     const Index width = std::min(load.columns.size, tile::detail::sum_piece);
@@ -53,9 +54,9 @@ class Reducer {
         const Range rows = Range{0, load.own_rows.size}.part(row, height);
         const Range columns = Range{0, load.columns.size}.part(column, width);
         const auto term = [&](int number) {
-          return courier.beside(load, static_cast<int>(peers.begin) + number).slice(rows, columns);
+          return engine.beside(load, static_cast<int>(peers.begin) + number).slice(rows, columns);
         };
-        use(tile::detail::add_parcels<Target>(static_cast<int>(peers.size), term, total), rows,
+        use(tile::detail::add_messages<Target>(static_cast<int>(peers.size), term, total), rows,
             columns);
       }
     }

@@ -80,8 +80,8 @@ class ByteTile {
 
  private:
   static auto start_unit([[maybe_unused]] Index run) {
-    if constexpr (requires { Atom::Bulk::has_own_registers; }) {
-      return typename Atom::Bulk(run);
+    if constexpr (requires { Atom::MatrixUnit::has_own_registers; }) {
+      return typename Atom::MatrixUnit(run);
     } else {
       return nullptr;
     }
@@ -108,7 +108,7 @@ class ByteTile {
                               column % panel_width * bytes_of<f32>);
   }
 
-  static arch::detail::BulkOperands first_run(const ByteRows& a, const Panel* panels) {
+  static arch::detail::MatrixUnitOperands first_run(const ByteRows& a, const Panel* panels) {
     return {a.codes(0), a.row_bytes(), reinterpret_cast<const std::byte*>(panels->steps),
             bytes_of<Panel>, Run != 0 ? Run : a.form().run};
   }
@@ -132,7 +132,7 @@ class ByteTile {
   /// Into vector registers.
   TILEWRIGHT_INLINE static void multiply(std::nullptr_t, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
-    arch::detail::BulkOperands operands = first_run(a, panels);
+    arch::detail::MatrixUnitOperands operands = first_run(a, panels);
     const Index run = operands.depth;
     const RunTerms* terms = a.terms(0);
     const typename Panel::Run* column_terms = panels->runs;
@@ -144,7 +144,7 @@ class ByteTile {
         V dots[Rows][vectors];
         multiply_operands(operands, dots);
         // Otherwise the optimiser keeps them in registers.
-        if constexpr (arch::HasBulk<Atom> || !shape.holds_totals)
+        if constexpr (arch::HasMatrixUnit<Atom> || !shape.holds_totals)
           totals = arch::detail::opaque(totals);
         finish(dots, terms++, operands.row_bytes, *column_terms++, totals);
         advance(operands, run);
@@ -157,7 +157,7 @@ class ByteTile {
   template <class Unit>
   TILEWRIGHT_INLINE static void multiply(const Unit& unit, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
-    arch::detail::BulkOperands operands = first_run(a, panels);
+    arch::detail::MatrixUnitOperands operands = first_run(a, panels);
     const Index run = operands.depth;
     const Index runs = ceil_div(a.depth(), run);
     V dots[2][Rows][vectors];
@@ -175,12 +175,12 @@ class ByteTile {
     }
   }
 
-  static void advance(arch::detail::BulkOperands& operands, Index depth) {
+  static void advance(arch::detail::MatrixUnitOperands& operands, Index depth) {
     operands.activations += depth * code_bytes;
     operands.quads = arch::detail::opaque(operands.quads + depth * code_bytes * panel_width);
   }
 
-  TILEWRIGHT_INLINE static void multiply_operands(arch::detail::BulkOperands operands,
+  TILEWRIGHT_INLINE static void multiply_operands(arch::detail::MatrixUnitOperands operands,
                                                   V (&dots)[Rows][vectors]) {
     const auto activations = [&](Index row) {
       return operands.activations + row * operands.row_bytes;
@@ -188,8 +188,8 @@ class ByteTile {
     const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
       return vector_of(operands.quads + step * cache_line_bytes, v);
     };
-    if constexpr (arch::HasBulk<Atom>) {
-      Atom::Bulk::multiply(operands, dots);
+    if constexpr (arch::HasMatrixUnit<Atom>) {
+      Atom::MatrixUnit::multiply(operands, dots);
     } else if constexpr (Run != 0) {
       multiply_run<Atom, Run, true>(dots, activations, weights);
     } else {
@@ -210,7 +210,7 @@ struct VectorAtomOf {
   using Type = Atom;
 };
 
-template <arch::HasBulk Atom>
+template <arch::HasMatrixUnit Atom>
 struct VectorAtomOf<Atom> {
   using Type = typename Atom::Base;
 };
@@ -247,7 +247,7 @@ void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index r
 }
 
 template <class Atom, Index Run>
-concept BulkFor = (Run == 0 ? longest_run : Run) >= Atom::Bulk::shortest_run;
+concept MatrixUnitFor = (Run == 0 ? longest_run : Run) >= Atom::MatrixUnit::shortest_run;
 
 /// All of a's rows, by a whole tile's width.
 template <class Atom, Finish Kind, Index Run>
@@ -261,9 +261,9 @@ void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* pa
     ByteTile<Own, Rows, Kind, Run>::sweep(a, rows.part(0, count), panels, sums, ahead);
     rows = rows.part(count, rows.size);
   };
-  if constexpr (BulkFor<Atom, Run>) {
-    if (a.form().run >= Atom::Bulk::shortest_run)
-      cover.template operator()<Atom, Atom::Bulk::rows>();
+  if constexpr (MatrixUnitFor<Atom, Run>) {
+    if (a.form().run >= Atom::MatrixUnit::shortest_run)
+      cover.template operator()<Atom, Atom::MatrixUnit::rows>();
   }
   if constexpr (tall > middle) {
     // Single rows are slow, so a tall tile gives way where two middle ones leave fewer of them.
@@ -327,7 +327,7 @@ void multiply_bytes(const ByteRows& a, StageBytes<typename Atom::Operands> stage
   constexpr Index width = Panel::tile_width;
   const Index pieces = std::max<Index>(ceil_div(a.depth(), Panel::depth), 1);
   Index tall = Atom::Target::byte_tile.rows;
-  if constexpr (BulkFor<Atom, Run>) tall = Atom::Bulk::rows;
+  if constexpr (MatrixUnitFor<Atom, Run>) tall = Atom::MatrixUnit::rows;
   const Index tiles = ceil_div(a.rows(), tall) * ceil_div(sums.columns(), width);
   ahead.spread_over(pieces * tiles, ceil_div(a.depth(), pieces), a.form().run);
   for (Index row = 0; row < a.rows(); row += most_byte_rows) {

@@ -6,12 +6,12 @@ namespace tilewright::block::detail {
 
 /// Which columns past the last whole panel of a staged B are left to dot products. Those cost less
 /// than one more vector, which would be partly empty and may take a pass of its own over A.
-class Strays {
+class TailColumns {
  public:
-  Strays() = default;
+  TailColumns() = default;
 
   /// Dot products need B as [N, K], and sum in another order than the tile does.
-  Strays(const Workload& work, const Machine& machine) {
+  TailColumns(const Workload& work, const Machine& machine) {
     if (work.b.storage != Storage::columns || machine.operand != DType::f32) return;
     if (work.batch_invariant) return;
     most_ = std::min<Index>(3 * machine.lanes / 4, 6);
@@ -32,7 +32,7 @@ class Strays {
  private:
   Index most_ = 0;
   Index least_depth_ = 0;    ///< That repays summing the lanes.
-  Index cheap_columns_ = 0;  ///< Up to this many, none stray.
+  Index cheap_columns_ = 0;  ///< A tile of up to this many columns has no tail.
 };
 
 }  // namespace tilewright::block::detail

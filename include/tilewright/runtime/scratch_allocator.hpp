@@ -9,9 +9,9 @@ namespace tilewright::detail {
 
 /// Deals out a workspace in whole cache lines. Without one it only counts the bytes, and what it
 /// gives may be offset, but not followed.
-class Carver {
+class ScratchAllocator {
  public:
-  explicit Carver(std::byte* memory = nullptr)
+  explicit ScratchAllocator(std::byte* memory = nullptr)
       : first_(memory != nullptr ? reinterpret_cast<Index>(memory) : nowhere) {}
 
   template <class T>
@@ -36,7 +36,7 @@ class Carver {
 };
 
 /// A matrix whose rows are an odd number of cache lines apart, and so share no sets.
-inline AnyOutput take_rows(Carver& memory, Index rows, Index columns, DType dtype) {
+inline AnyOutput take_rows(ScratchAllocator& memory, Index rows, Index columns, DType dtype) {
   const Index line = cache_line_bytes / element_bytes(dtype);
   const Index stride = columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
   return {memory.take<std::byte>(rows * stride * element_bytes(dtype)), dtype,

@@ -23,14 +23,14 @@ struct Wire {
 
 /// Some rows and columns of a message. It owns nothing. If it is scaled, its columns begin at a
 /// group.
-struct Parcel {
+struct MessageView {
   std::byte* first_row;
   Wire wire;
   Index width;  ///< Of the message.
   Index rows;
   Range columns{0, width};
 
-  Parcel slice(Range own_rows, Range own_columns) const {
+  MessageView slice(Range own_rows, Range own_columns) const {
     return {first_row + own_rows.begin * wire.row_bytes(width), wire, width, own_rows.size,
             columns.part(own_columns.begin, own_columns.size)};
   }
@@ -107,12 +107,12 @@ struct Parcel {
   }
 };
 
-/// The most elements of parcels that are added up at once.
+/// The most elements of messages that are added up at once.
 inline constexpr Index sum_piece = 2048;
 
-/// The sum of `count` parcels of one shape, in f32 and in their order. `total` has room for it.
+/// The sum of `count` messages of one shape, in f32 and in their order. `total` has room for it.
 template <class Target, class Terms>
-RowMajor<const f32> add_parcels(int count, const Terms& term, f32* total) {
+RowMajor<const f32> add_messages(int count, const Terms& term, f32* total) {
   alignas(cache_line_bytes) f32 buffer[sum_piece];
   RowMajor<const f32> sum = term(0).template floats<Target>(total);
   const RowMajor<f32> out = row_major(total, sum.rows(), sum.columns());

@@ -75,10 +75,10 @@ class Launch {
       const Job* job = jobs_.data();
       for (Index share = worker; share < memory_.shares();) {
         while (job->shares.end() <= share) ++job;
-        const block::detail::Station station{memory + memory_.worker_offset(worker), &ring,
-                                             job->group, tracer, chore};
+        const block::detail::WorkerContext worker_context{memory + memory_.worker_offset(worker),
+                                                          &ring, job->group, tracer, chore};
         groups_(job->group, [&](const Call& call) {
-          share = run_job(*job, call, station, memory + job->offset, share, queue);
+          share = run_job(*job, call, worker_context, memory + job->offset, share, queue);
         });
       }
     });
@@ -102,8 +102,9 @@ class Launch {
   }
 
   /// Returns the first share that this worker claims of a later job.
-  Index run_job(const Job& job, const Call& call, const block::detail::Station& station,
-                std::byte* shared, Index share, kernel::detail::ShareQueue& queue) const {
+  Index run_job(const Job& job, const Call& call,
+                const block::detail::WorkerContext& worker_context, std::byte* shared, Index share,
+                kernel::detail::ShareQueue& queue) const {
     const kernel::detail::GemmRecipe& recipe = job.recipe;
     auto writer = call.writer(recipe.blocking.transposed);
     const auto finished = [&]([[maybe_unused]] const Place& place) {
@@ -112,12 +113,12 @@ class Launch {
     };
 
     kernel::detail::GemmKernel kernel(recipe, schedules_.data()[recipe.schedule_number], job.shares,
-                                      call.out.layout(), shared, station.scratch);
+                                      call.out.layout(), shared, worker_context.scratch);
     call.template with_multiplier<Parts>(
-        recipe, shared, station, [&](block::detail::Multiplier& multiplier) {
+        recipe, shared, worker_context, [&](block::detail::Multiplier& multiplier) {
           block::detail::MainLoop<typename Parts::TargetList, decltype(writer)> loop(
               multiplier, recipe.work.products, writer, recipe.isa, recipe.blocking, recipe.scratch,
-              station);
+              worker_context);
           share = kernel.run(loop, share, queue, finished);
         });
     return share;

@@ -3,7 +3,7 @@
 #include "tilewright/comm/team.hpp"
 #include "tilewright/runtime/workers.hpp"
 #include "tilewright/schedule/clusters.hpp"
-#include "tilewright/tile/parcel.hpp"
+#include "tilewright/tile/message_view.hpp"
 
 namespace tilewright::kernel::detail {
 
@@ -16,7 +16,7 @@ struct Load {
   const Run& run;
   Range own_rows;  ///< Counted from the run's first.
   Range columns;   ///< In the tensor.
-  tile::detail::Parcel parcel;
+  tile::detail::MessageView message;
 
   /// In the tensor.
   Range rows() const { return run.rows.part(own_rows.begin, own_rows.size); }
@@ -34,13 +34,13 @@ struct Load {
 
   /// Likewise, in one that has just the cluster's columns.
   tile::detail::OutputSpan in_band(const AnyOutput& buffer, Index first) const {
-    return {buffer, {first + own_rows.begin, own_rows.size}, parcel.columns};
+    return {buffer, {first + own_rows.begin, own_rows.size}, message.columns};
   }
 };
 
 /// The communication block: it takes clusters through one of a team's channels, in order.
-class Courier {
-  using Parcel = tile::detail::Parcel;
+class TransferEngine {
+  using MessageView = tile::detail::MessageView;
   using Phase = tilewright::detail::Phase;
 
  public:
@@ -53,7 +53,7 @@ class Courier {
     columns,        ///< Each handles the runs in their order.
   };
 
-  Courier(comm::detail::Collective& call, int channel, tile::detail::Wire wire)
+  TransferEngine(comm::detail::Collective& call, int channel, tile::detail::Wire wire)
       : call_(call),
         channel_(tilewright::detail::nth(call.team().channels, channel)),
         wire_(wire) {}
@@ -61,10 +61,10 @@ class Courier {
   const tile::detail::Wire& wire() const { return wire_; }
 
   /// The stage for all of the cluster's rows. Fill it, and then `publish`.
-  Result<Parcel> claim(const Cluster& cluster) {
+  Result<MessageView> claim(const Cluster& cluster) {
     const Result<std::byte*> stage = channel_.claim();
     TILEWRIGHT_TRY(stage.status());
-    return Parcel{*stage, wire_, cluster.columns.size, cluster.rows};
+    return MessageView{*stage, wire_, cluster.columns.size, cluster.rows};
   }
 
   Status publish(const Cluster& cluster, const Workers& workers) {
@@ -80,9 +80,9 @@ class Courier {
     return status;
   }
 
-  /// Claims a stage, has `fill` fill each load's parcel, and publishes it.
+  /// Claims a stage, has `fill` fill each load's message, and publishes it.
   Status send(const Cluster& cluster, const Workers& workers, Handle fill) {
-    const Result<Parcel> stage = claim(cluster);
+    const Result<MessageView> stage = claim(cluster);
     TILEWRIGHT_TRY(stage.status());
     share(cluster, workers, Deal::distinct_rows, Phase::send, fill,
           [&](const Run& run) { return stage->slice(cluster.in_stage(run), stage->columns); });
@@ -101,21 +101,21 @@ class Courier {
   }
 
   /// While a load is being taken: what another peer has sent for the same place.
-  Parcel beside(const Load& load, int peer) const {
-    return message_from(peer, load.parcel.width)
+  MessageView beside(const Load& load, int peer) const {
+    return message_from(peer, load.message.width)
         .slice({load.run.in_message + load.own_rows.begin, load.own_rows.size},
-               load.parcel.columns);
+               load.message.columns);
   }
 
  private:
-  Parcel message_from(int peer, Index width) const {
+  MessageView message_from(int peer, Index width) const {
     return {channel_.message_from(peer), wire_, width, 0};
   }
 
   /// Unless the order matters, a rank begins with the next one, so that they do not all read from
   /// one.
   void share(const Cluster& cluster, const Workers& all, Deal deal, Phase phase, Handle handle,
-             FunctionRef<Parcel(const Run&)> parcel_of) const {
+             FunctionRef<MessageView(const Run&)> message_of) const {
     constexpr Index elements_worth_a_worker = 1 << 15;
     const auto counts = [&](const Run& run) {
       return deal != Deal::distinct_rows || !cluster.is_repeated(run);
@@ -147,7 +147,7 @@ class Courier {
         first += run.rows.size;
         if (rows.size * columns.size == 0) continue;
         handle({run, rows, cluster.columns.part(columns.begin, columns.size),
-                parcel_of(run).slice(rows, columns)});
+                message_of(run).slice(rows, columns)});
       }
     });
   }

@@ -72,16 +72,16 @@ class Waiter {
 };
 
 /// A ThreadPool's threads within one process. They help one caller at a time.
-class Crew {
+class WorkerThreads {
  public:
-  explicit Crew(unsigned generation) : generation_(generation) {}
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
-  ~Crew() { dismiss(); }
+  explicit WorkerThreads(unsigned generation) : generation_(generation) {}
+  WorkerThreads(const WorkerThreads&) = delete;
+  WorkerThreads& operator=(const WorkerThreads&) = delete;
+  ~WorkerThreads() { dismiss(); }
 
   unsigned generation() const { return generation_; }
 
-  /// Runs the tasks on the caller and `helpers` threads. False, with nothing run, if the crew is
+  /// Runs the tasks on the caller and `helpers` threads. False, with nothing run, if they are
   /// helping someone already.
   bool try_run(int helpers, int count, TaskRef task) {
     if (busy_.test_and_set(std::memory_order_acquire)) return false;
