@@ -1,8 +1,9 @@
-foreach(example fused_gemm new_attention new_pattern new_schedule own_main_loop three_targets)
+foreach(example attention_backward fused_gemm gated_delta_rule linear_logsumexp new_attention
+                new_pattern new_schedule own_main_loop three_targets)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE tilewright::headers)
 endforeach()
-foreach(example new_format ready_operator tutorial)
+foreach(example lora_linear new_format ready_operator tutorial)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE tilewright::ops)
 endforeach()
@@ -19,7 +20,8 @@ endif()
 
 if(TILEWRIGHT_TESTS)
   # Those whose products are small compile in half the time unoptimised.
-  foreach(example new_attention new_pattern new_schedule own_main_loop tutorial)
+  set(programs attention_backward gated_delta_rule linear_logsumexp lora_linear)
+  foreach(example new_attention new_pattern new_schedule own_main_loop tutorial ${programs})
     target_compile_options(${example} PRIVATE -O0 -Wno-psabi)
   endforeach()
   target_compile_options(three_targets PRIVATE -O1 -Wno-psabi)
@@ -32,7 +34,9 @@ if(TILEWRIGHT_TESTS)
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/c.md -Dsource=examples/consumer/from_c.c -Dlanguage=c
             -P tests/page_test.cmake
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  add_test(NAME example_fused_gemm COMMAND fused_gemm)
+  foreach(example fused_gemm ${programs}) # These check their own results.
+    add_test(NAME example_${example} COMMAND ${example})
+  endforeach()
   add_test(NAME example_new_attention COMMAND new_attention)
   set_tests_properties(example_new_attention PROPERTIES PASS_REGULAR_EXPRESSION "= \\[1.00, 2.00, 6.82\\]")
   add_test(NAME example_new_format COMMAND new_format)

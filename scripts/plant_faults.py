@@ -51,7 +51,7 @@ FAULTS = [
     Fault("a zero point is ignored", "tile/quantized/byte_dots.hpp",
           "V::splat(«terms.sum»)", "0"),
     Fault("MoE's sums are not cleared", "device/moe.hpp",
-          "sums.address(«own.end()», 0), 0.0F", "own.begin"),
+          "«own.size * columns», 0.0F", "0"),
     Fault("the last to arrive does not acquire", "kernel/shares.hpp",
           "«std::memory_order_acq_rel»", "std::memory_order_relaxed"),
     Fault("nobody waits for a shared panel", "block/panel_ring.hpp",

@@ -103,13 +103,18 @@ target_link_libraries(layer_tests PRIVATE test_support tilewright::ops OpenMP::O
 target_compile_definitions(layer_tests PRIVATE TILEWRIGHT_HEADERS="${PROJECT_SOURCE_DIR}/include/tilewright")
 tilewright_test(layers layer_tests)
 
+add_executable(program_tests)
+tilewright_unit(program_tests programs device/launch_test.cpp device/tile_operations_test.cpp)
+target_link_libraries(program_tests PRIVATE test_support tilewright::ops)
+tilewright_test(tile_programs program_tests)
+
 add_executable(aicore_tests)
 tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/program_test.cpp)
 target_link_libraries(aicore_tests PRIVATE test_support)
 tilewright_test(aicore aicore_tests)
 
 # These only call the optimised library, or have small products. They compile in half the time so.
-foreach(target test_cases host_tests aicore_tests)
+foreach(target test_cases host_tests program_tests aicore_tests)
   target_compile_options(${target} PRIVATE -O0 -Wno-psabi)
 endforeach()
 

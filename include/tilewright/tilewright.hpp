@@ -7,6 +7,7 @@
 #include "tilewright/device/ffn.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "tilewright/device/grouped_gemm.hpp"
+#include "tilewright/device/launch.hpp"
 #include "tilewright/device/moe.hpp"
 #include "tilewright/epilogue/functions.hpp"
 #include "tilewright/runtime/executor.hpp"

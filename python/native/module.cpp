@@ -63,6 +63,7 @@ NB_MODULE(_native, module) {
   bind_settings(module);
   bind_weights(module);
   bind_products(module);
+  bind_logits(module);
   bind_grouped(module);
   bind_cache(module);
   bind_attention(module);

@@ -6,6 +6,7 @@ namespace tilewright::python {
 
 void bind_weights(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
+void bind_logits(nanobind::module_& module);
 void bind_grouped(nanobind::module_& module);
 void bind_cache(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);

@@ -64,11 +64,20 @@ std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle
   return result;
 }
 
+std::optional<ops::Lora> lora_of(Call& call, nb::handle lora) {
+  if (lora.is_none()) return std::nullopt;
+  if (!nb::isinstance<nb::tuple>(lora) || nb::len(lora) != 3)
+    raise(invalid_type("lora is of type ", class_name(lora), "; it must be a tuple (a, b, scale)"));
+  const auto item = [&](int number) { return PyTuple_GET_ITEM(lora.ptr(), number); };
+  return {{call.weights(item(0), "lora's a"), call.weights(item(1), "lora's b"),
+           number_argument(item(2), "lora's scale")}};
+}
+
 nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
                   nb::handle residual, nb::handle activations, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype, nb::handle out_scale, nb::handle out_zero_point,
-                  nb::handle norm, nb::handle schedule, nb::handle pipeline, nb::handle tile,
-                  nb::handle swizzle, nb::handle workers, nb::handle stages) {
+                  nb::handle norm, nb::handle lora, nb::handle schedule, nb::handle pipeline,
+                  nb::handle tile, nb::handle swizzle, nb::handle workers, nb::handle stages) {
   const ChoiceArguments chosen{schedule, pipeline, tile, swizzle, workers, stages};
   Call call;
   const OneOrTwo operands(w, "w", epilogue);
@@ -87,7 +96,8 @@ nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activa
       .activations =
           unwrap(ops::parse_activation_format(string_argument(activations, "activations"))),
       .requantization = requantization_of(out_scale, out_zero_point),
-      .norm = call.norm(norm)};
+      .norm = call.norm(norm),
+      .lora = lora_of(call, lora)};
   const ArrayLayout shape = unwrap(ops::linear_shape(input.layout(), weights.layout()));
   const nb::object like = bytes ? x.attr("values") : nb::borrow(x);
   const DType dtype = options.requantization ? DType::i8 : bytes ? DType::f32 : input.dtype();
@@ -120,14 +130,15 @@ void bind_products(nb::module_& module) {
       module, "linear", &linear,
       "activation(x @ w.T + bias) + residual, summed in float32.\n\n"
       "`w` is [N, K], packed or a plain array. `epilogue` is as in `matmul`; if `w` is a\n"
-      "tuple of two, it gets both products. `norm`, an RMSNorm or a LayerNorm, applies to x.\n\n"
+      "tuple of two, it gets both products. `norm`, an RMSNorm or a LayerNorm, applies to x.\n"
+      "`lora=(a, b, scale)` adds scale * (x @ a.T) @ b.T to the product, in the same launch.\n\n"
       "With quantised weights, `activations` is 'float' to keep x as it is, 'int8' or 'int4' to\n"
       "quantise it, or 'auto' for the format's usual choice; or x is QuantizedActivations. With\n"
       "`out_scale`, the result is round(y / out_scale) + out_zero_point, in int8 or uint8.",
       "x"_a.none(), "w"_a.none(), "bias"_a = nb::none(), nb::kw_only(), "activation"_a = nb::none(),
       "residual"_a = nb::none(), "activations"_a.none() = "auto", "epilogue"_a = nb::none(),
       "out"_a = nb::none(), "out_dtype"_a = nb::none(), "out_scale"_a = nb::none(),
-      "out_zero_point"_a = nb::none(), "norm"_a = nb::none());
+      "out_zero_point"_a = nb::none(), "norm"_a = nb::none(), "lora"_a = nb::none());
 }
 
 }  // namespace tilewright::python

@@ -30,6 +30,7 @@ from tilewright._formats import (
     quantize,
     quantize_activations,
 )
+from tilewright._logits import TopK, linear_cross_entropy, linear_logsumexp, linear_topk
 from tilewright._native import (
     AttentionPlan,
     PackedWeights,
@@ -62,6 +63,7 @@ __all__ = [
     "QuantizedActivations",
     "RMSNorm",
     "Routes",
+    "TopK",
     "Tuned",
     "__version__",
     "aicore",
@@ -81,6 +83,9 @@ __all__ = [
     "is_fast_math",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
+    "linear_logsumexp",
+    "linear_topk",
     "load_tuning",
     "matmul",
     "merge_attention",

@@ -146,6 +146,7 @@ def linear(
     out_scale: float | None = None,
     out_zero_point: int | None = None,
     norm: RMSNorm | LayerNorm | None = None,
+    lora: tuple[Any, Any, float] | None = None,
     schedule: str = "auto",
     pipeline: str = "auto",
     tile: tuple[int, int, int] | None = None,
@@ -183,6 +184,22 @@ def _ffn(x: Any, up: Any, down: Any, gate: Any, options: dict[str, Any], /) -> A
 def _moe(*arrays_and_options: Any) -> Any: ...
 def _route(logits: Any, top_k: int, options: dict[str, Any], /) -> tuple[Any, Any]: ...
 def _normalize(x: Any, norm: RMSNorm | LayerNorm, *residuals_and_outputs: Any) -> Any: ...
+def _linear_logsumexp(
+    x: Any, w: Any, options: tuple[Any, ...], out: Any, out_dtype: Any, /
+) -> Any: ...
+def _linear_cross_entropy(
+    x: Any,
+    w: Any,
+    targets: Any,
+    ignore_index: int,
+    options: tuple[Any, ...],
+    out: Any,
+    out_dtype: Any,
+    /,
+) -> Any: ...
+def _linear_topk(
+    x: Any, w: Any, k: int, options: tuple[Any, ...], out_dtype: Any, /
+) -> tuple[Any, Any]: ...
 def _rope(x: Any, rope: tuple[Any, ...], out: Any, out_dtype: Any, /) -> Any: ...
 def _rope_table(
     positions: int, frequencies: list[float], scale: float, /

@@ -1,4 +1,5 @@
 #include "any_gemm.hpp"
+#include "lora.hpp"
 #include "product_call.hpp"
 #include "program_builder.hpp"
 
@@ -110,6 +111,7 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
   TILEWRIGHT_TRY(check_array("x", x));
   ProductCall call(x, out);
   TILEWRIGHT_TRY(prepare(call, w, options));
+  if (options.lora) return detail::lora_linear(call.a, w, call.out, call.program, options);
   const detail::Left a = tilewright::detail::with_norm(call.a, options.norm);
   if (quantized(w) != nullptr)
     return run_quantized(a, call, *quantized(w), options.activations, options);
@@ -139,7 +141,8 @@ Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, c
   if (options.activations != ActivationFormat::automatic)
     return invalid_value("x is quantised already; activations must be auto");
 
-  if (options.norm) return invalid_value("x is quantised already; it can have no norm");
+  if (options.norm || options.lora)
+    return invalid_value("x is quantised already; it can have no ", options.norm ? "norm" : "lora");
   ProductCall call(x.values, out);
   call.beside_a = {x.scales, x.zero_points};
   TILEWRIGHT_TRY(prepare(call, w, options));

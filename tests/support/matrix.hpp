@@ -55,6 +55,13 @@ class TestMatrix {
   /// A view, whose `written` may not be asked.
   TestMatrix slice(Range rows, Range columns) const;
 
+  /// Likewise.
+  TestMatrix transposed() const {
+    TestMatrix turned = *this;
+    turned.array_ = array_.transposed();
+    return turned;
+  }
+
   /// The same layout over other memory, for a call that must be refused.
   TestMatrix at(void* first) const;
 

@@ -32,11 +32,27 @@ class AnyEpilogue {
   bool is_identity() const { return identity_; }
   void for_each_operand(const auto& visit) const { visit_(epilogue_, visit); }
 
-  auto on(Isa isa) const {
-    return [this, isa](const epilogue::Tile& tile, const AnyOutput& out) {
-      apply_(epilogue_, isa, tile, out);
-    };
-  }
+  /// It is an Epilogue, and also a function of a tile and an output.
+  struct OnTarget {
+    const AnyEpilogue& erased;
+    Isa isa;
+
+    const Status& status() const { return erased.status(); }
+    int products() const { return erased.products(); }
+    bool is_identity() const { return erased.is_identity(); }
+    void for_each_operand(const auto& visit) const { erased.for_each_operand(visit); }
+
+    void operator()(const epilogue::Tile& tile, const AnyOutput& out) const {
+      erased.apply_(erased.epilogue_, isa, tile, out);
+    }
+
+    template <class Target>
+    void apply(const epilogue::Tile& tile, const AnyOutput& out) const {
+      (*this)(tile, out);
+    }
+  };
+
+  OnTarget on(Isa isa) const { return {*this, isa}; }
 
  private:
   const void* epilogue_;

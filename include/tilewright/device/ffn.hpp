@@ -1,7 +1,6 @@
 #pragma once
 
 #include "tilewright/device/feed_forward/call.hpp"
-#include "tilewright/kernel/ffn_kernel.hpp"
 
 namespace tilewright {
 
@@ -52,11 +51,8 @@ class Ffn {
   }
 
  private:
-  using AnySchedule = schedule::detail::AnySchedule;
-
-  /// Its slots are added up in the order in which one worker would add the steps.
-  static constexpr AnySchedule every_step{
-      detail::default_part<schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>>};
+  /// Its pieces are added up in the order in which one worker would add the steps.
+  using EveryStep = schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>;
 
   Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
                         const auto& gate, const auto& epilogue, bool runs) const {
@@ -70,31 +66,35 @@ class Ffn {
   }
 
   Result<Index> process(const typename Call::Arguments& arguments, bool runs) const {
-    return detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
-      return detail::catching_allocation([&]() -> Result<Index> {
-        Call call(arguments);
-        TILEWRIGHT_TRY(call.check());
-        const Result<int> threads =
-            detail::workers_for(options_.choice, formats::unit_depth, options_.context,
-                                call.cycles(call.tokens()) * detail::real(call.size().inner_size));
-        TILEWRIGHT_TRY(threads.status());
-        constexpr Index step_multiple = 4;  // So that two or four workers get equal shares.
-        call.choose_tiles(call.tokens(), *threads, step_multiple);
-        const bool invariant = options_.context.resolved_batch_invariant();
-        const bool by_steps = invariant && deals_steps(call, *threads);
-        const Index blocks = blocks_of(call);
+    Call call(arguments);
+    TILEWRIGHT_TRY(call.check());
+    const Result<int> workers =
+        detail::workers_for(options_.choice, formats::unit_depth, options_.context,
+                            call.cycles(call.tokens()) * detail::real(call.size().inner_size));
+    TILEWRIGHT_TRY(workers.status());
+    constexpr Index step_multiple = 4;  // So that two or four workers get equal shares.
+    call.choose_tiles(call.tokens(), *workers, step_multiple);
+    const bool by_steps =
+        options_.context.resolved_batch_invariant() && deals_steps(call, *workers);
 
-        // Where blocks can be neither cut nor dealt out, the workers share each product.
-        const bool shared = (invariant || !call.divisible()) && !by_steps && blocks < *threads;
-        const schedule::Grid grid{1, blocks, 1, call.size().steps(), shared ? 1 : *threads};
-        const Result<const AnySchedule*> schedule =
-            by_steps ? &every_step : choose(schedules, grid, call);
-        TILEWRIGHT_TRY(schedule.status());
-        call.begin_plan(shared ? *threads : 1);
-        TILEWRIGHT_TRY(plan_items(call, **schedule, grid));
-        return launch(arguments, call, **schedule, grid, shared ? *threads : 0, runs);
-      });
-    });
+    const auto body = [&](auto& worker, const Item& item) {
+      const Tile sums = worker.state(item.rows.size, call.size().output_size);
+      call.compute(worker, item, call.stage(worker, item, std::nullopt), sums, item.continues);
+      const auto add_up = [&](const Tile& into, const Tile& from) {
+        worker.assign(into, into + from);
+      };
+      if (const std::optional<Tile> total = worker.combine(sums, add_up))
+        worker.store(view(arguments.out).rows(item.rows), *total,
+                     arguments.epilogue.on(call.isa()));
+    };
+    const Tiling tiling = call.tiling(1, call.tokens());
+    LaunchOptions options = call.launch_options("ffn", *workers, call.tokens(), 1);
+    options.schedule = options_.choice.schedule;
+    const Result<LaunchPlan> plan =
+        by_steps ? detail::process_launch<Parts>(EveryStep{}, tiling, body, options, runs)
+                 : detail::process_launch<Parts>(schedule_, tiling, body, options, runs);
+    TILEWRIGHT_TRY(plan.status());
+    return plan->workspace_bytes;
   }
 
   static Index blocks_of(const Call& call) {
@@ -115,87 +115,6 @@ class Ffn {
     const Index items = blocks_of(call) * steps;
     const bool keeps_workers_busy = 5 * items >= 4 * round_up(items, workers);
     return blocks_of(call) < workers && keeps_workers_busy;
-  }
-
-  /// That which ends soonest.
-  Result<const AnySchedule*> choose(detail::Schedules schedules, const schedule::Grid& grid,
-                                    const Call& call) const {
-    const Result<int> named = detail::find_named(schedules, options_.choice.schedule, "schedule");
-    TILEWRIGHT_TRY(named.status());
-    const AnySchedule* best = nullptr;
-    double least = 0;
-    for (const AnySchedule& schedule : schedules) {
-      const auto number = &schedule - schedules.data();
-      if (*named >= 0 ? number != *named : number > 0 && schedule.on_request()) continue;
-      if (schedule.splits_k() && options_.context.resolved_batch_invariant()) continue;
-      if (const double most = cycles(schedule, grid, call); best == nullptr || most < least) {
-        best = &schedule;
-        least = most;
-      }
-    }
-    if (best != nullptr) return best;
-    return detail::refuse_to_split(detail::nth(schedules, std::max(*named, 0)).name());
-  }
-
-  /// Of the busiest worker. Cores differ in pace, so its last share ends a little late.
-  static double cycles(const AnySchedule& schedule, const schedule::Grid& grid, const Call& call) {
-    constexpr double straggling = 0.03;
-    const auto& size = call.size();
-    const double step = call.cycles(size.rows) * detail::real(size.step);
-    const double piece = 60000 + 4 * detail::real(size.rows * size.output_size);
-    std::vector<double> workers(static_cast<std::size_t>(grid.workers));
-    for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
-      const double pace = 1 + (share + grid.workers >= shares ? straggling : 0);
-      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        detail::nth(workers, share % grid.workers) +=
-            pace * step * detail::real(item.k_steps.size) + (item.slots.size > 0 ? piece : 0);
-      });
-    }
-    return std::ranges::max(workers);
-  }
-
-  static Status plan_items(Call& call, const AnySchedule& schedule, const schedule::Grid& grid) {
-    Status status;
-    for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
-      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        const Range tokens =
-            Range{0, call.tokens()}.part(item.row * call.size().rows, call.size().rows);
-        if (status.ok())
-          status = call.plan(0, tokens.size, call.size().columns_of(item.k_steps),
-                             kernel::detail::FfnKernel::continues(item));
-      });
-    }
-    return status;
-  }
-
-  /// With `sharers`, one loop runs on the caller and each product on that many workers.
-  Result<Index> launch(const typename Call::Arguments& arguments, const Call& call,
-                       const AnySchedule& schedule, const schedule::Grid& grid, int sharers,
-                       bool runs) const {
-    const auto loops = static_cast<int>(std::min(grid.workers, schedule.outline(grid).shares));
-    const Index worker_bytes = call.worker_bytes();
-    detail::ScratchAllocator counted;
-    const kernel::detail::FfnKernel measured(call.size(), schedule, grid, loops, counted);
-    const Index bytes = counted.bytes() + loops * worker_bytes;
-    if (!runs || loops == 0) return bytes;
-
-    const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
-      detail::ScratchAllocator memory(workspace);
-      kernel::detail::FfnKernel kernel(call.size(), schedule, grid, loops, memory);
-      kernel.prepare();
-      workers.first(loops).run([&](int number, detail::Tracer tracer) {
-        detail::ScratchAllocator own(workspace + memory.bytes() + number * worker_bytes);
-        typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
-        detail::on_target<typename Parts::TargetList>(call.isa(), [&]<class Target>(Target) {
-          kernel.run<Target>(number, worker, arguments.out, arguments.epilogue.on(call.isa()),
-                             tracer);
-        });
-      });
-    };
-    const auto facts = [&] { return call.facts("ffn", schedule.name(), call.tokens(), 1); };
-    TILEWRIGHT_TRY(detail::with_workers(options_.context, std::max(loops, sharers), bytes, nullptr,
-                                        facts, body));
-    return bytes;
   }
 
   FeedForwardSettings options_;

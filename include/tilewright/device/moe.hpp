@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/device/feed_forward/call.hpp"
-#include "tilewright/kernel/moe_kernel.hpp"
+#include "tilewright/schedule/expert_rows.hpp"
 #include "tilewright/schedule/ragged.hpp"
 
 namespace tilewright {
@@ -48,16 +48,6 @@ inline Status check_expert_ids(const Matrix<const Index>& ids, Index experts) {
     }
   }
   return {};
-}
-
-/// Deals the tokens to the workers, unless they are too few to be worth handing over.
-inline void for_each_token(Workers workers, Index tokens, Index columns,
-                           FunctionRef<void(Range)> function) {
-  if (tokens * columns < (1 << 16)) workers.count = 1;
-  workers.run([&](int worker, Tracer tracer) {
-    tracer.enter(Phase::epilogue);
-    function(even_part(tokens, workers.count, worker));
-  });
 }
 
 }  // namespace detail
@@ -131,6 +121,8 @@ class Moe {
 
     const ExpertRows rows(routes.ids, experts.count);
     Index tallest = 0;
+    Index routes_taken = 0;
+    Index experts_used = 0;
     double cycles = 0;
     for (Index expert = 0; expert < experts.count; ++expert) {
       // The tiles depend on the formats, and in batch-invariant mode must not on the routes.
@@ -138,6 +130,8 @@ class Moe {
       if (const Status status = call.check_expert(expert); !status.ok())
         return Status(status.code(), "in expert ", expert, ", ", status.message());
       tallest = std::max(tallest, rows.count(expert));
+      routes_taken += rows.count(expert);
+      experts_used += rows.count(expert) > 0 ? 1 : 0;
       cycles += call.cycles(rows.count(expert)) * detail::real(call.size().inner_size);
     }
     const Result<int> workers =
@@ -149,18 +143,59 @@ class Moe {
 
     call.choose_tiles(tallest, *workers);
     const auto schedule = deal(call, rows, experts.count, *splits ? *workers : 1);
-    const kernel::detail::MoeWork work{call.size(),   rows,           schedule.items(),
-                                       call.tokens(), routes.weights, experts.down_bias};
-    // Batch-invariant mode cuts no block, so where they are few the workers share each product.
-    const Index items = std::ssize(work.items);
-    const bool shared = options_.context.resolved_batch_invariant() && 2 * items <= *workers;
-    call.begin_plan(shared ? *workers : 1);
-    for (const schedule::WorkItem& item : work.items) {
-      TILEWRIGHT_TRY(call.plan(item.batch, std::ssize(work.routes(item)),
-                               call.size().columns_of(item.k_steps), work.adds_bias(item)));
+    const Tiling tiling = call.tiling(experts.count, tallest);
+    const LaunchOptions options = call.launch_options("moe", *workers, routes_taken, experts_used);
+    const Index columns = call.size().output_size;
+    const Index sums_bytes = call.tokens() * columns * bytes_of<f32>;
+    if (!runs) {
+      const auto none = row_major(static_cast<f32*>(nullptr), call.tokens(), columns);
+      const Result<LaunchPlan> plan =
+          plan_launch<Parts>(schedule, tiling, program(call, rows, experts, routes, none), options);
+      TILEWRIGHT_TRY(plan.status());
+      return plan->workspace_bytes + sums_bytes;
     }
-    const auto loops = static_cast<int>(shared ? 1 : std::clamp<Index>(items, 1, *workers));
-    return launch(arguments, call, work, loops, shared ? *workers : 0, runs);
+
+    // Each token's results are added up in f32, and only then go through the epilogue.
+    const auto for_each_token = [&](FunctionRef<void(Range)> function) {
+      return detail::for_each_share(options_.context, call.tokens(), 1, 2 * sums_bytes, function);
+    };
+    TILEWRIGHT_TRY(detail::with_table<f32>(call.tokens() * columns, [&](std::span<f32> memory) {
+      const RowMajor<f32> sums = row_major(memory.data(), call.tokens(), columns);
+      TILEWRIGHT_TRY(for_each_token(
+          [&](Range own) { std::fill_n(sums.address(own.begin, 0), own.size * columns, 0.0F); }));
+      TILEWRIGHT_TRY(
+          launch<Parts>(schedule, tiling, program(call, rows, experts, routes, sums), options));
+      return for_each_token([&](Range own) {
+        epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
+                                     arguments.epilogue.on(call.isa()));
+      });
+    }));
+    return 0;
+  }
+
+  /// An item's batch is an expert, and its rows are a block of that expert's routes. Its tokens are
+  /// gathered as they are staged, and its results are scattered, with their weights, into `sums`.
+  static auto program(const Call& call, const ExpertRows& rows, const AnyExperts& experts,
+                      const Routes& routes, const RowMajor<f32>& sums) {
+    const auto own = [&](IndexList all, const Item& item) {
+      const Index most = call.size().rows;
+      return all.part(rows.block(item.batch, item.rows.begin / most, most));
+    };
+    const auto compute = [&, own](auto& worker, const Item& item) {
+      const IndexList tokens = own(rows.tokens(), item);
+      const Tile results = worker.state(tokens.size, sums.columns());
+      const bool biased = experts.down_bias && item.depth.begin == 0;
+      if (biased)
+        worker.assign(results, worker.load(view(*experts.down_bias).rows({item.batch, 1})));
+      call.compute(worker, item, call.stage(worker, item, tokens), results, biased);
+    };
+    const auto commit = [&, own](auto& worker, const Item& item) {
+      const IndexList tokens = own(rows.tokens(), item);
+      const Tile weights = worker.gather_columns(worker.gather(view(routes.weights), tokens),
+                                                 own(rows.choices(), item));
+      worker.scatter_add(view(sums), tokens, worker.state(tokens.size, sums.columns()), weights);
+    };
+    return InOrder{compute, commit};
   }
 
   static Status check(const AnyExperts& experts, const Routes& routes, const Call& call,
@@ -182,57 +217,14 @@ class Moe {
     std::vector<schedule::detail::RaggedBlock> blocks;
     for (Index expert = 0; expert < experts; ++expert) {
       for (Index block = 0; block * size.rows < rows.count(expert); ++block) {
-        const double step =
-            call.cycles(std::ssize(rows.block(expert, block, size.rows))) * detail::real(size.step);
+        const Index height = rows.block(expert, block, size.rows).size;
+        const double step = call.cycles(height) * detail::real(size.step);
         blocks.push_back({{expert, block, 0, {0, size.steps()}}, static_cast<Index>(step) + 1});
       }
     }
     if (options_.context.resolved_batch_invariant())
       return schedule::detail::RaggedStreamK::in_order(blocks);
     return {blocks, workers, options_.choice.workers ? 1 : cycles_worth_a_piece};
-  }
-
-  /// With `sharers`, one loop runs on the caller and each product on that many workers.
-  Result<Index> launch(const typename Call::Arguments& arguments, const Call& call,
-                       const kernel::detail::MoeWork& work, int count, int sharers,
-                       bool runs) const {
-    const Index worker_bytes = call.worker_bytes();
-    detail::ScratchAllocator counted;
-    const kernel::detail::MoeKernel measured(work, count, counted);
-    const Index bytes = counted.bytes() + count * worker_bytes;
-    if (!runs) return bytes;
-
-    const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
-      detail::ScratchAllocator memory(workspace);
-      kernel::detail::MoeKernel kernel(work, count, memory);
-      const RowMajor<f32> sums = kernel.sums();
-      kernel.prepare();
-      for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
-        std::fill(sums.address(own.begin, 0), sums.address(own.end(), 0), 0.0F);
-      });
-      workers.first(count).run([&](int number, detail::Tracer tracer) {
-        detail::ScratchAllocator own(workspace + memory.bytes() + number * worker_bytes);
-        typename Call::Worker worker(call, own, sharers > 0 ? workers : workers.alone(tracer));
-        detail::on_target<typename Parts::TargetList>(
-            call.isa(), [&]<class Target>(Target) { kernel.run<Target>(worker, tracer); });
-      });
-      for_each_token(workers, sums.rows(), sums.columns(), [&](Range own) {
-        epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
-                                     arguments.epilogue.on(call.isa()));
-      });
-    };
-    const auto facts = [&] {
-      Index routes = 0;
-      Index used = 0;
-      for (Index expert = 0; expert < arguments.experts; ++expert) {
-        routes += work.rows.count(expert);
-        used += work.rows.count(expert) > 0 ? 1 : 0;
-      }
-      return call.facts("moe", "stream_k", routes, used);
-    };
-    TILEWRIGHT_TRY(detail::with_workers(options_.context, std::max(count, sharers), bytes, nullptr,
-                                        facts, body));
-    return bytes;
   }
 
   FeedForwardSettings options_;

@@ -51,7 +51,7 @@ namespace detail {
 class AnyPrologue {
  public:
   template <Prologue P>
-  explicit AnyPrologue(const P& prologue) requires(!std::same_as<P, AnyPrologue>)
+  AnyPrologue(const P& prologue) requires(!std::same_as<P, AnyPrologue>)
       : prologue_(&prologue),
         check_([](const void* self, const AnyArray& a, const AnyArray& out) {
           return static_cast<const P*>(self)->check(a, out);

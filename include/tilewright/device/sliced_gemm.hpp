@@ -24,6 +24,9 @@ struct Slice {
 
   /// The weights of a second product, for a sink.
   const WeightView* second = nullptr;
+
+  /// Whether the weights will have to come from beyond L2, however small this part of them is.
+  bool far = false;
 };
 
 /// The epilogue that does with the sums what a Slice asks.
@@ -49,7 +52,8 @@ struct SliceEpilogue {
 };
 
 /// Runs Slices as GEMMs within another operator's launch, each planned for its own shape. B is the
-/// type of all the weights, or Quantized, or void for any.
+/// type of all the weights, or Quantized, or void for any. A call may name a narrower Kind, to
+/// compile less: PackedWeights<T>, or Array<const T> for weights that are not packed.
 template <class B, class Parts>
 class SlicedGemm {
   using Quantization = block::detail::QuantizedSource;
@@ -61,9 +65,9 @@ class SlicedGemm {
     Quantization weights;
   };
 
-  /// Each slice is planned for `workers`, and for weights that are `far` from L2.
-  SlicedGemm(const GemmOptions& options, ActivationFormat activations, int workers, bool far)
-      : options_(options), activations_(activations), workers_(workers), far_(far) {}
+  /// Each slice is planned for `workers`.
+  SlicedGemm(const GemmOptions& options, ActivationFormat activations, int workers)
+      : options_(options), activations_(activations), workers_(workers) {}
 
   static Status check(std::string_view name, const WeightView& weights, const AnyArray& out,
                       ActivationFormat activations) {
@@ -74,16 +78,35 @@ class SlicedGemm {
                              "; it must be a matrix");
       TILEWRIGHT_TRY(check_apart("out", out, name, *plain));
     }
+    TILEWRIGHT_TRY(check_activations(name, weights, activations));
     const Quantization* quantized = weights.quantized();
-    if (activations != ActivationFormat::automatic && activations != ActivationFormat::floating &&
-        (quantized == nullptr || !quantized->decoder->multiplies_bytes)) {
-      return invalid_value("activations is '", name_of(activations),
-                           "'; it must be auto or float, as ", name, " is ", weights.format());
-    }
-    if (quantized != nullptr ? takes<Quantized>
-                             : with_element(*weights.dtype(), []<class T>(T) { return takes<T>; }))
+    if (std::is_void_v<B> || (quantized != nullptr ? std::same_as<B, Quantized>
+                                                   : with_element(*weights.dtype(), []<class T>(T) {
+                                                       return std::same_as<B, T>;
+                                                     })))
       return {};
-    return invalid_type(name, " is ", weights.format(), "; it must be of the composition's type");
+    return refuse_type(name, weights);
+  }
+
+  /// That the weights can be cut so, and that the sums overlap neither operand.
+  Status check_slice(const Slice& slice) const {
+    const WeightView& weights = slice.weights;
+    if (weights.quantized() != nullptr)
+      TILEWRIGHT_TRY(check_activations("b", weights, activations_));
+    TILEWRIGHT_TRY(check_apart("the tile of sums", slice.sums, "a", slice.a));
+    if (const auto* plain = std::get_if<AnyArray>(&weights.source_)) {
+      TILEWRIGHT_TRY(check_type("b", plain->dtype(), Kinds::floats));
+      return check_apart("the tile of sums", slice.sums, "b", *plain);
+    }
+    const Range depth = slice.depth;
+    if (depth.size == weights.k()) return {};
+    if (!can_cut_along_k(weights))
+      return invalid_value("b is of an act-order checkpoint, and so must have all its rows");
+    if (depth.begin % formats::unit_depth == 0 &&
+        (depth.end() == weights.k() || depth.size % formats::unit_depth == 0))
+      return {};
+    return invalid_value("b has rows ", depth.begin, " to ", depth.end(),
+                         " of packed weights; they can be cut only at multiples of 32");
   }
 
   /// For sums that have no room before them.
@@ -116,14 +139,15 @@ class SlicedGemm {
   }
 
   /// Call it for every slice before `run`. It gives the bytes of memory that this one needs.
+  template <class Kind = B>
   Result<Index> plan(const Slice& slice) {
-    Result<Index> bytes = 0;
-    with_call(slice, [&]<class A, class T>(const auto& call) {
-      const block::Workload work = call.workload();
+    std::optional<Result<Index>> bytes;
+    with_call<Kind>(slice, [&]<class A, class T>(const auto& call) {
+      const block::Workload work = workload_of(call, slice);
       const Status status = find(work) == nullptr ? add_plan<A, T>(work) : Status();
       bytes = status.ok() ? Result<Index>(find(work)->memory.bytes()) : status;
     });
-    return bytes;
+    return bytes ? *bytes : refuse_type("b", slice.weights);
   }
 
   /// The narrowest type that any planned slice multiplies.
@@ -136,9 +160,14 @@ class SlicedGemm {
     return narrowest;
   }
 
-  void run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const {
-    with_call(slice, [&]<class A, class T, class Call>(const Call& call) {
-      const Planned& planned = *find(call.workload());
+  /// False, with nothing done, if no slice of its shape has been planned.
+  template <class Kind = B>
+  bool run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const {
+    const Planned* found = nullptr;
+    with_call<Kind>(slice, [&]<class A, class T, class Call>(const Call& call) {
+      found = find(workload_of(call, slice));
+      if (found == nullptr) return;
+      const Planned& planned = *found;
       bool prepared = false;
       if constexpr (Call::quantized) {
         prepared = last.job == &planned.job && last.weights.run == call.b[0].run &&
@@ -152,11 +181,37 @@ class SlicedGemm {
                           pipeline_)
           .run_on(workers.first(planned.memory.workers()), memory, prepared);
     });
+    return found != nullptr;
+  }
+
+  /// Packed weights are read from the start of a panel, which is so many columns earlier.
+  static Index lead_of(const WeightView& weights, Range columns) {
+    if (std::holds_alternative<AnyArray>(weights.source_)) return 0;
+    return (weights.rows_.begin + columns.begin) % tile::panel_width;
   }
 
  private:
-  template <class T>
-  static constexpr bool takes = std::is_void_v<B> || std::same_as<B, T>;
+  template <class Kind, class... Kinds>
+  static constexpr bool is_among = std::is_void_v<Kind> || (std::same_as<Kind, Kinds> || ...);
+
+  static Status check_activations(std::string_view name, const WeightView& weights,
+                                  ActivationFormat activations) {
+    if (activations == ActivationFormat::automatic || activations == ActivationFormat::floating ||
+        (weights.quantized() != nullptr && weights.quantized()->decoder->multiplies_bytes))
+      return {};
+    return invalid_value("activations is '", name_of(activations),
+                         "'; it must be auto or float, as ", name, " is ", weights.format());
+  }
+
+  static Status refuse_type(std::string_view name, const WeightView& weights) {
+    return invalid_type(name, " is ", weights.format(), "; it must be of the composition's type");
+  }
+
+  static block::Workload workload_of(const auto& call, const Slice& slice) {
+    block::Workload work = call.workload();
+    work.b_is_far = slice.far;
+    return work;
+  }
 
   struct Planned {
     block::Workload work;
@@ -178,7 +233,6 @@ class SlicedGemm {
       Result<PlanRequest> request =
           request_for<Parts, A, T>(work, options_, pipelines, schedule::Auto::schedules);
       TILEWRIGHT_TRY(request.status());
-      request->work.b_is_far = far_;
       request->most_workers = workers_;
       const auto recipe = request->recipe(plan_cache<typename Parts::Pipeline, schedule::Auto>());
       TILEWRIGHT_TRY(recipe.status());
@@ -187,14 +241,8 @@ class SlicedGemm {
     });
   }
 
-  /// Packed weights are read from the start of a panel.
-  static Index lead_of(const WeightView& weights, Range columns) {
-    if (std::holds_alternative<AnyArray>(weights.source_)) return 0;
-    return (weights.rows_.begin + columns.begin) % tile::panel_width;
-  }
-
   /// Calls `function<A, T>` with the GemmArguments of a slice.
-  template <class Function>
+  template <class Kind, class Function>
   void with_call(const Slice& slice, const Function& function) const {
     const WeightView& first = slice.weights;
     const Index lead = lead_of(first, slice.columns);
@@ -212,27 +260,31 @@ class SlicedGemm {
       using Call = GemmArguments<std::remove_const_t<decltype(operands)>, f32, SliceEpilogue>;
       function.template operator()<A, T>(Call{operands, out, epilogue});
     };
-    if constexpr (takes<Quantized>) {
+    if constexpr (is_among<Kind, Quantized>) {
       if (first.quantized() != nullptr) {
         return with.template operator()<f32, Quantized>([&](const WeightView& view, Range columns) {
           return cut(*view.quantized(), slice.depth, columns);
         });
       }
     }
+    if (first.quantized() != nullptr) return;
     with_element(*first.dtype(), [&]<class T>(T) {
-      const auto with_floats = [&](const auto& cut) {
+      [[maybe_unused]] const auto with_floats = [&](const auto& cut) {
         if constexpr (std::same_as<T, bf16>) {
           if (slice.a.dtype() == DType::bf16) return with.template operator()<bf16, T>(cut);
         }
         with.template operator()<f32, T>(cut);
       };
-      if constexpr (takes<T>) {
+      if constexpr (is_among<Kind, T, Array<const T>, AnyArray>) {
         if (std::holds_alternative<AnyArray>(first.source_)) {
           return with_floats([&](const WeightView& view, Range columns) -> Array<const T> {
             return std::get<AnyArray>(view.source_).at<T>({{}, columns, slice.depth}).transposed();
           });
         }
+      }
+      if constexpr (is_among<Kind, T, PackedWeights<T>>) {
         using Packed = block::detail::PackedSource<T>;
+        if (!std::holds_alternative<Packed>(first.source_)) return;
         with_floats([&](const WeightView& view, Range columns) {
           return Packed{std::get<Packed>(view.source_).at({{}, slice.depth, columns})};
         });
@@ -256,7 +308,6 @@ class SlicedGemm {
   GemmOptions options_;
   ActivationFormat activations_;
   int workers_;
-  bool far_;
   typename Parts::Pipeline pipeline_;
   std::vector<Planned> plans_;
 };

@@ -21,12 +21,9 @@ class CommitRing {
  public:
   using Step = FunctionRef<void(Index share, Index slot)>;
 
-  /// `finished` has room for a flag for each slot.
-  CommitRing(Index shares, Index slots, bool* finished)
+  /// `finished` has a flag for each slot, and each is 0.
+  CommitRing(Index shares, Index slots, Index* finished)
       : shares_(shares), slots_(slots), finished_(finished) {}
-
-  /// Call once before any worker starts.
-  void prepare() const { std::fill_n(finished_, slots_, false); }
 
   /// One worker's part. If `compute` throws, the others stop too.
   void run(Step compute, Step commit, tilewright::detail::Tracer tracer) {
@@ -52,19 +49,19 @@ class CommitRing {
   /// The lock is not held during a commit, so that nobody waits for one.
   void finish(Index share, Step commit) {
     std::unique_lock lock(mutex_);
-    finished_[share % slots_] = true;
+    finished_[share % slots_] = 1;
     if (share != committed_) return;
-    for (; finished_[share % slots_]; committed_.store(++share, std::memory_order_release)) {
+    for (; finished_[share % slots_] != 0; committed_.store(++share, std::memory_order_release)) {
       lock.unlock();
       commit(share, share % slots_);
       lock.lock();
-      finished_[share % slots_] = false;
+      finished_[share % slots_] = 0;
     }
   }
 
   Index shares_;
   Index slots_;
-  bool* finished_;
+  Index* finished_;
   std::mutex mutex_;
   std::atomic<Index> unclaimed_{0};
   std::atomic<Index> committed_{0};

@@ -84,6 +84,13 @@ struct Requantization {
   Index zero_point = 0;
 };
 
+/// A low-rank update of a linear layer's weights, by scale × b × a.
+struct Lora {
+  LinearWeights a;  ///< [rank, K]
+  LinearWeights b;  ///< [N, rank]
+  f32 scale = 1;
+};
+
 /// `bias` and `residual` broadcast to the result's shape.
 struct LinearOptions {
   std::optional<AnyArray> bias{};
@@ -102,6 +109,9 @@ struct LinearOptions {
   std::optional<Requantization> requantization{};
 
   std::optional<Norm> norm{};  ///< Of x, as it is packed.
+
+  /// Adds scale × (x × aᵀ) × bᵀ to the product, in the same launch.
+  std::optional<Lora> lora{};
 };
 
 /// [..., N] for an x of [..., K], as a contiguous layout.

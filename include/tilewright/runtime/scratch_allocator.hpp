@@ -35,10 +35,14 @@ class ScratchAllocator {
   Index bytes_ = 0;
 };
 
-/// A matrix whose rows are an odd number of cache lines apart, and so share no sets.
-inline AnyOutput take_rows(ScratchAllocator& memory, Index rows, Index columns, DType dtype) {
+/// Puts rows an odd number of cache lines apart, so that they share no cache sets.
+inline Index odd_line_stride(Index columns, DType dtype) {
   const Index line = cache_line_bytes / element_bytes(dtype);
-  const Index stride = columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
+  return columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
+}
+
+inline AnyOutput take_rows(ScratchAllocator& memory, Index rows, Index columns, DType dtype) {
+  const Index stride = odd_line_stride(columns, dtype);
   return {memory.take<std::byte>(rows * stride * element_bytes(dtype)), dtype,
           ArrayLayout(std::array{rows, columns}, std::array{stride, Index{1}})};
 }

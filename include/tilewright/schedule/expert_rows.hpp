@@ -31,26 +31,36 @@ class ExpertRows {
     };
     for_each_route([&](Index id, Route) { ++nth(ends_, id + 1); });
     std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
-    routes_.resize(static_cast<std::size_t>(ends_.back()));
-    for_each_route([&](Index id, Route route) { nth(routes_, nth(ends_, id)++) = route; });
+    tokens_.resize(static_cast<std::size_t>(ends_.back()));
+    choices_.resize(tokens_.size());
+    for_each_route([&](Index id, Route route) {
+      const Index row = nth(ends_, id)++;
+      nth(tokens_, row) = route.token;
+      nth(choices_, row) = route.choice;
+    });
   }
 
   Index count(Index expert) const { return nth(ends_, expert) - begin(expert); }
 
   /// Row `row` of all the experts' rows.
-  Route operator[](Index row) const { return nth(routes_, row); }
+  Route operator[](Index row) const { return {nth(tokens_, row), nth(choices_, row)}; }
 
-  /// Block number `block` of the fewest equal ones that have at most `most` rows.
-  std::span<const Route> block(Index expert, Index block, Index most) const {
-    const Range rows = even_part(count(expert), ceil_div(count(expert), most), block);
-    return {routes_.data() + begin(expert) + rows.begin, static_cast<std::size_t>(rows.size)};
+  /// Of all those rows.
+  std::span<const Index> tokens() const { return tokens_; }
+  std::span<const Index> choices() const { return choices_; }
+
+  /// The rows of block number `block`, of the expert's fewest equal ones that have at most `most`.
+  Range block(Index expert, Index block, Index most) const {
+    const Range own = even_part(count(expert), ceil_div(count(expert), most), block);
+    return {begin(expert) + own.begin, own.size};
   }
 
  private:
   Index begin(Index expert) const { return expert > 0 ? nth(ends_, expert - 1) : 0; }
 
   std::vector<Index> ends_;
-  std::vector<Route> routes_;
+  std::vector<Index> tokens_;
+  std::vector<Index> choices_;
 };
 
 }  // namespace tilewright::schedule::detail

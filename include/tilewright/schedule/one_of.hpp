@@ -27,6 +27,7 @@ class AnySchedule {
     if constexpr (requires { schedule.swizzle; }) swizzle_ = schedule.swizzle;
     if constexpr (requires { schedule.splits_k; }) splits_k_ = schedule.splits_k;
     if constexpr (requires { schedule.keeps_a; }) keeps_a_ = schedule.keeps_a;
+    if constexpr (requires { schedule.fixed_cuts; }) fixed_cuts_ = schedule.fixed_cuts;
     on_request_ = requires { S::on_request; };
   }
 
@@ -34,6 +35,7 @@ class AnySchedule {
   const std::optional<RuntimeSwizzle>& swizzle() const { return swizzle_; }
   bool splits_k() const { return splits_k_; }
   bool keeps_a() const { return keeps_a_; }
+  bool has_fixed_cuts() const { return fixed_cuts_; }
   bool on_request() const { return on_request_; }
 
   Outline outline(const Grid& grid) const {
@@ -52,6 +54,7 @@ class AnySchedule {
   std::optional<RuntimeSwizzle> swizzle_{};
   bool splits_k_ = false;
   bool keeps_a_ = false;
+  bool fixed_cuts_ = false;
   bool on_request_ = false;
 };
 

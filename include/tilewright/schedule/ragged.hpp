@@ -59,6 +59,13 @@ class RaggedStreamK {
     return schedule;
   }
 
+  // As a Schedule, it has its own items, whatever the grid.
+  static constexpr std::string_view name = "stream_k";
+  Outline outline(const Grid& /*grid*/) const { return {std::ssize(items_), shared_slots_}; }
+  std::optional<WorkItem> item(const Grid& /*grid*/, Index share, Index position) const {
+    return position == 0 ? std::optional(items()[static_cast<std::size_t>(share)]) : std::nullopt;
+  }
+
   std::span<const WorkItem> items() const { return items_; }
   Index shared_slots() const { return shared_slots_; }
 

@@ -71,8 +71,9 @@ struct Outline {
 /// least one block.
 ///
 /// A schedule may also have `splits_k = true`, which has the planner try larger and shallower
-/// blocks; `keeps_a = true`, if one item after another has the same tile of A; and a `swizzle` to
-/// be used in place of the planner's.
+/// blocks; `fixed_cuts = true`, if where it splits depends on the number of K steps alone, so that
+/// a tile program may use it in batch-invariant mode; `keeps_a = true`, if one item after another
+/// has the same tile of A; and a `swizzle` to be used in place of the planner's.
 template <class S>
 concept Schedule = requires(const S& schedule, const Grid& grid, Index number) {
   { S::name } -> std::convertible_to<std::string_view>;

@@ -17,6 +17,7 @@ struct SplitK {
   static constexpr std::string_view name = "split_k";
   static constexpr auto swizzle = Order::value;
   static constexpr bool splits_k = true;
+  static constexpr bool fixed_cuts = Parts > 0;
 
   static constexpr Outline outline(const Grid& grid) {
     const Index shares = grid.blocks() * Cut(grid).pieces();

@@ -45,9 +45,25 @@ def _feed_forward_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _take_lora(options: dict[str, Any]) -> tuple[Any, Any, float] | None:
+    a, b = (weights_of(options.pop(name, None), name) for name in ("lora_a", "lora_b"))
+    scale = options.pop("lora_scale", 1.0)
+    if (a is None) != (b is None):
+        raise ValueError("only one of lora_a and lora_b is given; give both or neither")
+    return None if a is None else (a, b, scale)
+
+
 def linear(x: Any, w: Any, bias: Any = None, **options: Any) -> Any:
-    norm = _take_norm(options)
-    return tw.linear(x, weights_of(w, "w"), bias, norm=norm, **options)
+    norm, lora = _take_norm(options), _take_lora(options)
+    return tw.linear(x, weights_of(w, "w"), bias, norm=norm, lora=lora, **options)
+
+
+def of_logits(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(x: Any, w: Any, *arguments: Any, **options: Any) -> Any:
+        norm = _take_norm(options)
+        return operator(x, weights_of(w, "w"), *arguments, norm=norm, **options)
+
+    return kernel
 
 
 def ffn(x: Any, up: Any, down: Any, *, gate: Any = None, **options: Any) -> Any:

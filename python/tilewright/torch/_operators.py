@@ -70,10 +70,12 @@ def _define_attention(
 
 _PAIR = "(Tensor, Tensor)"
 _OUT = "ScalarType? out_dtype=None"
-_LAYER = (
-    "Tensor? residual=None, str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, "
-    f"float? norm_eps=None, str activations='auto', {_OUT}"
+_INPUT = (
+    "str? norm=None, Tensor? norm_weight=None, Tensor? norm_bias=None, float? norm_eps=None, "
+    f"str activations='auto', {_OUT}"
 )
+_LAYER = f"Tensor? residual=None, {_INPUT}"
+_LOGITS = f"Tensor? bias=None, float? softcap=None, {_INPUT}"
 _FEED_FORWARD = (
     "str? activation='silu', float gpt_oss_alpha=1.702, float gpt_oss_limit=7.0, "
     f"Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None, {_LAYER}"
@@ -92,9 +94,29 @@ _define(
 )
 _define(
     "linear",
-    f"Tensor x, Tensor w, Tensor? bias=None, *, str? activation=None, {_LAYER}",
+    f"Tensor x, Tensor w, Tensor? bias=None, *, str? activation=None, {_LAYER}, "
+    "Tensor? lora_a=None, Tensor? lora_b=None, float lora_scale=1.0",
     _kernels.linear,
     _shapes.linear,
+)
+_define(
+    "linear_logsumexp",
+    f"Tensor x, Tensor w, *, {_LOGITS}",
+    _kernels.of_logits(tw.linear_logsumexp),
+    _shapes.one_for_each_row,
+)
+_define(
+    "linear_cross_entropy",
+    f"Tensor x, Tensor w, Tensor targets, *, int ignore_index=-100, {_LOGITS}",
+    _kernels.of_logits(tw.linear_cross_entropy),
+    _shapes.one_for_each_row,
+)
+_define(
+    "linear_topk",
+    f"Tensor x, Tensor w, int k, *, {_LOGITS}",
+    _kernels.of_logits(tw.linear_topk),
+    _shapes.linear_topk,
+    _PAIR,
 )
 _define(
     "grouped_matmul",

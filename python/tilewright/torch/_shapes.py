@@ -40,6 +40,17 @@ def linear(x: Any, w: Any, *_: Any, **options: Any) -> Any:
     return _new(x, (*x.shape[:-1], w.shape[0]), options)
 
 
+def one_for_each_row(x: Any, *_: Any, out_dtype: Any = None, **_options: Any) -> Any:
+    return x.new_empty(x.shape[:-1], dtype=out_dtype or torch.float32)
+
+
+def linear_topk(x: Any, _w: Any, k: int, *, out_dtype: Any = None, **_: Any) -> tuple[Any, Any]:
+    shape = (*x.shape[:-1], k)
+    return x.new_empty(shape, dtype=out_dtype or torch.float32), x.new_empty(
+        shape, dtype=torch.int64
+    )
+
+
 def grouped_matmul(a: Any, b: Any, offs: Any, **options: Any) -> Any:
     groups = offs.shape if b.ndim == 2 else ()
     return _new(a, (*groups, a.shape[0], b.shape[-1]), options)

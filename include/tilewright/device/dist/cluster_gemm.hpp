@@ -84,8 +84,8 @@ class ClusterGemm final : public ComputeBlock {
                     std::ranges::all_of(weights_.groups(), Products::can_cut_along_k);
     const int workers = context.executor->concurrency();
     products_.emplace(GemmOptions{context, settings_.gemm.choice, settings_.gemm.tuning},
-                      settings_.activations, workers,
-                      weight_bytes() > tilewright::detail::real(workers * caches().l2_share()));
+                      settings_.activations, workers);
+    far_ = weight_bytes() > tilewright::detail::real(workers * caches().l2_share());
     return {};
   }
 
@@ -235,7 +235,8 @@ class ClusterGemm final : public ComputeBlock {
                     row_major(ScratchAllocator().take<f32>(0), rows.size, product.columns.size, 0)),
                 .adds = direct && depth.begin > 0,
                 .sink = direct ? nullptr : &sink,
-                .second = weights_.second()});
+                .second = weights_.second(),
+                .far = far_});
     }
   }
 
@@ -292,6 +293,7 @@ class ClusterGemm final : public ComputeBlock {
   GemmShape shape_;
   AnyOutput product_;  ///< Only its shape.
   std::optional<Products> products_;
+  bool far_ = false;
   typename Products::Prepared prepared_;
 };
 

@@ -7,6 +7,16 @@
 namespace tilewright::dist {
 namespace detail {
 
+/// Deals the tokens to the workers, unless they are too few to be worth handing over.
+inline void for_each_token(Workers workers, Index tokens, Index columns,
+                           FunctionRef<void(Range)> function) {
+  if (tokens * columns < (1 << 16)) workers.count = 1;
+  workers.run([&](int worker, tilewright::detail::Tracer tracer) {
+    tracer.enter(tilewright::detail::Phase::epilogue);
+    function(even_part(tokens, workers.count, worker));
+  });
+}
+
 /// One call of an ExpertParallel. It borrows everything.
 template <class B, class Parts>
 class ExpertExchange {
@@ -209,7 +219,7 @@ class ExpertExchange {
           };
 
           const ClusterStep step(experts);
-          tilewright::detail::for_each_token(all, tokens(), out_.columns(), [&](Range own) {
+          for_each_token(all, tokens(), out_.columns(), [&](Range own) {
             home.clear(own);
             for (Index token = own.begin; given_.x.prologue && token < own.end(); ++token)
               given_.x.prologue->apply(exchange_.isa(), {x_, token}, {buffers.prepared, token});
@@ -219,7 +229,7 @@ class ExpertExchange {
                           std::array{Errand{Exchange::lead(), dispatch}, Errand{1, receive},
                                      Errand{-exchange_.lag(), combine}}));
           TILEWRIGHT_TRY(exchange_.confirm());
-          tilewright::detail::for_each_token(all, tokens(), out_.columns(), [&](Range own) {
+          for_each_token(all, tokens(), out_.columns(), [&](Range own) {
             epilogue::detail::write_rows(home.totals(own), own.begin, out_,
                                          given_.epilogue.on(exchange_.isa()));
           });

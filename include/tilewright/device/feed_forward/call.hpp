@@ -1,12 +1,45 @@
 #pragma once
 
 #include "tilewright/device/any_epilogue.hpp"
-#include "tilewright/device/feed_forward/projector.hpp"
+#include "tilewright/device/fused_choice.hpp"
+#include "tilewright/device/launch.hpp"
 #include "tilewright/device/row_shares.hpp"
 #include "tilewright/epilogue/functions.hpp"
-#include "tilewright/kernel/feed_forward_worker.hpp"
 
-namespace tilewright::detail {
+namespace tilewright {
+
+/// The layers of down(gate(x) ∘ up(x)), or of down(up(x)). Each may have its own format.
+struct FeedForwardWeights {
+  WeightView up;    ///< [intermediate, input]
+  WeightView down;  ///< [output, intermediate]
+  std::optional<WeightView> gate{};
+};
+
+/// How an Ffn or a Moe runs.
+struct FeedForwardSettings {
+  Context context{};
+  FusedChoice choice{};
+
+  /// For quantised weights. With int8 or int4, all must be of integers.
+  ActivationFormat activations = ActivationFormat::automatic;
+};
+
+namespace detail {
+
+/// The sizes of a feed-forward network, and of its tiles.
+struct FeedForwardBlocking {
+  Index input_size = 0;
+  Index inner_size = 0;  ///< The intermediate's.
+  Index output_size = 0;
+  bool gated = false;
+  DType operand = DType::f32;  ///< What the products take as A.
+
+  Index rows = 1;   ///< Tokens to a block.
+  Index step = 1;   ///< Columns of the intermediate to a step, by which a block may be split.
+  Index width = 1;  ///< The most that are computed at once: whole steps.
+
+  Index steps() const { return std::max<Index>(ceil_div(inner_size, step), 1); }
+};
 
 template <class B>
 concept FeedForwardType = Element<B> || std::same_as<B, Quantized> || std::is_void_v<B>;
@@ -14,12 +47,13 @@ concept FeedForwardType = Element<B> || std::same_as<B, Quantized> || std::is_vo
 /// The gate that an Ffn or a Moe has unless it is given another.
 struct DefaultGate {};
 
-/// What Ffn and Moe share: their checks, their tiles, and their workers' loops. An FFN is expert 0.
+/// What Ffn and Moe share: their checks, their tiles, and the body that computes a block. An FFN is
+/// expert 0.
 template <class B, class Parts>
 class FeedForwardCall {
   using TargetList = typename Parts::TargetList;
   using Products = SlicedGemm<B, Parts>;
-  using Blocking = block::detail::FeedForwardBlocking;
+  using Blocking = FeedForwardBlocking;
 
  public:
   struct Arguments {
@@ -134,99 +168,56 @@ class FeedForwardCall {
     size_.rows = std::min(size_.rows, round_up(ceil_div(tokens(), blocks), machine_.row_granule()));
   }
 
-  /// Starts planning the products, for this many workers each.
-  void begin_plan(int workers) {
-    const double bytes = real(weights_a_column() * size_.inner_size) *
-                         Products::bytes_a_weight(given_.weights(0).up);
-    projector_.emplace(given_.options, workers,
-                       given_.experts > 1 || bytes > real(workers * machine_.caches.l2_share()));
-  }
-
-  /// Plans those of one item, by running the loop without memory.
-  Status plan(Index expert, Index rows, Range inner, bool adds) {
-    Status status;
-    ScratchAllocator none;
-    const FeedForwardWeights own = given_.weights(expert);
-    const auto sums = kernel::detail::take_results(none, 1, size_)[0][0];
-    block::detail::FeedForwardLoop(size_, none)
-        .run(
-            expert, inner, sums.slice({0, rows}, {0, size_.output_size}), adds,
-            [&](const block::detail::Projection& part) {
-              if (status.ok()) status = projector_->plan(own, part);
-            },
-            [](const epilogue::Tile&, const AnyOutput&) {}, {});
-    return status;
-  }
-
-  /// One worker's loop. Its products run on `team`.
-  class Worker final : public kernel::detail::FeedForwardWorker {
-   public:
-    Worker(const FeedForwardCall& call, ScratchAllocator& memory, const Workers& team)
-        : call_(call),
-          loop_(call.size_, memory),
-          products_(memory.take<std::byte>(call.projector_->bytes())),
-          team_(team) {}
-
-    void pack(Index rows, FunctionRef<Index(Index)> token) override {
-      const Arguments& given = call_.given_;
-      Tracer{team_.timelines}.enter(Phase::pack);
-      prepared_ = {};
-      for (Index row = 0; row < rows; ++row) {
-        const tile::InputRow from(given.x, token(row));
-        if (given.prologue) {
-          given.prologue->apply(call_.isa(), from, loop_.token(row));
-          continue;
-        }
-        on_target<TargetList>(call_.isa(), [&]<class Target>(Target) {
-          tile::detail::copy_row<Target>(from, loop_.token(row));
-        });
-      }
-    }
-
-    void run(Index expert, Range inner, const RowMajor<f32>& sums, bool adds) override {
-      const FeedForwardWeights weights = call_.given_.weights(expert);
-      const auto project = [&](const block::detail::Projection& part) {
-        call_.projector_->run(weights, part, team_, products_, prepared_);
-      };
-      loop_.run(expert, inner, sums, adds, project, call_.given_.gate.on(call_.isa()),
-                Tracer{team_.timelines});
-    }
-
-   private:
-    const FeedForwardCall& call_;
-    block::detail::FeedForwardLoop loop_;
-    std::byte* products_;
-    Workers team_;
-    typename Products::Prepared prepared_;
-  };
-
-  /// Once every item has been planned.
-  Index worker_bytes() const {
-    ScratchAllocator none;
-    const Worker worker(*this, none, {});
-    return none.bytes();
+  /// The depth is the intermediate's axis, over which the down product sums.
+  Tiling tiling(Index experts, Index rows) const {
+    return {.batches = size_.output_size > 0 ? experts : 0,
+            .rows = {rows, size_.rows},
+            .depth = {size_.inner_size, size_.step}};
   }
 
   /// For `rows` in all, which go through `experts` sets of weights.
-  CallFacts facts(std::string_view name, std::string_view schedule, Index rows,
-                  Index experts) const {
-    const auto [up, down, gate] = given_.weights(0);
-    const auto bytes = [](const WeightView& view) {
-      return real(view.n() * view.k()) * Products::bytes_a_weight(view);
-    };
-    const double weights = real(weights_a_column()) * real(size_.inner_size);
-    return {name,
-            {rows, size_.inner_size, size_.input_size},
-            experts,
-            name_of(given_.x.dtype()),
-            up.format(),
-            name,
-            schedule,
-            2 * real(rows) * weights,
-            real(experts) * (bytes(up) + bytes(down) + (gate ? bytes(*gate) : 0)),
-            nullptr,
-            name_of(isa()),
-            projector_->multiplied()};
+  LaunchOptions launch_options(std::string_view name, int workers, Index rows,
+                               Index experts) const {
+    return {.context = given_.options.context,
+            .workers = workers,
+            .activations = given_.options.activations,
+            .name = name,
+            .shape = GemmShape{rows, size_.inner_size, size_.input_size},
+            .matrices = experts};
+  }
+
+  /// The item's tokens. `chosen` names them, unless they are the item's rows of x.
+  Staged stage(auto& worker, const Item& item, std::optional<IndexList> chosen) const {
+    const View<const void> x = view(given_.x);
+    return worker.stage(
+        chosen ? x : x.rows(item.rows),
+        {.weights = size_.operand, .rows = chosen, .prologue = given_.prologue, .reusable = true});
+  }
+
+  /// Sets `sums` to, or adds to them, what the item's columns of the intermediate contribute. The
+  /// intermediate is made a tile at a time, and is the left operand of the down product.
+  void compute(auto& worker, const Item& item, const Staged& tokens, const Tile& sums,
+               bool adds) const {
+    using Layer = TransposedWeights<B>;
+    const FeedForwardWeights own = given_.weights(item.batch);
+    const auto gate = given_.gate.on(isa());
+    if (item.depth.size == 0 && !adds) worker.assign(sums, 0);
+    const Index width = even_piece(item.depth.size, size_.width, size_.step);
+    for (const Range inner : worker.steps(item.depth, width)) {
+      const Tile first = worker.matmul(tokens, Layer(own.gate.value_or(own.up)).columns(inner));
+      const Tile ups = own.gate ? worker.matmul(tokens, Layer(own.up).columns(inner)) : first;
+      const auto project_down = [&](const auto& hidden) {
+        worker.apply(hidden, first, ups, {{item.batch}, {0, sums.height()}, inner}, gate);
+        const Layer down = Layer(own.down).rows(inner);
+        std::exchange(adds, true) ? worker.matmul_add(sums, hidden, down)
+                                  : worker.matmul_into(sums, hidden, down);
+      };
+      if (size_.operand == DType::f32) {
+        project_down(ups);
+      } else {
+        project_down(worker.buffer(sums.height(), inner.size, size_.operand));
+      }
+    }
   }
 
  private:
@@ -271,7 +262,6 @@ class FeedForwardCall {
   block::Machine machine_;
   bool all_bf16_ = true;
   bool divisible_ = true;
-  std::optional<Projector<B, Parts>> projector_;
 };
 
 /// Calls `function` with `gate`, or for a DefaultGate with SiLU.
@@ -287,4 +277,5 @@ auto with_gate(const Gate& gate, bool gated, const Function& function) {
   }
 }
 
-}  // namespace tilewright::detail
+}  // namespace detail
+}  // namespace tilewright

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "tilewright/device/weight_view.hpp"
+#include "tilewright/kernel/tile.hpp"
+
+namespace tilewright {
+
+/// A layer's [N, K] weights as the K×N right operand of a worker's `matmul`. It borrows them.
+///
+/// Kind says what code is compiled for it: PackedWeights<T>; Quantized; an Element, for weights of
+/// that type whether packed or not; or void, for any.
+template <class Kind>
+class TransposedWeights {
+ public:
+  explicit TransposedWeights(const WeightView& weights)
+      : weights_(weights), depth_{0, weights.k()}, columns_{0, weights.n()} {}
+
+  Index height() const { return depth_.size; }
+  Index width() const { return columns_.size; }
+
+  /// Nothing if they are quantised.
+  std::optional<DType> dtype() const { return weights_.dtype(); }
+
+  /// Some of the layer's outputs. Packed weights are read fastest from a multiple of 16.
+  TransposedWeights columns(Range part) const { return with(&TransposedWeights::columns_, part); }
+
+  /// Some of its inputs. Packed weights can be cut only at multiples of 32, and those of an
+  /// act-order checkpoint not at all.
+  TransposedWeights rows(Range part) const { return with(&TransposedWeights::depth_, part); }
+
+ private:
+  template <class Parts>
+  friend class Worker;
+
+  TransposedWeights with(Range TransposedWeights::*axis, Range part) const {
+    TransposedWeights result = *this;
+    part = detail::clipped(part, (this->*axis).size);
+    result.*axis = {(this->*axis).begin + part.begin, part.size};
+    return result;
+  }
+
+  WeightView weights_;
+  Range depth_;
+  Range columns_;
+};
+
+template <Element T>
+auto transposed(const PackedWeights<T>& weights) {
+  return TransposedWeights<PackedWeights<T>>(weights);
+}
+
+inline auto transposed(const QuantizedWeights& weights) {
+  return TransposedWeights<Quantized>(weights);
+}
+
+inline auto transposed(const WeightView& weights) { return TransposedWeights<void>(weights); }
+
+}  // namespace tilewright

@@ -1,0 +1,166 @@
+#pragma once
+
+#include "tilewright/epilogue/tree.hpp"
+#include "tilewright/tile/row_span.hpp"
+
+// What a tile program computes on: tiles in its worker's scratch memory, and views of the caller's
+// arrays. Slices of both stop at the edge, as Python's do.
+
+namespace tilewright {
+namespace detail {
+
+struct TileAccess;
+
+constexpr Range clipped(Range part, Index extent) { return intersection(part, {0, extent}); }
+
+}  // namespace detail
+
+/// A matrix of f32 that a Worker has made. It is a handle, so copies and slices share its elements,
+/// and only the worker reads or writes them. It lasts until the end of the step or the item in
+/// which it was made.
+///
+/// It is a leaf of an element-wise tree, in which a single row or column broadcasts.
+class Tile : public epilogue::Node<Tile> {
+ public:
+  Tile(const Tile&) = default;
+
+  /// It could make a handle outlive its step. Use `worker.assign(tile, value)`.
+  Tile& operator=(const Tile&) = delete;
+
+  Index height() const { return elements_.rows(); }
+  Index width() const { return elements_.columns(); }
+
+  Tile rows(Range part) const {
+    return Tile(elements_.slice_rows(detail::clipped(part, height())));
+  }
+  Tile columns(Range part) const {
+    return Tile(elements_.slice_columns(detail::clipped(part, width())));
+  }
+
+  template <class Visitor>
+  void for_each_operand(const Visitor& visitor) const {
+    visitor(*this);
+  }
+
+  auto bind(const epilogue::Tile& /*finished*/) const {
+    const RowMajor<const f32> all =
+        row_major(elements_.data(), height(), width(), height() == 1 ? 0 : elements_.row_stride());
+    return [all]<class Lanes>(const Lanes& lanes) TILEWRIGHT_INLINE {
+      return all.columns() == 1 ? Lanes::Vector::splat(all(lanes.row, 0)) : lanes.read(all);
+    };
+  }
+
+ private:
+  friend struct detail::TileAccess;
+
+  explicit Tile(const RowMajor<f32>& elements) : elements_(elements) {}
+
+  RowMajor<f32> elements_;
+};
+
+/// Some rows and columns of one of the caller's arrays. The rows of a batch are numbered on from
+/// one matrix to the next. T is as in Array: it may be const, and void if known only at run time.
+template <class T>
+class View {
+  using Erased = std::conditional_t<std::is_const_v<T>, const void, void>;
+
+ public:
+  using Value = T;
+
+  explicit View(const Array<T>& array) : span_(tile::detail::RowSpan<Erased>::whole(array)) {}
+
+  Index height() const { return span_.rows.size; }
+  Index width() const { return span_.columns.size; }
+  DType dtype() const { return span_.array.dtype(); }
+
+  View rows(Range part) const { return slice(detail::clipped(part, height()), {0, width()}); }
+  View columns(Range part) const { return slice({0, height()}, detail::clipped(part, width())); }
+
+  /// The rows of one matrix of the batch, such as one head's.
+  View matrix(Index number) const {
+    return rows({number * span_.array.rows(), span_.array.rows()});
+  }
+
+ private:
+  friend struct detail::TileAccess;
+
+  View slice(Range own_rows, Range own_columns) const {
+    View part = *this;
+    part.span_.rows = span_.rows.part(own_rows.begin, own_rows.size);
+    part.span_.columns = span_.columns.part(own_columns.begin, own_columns.size);
+    return part;
+  }
+
+  tile::detail::RowSpan<Erased> span_;
+};
+
+/// All of a Tensor, an Array or a contiguous container, which must outlive the view. A vector is
+/// one row.
+template <class Source>
+auto view(Source&& source) {
+  if constexpr (requires { source.size(); }) {
+    return View(array(source.data(), {static_cast<Index>(source.size())}));
+  } else {
+    return View(detail::as_array(source));
+  }
+}
+
+/// A Tile or a View with its rows and columns swapped, for `matmul` and `load`. Nothing is copied.
+template <class Original>
+struct Transposed {
+  Original original;
+
+  Index height() const { return original.width(); }
+  Index width() const { return original.height(); }
+};
+
+inline Transposed<Tile> transposed(const Tile& tile) { return {tile}; }
+
+template <class T>
+Transposed<View<T>> transposed(const View<T>& view) {
+  return {view};
+}
+
+/// Borrowed numbers of rows or columns, for a gather or a scatter.
+struct IndexList {
+  const Index* data;
+  Index size;
+
+  IndexList(const Index* first, Index count) : data(first), size(count) {}
+
+  template <std::convertible_to<std::span<const Index>> Container>
+  IndexList(const Container& numbers) : IndexList(std::data(numbers), std::ssize(numbers)) {}
+
+  Index operator[](Index position) const { return data[position]; }
+
+  IndexList part(Range own) const {
+    own = detail::clipped(own, size);
+    return {data + own.begin, own.size};
+  }
+};
+
+namespace detail {
+
+/// What the worker sees of tiles and views, and a body does not.
+struct TileAccess {
+  static Tile tile(const RowMajor<f32>& elements) { return Tile(elements); }
+  static const RowMajor<f32>& elements(const Tile& tile) { return tile.elements_; }
+
+  template <class T>
+  static const auto& span(const View<T>& view) {
+    return view.span_;
+  }
+
+  /// The whole array of a view, in the type that the view has.
+  template <class T>
+  static Array<T> array(const View<T>& view) {
+    if constexpr (std::is_void_v<T>) {
+      return view.span_.array;
+    } else {
+      return view.span_.array.template as<std::remove_const_t<T>>();
+    }
+  }
+};
+
+}  // namespace detail
+}  // namespace tilewright

@@ -1,0 +1,269 @@
+#pragma once
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/core/overlap.hpp"
+#include "tilewright/epilogue/functions.hpp"
+#include "tilewright/kernel/worker_memory.hpp"
+#include "tilewright/tile/pack.hpp"
+#include "tilewright/tile/reduce.hpp"
+#include "tilewright/tile/select.hpp"
+#include "tilewright/tile/solve.hpp"
+
+namespace tilewright::kernel {
+
+/// The operations of a Worker that compute on tiles alone. Wherever one takes a `value`, that is a
+/// Tile or a tree of them. Its shape is that to which its leaves broadcast.
+template <class TargetList>
+class TileOperations : public WorkerMemory {
+  static constexpr f32 infinity = std::numeric_limits<f32>::infinity();
+
+ public:
+  using WorkerMemory::state;
+  using WorkerMemory::tile;
+
+  /// A new tile, with every element `initial`.
+  Tile tile(Index rows, Index columns, f32 initial) {
+    const Tile result = tile(rows, columns);
+    assign(result, initial);
+    return result;
+  }
+
+  /// A state whose elements are `initial`, unless the item continues.
+  Tile state(Index rows, Index columns, f32 initial) {
+    const Tile result = state(rows, columns);
+    if (!continues_) assign(result, initial);
+    return result;
+  }
+
+  /// A new tile that holds `value`.
+  template <epilogue::Tree Value>
+  Tile evaluate(const Value& value) {
+    const Shape shape = shape_of(value);
+    const Tile result = tile(shape.rows, shape.columns);
+    assign(result, value);
+    return result;
+  }
+
+  /// Overwrites `to` with a value or a number that broadcasts to it. The value may read `to`
+  /// itself, but no other tile that overlaps it.
+  template <epilogue::Term Value>
+  void assign(const Tile& to, const Value& value) {
+    const auto tree = epilogue::as_tree(value);
+    if (pass_ == detail::Pass::plan) check_assignment(to, tree);
+    compute({to.height(), to.width()}, [&]<class Target>(Target) {
+      tile::generate<Target>(elements(to), bound(tree, {to.height(), to.width()}));
+    });
+  }
+
+  /// One column, with the combination of each row. `combine` is an associative and commutative
+  /// function of two vectors, such as `tw::add`, and `identity` changes nothing under it.
+  template <epilogue::Tree Value, class Combine>
+  Tile row_reduce(const Value& value, const Combine& combine, f32 identity) {
+    const Shape shape = shape_of(value);
+    const Tile result = tile(shape.rows, 1);
+    compute(shape, [&]<class Target>(Target) {
+      tile::reduce_rows<Target>(elements(result), shape.columns, bound(value, shape), combine,
+                                identity);
+    });
+    return result;
+  }
+
+  /// One row, with the combination of each column from the top down.
+  template <epilogue::Tree Value, class Combine>
+  Tile column_reduce(const Value& value, const Combine& combine, f32 identity) {
+    return scan_into(tile(1, shape_of(value).columns, identity), value, combine, identity);
+  }
+
+  /// A tile of the same shape, in which each element is combined with all those above it.
+  template <epilogue::Tree Value, class Combine>
+  Tile column_scan(const Value& value, const Combine& combine, f32 identity) {
+    const Shape shape = shape_of(value);
+    return scan_into(tile(shape.rows, shape.columns), value, combine, identity);
+  }
+
+  /// Likewise, with all those to its left.
+  template <epilogue::Tree Value, class Combine>
+  Tile row_scan(const Value& value, const Combine& combine, f32 identity) {
+    return transpose(column_scan(transpose(as_tile(value)), combine, identity));
+  }
+
+  // A row or column with a NaN gives NaN.
+  Tile row_sum(const auto& value) { return row_reduce(value, add, 0); }
+  Tile row_max(const auto& value) { return row_reduce(value, maximum, -infinity); }
+  Tile row_cumsum(const auto& value) { return row_scan(value, add, 0); }
+  Tile column_sum(const auto& value) { return column_reduce(value, add, 0); }
+  Tile column_max(const auto& value) { return column_reduce(value, maximum, -infinity); }
+  Tile column_cumsum(const auto& value) { return column_scan(value, add, 0); }
+
+  /// A transposed copy.
+  Tile transpose(const Tile& from) {
+    const Tile result = tile(from.width(), from.height());
+    compute({from.height(), from.width()}, [&]<class Target>(Target) {
+      const Matrix<const f32> turned = elements(from).transposed();
+      tile::pack<Target>(turned, tile::as_panels(elements(result)));
+    });
+    return result;
+  }
+
+  /// Replaces `b` by the x for which lower × x = b. Nothing above the diagonal is read.
+  void solve_lower(const Tile& lower, const Tile& b, Diagonal diagonal = Diagonal::stored) {
+    require_shape("solve_lower's matrix", lower, {b.height(), b.height()});
+    require(!overlap(lower, b), "solve_lower's matrix overlaps b");
+    tally_.operations += real(b.height()) * real(b.height()) * real(b.width());
+    compute({b.height() * b.height() / 8, b.width()}, [&]<class Target>(Target) {
+      tile::solve_lower<Target>(elements(lower), elements(b), diagonal);
+    });
+  }
+
+  /// One column, with element `columns[row] - first` of each row, or 0 if the tile has no such one.
+  Tile gather_columns(const Tile& from, IndexList columns, Index first = 0) {
+    require(columns.size == from.height(), "gather_columns is given ", columns.size,
+            " indices; it needs one for each of the ", from.height(), " rows");
+    const Tile result = tile(from.height(), 1);
+    for (Index row = 0; is_running() && row < from.height(); ++row) {
+      const bool is_there = columns[row] >= first && columns[row] - first < from.width();
+      elements(result)(row, 0) = is_there ? elements(from)(row, columns[row] - first) : 0;
+    }
+    return result;
+  }
+
+  /// Keeps in each row of `values` the largest of those and of that row's `candidates`, in no
+  /// useful order, and their labels in `labels`. Start with values of -∞ and labels of +∞. NaN
+  /// ranks above every number, and of equal values the lower label is kept.
+  ///
+  /// `candidate_labels` is a Tile of the candidates' shape; or an Index, from which the columns are
+  /// numbered. Labels are f32, and so exact up to 2^24.
+  template <class Labels>
+  void keep_largest(const Tile& values, const Tile& labels, const Tile& candidates,
+                    const Labels& candidate_labels) {
+    const Shape shape{values.height(), candidates.width()};
+    require_shape("the tile of labels", labels, {values.height(), values.width()});
+    require_shape("the tile of candidates", candidates, shape);
+    if constexpr (std::same_as<Labels, Tile>)
+      require_shape("the tile of the candidates' labels", candidate_labels, shape);
+    compute(shape, [&]<class Target>(Target) {
+      for (Index row = 0; row < values.height(); ++row) {
+        const auto label = [&](Index column) {
+          if constexpr (std::same_as<Labels, Tile>) {
+            return elements(candidate_labels)(row, column);
+          } else {
+            return static_cast<f32>(candidate_labels + column);
+          }
+        };
+        largest(values, labels, row)
+            .template offer<Target>(elements(candidates).slice_rows({row, 1}), label);
+      }
+    });
+  }
+
+  /// Puts what `keep_largest` has kept in falling order. No more candidates may follow.
+  void sort_largest(const Tile& values, const Tile& labels) {
+    require_shape("the tile of labels", labels, {values.height(), values.width()});
+    for (Index row = 0; is_running() && row < values.height(); ++row)
+      largest(values, labels, row).sort();
+  }
+
+ protected:
+  struct Shape {
+    Index rows;
+    Index columns;
+  };
+
+  TileOperations(detail::Pass pass, Isa isa) : WorkerMemory(pass), isa_(isa) {}
+  ~TileOperations() = default;
+
+  static constexpr double real(Index value) { return tilewright::detail::real(value); }
+
+  static const RowMajor<f32>& elements(const Tile& tile) {
+    return tilewright::detail::TileAccess::elements(tile);
+  }
+
+  /// Counts a pass over so many elements, and calls `function(target)` if the launch is running.
+  template <class Function>
+  void compute(Shape shape, const Function& function, std::optional<Phase> phase = std::nullopt) {
+    constexpr double cycles_a_row = 10;
+    constexpr double cycles_an_element = 0.5;
+    tally_.cycles += real(shape.rows) * (cycles_a_row + cycles_an_element * real(shape.columns));
+    if (!is_running()) return;
+    tracer_.enter(phase.value_or(phase_));
+    tilewright::detail::on_target<TargetList>(isa_, function);
+    tilewright::detail::poll_interrupt(shape.rows * shape.columns);
+  }
+
+  template <epilogue::Tree Value>
+  Tile as_tile(const Value& value) {
+    if constexpr (std::same_as<Value, Tile>) {
+      return value;
+    } else {
+      return evaluate(value);
+    }
+  }
+
+  static void require_shape(std::string_view name, const auto& given, Shape shape) {
+    require(given.height() == shape.rows && given.width() == shape.columns, name, " is ",
+            given.height(), "x", given.width(), "; it must be ", shape.rows, "x", shape.columns);
+  }
+
+  static bool overlap(const Tile& first, const Tile& second) {
+    const auto end = [](const Tile& own) { return elements(own).address(own.height(), 0); };
+    if (end(first) <= elements(second).data() || end(second) <= elements(first).data())
+      return false;
+    return tilewright::detail::may_overlap(elements(first), elements(second));
+  }
+
+  Isa isa_;
+
+ private:
+  template <class Value>
+  static auto bound(const Value& value, Shape shape) {
+    return value.bind({{}, {{}, {0, shape.rows}, {0, shape.columns}}});
+  }
+
+  template <class Value>
+  static Shape shape_of(const Value& value) {
+    require(value.products() == 0, "a tile program has no tw::acc; use the tile from `matmul`");
+    Shape shape{1, 1};
+    value.for_each_operand([&]<class Leaf>(const Leaf& leaf) {
+      static_assert(std::same_as<Leaf, Tile>,
+                    "A tile program's trees read only tiles; use worker.load and worker.store.");
+      const Shape before = shape;
+      if (shape.rows == 1) shape.rows = leaf.height();
+      if (shape.columns == 1) shape.columns = leaf.width();
+      require((leaf.height() == shape.rows || leaf.height() == 1) &&
+                  (leaf.width() == shape.columns || leaf.width() == 1),
+              "tiles of ", before.rows, "x", before.columns, " and ", leaf.height(), "x",
+              leaf.width(), " are in one expression; each size must be the same, or 1");
+    });
+    return shape;
+  }
+
+  template <class Value>
+  static void check_assignment(const Tile& to, const Value& value) {
+    const auto [rows, columns] = shape_of(value);
+    require((rows == to.height() || rows == 1) && (columns == to.width() || columns == 1),
+            "a value of ", rows, "x", columns, " is assigned to a tile of ", to.height(), "x",
+            to.width(), "; each size must be the same, or 1");
+    value.for_each_operand([&](const Tile& leaf) {
+      const bool is_same = elements(leaf).data() == elements(to).data() &&
+                           leaf.height() == to.height() && leaf.width() == to.width();
+      require(is_same || !overlap(leaf, to),
+              "a value reads other elements of the tile that it is assigned to; evaluate it first");
+    });
+  }
+
+  template <class Value, class Combine>
+  Tile scan_into(const Tile& result, const Value& value, const Combine& combine, f32 identity) {
+    const Shape shape = shape_of(value);
+    compute(shape, [&]<class Target>(Target) {
+      tile::scan_columns<Target>(elements(result), shape.rows, bound(value, shape), combine,
+                                 identity);
+    });
+    return result;
+  }
+
+  static tile::Largest largest(const Tile& values, const Tile& labels, Index row) {
+    return {elements(values).address(row, 0), elements(labels).address(row, 0), values.width()};
+  }
+};
+
+}  // namespace tilewright::kernel

@@ -1,0 +1,187 @@
+#pragma once
+
+#include "tilewright/epilogue/program_evaluation.hpp"
+#include "tilewright/epilogue/rows.hpp"
+#include "tilewright/kernel/tile_operations.hpp"
+
+namespace tilewright::kernel {
+
+/// The operations of a Worker that move values between views and tiles. A view is of any number
+/// type. Floats are rounded to nearest as they are stored, and integers also saturate.
+template <class TargetList>
+class TileTransfers : public TileOperations<TargetList> {
+  using Base = TileOperations<TargetList>;
+  using Access = tilewright::detail::TileAccess;
+  using Phase = tilewright::detail::Phase;
+
+ public:
+  /// A new tile with the view's values.
+  template <class T>
+  Tile load(const View<T>& from) {
+    const Tile result = this->tile(from.height(), from.width());
+    read(from, result);
+    return result;
+  }
+
+  /// A new tile with some rows of the view, which may repeat.
+  template <class T>
+  Tile gather(const View<T>& from, IndexList rows) {
+    check_rows(rows, from.height());
+    const Tile result = this->tile(rows.size, from.width());
+    for (Index row = 0; row < rows.size; ++row)
+      read(from.rows({rows[row], 1}), result.rows({row, 1}));
+    return result;
+  }
+
+  /// Writes a value of the view's shape.
+  template <class T, epilogue::Tree Value>
+  void store(const View<T>& to, const Value& value) {
+    const Tile from = this->as_tile(value);
+    begin_store(to, from);
+    compute({to.height(), to.width()}, [&]<class Target>(Target) {
+      for_each_matrix(to, from, [](const auto& matrix, const RowMajor<f32>& own) {
+        tile::copy<Target>(own, matrix);
+      });
+    });
+  }
+
+  /// Writes `sums` through a GEMM's epilogue, whose arrays broadcast to the view's whole array.
+  template <class T, Epilogue E>
+  void store(const View<T>& to, const Tile& sums, const E& epilogue) {
+    begin_store(to, sums);
+    const auto& span = Access::span(to);
+    if (this->pass_ == detail::Pass::plan) {
+      span.for_each_place([&](const Place& place, Index) { check_reach(epilogue, place, 1); });
+    }
+    compute({to.height(), to.width()}, [&]<class Target>(Target) {
+      epilogue::detail::write_rows({elements(sums), elements(sums)}, span,
+                                   [&](const epilogue::Tile& finished, const AnyOutput& out) {
+                                     epilogue.template apply<Target>(finished, out);
+                                   });
+    });
+  }
+
+  /// Likewise for an intermediate, which has no whole array: the epilogue sees the tiles at
+  /// `place`, as `acc` and `acc2`. `to` is a Tile, which may be one of those, or a `buffer`.
+  template <class To, Epilogue E>
+  void apply(const To& to, const Tile& first, const Tile& second, const Place& place,
+             const E& epilogue) {
+    const typename Base::Shape shape{place.rows.size, place.columns.size};
+    require_shape("the first tile", first, shape);
+    require_shape("the second tile", second, shape);
+    require_shape("the destination", to, shape);
+    if (this->pass_ == detail::Pass::plan) check_reach(epilogue, place, 2);
+    compute(shape, [&]<class Target>(Target) {
+      if (shape.rows == 0 || shape.columns == 0) return;
+      epilogue.template apply<Target>({{elements(first), elements(second)}, place},
+                                      span_of(to).seen_at(place));
+    });
+  }
+
+  /// Writes each row of a value to the row of the view that `rows` names.
+  template <class T, epilogue::Tree Value>
+  void scatter(const View<T>& to, IndexList rows, const Value& value) {
+    const Tile from = this->as_tile(value);
+    check_rows(rows, to.height());
+    require_shape("the scattered tile", from, {rows.size, to.width()});
+    for (Index row = 0; row < rows.size; ++row) store(to.rows({rows[row], 1}), from.rows({row, 1}));
+  }
+
+  /// Adds each row of a tile, times that row of the column `factors`, to the row that `rows` names.
+  /// Rows may repeat. The view's rows must be contiguous.
+  void scatter_add(const View<f32>& to, IndexList rows, const Tile& from, const Tile& factors) {
+    check_rows(rows, to.height());
+    require_shape("the scattered tile", from, {rows.size, to.width()});
+    require_shape("the tile of factors", factors, {rows.size, 1});
+    require(to.width() <= 1 || Access::span(to).array.layout().stride(0) == 1,
+            "scatter_add needs a view whose rows are contiguous");
+    compute({rows.size, to.width()}, [&]<class Target>(Target) {
+      for (Index row = 0; row < rows.size; ++row) {
+        auto* const first = reinterpret_cast<f32*>(Access::span(to).row(rows[row]).address(0));
+        Target::enter([&]() TILEWRIGHT_INLINE {
+          tile::detail::add_multiple<typename Target::Vector>(row_major(first, 1, to.width()),
+                                                              elements(factors)(row, 0),
+                                                              elements(from).slice_rows({row, 1}));
+        });
+      }
+    });
+  }
+
+ protected:
+  using Base::compute, Base::elements, Base::require, Base::require_shape, Base::real;
+
+  using Base::Base;
+  ~TileTransfers() = default;
+
+  void check_rows(IndexList rows, Index height) const {
+    for (Index i = 0; this->pass_ != detail::Pass::price && i < rows.size; ++i) {
+      require(rows[i] >= 0 && rows[i] < height, "row ", rows[i],
+              " is asked for; it must be among the view's ", height);
+    }
+  }
+
+ private:
+  static tile::detail::OutputSpan span_of(const Tile& own) {
+    return tile::detail::OutputSpan::whole(elements(own));
+  }
+
+  static const tile::detail::OutputSpan& span_of(const View<void>& own) {
+    require(Access::span(own).matrix().has_value(), "the destination must be a tile or a buffer");
+    return Access::span(own);
+  }
+
+  /// Calls `function(the view's part of a matrix, those rows of the tile)`.
+  template <class T, class Function>
+  static void for_each_matrix(const View<T>& view, const Tile& tile, const Function& function) {
+    Access::span(view).for_each_place([&](const Place& place, Index done) {
+      Access::array(view).visit_numbers(place, [&](const auto& matrix) {
+        function(matrix, elements(tile).slice_rows({done, place.rows.size}));
+      });
+    });
+  }
+
+  static void check_type(DType dtype) {
+    require(is_element(dtype) || is_byte(dtype) || dtype == DType::i32, "a view is of ",
+            name_of(dtype), "; it must be of f32, f16, bf16, i8, u8 or i32");
+  }
+
+  template <class T>
+  void read(const View<T>& from, const Tile& to) {
+    check_type(from.dtype());
+    const auto copy = [&]<class Target>(Target) {
+      for_each_matrix(from, to, [](const auto& matrix, const RowMajor<f32>& own) {
+        tile::copy<Target>(matrix, own);
+      });
+    };
+    compute({from.height(), from.width()}, copy, Phase::pack);
+  }
+
+  template <class T>
+  void begin_store(const View<T>& to, const Tile& from) {
+    static_assert(!std::is_const_v<T>, "store needs a view of an array that is not const.");
+    check_type(to.dtype());
+    require_shape("the stored tile", from, {to.height(), to.width()});
+    this->tally_.bytes += real(to.height() * to.width() * element_bytes(to.dtype()));
+  }
+
+  /// That the epilogue's arrays have elements at `place`.
+  template <class E>
+  static void check_reach(const E& epilogue, const Place& place, int products) {
+    require(epilogue.status());
+    require(epilogue.products() <= products, "the epilogue reads acc2, but has only one tile");
+    epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+      const ArrayLayout& layout = operand.array.layout();
+      for (int axis = 0; axis < std::min(layout.rank(), max_rank); ++axis) {
+        const Range own = axis == 0   ? place.columns
+                          : axis == 1 ? place.rows
+                                      : Range{tilewright::detail::nth(place.batch, axis - 2), 1};
+        if (layout.extent(axis) == 1 || (own.begin >= 0 && own.end() <= layout.extent(axis)))
+          continue;
+        require(false, operand.name, " has shape ", layout.shape_text(),
+                "; it must broadcast to the array that the tile belongs to");
+      }
+    });
+  }
+};
+
+}  // namespace tilewright::kernel

@@ -1,0 +1,75 @@
+#include "lora.hpp"
+
+#include "tilewright/device/launch.hpp"
+#include "weight_view.hpp"
+
+namespace tilewright::ops::detail {
+namespace {
+
+Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
+                  const epilogue::Program& epilogue, const LinearOptions& options) {
+  using Products = tilewright::detail::SlicedGemm<void, Parts>;
+  const auto& [a, b, scale] = *options.lora;
+  TILEWRIGHT_TRY(Products::check("w", view_of(w), out, options.activations));
+  TILEWRIGHT_TRY(Products::check("lora's a", view_of(a), out, ActivationFormat::automatic));
+  TILEWRIGHT_TRY(Products::check("lora's b", view_of(b), out, ActivationFormat::automatic));
+  const ArrayLayout down = a.layout();
+  const ArrayLayout up = b.layout();
+  if (down.extent(0) != x.columns() || up.extent(1) != out.columns() ||
+      down.extent(1) != up.extent(0)) {
+    return invalid_value("lora's a has shape ", down.shape_text(), " and its b has shape ",
+                         up.shape_text(), "; they must be [rank, ", x.columns(), "] and [",
+                         out.columns(), ", rank]");
+  }
+  if (options.second_w || epilogue.products() > 1)
+    return invalid_value("lora is given; w must then be one matrix, with one product");
+  const Choice& choice = options.execution.choice;
+  if (choice != Choice{.schedule = choice.schedule, .workers = choice.workers})
+    return invalid_value("lora is given; only schedule and workers may then be chosen");
+  if (options.norm) TILEWRIGHT_TRY(options.norm->check(x, out));
+  TILEWRIGHT_TRY(tilewright::detail::check_writable("out", out));
+
+  const auto plain = [](const LinearWeights& own) {
+    return own.packed() == nullptr ? own.plain() : AnyArray(row_major<const f32>(nullptr, 0, 0));
+  };
+  const auto inputs = std::to_array<epilogue::Operand>(
+      {{"x", x}, {"w", plain(w)}, {"lora's a", plain(a)}, {"lora's b", plain(b)}});
+  return tilewright::detail::check_epilogue(epilogue, out, out.layout(), inputs);
+}
+
+}  // namespace
+
+Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
+                   const epilogue::Program& epilogue, const LinearOptions& options) {
+  TILEWRIGHT_TRY(check_lora(x, w, out, epilogue, options));
+  const TransposedWeights<void> base(view_of(w));
+  const TransposedWeights<void> down(view_of(options.lora->a));
+  const TransposedWeights<void> up(view_of(options.lora->b));
+  const Index tokens = view(x).height();
+
+  // Each block computes x × aᵀ for itself, so the blocks are as wide as the workers allow.
+  const Tiling tiling{.rows = {.size = tokens, .block = 528, .least = 64},
+                      .columns = {.size = base.width(), .least = 64}};
+  const auto body = [&](Worker<Parts>& worker, const Item& item) {
+    const Staged own =
+        worker.stage(view(x).rows(item.rows),
+                     {.weights = base.dtype(), .prologue = options.norm, .reusable = true});
+    const Tile narrow = worker.matmul(own, down);
+    worker.assign(narrow, narrow * options.lora->scale);
+    const Index step = std::max<Index>(round_down((64 << 10) / item.rows.size, 1024), 1024);
+    for (const Range outputs : worker.steps(item.columns, step)) {
+      const Tile sums = worker.matmul(own, base.columns(outputs));
+      worker.matmul_add(sums, narrow, up.columns(outputs));
+      worker.store(view(out).rows(item.rows).columns(outputs), sums, epilogue);
+    }
+  };
+  return launch<Parts>(tiling, body,
+                       {.context = options.execution.context,
+                        .schedule = options.execution.choice.schedule,
+                        .workers = options.execution.choice.workers,
+                        .activations = options.activations,
+                        .name = "lora_linear",
+                        .shape = GemmShape{tokens, base.width(), base.height()}});
+}
+
+}  // namespace tilewright::ops::detail
