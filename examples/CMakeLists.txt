@@ -30,6 +30,10 @@ if(TILEWRIGHT_TESTS)
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/tutorial.md -Dsource=examples/tutorial.cpp -Dlanguage=cpp
             -Dprogram=$<TARGET_FILE:tutorial> -P tests/page_test.cmake
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME new_operator_page
+    COMMAND ${CMAKE_COMMAND} -Dpage=docs/new_operator.md -Dsource=examples/linear_logsumexp.cpp
+            -Dlanguage=cpp -P tests/page_test.cmake
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   add_test(NAME c_page
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/c.md -Dsource=examples/consumer/from_c.c -Dlanguage=c
             -P tests/page_test.cmake

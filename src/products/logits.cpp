@@ -94,7 +94,7 @@ Status check_targets(std::span<const Index> targets, Index rows, Index columns, 
   }
   for (const Index& target : targets) {
     if (target == ignored || (target >= 0 && target < columns)) continue;
-    return invalid_value("the target of row ", &target - targets.data(), " is ", target,
+    return invalid_value("targets[", &target - targets.data(), "] is ", target,
                          "; it must be from 0 to ", columns - 1, ", or the ignore_index, ",
                          ignored);
   }

@@ -1,6 +1,7 @@
 #include "cases/parts.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/grouped_matmul.hpp"
+#include "tilewright/ops/logits.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -86,6 +87,87 @@ class LinearCase final : public LayerCase {
   const TestMatrix& residual_;
   std::optional<Norm> norm_;
   Choice choice_;
+};
+
+/// x wᵀ + (x aᵀ) bᵀ / 2 + residual
+class LoraCase final : public LayerCase {
+ public:
+  LoraCase(Draws& draws, const Context& setting)
+      : LayerCase(setting),
+        shape_{draws.size(40), draws.size(150), draws.one_in(3) ? 64 : draws.size(90)},
+        rank_(draws.size(20)),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
+        a_(layer(draws, rank_, shape_.k, draws.among(all_dtypes))),
+        b_(layer(draws, shape_.n, rank_, draws.among(all_dtypes))),
+        residual_(
+            input(draws.random(shape_.m, shape_.n, draws.among(all_dtypes)), Use::may_be_out)),
+        workers_(draws.up_to(3)) {
+    gives(shape_.m, shape_.n, residual_.array().dtype());
+  }
+
+ private:
+  Status call(const TestMatrix& out, const Context& context) const override {
+    return ops::linear(x_.array(), w_.weights(), out.array(),
+                       {.residual = residual_.array(),
+                        .execution = {context, {.workers = workers_}},
+                        .lora = ops::Lora{a_.weights(), b_.weights(), 0.5}});
+  }
+
+  Row reference(Index row) const override {
+    const Row x = row_of(x_, row);
+    return through(w_, x) + through(b_, through(a_, x) * Expected{0.5}) + row_of(residual_, row);
+  }
+
+  GemmShape shape_;
+  Index rank_;
+  const TestMatrix& x_;
+  const Layer& w_;
+  const Layer& a_;
+  const Layer& b_;
+  const TestMatrix& residual_;
+  Index workers_;
+};
+
+/// log Σ exp(x wᵀ + bias), less the target's logit.
+class CrossEntropyCase final : public LayerCase {
+ public:
+  CrossEntropyCase(Draws& draws, const Context& setting)
+      : LayerCase(setting),
+        shape_{draws.size(20), draws.up_to(70), draws.one_in(3) ? 64 : draws.size(50)},
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
+        bias_(input(draws.random(1, shape_.n, draws.among(all_dtypes)))),
+        targets_(index_list("targets", shape_.m)) {
+    for (Index& target : targets_) target = draws.up_to(shape_.n) - 1;
+    gives(shape_.m, 1, draws.among(all_dtypes));
+  }
+
+ private:
+  Status call(const TestMatrix& out, const Context& context) const override {
+    return ops::linear_cross_entropy(x_.array(), w_.weights(), targets_,
+                                     shaped(out, {out.rows()}, {}),
+                                     {.bias = as_vector(bias_), .context = context});
+  }
+
+  /// The log-sum-exp moves no further than the logit that moves most.
+  Row reference(Index row) const override {
+    const Row logits = through(w_, row_of(x_, row)) + row_of(bias_, 0);
+    double total = 0;
+    double tolerance = 0;
+    for (const Expected& logit : logits) {
+      total += std::exp(logit.value);
+      tolerance = std::max(tolerance, logit.tolerance);
+    }
+    const Expected picked = logits.at(static_cast<std::size_t>(at(targets_, row)));
+    return {Expected{std::log(total), tolerance + 2e-6} + picked * Expected{-1}};
+  }
+
+  GemmShape shape_;
+  const TestMatrix& x_;
+  const Layer& w_;
+  const TestMatrix& bias_;
+  std::vector<Index>& targets_;
 };
 
 /// Each group of a's rows has its own b and bias.
@@ -238,6 +320,8 @@ class QuantizedLinearCase final : public Case {
 std::vector<Operator> product_cases() {
   return {{"matmul", make<MatmulCase>},
           {"linear", make<LinearCase>},
+          {"lora_linear", make<LoraCase>},
+          {"linear_cross_entropy", make<CrossEntropyCase>},
           {"grouped_matmul", make<GroupedCase>},
           {.name = "grouped_along_k", .make = make<DepthGroupsCase>, .mixes_rows = true},
           {"grouped_list", make<ListCase>},
