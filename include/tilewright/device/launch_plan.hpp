@@ -104,6 +104,7 @@ class BlockPrices {
   /// If one thread calls the body, and hands each product to all the workers.
   double cycles_sharing_products(Index workers) const {
     constexpr double handover = 6000;
+    if (products_ == 0) return std::numeric_limits<double>::infinity();
     return total_ - product_cycles_ + product_cycles_ / real(workers) + handover * products_;
   }
 
