@@ -75,12 +75,13 @@ class MainLoop {
   }
 
   Step step_of(const Task& task, Index number) const {
+    const bool continues = task.continues || (sink_.adds_in_place() && sums_in_output());
     const Index turn = products_ > 1 ? number / 2 : number;
     const Index position = task.first_step == 0 ? turn : (turn + task.first_step) % steps_in(task);
     return {{task.region.place,
              task.region.depth.part(position * blocking_.block.k, blocking_.block.k)},
             products_ > 1 ? static_cast<int>(number % 2) : 0,
-            turn == 0 && !task.continues ? tile::Update::overwrite : layout_.update()};
+            turn == 0 && !continues ? tile::Update::overwrite : layout_.update()};
   }
 
   template <class Function>

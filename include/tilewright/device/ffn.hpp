@@ -72,7 +72,9 @@ class Ffn {
         detail::workers_for(options_.choice, formats::unit_depth, options_.context,
                             call.cycles(call.tokens()) * detail::real(call.size().inner_size));
     TILEWRIGHT_TRY(workers.status());
-    constexpr Index step_multiple = 4;  // So that two or four workers get equal shares.
+    // So that two or four workers get equal shares. A step costs a microsecond or two, which counts
+    // for one token of a small network.
+    const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;
     call.choose_tiles(call.tokens(), *workers, step_multiple);
     const bool by_steps =
         options_.context.resolved_batch_invariant() && deals_steps(call, *workers);

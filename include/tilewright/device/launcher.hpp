@@ -101,11 +101,18 @@ class Launcher {
     begin_products(1);
     Worker<Parts> worker(Pass::price, isa_, *products_);
     const AnySchedule& whole_blocks = schedule::Auto::schedules.front();
-    for_each_item(candidates.size() == 1 ? candidates.front() : whole_blocks, grid,
-                  [&](const schedule::WorkItem& item, Index /*position*/) {
-                    body_(worker, Access::begin(worker, item, plan_.tiling));
-                    prices.add(item, Access::tally(worker), Access::state_bytes(worker));
-                  });
+    const AnySchedule& priced = candidates.size() == 1 ? candidates.front() : whole_blocks;
+    const Index shares = priced.outline(grid).shares;
+    for (Index share = 0; share < shares; ++share) {
+      schedule::for_each_item(priced, grid, share, [&](const schedule::WorkItem& item) {
+        body_(worker, Access::begin(worker, item, plan_.tiling));
+        prices.add(item, Access::tally(worker), Access::state_bytes(worker));
+      });
+      // The rest could change nothing once every worker is wanted, and has whole blocks to do.
+      const bool wants_all = useful_workers(prices.total(), static_cast<int>(workers)) == workers;
+      if (wants_all && shares >= workers && (!prices.can_split() || workers == 1)) break;
+      poll_interrupt();
+    }
     return prices;
   }
 
@@ -125,17 +132,6 @@ class Launcher {
     if (plan_.shares_products) grid_.workers = 1;
   }
 
-  template <class Function>
-  static void for_each_item(const AnySchedule& schedule, const schedule::Grid& grid,
-                            const Function& function) {
-    for (Index share = 0, shares = schedule.outline(grid).shares; share < shares; ++share) {
-      Index position = 0;
-      schedule::for_each_item(schedule, grid, share,
-                              [&](const schedule::WorkItem& item) { function(item, position++); });
-      poll_interrupt();
-    }
-  }
-
   void begin_products(int workers) {
     products_.emplace(
         LaunchProducts<Parts>{{{.context = options_.context}, options_.activations, workers}});
@@ -151,12 +147,15 @@ class Launcher {
       plan_.operations += Access::tally(worker).operations;
       plan_.bytes += Access::tally(worker).bytes;
     };
-    Status status;
-    for_each_item(*schedule_, grid_, [&](const schedule::WorkItem& item, Index position) {
-      ask(body_, item);
-      if (status.ok()) status = check_cut(item, position, Access::tally(worker));
-      if (commit_) ask(*commit_, item);
-    });
+    for (Index share = 0; share < outline_.shares; ++share) {
+      for (Index position = 0; const auto item = schedule_->item(grid_, share, position);
+           ++position) {
+        ask(body_, *item);
+        TILEWRIGHT_TRY(check_cut(*item, position, Access::tally(worker)));
+        if (commit_) ask(*commit_, *item);
+        poll_interrupt();
+      }
+    }
     scratch_bytes_ = Access::scratch_bytes(worker);
     state_bytes_ = Access::state_bytes(worker);
     staged_bytes_ = worker.staged_.most_used();
@@ -167,7 +166,7 @@ class Launcher {
     ScratchAllocator shared;
     take_shared(shared);
     plan_.workspace_bytes = shared.bytes() + callers_ * worker_bytes_;
-    return status;
+    return {};
   }
 
   /// That the body is ready for the way in which the schedule has cut this item's block.

@@ -35,9 +35,12 @@ struct SliceEpilogue {
   const TileSink* sink;
   int count;
 
+  /// Whether the main loop may add each K step to the output itself, which saves a pass over it.
+  bool adds_in_place;
+
   static Status status() { return {}; }
   int products() const { return count; }
-  bool is_identity() const { return !adds && sink == nullptr; }
+  bool is_identity() const { return (!adds || adds_in_place) && sink == nullptr; }
   void for_each_operand(const auto& /*visitor*/) const {}
 
   template <class Target>
@@ -248,7 +251,11 @@ class SlicedGemm {
     const Index lead = lead_of(first, slice.columns);
     const Array<f32> out = row_major(slice.sums.data() - lead, slice.sums.rows(),
                                      slice.columns.size + lead, slice.sums.row_stride());
-    const SliceEpilogue epilogue{slice.adds, slice.sink, slice.second != nullptr ? 2 : 1};
+    // A split block's pieces would each overwrite the output, and batch-invariant mode needs the
+    // product to be summed on its own.
+    const bool in_place = slice.adds && workers_ == 1 && options_.choice == Choice{} &&
+                          !options_.context.resolved_batch_invariant();
+    const SliceEpilogue epilogue{slice.adds, slice.sink, slice.second != nullptr ? 2 : 1, in_place};
 
     const auto with = [&]<class A, class T>(const auto& cut) {
       const auto source = [&](const WeightView& view) {

@@ -46,6 +46,12 @@ class Writer {
            (output_.layout().stride(0) == 1 || output_.columns() == 1);
   }
 
+  /// Whether sums that are kept in the output start from what is there.
+  bool adds_in_place() const {
+    if constexpr (requires { epilogue_.adds_in_place; }) return epilogue_.adds_in_place;
+    return false;
+  }
+
   /// Requires `holds_sums()`.
   RowMajor<f32> sums_at(const Place& place) const {
     return as_row_major(AnyOutput(output_).at<f32>(in_output(place)));
