@@ -74,6 +74,18 @@ TEST(Layers, OnlyTheModelOfTheAiCoreIncludesIt) {
   EXPECT_GT(includes, 20);
 }
 
+TEST(Layers, OnlyArchNamesAModelOfCpu) {
+  int in_arch = 0;
+  for (const auto& [layer, file, text] : header_lines()) {
+    for (const char* model : {"Zen", "Lake", "Rapids", "Haswell", "Neoverse", "Cortex"}) {
+      if (text.find(model) == std::string::npos) continue;
+      EXPECT_EQ(layer, "arch") << file << ": " << text;
+      ++in_arch;
+    }
+  }
+  EXPECT_GT(in_arch, 5);
+}
+
 TEST(Layers, IntrinsicsAndAssemblyAreOnlyInArch) {
   int in_arch = 0;
   for (const auto& [layer, file, text] : header_lines()) {

@@ -31,8 +31,8 @@ inline constexpr Index most_passing_rows = 160;
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
 /// widened copy costs less.
 inline bool repays_widening(const Workload& work, const Machine& machine) {
-  return machine.has_wide_tile() && block::detail::widens_packed_b(work, machine) &&
-         work.shape.m > (machine.shuffles_cheaply() ? most_passing_rows : 80);
+  return block::detail::widens_packed_b(work, machine) &&
+         work.shape.m > machine.cpu->most_widening_rows;
 }
 
 /// Enough rows that packing B is about 1% of a block's time.

@@ -17,7 +17,7 @@ class TailColumns {
     most_ = std::min<Index>(3 * machine.lanes / 4, 6);
     least_depth_ = 32 * machine.lanes;
     // The same vectors of a later tile cost within 5% of what the dot products do.
-    cheap_columns_ = (machine.partial_tile_waits() ? 3 : 1) * tile::panel_width;
+    cheap_columns_ = machine.cpu->panels_without_tail * tile::panel_width;
   }
 
   /// Of any tile; 0 if the workload allows none.

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "tilewright/arch/cpu_profiles.hpp"
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/runtime/caches.hpp"
 #include "tilewright/tile/multiply.hpp"
@@ -151,20 +152,12 @@ struct Machine {
   Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
   Index matrix_unit_rows = 1;    ///< Those that a matrix unit takes at once.
 
+  const arch::CpuProfile* cpu = &arch::cpu_profile("", lanes);
+
   bool has_matrix_unit() const { return matrix_unit_rows > 1; }
 
   /// Whether a register tile reads several panels at once, and so draws B several times as fast.
   bool has_wide_tile() const { return tile_width > tile::panel_width; }
-
-  /// Most CPUs of `avx512_bf16` are.
-  bool is_wide_zen() const { return isa == Isa::avx512_bf16; }
-
-  /// Whether widening or transposing vectors takes little from the multiplies.
-  bool shuffles_cheaply() const { return is_wide_zen(); }
-
-  /// Whether a wide tile that is part full waits for its loads, which makes its second and third
-  /// vectors cheap.
-  bool partial_tile_waits() const { return has_wide_tile() && !is_wide_zen(); }
 
   /// What a block's rows should be a multiple of.
   Index row_granule() const { return std::max(tile_rows, matrix_unit_rows); }
@@ -188,6 +181,7 @@ struct Machine {
                     Target::Vector::lanes,
                     Target::isa,
                     Atom::Target::isa};
+    machine.cpu = &arch::cpu_profile(machine.lanes);
     if constexpr (arch::HasMatrixUnit<Atom>) {
       machine.atom_isa = Atom::isa;
       machine.matrix_unit_rows = Atom::MatrixUnit::most_rows;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/arch/atom.hpp"
+#include "tilewright/arch/cpu_profiles.hpp"
 #include "tilewright/tile/lanes.hpp"
 #include "tilewright/tile/lookahead.hpp"
 #include "tilewright/tile/panels.hpp"
@@ -196,15 +197,13 @@ class RegisterTile {
   /// Few rows wait for packed weights.
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE static void prefetch_panels(const Panels<const T, Group, Stride>& b) {
-    constexpr bool bf16_on_avx2 = std::same_as<T, bf16> && Group == 2 && V::lanes == 8;
-    if constexpr (Rows == 2 && bf16_on_avx2) {
-      // On Zen 3 this gains 5-10% from memory. Other types and heights lose as much from cache.
+    if constexpr (Rows == 2 && std::same_as<T, bf16> && Group == 2 &&
+                  arch::kernel_profile(V::lanes).prefetches_bf16_for_two_rows) {
       TILEWRIGHT_UNROLL
       for (Index column = 0; column < width; column += panel_width)
         prefetch_beyond<CacheLevel::l1>(b.address(0, column), 512);
     } else if constexpr (Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
-      // The hardware keeps pace with one or two rows of f32. With AVX-512, weights that are
-      // prefetched into L1 come up to 30% slower on Zen 4.
+      // The hardware keeps pace with one or two rows of f32.
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
     }

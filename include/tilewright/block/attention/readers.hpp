@@ -242,9 +242,6 @@ class StreamingReader final : public KeyValueReader {
 
   static constexpr Index longest_run = 2 * tile::panel_width;
 
-  /// On Zen 3, groups of twice this are up to 7% slower.
-  static constexpr Index most_group_bytes = 16 << 10;
-
   void add_runs(HeadKeys keys, Index most) {
     for (Index added = 0; added < most && keys.size > 0; ++added) {
       const Place place = locate_(keys.part(0, longest_run - keys.begin % longest_run));
@@ -299,7 +296,7 @@ class StreamingReader final : public KeyValueReader {
   Index group_size(Index first, Range own, const Pass& pass, Index run_bytes) const {
     const Index end = std::min(round_down(first, runs_ahead) + runs_ahead, own_);
     Index count = 1;
-    for (; first + count < end && (count + 1) * run_bytes <= most_group_bytes; ++count) {
+    for (; first + count < end && (count + 1) * run_bytes <= arch::most_page_group_bytes; ++count) {
       const Range numbers = runs_[first + count].numbers;
       if (numbers.size != own.size || numbers.end() > pass.keys.end()) break;
     }

@@ -105,7 +105,7 @@ class AttentionPlanner {
     if (keys.stride(0) == 1 && keys.stride(2) < keys.stride(1)) {
       group(long_piece_bytes / head_bytes, 64, workers);  // A piece is one key.
     } else if (keys.stride(2) <= long_piece_bytes / bytes) {
-      // It is a page, or a whole short sequence. More heads or shorter tiles gain nothing on Zen 3.
+      // It is a page, or a whole short sequence. More heads or shorter tiles gain nothing.
       group(8, 256, 2 * workers);
     }
   }

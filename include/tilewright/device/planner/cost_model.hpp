@@ -6,9 +6,8 @@
 
 namespace tilewright::detail {
 
-/// Estimates a product's time in cycles, to rank ways of running it. The constants are fitted to
-/// timings of two AVX2 cores, and AVX-512's to Zen 4 and Ice Lake; it knows nothing of NUMA, or of
-/// workers sharing memory's bandwidth.
+/// Estimates a product's time in cycles, to rank ways of running it. Its prices are the CPU
+/// profile's. It knows nothing of NUMA, or of workers sharing memory's bandwidth.
 class CostModel {
  public:
   CostModel(const block::Workload& work, const block::Machine& machine,
@@ -16,7 +15,8 @@ class CostModel {
       : given_(work),
         work_(block::detail::seen_by(blocking, work)),
         machine_(machine),
-        blocking_(blocking) {}
+        blocking_(blocking),
+        prices_(machine.cpu->prices) {}
 
   /// Until the last worker is done, if they take the shares in turn. Of many workers or many waves,
   /// it looks at a sample.
@@ -40,7 +40,7 @@ class CostModel {
       }
       longest = std::max(longest, own);
     }
-    return longest + (workers > 1 ? handover + straggling(last) : 0);
+    return longest + (workers > 1 ? prices_.handover + straggling(last) : 0);
   }
 
   /// One item, from its first fetch to its epilogue.
@@ -49,58 +49,20 @@ class CostModel {
         kernel::detail::extent_of(item, given_.shape, blocking_.output_block()).shape();
     const GemmShape shape = blocking_.transposed ? size.transposed() : size;
     const double sums = real(shape.m) * real(shape.n) * work_.products;
-    double cycles = per_item + loop_cycles(shape, item.k_steps.size) * work_.products;
+    double cycles = prices_.per_item + loop_cycles(shape, item.k_steps.size) * work_.products;
     if (item.slots.size > 0) {
       // Any piece may be the last to arrive, and fetch the others' sums from their cores.
-      cycles +=
-          per_split +
-          sums * (per_kept_sum + per_fetched_sum * real(std::min(item.slots.size, grid.workers)));
+      cycles += prices_.per_split +
+                sums * (prices_.per_kept_sum +
+                        prices_.per_fetched_sum * real(std::min(item.slots.size, grid.workers)));
     } else if (item.k_steps.size < grid.k_steps) {
-      cycles += sums * per_kept_sum;
+      cycles += sums * prices_.per_kept_sum;
     }
-    return cycles + (blocking_.transposed && item.k_steps.begin == 0 ? sums * per_turned_sum : 0);
+    return cycles +
+           (blocking_.transposed && item.k_steps.begin == 0 ? sums * prices_.per_turned_sum : 0);
   }
 
  private:
-  // Fixed costs.
-  static constexpr double handover = 5000;
-  static constexpr double per_item = 100;
-  static constexpr double per_split = 4000;
-  static constexpr double per_step = 500;
-
-  // For each sum.
-  static constexpr double per_kept_sum = 0.15;
-  static constexpr double per_fetched_sum = 0.5;
-  static constexpr double per_turned_sum = 1.2;
-
-  // For each element of B that is copied, by how it is stored.
-  static constexpr double per_copy_of_panels = 0.15;
-  static constexpr double per_copy_of_rows = 0.35;
-  static constexpr double per_copy_of_columns = 0.5;
-  static constexpr double per_copy_of_scattered = 2;
-
-  // For each element of A, which every block of a row reads, and may copy, for itself.
-  static constexpr double per_read_of_a = 0.05;
-  static constexpr double per_copy_of_a = 0.3;
-
-  // The multiplies. A pass over a tile's sums costs as much as some more steps along K.
-  static constexpr double steps_a_pass = 17;
-  static constexpr double steps_a_dot_product = 50;
-  static constexpr double dot_product_slowdown = 1.7;
-
-  // A matrix unit that is fed from L2, as measured on AMX.
-  static constexpr double matrix_unit_rate = 256;
-  static constexpr double steps_a_matrix_unit_pass = 64;
-
-  // Fetching, for each byte by where it is, and for each run that the hardware must pick up.
-  static constexpr double per_byte_in_l2 = 0.005;
-  static constexpr double per_byte_in_l3 = 0.015;
-  static constexpr double per_byte_in_memory = 0.16;
-  static constexpr double bytes_a_run = 550;
-
-  // The share of an evenly paced fetch that the multiplies do not hide.
-  static constexpr double exposed = 0.45;
-
   /// Cores start at different times and differ in pace, so the last share ends late.
   static double straggling(double share) { return 0.03 * share + 0.1 * std::min(share, 100000.0); }
 
@@ -129,8 +91,8 @@ class CostModel {
                                          : blocking_.copy_a || work_.a.dtype != machine_.operand ||
                                                work_.a.storage != block::Storage::rows;
     const double multiply =
-        multiply_cycles(shape, steps) + per_step * real(steps) +
-        (copies_a ? per_copy_of_a : per_read_of_a) * real(shape.m) * real(shape.k);
+        multiply_cycles(shape, steps) + prices_.per_step * real(steps) +
+        (copies_a ? prices_.per_copy_of_a : prices_.per_read_of_a) * real(shape.m) * real(shape.k);
     const double a = fetch_cycles(work_.a, shape.m, shape.k, work_.shape.m, work_.shape.k, steps);
     const double b =
         fetch_cycles(work_.b.transposed(), shape.n, shape.k, work_.shape.n, work_.shape.k, steps);
@@ -144,21 +106,24 @@ class CostModel {
     return even ? overlapped(multiply, a + b) : overlapped(multiply, a) + b;
   }
 
-  static double overlapped(double x, double y) { return std::max(x, y) + exposed * std::min(x, y); }
+  double overlapped(double x, double y) const {
+    return std::max(x, y) + prices_.exposed * std::min(x, y);
+  }
 
   /// Whole lines are copied while the next ones arrive. That is unmeasured with a matrix unit.
   double fetch_and_copy_cycles(double fetch, double copy) const {
     if (!tile::detail::loads_whole_lines(machine_.lanes) || machine_.has_matrix_unit())
       return fetch + copy;
     const bool transposes = work_.b.storage == block::Storage::columns;
-    return transposes && !machine_.shuffles_cheaply() ? overlapped(fetch, copy)
-                                                      : std::max(fetch, copy);
+    return transposes && !machine_.cpu->transposes_for_free ? overlapped(fetch, copy)
+                                                            : std::max(fetch, copy);
   }
 
   double per_copy() const {
-    if (work_.b.storage == block::Storage::panels) return per_copy_of_panels;
-    if (work_.b.storage == block::Storage::rows) return per_copy_of_rows;
-    return work_.b.storage == block::Storage::columns ? per_copy_of_columns : per_copy_of_scattered;
+    if (work_.b.storage == block::Storage::panels) return prices_.per_copy_of_panels;
+    if (work_.b.storage == block::Storage::rows) return prices_.per_copy_of_rows;
+    return work_.b.storage == block::Storage::columns ? prices_.per_copy_of_columns
+                                                      : prices_.per_copy_of_scattered;
   }
 
   double multiply_cycles(GemmShape shape, Index steps) const {
@@ -166,34 +131,35 @@ class CostModel {
         blocking_.staging == block::Staging::in_place && work_.b.storage != block::Storage::panels;
     const double rate = 2 * real(unpacked ? machine_.lanes : machine_.multiply_adds);
     const auto dot_products = [&](Index columns) {
-      return real(shape.m) * real(columns) * (real(shape.k) + steps_a_dot_product * real(steps)) *
-             dot_product_slowdown / rate;
+      return real(shape.m) * real(columns) *
+             (real(shape.k) + prices_.steps_a_dot_product * real(steps)) *
+             prices_.dot_product_slowdown / rate;
     };
     if (unpacked && work_.b.storage == block::Storage::columns) return dot_products(shape.n);
     if (!unpacked && machine_.has_matrix_unit() &&
         (work_.batch_invariant || shape.m >= tile::detail::fewest_matrix_unit_rows)) {
       return real(round_up(shape.m, machine_.matrix_unit_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
-             (real(shape.k) + steps_a_matrix_unit_pass * real(steps)) / matrix_unit_rate;
+             (real(shape.k) + prices_.steps_a_matrix_unit_pass * real(steps)) /
+             prices_.matrix_unit_rate;
     }
     const Index tail_columns =
         block::detail::TailColumns(work_, machine_).among(shape.n, blocking_.block.k);
     const Index n = shape.n - tail_columns;
     const double columns =
         real(round_down(n, machine_.tile_width)) + as_whole_columns(n % machine_.tile_width);
-    return real(shape.m) * columns * (real(shape.k) + steps_a_pass * real(steps)) / rate +
+    return real(shape.m) * columns * (real(shape.k) + prices_.steps_a_pass * real(steps)) / rate +
            dot_products(tail_columns);
   }
 
-  /// What those past the last whole register tile cost. Too few vectors cannot hide the atom's
-  /// latency, and take 5/8 of a whole tile's time, or 3/8 of a Zen's wide one. Only AVX-512's masks
-  /// are free.
+  /// What the columns past the last whole register tile cost. Too few vectors cannot hide the
+  /// atom's latency. Only AVX-512's masks are free.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
     const double masking = tile::detail::loads_whole_lines(machine_.lanes) ? 1 : 1.1;
-    const double least = machine_.is_wide_zen() ? 0.375 : 0.625;
-    return std::max(least * real(machine_.tile_width), masking * real(columns));
+    return std::max(machine_.cpu->least_tile_share * real(machine_.tile_width),
+                    masking * real(columns));
   }
 
   /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.
@@ -202,19 +168,21 @@ class CostModel {
     const double size = real(element_bytes(form.dtype));
     const double bytes = real(lines) * real(depth) * size;
     const double whole = real(all_lines) * real(all_depth) * size;
-    if (whole <= real(machine_.caches.l2_share())) return bytes * per_byte_in_l2;
+    if (whole <= real(machine_.caches.l2_share())) return bytes * prices_.per_byte_in_l2;
 
     Index runs = 1;
     if (form.storage == block::Storage::rows && blocking_.block.k < all_depth) runs = lines * steps;
     if (form.storage == block::Storage::columns && lines < all_lines) runs = depth;
     const bool in_memory = whole > real(machine_.caches.l3) / 16;
-    return (bytes + bytes_a_run * real(runs)) * (in_memory ? per_byte_in_memory : per_byte_in_l3);
+    return (bytes + prices_.bytes_a_run * real(runs)) *
+           (in_memory ? prices_.per_byte_in_memory : prices_.per_byte_in_l3);
   }
 
   const block::Workload& given_;
   block::Workload work_;
   const block::Machine& machine_;
   const block::Blocking& blocking_;
+  const arch::Prices& prices_;
 };
 
 }  // namespace tilewright::detail

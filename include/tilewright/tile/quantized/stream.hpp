@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/arch/cpu_profiles.hpp"
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/tile/quantized/decode.hpp"
 
@@ -15,23 +16,19 @@ struct Streaming {
   Index shared_rows = 1;  ///< As many share the decoding as there are registers for: 1, 2 or 4.
 };
 
-// With AVX-512, the limit for floats was measured on Ice Lake and that for bytes on Zen 4. Those of
-// 3 to 7 were measured with AVX2 on Zen 3.
-
 template <class Target>
-inline constexpr Streaming float_streaming = [] {
-  if (Target::Vector::lanes == panel_width) return Streaming{8, 4};
-  return Target::Vector::lanes >= 8 ? Streaming{5, 4} : Streaming{};
-}();
+inline constexpr Streaming float_streaming{
+    arch::kernel_profile(Target::Vector::lanes).streamed_float_rows,
+    arch::kernel_profile(Target::Vector::lanes).rows_sharing_floats};
 
 template <class Atom>
 inline constexpr Streaming byte_streaming = [] {
   using Target = typename Atom::Target;
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  if (dots && Target::byte_tile.holds_totals) return Streaming{12, 4};
+  if (dots && Target::byte_tile.holds_totals) return Streaming{arch::streamed_rows_with_dots, 4};
   if (Target::Vector::lanes < 8) return Streaming{};
   // The codes that have short bursts, of 5 and 6 bits, also take the longest to decode.
-  return Streaming{std::min<Index>(Atom::burst + 1, 7), 2};
+  return Streaming{std::min<Index>(Atom::burst + 1, arch::streamed_rows_without_dots), 2};
 }();
 
 /// The limit of one of those two, for levels up to Largest and a target that is known at run time.
@@ -73,7 +70,7 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
 template <class F, arch::Vector V, Streaming Limits, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
-  constexpr Index streams = V::lanes == 8 ? 4 : 8;  // Four are up to 10% faster on Zen 3.
+  constexpr Index streams = arch::kernel_profile(V::lanes).weight_streams;
   constexpr Index prefetched_bytes = 4096 / streams;
   const Index panels = weights.panels();
   const Index apart = ceil_div(panels, streams);
