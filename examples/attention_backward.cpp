@@ -18,7 +18,7 @@ struct Gradients {
   tw::Array<float> q, k, v;
 };
 
-constexpr tw::Index block = 96;
+constexpr tw::Index block = 144;
 
 tw::Status attention_backward(const Saved& in, const tw::Array<const float>& d_out,
                               const Gradients& d) {
@@ -67,7 +67,7 @@ tw::Status attention_backward(const Saved& in, const tw::Array<const float>& d_o
 
 int main(int count, char** words) {
   const tw::Index heads = size_argument(count, words, 1, 3);
-  const tw::Index tokens = size_argument(count, words, 2, 250);
+  const tw::Index tokens = size_argument(count, words, 2, 310);
   const tw::Index size = size_argument(count, words, 3, 40);
   const float scale = 1 / std::sqrt(float(size));
   const auto random = [&] { return Matrices(heads, tokens, size, -2, 2); };

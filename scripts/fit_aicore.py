@@ -1,6 +1,6 @@
 """Fits the AI Core model's constants to docs/aicore_timings.csv. It takes about five minutes.
 
-Copy what it prints into `Calibration` in arch/aicore/chip.hpp, build, and run write_aicore.py.
+Copy what it prints into `Calibration` in aicore/arch/chip.hpp, build, and run write_aicore.py.
 """
 
 import csv

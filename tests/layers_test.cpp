@@ -13,10 +13,22 @@ namespace fs = std::filesystem;
 /// What each layer may include, beside what those include.
 std::vector<std::string> layers_below(const std::string& layer) {
   const std::map<std::string, std::vector<std::string>> below{
-      {"core", {}},           {"arch", {"core"}},     {"tile", {"arch"}},
-      {"epilogue", {"tile"}}, {"schedule", {"core"}}, {"block", {"epilogue", "runtime"}},
-      {"runtime", {"core"}},  {"comm", {"runtime"}},  {"kernel", {"block", "schedule", "comm"}},
-      {"device", {"kernel"}}, {"ops", {"device"}}};
+      {"core", {}},
+      {"arch", {"core"}},
+      {"tile", {"arch"}},
+      {"epilogue", {"tile"}},
+      {"schedule", {"core"}},
+      {"runtime", {"core"}},
+      {"block", {"epilogue", "runtime"}},
+      {"kernel", {"block", "schedule"}},
+      {"device", {"kernel"}},
+      {"comm", {"runtime"}},
+      {"gemm", {"device"}},
+      {"attention", {"device"}},
+      {"ffn", {"device"}},
+      {"moe", {"ffn"}},
+      {"dist", {"moe", "comm"}},
+      {"ops", {"gemm", "attention", "dist"}}};
   return below.at(layer);
 }
 
@@ -24,6 +36,15 @@ bool may_include(const std::string& layer, const std::string& other) {
   bool allowed = layer == other;
   for (const std::string& next : layers_below(layer)) allowed |= may_include(next, other);
   return allowed;
+}
+
+/// The AI Core's folders count as the layers that they mirror, and its device layer is the GEMM's.
+/// Two operators keep their fronts in device/, where users include them from.
+std::string layer_of(const fs::path& header) {
+  if (header == "device/gemm.hpp" || header == "device/attention.hpp") return header.stem();
+  if (*header.begin() != "aicore") return *header.begin();
+  const std::string mirrored = *std::next(header.begin());
+  return mirrored == "device" ? "gemm" : mirrored;
 }
 
 struct Line {
@@ -40,7 +61,7 @@ std::vector<Line> header_lines() {
     if (!entry.is_regular_file() || !relative.has_parent_path()) continue;
     std::ifstream file(entry.path());
     for (std::string text; std::getline(file, text);)
-      lines.push_back({*relative.begin(), relative, text});
+      lines.push_back({layer_of(relative), relative, text});
   }
   return lines;
 }
@@ -49,6 +70,7 @@ TEST(Layers, TheRuleRefusesUpwardAndSidewaysIncludes) {
   EXPECT_TRUE(may_include("kernel", "arch"));
   EXPECT_FALSE(may_include("tile", "epilogue"));
   EXPECT_FALSE(may_include("schedule", "runtime"));
+  EXPECT_FALSE(may_include("device", "attention"));
 }
 
 TEST(Layers, IncludeOnlyWhatIsBelowThem) {
@@ -58,7 +80,8 @@ TEST(Layers, IncludeOnlyWhatIsBelowThem) {
     if (!text.starts_with("#include \"") && !text.starts_with("#include <tilewright")) continue;
     ASSERT_TRUE(text.starts_with(directive)) << file << ": " << text;
     const std::string path = text.substr(directive.size());
-    EXPECT_TRUE(may_include(layer, path.substr(0, path.find('/')))) << file << ": " << text;
+    EXPECT_TRUE(may_include(layer, layer_of(path.substr(0, path.find('"')))))
+        << file << ": " << text;
     ++includes;
   }
   EXPECT_GT(includes, 50);

@@ -4,10 +4,10 @@
 // ready operators are in tilewright/ops/.
 
 #include "tilewright/device/attention.hpp"
-#include "tilewright/device/ffn.hpp"
 #include "tilewright/device/gemm.hpp"
-#include "tilewright/device/grouped_gemm.hpp"
 #include "tilewright/device/launch.hpp"
-#include "tilewright/device/moe.hpp"
 #include "tilewright/epilogue/functions.hpp"
+#include "tilewright/ffn/device.hpp"
+#include "tilewright/gemm/grouped.hpp"
+#include "tilewright/moe/device.hpp"
 #include "tilewright/runtime/executor.hpp"

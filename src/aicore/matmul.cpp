@@ -1,5 +1,5 @@
 #include "../products/product_call.hpp"
-#include "tilewright/device/aicore/backend.hpp"
+#include "tilewright/aicore/device/backend.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "timed_product.hpp"
 

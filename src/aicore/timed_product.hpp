@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/aicore/request.hpp"
+#include "tilewright/aicore/device/request.hpp"
 #include "tilewright/ops/aicore.hpp"
 
 namespace tilewright::ops::aicore::detail {

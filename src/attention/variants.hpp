@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/block/attention/variant.hpp"
+#include "tilewright/attention/variant.hpp"
 #include "tilewright/ops/attention.hpp"
 
 // ScoreOptions, as variants that a user could have written.

@@ -1,6 +1,7 @@
 #include "product.hpp"
 
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 #include "tilewright/ops/matmul.hpp"
@@ -62,6 +63,11 @@ void blas_product(f32 alpha, const Matrix<const f32>& a, const Matrix<const f32>
   Matrix<const f32> left = a;
   Matrix<const f32> right = b;
   if (!try_ready_operator(alpha, left, right, beta, c, copies)) {
+    if (may_overlap(c, left) || may_overlap(c, right)) {
+      // BLAS has no way to return an error, and the loop would read what it has overwritten.
+      std::fputs("tilewright: sgemm has no memory to copy an operand that overlaps C\n", stderr);
+      std::abort();
+    }
     for_each_element(c, [&](Index i, Index j) {
       f32 sum = 0;
       for (Index k = 0; k < left.columns(); ++k) sum += left(i, k) * right(k, j);

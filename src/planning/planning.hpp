@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/device/composition.hpp"
-#include "tilewright/device/gemm_plan.hpp"
+#include "tilewright/gemm/plan.hpp"
 #include "tilewright/ops/matmul.hpp"
 
 namespace tilewright::ops::detail {

@@ -2,7 +2,7 @@
 
 #include "../planning/planning.hpp"
 #include "tilewright/device/gemm.hpp"
-#include "tilewright/device/grouped_gemm.hpp"
+#include "tilewright/gemm/grouped.hpp"
 
 namespace tilewright::ops::detail {
 namespace {

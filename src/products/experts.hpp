@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/moe.hpp"
+#include "tilewright/moe/device.hpp"
 #include "tilewright/ops/feed_forward.hpp"
 
 namespace tilewright::ops::detail {

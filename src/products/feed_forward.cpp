@@ -3,7 +3,7 @@
 
 #include "../planning/planning.hpp"
 #include "program_builder.hpp"
-#include "tilewright/device/ffn.hpp"
+#include "tilewright/ffn/device.hpp"
 #include "weight_view.hpp"
 
 namespace tilewright::ops {

@@ -1,10 +1,10 @@
 // Kernels that are written by hand: their numbers, their faults and their times.
 
-#include "tilewright/arch/aicore/program.hpp"
+#include "tilewright/aicore/arch/program.hpp"
 #include "support/matrix.hpp"
-#include "tilewright/block/aicore/staged.hpp"
-#include "tilewright/tile/aicore/vector.hpp"
-#include "tilewright/tile/aicore/write_out.hpp"
+#include "tilewright/aicore/block/staged.hpp"
+#include "tilewright/aicore/tile/vector.hpp"
+#include "tilewright/aicore/tile/write_out.hpp"
 
 namespace tilewright::aicore {
 namespace {

@@ -1,6 +1,6 @@
 #include "support/draws.hpp"
 #include "tilewright/device/composition.hpp"
-#include "tilewright/device/gemm_plan.hpp"
+#include "tilewright/gemm/plan.hpp"
 #include "tilewright/runtime/workspace.hpp"
 #include "tilewright/schedule/verify.hpp"
 

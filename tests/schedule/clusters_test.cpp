@@ -1,4 +1,4 @@
-#include "tilewright/schedule/clusters.hpp"
+#include "tilewright/dist/clusters.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/device/attention/facts.hpp"
-#include "tilewright/device/attention/plan.hpp"
+#include "tilewright/attention/facts.hpp"
+#include "tilewright/attention/plan.hpp"
 #include "tilewright/device/composition.hpp"
 #include "tilewright/device/workers.hpp"
 #include "tilewright/epilogue/functions.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/backend.hpp"
+#include "tilewright/gemm/backend.hpp"
 
 namespace tilewright {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/block/aicore/tiling.hpp"
-#include "tilewright/device/aicore/options.hpp"
+#include "tilewright/aicore/block/tiling.hpp"
+#include "tilewright/aicore/device/options.hpp"
 #include "tilewright/ops/explain.hpp"
 
 // Products on the model of the Ascend AI Core, for types that are known at run time. They are in

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/attention/plan.hpp"
+#include "tilewright/attention/plan.hpp"
 #include "tilewright/ops/kv_cache.hpp"
 
 // The ready attention: tw::Attention, compiled once for every type. On an error, nothing has been

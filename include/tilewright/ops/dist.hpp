@@ -7,8 +7,8 @@
 // the order of the ranks. If the ranks do not agree or one refuses, `out` has not been written.
 
 #include "tilewright/comm/join.hpp"
-#include "tilewright/device/dist/gather.hpp"
-#include "tilewright/device/dist/scatter.hpp"
+#include "tilewright/dist/gather.hpp"
+#include "tilewright/dist/scatter.hpp"
 #include "tilewright/ops/feed_forward.hpp"
 
 namespace tilewright::ops::dist {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "tilewright/device/gemm_plan.hpp"
+#include "tilewright/gemm/plan.hpp"
 #include "tilewright/ops/matmul.hpp"
 
 namespace tilewright::ops {

@@ -1,0 +1,140 @@
+#pragma once
+
+#include "tilewright/aicore/arch/fractal.hpp"
+#include "tilewright/core/status.hpp"
+
+// The chips that the model knows: one table of parameters, and a tag for each row. docs/aicore.md
+// gives their sources.
+
+namespace tilewright {
+namespace aicore {
+
+/// Each runs its queue in order. A cube core has the first five; a vector core has `scalar`, `mte2`
+/// and the last two.
+enum class Pipe : std::uint8_t { scalar, mte2, mte1, cube, fix, vector, mte3 };
+
+inline constexpr std::array all_pipes{Pipe::scalar, Pipe::mte2,   Pipe::mte1, Pipe::cube,
+                                      Pipe::fix,    Pipe::vector, Pipe::mte3};
+
+constexpr std::string_view name_of(Pipe pipe) {
+  return std::array{"S", "MTE2", "MTE1", "M", "FIX", "V", "MTE3"}[static_cast<std::size_t>(pipe)];
+}
+
+/// A cube core has the first six, and a vector core has UB.
+enum class Memory : std::uint8_t { l1, l0a, l0b, l0c, bias, fixpipe, ub, global };
+
+namespace detail {
+
+inline constexpr std::array scratchpads{Memory::l1,   Memory::l0a,     Memory::l0b, Memory::l0c,
+                                        Memory::bias, Memory::fixpipe, Memory::ub};
+
+}  // namespace detail
+
+constexpr std::string_view name_of(Memory memory) {
+  return std::array{"L1", "L0A", "L0B", "L0C", "the bias table", "the fixpipe buffer", "UB", "GM"}
+      [static_cast<std::size_t>(memory)];
+}
+
+/// What the published figures leave open. scripts/fit_aicore.py fits it to measured times, so its
+/// values change as the model gets better.
+struct Calibration {
+  double launch_microseconds = 11.8;  ///< From the launch to the first instruction.
+  double issue_cycles = 6;            ///< For the scalar pipe to issue one instruction.
+  double start_cycles = 14.7;         ///< For a pipe to begin one operation.
+  double latency_cycles = 424;        ///< From a GM transfer's end until a flag can tell of it.
+
+  // The bytes a cycle that one core's outstanding requests can carry.
+  double gm_core_rate = 70.9;
+  double l2_core_rate = 148;
+
+  double gm_efficiency = 0.984;    ///< The share of GM's bandwidth that long runs reach.
+  double run_bytes = 154;          ///< What beginning a contiguous run costs.
+  double unaligned_speed = 0.523;  ///< Of rows whose stride is no multiple of 512 bytes.
+  double contention = 0.0488;      ///< The delay from each other core that reads the same tile.
+};
+
+struct Chip {
+  std::string_view name;
+  Index most_cores;  ///< Cube cores. Each has two vector cores.
+  Index usual_cores;
+  double gigahertz;
+  std::array<Index, detail::scratchpads.size()> kibibytes;  ///< Of each scratchpad.
+  Format l0a_format;
+
+  double gm_terabytes_a_second;
+  double l2_terabytes_a_second;
+  Index l2_megabytes;
+
+  // In bytes a cycle.
+  double l1_to_l0b;
+  double l0c_to_ub;  ///< 0 if there is no such path.
+  double l1_to_l0a = 256;
+  double gm_to_l1 = 256;
+  double gm_to_ub = 128;
+  double l0c_to_gm = 128;
+  double ub_to_gm = 128;
+  double vector_width = 256;
+
+  double f16_multiply_adds = 4096;  ///< In a cycle.
+
+  Calibration calibration{};
+
+  Status check() const {
+    const auto all_from = [](double least, std::initializer_list<double> values) {
+      return std::ranges::all_of(values,
+                                 [&](double value) { return value >= least && value <= 1e6; });
+    };
+    const Calibration& fit = calibration;
+    const bool sizes =
+        most_cores >= 1 && most_cores <= 1024 && l2_megabytes >= 1 && l2_megabytes <= 65536 &&
+        std::ranges::all_of(kibibytes, [](Index size) { return size >= 0 && size <= 65536; });
+    if (!sizes)
+      return invalid_value(
+          "a chip has 1 to 1024 cores, 1 to 65536 MB of L2, and scratchpads of up to 64 MiB");
+    if (all_from(0, {l0c_to_ub, fit.launch_microseconds, fit.issue_cycles, fit.start_cycles,
+                     fit.latency_cycles, fit.run_bytes, fit.contention}) &&
+        all_from(1e-6,
+                 {gigahertz, gm_terabytes_a_second, l2_terabytes_a_second, l1_to_l0a, l1_to_l0b,
+                  gm_to_l1, gm_to_ub, l0c_to_gm, ub_to_gm, vector_width, f16_multiply_adds,
+                  fit.gm_core_rate, fit.l2_core_rate, fit.gm_efficiency, fit.unaligned_speed})) {
+      return {};
+    }
+    return invalid_value("a chip's constants must be from 0 to a million, and its rates above 0");
+  }
+
+  constexpr Index capacity(Memory memory) const {
+    return kibibytes[static_cast<std::size_t>(memory)] << 10;
+  }
+};
+
+// clang-format off
+inline constexpr std::array<Chip, 2> chips{{
+  //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB
+  {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0},
+  {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128},
+}};
+// clang-format on
+
+inline Result<Chip> find_chip(std::string_view name) {
+  std::string known;
+  for (const Chip& chip : chips) {
+    if (chip.name == name) return chip;
+    known.append(known.empty() ? "" : ", ").append(chip.name);
+  }
+  return invalid_value("chip is '", name, "'; it must be one of ", known);
+}
+
+}  // namespace aicore
+
+namespace arch {
+
+struct AtlasA2 {
+  static constexpr aicore::Chip chip = aicore::chips[0];
+};
+
+struct Ascend950 {
+  static constexpr aicore::Chip chip = aicore::chips[1];
+};
+
+}  // namespace arch
+}  // namespace tilewright

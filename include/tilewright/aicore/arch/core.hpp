@@ -1,0 +1,137 @@
+#pragma once
+
+#include <map>
+
+#include "tilewright/aicore/arch/recorder.hpp"
+
+namespace tilewright::aicore {
+
+class Core;
+
+namespace detail {
+using Effects = std::vector<std::function<void()>>;
+inline std::vector<Instruction>& instructions_of(Core& core);
+}  // namespace detail
+
+/// A cube core or a vector core of a Program. Its calls only record instructions, in the order in
+/// which its scalar pipe will issue them. A mistake is kept for `Program::run` to return.
+class Core {
+ public:
+  /// A Program makes them. Without `effects`, there is no arithmetic.
+  Core(detail::Recorder& recorder, detail::Effects* effects, int number)
+      : recorder_(recorder), effects_(effects), number_(number) {}
+
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+
+  const Chip& chip() const { return recorder_.listing().chip; }
+  Port port(Pipe pipe) const { return {number_, pipe}; }
+
+  /// The next bytes of one of its scratchpads. All their bits begin as 1, which in floats is NaN.
+  Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns) {
+    constexpr Index largest = Index{1} << 24;
+    if (memory == Memory::global || (memory == Memory::ub) == detail::is_cube_core(number_)) {
+      fail(detail::core_name(number_), " cannot allocate in ", name_of(memory));
+      return {};
+    }
+    if (std::min(rows, columns) < 0 || std::max(rows, columns) > largest) {
+      fail("a tile is ", rows, "x", columns, "; its sizes must be from 0 to ", largest);
+      return {};
+    }
+    Scratchpad& pad = pads_[static_cast<std::size_t>(memory)];
+    if (effects_ != nullptr)
+      pad.bytes.resize(static_cast<std::size_t>(chip().capacity(memory)), std::byte{0xff});
+    const Index address = pad.used;
+    pad.used += round_up(bytes_of_tile(format, dtype, rows, columns), line_bytes);
+    return {{memory,
+             number_,
+             0,
+             pad.bytes.data(),
+             address,
+             dtype,
+             format,
+             layout_of(format, dtype, rows, columns),
+             {0, rows},
+             {0, columns},
+             pad.used}};
+  }
+
+  /// Negative if too much has been allocated.
+  Index free_bytes(Memory memory) const {
+    return chip().capacity(memory) - pads_.at(static_cast<std::size_t>(memory)).used;
+  }
+
+  Status check_room() const {
+    for (const Memory memory : detail::scratchpads) {
+      if (free_bytes(memory) >= 0) continue;
+      return invalid_value("the tiles overflow ", name_of(memory), " of ",
+                           detail::core_name(number_), ": they need ",
+                           chip().capacity(memory) - free_bytes(memory), " bytes, and ",
+                           chip().name, " has ", chip().capacity(memory));
+    }
+    return {};
+  }
+
+  /// `effect()` does the arithmetic. It is copied, and called only once the whole program is known
+  /// to be sound.
+  template <class Effect>
+  void issue(const Operation& operation, const Effect& effect) {
+    if (recorder_.add(number_, operation) && effects_ != nullptr) effects_->emplace_back(effect);
+  }
+
+  /// The flag is set when `from` has done all that it was given before.
+  void set(Pipe from, Port to, int id) {
+    recorder_.add(port(from), detail::Instruction::Kind::set, {port(from), to, id});
+  }
+  void set(Pipe from, Pipe to, int id) { set(from, port(to), id); }
+
+  /// `to` does nothing more until the flag is set, and then clears it.
+  void wait(Port from, Pipe to, int id) {
+    recorder_.add(port(to), detail::Instruction::Kind::wait, {from, port(to), id});
+  }
+  void wait(Pipe from, Pipe to, int id) { wait(port(from), to, id); }
+
+  /// The unit flag, between M and FIX. As `wait`, but the next operation of `to` follows the last
+  /// of `from` fractal by fractal: it may begin when that begins.
+  void unit_wait(Pipe from, Pipe to, int id) {
+    if (std::min(from, to) != Pipe::cube || std::max(from, to) != Pipe::fix)
+      fail("the unit flag joins only M and FIX");
+    recorder_.add(port(to), detail::Instruction::Kind::unit_wait, {port(from), port(to), id});
+  }
+
+  /// A vector core issues nothing more until every vector core has come to its barrier. That orders
+  /// only what their scalar pipes have waited for.
+  void barrier() {
+    if (detail::is_cube_core(number_)) fail("only vector cores meet at a barrier");
+    recorder_.add(port(Pipe::scalar), detail::Instruction::Kind::barrier, 0);
+  }
+
+  /// The lowest id from `from` to `to` that this has not given out yet.
+  int reserve_flag(Pipe from, Port to) { return reserved_[{from, to.core, to.pipe}]++; }
+
+  /// For a component that finds its arguments wrong.
+  template <class... Pieces>
+  void fail(const Pieces&... pieces) {
+    recorder_.fail(pieces...);
+  }
+
+ private:
+  friend std::vector<detail::Instruction>& detail::instructions_of(Core& core);
+
+  struct Scratchpad {
+    Index used = 0;
+    std::vector<std::byte> bytes;
+  };
+
+  detail::Recorder& recorder_;
+  detail::Effects* effects_;
+  int number_;
+  std::array<Scratchpad, detail::scratchpads.size()> pads_;
+  std::map<std::tuple<Pipe, int, Pipe>, int> reserved_;
+};
+
+inline std::vector<detail::Instruction>& detail::instructions_of(Core& core) {
+  return nth(core.recorder_.listing().cores, core.number_);
+}
+
+}  // namespace tilewright::aicore

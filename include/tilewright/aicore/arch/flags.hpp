@@ -1,0 +1,74 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "tilewright/aicore/arch/hazards.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// What a set tells the wait that consumes it. Times are in cycles.
+struct Signal {
+  double time;
+  double operation_began;  ///< The last one before the set, which the unit flag may overlap.
+  Clock clock;
+};
+
+/// The state of every flag while a program runs.
+class Flags {
+ public:
+  explicit Flags(const Listing& listing) : listing_(listing), states_(listing.flags.size()) {}
+
+  /// A set overflows unless it is known to come after the wait that makes room for it.
+  void set(std::uint32_t number, const Signal& signal, std::uint32_t position) {
+    const Flag& flag = listing_.flags[number];
+    State& state = states_[number];
+    state.signals.push_back(signal);
+    if (++state.sets <= flag.depth()) return;
+    if (!state.waits.empty() && signal.clock.knows({flag.to, state.waits.front()})) {
+      state.waits.pop_front();
+    } else if (overflow_.empty()) {
+      overflow_ = "overflow: instruction " + std::to_string(position) + " sets " + flag_name(flag) +
+                  (flag.depth() == 1
+                       ? " while it may still be set"
+                       : " while it may hold " + std::to_string(flag.depth()) + " sets already");
+    }
+  }
+
+  /// Nothing if the wait must go on.
+  std::optional<Signal> consume(std::uint32_t number, std::uint32_t position) {
+    State& state = states_[number];
+    if (state.signals.empty()) return std::nullopt;
+    const Signal signal = state.signals.front();
+    state.signals.pop_front();
+    state.waits.push_back(position);
+    return signal;
+  }
+
+  /// The first that was found, or nothing.
+  const std::string& overflow() const { return overflow_; }
+
+  /// Likewise. It would let a wait of the next kernel pass too early.
+  std::string left_set() const {
+    for (std::size_t i = 0; i < states_.size(); ++i) {
+      if (const std::size_t sets = states_[i].signals.size(); sets > 0) {
+        return "left set: " + flag_name(listing_.flags[i]) + " has " + std::to_string(sets) +
+               " set(s) that no wait consumes";
+      }
+    }
+    return {};
+  }
+
+ private:
+  struct State {
+    std::deque<Signal> signals;
+    std::deque<std::uint32_t> waits;  // Those that have not yet made room for a set.
+    Index sets = 0;
+  };
+
+  const Listing& listing_;
+  std::vector<State> states_;
+  std::string overflow_;
+};
+
+}  // namespace tilewright::aicore::detail

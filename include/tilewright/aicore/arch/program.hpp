@@ -1,0 +1,188 @@
+#pragma once
+
+#include "tilewright/aicore/arch/core.hpp"
+#include "tilewright/aicore/arch/engine.hpp"
+#include "tilewright/core/overlap.hpp"
+
+namespace tilewright::aicore {
+
+namespace detail {
+
+inline Status check_cores(const Chip& chip, Index cube_cores) {
+  TILEWRIGHT_TRY(chip.check());
+  if (cube_cores >= 1 && cube_cores <= chip.most_cores) return {};
+  return invalid_value("cores is ", cube_cores, "; on ", chip.name, " it must be from 1 to ",
+                       chip.most_cores);
+}
+
+}  // namespace detail
+
+enum class Arithmetic : std::uint8_t { computed, skipped };
+
+/// One kernel for a model of a chip: its arrays in GM, and the instructions of each core. It makes
+/// no code for a device.
+class Program {
+ public:
+  Program(const Chip& chip, Index cube_cores, Arithmetic arithmetic = Arithmetic::computed)
+      : recorder_(chip.check().ok() ? chip : chips.front(),
+                  detail::check_cores(chip, cube_cores).ok() ? cube_cores : 1),
+        computes_(arithmetic == Arithmetic::computed) {
+    if (const Status status = detail::check_cores(chip, cube_cores); !status.ok())
+      recorder_.fail(status.message());
+    for (int core = 0; core < std::ssize(recorder_.listing().cores); ++core)
+      cores_.emplace_back(recorder_, computes_ ? &effects_ : nullptr, core);
+  }
+
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  const Chip& chip() const { return recorder_.listing().chip; }
+  Index cube_cores() const { return recorder_.listing().groups(); }
+
+  Core& cube(Index number) { return member(number, 0); }
+
+  /// Vector core 0 or 1 of a cube core.
+  Core& vector(Index cube, Index half) {
+    if (half != 0 && half != 1)
+      recorder_.fail("a cube core has the vector cores 0 and 1, and not ", half);
+    return member(cube, half == 0 ? 1 : 2);
+  }
+
+  /// The caller's Tensor or Array, with its strides, as a part of GM. It is borrowed. Two different
+  /// views of the same bytes are refused if one is written: slice one view instead.
+  template <std::convertible_to<AnyArray> Source>
+  GlobalArray global(std::string_view name, const Source& source) {
+    detail::RecordedArray& array = borrow(name, source);
+    array.writable |= std::convertible_to<Source, AnyOutput>;
+    return array.array;
+  }
+
+  /// A new array in GM, of `shape`'s extents. Its rows or columns begin at multiples of `alignment`
+  /// bytes.
+  GlobalArray allocate(std::string_view name, DType dtype, Format format, const ArrayLayout& shape,
+                       Index alignment = 1) {
+    const Index step = ceil_div(alignment, element_bytes(dtype));
+    const Index rows = format == Format::col ? round_up(shape.extent(1), step) : shape.extent(1);
+    const Index columns = format == Format::row ? round_up(shape.extent(0), step) : shape.extent(0);
+    ArrayLayout batch = shape;
+    Index elements = bytes_of_tile(format, dtype, rows, columns) / element_bytes(dtype);
+    for (int axis = 2; axis < shape.rank(); ++axis) {
+      batch.set(axis, shape.extent(axis), elements);
+      elements *= shape.extent(axis);
+    }
+    const auto bytes = static_cast<std::size_t>(computes_ ? elements * element_bytes(dtype) : 0);
+    return add(name, owned_.emplace_back(bytes, std::byte{0xff}).data(), dtype, format,
+               layout_of(format, dtype, rows, columns), batch, std::nullopt)
+        .array;
+  }
+
+  /// A copy that the host makes before the launch, and so takes no time.
+  GlobalArray convert(std::string_view name, const AnyArray& array, Format format) {
+    const GlobalArray from = global(name, array);
+    const GlobalArray to = allocate(name, array.dtype(), format, array.layout());
+    for (Index i = 0; computes_ && i < array.layout().batch_count(); ++i)
+      copy_tile(from.matrix(i), to.matrix(i));
+    return to;
+  }
+
+  /// The first mistake so far.
+  Status status() const {
+    for (const Core& core : cores_) TILEWRIGHT_TRY(core.check_room());
+    return recorder_.status();
+  }
+
+  /// Whether its tiles have room, and its instructions are within the model's limit.
+  bool fits() const {
+    return !recorder_.is_full() &&
+           std::ranges::all_of(cores_, [](const Core& core) { return core.check_room().ok(); });
+  }
+
+  /// Checks it, times it, and then does its arithmetic. On an error, nothing has been written.
+  Result<Report> run() const {
+    TILEWRIGHT_TRY(status());
+    TILEWRIGHT_TRY(check_views());
+    detail::Engine engine(recorder_.listing());
+    Result<Report> report = engine.run();
+    if (report.ok() && computes_) {
+      for (const std::uint32_t operation : engine.order()) {
+        tilewright::detail::check_interrupt();
+        effects_[operation]();
+      }
+    }
+    return report;
+  }
+
+ private:
+  static bool is_same(const ArrayLayout& x, const ArrayLayout& y) {
+    for (int axis = 0; axis < max_rank; ++axis) {
+      if (x.extent(axis) != y.extent(axis) || x.stride(axis) != y.stride(axis)) return false;
+    }
+    return true;
+  }
+
+  Core& member(Index cube, Index number) {
+    if (cube >= 0 && cube < cube_cores())
+      return detail::nth(cores_, cube * detail::cores_in_a_group + number);
+    recorder_.fail("there is no cube core ", cube, "; the program has ", cube_cores());
+    return detail::nth(cores_, number);
+  }
+
+  detail::RecordedArray& borrow(std::string_view name, const AnyArray& array) {
+    auto& arrays = recorder_.listing().arrays;
+    const ArrayLayout& layout = array.layout();
+    for (auto [at, end] = borrowed_.equal_range(array.data()); at != end; ++at) {
+      const AnyArray& known = *arrays[at->second].borrowed;
+      if (known.dtype() == array.dtype() && is_same(known.layout(), layout))
+        return arrays[at->second];
+    }
+    if (array.data() != nullptr) borrowed_.emplace(array.data(), arrays.size());
+    const bool by_columns = layout.stride(0) != 1 && layout.stride(1) == 1;
+    return add(name, static_cast<std::byte*>(const_cast<void*>(array.data())), array.dtype(),
+               by_columns ? Format::col : Format::row,
+               detail::plain_layout(layout.matrix().mode<0>(), layout.matrix().mode<1>()), layout,
+               array);
+  }
+
+  detail::RecordedArray& add(std::string_view name, std::byte* storage, DType dtype, Format format,
+                             const FractalLayout& layout, const ArrayLayout& shape,
+                             const std::optional<AnyArray>& borrowed) {
+    auto& arrays = recorder_.listing().arrays;
+    const Tile first{{Memory::global,
+                      static_cast<int>(arrays.size()),
+                      0,
+                      storage,
+                      0,
+                      dtype,
+                      format,
+                      layout,
+                      {0, shape.extent(1)},
+                      {0, shape.extent(0)}}};
+    return arrays.emplace_back(
+        detail::RecordedArray{std::string(name), {first, shape}, borrowed, !borrowed});
+  }
+
+  /// Races are looked for within one array.
+  Status check_views() const {
+    const auto& arrays = recorder_.listing().arrays;
+    for (const auto& [data, number] : borrowed_) {
+      if (!arrays[number].written) continue;
+      for (const auto& [other_data, other] : borrowed_) {
+        if (other == number ||
+            !tilewright::detail::may_overlap(*arrays[number].borrowed, *arrays[other].borrowed))
+          continue;
+        return invalid_value(arrays[number].name, " is written, and overlaps ", arrays[other].name,
+                             "; they must be slices of one array in GM");
+      }
+    }
+    return {};
+  }
+
+  detail::Recorder recorder_;
+  bool computes_;
+  detail::Effects effects_;
+  std::deque<Core> cores_;
+  std::multimap<const void*, std::size_t> borrowed_;
+  std::deque<std::vector<std::byte>> owned_;
+};
+
+}  // namespace tilewright::aicore

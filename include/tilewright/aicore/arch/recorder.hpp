@@ -1,0 +1,183 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "tilewright/aicore/arch/listing.hpp"
+#include "tilewright/core/interrupt.hpp"
+
+namespace tilewright::aicore {
+
+/// One step of one pipe.
+struct Operation {
+  const char* name;  ///< It must outlive the Report, as a literal does.
+  Pipe pipe;
+  double cycles;  ///< With a tile in GM, this is the least: the memory system may need more.
+
+  /// At most one of these tiles is in GM.
+  std::initializer_list<const Tile*> reads;
+  std::initializer_list<const Tile*> writes;
+
+  bool adds = false;  ///< Whether it adds to its tile in GM, as others may at the same time.
+  double effort = 1;  ///< Its requests to GM, over those of a plain copy.
+};
+
+namespace detail {
+
+inline constexpr Index most_instructions = Index{1} << 25;
+
+inline Status too_many_instructions() {
+  return invalid_value(
+      "the program has over ", most_instructions,
+      " instructions, which is the model's limit; give a smaller product or larger tiles");
+}
+
+/// Rows in GM are read fastest if they begin at multiples of this.
+inline constexpr Index aligned_bytes = 512;
+
+inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation& operation) {
+  const bool by_rows = runs_along_rows(tile.format);
+  const auto along = by_rows ? tile.layout.mode<1>() : tile.layout.mode<0>();
+  const auto across = by_rows ? tile.layout.mode<0>() : tile.layout.mode<1>();
+  const Index length = by_rows ? tile.columns() : tile.rows();
+  const Index lines = by_rows ? tile.rows() : tile.columns();
+  const Index size = element_bytes(tile.dtype);
+
+  Index run = lines * length * size;
+  bool aligned = true;
+  if (is_fractal(tile.format)) {
+    if (round_up(lines, fractal_lines) < across.extent) run = lines * line_bytes;
+  } else if (along.outer.stride != 1 && length > 1) {
+    run = size;
+  } else if (across.outer.stride != length && lines > 1) {
+    run = length * size;
+    aligned = across.outer.stride * size % aligned_bytes == 0;
+  }
+  return {tile.owner,         tile.matrix, tile.box_rows,
+          tile.box_columns,   writes,      writes && operation.adds,
+          real(tile.bytes()), real(run),   aligned,
+          operation.effort};
+}
+
+/// Turns what the cores are told into a Listing. It keeps the first mistake, and then records no
+/// more.
+class Recorder {
+ public:
+  Recorder(const Chip& chip, Index cube_cores)
+      : listing_{chip, std::vector<std::vector<Instruction>>(
+                           static_cast<std::size_t>(cube_cores * cores_in_a_group))} {}
+
+  Listing& listing() { return listing_; }
+  const Listing& listing() const { return listing_; }
+  const Status& status() const { return status_; }
+  bool is_full() const { return instructions_ > most_instructions; }
+
+  template <class... Pieces>
+  void fail(const Pieces&... pieces) {
+    if (status_.ok()) status_ = invalid_value(pieces...);
+  }
+
+  void add(Port port, Instruction::Kind kind, std::size_t number) {
+    tilewright::detail::poll_interrupt();
+    if (track_of(port) < 0) fail(core_name(port.core), " has no pipe ", name_of(port.pipe));
+    if (++instructions_ == most_instructions + 1) fail(too_many_instructions().message());
+    if (status_.ok())
+      nth(listing_.cores, port.core)
+          .push_back({kind, port.pipe, static_cast<std::uint32_t>(number)});
+  }
+
+  /// Whether it was recorded.
+  bool add(int core, const Operation& operation) {
+    if (!(operation.cycles >= 0 && operation.cycles < 1e15 && operation.effort >= 0 &&
+          operation.effort < 1e6))
+      fail(operation.name, " has cycles or an effort that are negative or not finite");
+    if (!status_.ok()) return false;
+    RecordedOperation recorded{operation.name, static_cast<float>(operation.cycles),
+                               static_cast<std::uint32_t>(listing_.local_accesses.size()), -1, 0};
+    for (const Tile* tile : operation.reads) add_access(core, operation, *tile, false, recorded);
+    for (const Tile* tile : operation.writes) add_access(core, operation, *tile, true, recorded);
+    add({core, operation.pipe}, Instruction::Kind::operation, listing_.operations.size());
+    listing_.operations.push_back(recorded);
+    return status_.ok();
+  }
+
+  /// For a set, `port` is the flag's source, and for a wait its target.
+  void add(Port port, Instruction::Kind kind, const Flag& flag) {
+    if (!is_possible(flag)) return;
+    const int key =
+        ((flag.from.cube() * tracks_in_a_group + track_of(flag.from)) * tracks_in_a_group +
+         track_of(flag.to)) *
+            Flag::ids +
+        flag.id;
+    const auto [entry, is_new] = flag_numbers_.try_emplace(key, listing_.flags.size());
+    if (is_new) listing_.flags.push_back(flag);
+    add(port, kind, entry->second);
+  }
+
+ private:
+  bool is_possible(const Flag& flag) {
+    const auto [from, to, id] = flag;
+    const bool joined = from.core == to.core || (from.cube() == to.cube() &&
+                                                 is_cube_core(from.core) != is_cube_core(to.core));
+    if (!joined || to.core < 0 || to.core >= std::ssize(listing_.cores) || from.core < 0) {
+      fail("there is no ", flag_name(flag),
+           "; flags join only a cube core and its own vector cores");
+    } else if (track_of(from) < 0 || track_of(to) < 0) {
+      fail("there is no ", flag_name(flag), ", as a core lacks that pipe");
+    } else if (id < 0 || id >= Flag::ids) {
+      fail("there is no ", flag_name(flag), "; two pipes have the flags 0 to ", Flag::ids - 1);
+    }
+    return status_.ok();
+  }
+
+  void add_access(int core, const Operation& operation, const Tile& tile, bool writes,
+                  RecordedOperation& recorded) {
+    if (tile.outside)
+      return fail(operation.name, " on ", core_name(core),
+                  " is given a slice that reaches outside its tile in ", name_of(tile.memory));
+    if (tile.empty()) return;
+    if (tile.memory == Memory::global) {
+      if (recorded.global >= 0 || operation.pipe == Pipe::scalar)
+        return fail(operation.name,
+                    " must have at most one tile in GM, and none on the scalar pipe");
+      recorded.global = static_cast<std::int32_t>(listing_.global_accesses.size());
+      listing_.global_accesses.push_back(global_access(tile, writes, operation));
+      RecordedArray& array = nth(listing_.arrays, tile.owner);
+      if (writes && !array.writable)
+        fail(operation.name, " writes to ", array.name, ", which is const");
+      if (tile.reshaped)
+        fail(operation.name, " reshapes ", array.name,
+             "; only a scratchpad can hold another shape");
+      array.written |= writes;
+      return;
+    }
+    const bool hands_over = operation.pipe == Pipe::fix && writes &&
+                            tile.owner / cores_in_a_group == core / cores_in_a_group;
+    if (tile.owner != core && !hands_over)
+      return fail(operation.name, " on ", core_name(core), " cannot reach ", name_of(tile.memory),
+                  " of ", core_name(tile.owner));
+    const Index begin = tile.address_of(0, 0);
+    const Index end =
+        tile.address_of(tile.rows() - 1, tile.columns() - 1) + element_bytes(tile.dtype);
+    if (end > tile.limit) {
+      return fail(operation.name, " on ", core_name(core), " overflows its tile in ",
+                  name_of(tile.memory), ": it needs ", end - begin, " bytes, and there are ",
+                  tile.limit - begin);
+    }
+    using Interval = LocalAccess::Interval;
+    listing_.local_accesses.push_back({Interval::of({begin, end - begin}),
+                                       Interval::of(tile.box_rows), Interval::of(tile.box_columns),
+                                       static_cast<std::int32_t>(tile.reshaped ? -1 : tile.address),
+                                       static_cast<std::uint16_t>(tile.owner), tile.memory,
+                                       writes});
+    ++recorded.locals;
+  }
+
+  Listing listing_;
+  std::unordered_map<int, std::size_t> flag_numbers_;
+  Index instructions_ = 0;
+  Status status_;
+};
+
+}  // namespace detail
+}  // namespace tilewright::aicore

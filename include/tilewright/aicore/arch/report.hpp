@@ -1,0 +1,98 @@
+#pragma once
+
+#include <algorithm>
+#include <ostream>
+
+#include "tilewright/aicore/arch/listing.hpp"
+
+namespace tilewright::aicore {
+
+/// One operation, or a stretch in which the scalar pipe issues instructions. Times are microseconds
+/// from the launch.
+struct Span {
+  const char* name;
+  Port port;
+  double begin;
+  double end;
+};
+
+/// How a program ran on the model. Every time is an estimate.
+struct Report {
+  std::string_view chip{};
+  Index cores = 0;  ///< The cube cores that had a program.
+  double microseconds = 0;
+  double launch_microseconds = 0;  ///< The part of that before the first instruction.
+
+  double bytes_read = 0;     ///< By all cores, through L2.
+  double bytes_from_gm = 0;  ///< The part of those that L2 lacked.
+
+  std::vector<Span> spans{};  ///< The operations of one pipe are in order.
+
+  /// The share of the time in which a pipe works, as a mean over the cores. For a pipe that both
+  /// kinds of core have, it is that of the busier kind.
+  double busy(Pipe pipe) const {
+    double of_cubes = 0;
+    double of_vectors = 0;
+    for (const Span& span : spans) {
+      if (span.port.pipe != pipe) continue;
+      (detail::is_cube_core(span.port.core) ? of_cubes : of_vectors) += span.end - span.begin;
+    }
+    const double most = std::max(of_cubes, of_vectors / 2);
+    return most > 0 ? most / (detail::real(cores) * microseconds) : 0;
+  }
+
+  /// "cube", "vector", "transfer" or "scalar", by the busiest pipe.
+  std::string_view bound() const {
+    const Pipe busiest = std::ranges::max(all_pipes, {}, [&](Pipe pipe) { return busy(pipe); });
+    if (busiest == Pipe::cube) return "cube";
+    if (busiest == Pipe::vector) return "vector";
+    return busiest == Pipe::scalar ? "scalar" : "transfer";
+  }
+
+  /// In the JSON format that Perfetto reads: a core is a process, and a pipe a thread.
+  void write_trace(std::ostream& out) const {
+    out << R"({"displayTimeUnit":"ns","otherData":{"modelled":")" << chip
+        << R"("},"traceEvents":[)";
+    const char* separator = "\n";
+    const auto begin_event = [&](char kind, std::string_view name, Port port) -> std::ostream& {
+      return out << std::exchange(separator, ",\n") << R"({"ph":")" << kind << R"(","name":")"
+                 << escaped(name) << R"(","pid":)" << std::to_string(port.core + 1) << R"(,"tid":)"
+                 << std::to_string(10 * (port.core + 1) + static_cast<int>(port.pipe));
+    };
+    std::vector<std::array<bool, all_pipes.size()>> named(
+        static_cast<std::size_t>(cores * detail::cores_in_a_group));
+    for (const auto& [name, port, begin, end] : spans) {
+      auto& pipes = detail::nth(named, port.core);
+      if (std::ranges::count(pipes, true) == 0) {
+        begin_event('M', "process_name", port)
+            << R"(,"args":{"name":")" << detail::core_name(port.core) << " (model of " << chip
+            << R"x()"}})x";
+      }
+      if (!std::exchange(pipes[static_cast<std::size_t>(port.pipe)], true))
+        begin_event('M', "thread_name", port)
+            << R"(,"args":{"name":")" << name_of(port.pipe) << R"("}})";
+      // In whole nanoseconds, so that rounding cannot make neighbours overlap.
+      const Index from = std::llround(1000 * begin);
+      begin_event('X', name, port) << R"(,"ts":)" << as_microseconds(from) << R"(,"dur":)"
+                                   << as_microseconds(std::llround(1000 * end) - from) << '}';
+    }
+    out << "\n]}\n";
+  }
+
+ private:
+  static std::string as_microseconds(Index nanoseconds) {
+    return std::to_string(nanoseconds / 1000) + "." +
+           std::to_string(1000 + nanoseconds % 1000).substr(1);
+  }
+
+  static std::string escaped(std::string_view text) {
+    std::string result;
+    for (const char letter : text) {
+      if (letter == '"' || letter == '\\') result += '\\';
+      result += static_cast<unsigned char>(letter) < ' ' ? ' ' : letter;
+    }
+    return result;
+  }
+};
+
+}  // namespace tilewright::aicore

@@ -1,0 +1,126 @@
+#pragma once
+
+#include "tilewright/aicore/block/tiling.hpp"
+#include "tilewright/block/modifiers.hpp"
+
+// What each pipeline policy means on a chip. A type that is derived from one means the same, unless
+// it has a main loop of its own:
+//
+//   void chip_loop(aicore::Core& cube, const aicore::Tiling&, std::span<const aicore::Block>)
+//   const;
+
+namespace tilewright::aicore::detail {
+
+inline Buffering buffering_of(const pipeline::Small& /*policy*/) {
+  return {.l1_stages = 1, .l0a_stages = 1, .l0b_stages = 1, .preload_stages = 0};
+}
+
+inline Buffering buffering_of(const pipeline::Pingpong& /*policy*/) { return {}; }
+
+inline Buffering buffering_of(const pipeline::Preload& /*policy*/) {
+  return {.across_blocks = true};
+}
+
+inline Buffering buffering_of(const pipeline::ResidentA& /*policy*/) {
+  return {.across_blocks = true, .resident_a = true};
+}
+
+template <Index Stages, Index L0A, Index L0B, Index L0C, Index Ahead>
+Buffering buffering_of(const pipeline::PreloadAsync<Stages, L0A, L0B, L0C, Ahead>& /*policy*/) {
+  return {Stages, L0A, L0B, L0C, Ahead, true};
+}
+
+/// Being an argument of `buffering_of`, it lets modifiers nest in any order.
+struct Nesting {};
+
+template <class P>
+auto buffering_of(const P& policy, Nesting /*nesting*/) -> decltype(buffering_of(policy)) {
+  return buffering_of(policy);
+}
+
+template <class Base>
+auto buffering_of(const pipeline::ShuffleK<Base>& /*policy*/, Nesting nesting)
+    -> decltype(buffering_of(Base{}, nesting)) {
+  Buffering buffering = buffering_of(Base{}, nesting);
+  buffering.shuffle_k = true;
+  return buffering;
+}
+
+template <class Base>
+auto buffering_of(const pipeline::Padded<Base>& /*policy*/, Nesting nesting)
+    -> decltype(buffering_of(Base{}, nesting)) {
+  Buffering buffering = buffering_of(Base{}, nesting);
+  buffering.padding = true;
+  return buffering;
+}
+
+template <class P>
+concept ChipPolicy = requires(const P& policy) {
+  buffering_of(policy, Nesting{});
+};
+
+using OwnLoop = std::function<void(Core&, const Tiling&, std::span<const Block>)>;
+
+/// Only to name the policy that a modifier is made of.
+template <class Base>
+Base base_of(const pipeline::ShuffleK<Base>& modifier);
+template <class Base>
+Base base_of(const pipeline::Padded<Base>& modifier);
+
+template <class P>
+OwnLoop own_loop_of(const P& policy) {
+  if constexpr (requires(Core & core, const Tiling& tiling) {
+                  policy.chip_loop(core, tiling, std::span<const Block>());
+                }) {
+    return [policy](Core& core, const Tiling& tiling, std::span<const Block> blocks) {
+      policy.chip_loop(core, tiling, blocks);
+    };
+  } else if constexpr (requires { &P::chip_loop; }) {
+    static_assert(
+        sizeof(P) == 0,
+        "chip_loop must be const, and take (Core&, const Tiling&, std::span<const Block>).");
+    return {};
+  } else if constexpr (requires { base_of(policy); }) {
+    return own_loop_of(decltype(base_of(policy)){});
+  } else {
+    return {};
+  }
+}
+
+/// A policy of any type.
+class Policy {
+ public:
+  template <ChipPolicy P>
+  explicit Policy(const P& policy)
+      : name_(P::name),
+        buffering_(buffering_of(policy, Nesting{})),
+        own_loop_(own_loop_of(policy)) {}
+
+  std::string_view name() const { return name_; }
+  const Buffering& buffering() const { return buffering_; }
+  const OwnLoop& own_loop() const { return own_loop_; }  ///< Null for the library's.
+
+ private:
+  std::string_view name_;
+  Buffering buffering_;
+  OwnLoop own_loop_;
+};
+
+template <ChipPolicy P>
+std::vector<Policy> policies_of(const P& policy) {
+  return {Policy(policy)};
+}
+
+/// Those that are only for CPUs are left out.
+template <class... Members>
+std::vector<Policy> policies_of(const pipeline::OneOf<Members...>& /*list*/) requires(
+    ChipPolicy<Members> || ...) {
+  std::vector<Policy> policies;
+  const auto add = [&]<class P>(const P& policy) {
+    if constexpr (ChipPolicy<P>) policies.emplace_back(policy);
+  };
+  (add(Members{}), ...);
+  return policies;
+}
+
+}  // namespace tilewright::aicore::detail

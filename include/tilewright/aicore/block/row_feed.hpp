@@ -1,0 +1,39 @@
+#pragma once
+
+#include "tilewright/aicore/block/staged.hpp"
+#include "tilewright/aicore/tile/copy.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// Brings a value for each column of a block from GM, through L1, into the bias table or the
+/// fixpipe buffer.
+class RowFeed {
+ public:
+  /// In the table, and as many again in L1.
+  static Index bytes(Index columns) { return round_up(columns * bytes_of<f32>, line_bytes); }
+
+  RowFeed(Core& core, Memory table, Index columns)
+      : core_(core),
+        in_l1_(core, Pipe::mte2, table == Memory::bias ? Pipe::mte1 : Pipe::fix, 1,
+               [&] { return core.allocate(Memory::l1, DType::f32, Format::row, 1, columns); }),
+        table_(core.allocate(table, DType::f32, Format::row, 1, columns)) {}
+
+  const Tile& table() const { return table_; }
+
+  /// Returns the part of the table that it fills.
+  Tile load(const Tile& row) {
+    in_l1_.produce([&](const Tile& stage) { copy(core_, row, stage.holding(row)); });
+    in_l1_.consume(
+        [&](const Tile& stage) { copy(core_, stage.holding(row), table_.corner_for(row)); });
+    return table_.corner_for(row);
+  }
+
+  void drain() { in_l1_.drain(); }
+
+ private:
+  Core& core_;
+  Staged<> in_l1_;
+  Tile table_;
+};
+
+}  // namespace tilewright::aicore::detail

@@ -1,0 +1,141 @@
+#pragma once
+
+#include "tilewright/aicore/arch/core.hpp"
+
+namespace tilewright::aicore {
+
+/// A pipe that fills a staged buffer, or one that empties it.
+struct Endpoint {
+  Core* core;
+  Pipe pipe;
+
+  Port port() const { return core->port(pipe); }
+};
+
+enum class Handshake : std::uint8_t { flags, unit_flag };
+
+/// A ring of buffers that one pipe fills and others empty, in the same order. A stage has a flag
+/// that says it is ready and one that says it is free, for each consumer.
+///
+/// The ends may be in different cores. Call `drain` last, so that no flag is left set.
+template <class Stage = Tile>
+class Staged {
+ public:
+  Staged(Endpoint producer, const std::vector<Endpoint>& consumers, std::vector<Stage> stages,
+         Handshake handshake = Handshake::flags)
+      : producer_(producer), stages_(std::move(stages)), handshake_(handshake) {
+    if (stages_.empty()) {
+      producer.core->fail("a staged buffer has no stages; it must have at least 1");
+      stages_.emplace_back();
+    }
+    for (const Endpoint& consumer : consumers) {
+      Link& link = links_.emplace_back(Link{consumer});
+      for (std::size_t i = 0; i < stages_.size(); ++i) {
+        link.ready.push_back(producer.core->reserve_flag(producer.pipe, consumer.port()));
+        link.free.push_back(consumer.core->reserve_flag(consumer.pipe, producer.port()));
+      }
+      if (const int needed = std::max(link.ready.back(), link.free.back()) + 1;
+          needed > detail::Flag::ids) {
+        producer.core->fail("the stages need ", needed, " flags between ", name_of(producer.pipe),
+                            " and ", name_of(consumer.pipe), ", and there are ", detail::Flag::ids);
+      }
+    }
+  }
+
+  /// Within one core, with `count` stages that `allocate()` gives.
+  template <std::invocable Allocate>
+  Staged(Core& core, Pipe producer, Pipe consumer, Index count, const Allocate& allocate,
+         Handshake handshake = Handshake::flags)
+      : Staged({&core, producer}, {{&core, consumer}}, make_stages(count, allocate), handshake) {}
+
+  /// The producer waits until the next stage is free.
+  const Stage& claim() {
+    if (claimed_ - reclaimed_ == stages_.size()) reclaim();
+    return stages_[next(claimed_)];
+  }
+
+  /// The producer says that the oldest claimed stage is ready.
+  void publish() {
+    const std::size_t stage = next(published_);
+    for (const Link& link : links_)
+      producer_.core->set(producer_.pipe, link.consumer.port(), link.ready[stage]);
+  }
+
+  /// The consumers wait until the next stage is ready.
+  const Stage& receive() {
+    const std::size_t stage = next(received_);
+    for (const Link& link : links_) wait(producer_, link.consumer, link.ready[stage]);
+    return stages_[stage];
+  }
+
+  /// The consumers say that the oldest received stage is free.
+  void release() {
+    const std::size_t stage = next(released_);
+    for (const Link& link : links_)
+      link.consumer.core->set(link.consumer.pipe, producer_.port(), link.free[stage]);
+  }
+
+  /// Claims a stage, has `fill(stage)` record what fills it, and publishes it.
+  void produce(const auto& fill) {
+    fill(claim());
+    publish();
+  }
+
+  /// Receives a stage, has `use(stage)` record what reads it, and releases it.
+  void consume(const auto& use) {
+    use(receive());
+    release();
+  }
+
+  /// The producer waits until every stage is free.
+  void drain() {
+    while (reclaimed_ < claimed_) reclaim();
+  }
+
+ private:
+  struct Link {
+    Endpoint consumer;
+    std::vector<int> ready{};  // The flags' ids, by stage.
+    std::vector<int> free{};
+  };
+
+  /// One more than there are flags for is enough to be refused.
+  static std::vector<Stage> make_stages(Index count, const auto& allocate) {
+    std::vector<Stage> stages;
+    while (std::ssize(stages) < std::min<Index>(count, detail::Flag::ids + 1))
+      stages.push_back(allocate());
+    return stages;
+  }
+
+  std::size_t next(std::size_t& count) const { return count++ % stages_.size(); }
+
+  void reclaim() {
+    const std::size_t stage = next(reclaimed_);
+    for (const Link& link : links_) wait(link.consumer, producer_, link.free[stage]);
+  }
+
+  void wait(const Endpoint& from, const Endpoint& to, int id) const {
+    if (handshake_ == Handshake::unit_flag) return to.core->unit_wait(from.pipe, to.pipe, id);
+    to.core->wait(from.port(), to.pipe, id);
+  }
+
+  Endpoint producer_;
+  std::vector<Link> links_;
+  std::vector<Stage> stages_;
+  Handshake handshake_;
+  std::size_t claimed_ = 0;
+  std::size_t published_ = 0;
+  std::size_t received_ = 0;
+  std::size_t released_ = 0;
+  std::size_t reclaimed_ = 0;
+};
+
+/// What `to` is given from now on waits for all that `from` has been given. It takes a flag for
+/// good.
+inline void order_once(const Endpoint& from, const Endpoint& to) {
+  const int id = from.core->reserve_flag(from.pipe, to.port());
+  from.core->set(from.pipe, to.port(), id);
+  to.core->wait(from.port(), to.pipe, id);
+}
+
+}  // namespace tilewright::aicore

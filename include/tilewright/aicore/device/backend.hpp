@@ -1,0 +1,143 @@
+#pragma once
+
+#include "tilewright/aicore/device/request.hpp"
+#include "tilewright/gemm/backend.hpp"
+#include "tilewright/runtime/allocation.hpp"
+
+namespace tilewright::detail {
+
+/// How a Gemm or a GroupedGemm plans and launches on the model of a chip.
+template <class A, class B, class Parts, ChipTag Target>
+class Backend<A, B, Parts, Target> {
+  using Pipeline = typename Parts::Pipeline;
+  using Schedule = typename Parts::Schedule;
+  using GemmRecipe = kernel::detail::GemmRecipe;
+  using Request = aicore::detail::Request;
+
+  static constexpr bool has_types = std::same_as<A, B> && (Element<A> || std::same_as<A, i8>);
+  static constexpr bool has_policy = requires(const Pipeline& part) {
+    aicore::detail::policies_of(part);
+  };
+  static_assert(has_types, "A chip multiplies A and B of one type: f16, bf16, f32 or i8.");
+  static_assert(has_policy,
+                "On a chip, the pipeline is Small, Pingpong, Preload, PreloadAsync or ResidentA, "
+                "or is made of one.");
+
+  static_assert(std::same_as<typename Parts::Copies, tile::Copies>,
+                "A chip has its own copies; to replace them, give the pipeline a chip_loop.");
+
+ public:
+  GemmOptions options;
+  Pipeline pipeline;
+  Schedule schedule;
+
+  template <class Call>
+  Result<GemmRecipe> recipe(const Call& call) const {
+    return recipe_for(call, true);
+  }
+
+  template <class Call>
+  Status with_plan(const Call& call, FunctionRef<Status(const GemmPlan&)> use) const {
+    const Result<GemmRecipe> made = recipe_for(call, false);
+    return made.ok() ? use(GemmPlan(*made)) : made.status();
+  }
+
+  template <class Call>
+  Result<int> plan_groups(std::span<Job> jobs, GroupCalls<Call> groups,
+                          bool /*depth_varies*/) const {
+    if (jobs.empty()) return 1;
+    return with_request<Result<int>>(
+        std::ssize(jobs), groups, [&](const Request& request) { return request.plan(jobs, true); });
+  }
+
+  Status check_target(const GemmRecipe& recipe) const {
+    const bool replaced = options.on_chip != nullptr && options.on_chip->chip;
+    return recipe.chip == (replaced ? options.on_chip->chip->name : Target::chip.name)
+               ? Status()
+               : refuse_target(recipe);
+  }
+
+  template <class Call>
+  Status launch(std::span<const Job> jobs, const LaunchMemory& memory, GroupCalls<Call> groups,
+                bool /*grouped*/, std::byte* workspace) const {
+    if (jobs.empty()) return {};
+    return with_request<Status>(std::ssize(jobs), groups, [&](const Request& request) {
+      Result<aicore::Report> report = request.run(jobs, memory, workspace);
+      TILEWRIGHT_TRY(report.status());
+      if (options.on_chip != nullptr && options.on_chip->report != nullptr)
+        *options.on_chip->report = std::move(*report);
+      return Status();
+    });
+  }
+
+ private:
+  template <class Call>
+  Result<GemmRecipe> recipe_for(const Call& call, bool proved) const {
+    const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
+    return with_request<Result<GemmRecipe>, Call>(
+        1, only, [&](const Request& request) -> Result<GemmRecipe> {
+          Job job{};
+          TILEWRIGHT_TRY(request.plan({&job, 1}, proved).status());
+          return job.recipe;
+        });
+  }
+
+  template <class Outcome, class Call>
+  Outcome with_request(Index count, GroupCalls<Call> groups, const auto& use) const {
+    if constexpr (has_types && has_policy) {
+      return catching_allocation([&]() -> Outcome {
+        std::vector<aicore::detail::Product> products;
+        for (Index group = 0; group < count; ++group) {
+          groups(group,
+                 [&](const Call& call) { products.push_back(product_of(call, groups, group)); });
+        }
+        return with_schedules(schedule, [&](Schedules schedules) {
+          return use(Request(Target::chip, options, aicore::detail::policies_of(pipeline),
+                             schedules, std::move(products)));
+        });
+      });
+    } else {
+      return Status();  // So that no other error follows.
+    }
+  }
+
+  /// A group's arguments last only during a call of `groups`, so its epilogue is asked for anew.
+  template <class Call>
+  aicore::detail::Product product_of(const Call& call, GroupCalls<Call> groups, Index group) const {
+    aicore::detail::Product product{
+        call.workload(), call.a, {}, call.out, call.origin.value_or(epilogue::detail::Origin{})};
+    if constexpr (Call::packed) {
+      const auto& panels = call.b[0].panels;
+      const auto plain = std::make_shared<std::vector<B>>();
+      for (Index k = 0; k < panels.rows(); ++k) {
+        for (Index n = 0; n < panels.columns(); ++n) plain->push_back(panels(k, n));
+      }
+      product.b = row_major(plain->data(), panels.rows(), panels.columns());
+      product.unpacked_b = plain;
+    } else {
+      product.b = call.b[0];
+    }
+
+    product.describe(call.epilogue);
+    product.apply = [groups, group](const RowMajor<f32>& sums, const Place& place,
+                                    const AnyOutput& to) {
+      groups(group, [&](const Call& own) {
+        using Out = decltype(own.out);
+        const Out typed = [&] {
+          if constexpr (std::same_as<Out, AnyOutput>) {
+            return to;
+          } else {
+            return to.as<typename Out::Value>();
+          }
+        }();
+        epilogue::detail::Writer(own.epilogue, typed, false, {}, std::same_as<A, i8>)
+            .template write<arch::Portable>({sums, sums}, place);
+      });
+    };
+    if constexpr (requires { pipeline.on_finished; })
+      product.on_finished = std::cref(pipeline.on_finished);
+    return product;
+  }
+};
+
+}  // namespace tilewright::detail

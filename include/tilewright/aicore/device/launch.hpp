@@ -1,0 +1,133 @@
+#pragma once
+
+#include "tilewright/aicore/device/options.hpp"
+#include "tilewright/aicore/kernel/group_kernel.hpp"
+#include "tilewright/aicore/kernel/padding.hpp"
+#include "tilewright/device/launch_memory.hpp"
+
+namespace tilewright::aicore::detail {
+
+using tilewright::detail::Job;
+using tilewright::detail::LaunchMemory;
+
+/// Records planned products as one kernel. They have one tiling and one schedule, and share s runs
+/// on cube core s mod cores.
+class Launch {
+ public:
+  /// Everything is borrowed.
+  Launch(Program& program, const Options& options, const Tiling& tiling, const OwnLoop& own_loop)
+      : program_(program), options_(options), tiling_(tiling), own_loop_(own_loop) {}
+
+  /// `products` are by group. This must outlive the program's run.
+  void record(std::span<const Job> jobs, std::span<const Product> products,
+              const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
+              std::byte* workspace) {
+    Padding padding(program_);
+    for (const Job& job : jobs) {
+      if (job.shares.size == 0) continue;
+      PlacedProduct& placed = placed_.emplace_back(place(nth(products, job.group)));
+      if (tiling_.buffering.padding) {
+        placed.a = padding.aligned(placed.a);
+        placed.b = padding.aligned(placed.b);
+      }
+      deal(job, placed, schedule, memory, workspace);
+    }
+    padding.finish();
+    record_cores();
+  }
+
+ private:
+  PlacedProduct place(const Product& product) {
+    const auto operand = [&](std::string_view name, const AnyArray& array,
+                             std::optional<Format> format) {
+      const GlobalArray given = program_.global(name, array);
+      return format && *format != given.first.format ? program_.convert(name, array, *format)
+                                                     : given;
+    };
+    PlacedProduct placed{
+        &product, operand("a", product.a, options_.layout_a),
+        operand("b", product.b,
+                product.unpacked_b ? options_.layout_b.value_or(Format::zN) : options_.layout_b),
+        program_.global("out", product.out)};
+    for (const epilogue::Operand& own : product.operands) {
+      const AnyOutput writable(const_cast<void*>(own.array.data()), own.array.dtype(),
+                               own.array.layout());
+      placed.operands.push_back(own.written ? program_.global(own.name, writable)
+                                            : program_.global(own.name, own.array));
+    }
+
+    placed.finishes_on_cube = product.on_cube && has_room_for(*product.on_cube);
+    if (placed.finishes_on_cube) {
+      if (product.on_cube->bias) placed.bias = program_.global("the bias", *product.on_cube->bias);
+      if (product.on_cube->scales)
+        placed.scales = program_.global("the scales", *product.on_cube->scales);
+    }
+    return placed;
+  }
+
+  /// Its rows need room in L1 and in their tables, and the bias a flag. The table holds the sums'
+  /// own type, in which a bias of floats cannot be added to integers.
+  bool has_room_for(const CubeEpilogue& epilogue) const {
+    if (!epilogue.bias && !epilogue.scales) return true;
+    const Chip& chip = program_.chip();
+    const Index row = RowFeed::bytes(tiling_.l1.n);
+    const Buffering& buffering = tiling_.buffering;
+    const bool for_bias = row <= chip.capacity(Memory::bias) && is_element(tiling_.dtype) &&
+                          std::max(tiling_.a_stages() + buffering.l1_stages,
+                                   buffering.l0a_stages + buffering.l0b_stages) < Flag::ids;
+    return !own_loop_ && tiling_.l1_bytes() + 2 * row <= chip.capacity(Memory::l1) &&
+           (!epilogue.bias || for_bias) &&
+           (!epilogue.scales || row <= chip.capacity(Memory::fixpipe));
+  }
+
+  void deal(const Job& job, const PlacedProduct& placed,
+            const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
+            std::byte* workspace) {
+    using kernel::detail::GemmKernel;
+    const Index cores = program_.cube_cores();
+    tasks_.resize(static_cast<std::size_t>(cores));
+    GemmKernel::prepare(job.recipe, workspace + job.offset);
+    const Range first_shares = job.shares.part(0, cores);
+    for (Index share = first_shares.begin; share < first_shares.end(); ++share) {
+      const auto core = static_cast<int>(share % cores);
+      TaskList list(program_, placed, workspace + memory.worker_offset(0), nth(tasks_, core),
+                    reductions_);
+      kernel::detail::SharesInTurn queue{share, cores};
+      GemmKernel(job.recipe, schedule, job.shares, placed.product->out.layout(),
+                 workspace + job.offset, workspace + memory.worker_offset(core))
+          .run(list, share, queue, [](const Place& /*place*/) {});
+    }
+  }
+
+  void record_cores() {
+    std::vector<Completion> completions;
+    for (const Reduction& reduction : reductions_)
+      completions.emplace_back(*reduction.placed->product, reduction.place);
+
+    const auto up_to_last_piece = [](const std::vector<Task>& tasks) {
+      return tasks.rend() - std::find_if(tasks.rbegin(), tasks.rend(),
+                                         [](const Task& task) { return task.shared; });
+    };
+    Index latest = 0;
+    for (const std::vector<Task>& tasks : tasks_)
+      latest = std::max(latest, up_to_last_piece(tasks));
+
+    for (Index core = 0; core < std::ssize(tasks_) && program_.status().ok(); ++core) {
+      const std::vector<Task>& tasks = nth(tasks_, core);
+      // A core with no piece joins the reductions about when the others do.
+      const Index own = up_to_last_piece(tasks);
+      GroupKernel(program_, core, tiling_, reductions_, completions)
+          .record(tasks, own > 0 ? own : std::min(latest, std::ssize(tasks)), own_loop_);
+    }
+  }
+
+  Program& program_;
+  const Options& options_;
+  const Tiling& tiling_;
+  const OwnLoop& own_loop_;
+  std::deque<PlacedProduct> placed_;
+  std::vector<std::vector<Task>> tasks_;
+  std::vector<Reduction> reductions_;
+};
+
+}  // namespace tilewright::aicore::detail

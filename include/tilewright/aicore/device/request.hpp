@@ -1,0 +1,202 @@
+#pragma once
+
+#include <set>
+
+#include "tilewright/aicore/device/launch.hpp"
+#include "tilewright/aicore/device/tiling_choice.hpp"
+#include "tilewright/device/options.hpp"
+#include "tilewright/device/planner/planner.hpp"
+#include "tilewright/runtime/buffer.hpp"
+
+namespace tilewright::aicore::detail {
+
+using kernel::detail::GemmRecipe;
+using tilewright::detail::Schedules;
+
+/// A policy and a schedule, by their places in the composition's lists.
+struct Candidate {
+  int policy = 0;
+  int schedule = 0;
+  double microseconds = 0;
+};
+
+/// The products of one launch on a chip, and all that the caller has said of them. It plans by
+/// running the model without its arithmetic.
+class Request {
+ public:
+  /// There is at least one product. The schedules are borrowed.
+  Request(const Chip& chip, const GemmOptions& options, std::vector<Policy> policies,
+          Schedules schedules, std::vector<Product> products)
+      : options_(options.on_chip != nullptr ? *options.on_chip : Options{}),
+        chip_(options_.chip.value_or(chip)),
+        choice_(options.choice),
+        batch_invariant_(options.context.resolved_batch_invariant()),
+        policies_(std::move(policies)),
+        schedules_(schedules),
+        products_(std::move(products)) {}
+
+  /// Candidates that the Choice leaves open, fastest first. It tries every other policy and every
+  /// other schedule beside the best, until that stays the best. One that has no room is left out; a
+  /// race or a hang in any is an error.
+  Result<std::vector<Candidate>> weigh() const {
+    const Result<Candidate> named = forced();
+    TILEWRIGHT_TRY(named.status());
+    std::vector<Candidate> found;
+    std::set<std::pair<int, int>> tried;
+    Status refusal;
+    const auto time = [&](int policy, int schedule) {
+      if (!tried.emplace(policy, schedule).second) return Status();
+      bool unfit = false;
+      const Result<Report> report = estimate({policy, schedule}, unfit);
+      if (report.ok()) {
+        found.push_back({policy, schedule, report->microseconds});
+        std::ranges::stable_sort(found, {}, &Candidate::microseconds);
+      } else if (!unfit) {
+        return Status(report.status().code(), report.status().message(), "\nwith pipeline ",
+                      nth(policies_, policy).name(), " and schedule ",
+                      nth(schedules_, schedule).name());
+      } else if (refusal.ok()) {
+        refusal = report.status();
+      }
+      return Status();
+    };
+    const auto best = [&] {
+      return found.empty() ? Candidate{std::max(named->policy, 0), std::max(named->schedule, 0)}
+                           : found.front();
+    };
+    for (std::size_t before = 1; before != tried.size();) {
+      before = tried.size();
+      for (int policy = 0, schedule = best().schedule; policy < std::ssize(policies_); ++policy) {
+        if (named->policy < 0 || named->policy == policy) TILEWRIGHT_TRY(time(policy, schedule));
+      }
+      for (int schedule = 0, policy = best().policy;
+           named->schedule < 0 && schedule < std::ssize(schedules_); ++schedule)
+        TILEWRIGHT_TRY(time(policy, schedule));
+    }
+    if (found.empty()) return refusal;
+    return found;
+  }
+
+  /// Fills in a job for each product, and returns the number of cores. Unless it must be `proved`
+  /// that the plan can run, a lone candidate is not tried first.
+  Result<int> plan(std::span<Job> jobs, bool proved) const {
+    const Result<Candidate> named = forced();
+    TILEWRIGHT_TRY(named.status());
+    if (!proved && named->policy >= 0 && named->schedule >= 0) return plan(jobs, *named);
+    const Result<std::vector<Candidate>> weighed = weigh();
+    TILEWRIGHT_TRY(weighed.status());
+    return plan(jobs, weighed->front());
+  }
+
+  Result<int> plan(std::span<Job> jobs, const Candidate& candidate) const {
+    const Policy& policy = nth(policies_, candidate.policy);
+    const schedule::detail::AnySchedule& schedule = nth(schedules_, candidate.schedule);
+    TILEWRIGHT_TRY(chip_.check());
+    const Result<Tiling> tiling = tiling_for(policy, schedule, choice_.block, choice_.stages);
+    TILEWRIGHT_TRY(tiling.status());
+    const Index cores = choice_.workers.value_or(chip_.usual_cores);
+    TILEWRIGHT_TRY(check_cores(chip_, cores));
+
+    const block::Blocking blocking{.block = tiling->l1,
+                                   .stages = tiling->buffering.l1_stages,
+                                   .shuffle_k = tiling->buffering.shuffle_k};
+    for (Index group = 0; Job & job : jobs) {
+      block::Workload work = nth(products_, group).work;
+      work.batch_invariant = batch_invariant_;
+      // Bands lie across the longer side, as is usual on these chips.
+      const RuntimeSwizzle usual{3, work.shape.m > work.shape.n ? Bands::rows : Bands::columns};
+      const RuntimeSwizzle swizzle = choice_.swizzle.value_or(schedule.swizzle().value_or(usual));
+      TILEWRIGHT_TRY(swizzle.check());
+      const schedule::Grid grid = kernel::detail::grid_of(work, blocking.block, cores, swizzle);
+      std::construct_at(&job, Job{{Isa::portable,
+                                   work,
+                                   policy.name(),
+                                   blocking,
+                                   {},
+                                   schedule.name(),
+                                   candidate.schedule,
+                                   grid,
+                                   schedule.outline(grid),
+                                   chip_.name},
+                                  group++});
+    }
+    return static_cast<int>(cores);
+  }
+
+  Result<Tiling> tiling_of(const GemmRecipe& recipe) const {
+    const Result<int> policy = find_policy(recipe.pipeline);
+    TILEWRIGHT_TRY(policy.status());
+    return tiling_for(nth(policies_, *policy), nth(schedules_, recipe.schedule_number),
+                      recipe.blocking.block, recipe.blocking.stages);
+  }
+
+  const Chip& chip() const { return chip_; }
+
+  /// Runs planned jobs as the options say. Without a `workspace`, it makes its own.
+  Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory,
+                     std::byte* workspace) const {
+    bool unfit = false;
+    return run(jobs, memory, workspace, options_.arithmetic, options_.edit, unfit);
+  }
+
+ private:
+  Result<Report> estimate(const Candidate& candidate, bool& unfit) const {
+    std::vector<Job> jobs(products_.size());
+    const Result<int> cores = plan(jobs, candidate);
+    unfit = !cores.ok();
+    TILEWRIGHT_TRY(cores.status());
+    const LaunchMemory memory(jobs, *cores);
+    return run(jobs, memory, nullptr, Arithmetic::skipped, {}, unfit);
+  }
+
+  Result<int> find_policy(std::string_view name) const {
+    return tilewright::detail::find_named<Policy>(policies_, name, "pipeline");
+  }
+
+  /// -1 stands for a part that is left open.
+  Result<Candidate> forced() const {
+    const Result<int> policy = find_policy(choice_.pipeline);
+    TILEWRIGHT_TRY(policy.status());
+    const Result<int> schedule =
+        tilewright::detail::find_named(schedules_, choice_.schedule, "schedule");
+    TILEWRIGHT_TRY(schedule.status());
+    return Candidate{policies_.size() == 1 ? 0 : *policy, schedules_.size() == 1 ? 0 : *schedule};
+  }
+
+  Result<Tiling> tiling_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
+                            std::optional<GemmShape> l1, std::optional<Index> stages) const {
+    return TilingChoice{chip_, options_, products_, batch_invariant_}.tiling_for(policy, schedule,
+                                                                                 l1, stages);
+  }
+
+  /// `unfit` is set if it fails only for want of room.
+  Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory, std::byte* workspace,
+                     Arithmetic arithmetic, const std::function<void(Program&)>& edit,
+                     bool& unfit) const {
+    const GemmRecipe& recipe = jobs.front().recipe;
+    const Result<Tiling> tiling = tiling_of(recipe);
+    TILEWRIGHT_TRY(tiling.status());
+    const Result<Buffer> own =
+        Buffer::allocate(workspace == nullptr ? memory.bytes() : 0, "the workspace");
+    TILEWRIGHT_TRY(own.status());
+
+    Program program(chip_, recipe.grid.workers, arithmetic);
+    Launch launch(program, options_, *tiling,
+                  nth(policies_, *find_policy(recipe.pipeline)).own_loop());
+    launch.record(jobs, products_, nth(schedules_, recipe.schedule_number), memory,
+                  workspace != nullptr ? workspace : own->data());
+    if (edit) edit(program);
+    unfit = !program.fits();
+    return program.run();
+  }
+
+  Options options_;
+  Chip chip_;
+  Choice choice_;
+  bool batch_invariant_;
+  std::vector<Policy> policies_;
+  Schedules schedules_;
+  std::vector<Product> products_;
+};
+
+}  // namespace tilewright::aicore::detail

@@ -1,0 +1,151 @@
+#pragma once
+
+#include "tilewright/aicore/block/policies.hpp"
+#include "tilewright/aicore/device/options.hpp"
+#include "tilewright/aicore/kernel/product.hpp"
+#include "tilewright/schedule/one_of.hpp"
+
+namespace tilewright::aicore::detail {
+
+inline std::string shape_text(GemmShape shape) {
+  return std::to_string(shape.m) + "x" + std::to_string(shape.n) + "x" + std::to_string(shape.k);
+}
+
+inline Status check_tile(std::string_view name, GemmShape tile, DType dtype) {
+  constexpr Index largest = 1 << 16;
+  const Index depth = std::max(fractal_lines, line_bytes / element_bytes(dtype));
+  if (std::min({tile.m, tile.n, tile.k}) < 1 || std::max({tile.m, tile.n, tile.k}) > largest)
+    return invalid_value(name, " is ", shape_text(tile), "; its sizes must be from ", fractal_lines,
+                         " to ", largest);
+  if (tile.m % fractal_lines == 0 && tile.n % fractal_lines == 0 && tile.k % depth == 0) return {};
+  return invalid_value(name, " is ", shape_text(tile),
+                       "; it must be whole fractals: m and n multiples of ", fractal_lines,
+                       ", and k of ", depth);
+}
+
+inline Status check_buffering(const Buffering& buffering) {
+  constexpr Index most = Flag::ids / 2;  // A's and B's stages share the flags between two pipes.
+  for (const auto& [name, stages] : {std::pair{"L1", buffering.l1_stages},
+                                     {"L0A", buffering.l0a_stages},
+                                     {"L0B", buffering.l0b_stages},
+                                     {"L0C", buffering.l0c_stages}}) {
+    if (stages < 1 || stages > most)
+      return invalid_value(name, " has ", stages, " stages; it must have from 1 to ", most);
+  }
+  if (buffering.preload_stages >= 0 && buffering.preload_stages < buffering.l1_stages) return {};
+  return invalid_value("there are ", buffering.preload_stages,
+                       " preload stages; there must be from 0 to ", buffering.l1_stages - 1,
+                       ", fewer than L1's stages");
+}
+
+/// The L1 tile that is usual for the type, cut down until its stages fit. `depth` is that of a
+/// resident A, or 0 if that is one step's.
+inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& buffering,
+                               Index depth) {
+  const Index size = element_bytes(dtype);
+  const bool keeps_one_step = buffering.resident_a && depth == 0;
+  Tiling tiling{dtype,
+                buffering,
+                keeps_one_step ? GemmShape{256, 128, 1024 / size} : GemmShape{128, 256, 512 / size},
+                {},
+                0};
+  GemmShape& tile = tiling.l1;
+  const Index room = chip.capacity(Memory::l1);
+  const Index most_sums = chip.capacity(Memory::l0c) / buffering.l0c_stages / bytes_of<f32>;
+  while (tile.n > 32 && tile.m * tile.n > most_sums) tile.n /= 2;
+  while (tile.m > fractal_lines && tile.m * depth * size > room * 7 / 8) tile.m /= 2;
+  for (; tile.k > line_bytes; tile.k /= 2) {
+    tiling.a_depth = depth > 0 ? depth : tile.k;
+    if (tiling.l1_bytes() <= room) break;
+  }
+  return tile;
+}
+
+/// As high and wide as the L1 tile if it can be, and then as deep as fits.
+inline GemmShape usual_l0_tile(const Chip& chip, DType dtype, const Buffering& buffering,
+                               GemmShape l1) {
+  const Index size = element_bytes(dtype);
+  const Index a_room = chip.capacity(Memory::l0a) / buffering.l0a_stages / size;
+  const Index b_room = chip.capacity(Memory::l0b) / buffering.l0b_stages / size;
+  const Index shallowest = std::max(fractal_lines, line_bytes / size);
+  const Index m = std::min(l1.m, round_down(a_room / shallowest, fractal_lines));
+  const Index n = std::min(l1.n, round_down(b_room / shallowest, fractal_lines));
+  Index k = shallowest;
+  while (k < l1.k && 2 * k * m <= a_room && 2 * k * n <= b_room) k *= 2;
+  return {m, n, std::min(k, l1.k)};
+}
+
+/// Makes a Tiling of a policy, a schedule and what the caller has said, and checks it.
+struct TilingChoice {
+  const Chip& chip;
+  const Options& options;
+  std::span<const Product> products;
+  bool batch_invariant;
+
+  Buffering buffering_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
+                          std::optional<Index> stages) const {
+    Buffering buffering = policy.buffering();
+    if (stages && *stages != buffering.l1_stages) {
+      buffering.l1_stages = *stages;
+      buffering.preload_stages = *stages - 1;
+    }
+    buffering.l0a_stages = options.l0a_stages.value_or(buffering.l0a_stages);
+    buffering.l0b_stages = options.l0b_stages.value_or(buffering.l0b_stages);
+    buffering.l0c_stages = options.l0c_stages.value_or(buffering.l0c_stages);
+    buffering.preload_stages = options.preload_stages.value_or(buffering.preload_stages);
+    buffering.unit_flag = options.unit_flag.value_or(buffering.unit_flag);
+    buffering.shuffle_k = options.shuffle_k.value_or(buffering.shuffle_k);
+    buffering.padding = options.padding.value_or(buffering.padding);
+    if (schedule.keeps_a()) buffering.resident_a = buffering.across_blocks = true;
+    return buffering;
+  }
+
+  Result<Tiling> tiling_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
+                            std::optional<GemmShape> given, std::optional<Index> stages) const {
+    for (const Product& product : products) {
+      if (product.work.products > 1 || product.work.prologue)
+        return invalid_value(
+            "a chip's kernel has one product and no prologue; run them one by one");
+    }
+    const DType dtype = products.front().a.dtype();
+    const Buffering buffering = buffering_for(policy, schedule, stages);
+    TILEWRIGHT_TRY(check_buffering(buffering));
+    if (options.hf32 && dtype != DType::f32)
+      return invalid_value("hf32 is on, and the operands are ", name_of(dtype),
+                           "; they must be f32");
+    if (batch_invariant && (schedule.splits_k() || schedule.keeps_a() || buffering.shuffle_k)) {
+      return invalid_value(buffering.shuffle_k ? "ShuffleK" : schedule.name(),
+                           " changes the order of a sum, which batch-invariant mode forbids");
+    }
+
+    Index depth = 0;  // Of an A that is resident for all its steps.
+    for (const Product& product : products) {
+      if (buffering.resident_a && !schedule.keeps_a())
+        depth = std::max({depth, product.a.columns(), Index{1}});
+    }
+    const GemmShape l1 = given.value_or(usual_l1_tile(chip, dtype, buffering, depth));
+    TILEWRIGHT_TRY(check_tile("the L1 tile", l1, dtype));
+    const GemmShape l0 = options.l0_tile.value_or(usual_l0_tile(chip, dtype, buffering, l1));
+    TILEWRIGHT_TRY(check_tile("the L0 tile", l0, dtype));
+    if (l0.m > l1.m || l0.n > l1.n || l0.k > l1.k)
+      return invalid_value("the L0 tile is ", shape_text(l0), "; it must fit in the L1 tile, ",
+                           shape_text(l1));
+    TILEWRIGHT_TRY(check_size(l0));
+    return Tiling{dtype, buffering, l1, l0, depth > 0 ? depth : l1.k, options.hf32};
+  }
+
+  /// Refuses at once what the recorder would only after a long time.
+  Status check_size(GemmShape l0) const {
+    constexpr double least_instructions_a_multiply = 6;
+    double multiplies = 0;
+    for (const Product& product : products) {
+      const auto [m, n, k] = product.work.shape;
+      multiplies += real(product.work.batches) * real(ceil_div(m, l0.m)) * real(ceil_div(n, l0.n)) *
+                    real(std::max<Index>(ceil_div(k, l0.k), 1));
+    }
+    if (multiplies * least_instructions_a_multiply <= real(most_instructions)) return {};
+    return too_many_instructions();
+  }
+};
+
+}  // namespace tilewright::aicore::detail

@@ -1,0 +1,142 @@
+#pragma once
+
+#include "tilewright/aicore/block/staged.hpp"
+#include "tilewright/aicore/kernel/product.hpp"
+#include "tilewright/aicore/tile/vector.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// Calls a product's `on_finished` when every row of a block has been written.
+class Completion {
+ public:
+  Completion(const Product& product, const Place& block)
+      : product_(&product),
+        block_(block),
+        rows_left_(product.on_finished ? std::make_shared<Index>(block.rows.size) : nullptr) {}
+
+  /// Counts `rows` as written, after what `writer` has been given.
+  void count(const Endpoint& writer, Index rows) const {
+    if (!rows_left_) return;
+    writer.core->issue({"callback", writer.pipe, 0, {}, {}}, [*this, rows] {
+      if ((*rows_left_ -= rows) == 0) product_->on_finished(block_);
+    });
+  }
+
+ private:
+  const Product* product_;
+  Place block_;
+  std::shared_ptr<Index> rows_left_;
+};
+
+/// A vector core's part of a product: it adds up sums, applies the epilogue and writes the output,
+/// a strip of rows at a time.
+class Finisher {
+ public:
+  /// The height of a strip of a block that is so wide.
+  static Index strip_rows(Index width) { return std::max<Index>(4096 / width, 1); }
+
+  Finisher(Core& core, DType sums, Index width)
+      : core_(core),
+        total_(core.allocate(Memory::ub, sums, Format::row, strip_rows(width), width)),
+        incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip(); }),
+        outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip(); }) {}
+
+  Core& core() const { return core_; }
+
+  /// Finishes `rows` of `block`, counted from its first. `pieces` hold their sums, in GM or in UB.
+  void finish(const PlacedProduct& placed, const Place& block, Range rows,
+              std::span<const Tile> pieces, const Completion& completion) {
+    for (Index row = 0; row < rows.size; row += total_.rows()) {
+      const Range strip = Range{0, rows.size}.part(row, total_.rows());
+      const Tile total = total_.slice({0, strip.size}, {0, block.columns.size});
+      for (const Tile& piece : pieces) {
+        with_in_ub(piece.slice(strip, {0, block.columns.size}), [&](const Tile& sums) {
+          (&piece == pieces.data() ? copy : add_to)(core_, sums, total);
+        });
+      }
+      write(placed, {block.batch, block.rows.part(rows.begin + row, strip.size), block.columns},
+            total);
+      completion.count({&core_, Pipe::mte3}, strip.size);
+    }
+  }
+
+  void drain() {
+    incoming_.drain();
+    outgoing_.drain();
+  }
+
+ private:
+  Tile allocate_strip() const {
+    return core_.allocate(Memory::ub, DType::f32, Format::row, total_.rows(), total_.columns());
+  }
+
+  static Tile rows_for(const Tile& stage, Tile out) {
+    out.format = Format::row;
+    return stage.holding(out);
+  }
+
+  void with_in_ub(const Tile& tile, const auto& use) {
+    if (tile.memory == Memory::ub) return use(tile);
+    incoming_.produce([&](const Tile& stage) { copy(core_, tile, stage.holding(tile)); });
+    incoming_.consume([&](const Tile& stage) { use(stage.holding(tile)); });
+  }
+
+  /// The epilogue's own arrays travel and take their time, but its nodes reach them in GM.
+  void write(const PlacedProduct& placed, const Place& place, const Tile& total) {
+    const Product& product = *placed.product;
+    for (std::size_t i = 0; i < placed.operands.size(); ++i) {
+      if (product.operands[i].written) continue;
+      with_in_ub(placed.operands[i].at(place), [&](const Tile& operand) {
+        core_.issue({"take operand", Pipe::vector, 0, {&operand}, {}}, [] {});
+      });
+    }
+    const Tile out = placed.out.at(place);
+    outgoing_.produce([&](const Tile& stage) {
+      const Tile result = rows_for(stage, out);
+      core_.issue({"epilogue",
+                   Pipe::vector,
+                   vector_cycles(core_, {&total}, product.passes + 1),
+                   {},
+                   {&total, &result}},
+                  [&product, place, total, result] { apply(product, place, total, result); });
+    });
+    outgoing_.consume([&](const Tile& stage) {
+      copy(core_, rows_for(stage, out), out);
+      for (std::size_t i = 0; i < placed.operands.size(); ++i) {
+        if (!product.operands[i].written) continue;
+        const Tile stored = placed.operands[i].at(place);
+        core_.issue({"UB→GM",
+                     Pipe::mte3,
+                     real(stored.bytes()) / core_.chip().ub_to_gm,
+                     {&stage},
+                     {&stored}},
+                    [] {});
+      }
+    });
+  }
+
+  /// An epilogue writes at the output's coordinates. So it is given an output whose rows are all
+  /// one line of the host's, from which each goes to UB.
+  static void apply(const Product& product, const Place& place, const Tile& sums,
+                    const Tile& result) {
+    const Index size = element_bytes(result.dtype);
+    const auto line = std::unique_ptr<std::byte[]>(
+        new std::byte[static_cast<std::size_t>(place.columns.end() * size)]);
+    const AnyOutput output(line.get(), result.dtype,
+                           ArrayLayout(std::array{Index{1}, place.columns.end()}));
+    for (Index row = 0; row < place.rows.size; ++row) {
+      auto* const first = reinterpret_cast<f32*>(sums.storage + sums.address_of(row, 0));
+      product.apply(row_major(first, 1, sums.columns()),
+                    {place.batch, place.rows.part(row, 1), place.columns}, output);
+      std::copy_n(line.get() + place.columns.begin * size, place.columns.size * size,
+                  result.storage + result.address_of(row, 0));
+    }
+  }
+
+  Core& core_;
+  Tile total_;
+  Staged<> incoming_;
+  Staged<> outgoing_;
+};
+
+}  // namespace tilewright::aicore::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "tilewright/aicore/arch/program.hpp"
+#include "tilewright/aicore/block/staged.hpp"
+#include "tilewright/aicore/tile/copy.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// The pre-pass in which the vector cores copy operands to rows that GM reads at full speed.
+class Padding {
+ public:
+  explicit Padding(Program& program) : program_(program) {}
+
+  /// The copy, or `source` if that is as good.
+  GlobalArray aligned(const GlobalArray& source) {
+    const Tile& first = source.first;
+    const bool by_rows = first.format == Format::row;
+    const Index stride = source.batch.stride(by_rows ? 1 : 0) * element_bytes(first.dtype);
+    const bool contiguous = std::abs(source.batch.stride(by_rows ? 0 : 1)) <= 1;
+    if (is_fractal(first.format) || first.empty() || (contiguous && stride % aligned_bytes == 0))
+      return source;
+
+    const GlobalArray padded = program_.allocate("a padded operand", first.dtype, first.format,
+                                                 source.batch, aligned_bytes);
+    const Index length = piece_bytes / piece_lines / element_bytes(first.dtype);
+    const Index height = by_rows ? piece_lines : length;
+    const Index width = by_rows ? length : piece_lines;
+    for (Index matrix = 0; matrix < source.batch.batch_count(); ++matrix) {
+      for (Index row = 0; row < first.rows(); row += height) {
+        for (Index column = 0; column < first.columns(); column += width) {
+          const Place piece{source.batch.batch_index(matrix), first.box_rows.part(row, height),
+                            first.box_columns.part(column, width)};
+          move(source.at(piece), padded.at(piece));
+        }
+      }
+    }
+    return padded;
+  }
+
+  /// Makes every cube core wait for all the copies.
+  void finish() {
+    if (pieces_ == 0) return;
+    for (Index number = 0; number < 2 * program_.cube_cores(); ++number) {
+      Core& core = vector_core(number);
+      if (number < std::ssize(rings_)) {
+        nth(rings_, number).drain();
+        order_once({&core, Pipe::mte3}, {&core, Pipe::scalar});
+      }
+      core.barrier();
+      if (number % 2 == 0)
+        order_once({&core, Pipe::scalar}, {&program_.cube(number / 2), Pipe::mte2});
+    }
+  }
+
+ private:
+  static constexpr Index piece_bytes = 16 << 10;
+  static constexpr Index piece_lines = 16;
+
+  Core& vector_core(Index number) { return program_.vector(number / 2, number % 2); }
+
+  void move(const Tile& from, const Tile& to) {
+    const Index number = pieces_++ % (2 * program_.cube_cores());
+    Core& core = vector_core(number);
+    if (number == std::ssize(rings_)) {
+      rings_.emplace_back(core, Pipe::mte2, Pipe::mte3, 4, [&] {
+        return core.allocate(Memory::ub, DType::u8, Format::row, 1, piece_bytes);
+      });
+    }
+    nth(rings_, number).produce([&](const Tile& stage) { copy(core, from, stage.holding(from)); });
+    nth(rings_, number).consume([&](const Tile& stage) { copy(core, stage.holding(from), to); });
+  }
+
+  Program& program_;
+  std::vector<Staged<>> rings_;
+  Index pieces_ = 0;
+};
+
+}  // namespace tilewright::aicore::detail

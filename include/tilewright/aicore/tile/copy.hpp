@@ -1,0 +1,91 @@
+#pragma once
+
+#include "tilewright/aicore/arch/core.hpp"
+
+// The copies between a chip's memories. Like every component, each records one operation.
+
+namespace tilewright::aicore {
+
+/// The format in which L1 holds a tile of `source`.
+constexpr Format l1_format(Format source) {
+  return runs_along_rows(source) ? Format::zN : Format::nZ;
+}
+
+namespace detail {
+
+/// `copy_by_rows` is the faster for up to this many rows.
+inline constexpr Index most_rows_by_rows = 7;
+
+struct Path {
+  Memory from;
+  Memory to;
+  const char* name;
+  Pipe pipe;
+  double Chip::*rate;
+};
+
+inline constexpr std::array<Path, 8> paths{{
+    {Memory::global, Memory::l1, "GM→L1", Pipe::mte2, &Chip::gm_to_l1},
+    {Memory::l1, Memory::l0a, "L1→L0A", Pipe::mte1, &Chip::l1_to_l0a},
+    {Memory::l1, Memory::l0b, "L1→L0B", Pipe::mte1, &Chip::l1_to_l0b},
+    {Memory::l1, Memory::bias, "L1→bias", Pipe::mte1, &Chip::l1_to_l0b},
+    {Memory::l1, Memory::fixpipe, "L1→fixpipe", Pipe::fix, &Chip::l0c_to_gm},
+    {Memory::global, Memory::ub, "GM→UB", Pipe::mte2, &Chip::gm_to_ub},
+    {Memory::ub, Memory::global, "UB→GM", Pipe::mte3, &Chip::ub_to_gm},
+    {Memory::ub, Memory::ub, "UB→UB", Pipe::vector, &Chip::vector_width},
+}};
+
+inline bool have_one_shape(Core& core, std::string_view operation, const Tile& x, const Tile& y) {
+  if (x.rows() == y.rows() && x.columns() == y.columns()) return true;
+  core.fail(operation, " has tiles of ", x.rows(), "x", x.columns(), " and ", y.rows(), "x",
+            y.columns(), "; they must have one shape");
+  return false;
+}
+
+/// With the padding of its fractals.
+inline double whole_bytes(const Tile& tile) {
+  return real(bytes_of_tile(tile.format, tile.dtype, tile.rows(), tile.columns()));
+}
+
+inline void copy_along(Core& core, const Path& path, const Tile& from, const Tile& to,
+                       double bytes) {
+  if (!have_one_shape(core, path.name, from, to)) return;
+  const bool casts =
+      path.pipe == Pipe::vector || to.memory == Memory::bias || to.memory == Memory::fixpipe;
+  if (from.dtype != to.dtype && !casts)
+    return core.fail(path.name, " is from ", name_of(from.dtype), " to ", name_of(to.dtype),
+                     "; it cannot cast");
+  core.issue({path.name,
+              path.pipe,
+              bytes / (core.chip().*path.rate),
+              {&from},
+              {&to},
+              false,
+              bytes / std::max(real(from.bytes()), 1.0)},
+             [from, to] { copy_tile(from, to); });
+}
+
+}  // namespace detail
+
+/// On the pipe that joins the two memories, into the format of `to`. It moves whole fractals. A
+/// copy within UB may cast. L0C is emptied by `write_out`.
+inline void copy(Core& core, const Tile& from, const Tile& to) {
+  for (const detail::Path& path : detail::paths) {
+    if (path.from != from.memory || path.to != to.memory) continue;
+    return detail::copy_along(core, path, from, to,
+                              std::max(detail::whole_bytes(to), detail::real(from.bytes())));
+  }
+  core.fail("no copy goes from ", name_of(from.memory), " to ", name_of(to.memory));
+}
+
+/// From rows in GM to zN in L1. It pads nothing, but goes at half the speed.
+inline void copy_by_rows(Core& core, const Tile& from, const Tile& to) {
+  if (from.memory != Memory::global || from.format != Format::row || to.memory != Memory::l1 ||
+      to.format != Format::zN)
+    return core.fail("copy_by_rows goes only from rows in GM to zN in L1");
+  detail::Path path = detail::paths.front();
+  path.name = "GM→L1 by rows";
+  detail::copy_along(core, path, from, to, 2 * detail::real(from.bytes()));
+}
+
+}  // namespace tilewright::aicore

@@ -1,0 +1,141 @@
+#pragma once
+
+#include "tilewright/aicore/tile/copy.hpp"
+#include "tilewright/arch/portable/target.hpp"
+#include "tilewright/tile/multiply.hpp"
+
+// The cube's multiply.
+
+namespace tilewright::aicore {
+
+constexpr DType sum_type(DType operand) { return operand == DType::i8 ? DType::i32 : DType::f32; }
+
+struct MultiplyOptions {
+  /// Whether it goes on from the sums that are there. If not, they begin as the bias, or as 0.
+  bool accumulate = false;
+
+  std::optional<Tile> bias{};  ///< One row in the bias table.
+
+  /// Whether f32 operands are rounded to HF32, which doubles the speed.
+  bool hf32 = false;
+};
+
+namespace detail {
+
+/// To 11 bits of fraction, ties away from zero.
+inline f32 round_to_hf32(f32 value) {
+  if (!std::isfinite(value)) return value;
+  return std::bit_cast<f32>((std::bit_cast<std::uint32_t>(value) + 0x800) & ~0xfffU);
+}
+
+inline void multiply_floats(const RowMajor<const f32>& a, const RowMajor<const f32>& b,
+                            std::vector<f32>& sums, tile::Update update) {
+  tile::Lookahead none;
+  tile::multiply<arch::FloatAtom<arch::Portable>>(
+      a, tile::as_panels(b), row_major(sums.data(), a.rows(), b.columns()), update, none);
+}
+
+template <class Sum>
+std::vector<Sum> first_sums(const Tile& sums, const MultiplyOptions& options) {
+  if (options.accumulate) return read_tile<Sum>(sums);
+  std::vector<Sum> values(static_cast<std::size_t>(sums.rows() * sums.columns()));
+  if (!options.bias) return values;
+  const std::vector<Sum> row = read_tile<Sum>(*options.bias);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = row[i % row.size()];
+  return values;
+}
+
+constexpr i32 wrapping_sum(i32 x, i32 y) { return static_cast<i32>(Index{x} + y); }
+
+inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
+                            const MultiplyOptions& options) {
+  std::vector<f32> left = read_tile<f32>(a);
+  std::vector<f32> right = read_tile<f32>(b);
+  if (options.hf32) {
+    for (f32& value : left) value = round_to_hf32(value);
+    for (f32& value : right) value = round_to_hf32(value);
+  }
+  const RowMajor<const f32> x = row_major(left.data(), a.rows(), a.columns());
+  const RowMajor<const f32> y = row_major(right.data(), b.rows(), b.columns());
+  if (sums.dtype == DType::f32) {
+    std::vector<f32> values = first_sums<f32>(sums, options);
+    if (a.columns() > 0) multiply_floats(x, y, values, tile::Update::resume);
+    return write_tile(values, sums);
+  }
+  constexpr Index exact_depth = 1024;  // So many products of bytes have an exact sum in f32.
+  std::vector<i32> values = first_sums<i32>(sums, options);
+  std::vector<f32> part(values.size());
+  for (Index k = 0; k < a.columns(); k += exact_depth) {
+    const Range depth = Range{0, a.columns()}.part(k, exact_depth);
+    multiply_floats(x.slice_columns(depth), y.slice_rows(depth), part, tile::Update::overwrite);
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = wrapping_sum(values[i], static_cast<i32>(part[i]));
+  }
+  write_tile(values, sums);
+}
+
+inline bool lies_in(Core& core, std::string_view name, const Tile& tile, Memory memory,
+                    Format format, DType dtype) {
+  if (tile.memory == memory && tile.format == format && tile.dtype == dtype) {
+    if (tile.box_rows.begin % tile.layout.mode<0>().inner.extent == 0 &&
+        tile.box_columns.begin % tile.layout.mode<1>().inner.extent == 0)
+      return true;
+    core.fail(name, " begins at row ", tile.box_rows.begin, " and column ", tile.box_columns.begin,
+              "; it must begin where a fractal does");
+    return false;
+  }
+  core.fail(name, " is ", name_of(tile.dtype), " as ", name_of(tile.format), " in ",
+            name_of(tile.memory), "; on ", core.chip().name, " it must be ", name_of(dtype), " as ",
+            name_of(format), " in ", name_of(memory));
+  return false;
+}
+
+inline bool can_multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
+                         const MultiplyOptions& options) {
+  if ((!is_element(a.dtype) && a.dtype != DType::i8) || (options.hf32 && a.dtype != DType::f32)) {
+    core.fail("the cube is given ", name_of(a.dtype),
+              "; it takes f16, bf16, f32 and i8, and only f32 as HF32");
+    return false;
+  }
+  if (a.rows() != sums.rows() || a.columns() != b.rows() || b.columns() != sums.columns()) {
+    core.fail("the cube is given ", a.rows(), "x", a.columns(), " by ", b.rows(), "x", b.columns(),
+              " into ", sums.rows(), "x", sums.columns(), "; the shapes must agree");
+    return false;
+  }
+  return lies_in(core, "the cube's a", a, Memory::l0a, core.chip().l0a_format, a.dtype) &&
+         lies_in(core, "the cube's b", b, Memory::l0b, Format::nZ, a.dtype) &&
+         lies_in(core, "the cube's result", sums, Memory::l0c, Format::zN, sum_type(a.dtype)) &&
+         (!options.bias ||
+          (lies_in(core, "the cube's bias", *options.bias, Memory::bias, Format::row, sums.dtype) &&
+           have_one_shape(core, "the bias", *options.bias,
+                          sums.slice({0, 1}, {0, sums.columns()}))));
+}
+
+}  // namespace detail
+
+/// sums = a × b, from L0A and L0B into L0C. The cube takes one fractal of each in a cycle, and f32
+/// in two.
+inline void multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
+                     const MultiplyOptions& options = {}) {
+  if (!detail::can_multiply(core, a, b, sums, options)) return;
+  const Index depth =
+      ceil_div(a.columns() * element_bytes(a.dtype), line_bytes) * line_bytes / bytes_of<f16>;
+  const double cycles = detail::real(round_up(a.rows(), fractal_lines) *
+                                     round_up(b.columns(), fractal_lines) * depth) /
+                        core.chip().f16_multiply_adds *
+                        (a.dtype == DType::f32 && !options.hf32 ? 2 : 1);
+  const Tile none;
+  core.issue({"multiply",
+              Pipe::cube,
+              cycles,
+              {&a, &b,
+               options.accumulate ? &sums
+               : options.bias     ? &*options.bias
+                                  : &none},
+              {&sums}},
+             [a, b, sums, options] {
+               if (!sums.empty()) detail::compute_product(a, b, sums, options);
+             });
+}
+
+}  // namespace tilewright::aicore

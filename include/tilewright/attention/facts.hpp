@@ -1,0 +1,61 @@
+#pragma once
+
+#include "tilewright/attention/plan.hpp"
+#include "tilewright/device/call_facts.hpp"
+
+// What the trace says of a call of attention.
+
+namespace tilewright::detail {
+
+/// The memory that an array has, with each broadcast element counted once.
+inline double distinct_bytes(const AnyArray& array) {
+  double bytes = real(element_bytes(array.dtype()));
+  for (int axis = 0; axis < array.layout().rank(); ++axis)
+    bytes *= array.layout().stride(axis) != 0 ? real(array.layout().extent(axis)) : 1;
+  return bytes;
+}
+
+/// Its operations are those that the window leaves.
+inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
+                          const kernel::detail::AttentionRecipe& recipe, Isa isa) {
+  const AnyArray& keys = call.keys.values;
+  const AnyArray& values = call.values.values;
+  CallFacts facts{"attention",
+                  {0, 0, call.queries.columns()},
+                  call.heads(),
+                  name_of(call.queries.dtype()),
+                  name_of(keys.dtype()),
+                  "attention",
+                  recipe.schedule.shared_slots() > 0 ? "stream_k" : "data_parallel",
+                  0,
+                  0};
+  facts.isa = name_of(isa);
+  if (call.queries.dtype() == DType::bf16 && keys.dtype() == DType::bf16)
+    facts.multiplied = DType::bf16;
+
+  double key_rows = 0;
+  for (const attention::Sequence& sequence : call.sequences) {
+    Range read;
+    for (Index query = 0; query < sequence.queries.size; ++query) {
+      const Range seen = call.window.keys(sequence.position(query, call.align), sequence.keys.size);
+      facts.scores += real(seen.size * call.heads());
+      read = hull(read, seen);
+    }
+    facts.shape.m += sequence.queries.size;
+    facts.shape.n = std::max(facts.shape.n, sequence.keys.size);
+    key_rows += real(read.size * call.key_heads());
+  }
+
+  // Sequences may share their keys, and the values may be a view of the keys.
+  const auto bytes_read = [&](const AnyArray& array) {
+    return std::min(key_rows * real(array.columns() * element_bytes(array.dtype())),
+                    distinct_bytes(array));
+  };
+  const double sizes = real(call.queries.columns() + call.out.columns());
+  facts.operations = 2 * sizes * facts.scores;
+  facts.bytes = bytes_read(keys) + (values.data() == keys.data() ? 0 : bytes_read(values)) +
+                sizes * real(facts.shape.m * call.heads() * element_bytes(call.queries.dtype()));
+  return facts;
+}
+
+}  // namespace tilewright::detail

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "tilewright/dist/exchange.hpp"
+#include "tilewright/moe/device.hpp"
+
+namespace tilewright::dist::detail {
+
+/// Both ends of MoE's all-to-all at a token's home. Its rows there are the routes, in the order of
+/// their experts; so no permuted copy of the tokens is made.
+template <class TargetList>
+class Dispatcher {
+  using Route = schedule::detail::ExpertRows::Route;
+
+ public:
+  /// Everything is borrowed. With `by_route`, a token's results are kept apart until all are home,
+  /// so that their order does not depend on the other tokens.
+  Dispatcher(Isa isa, const schedule::detail::ExpertRows& rows, const Routes& routes, Index columns,
+             bool by_route, ScratchAllocator& memory)
+      : isa_(isa),
+        rows_(rows),
+        routes_(routes),
+        slots_(by_route ? std::max<Index>(routes.ids.columns(), 1) : 1),
+        sums_(row_major(memory.take<f32>(routes.ids.rows() * slots_ * columns),
+                        routes.ids.rows() * slots_, columns)) {}
+
+  void dispatch(const Load& load, const AnyArray& x) const {
+    for_each_route(load,
+                   [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
+                     row.fill<Target>({x, {route.token, 1}, load.columns});
+                   });
+  }
+
+  /// Call it for every token before any `combine`.
+  void clear(Range tokens) const {
+    std::fill(sums_.address(tokens.begin * slots_, 0), sums_.address(tokens.end() * slots_, 0),
+              0.0F);
+  }
+
+  /// Loads that run at once must be of other columns.
+  void combine(const Load& load) const {
+    for_each_route(
+        load, [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
+          alignas(cache_line_bytes) f32 buffer[tile::detail::row_piece];
+          const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
+          const Range slot{route.token * slots_ + route.choice % slots_, 1};
+          tile::detail::for_each_piece(load.columns.size, [&](Range piece) {
+            add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
+                        row.slice({0, 1}, piece).template floats<Target>(buffer));
+          });
+        });
+  }
+
+  RowMajor<const f32> totals(Range tokens) const {
+    for (Index slot = tokens.begin * slots_; slots_ > 1 && slot < tokens.end() * slots_; ++slot) {
+      if (slot % slots_ == 0) continue;
+      on_target<TargetList>(isa_, [&]<class Target>(Target) {
+        add<Target>(sums_.slice_rows({round_down(slot, slots_), 1}), 1,
+                    sums_.slice_rows({slot, 1}));
+      });
+    }
+    return row_major(sums_.address(tokens.begin * slots_, 0), tokens.size, sums_.columns(),
+                     slots_ * sums_.columns());
+  }
+
+ private:
+  template <class Target>
+  static void add(const RowMajor<f32>& to, f32 weight, const RowMajor<const f32>& from) {
+    Target::enter([=]() TILEWRIGHT_INLINE {
+      tile::detail::add_multiple<typename Target::Vector>(to, weight, from);
+    });
+  }
+
+  template <class Function>
+  void for_each_route(const Load& load, const Function& function) const {
+    on_target<TargetList>(isa_, [&](auto target) {
+      for (Index row = 0; row < load.own_rows.size; ++row)
+        function(target, rows_[load.rows().begin + row],
+                 load.message.slice({row, 1}, {0, load.columns.size}));
+    });
+  }
+
+  Isa isa_;
+  const schedule::detail::ExpertRows& rows_;
+  const Routes& routes_;
+  Index slots_;
+  RowMajor<f32> sums_;
+};
+
+}  // namespace tilewright::dist::detail

@@ -1,0 +1,228 @@
+#pragma once
+
+// What the launch of every distributed operator does.
+
+#include "tilewright/arch/targets.hpp"
+#include "tilewright/device/checks.hpp"
+#include "tilewright/device/workers.hpp"
+#include "tilewright/dist/any_pattern.hpp"
+#include "tilewright/dist/overlap.hpp"
+#include "tilewright/dist/shape.hpp"
+#include "tilewright/dist/transfer.hpp"
+#include "tilewright/dist/transfer_engine.hpp"
+#include "tilewright/runtime/scratch_allocator.hpp"
+
+namespace tilewright::dist::detail {
+
+using kernel::detail::ClusterStep;
+using kernel::detail::Errand;
+using kernel::detail::Load;
+using kernel::detail::TransferEngine;
+using schedule::detail::Cluster;
+using schedule::detail::Clusters;
+using schedule::detail::Run;
+using tile::detail::InputSpan;
+using tile::detail::OutputSpan;
+using tilewright::detail::CallFacts;
+using tilewright::detail::on_target;
+using tilewright::detail::Phase;
+using tilewright::detail::ScratchAllocator;
+using tilewright::detail::Workers;
+
+/// Copies between messages and this rank's arrays, on the call's target.
+template <class TargetList>
+struct Porter {
+  Isa isa;
+
+  void fill(const tile::detail::MessageView& message, const InputSpan& from) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { message.fill<Target>(from); });
+  }
+
+  void empty(const tile::detail::MessageView& message, const OutputSpan& to) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { message.empty_into<Target>(to); });
+  }
+
+  /// Has `compute` write a cluster's rows into an array, and sends them. That is the stage itself;
+  /// but rows that are to be scaled go through `buffer`.
+  Status send_results(TransferEngine& engine, const Cluster& cluster, const Workers& workers,
+                      const AnyOutput& buffer,
+                      FunctionRef<Status(const AnyOutput&)> compute) const {
+    if (engine.wire().scaled) {
+      TILEWRIGHT_TRY(
+          compute(*OutputSpan{buffer, {0, cluster.rows}, {0, cluster.columns.size}}.matrix()));
+      return engine.send(cluster, workers, [&](const Load& load) {
+        fill(load.message, load.in_band(buffer, cluster.in_stage(load.run).begin));
+      });
+    }
+    const Result<tile::detail::MessageView> stage = engine.claim(cluster);
+    TILEWRIGHT_TRY(stage.status());
+    TILEWRIGHT_TRY(compute(stage->values().array));
+    return engine.publish(cluster, workers);
+  }
+};
+
+/// One rank's part in one call. It borrows everything.
+class Exchange {
+ public:
+  Exchange(comm::detail::Collective& call, const Transfer& transfer, const Context& context)
+      : call_(call), transfer_(transfer), context_(context) {}
+
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+
+  /// Call it first.
+  template <class TargetList>
+  Status prepare() {
+    TILEWRIGHT_TRY(check_transfer(transfer_));
+    if (transfer_.comm_workers > 0 && !transport().serves_any_thread()) {
+      return invalid_value("comm_workers is ", transfer_.comm_workers,
+                           "; it must be 0, as MPI was started below MPI_THREAD_SERIALIZED");
+    }
+    const Result<Isa> isa = TargetList::choose(context_.isa);
+    TILEWRIGHT_TRY(isa.status());
+    isa_ = *isa;
+    const Result<Executor*> executor = context_.resolved_executor();
+    TILEWRIGHT_TRY(executor.status());
+    computing_.all = *executor;
+    computing_.count = std::clamp((*executor)->concurrency() - dedicated(), 1, max_threads / 2);
+    context_.executor = &computing_;
+    if (transport().spans_hosts() && dedicated() == 0) context_.chore = &chore_;
+    return {};
+  }
+
+  int rank() const { return transport().rank(); }
+  int ranks() const { return transport().size(); }
+  Isa isa() const { return isa_; }
+  Payload payload() const { return transfer_.payload; }
+
+  /// For the compute block.
+  const Context& context() const { return context_; }
+
+  /// How many clusters the inputs are sent ahead of the compute, and its results taken in behind
+  /// it.
+  static Index lead() { return 2; }
+  Index lag() const { return transport().spans_hosts() ? 2 : 1; }
+
+  /// A cluster that has arrived needs a buffer beside that of the one being computed.
+  Index buffers() const { return dedicated() > 0 ? 2 : 1; }
+
+  TransferEngine engine(int channel, DType dtype) const {
+    return {call_, channel, wire_for(payload(), dtype)};
+  }
+
+  /// Names the call, and says what the ranks must agree on.
+  void state(std::string name, const std::string& subject) {
+    name_ = std::move(name);
+    statement_ = name_ + " " + subject + describe(transfer_);
+  }
+
+  /// Tells the others of this rank's rows at home, its groups and its pattern's counts, and waits
+  /// for theirs.
+  Result<Census> take_census(Index rows, Index groups, std::span<const Index> counts) {
+    std::vector<Index> numbers{rows, groups};
+    numbers.insert(numbers.end(), counts.begin(), counts.end());
+    Census census;
+    TILEWRIGHT_TRY(call_.poll_ranks(statement_, numbers, [&](std::span<const Index> theirs) {
+      census.add(theirs[0], theirs[1], theirs.subspan(2));
+    }));
+    if (census.all_groups() <= most_groups) return census;
+    return invalid_value("the ranks have ", census.all_groups(),
+                         " experts; they must have at most ", most_groups);
+  }
+
+  /// Likewise, checking the pattern against the rows of `name`.
+  Result<Census> take_census(const AnyPattern& pattern, std::string_view name, Index rows,
+                             Index groups) {
+    const std::span<const Index> counts = pattern.counts.value_or(std::span<const Index>());
+    if (pattern.counts) TILEWRIGHT_TRY(AnyPattern::check_counts(counts, name, rows));
+    Result<Census> census = take_census(rows, groups, counts);
+    TILEWRIGHT_TRY(census.status());
+    TILEWRIGHT_TRY(pattern.check(*census, rank(), rows));
+    return census;
+  }
+
+  Result<Cut> cut(const Traffic& traffic, Index columns, Wire wire, Work work) const {
+    const Index message_bytes = call_.team().channels[0].message_bytes();
+    return CutPlanner(traffic, columns, wire, transport().spans_hosts(), message_bytes)
+        .choose(work, transfer_.cluster);
+  }
+
+  /// Proposes the call, and runs `body(overlap, workers, memory)`. `facts` are the compute block's.
+  Status launch(
+      Index bytes, FunctionRef<CallFacts()> facts,
+      FunctionRef<Status(const kernel::detail::Overlap&, const Workers&, std::byte*)> body) {
+    tilewright::detail::Timeline link;
+    const auto all_facts = [&] {
+      CallFacts told = facts();
+      told.name = name_;
+      told.isa = name_of(isa_);
+      told.link = transport().spans_hosts() ? &link : nullptr;
+      return told;
+    };
+    Status outcome;
+    const auto run = [&](const Workers& all, std::byte* memory) {
+      const bool traced = all.timelines != nullptr;
+      ThreadPool& engines = call_.team().engines;
+      if (dedicated() > 0) engines.resize(dedicated());
+      const Workers own{&engines, dedicated(), traced ? all.timelines + computing_.count : nullptr};
+      const LinkTrace trace(transport(), traced ? &link : nullptr);
+      outcome = call_.propose(statement_);
+      try {
+        if (outcome.ok())
+          outcome = body({call_.team(), all.first(computing_.count), own},
+                         all.first(computing_.count), memory);
+      } catch (const tilewright::detail::Interrupted&) {
+        outcome = transport().fail("rank " + std::to_string(rank()) + " was interrupted");
+      }
+      if (outcome.ok()) outcome = call_.finish();
+    };
+
+    // Its own kept memory, as a compute block may use the thread's.
+    Status started;
+    TILEWRIGHT_TRY(
+        tilewright::detail::with_kept_workspace<Exchange>(bytes + 1, [&](std::byte* memory) {
+          started = tilewright::detail::with_workers(context_, computing_.count + dedicated(),
+                                                     bytes, memory, all_facts, run);
+        }));
+    return started.ok() ? outcome : started;
+  }
+
+  Status confirm() { return call_.confirm(); }
+
+ private:
+  /// The workers that are not dedicated.
+  struct Computing final : Executor {
+    Executor* all = nullptr;
+    int count = 1;
+
+    int concurrency() const override { return count; }
+    void run(int tasks, TaskRef task) override { all->run(tasks, task); }
+  };
+
+  struct LinkTrace {
+    LinkTrace(comm::detail::Transport& traced, tilewright::detail::Timeline* timeline)
+        : transport(traced) {
+      transport.trace_link(timeline);
+    }
+    LinkTrace(const LinkTrace&) = delete;
+    LinkTrace& operator=(const LinkTrace&) = delete;
+    ~LinkTrace() { transport.trace_link(nullptr); }
+
+    comm::detail::Transport& transport;
+  };
+
+  comm::detail::Transport& transport() const { return call_.transport(); }
+  int dedicated() const { return static_cast<int>(transfer_.comm_workers); }
+
+  comm::detail::Collective& call_;
+  const Transfer& transfer_;
+  Context context_;
+  Isa isa_ = Isa::portable;
+  Computing computing_;
+  kernel::detail::Progress progress_{transport(), context_.chore};
+  Chore chore_{progress_};
+  std::string name_;
+  std::string statement_;
+};
+
+}  // namespace tilewright::dist::detail

@@ -1,0 +1,193 @@
+#pragma once
+
+#include <variant>
+
+#include "tilewright/dist/compute_block.hpp"
+
+namespace tilewright::dist {
+
+/// The rows that a gather brings to this rank.
+struct Arrivals {
+  Index rows;  ///< Along the first axis.
+  Matrix<const Index>
+      counts;  ///< [own groups, ranks]. It lasts only for the call that is given it.
+};
+
+struct Outputs {
+  AnyOutput out;
+  std::optional<AnyOutput> gathered{};  ///< Gets the rows that were multiplied.
+};
+
+/// Where a gather's results go: an array, Outputs, or a function that makes Outputs once the ranks
+/// have told each other their sizes. It borrows the function.
+class Destination {
+ public:
+  template <std::convertible_to<AnyOutput> Out>
+  Destination(const Out& out) : given_(Outputs{out}) {}
+  Destination(const Outputs& outputs) : given_(outputs) {}
+
+  template <std::invocable<const Arrivals&> Function>
+  Destination(const Function& make) requires(!std::convertible_to<Function, AnyOutput>)
+      : given_(Make(make)) {}
+
+  Result<Outputs> operator()(const Arrivals& arrivals) const {
+    const Outputs* const outputs = std::get_if<Outputs>(&given_);
+    return outputs != nullptr ? *outputs : std::get<Make>(given_)(arrivals);
+  }
+
+ private:
+  using Make = FunctionRef<Result<Outputs>(const Arrivals&)>;
+
+  std::variant<Outputs, Make> given_;
+};
+
+namespace detail {
+
+/// Rows go from their homes to their sites, and there into a compute block; without one, into the
+/// output. It borrows everything.
+template <class TargetList>
+class Gather {
+ public:
+  Gather(Exchange& exchange, const AnyPattern& pattern, const AnyArray& x, ComputeBlock* compute)
+      : exchange_(exchange), pattern_(pattern), x_(x), compute_(compute) {}
+
+  Status run(const Destination& destination) {
+    using tilewright::detail::Kinds;
+    TILEWRIGHT_TRY(exchange_.prepare<TargetList>());
+    const bool is_copy = compute_ == nullptr && exchange_.payload() == Payload::exact;
+    TILEWRIGHT_TRY(tilewright::detail::check_array("x", x_, is_copy ? Kinds::any : Kinds::floats));
+    TILEWRIGHT_TRY(check_has_rows("x", x_));
+    const Shape shape{x_.layout()};
+    exchange_.state(std::string(pattern_.name) +
+                        (compute_ != nullptr ? "_" + std::string(compute_->name()) : ""),
+                    "of " + shape.text_without_first() + " in " + std::string(name_of(x_.dtype())));
+    const Result<Census> census = exchange_.take_census(
+        pattern_, "x", shape.first(), compute_ != nullptr ? compute_->groups() : 1);
+    TILEWRIGHT_TRY(census.status());
+
+    const Traffic traffic = pattern_.traffic(*census, shape.unit());
+    TILEWRIGHT_TRY(take_outputs(destination, *census, traffic.held(exchange_.rank())));
+    const Result<Cut> cut =
+        exchange_.cut(traffic, x_.columns(), wire_for(exchange_.payload(), x_.dtype()),
+                      compute_ != nullptr ? Work::multiply_rows : Work::copy);
+    TILEWRIGHT_TRY(cut.status());
+    return launch(Clusters(traffic, x_.columns(), *cut));
+  }
+
+ private:
+  Status take_outputs(const Destination& destination, const Census& census, Index rows) {
+    using namespace tilewright::detail;
+    const Index groups = census.groups(exchange_.rank()).size;
+    std::vector<Index> counts;
+    for (Index group = 0; group < groups; ++group) {
+      for (int home = 0; home < census.ranks(); ++home)
+        counts.push_back(pattern_.rows(census, {home, exchange_.rank(), group}).size);
+    }
+    const Result<Outputs> given =
+        destination({rows, row_major(counts.data(), groups, census.ranks())});
+    TILEWRIGHT_TRY(given.status());
+    out_ = given->out;
+    gathered_ = compute_ != nullptr ? given->gathered : out_;
+
+    const Shape shape{x_.layout()};
+    if (gathered_) {
+      const std::string_view name = compute_ != nullptr ? "gathered" : "out";
+      TILEWRIGHT_TRY(
+          check_shaped(name, *gathered_, shape.with(rows, x_.columns()).layout, Kinds::any));
+      if (gathered_->dtype() != x_.dtype())
+        return invalid_type(name, " is ", name_of(gathered_->dtype()), "; it must be ",
+                            name_of(x_.dtype()), ", as x is");
+      TILEWRIGHT_TRY(check_output(name, *gathered_, {{"x", x_}}));
+    }
+    if (compute_ == nullptr) return {};
+    TILEWRIGHT_TRY(
+        check_shaped("out", out_, shape.with(rows, out_.columns()).layout, Kinds::numbers));
+    TILEWRIGHT_TRY(check_output("out", out_, {{"x", x_}, {"gathered", gathered_}}));
+    TILEWRIGHT_TRY(compute_->prepare(x_, out_, exchange_.context()));
+    return gathered_ ? compute_->check_untouched("gathered", *gathered_) : Status();
+  }
+
+  /// The operand of each cluster that is being computed or received.
+  using Operands = std::array<AnyOutput, 2>;
+
+  Operands take_operands(ScratchAllocator& memory, Index rows) const {
+    Operands operands;
+    for (Index i = 0; compute_ != nullptr && i < 2; ++i) {
+      tilewright::detail::nth(operands, i) =
+          i < exchange_.buffers()
+              ? tilewright::detail::take_rows(memory, rows, x_.columns(), compute_->operand())
+              : operands[0];
+    }
+    return operands;
+  }
+
+  template <class Use>
+  auto with_product(const Cluster& cluster, const AnyArray& a, const Use& use) const {
+    return use(ClusterProduct{
+        a, true, strips_of(cluster, false), cluster.columns, {0, out_.columns()}, out_, true});
+  }
+
+  Status launch(const Clusters& clusters) {
+    const int rank = exchange_.rank();
+    const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
+    ScratchAllocator counted;
+    const Operands planned = take_operands(counted, tallest);
+    Index scratch = 0;
+    for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
+      const Result<Index> bytes =
+          with_product(clusters.at_site(number, rank), planned[0],
+                       [&](const ClusterProduct& product) { return compute_->plan(product); });
+      TILEWRIGHT_TRY(bytes.status());
+      scratch = std::max(scratch, *bytes);
+    }
+
+    const auto facts = [&] {
+      return compute_ != nullptr ? compute_->facts() : facts_of_copy(out_);
+    };
+    return exchange_.launch(
+        counted.bytes() + scratch, facts,
+        [&](const auto& overlap, const Workers&, std::byte* workspace) {
+          ScratchAllocator memory(workspace);
+          const Operands operands = take_operands(memory, tallest);
+          const auto operand = [&](Index number) {
+            return tilewright::detail::nth(operands, number / clusters.bands() % 2);
+          };
+          TransferEngine engine = exchange_.engine(0, x_.dtype());
+
+          const Porter<TargetList> porter{exchange_.isa()};
+          const auto send = [&](Index number, const Workers& workers) {
+            return engine.send(clusters.at_home(number, rank), workers,
+                               [&](const Load& load) { porter.fill(load.message, load.in(x_)); });
+          };
+          const auto receive = [&](Index number, const Workers& workers) {
+            const auto take = [&](const Load& load) {
+              if (compute_ != nullptr)
+                porter.empty(load.message, load.in_rows(operand(number), load.run.in_operand));
+              if (gathered_) porter.empty(load.message, load.in(*gathered_));
+            };
+            return engine.receive(clusters.at_site(number, rank), workers,
+                                  TransferEngine::Deal::rows, Phase::receive, take);
+          };
+          const auto multiply = [&](Index number, const Workers& workers) {
+            with_product(clusters.at_site(number, rank), operand(number),
+                         [&](const ClusterProduct& product) {
+                           compute_->run(product, workers, workspace + memory.bytes());
+                         });
+            return Status();
+          };
+          const ClusterStep step(multiply);
+          return overlap.run(clusters.count(), compute_ != nullptr ? &step : nullptr,
+                             std::array{Errand{Exchange::lead(), send}, Errand{1, receive}});
+        });
+  }
+
+  Exchange& exchange_;
+  const AnyPattern& pattern_;
+  const AnyArray& x_;
+  ComputeBlock* compute_;
+  AnyOutput out_;
+  std::optional<AnyOutput> gathered_;
+};
+
+}  // namespace detail
+}  // namespace tilewright::dist

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "tilewright/dist/transfer_engine.hpp"
+#include "tilewright/epilogue/rows.hpp"
+
+namespace tilewright::kernel::detail {
+
+/// Finishes the loads that a scatter brings: it adds up the ranks' terms a few at a time, and takes
+/// the sums through the epilogue while they are in L1.
+template <class TargetList>
+class Reducer {
+  using MessageView = tile::detail::MessageView;
+
+ public:
+  /// `epilogue` is borrowed, and null if there is none.
+  Reducer(Isa isa, const AnyOutput& out, const epilogue::detail::Apply* epilogue)
+      : isa_(isa), out_(out), epilogue_(epilogue) {}
+
+  /// Writes the sum of what `peers` have sent for the load's place.
+  void finish(const TransferEngine& engine, const Load& load, Range peers) const {
+    tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
+      const tile::detail::OutputSpan whole = load.in(out_);
+      if (peers.size == 1 && epilogue_ == nullptr) return load.message.empty_into<Target>(whole);
+      add_up<Target>(engine, load, peers,
+                     [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
+                       const tile::detail::OutputSpan to = whole.slice(rows, columns);
+                       if (epilogue_ != nullptr)
+                         return epilogue::detail::write_rows({sums, sums}, to, *epilogue_);
+                       tile::detail::copy_rows<Target>(tile::detail::InputSpan::whole(sums), to);
+                     });
+    });
+  }
+
+  /// Lays it in `to` instead, which has the load's shape.
+  void pass_on(const TransferEngine& engine, const Load& load, Range peers,
+               const MessageView& to) const {
+    tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
+      add_up<Target>(engine, load, peers,
+                     [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
+                       to.slice(rows, columns).fill<Target>(tile::detail::InputSpan::whole(sums));
+                     });
+    });
+  }
+
+ private:
+  template <class Target>
+  static void add_up(const TransferEngine& engine, const Load& load, Range peers,
+                     FunctionRef<void(const RowMajor<const f32>&, Range, Range)> use) {
+    alignas(cache_line_bytes) f32 total[tile::detail::sum_piece];
+    const Index width = std::min(load.columns.size, tile::detail::sum_piece);
+    const Index height = tile::detail::sum_piece / width;
+    for (Index row = 0; row < load.own_rows.size; row += height) {
+      for (Index column = 0; column < load.columns.size; column += width) {
+        const Range rows = Range{0, load.own_rows.size}.part(row, height);
+        const Range columns = Range{0, load.columns.size}.part(column, width);
+        const auto term = [&](int number) {
+          return engine.beside(load, static_cast<int>(peers.begin) + number).slice(rows, columns);
+        };
+        use(tile::detail::add_messages<Target>(static_cast<int>(peers.size), term, total), rows,
+            columns);
+      }
+    }
+  }
+
+  Isa isa_;
+  const AnyOutput& out_;
+  const epilogue::detail::Apply* epilogue_;
+};
+
+}  // namespace tilewright::kernel::detail

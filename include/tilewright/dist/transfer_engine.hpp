@@ -1,0 +1,160 @@
+#pragma once
+
+#include "tilewright/comm/team.hpp"
+#include "tilewright/dist/clusters.hpp"
+#include "tilewright/dist/message_view.hpp"
+#include "tilewright/runtime/workers.hpp"
+
+namespace tilewright::kernel::detail {
+
+using schedule::detail::Cluster;
+using schedule::detail::Run;
+using tilewright::detail::Workers;
+
+/// One worker's part of a run.
+struct Load {
+  const Run& run;
+  Range own_rows;  ///< Counted from the run's first.
+  Range columns;   ///< In the tensor.
+  tile::detail::MessageView message;
+
+  /// In the tensor.
+  Range rows() const { return run.rows.part(own_rows.begin, own_rows.size); }
+
+  /// Its place in this rank's tensor.
+  template <class T>
+  tile::detail::RowSpan<T> in(const Array<T>& tensor) const {
+    return {tensor, rows(), columns};
+  }
+
+  /// Its place in a buffer of whole rows, where the run begins at `first`.
+  tile::detail::OutputSpan in_rows(const AnyOutput& buffer, Index first) const {
+    return {buffer, {first + own_rows.begin, own_rows.size}, columns};
+  }
+
+  /// Likewise, in one that has just the cluster's columns.
+  tile::detail::OutputSpan in_band(const AnyOutput& buffer, Index first) const {
+    return {buffer, {first + own_rows.begin, own_rows.size}, message.columns};
+  }
+};
+
+/// The communication block: it takes clusters through one of a team's channels, in order.
+class TransferEngine {
+  using MessageView = tile::detail::MessageView;
+  using Phase = tilewright::detail::Phase;
+
+ public:
+  using Handle = FunctionRef<void(const Load&)>;
+
+  /// How workers divide a cluster.
+  enum class Deal : std::uint8_t {
+    rows,
+    distinct_rows,  ///< Leaving out the runs that are repeated.
+    columns,        ///< Each handles the runs in their order.
+  };
+
+  TransferEngine(comm::detail::Collective& call, int channel, tile::detail::Wire wire)
+      : call_(call),
+        channel_(tilewright::detail::nth(call.team().channels, channel)),
+        wire_(wire) {}
+
+  const tile::detail::Wire& wire() const { return wire_; }
+
+  /// The stage for all of the cluster's rows. Fill it, and then `publish`.
+  Result<MessageView> claim(const Cluster& cluster) {
+    const Result<std::byte*> stage = channel_.claim();
+    TILEWRIGHT_TRY(stage.status());
+    return MessageView{*stage, wire_, cluster.columns.size, cluster.rows};
+  }
+
+  Status publish(const Cluster& cluster, const Workers& workers) {
+    TILEWRIGHT_TRY(call_.confirm());
+    const tilewright::detail::Tracer tracer{workers.timelines};
+    tracer.enter(Phase::send);
+    const Index row_bytes = wire_.row_bytes(cluster.columns.size);
+    Status status = channel_.publish([&](int peer) {
+      const Range rows = tilewright::detail::nth(cluster.messages, peer);
+      return Range{rows.begin * row_bytes, rows.size * row_bytes};
+    });
+    tracer.enter(Phase::wait);
+    return status;
+  }
+
+  /// Claims a stage, has `fill` fill each load's message, and publishes it.
+  Status send(const Cluster& cluster, const Workers& workers, Handle fill) {
+    const Result<MessageView> stage = claim(cluster);
+    TILEWRIGHT_TRY(stage.status());
+    share(cluster, workers, Deal::distinct_rows, Phase::send, fill,
+          [&](const Run& run) { return stage->slice(cluster.in_stage(run), stage->columns); });
+    return publish(cluster, workers);
+  }
+
+  /// Waits for the cluster, gives `take` its loads where they lie, and frees their stages.
+  Status receive(const Cluster& cluster, const Workers& workers, Deal deal, Phase phase,
+                 Handle take) {
+    TILEWRIGHT_TRY(channel_.await());
+    const Index width = cluster.columns.size;
+    share(cluster, workers, deal, phase, take, [&](const Run& run) {
+      return message_from(run.peer, width).slice({run.in_message, run.rows.size}, {0, width});
+    });
+    return channel_.release();
+  }
+
+  /// While a load is being taken: what another peer has sent for the same place.
+  MessageView beside(const Load& load, int peer) const {
+    return message_from(peer, load.message.width)
+        .slice({load.run.in_message + load.own_rows.begin, load.own_rows.size},
+               load.message.columns);
+  }
+
+ private:
+  MessageView message_from(int peer, Index width) const {
+    return {channel_.message_from(peer), wire_, width, 0};
+  }
+
+  /// Unless the order matters, a rank begins with the next one, so that they do not all read from
+  /// one.
+  void share(const Cluster& cluster, const Workers& all, Deal deal, Phase phase, Handle handle,
+             FunctionRef<MessageView(const Run&)> message_of) const {
+    constexpr Index elements_worth_a_worker = 1 << 15;
+    const auto counts = [&](const Run& run) {
+      return deal != Deal::distinct_rows || !cluster.is_repeated(run);
+    };
+    const Range width{0, cluster.columns.size};
+    Index height = 0;
+    for (const Run& run : cluster.runs) height += counts(run) ? run.rows.size : 0;
+    if (height * width.size == 0) return;
+
+    const auto count = static_cast<int>(
+        std::clamp<Index>(height * width.size / elements_worth_a_worker, 1, all.count));
+    const auto is_later = [&](const Run& run) { return run.peer > call_.transport().rank(); };
+    const Index start = deal == Deal::columns
+                            ? 0
+                            : std::ranges::find_if(cluster.runs, is_later) - cluster.runs.begin();
+    const bool by_columns = deal == Deal::columns || height < count;
+    all.first(count).run([&](int worker, tilewright::detail::Tracer tracer) {
+      tracer.enter(phase);
+      const Index band = by_columns
+                             ? round_up(ceil_div(width.size, count), tile::detail::Wire::group)
+                             : width.size;
+      const Range columns = width.part(by_columns ? worker * band : 0, band);
+      const Range share = by_columns ? Range{0, height} : even_part(height, count, worker);
+      for (Index turn = 0, first = 0; turn < std::ssize(cluster.runs); ++turn) {
+        const Run& run =
+            tilewright::detail::nth(cluster.runs, (start + turn) % std::ssize(cluster.runs));
+        if (!counts(run)) continue;
+        const Range rows = intersection({share.begin - first, share.size}, {0, run.rows.size});
+        first += run.rows.size;
+        if (rows.size * columns.size == 0) continue;
+        handle({run, rows, cluster.columns.part(columns.begin, columns.size),
+                message_of(run).slice(rows, columns)});
+      }
+    });
+  }
+
+  comm::detail::Collective& call_;
+  comm::detail::Channel& channel_;
+  tile::detail::Wire wire_;
+};
+
+}  // namespace tilewright::kernel::detail

@@ -1,0 +1,126 @@
+#pragma once
+
+#include "tilewright/ffn/block.hpp"
+
+namespace tilewright {
+
+/// out = epilogue(down(gate(gate's product, up's product))), in one launch. The intermediate exists
+/// only a tile at a time, so the workspace does not grow with the tokens.
+///
+/// `x` is [..., input size], perhaps `with_prologue`. `gate` is an epilogue in which `acc` is the
+/// gate's product and `acc2` is up's; without gate weights, `acc` is up's. Its arrays have one row.
+/// By default it is SiLU. The intermediate is f32, or bf16 if x and the weights are and the target
+/// has an atom for that.
+///
+/// B is the type of all the weights: an Element or Quantized; or void, for any mixture. The parts
+/// are a Gemm's. The pipeline serves the three products, and the schedule deals out the down
+/// product's blocks. An Ffn has no changing state.
+template <class B, class Parts = detail::Composition<>>
+class Ffn {
+  static_assert(detail::FeedForwardType<B>, "Ffn<B> takes f32, f16, bf16, Quantized or void.");
+  using Identity = epilogue::Accumulator<0>;
+  using Call = detail::FeedForwardCall<B, Parts>;
+
+ public:
+  template <class Part>
+  using with = Ffn<B, typename Parts::template With<std::remove_cvref_t<Part>>::Type>;
+
+  Ffn() = default;
+  explicit Ffn(const FeedForwardSettings& options) : options_(options) {}
+
+  /// On an error, nothing has been written.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status run(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+             const Gate& gate = {}, const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, true).status();
+  }
+
+  /// The bytes of scratch memory that `run` would use.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Result<Index> workspace_size(const auto& x, const FeedForwardWeights& weights,
+                               const AnyOutput& out, const Gate& gate = {},
+                               const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, false);
+  }
+
+  /// Why `run` would refuse these arguments, if it would.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status can_implement(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+                       const Gate& gate = {}, const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, false).status();
+  }
+
+ private:
+  /// Its pieces are added up in the order in which one worker would add the steps.
+  using EveryStep = schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>;
+
+  Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
+                        const auto& gate, const auto& epilogue, bool runs) const {
+    using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
+    const auto only = [&](Index /*expert*/) { return weights; };
+    return detail::with_gate(gate, weights.gate.has_value(), [&](const auto& own) {
+      return process({detail::without_prologue(x), detail::prologue_of(x), 1, only, out,
+                      Erased(own), Erased(epilogue), options_},
+                     runs);
+    });
+  }
+
+  Result<Index> process(const typename Call::Arguments& arguments, bool runs) const {
+    Call call(arguments);
+    TILEWRIGHT_TRY(call.check());
+    const Result<int> workers =
+        detail::workers_for(options_.choice, formats::unit_depth, options_.context,
+                            call.cycles(call.tokens()) * detail::real(call.size().inner_size));
+    TILEWRIGHT_TRY(workers.status());
+    // So that two or four workers get equal shares. A step costs a microsecond or two, which counts
+    // for one token of a small network.
+    const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;
+    call.choose_tiles(call.tokens(), *workers, step_multiple);
+    const bool by_steps =
+        options_.context.resolved_batch_invariant() && deals_steps(call, *workers);
+
+    const auto body = [&](auto& worker, const Item& item) {
+      const Tile sums = worker.state(item.rows.size, call.size().output_size);
+      call.compute(worker, item, call.stage(worker, item, std::nullopt), sums, item.continues);
+      const auto add_up = [&](const Tile& into, const Tile& from) {
+        worker.assign(into, into + from);
+      };
+      if (const std::optional<Tile> total = worker.combine(sums, add_up))
+        worker.store(view(arguments.out).rows(item.rows), *total,
+                     arguments.epilogue.on(call.isa()));
+    };
+    const Tiling tiling = call.tiling(1, call.tokens());
+    LaunchOptions options = call.launch_options("ffn", *workers, call.tokens(), 1);
+    options.schedule = options_.choice.schedule;
+    const Result<LaunchPlan> plan =
+        by_steps ? detail::process_launch<Parts>(EveryStep{}, tiling, body, options, runs)
+                 : detail::process_launch<Parts>(schedule_, tiling, body, options, runs);
+    TILEWRIGHT_TRY(plan.status());
+    return plan->workspace_bytes;
+  }
+
+  static Index blocks_of(const Call& call) {
+    return call.size().output_size > 0 ? ceil_div(call.tokens(), call.size().rows) : 0;
+  }
+
+  /// For batch-invariant mode, where K may be cut only at every step. It evens out the blocks, and
+  /// says whether there are too few of them, so that their steps should be dealt out.
+  bool deals_steps(Call& call, Index workers) const {
+    const Index steps = call.size().steps();
+    if (options_.choice.schedule != "auto") return false;
+    // Workers that share a block each pack all its tokens, and one adds up their sums. From this
+    // many tokens each, that costs more than reading all the weights in each worker.
+    constexpr Index tokens_worth_a_block = 64;
+    const bool has_enough =
+        blocks_of(call) >= workers || call.tokens() >= tokens_worth_a_block * workers;
+    call.cut_tokens(has_enough ? workers : workers / std::gcd(workers, steps));
+    const Index items = blocks_of(call) * steps;
+    const bool keeps_workers_busy = 5 * items >= 4 * round_up(items, workers);
+    return blocks_of(call) < workers && keeps_workers_busy;
+  }
+
+  FeedForwardSettings options_;
+  typename Parts::Schedule schedule_;
+};
+
+}  // namespace tilewright
