@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
-from tilewright._bench.model.suite import MODEL
 from tilewright._cli.generate import WEIGHTS
-from tilewright._generate.model import BLOCK_SIZE, Model, Step
-from tilewright._generate.source import locate, open_checkpoint
+from tilewright._models.model import BLOCK_SIZE, Model, Step
+from tilewright._models.source import locate, open_checkpoint
+from tilewright._tools.bench.model.suite import MODEL
 
 
 def log_probabilities(model: Model, tokens: list[int], cache: str) -> NDArray[np.float64]:

@@ -10,10 +10,10 @@ import numpy as np
 from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
-from tilewright._bench.peers import ggml
-from tilewright._bench.problem import Array, Problem
-from tilewright._bench.quantized import FORMATS, prepare
-from tilewright._bench.race import Contender
+from tilewright._tools.bench.peers import ggml
+from tilewright._tools.bench.problem import Array, Problem
+from tilewright._tools.bench.quantized import FORMATS, prepare
+from tilewright._tools.bench.race import Contender
 
 M, N, K = 256, 1024, 4096
 

@@ -16,8 +16,8 @@ import numpy as np
 from write_performance import markdown_table, page_with, replace_section
 
 import tilewright as tw
-from tilewright._bench.problem import aligned, random
-from tilewright._machine import describe, summary
+from tilewright._tools.bench.problem import aligned, random
+from tilewright._tools.host import describe, summary
 
 Call = Callable[[], object]
 Sized = Callable[[int], Call]

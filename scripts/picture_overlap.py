@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from write_performance import DOCS
 
-from tilewright._bench.comm.jobs import run_comm
+from tilewright._tools.bench.comm.jobs import run_comm
 
 TRACKS = {
     "compute": ("#7fb2dd", ("pack", "multiply", "epilogue")),

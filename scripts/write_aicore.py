@@ -7,7 +7,7 @@ from fit_aicore import read_rows, simulate
 from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
-from tilewright._chip_picture import draw
+from tilewright._tools.chip_picture import draw
 
 PAGE = DOCS / "aicore_figures.md"
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tilewright._bench.comm.report import CommReport
-from tilewright._bench.model.report import OURS, ModelReport
-from tilewright._bench.report import Report
-from tilewright._machine import summary
+from tilewright._tools.bench.comm.report import CommReport
+from tilewright._tools.bench.model.report import OURS, ModelReport
+from tilewright._tools.bench.report import Report
+from tilewright._tools.host import summary
 
 DOCS = Path(__file__).parents[1] / "docs"
 FIGURES = DOCS / "figures"

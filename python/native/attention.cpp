@@ -1,4 +1,4 @@
-// Attention. tilewright._attention is its front, and passes the options as a dict.
+// Attention. tilewright._ops.attention is its front, and passes the options as a dict.
 
 #include "tilewright/ops/attention.hpp"
 

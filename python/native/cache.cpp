@@ -1,4 +1,4 @@
-// The KV cache and its allocator. tilewright._cache is their front.
+// The KV cache and its allocator. tilewright._ops.cache is their front.
 
 #include "cache.hpp"
 

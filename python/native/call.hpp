@@ -68,7 +68,7 @@ class Call {
   const Program* program(nb::handle function, int products) {
     if (function.is_none()) return nullptr;
     const nb::object steps =
-        nb::module_::import_("tilewright._tracing").attr("trace")(function, products);
+        nb::module_::import_("tilewright._ops.tracing").attr("trace")(function, products);
     std::vector<Program::Value> values;
     for (const nb::handle step : steps) {
       std::vector<Program::Value> inputs;

@@ -1,4 +1,5 @@
-// ffn, moe and route. tilewright._feed_forward is their front, and passes the options as a dict.
+// ffn, moe and route. tilewright._ops.feed_forward is their front, and passes the options as a
+// dict.
 
 #include "feed_forward.hpp"
 

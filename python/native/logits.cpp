@@ -1,4 +1,4 @@
-// The reductions of logits. tilewright._logits is their front.
+// The reductions of logits. tilewright._ops.logits is their front.
 
 #include "tilewright/ops/logits.hpp"
 

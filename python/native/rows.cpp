@@ -1,4 +1,4 @@
-// The norms and RoPE. tilewright._rows is their front.
+// The norms and RoPE. tilewright._ops.rows is their front.
 
 #include <nanobind/stl/vector.h>
 

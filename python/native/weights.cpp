@@ -1,4 +1,4 @@
-// PackedWeights, and what makes them. tilewright._formats is the front of the loaders.
+// PackedWeights, and what makes them. tilewright._ops.formats is the front of the loaders.
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>

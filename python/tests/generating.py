@@ -8,7 +8,7 @@ import pytest
 from reference import run_python
 
 from tilewright._cli import main
-from tilewright._generate import source
+from tilewright._models import source
 
 PASSAGE = "The 12 quick brown foxes don't jump over 345 lazy dogs; naïve façades.\n" * 3
 PROMPTS = ["The quick brown fox", "é", PASSAGE[:90], "-12 dogs"]

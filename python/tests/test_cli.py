@@ -8,13 +8,13 @@ import pytest
 from reference import run_python
 
 import tilewright as tw
-from tilewright._bench.layer_problems import AttentionProblem, ExpertsProblem
-from tilewright._bench.measure import Row
-from tilewright._bench.peers.blas import _guide_blis
-from tilewright._bench.problem import Problem, random
-from tilewright._bench.race import Timing
-from tilewright._bench.targets import targets_of
 from tilewright._cli import main
+from tilewright._tools.bench.layer_problems import AttentionProblem, ExpertsProblem
+from tilewright._tools.bench.measure import Row
+from tilewright._tools.bench.peers.blas import _guide_blis
+from tilewright._tools.bench.problem import Problem, random
+from tilewright._tools.bench.race import Timing
+from tilewright._tools.bench.targets import targets_of
 
 
 def command(*arguments, **environment):

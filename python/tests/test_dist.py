@@ -11,7 +11,7 @@ import pytest
 from launching import assert_all_pass, finish, launcher, program, start
 
 import tilewright as tw
-from tilewright._profile import read_trace
+from tilewright._tools.profiling import read_trace
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])

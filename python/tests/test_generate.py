@@ -21,11 +21,11 @@ from reference import run_python
 import tilewright as tw
 from tilewright._cli import main
 from tilewright._cli.generate import WEIGHTS
-from tilewright._generate import source
-from tilewright._generate.batching import Batcher, Sequence
-from tilewright._generate.model import Model
-from tilewright._generate.products import Modes
-from tilewright._generate.sampling import Sampler
+from tilewright._models import source
+from tilewright._models.batching import Batcher, Sequence
+from tilewright._models.model import Model
+from tilewright._models.products import Modes
+from tilewright._models.sampling import Sampler
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -95,7 +95,7 @@ PEAK = """
 import re, sys
 from pathlib import Path
 from tilewright._cli import main
-from tilewright._generate import conversation, source
+from tilewright._models import conversation, source
 def size(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 kept = source.open_checkpoint(Path(sys.argv[2].partition("=")[2]))

@@ -12,7 +12,7 @@ from launching import finish, launcher, mpirun, program, start
 
 import tilewright as tw
 from tilewright._cli import launch
-from tilewright._placement import deal, read_nodes
+from tilewright._tools.placement import deal, read_nodes
 
 
 def python(code):

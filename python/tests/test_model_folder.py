@@ -8,8 +8,8 @@ import pytest
 from generating import PROMPTS, SCALED, assert_as_transformers, edit, tiny_models, tokens_of
 from safetensors.numpy import load_file, save_file
 
-from tilewright._generate import source
-from tilewright._generate.sampling import Sampler
+from tilewright._models import source
+from tilewright._models.sampling import Sampler
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import small_gguf
 from generating import PASSAGE
 from small_gguf import BYTE, CONTROL, NORMAL, SIZE, UNKNOWN, UNUSED, USER_DEFINED
 
-from tilewright._generate import gguf_text, source
-from tilewright._generate.settings import Settings
+from tilewright._models import gguf_text, source
+from tilewright._models.settings import Settings
 
 KINDS = [UNKNOWN, CONTROL, CONTROL] + [NORMAL] * 27
 BPE = {

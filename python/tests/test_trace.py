@@ -7,8 +7,8 @@ import pytest
 from reference import random, run_python
 
 import tilewright as tw
-from tilewright._profile import PHASES, Calls, judge, read_trace
-from tilewright._roofline import Level, Limit, limit_of
+from tilewright._tools.profiling import PHASES, Calls, judge, read_trace
+from tilewright._tools.roofline import Level, Limit, limit_of
 
 
 def test_a_trace_accounts_for_all_of_each_workers_time(tmp_path):

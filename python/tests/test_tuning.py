@@ -7,7 +7,7 @@ import pytest
 from reference import assert_product, random, run_python
 
 import tilewright as tw
-from tilewright._model_shapes import layer_shapes
+from tilewright._models.config_shapes import layer_shapes
 
 VERSION_1 = (
     (Path(__file__).parent / "data" / "tuning_v1.csv")

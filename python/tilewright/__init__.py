@@ -7,30 +7,6 @@ import importlib as _importlib
 import typing as _typing
 
 from tilewright import _torch_hook, aicore, dist, expr
-from tilewright._attention import (
-    attention,
-    attention_varlen,
-    merge_attention,
-    paged_attention,
-    plan_attention,
-)
-from tilewright._cache import BlockAllocator, PagedKVCache
-from tilewright._experts import PackedExperts
-from tilewright._feed_forward import Routes, ffn, moe, route
-from tilewright._formats import (
-    QuantizedActivations,
-    pack,
-    pack_awq,
-    pack_compressed_tensors,
-    pack_fp8,
-    pack_gguf,
-    pack_gptq,
-    pack_int8,
-    pack_mx,
-    quantize,
-    quantize_activations,
-)
-from tilewright._logits import TopK, linear_cross_entropy, linear_logsumexp, linear_topk
 from tilewright._native import (
     AttentionPlan,
     PackedWeights,
@@ -47,9 +23,33 @@ from tilewright._native import (
     set_fast_math,
     set_num_threads,
 )
+from tilewright._ops.attention import (
+    attention,
+    attention_varlen,
+    merge_attention,
+    paged_attention,
+    plan_attention,
+)
+from tilewright._ops.cache import BlockAllocator, PagedKVCache
+from tilewright._ops.experts import PackedExperts
+from tilewright._ops.feed_forward import Routes, ffn, moe, route
+from tilewright._ops.formats import (
+    QuantizedActivations,
+    pack,
+    pack_awq,
+    pack_compressed_tensors,
+    pack_fp8,
+    pack_gguf,
+    pack_gptq,
+    pack_int8,
+    pack_mx,
+    quantize,
+    quantize_activations,
+)
+from tilewright._ops.logits import TopK, linear_cross_entropy, linear_logsumexp, linear_topk
+from tilewright._ops.rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
 from tilewright._paths import get_blas_library, get_cmake_dir, get_include
-from tilewright._planning import Choice, Plan, Tuned, explain, trace, tune
-from tilewright._rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
+from tilewright._tools.planning import Choice, Plan, Tuned, explain, trace, tune
 
 __all__ = [
     "AttentionPlan",

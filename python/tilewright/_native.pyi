@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, final, overload,
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._formats import QuantizedActivations
-from tilewright._rows import LayerNorm, RMSNorm
+from tilewright._ops.formats import QuantizedActivations
+from tilewright._ops.rows import LayerNorm, RMSNorm
 from tilewright.expr import Expr
 
 __version__: str

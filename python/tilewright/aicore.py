@@ -11,7 +11,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tilewright import _native, _pictures
+from tilewright import _native
+from tilewright._tools import pictures
 
 __all__ = ["CALIBRATION", "CHIPS", "Options", "Run", "Span", "Tuned", "matmul", "simulate", "tune"]
 
@@ -129,9 +130,9 @@ class Run:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves a picture of each core's pipes over time."""
-        from tilewright._chip_picture import draw  # Importing matplotlib takes a second.
+        from tilewright._tools.chip_picture import draw  # Importing matplotlib takes a second.
 
-        _pictures.save(draw([self]), path)
+        pictures.save(draw([self]), path)
 
     def __repr__(self) -> str:
         shape = "x".join(map(str, self.shape))

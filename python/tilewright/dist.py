@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tilewright import _native
-from tilewright._feed_forward import _by_token, _experts
-from tilewright._formats import _scales
 from tilewright._native import CommError
-from tilewright._rows import LayerNorm, RMSNorm
-from tilewright._team import Team
-from tilewright._team import collective as _collective
+from tilewright._ops.feed_forward import _by_token, _experts
+from tilewright._ops.formats import _scales
+from tilewright._ops.rows import LayerNorm, RMSNorm
+from tilewright._ops.team import Team
+from tilewright._ops.team import collective as _collective
 from tilewright.expr import Expr
 
 __all__ = [

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright import _native
-from tilewright._dlpack import as_known_array, type_name
+from tilewright._ops.dlpack import as_known_array, type_name
 
 __all__ = [
     "Expr",

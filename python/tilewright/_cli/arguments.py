@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import aicore
-from tilewright._bench.heat import Shape
-from tilewright._bench.problem import DTYPES
+from tilewright._tools.bench.heat import Shape
+from tilewright._tools.bench.problem import DTYPES
 
 
 def positive(text: str) -> int:

@@ -4,14 +4,14 @@ from pathlib import Path
 from rich.console import Console
 
 import tilewright as tw
-from tilewright import _machine
-from tilewright._bench import peers
-from tilewright._bench.comm.jobs import run_comm
-from tilewright._bench.model.suite import MODEL, run_model
-from tilewright._bench.run import run_suite
-from tilewright._bench.suites import SUITES, SUITES_WITH_PEERS
 from tilewright._cli.arguments import positive, shape
 from tilewright._cli.output import print_json, print_table, printable
+from tilewright._tools import host
+from tilewright._tools.bench import peers
+from tilewright._tools.bench.comm.jobs import run_comm
+from tilewright._tools.bench.model.suite import MODEL, run_model
+from tilewright._tools.bench.run import run_suite
+from tilewright._tools.bench.suites import SUITES, SUITES_WITH_PEERS
 
 JOB = "time a suite beside the installed peers"
 EXAMPLE = "tilewright bench linear --shape 8x4096x4096 --only bf16"
@@ -58,7 +58,7 @@ def _run_comm(options: argparse.Namespace) -> None:
     if options.json:
         print_json(report.as_json())
         return
-    print(f"comm: 2 ranks, each on {_machine.summary(report.machine)}")
+    print(f"comm: 2 ranks, each on {host.summary(report.machine)}")
     for table in report.tables():
         print_table(*table)
     print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")
@@ -110,7 +110,7 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print_json(report.as_json())
         return
-    print(f"{report.suite}: GFLOP/s on {_machine.summary(report.machine)}")
+    print(f"{report.suite}: GFLOP/s on {host.summary(report.machine)}")
     print_table(*report.table())
     print(report.ceilings())
     print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")

@@ -1,8 +1,8 @@
 import argparse
 from dataclasses import asdict
 
-from tilewright import _demo, _machine
 from tilewright._cli.output import print_json, print_table
+from tilewright._tools import demonstration, host
 
 JOB = "run fused operators beside NumPy"
 EXAMPLE = "tilewright demo"
@@ -13,12 +13,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    machine = _machine.describe()
-    results = list(_demo.comparisons())
+    machine = host.describe()
+    results = list(demonstration.comparisons())
     if options.json:
         print_json({"machine": machine, "rows": list(map(asdict, results))})
         return
-    print(f"Fused operators beside NumPy's unfused ones, on {_machine.summary(machine)}")
+    print(f"Fused operators beside NumPy's unfused ones, on {host.summary(machine)}")
     print_table(
         ["operator", "M×N×K", "ms", "NumPy ms", "speed-up", "error", "NumPy error"],
         (

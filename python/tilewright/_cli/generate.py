@@ -115,7 +115,7 @@ def run(options: argparse.Namespace) -> int | None:
     _check(options)
     options.prompt = options.prompt or [None]
     try:
-        from tilewright._generate import conversation, source
+        from tilewright._models import conversation, source
 
         path = source.locate(options.model)
         checkpoint = source.open_checkpoint(path)

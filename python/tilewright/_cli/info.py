@@ -1,7 +1,7 @@
 import argparse
 
-from tilewright import _machine
 from tilewright._cli.output import print_json
+from tilewright._tools import host
 
 JOB = "show the target, threads and caches"
 EXAMPLE = "tilewright info --json"
@@ -12,7 +12,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    machine = _machine.describe()
+    machine = host.describe()
     if options.json:
         print_json(machine)
         return

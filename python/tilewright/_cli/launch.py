@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 
 import tilewright as tw
-from tilewright import _placement
 from tilewright._cli.arguments import positive
-from tilewright._launch import module_command, supervisor, supervisor_command
+from tilewright._tools import placement
+from tilewright._tools.launch import module_command, supervisor, supervisor_command
 
 JOB = "start the ranks of a team on this host"
 EXAMPLE = "tilewright launch -n 2 -- python program.py"
@@ -32,7 +32,7 @@ def own_command() -> list[str]:
 
 def _places(ranks: int, binds: bool) -> Iterator[supervisor.Place]:
     allowed, job = sorted(os.sched_getaffinity(0)), secrets.token_hex(16)
-    for rank, share in enumerate(_placement.deal(_placement.read_nodes(allowed), ranks)):
+    for rank, share in enumerate(placement.deal(placement.read_nodes(allowed), ranks)):
         threads = b"%d" % max(1, len(share) * tw.get_num_threads() // len(allowed))
         defaults = {b"TILEWRIGHT_NUM_THREADS": threads, b"OMP_NUM_THREADS": threads}
         own = {b"TILEWRIGHT_JOB": job.encode()}

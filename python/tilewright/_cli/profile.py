@@ -4,12 +4,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import tilewright as tw
-from tilewright import _profile
-from tilewright._bench.problem import random, right_operands
-from tilewright._bench.race import Contender, repeating
 from tilewright._cli import arguments
 from tilewright._cli.output import print_json, print_table, printable, sizes
-from tilewright._roofline import Roofline
+from tilewright._tools import profiling
+from tilewright._tools.bench.problem import random, right_operands
+from tilewright._tools.bench.race import Contender, repeating
+from tilewright._tools.roofline import Roofline
 
 JOB = "trace a product, or read a trace, and say what bounds it"
 EXAMPLE = "tilewright profile 512x4096x1024 --activation gelu"
@@ -66,13 +66,13 @@ def _new_trace_file() -> Path:
             return path
 
 
-def _judge(path: Path, *weights: int) -> list[tuple[_profile.Calls, _profile.Verdict]]:
+def _judge(path: Path, *weights: int) -> list[tuple[profiling.Calls, profiling.Verdict]]:
     """A shared machine can be slow for a while, so ceilings that are beaten are measured again."""
-    kinds, rooflines = _profile.read_trace(path), [Roofline() for _ in range(_ATTEMPTS)]
+    kinds, rooflines = profiling.read_trace(path), [Roofline() for _ in range(_ATTEMPTS)]
 
-    def verdict(calls: _profile.Calls) -> _profile.Verdict:
+    def verdict(calls: profiling.Calls) -> profiling.Verdict:
         for roofline in rooflines:
-            found = _profile.judge(calls, roofline.limit(calls.facts, *weights))
+            found = profiling.judge(calls, roofline.limit(calls.facts, *weights))
             if found.share_of_limit is not None:
                 break
         return found
@@ -104,7 +104,7 @@ def run(options: argparse.Namespace) -> None:
         return
 
     print_table(
-        ["M×N×K", "plan", "workers", "calls", "µs", *_profile.PHASES, "bound by", "of limit"],
+        ["M×N×K", "plan", "workers", "calls", "µs", *profiling.PHASES, "bound by", "of limit"],
         (_cells(calls, verdict) for calls, verdict in kinds[:_MOST_KINDS]),
     )
     if len(kinds) > _MOST_KINDS:
@@ -121,14 +121,14 @@ def run(options: argparse.Namespace) -> None:
     print(f"For each worker's timeline, open {printable(path)} in ui.perfetto.dev.")
 
 
-def _name(calls: _profile.Calls) -> str:
+def _name(calls: profiling.Calls) -> str:
     shape, matrices = sizes(calls.facts[size] for size in "mnk"), calls.facts["matrices"]
     if calls.operator == "grouped_gemm":
         return f"{matrices} groups up to {shape}"
     return shape if matrices == 1 else f"{matrices} of {shape}"
 
 
-def _cells(calls: _profile.Calls, verdict: _profile.Verdict) -> list[str]:
+def _cells(calls: profiling.Calls, verdict: profiling.Verdict) -> list[str]:
     return [
         *(_name(calls), f"{calls.facts['pipeline']}, {calls.facts['schedule']}"),
         *(str(calls.facts["workers"]), str(calls.count), f"{calls.seconds * 1e6:,.1f}"),

@@ -3,9 +3,9 @@ from pathlib import Path
 from typing import Any
 
 from tilewright import aicore
-from tilewright._chip_lanes import LANES, Stretch, busy_stretches
 from tilewright._cli import arguments
 from tilewright._cli.output import print_json, sizes
+from tilewright._tools.chip_lanes import LANES, Stretch, busy_stretches
 
 JOB = "check and time a product on a model of the Ascend AI Core; it makes no device code"
 EXAMPLE = "tilewright simulate 512x2048x1280 --schedule stream_k --plot run.png --trace run.json"

@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright._cli import arguments, generate, simulate
 from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._cli.tune_model import Product, products_of_model
-from tilewright._planning import chip_operands
+from tilewright._tools.planning import chip_operands
 
 JOB = "measure the fastest way to run some shapes, or a model's, and save it; or search a chip's"
 EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --weights q8_0"

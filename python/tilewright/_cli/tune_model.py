@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilewright import _model_shapes
-from tilewright._bench.heat import Shape
 from tilewright._cli import arguments
-from tilewright._generate import ARCHITECTURES
+from tilewright._models import ARCHITECTURES, config_shapes
+from tilewright._tools.bench.heat import Shape
 
 # `generate` decodes up to 8 sequences at once by default, and takes prompts 256 tokens at a time.
 _USUAL_TOKENS = (1, 8, 256)
@@ -29,14 +28,14 @@ def products_of_model(options: argparse.Namespace) -> list[Product]:
     """As `generate` runs them, if it runs this model and the user asks for no other operands."""
     tokens = options.tokens or _USUAL_TOKENS
     is_gguf = options.model.endswith(".gguf") and not Path(options.model).is_dir()
-    path = None if is_gguf else _model_shapes.find_config(options.model)
-    config = _model_shapes.read_config(path) if path else {}
+    path = None if is_gguf else config_shapes.find_config(options.model)
+    config = config_shapes.read_config(path) if path else {}
     asked = options.chip or options.dtype or options.dtype_b or options.layout_b
     if is_gguf or (not asked and config.get("model_type") in ARCHITECTURES):
         if asked:
             raise ValueError("a GGUF file gives its own operands; only --weights changes them")
         try:
-            return _as_generate_runs(options, path, _model_shapes.weight_type(config), tokens)
+            return _as_generate_runs(options, path, config_shapes.weight_type(config), tokens)
         except ModuleNotFoundError as error:
             raise ValueError(f"--model needs {error.name}; install the extra [generate]") from None
         except ValueError as error:
@@ -47,9 +46,9 @@ def products_of_model(options: argparse.Namespace) -> list[Product]:
             ) from None
     if options.weights or options.no_fast_math:
         raise ValueError("--weights and --no-fast-math are for a model as generate runs it")
-    operands = arguments.operands(options, _model_shapes.weight_type(config), "packed")
+    operands = arguments.operands(options, config_shapes.weight_type(config), "packed")
     return [
-        Product((m, n, k), operands) for m in tokens for n, k in _model_shapes.layer_shapes(config)
+        Product((m, n, k), operands) for m in tokens for n, k in config_shapes.layer_shapes(config)
     ]
 
 
@@ -57,7 +56,7 @@ def _as_generate_runs(
     options: argparse.Namespace, config_file: Path | None, stated_type: str, tokens: tuple[int, ...]
 ) -> list[Product]:
     """Without the weights at hand, they are taken to be of the type that the config states."""
-    from tilewright._generate import checkpoint, folder, products, source
+    from tilewright._models import checkpoint, folder, products, source
 
     types: Mapping[str, str]
     if config_file is None or any(Path(options.model).glob("*.safetensors")):

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 import tilewright as tw
-from tilewright._loading import return_freed_memory, vocabulary_format
+from tilewright._models.loading import return_freed_memory, vocabulary_format
 from tilewright.hf import _activations, _attention, _fused, _packed, _recognize, _stock
 from tilewright.hf._activations import activation_of
 from tilewright.hf._mixin import Fused, fuse, stock_class

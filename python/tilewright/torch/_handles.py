@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright._experts import PackedExperts
 from tilewright._native import PackedWeights
+from tilewright._ops.experts import PackedExperts
 
 
 class _Key(np.ndarray[Any, Any]):

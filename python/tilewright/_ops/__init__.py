@@ -1,0 +1,1 @@
+"""The Python fronts of the operators. `tilewright` exports their public names."""

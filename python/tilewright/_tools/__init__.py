@@ -1,0 +1,1 @@
+"""What plans, measures, draws and launches: the work behind the commands."""

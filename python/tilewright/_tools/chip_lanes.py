@@ -1,0 +1,31 @@
+"""A modelled run's spans, as the pictures show them."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilewright.aicore import Run
+
+LANES = {
+    "MTE2": "GM→L1",
+    "MTE1": "L1→L0",
+    "M": "cube",
+    "FIX": "out of L0C",
+    "vector": "vector cores, any pipe",
+}
+
+Stretch = tuple[float, float]
+
+
+def busy_stretches(run: "Run", resolution: float) -> dict[tuple[int, str], list[Stretch]]:
+    """By cube core and lane. Gaps shorter than `resolution` of the whole time are closed."""
+    lanes: dict[tuple[int, str], list[Stretch]] = {}
+    gap = resolution * run.microseconds
+    for core, member, pipe, _, begin, end in sorted(run.spans, key=lambda span: span.begin):
+        if pipe == "S":
+            continue
+        lane = lanes.setdefault((core, "vector" if member else pipe), [])
+        if lane and begin - lane[-1][1] <= gap:
+            lane[-1] = lane[-1][0], max(end, lane[-1][1])
+        else:
+            lane.append((begin, end))
+    return lanes

@@ -1,0 +1,46 @@
+"""`aicore.Run.plot`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from tilewright._tools.chip_lanes import LANES, busy_stretches
+
+if TYPE_CHECKING:
+    from tilewright.aicore import Run
+
+_COLOURS = dict(zip(LANES, ("#4c78a8", "#9ecae9", "#e45756", "#54a24b", "#b279a2"), strict=True))
+
+
+def _draw_run(axes: Axes, run: "Run") -> None:
+    height = 0.85 / len(LANES)
+    for (core, lane), stretches in busy_stretches(run, 1e-4).items():
+        top = core - 0.425 + height * list(LANES).index(lane)
+        bars = [(begin, end - begin) for begin, end in stretches]
+        axes.broken_barh(bars, (top, height), color=_COLOURS[lane], linewidth=0)
+    axes.axvspan(0, run.launch_microseconds, color="0.93")
+    options = run.options
+    axes.set_title(
+        f"{options.pipeline}, {options.schedule}: {run.microseconds:,.1f} µs, {run.bound}-bound",
+        size=10,
+    )
+    axes.set(xlabel="modelled µs; the launch is grey", ylim=((options.cores or 1) - 0.5, -0.5))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def draw(runs: Sequence["Run"]) -> Figure:
+    """Of one product, side by side."""
+    first = runs[0]
+    figure = Figure(figsize=(11, 2 + 0.24 * (first.options.cores or 1)), layout="constrained")
+    shape = "×".join(map(str, first.shape))
+    figure.suptitle(f"{shape} on a model of {first.options.chip}")
+    for axes, run in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs, strict=True):
+        _draw_run(axes, run)
+        axes.set(xlim=(0, 1.01 * max(other.microseconds for other in runs)), ylabel="cube core")
+    keys = [Patch(color=_COLOURS[lane], label=label) for lane, label in LANES.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    return figure
