@@ -60,8 +60,7 @@ tw::Status attention_backward(const Saved& in, const tw::Array<const float>& d_o
     const auto add = [&](const tw::Tile& into, const tw::Tile& from) {
       worker.assign(into, into + from);
     };
-    if (const std::optional<tw::Tile> whole = worker.combine(d_q, add))
-      worker.store(head(d.q), *whole);
+    if (worker.combine(d_q, add)) worker.store(head(d.q), d_q);
   });
 }
 

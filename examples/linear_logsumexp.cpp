@@ -21,8 +21,8 @@ tw::Status linear_logsumexp(const tw::Array<const float>& x, const tw::PackedWei
     const auto merge = [&](const tw::Tile& into, const tw::Tile& from) {
       tw::OnlineSoftmax(into).merge(worker, tw::OnlineSoftmax(from));
     };
-    if (const std::optional<tw::Tile> whole = worker.combine(softmax.state(), merge))
-      worker.store(tw::view(out).rows(item.rows), tw::OnlineSoftmax(*whole).log_sum_exp());
+    if (worker.combine(softmax.state(), merge))
+      worker.store(tw::view(out).rows(item.rows), softmax.log_sum_exp());
   });
 }
 

@@ -210,13 +210,18 @@ Indices read_indices(nb::handle object, std::string_view name) {
   auto* array = reinterpret_cast<PyArrayObject*>(given.ptr());
   if (!PyArray_ISINTEGER(array) && PyArray_SIZE(array) > 0) {
     raise(invalid_type(name, " has type ", text_of(given.attr("dtype")),
-                       "; it must be int32 or int64"));
+                       "; it must be int32 or int64, or another type of integer"));
   }
   const nb::object flat =
       own(PyArray_FROM_OTF(given.ptr(), NPY_INT64, NPY_ARRAY_IN_ARRAY | NPY_ARRAY_FORCECAST));
   const auto* first =
       static_cast<const Index*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(flat.ptr())));
-  return {{first, first + PyArray_SIZE(array)}, given.attr("shape")};
+  Indices read{{first, first + PyArray_SIZE(array)}, given.attr("shape")};
+  // A huge unsigned number must stay out of range, and not become a -1 that means "none".
+  if (PyArray_ISUNSIGNED(array))
+    std::ranges::replace_if(
+        read.values, [](Index one) { return one < 0; }, INT64_MAX);
+  return read;
 }
 
 }  // namespace tilewright::python

@@ -66,8 +66,10 @@ std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle
 
 std::optional<ops::Lora> lora_of(Call& call, nb::handle lora) {
   if (lora.is_none()) return std::nullopt;
-  if (!nb::isinstance<nb::tuple>(lora) || nb::len(lora) != 3)
+  if (!nb::isinstance<nb::tuple>(lora))
     raise(invalid_type("lora is of type ", class_name(lora), "; it must be a tuple (a, b, scale)"));
+  if (nb::len(lora) != 3)
+    raise(invalid_value("lora has ", nb::len(lora), " items; it must be (a, b, scale)"));
   const auto item = [&](int number) { return PyTuple_GET_ITEM(lora.ptr(), number); };
   return {{call.weights(item(0), "lora's a"), call.weights(item(1), "lora's b"),
            number_argument(item(2), "lora's scale")}};

@@ -30,9 +30,9 @@ Status check_reduced(std::string_view name, const AnyArray& out, std::optional<I
   Result<ArrayLayout> shape = linear_shape(x.layout(), w.layout());
   TILEWRIGHT_TRY(shape.status());
   if (options.bias) TILEWRIGHT_TRY(check_vector("bias", *options.bias, shape->extent(0)));
-  if (options.softcap && !(*options.softcap > 0 && std::isfinite(*options.softcap))) {
+  if (options.softcap && !(*options.softcap >= 0 && std::isfinite(*options.softcap))) {
     return invalid_value("softcap is ", std::to_string(*options.softcap),
-                         "; it must be positive and finite");
+                         "; it must be finite, and at least 0");
   }
   if (columns) shape->set(0, *columns, 1);
   TILEWRIGHT_TRY(check_shaped(name, out, columns ? *shape : shape->without_axis(0), kinds));
@@ -64,14 +64,14 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
       const Tile logits = worker.matmul(own, head.columns(words));
       if (options.bias)
         worker.assign(logits, logits + worker.load(view(*options.bias).columns(words)));
-      if (const auto cap = options.softcap) worker.assign(logits, tanh(logits * (1 / *cap)) * *cap);
+      if (const f32 cap = options.softcap.value_or(0); cap > 0)
+        worker.assign(logits, tanh(logits / cap) * cap);
       reduction.update(worker, item, state, logits, words);
     }
     const auto merge = [&](const Tile& into, const Tile& from) {
       reduction.merge(worker, into, from);
     };
-    if (const std::optional<Tile> whole = worker.combine(state, merge))
-      reduction.finish(worker, item, *whole);
+    if (worker.combine(state, merge)) reduction.finish(worker, item, state);
   };
   const LaunchOptions how{.context = options.context,
                           .activations = options.activations,

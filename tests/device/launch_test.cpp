@@ -21,8 +21,7 @@ auto row_sums(const TestMatrix& x, const TestMatrix& out) {
     const auto add_up = [&](const Tile& into, const Tile& from) {
       worker.assign(into, into + from);
     };
-    if (const std::optional<Tile> whole = worker.combine(sums, add_up))
-      worker.store(view(out.matrix()).rows(item.rows), *whole);
+    if (worker.combine(sums, add_up)) worker.store(view(out.matrix()).rows(item.rows), sums);
   };
 }
 
@@ -110,7 +109,7 @@ TEST(Launch, CommitsInTheSchedulesOrder) {
     worker.state(1, 1, static_cast<f32>(item.batch + 1));
   };
   const auto commit = [&](auto& worker, const Item& /*item*/) {
-    worker.store(view(out.matrix()), worker.load(view(out.matrix())) * 10 + worker.state(1, 1));
+    worker.store(view(out.matrix()), worker.load(view(out.matrix())) * 10 + worker.state(1, 1, 0));
   };
   ThreadPool threads(3);
   ASSERT_OK(launch<OnPortable>({.batches = 7}, InOrder{compute, commit},
@@ -127,6 +126,32 @@ TEST(Launch, ItsScratchIsThatOfOneStep) {
   };
   EXPECT_EQ(bytes(1), 100 * 16 * bytes_of<f32>);
   EXPECT_EQ(bytes(1000), bytes(1));
+}
+
+TEST(Launch, StepsFreeOnlyTheTilesOfTheirOwnTurns) {
+  const TestMatrix out(1, 1);
+  const auto body = [&](auto& worker, const Item& /*item*/) {
+    const auto steps = worker.steps({0, 3}, 1);
+    const Tile total = worker.tile(1, 1, 0);
+    for (const Range step : steps) worker.assign(total, total + worker.tile(step.size, 1, 1));
+    worker.store(view(out.matrix()), total);
+  };
+  ASSERT_OK(launch<OnPortable>({}, body));
+  EXPECT_EQ(out(0, 0), 3);
+}
+
+TEST(Launch, ReusesOnlyTheRowsThatWereStagedLast) {
+  const TestMatrix x = TestMatrix(2, 1).fill([](Index row, Index) { return f32(row + 1); });
+  const TestMatrix out(2, 3);
+  const auto body = [&](auto& worker, const Item& item) {
+    for (const Range row : worker.steps({0, 2}, 1)) {
+      const Staged own = worker.stage(view(x.matrix()).rows(row), {.reusable = true});
+      worker.store(view(out.matrix()).rows(row).columns(item.columns),
+                   worker.matmul(own, worker.tile(1, 1, 1)));
+    }
+  };
+  ASSERT_OK(launch<OnPortable>({.columns = {3, 1}}, body));
+  EXPECT_TRUE(matches(out, [&](Index row, Index) { return Expected{x(row, 0)}; }));
 }
 
 TEST(Launch, CutsBlocksToGiveWorkersEqualShares) {
@@ -177,15 +202,30 @@ TEST(Launch, AMistakeInTheLastItemStopsTheFirstFromWriting) {
   refuses("are in one expression", [](auto& w) { w.evaluate(w.tile(2, 3) + w.tile(3, 3)); });
   refuses("is assigned to a tile of 1x3", [](auto& w) { w.assign(w.tile(1, 3), w.tile(2, 3)); });
   refuses("the stored tile is 2x4; it must be 1x4", [&](auto& w) {
-    w.store(view(out.matrix()).rows({3, 2}), w.tile(2, 4));
+    w.store(view(out.matrix()).rows({3, 1}), w.tile(2, 4));
+  });
+  refuses("asks for 2 rows from number 3, of 4", [&](auto&) { view(out.matrix()).rows({3, 2}); });
+  refuses("asks for 1 columns from number -1", [](auto& w) { w.tile(2, 2).columns({-1, 1}); });
+  refuses("1 matrices from number 1, of 1", [&](auto&) { view(out.matrix()).matrix(1); });
+  refuses("after the end of the step", [](auto& w) {
+    std::vector<Tile> kept;
+    for (const Range step : w.steps({0, 2}, 1)) kept.push_back(w.tile(step.size, 1));
+    w.tile(1, 1);
+    w.row_sum(kept[0]);
+  });
+  refuses("the item's only state", [](auto& w) {
+    w.state(1, 1);
+    static_cast<void>(w.combine(w.state(1, 1), [](auto, auto) {}));
+  });
+  refuses("is assigned to a tile of 1x1", [](auto& w) {
+    static_cast<void>(
+        w.combine(w.state(1, 1), [&](const Tile& into, auto) { w.assign(into, w.tile(2, 2)); }));
   });
   refuses("row 3 is asked for",
           [&](auto& w) { w.gather(view(table.matrix()), std::array<Index, 1>{3}); });
   refuses("a tile is -1x2", [](auto& w) { w.tile(-1, 2); });
   refuses("a step's size is 0", [](auto& w) { w.steps({0, 1}, 0); });
   refuses("no tw::acc", [](auto& w) { w.evaluate(w.tile(1, 1) + acc); });
-  refuses("combine needs a tile from `state`",
-          [](auto& w) { w.combine(w.tile(1, 1), [](auto, auto) {}); });
   refuses("reads other elements of the tile", [](auto& w) {
     const Tile own = w.tile(2, 2);
     w.assign(own, own - own.columns({0, 1}));

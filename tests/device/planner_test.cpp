@@ -1,6 +1,7 @@
 #include "support/draws.hpp"
 #include "tilewright/device/composition.hpp"
 #include "tilewright/gemm/plan.hpp"
+#include "tilewright/runtime/cpu_name.hpp"
 #include "tilewright/runtime/workspace.hpp"
 #include "tilewright/schedule/verify.hpp"
 
@@ -15,12 +16,22 @@ constexpr block::Machine wide{DType::bf16, 32, 6, 64, {48 << 10, 2 << 20, 100 <<
 constexpr block::Machine zen = [] {
   block::Machine machine{DType::f32,      16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16,
                          Isa::avx512_bf16};
-  machine.cpu = &arch::cpu_profile("AuthenticAMD", machine.lanes);
+  machine.cpu = &arch::cpu_profile({"AuthenticAMD", 26, 2}, machine.lanes);
   return machine;
 }();
 constexpr block::Machine ice_lake{
     DType::f32, 16, 6, 64, {48 << 10, 1280 << 10, 48 << 20}, 2, 16, Isa::avx512_vnni};
 constexpr block::Machine tiny{DType::f32, 4, 4, 8, {1 << 10, 4 << 10, 0, 8}, 3, 4};
+
+TEST(CpuProfiles, FollowTheModelAndNotTheInstructionSet) {
+  EXPECT_EQ(arch::cpu_profile({"GenuineIntel", 6, 85}, 16).name, "Ice Lake");  // Cooper Lake
+  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 16).name, "Zen 4 and 5");
+  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 8).name, "Zen 3");
+  const arch::CpuModel& cpu = arch::this_cpu();
+  const std::string numbers =
+      "(family " + std::to_string(cpu.family) + " model " + std::to_string(cpu.model) + ")";
+  EXPECT_TRUE(cpu.vendor.empty() || cpu_name().ends_with(numbers)) << cpu_name() << numbers;
+}
 
 block::Workload workload(GemmShape shape, Storage b = Storage::rows) {
   return {shape, 1, 1, {DType::f32, Storage::rows}, {DType::f32, b}, true};

@@ -94,6 +94,22 @@ TEST(Ffn, TakesATreeAsItsGateAndAnyScheduleInAnyOrder) {
   }
 }
 
+TEST(Ffn, WithAScheduleOfItsOwnItIsBatchInvariantOrRefuses) {
+  const Network network(DType::f32, 16, 4096);
+  const TestMatrix x = TestMatrix(140, 16).randomize(1);
+  const TestMatrix together(140, 16);
+  const TestMatrix alone(1, 16);
+  const FeedForwardSettings settings{{.batch_invariant = true}, {.workers = 2}};
+  const PlainFfn::with<schedule::SplitK<AnySwizzle, 2>> halves(settings);
+  const AnyArray first = x.slice({0, 1}, {0, 16}).array();
+  ASSERT_OK(halves.run(x.array(), weights_of(network), together.array(), reglu));
+  ASSERT_OK(halves.run(first, weights_of(network), alone.array(), reglu));
+  EXPECT_TRUE(matches(alone, [&](Index, Index column) { return Expected{together(0, column)}; }));
+  EXPECT_TRUE(fails_with(PlainFfn::with<schedule::StreamK<>>(settings).run(
+                             first, weights_of(network), alone.array(), reglu),
+                         "batch-invariant mode forbids"));
+}
+
 TEST(Ffn, ItsWorkspaceDoesNotGrowWithTheTokens) {
   const Network network(DType::f32, 16, 8192);
   const auto bytes = [&](Index tokens) {

@@ -6,6 +6,10 @@
 
 #include "tilewright/core/index.hpp"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 // What has been measured on particular CPUs. To tune for another, add a row.
 
 namespace tilewright::arch {
@@ -53,13 +57,22 @@ struct Prices {
   double exposed = 0.45;
 };
 
+/// A CPU as CPUID and /proc/cpuinfo identify it. Other CPUs than x86's have no vendor here.
+struct CpuModel {
+  std::string_view vendor{};
+  Index family = 0;
+  Index model = 0;
+};
+
 /// What the planner knows of one model of CPU, when it runs vectors of one width.
 struct CpuProfile {
   std::string_view name;
 
-  /// As CPUID spells it. A row without one serves every CPU that no earlier row does.
-  std::string_view vendor;
-  Index lanes;
+  /// The CPUs that it is for. The first row that fits is taken, and no vendor stands for any.
+  std::string_view vendor{};
+  Range families{0, 512};
+  Range models{0, 256};
+  Index lanes = 0;
 
   /// Up to this many rows widen packed 16-bit weights in registers. More share a widened copy.
   Index most_widening_rows = Index{1} << 62;
@@ -79,31 +92,41 @@ struct CpuProfile {
 inline constexpr std::array cpu_profiles{
     CpuProfile{.name = "Zen 4 and 5",
                .vendor = "AuthenticAMD",
+               .families = {25, 512},
                .lanes = 16,
                .most_widening_rows = 160,
                .transposes_for_free = true,
                .least_tile_share = 0.375},
-    CpuProfile{.name = "Ice Lake",
-               .vendor = "",
-               .lanes = 16,
-               .most_widening_rows = 80,
-               .panels_without_tail = 3},
-    CpuProfile{.name = "Zen 3", .vendor = "", .lanes = 8},
-    CpuProfile{.name = "not measured", .vendor = "", .lanes = 4}};
+    CpuProfile{.name = "Ice Lake", .lanes = 16, .most_widening_rows = 80, .panels_without_tail = 3},
+    CpuProfile{.name = "Zen 3", .lanes = 8}, CpuProfile{.name = "not measured", .lanes = 4}};
 
-constexpr const CpuProfile& cpu_profile(std::string_view vendor, Index lanes) {
+constexpr const CpuProfile& cpu_profile(const CpuModel& cpu, Index lanes) {
+  const auto has = [](Range range, Index number) {
+    return intersection(range, {number, 1}).size > 0;
+  };
   return *std::find_if(cpu_profiles.begin(), cpu_profiles.end() - 1, [&](const CpuProfile& row) {
-    return row.lanes == lanes && (row.vendor.empty() || row.vendor == vendor);
+    return row.lanes == lanes && (row.vendor.empty() || row.vendor == cpu.vendor) &&
+           has(row.families, cpu.family) && has(row.models, cpu.model);
   });
 }
 
-/// That of the CPU which is running.
-inline const CpuProfile& cpu_profile(Index lanes) {
+/// The CPU that is running. It is asked once, as CPUID is slow in a virtual machine.
+inline const CpuModel& this_cpu() {
+  static const CpuModel cpu = []() -> CpuModel {
 #if defined(__x86_64__)
-  __builtin_cpu_init();
-  if (__builtin_cpu_is("amd")) return cpu_profile("AuthenticAMD", lanes);
+    static std::array<unsigned, 3> vendor{};
+    unsigned version = 0;
+    unsigned unused = 0;
+    __get_cpuid(0, &unused, vendor.data(), &vendor[2], &vendor[1]);
+    __get_cpuid(1, &version, &unused, &unused, &unused);
+    return {{reinterpret_cast<const char*>(vendor.data()), sizeof vendor},
+            (version >> 8 & 15) + (version >> 20 & 255),
+            (version >> 4 & 15) | (version >> 12 & 0xf0)};
+#else
+    return {};
 #endif
-  return cpu_profile("", lanes);
+  }();
+  return cpu;
 }
 
 /// What shapes the inner loops, and so is fixed when they are compiled for a width of vector.

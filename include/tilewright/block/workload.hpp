@@ -152,7 +152,7 @@ struct Machine {
   Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
   Index matrix_unit_rows = 1;    ///< Those that a matrix unit takes at once.
 
-  const arch::CpuProfile* cpu = &arch::cpu_profile("", lanes);
+  const arch::CpuProfile* cpu = &arch::cpu_profile({}, lanes);
 
   bool has_matrix_unit() const { return matrix_unit_rows > 1; }
 
@@ -181,7 +181,7 @@ struct Machine {
                     Target::Vector::lanes,
                     Target::isa,
                     Atom::Target::isa};
-    machine.cpu = &arch::cpu_profile(machine.lanes);
+    machine.cpu = &arch::cpu_profile(arch::this_cpu(), machine.lanes);
     if constexpr (arch::HasMatrixUnit<Atom>) {
       machine.atom_isa = Atom::isa;
       machine.matrix_unit_rows = Atom::MatrixUnit::most_rows;

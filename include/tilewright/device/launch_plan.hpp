@@ -58,7 +58,8 @@ inline Tiling balanced(Tiling tiling, Index workers) {
     const Index own = ceil_div(axis.size, axis.step());
     const Index wanted = round_up(own, workers / std::gcd(workers, blocks / own));
     const Index count = axis.size / wanted >= axis.least ? wanted : own;
-    axis.block = std::min(axis.step(), round_up(ceil_div(axis.size, count), multiple));
+    const Index even = std::max(ceil_div(axis.size, count), axis.least);
+    axis.block = std::min(axis.step(), round_up(even, multiple));
   };
   cut(tiling.rows, 1);
   cut(tiling.columns, tile::panel_width);

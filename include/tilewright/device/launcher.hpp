@@ -29,7 +29,7 @@ class Launcher {
         TILEWRIGHT_TRY(plan_items());
         if (runs) TILEWRIGHT_TRY(run());
         return plan_;
-      } catch (const kernel::detail::Refusal& refusal) {
+      } catch (const Refusal& refusal) {
         return refusal.status;
       }
     });
@@ -141,18 +141,18 @@ class Launcher {
   Status plan_items() {
     begin_products(plan_.shares_products ? plan_.workers : 1);
     Worker<Parts> worker(Pass::plan, isa_, *products_);
-    const auto ask = [&](Body body, const schedule::WorkItem& item) {
-      body(worker,
-           Access::begin(worker, item, plan_.tiling, commit_ ? std::optional(0) : std::nullopt));
+    const auto ask = [&](Body body, const schedule::WorkItem& item, bool commits) {
+      const std::optional<Index> slot = commit_ ? std::optional(0) : std::nullopt;
+      body(worker, Access::begin(worker, item, plan_.tiling, slot, commits));
       plan_.operations += Access::tally(worker).operations;
       plan_.bytes += Access::tally(worker).bytes;
     };
     for (Index share = 0; share < outline_.shares; ++share) {
       for (Index position = 0; const auto item = schedule_->item(grid_, share, position);
            ++position) {
-        ask(body_, *item);
+        ask(body_, *item, false);
         TILEWRIGHT_TRY(check_cut(*item, position, Access::tally(worker)));
-        if (commit_) ask(*commit_, *item);
+        if (commit_) ask(*commit_, *item, true);
         poll_interrupt();
       }
     }
@@ -181,7 +181,7 @@ class Launcher {
                            : refuse("has shares of several items; InOrder needs one each");
     if (item.slots.size > 0 && !tally.combines)
       return refuse("splits the depth between workers, so the body must call combine");
-    if (item.k_steps.size < grid_.k_steps && !tally.has_state)
+    if (item.k_steps.size < grid_.k_steps && tally.states == 0)
       return refuse("cuts the depth, so the body must keep its results in a state");
     return {};
   }
@@ -217,7 +217,7 @@ class Launcher {
         ScratchAllocator own(workspace + shared.bytes() + number * worker_bytes_);
         attach(worker, own, slots, tracer);
         worker.team_ = plan_.shares_products ? workers : workers.alone(tracer);
-        if (commit_) return ring.run(in_slot(worker, body_), in_slot(worker, *commit_), tracer);
+        if (commit_) return ring.run(in_slot(worker, false), in_slot(worker, true), tracer);
         for (Index share = number; share < outline_.shares; share = queue.claim()) {
           schedule::for_each_item(*schedule_, grid_, share, [&](const schedule::WorkItem& item) {
             body_(worker, Access::begin(worker, item, plan_.tiling));
@@ -232,10 +232,11 @@ class Launcher {
   }
 
   /// Calls a body for the one item of a share, with its state in a slot of the ring.
-  auto in_slot(Worker<Parts>& worker, Body body) const {
-    return [this, &worker, body](Index share, Index slot) {
+  auto in_slot(Worker<Parts>& worker, bool commits) const {
+    return [this, &worker, commits](Index share, Index slot) {
       if (const auto item = schedule_->item(grid_, share, 0))
-        body(worker, Access::begin(worker, *item, plan_.tiling, slot));
+        (commits ? *commit_ : body_)(worker,
+                                     Access::begin(worker, *item, plan_.tiling, slot, commits));
     };
   }
 

@@ -34,7 +34,8 @@ class TransposedWeights {
 
   TransposedWeights with(Range TransposedWeights::*axis, Range part) const {
     TransposedWeights result = *this;
-    part = detail::clipped(part, (this->*axis).size);
+    detail::within(part, (this->*axis).size,
+                   axis == &TransposedWeights::depth_ ? "rows" : "columns");
     result.*axis = {(this->*axis).begin + part.begin, part.size};
     return result;
   }

@@ -11,8 +11,10 @@ struct StageOptions {
   /// The type of the weights that it will meet. If they and the view are bf16, the copy is too.
   std::optional<DType> weights{};
 
-  std::optional<IndexList> rows{};                ///< To take only these of the view's rows.
-  std::optional<detail::AnyPrologue> prologue{};  ///< Such as a Norm, for each row.
+  std::optional<IndexList> rows{};  ///< To take only these of the view's rows.
+
+  /// Any Prologue, such as a Norm, for each row. It is borrowed.
+  std::optional<detail::AnyPrologue> prologue{};
 
   /// Promises that the copy depends only on the item's batch and rows, so that the worker may keep
   /// the one that it made for its last item.
@@ -39,6 +41,13 @@ namespace detail {
 
 template <class Parts>
 class Launcher;
+
+template <class X>
+inline constexpr bool is_operand = std::same_as<X, Tile>;
+template <class T>
+inline constexpr bool is_operand<View<T>> = true;
+template <class X>
+inline constexpr bool is_operand<Transposed<X>> = true;
 
 template <class B>
 inline constexpr bool is_weights = false;
@@ -69,6 +78,10 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   using Access = detail::TileAccess;
   using Pass = kernel::detail::Pass;
   using Gemm = detail::SlicedGemm<void, Parts>;
+
+  /// The item's batch and row, which of the item's stagings it is, and the shape of the copy.
+  using StagingKey = std::array<Index, 5>;
+
   using Base::elements, Base::require, Base::real, Base::tally_, Base::pass_, Base::scratch_;
 
  public:
@@ -78,6 +91,9 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   /// `transposed` weights of any format.
   template <class A, class B>
   Tile matmul(const A& a, const B& b) {
+    static_assert(detail::is_operand<A> || std::same_as<A, Staged>,
+                  "matmul's a must be a Tile or a View, perhaps transposed, or Staged. Evaluate an "
+                  "expression first.");
     const auto right = right_of(b);
     const Index lead = Gemm::lead_of(right.weights_, right.columns_);
     const Tile sums = this->tile(a.height(), lead + b.width()).columns({lead, b.width()});
@@ -106,8 +122,9 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
       if (options.prologue) require(options.prologue->check(copy, copy));
     }
 
-    const auto key = options.reusable ? std::optional(std::pair(this->work_.batch, this->work_.row))
-                                      : std::nullopt;
+    const StagingKey own_key{this->work_.batch, this->work_.row, tally_.stagings++, rows,
+                             from.width()};
+    const auto key = options.reusable ? std::optional(own_key) : std::nullopt;
     if (const auto last = std::exchange(staged_for_, key); !key || last != key) {
       prepared_ = {};
       const tile::detail::InputSpan source = Access::span(from);
@@ -145,7 +162,10 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   }
 
   template <class B>
-  static auto right_of(const B& b) {
+  auto right_of(const B& b) const {
+    static_assert(detail::is_operand<B>,
+                  "matmul's b must be a Tile or a View, perhaps transposed, or "
+                  "tw::transposed(weights). Evaluate an expression first.");
     const auto matrix = matrix_of(b);
     require(matrix.has_value(), "b's rows are not evenly spaced in memory; load it first");
     require(detail::check_type("b", matrix->dtype(), detail::Kinds::floats));
@@ -153,7 +173,10 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
     return TransposedWeights<Array<T>>(matrix->transposed());
   }
 
-  static std::optional<Array<const f32>> matrix_of(const Tile& tile) { return elements(tile); }
+  std::optional<Array<const f32>> matrix_of(const Tile& tile) const {
+    this->require_live(tile);
+    return elements(tile);
+  }
 
   template <class T>
   static std::optional<Array<const T>> matrix_of(const View<T>& view) {
@@ -167,7 +190,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   }
 
   template <class X>
-  static auto matrix_of(const Transposed<X>& turned) {
+  auto matrix_of(const Transposed<X>& turned) const {
     auto matrix = matrix_of(turned.original);
     if (matrix) matrix = matrix->transposed();
     return matrix;
@@ -179,7 +202,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
     return a == DType::f32 || (a == DType::bf16 && b == DType::bf16);
   }
 
-  static AnyArray left_of(const Tile& a, std::optional<DType> /*b*/) { return elements(a); }
+  AnyArray left_of(const Tile& a, std::optional<DType> /*b*/) const { return *matrix_of(a); }
 
   template <class T>
   AnyArray left_of(const View<T>& a, std::optional<DType> b) {
@@ -248,9 +271,8 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
 
   template <class Kind>
   void count(Index rows, const TransposedWeights<Kind>& b) {
-    constexpr double fetching_rows = 12;  // Fetching b takes as long as multiplying so many rows.
     const double weights = real(b.height()) * real(b.width());
-    const double cycles = (real(rows) + fetching_rows) * weights / real(2 * lanes_);
+    const double cycles = detail::product_cycles(rows, weights, lanes_);
     tally_.cycles += cycles;
     tally_.product_cycles += cycles;
     tally_.products += 1;
@@ -269,7 +291,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
 
   kernel::detail::Region staged_{2};
   Index stagings_ = 0;
-  std::optional<std::pair<Index, Index>> staged_for_;
+  std::optional<StagingKey> staged_for_;
   typename Gemm::Prepared prepared_;
 };
 

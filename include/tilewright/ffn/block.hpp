@@ -115,20 +115,16 @@ class FeedForwardCall {
     if (own.gate) TILEWRIGHT_TRY(check("gate", *own.gate, size_.inner_size, size_.input_size));
     TILEWRIGHT_TRY(check("down", own.down, size_.output_size, size_.inner_size));
     divisible_ = divisible_ && Products::can_cut_along_k(own.down);
-    return Products::check_first_row("down", own.down);
+    return {};
   }
 
   Isa isa() const { return machine_.isa; }
   const Blocking& size() const { return size_; }
   Index tokens() const { return rows_of(given_.x); }
 
-  /// Whether a block can be cut along the intermediate.
-  bool divisible() const { return divisible_; }
-
-  /// Of one worker, for a block and one column of the intermediate. Fetching its weights costs as
-  /// much as some more rows.
+  /// Of one worker, for a block and one column of the intermediate.
   double cycles(Index rows) const {
-    return real(rows + 12) * real(weights_a_column()) / real(2 * machine_.lanes);
+    return product_cycles(rows, real(weights_a_column()), machine_.lanes);
   }
 
   /// Once every expert that is used has been checked. Blocks have up to `tallest` rows.
@@ -261,7 +257,7 @@ class FeedForwardCall {
   Blocking size_;
   block::Machine machine_;
   bool all_bf16_ = true;
-  bool divisible_ = true;
+  bool divisible_ = true;  ///< Whether a block can be cut along the intermediate.
 };
 
 /// Calls `function` with `gate`, or for a DefaultGate with SiLU.

@@ -85,9 +85,8 @@ class Ffn {
       const auto add_up = [&](const Tile& into, const Tile& from) {
         worker.assign(into, into + from);
       };
-      if (const std::optional<Tile> total = worker.combine(sums, add_up))
-        worker.store(view(arguments.out).rows(item.rows), *total,
-                     arguments.epilogue.on(call.isa()));
+      if (worker.combine(sums, add_up))
+        worker.store(view(arguments.out).rows(item.rows), sums, arguments.epilogue.on(call.isa()));
     };
     const Tiling tiling = call.tiling(1, call.tokens());
     LaunchOptions options = call.launch_options("ffn", *workers, call.tokens(), 1);
@@ -107,7 +106,9 @@ class Ffn {
   /// says whether there are too few of them, so that their steps should be dealt out.
   bool deals_steps(Call& call, Index workers) const {
     const Index steps = call.size().steps();
-    if (options_.choice.schedule != "auto") return false;
+    if (options_.choice.schedule != "auto" ||
+        !std::same_as<typename Parts::Schedule, schedule::Auto>)
+      return false;
     // Workers that share a block each pack all its tokens, and one adds up their sums. From this
     // many tokens each, that costs more than reading all the weights in each worker.
     constexpr Index tokens_worth_a_block = 64;

@@ -8,11 +8,13 @@
 namespace tilewright {
 
 /// e^x for an x that is at most about 0, such as a score less its row's maximum. It is quicker than
-/// `exp`, and is 0 below e^-64, so that no product of weights is a slow subnormal.
+/// `exp`. It is 0 below e^-64, so that no product of weights is a slow subnormal, and stops rising
+/// at e^88.
 template <epilogue::Tree X>
 auto softmax_weight(const X& x) {
-  return map(x,
-             [](const auto& own) TILEWRIGHT_INLINE { return tile::detail::softmax_weight(own); });
+  return map(x, []<class V>(const V& own) TILEWRIGHT_INLINE {
+    return tile::detail::softmax_weight(at_most(own, V::splat(88)));
+  });
 }
 
 /// A softmax over scores that come a tile at a time. It reads and writes a tile that has a row for
@@ -40,11 +42,16 @@ class OnlineSoftmax {
   const Tile& state() const { return state_; }
   Tile largest() const { return state_.columns({0, 1}); }
   Tile total() const { return state_.columns({1, 1}); }
-  Tile sums() const { return state_.columns({2, state_.width()}); }
+  Tile sums() const { return state_.columns({2, state_.width() - 2}); }
 
   /// Counts a tile of scores, and replaces them by their weights. The caller then adds the weighted
   /// values to `sums()`, if it has any. A score of -∞ has no weight.
   void update(auto& worker, const Tile& scores) const {
+    if (scores.height() != state_.height()) {
+      throw detail::Refusal(invalid_value("a softmax of ", state_.height(),
+                                          " rows is given scores of ", scores.height(),
+                                          "; they must be as many"));
+    }
     const Tile shift = raise(worker, worker.row_max(scores));
     worker.assign(scores, softmax_weight(scores - shift));
     worker.assign(total(), total() + worker.row_sum(scores));
@@ -64,7 +71,7 @@ class OnlineSoftmax {
   auto means() const { return where(total(), sums() / total(), 0); }
 
  private:
-  Tile weighted() const { return state_.columns({1, state_.width()}); }
+  Tile weighted() const { return state_.columns({1, state_.width() - 1}); }
 
   /// Takes new maxima into account, and returns what to subtract from scores from now on.
   Tile raise(auto& worker, const Tile& maxima) const {

@@ -1,17 +1,36 @@
 #pragma once
 
+#include <exception>
+
 #include "tilewright/epilogue/tree.hpp"
 #include "tilewright/tile/row_span.hpp"
 
 // What a tile program computes on: tiles in its worker's scratch memory, and views of the caller's
-// arrays. Slices of both stop at the edge, as Python's do.
+// arrays. A slice of either is counted from its own corner, and must lie within it.
 
 namespace tilewright {
 namespace detail {
 
 struct TileAccess;
 
-constexpr Range clipped(Range part, Index extent) { return intersection(part, {0, extent}); }
+/// Unwinds a body whose operation is refused. The launch returns the status.
+struct Refusal : std::exception {
+  Status status;
+
+  explicit Refusal(Status failure) : status(std::move(failure)) {}
+  const char* what() const noexcept override { return status.message().c_str(); }
+};
+
+[[noreturn, gnu::cold]] inline void refuse_slice(Range part, Index extent, std::string_view axis) {
+  throw Refusal(invalid_value("a slice asks for ", part.size, " ", axis, " from number ",
+                              part.begin, ", of ", extent, "; it must lie within them"));
+}
+
+inline Range within(Range part, Index extent, std::string_view axis) {
+  if (part.begin < 0 || part.size < 0 || part.size > extent - part.begin) [[unlikely]]
+    refuse_slice(part, extent, axis);
+  return part;
+}
 
 }  // namespace detail
 
@@ -31,10 +50,11 @@ class Tile : public epilogue::Node<Tile> {
   Index width() const { return elements_.columns(); }
 
   Tile rows(Range part) const {
-    return Tile(elements_.slice_rows(detail::clipped(part, height())));
+    return {elements_.slice_rows(detail::within(part, height(), "rows")), serial_};
   }
+
   Tile columns(Range part) const {
-    return Tile(elements_.slice_columns(detail::clipped(part, width())));
+    return {elements_.slice_columns(detail::within(part, width(), "columns")), serial_};
   }
 
   template <class Visitor>
@@ -53,9 +73,11 @@ class Tile : public epilogue::Node<Tile> {
  private:
   friend struct detail::TileAccess;
 
-  explicit Tile(const RowMajor<f32>& elements) : elements_(elements) {}
+  Tile(const RowMajor<f32>& elements, Index serial) : elements_(elements), serial_(serial) {}
 
   RowMajor<f32> elements_;
+  Index
+      serial_;  ///< Names its allocation while the launch plans; 0 if that cannot have been freed.
 };
 
 /// Some rows and columns of one of the caller's arrays. The rows of a batch are numbered on from
@@ -73,11 +95,16 @@ class View {
   Index width() const { return span_.columns.size; }
   DType dtype() const { return span_.array.dtype(); }
 
-  View rows(Range part) const { return slice(detail::clipped(part, height()), {0, width()}); }
-  View columns(Range part) const { return slice({0, height()}, detail::clipped(part, width())); }
+  View rows(Range part) const {
+    return slice(detail::within(part, height(), "rows"), {0, width()});
+  }
+  View columns(Range part) const {
+    return slice({0, height()}, detail::within(part, width(), "columns"));
+  }
 
   /// The rows of one matrix of the batch, such as one head's.
   View matrix(Index number) const {
+    detail::within({number, 1}, span_.array.layout().batch_count(), "matrices");
     return rows({number * span_.array.rows(), span_.array.rows()});
   }
 
@@ -105,7 +132,7 @@ auto view(Source&& source) {
   }
 }
 
-/// A Tile or a View with its rows and columns swapped, for `matmul` and `load`. Nothing is copied.
+/// A Tile or a View with its rows and columns swapped, for `matmul`. Nothing is copied.
 template <class Original>
 struct Transposed {
   Original original;
@@ -134,7 +161,7 @@ struct IndexList {
   Index operator[](Index position) const { return data[position]; }
 
   IndexList part(Range own) const {
-    own = detail::clipped(own, size);
+    detail::within(own, size, "indices");
     return {data + own.begin, own.size};
   }
 };
@@ -143,7 +170,8 @@ namespace detail {
 
 /// What the worker sees of tiles and views, and a body does not.
 struct TileAccess {
-  static Tile tile(const RowMajor<f32>& elements) { return Tile(elements); }
+  static Tile tile(const RowMajor<f32>& elements, Index serial = 0) { return {elements, serial}; }
+  static Index serial(const Tile& tile) { return tile.serial_; }
   static const RowMajor<f32>& elements(const Tile& tile) { return tile.elements_; }
 
   template <class T>

@@ -88,15 +88,18 @@ class TileOperations : public WorkerMemory {
   }
 
   // A row or column with a NaN gives NaN.
-  Tile row_sum(const auto& value) { return row_reduce(value, add, 0); }
-  Tile row_max(const auto& value) { return row_reduce(value, maximum, -infinity); }
-  Tile row_cumsum(const auto& value) { return row_scan(value, add, 0); }
-  Tile column_sum(const auto& value) { return column_reduce(value, add, 0); }
-  Tile column_max(const auto& value) { return column_reduce(value, maximum, -infinity); }
-  Tile column_cumsum(const auto& value) { return column_scan(value, add, 0); }
+  Tile row_sum(const epilogue::Tree auto& value) { return row_reduce(value, add, 0); }
+  Tile row_max(const epilogue::Tree auto& value) { return row_reduce(value, maximum, -infinity); }
+  Tile row_cumsum(const epilogue::Tree auto& value) { return row_scan(value, add, 0); }
+  Tile column_sum(const epilogue::Tree auto& value) { return column_reduce(value, add, 0); }
+  Tile column_max(const epilogue::Tree auto& value) {
+    return column_reduce(value, maximum, -infinity);
+  }
+  Tile column_cumsum(const epilogue::Tree auto& value) { return column_scan(value, add, 0); }
 
   /// A transposed copy.
   Tile transpose(const Tile& from) {
+    require_live(from);
     const Tile result = tile(from.width(), from.height());
     compute({from.height(), from.width()}, [&]<class Target>(Target) {
       const Matrix<const f32> turned = elements(from).transposed();
@@ -108,6 +111,7 @@ class TileOperations : public WorkerMemory {
   /// Replaces `b` by the x for which lower × x = b. Nothing above the diagonal is read.
   void solve_lower(const Tile& lower, const Tile& b, Diagonal diagonal = Diagonal::stored) {
     require_shape("solve_lower's matrix", lower, {b.height(), b.height()});
+    require_live(b);
     require(!overlap(lower, b), "solve_lower's matrix overlaps b");
     tally_.operations += real(b.height()) * real(b.height()) * real(b.width());
     compute({b.height() * b.height() / 8, b.width()}, [&]<class Target>(Target) {
@@ -117,6 +121,7 @@ class TileOperations : public WorkerMemory {
 
   /// One column, with element `columns[row] - first` of each row, or 0 if the tile has no such one.
   Tile gather_columns(const Tile& from, IndexList columns, Index first = 0) {
+    require_live(from);
     require(columns.size == from.height(), "gather_columns is given ", columns.size,
             " indices; it needs one for each of the ", from.height(), " rows");
     const Tile result = tile(from.height(), 1);
@@ -137,6 +142,7 @@ class TileOperations : public WorkerMemory {
   void keep_largest(const Tile& values, const Tile& labels, const Tile& candidates,
                     const Labels& candidate_labels) {
     const Shape shape{values.height(), candidates.width()};
+    require_live(values);
     require_shape("the tile of labels", labels, {values.height(), values.width()});
     require_shape("the tile of candidates", candidates, shape);
     if constexpr (std::same_as<Labels, Tile>)
@@ -158,6 +164,7 @@ class TileOperations : public WorkerMemory {
 
   /// Puts what `keep_largest` has kept in falling order. No more candidates may follow.
   void sort_largest(const Tile& values, const Tile& labels) {
+    require_live(values);
     require_shape("the tile of labels", labels, {values.height(), values.width()});
     for (Index row = 0; is_running() && row < values.height(); ++row)
       largest(values, labels, row).sort();
@@ -199,7 +206,9 @@ class TileOperations : public WorkerMemory {
     }
   }
 
-  static void require_shape(std::string_view name, const auto& given, Shape shape) {
+  template <class Given>
+  void require_shape(std::string_view name, const Given& given, Shape shape) const {
+    if constexpr (std::same_as<Given, Tile>) require_live(given);
     require(given.height() == shape.rows && given.width() == shape.columns, name, " is ",
             given.height(), "x", given.width(), "; it must be ", shape.rows, "x", shape.columns);
   }
@@ -220,12 +229,13 @@ class TileOperations : public WorkerMemory {
   }
 
   template <class Value>
-  static Shape shape_of(const Value& value) {
+  Shape shape_of(const Value& value) const {
     require(value.products() == 0, "a tile program has no tw::acc; use the tile from `matmul`");
     Shape shape{1, 1};
     value.for_each_operand([&]<class Leaf>(const Leaf& leaf) {
       static_assert(std::same_as<Leaf, Tile>,
                     "A tile program's trees read only tiles; use worker.load and worker.store.");
+      require_live(leaf);
       const Shape before = shape;
       if (shape.rows == 1) shape.rows = leaf.height();
       if (shape.columns == 1) shape.columns = leaf.width();
@@ -238,7 +248,8 @@ class TileOperations : public WorkerMemory {
   }
 
   template <class Value>
-  static void check_assignment(const Tile& to, const Value& value) {
+  void check_assignment(const Tile& to, const Value& value) const {
+    require_live(to);
     const auto [rows, columns] = shape_of(value);
     require((rows == to.height() || rows == 1) && (columns == to.width() || columns == 1),
             "a value of ", rows, "x", columns, " is assigned to a tile of ", to.height(), "x",

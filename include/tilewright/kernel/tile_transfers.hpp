@@ -45,6 +45,12 @@ class TileTransfers : public TileOperations<TargetList> {
     });
   }
 
+  /// Fills the view with a number.
+  template <class T>
+  void store(const View<T>& to, f32 number) {
+    store(to, this->tile(to.height(), to.width(), number));
+  }
+
   /// Writes `sums` through a GEMM's epilogue, whose arrays broadcast to the view's whole array.
   template <class T, Epilogue E>
   void store(const View<T>& to, const Tile& sums, const E& epilogue) {
@@ -71,10 +77,11 @@ class TileTransfers : public TileOperations<TargetList> {
     require_shape("the second tile", second, shape);
     require_shape("the destination", to, shape);
     if (this->pass_ == detail::Pass::plan) check_reach(epilogue, place, 2);
+    const tile::detail::OutputSpan span = span_of(to);
     compute(shape, [&]<class Target>(Target) {
       if (shape.rows == 0 || shape.columns == 0) return;
       epilogue.template apply<Target>({{elements(first), elements(second)}, place},
-                                      span_of(to).seen_at(place));
+                                      span.seen_at(place));
     });
   }
 
@@ -113,8 +120,8 @@ class TileTransfers : public TileOperations<TargetList> {
   using Base::Base;
   ~TileTransfers() = default;
 
-  void check_rows(IndexList rows, Index height) const {
-    for (Index i = 0; this->pass_ != detail::Pass::price && i < rows.size; ++i) {
+  static void check_rows(IndexList rows, Index height) {
+    for (Index i = 0; i < rows.size; ++i) {
       require(rows[i] >= 0 && rows[i] < height, "row ", rows[i],
               " is asked for; it must be among the view's ", height);
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "tilewright/core/interrupt.hpp"
 #include "tilewright/kernel/item.hpp"
@@ -19,10 +20,7 @@ enum class Pass : std::uint8_t {
   run,
 };
 
-/// Unwinds a body whose operation is refused. The launch returns the status.
-struct Refusal {
-  Status status;
-};
+using tilewright::detail::Refusal;
 
 /// One part of a worker's memory, dealt out as a stack. Until it is given memory it only measures,
 /// with addresses that must not be followed.
@@ -42,7 +40,17 @@ class Region {
 
   Index used() const { return used_; }
   Index most_used() const { return most_used_; }
-  void release_to(Index used) { used_ = used; }
+
+  void release_to(Index used) {
+    used_ = used;
+    while (!live_.empty() && live_.back().end > used) live_.pop_back();
+  }
+
+  /// Names what was taken last, so that `is_live` can tell whether it has been released.
+  Index name_last() { return live_.emplace_back(Allocation{++serials_, used_}).serial; }
+  bool is_live(Index serial) const {
+    return std::ranges::binary_search(live_, serial, {}, &Allocation::serial);
+  }
 
   bool holds(const void* address) const {
     const Index offset = reinterpret_cast<Index>(address) - first_;
@@ -50,15 +58,22 @@ class Region {
   }
 
  private:
+  struct Allocation {
+    Index serial;
+    Index end;
+  };
+
   [[noreturn, gnu::cold]] void refuse() const {
-    throw Refusal{invalid_value("the body asks for ", used_, " bytes of tiles, and has ", capacity_,
-                                "; it must do the same operations each time that it is called")};
+    throw Refusal(invalid_value("the body asks for ", used_, " bytes of tiles, and has ", capacity_,
+                                "; it must do the same operations each time that it is called"));
   }
 
   Index first_;
   Index capacity_ = Index{1} << 53;
   Index used_ = 0;
   Index most_used_ = 0;
+  Index serials_ = 0;
+  std::vector<Allocation> live_;
 };
 
 /// What the operations of one item add up to.
@@ -68,7 +83,8 @@ struct Tally {
   double products = 0;
   double operations = 0;
   double bytes = 0;
-  bool has_state = false;
+  Index states = 0;
+  Index stagings = 0;
   bool combines = false;
 };
 
@@ -93,7 +109,10 @@ class WorkerMemory {
   WorkerMemory& operator=(const WorkerMemory&) = delete;
 
   /// A new tile, whose values are unspecified.
-  Tile tile(Index rows, Index columns) { return take_tile(scratch_, rows, columns); }
+  Tile tile(Index rows, Index columns) {
+    const RowMajor<f32> elements = take_floats(scratch_, rows, columns);
+    return Access::tile(elements, pass_ == detail::Pass::plan ? scratch_.name_last() : 0);
+  }
 
   /// Likewise of any element type, to be stored to and then multiplied.
   View<void> buffer(Index rows, Index columns, DType dtype) {
@@ -103,42 +122,53 @@ class WorkerMemory {
   /// A tile that belongs to the item's block and outlasts the item. Every piece of a block must ask
   /// for the same states, in the same order. Its values are unspecified unless the item continues.
   Tile state(Index rows, Index columns) {
-    tally_.has_state = true;
-    return take_tile(state_, rows, columns);
+    require(!tally_.combines, "an item must ask for its state before it calls combine");
+    ++tally_.states;
+    last_state_ = take_floats(state_, rows, columns);
+    return Access::tile(last_state_);
   }
 
-  /// Ends an item whose `state` is a reduction over its depth. It gives the whole block's result to
-  /// the one item that completes the block, and nothing to the others.
+  /// Ends an item whose one `state` is a reduction over its depth. It is true for the one item that
+  /// completes the block, and `state` then holds the whole block's result.
   ///
   /// If the block was split between workers, `merge(into, from)` first folds the pieces' states
   /// together in the order of their depths, so the result does not depend on which finished last.
   template <class Merge>
-  std::optional<Tile> combine(const Tile& state, const Merge& merge) {
-    require(state_.holds(Access::elements(state).data()), "combine needs a tile from `state`");
+  [[nodiscard]] bool combine(const Tile& state, const Merge& merge) {
+    const RowMajor<f32>& own = Access::elements(state);
+    require(tally_.states == 1 && own.data() == last_state_.data() &&
+                own.rows() == last_state_.rows() && own.columns() == last_state_.columns(),
+            "combine must be given the item's only state, whole; keep all that is to be merged in "
+            "columns of one state");
     require(!std::exchange(tally_.combines, true), "an item may call combine only once");
     const Range slots = work_.slots;
-    if (slots.size == 0) return completes_ ? std::optional(state) : std::nullopt;
-    if (is_running() && !detail::is_last_to_arrive(slots_.arrivals, slots)) return std::nullopt;
-
-    tracer_.enter(Phase::reduce);
-    phase_ = Phase::reduce;
-    const auto in_slot = [&](Index slot) {
-      const RowMajor<f32>& own = Access::elements(state);
-      const Index pitch = is_running() ? slots_.bytes : Index{1} << 40;
-      return Access::tile({own.data() + (slot - work_.slot) * pitch / bytes_of<f32>, own.layout()});
+    const auto in_slot = [&](Index distance) {
+      const Index pitch = is_running() ? slots_.bytes : Index{1} << 44;
+      return Access::tile({own.data() + distance * pitch / bytes_of<f32>, own.layout()});
     };
-    // Every merge has the same shapes, so one of them is enough for planning.
-    const Range later = slots.part(1, is_running() ? slots.size : 1);
-    for ([[maybe_unused]] const Range step : steps(later, 1))
-      merge(in_slot(slots.begin), in_slot(step.begin));
+    // Every merge has the same shapes, so one is enough to check. It is checked even if this block
+    // is whole, so that a mistake in it does not wait for other sizes.
+    if (pass_ == detail::Pass::plan) {
+      for ([[maybe_unused]] const Range once : steps({0, 1}, 1)) merge(in_slot(1), in_slot(2));
+    }
+    if (slots.size == 0) return completes_;
+    if (!is_running()) return true;
+    if (!detail::is_last_to_arrive(slots_.arrivals, slots)) return false;
+
+    tracer_.enter(phase_ = Phase::reduce);
+    const Tile first = in_slot(slots.begin - work_.slot);
+    for (const Range later : steps(slots.part(1, slots.size), 1))
+      merge(first, in_slot(later.begin - work_.slot));
+    if (work_.slot != slots.begin)
+      std::copy_n(Access::elements(first).data(), own.rows() * own.row_stride(), own.data());
     phase_ = Phase::epilogue;
-    return in_slot(slots.begin);
+    return true;
   }
 
   /// The pieces of a range, for a loop. The tiles that one turn makes are freed at its end.
   class Steps {
    public:
-    Steps begin() const { return *this; }
+    Steps begin() const { return {scratch_, range_, size_}; }
     static std::default_sentinel_t end() { return {}; }
     bool operator==(std::default_sentinel_t /*end*/) const { return done_ >= range_.size; }
     Range operator*() const { return range_.part(done_, size_); }
@@ -177,12 +207,12 @@ class WorkerMemory {
   template <class... Pieces>
   static void require(bool holds, const Pieces&... pieces) {
     if (!holds) [[unlikely]]
-      throw detail::Refusal{invalid_value(pieces...)};
+      throw detail::Refusal(invalid_value(pieces...));
   }
 
   static void require(const Status& status) {
     if (!status.ok()) [[unlikely]]
-      throw detail::Refusal{status};
+      throw detail::Refusal(status);
   }
 
   /// Its rows are an odd number of cache lines apart, so that they share no cache sets.
@@ -192,10 +222,17 @@ class WorkerMemory {
             ArrayLayout(std::array{rows, columns}, std::array{stride, Index{1}})};
   }
 
-  static Tile take_tile(detail::Region& region, Index rows, Index columns) {
+  void require_live(const Tile& tile) const {
+    require(
+        Access::serial(tile) == 0 || scratch_.is_live(Access::serial(tile)),
+        "a tile is used after the end of the step or the item that made it; make it outside the "
+        "loop, and assign to it");
+  }
+
+  static RowMajor<f32> take_floats(detail::Region& region, Index rows, Index columns) {
     const Index stride = padded_stride(rows, columns, DType::f32);
     f32* const first = reinterpret_cast<f32*>(region.take(rows * stride * bytes_of<f32>));
-    return Access::tile(row_major(first, rows, columns, stride));
+    return row_major(first, rows, columns, stride);
   }
 
   detail::Pass pass_;
@@ -218,6 +255,7 @@ class WorkerMemory {
   }
 
   detail::StateSlots slots_;
+  RowMajor<f32> last_state_;
   bool completes_ = true;
 };
 
@@ -232,12 +270,12 @@ struct WorkerAccess {
     worker.tracer_ = tracer;
   }
 
-  /// Readies the worker for an item. Its state is in shared slot `given`, if there is one, and
-  /// otherwise where the schedule says.
+  /// Readies the worker for an item. Its state is where the schedule says; or for an InOrder, in
+  /// the shared slot that is `given`, which holds the item's result if it `commits`.
   static Item begin(WorkerMemory& worker, const schedule::WorkItem& work, const Tiling& tiling,
-                    std::optional<Index> given = std::nullopt) {
+                    std::optional<Index> given = std::nullopt, bool commits = false) {
     Item item = Item::of(work, tiling);
-    item.continues = worker.continues_ = item.continues && !given;
+    item.continues = worker.continues_ = given ? commits : item.continues;
     worker.work_ = work;
     worker.completes_ = item.depth.end() == tiling.depth.size;
     worker.tally_ = {};

@@ -157,7 +157,8 @@ class Moe {
 
     // Each token's results are added up in f32, and only then go through the epilogue.
     const auto for_each_token = [&](FunctionRef<void(Range)> function) {
-      return detail::for_each_share(options_.context, call.tokens(), 1, 2 * sums_bytes, function);
+      const Index bytes_to_share = *workers > 1 ? 2 * sums_bytes : 0;
+      return detail::for_each_share(options_.context, call.tokens(), 1, bytes_to_share, function);
     };
     TILEWRIGHT_TRY(detail::with_table<f32>(call.tokens() * columns, [&](std::span<f32> memory) {
       const RowMajor<f32> sums = row_major(memory.data(), call.tokens(), columns);

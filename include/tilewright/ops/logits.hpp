@@ -11,7 +11,7 @@ namespace tilewright::ops {
 struct LogitsOptions {
   std::optional<AnyArray> bias{};  ///< [N]
 
-  /// After the bias, a logit becomes softcap × tanh(logit / softcap).
+  /// After the bias, a logit becomes softcap × tanh(logit / softcap). 0 stands for none.
   std::optional<f32> softcap{};
 
   std::optional<Norm> norm{};  ///< Of x.

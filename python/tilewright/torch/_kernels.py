@@ -48,8 +48,8 @@ def _feed_forward_options(options: dict[str, Any]) -> dict[str, Any]:
 def _take_lora(options: dict[str, Any]) -> tuple[Any, Any, float] | None:
     a, b = (weights_of(options.pop(name, None), name) for name in ("lora_a", "lora_b"))
     scale = options.pop("lora_scale", 1.0)
-    if (a is None) != (b is None):
-        raise ValueError("only one of lora_a and lora_b is given; give both or neither")
+    if (a is None) != (b is None) or (a is None and scale != 1):
+        raise ValueError("a low-rank update needs both lora_a and lora_b")
     return None if a is None else (a, b, scale)
 
 
