@@ -58,7 +58,7 @@ inline Tiling balanced(Tiling tiling, Index workers) {
     const Index own = ceil_div(axis.size, axis.step());
     const Index wanted = round_up(own, workers / std::gcd(workers, blocks / own));
     const Index count = axis.size / wanted >= axis.least ? wanted : own;
-    const Index even = std::max(ceil_div(axis.size, count), axis.least);
+    const Index even = std::max(ceil_div(axis.size, count), std::min(axis.least, axis.size));
     axis.block = std::min(axis.step(), round_up(even, multiple));
   };
   cut(tiling.rows, 1);

@@ -32,7 +32,7 @@ struct Tiling {
 
   Status check() const {
     constexpr Index most = Index{1} << 40;
-    double blocks = static_cast<double>(batches);
+    auto blocks = static_cast<double>(batches);
     for (const Axis& axis : {Axis{batches}, rows, columns, depth}) {
       if (std::min(axis.size, axis.block) < 0 || std::max(axis.size, axis.block) > most) {
         return invalid_value("the tiling has a size of ", axis.size, " in blocks of ", axis.block,
