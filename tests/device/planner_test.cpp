@@ -13,7 +13,7 @@ using detail::PlanRequest;
 
 constexpr block::Machine narrow{DType::f32, 8, 6, 16, {32 << 10, 512 << 10, 32 << 20}, 2, 8};
 constexpr block::Machine wide{DType::bf16, 32, 6, 64, {48 << 10, 2 << 20, 100 << 20, 2}, 96, 16};
-constexpr block::Machine zen = [] {
+const block::Machine zen = [] {
   block::Machine machine{DType::f32,      16, 6, 64, {32 << 10, 1 << 20, 32 << 20}, 2, 16,
                          Isa::avx512_bf16};
   machine.cpu = &arch::cpu_profile({"AuthenticAMD", 26, 2}, machine.lanes);

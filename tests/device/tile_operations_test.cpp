@@ -32,7 +32,7 @@ TestMatrix whole_numbers(Index rows, Index columns, DType dtype = DType::f32,
 }
 
 Expected fold(const TestMatrix& x, Range rows, Range columns, bool largest = false) {
-  double result = largest ? -infinity : 0;
+  double result = largest ? -std::numeric_limits<double>::infinity() : 0;
   for (Index row = rows.begin; row < rows.end(); ++row) {
     for (Index column = columns.begin; column < columns.end(); ++column)
       result = largest ? std::max(result, x(row, column)) : result + x(row, column);
@@ -158,7 +158,8 @@ TEST(TileOperations, AViewsRowsRunOnThroughItsBatch) {
 TEST(TileOperations, AnOnlineSoftmaxGivesTheMeansOfAWholeOne) {
   // The first row has no weights, and the second none in its first tile.
   const TestMatrix scores = TestMatrix(5, 40).fill([](Index i, Index j) {
-    return i == 0 || (i == 1 && j < 25) ? -infinity : static_cast<f32>(1000 + (i * j) % 7 + j / 9);
+    const Index score = 1000 + (i * j) % 7 + j / 9;
+    return i == 0 || (i == 1 && j < 25) ? -infinity : static_cast<f32>(score);
   });
   const TestMatrix values = whole_numbers(40, 3);
   const auto compute = [&](AnyWorker& w) {
