@@ -189,6 +189,10 @@ def test_a_shallow_copy_of_a_weight_is_still_the_weight():
     check(lambda each: copy.copy(layer(each).mlp.up_proj.weight).data.neg_(), *pair())
 
 
+def test_a_tensor_that_is_set_to_a_weight_is_still_the_weight():
+    check(lambda each: torch.empty(0).set_(layer(each).mlp.up_proj.weight).neg_(), *pair())
+
+
 def test_a_weight_can_be_read_as_a_tensor():
     model, stock = pair()
     weight, expected = model.lm_head.weight, stock.lm_head.weight.detach()

@@ -241,7 +241,9 @@ def _run_unpacked(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 shape, strides = parameter.shape, parameter.stride()
                 return parameter.handle.new_empty_strided(shape, strides, dtype=parameter.dtype)
             # Other libraries' schemas, such as those of the collectives, leave their writes out.
-            if argument.alias_info is None and operator.namespace == "aten":
+            # That of `set_` does not say that the result shares its source's memory.
+            is_complete = operator.namespace == "aten" and operator.overloadpacket is not _aten.set_
+            if argument.alias_info is None and is_complete:
                 return parameter._read()
             opened.append((parameter, parameter._open()))
             return opened[-1][1]
