@@ -1,7 +1,7 @@
 #pragma once
 
 #include "errors.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 
 // What the readers of each library's arrays share.
 

@@ -6,8 +6,8 @@
 
 #include "arrays.hpp"
 #include "tilewright/arch/targets.hpp"
-#include "tilewright/device/context.hpp"
 #include "tilewright/runtime/caches.hpp"
+#include "tilewright/runtime/context.hpp"
 #include "tilewright/runtime/cpu_name.hpp"
 
 namespace tilewright::python {

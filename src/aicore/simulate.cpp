@@ -1,7 +1,7 @@
 // simulate and explain: products that are only timed.
 
 #include "../planning/explaining.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/runtime/allocation.hpp"
 #include "timed_product.hpp"
 

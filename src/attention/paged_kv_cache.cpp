@@ -1,4 +1,4 @@
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/ops/kv_cache.hpp"
 #include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/tile/panels.hpp"

@@ -1,7 +1,7 @@
 #include "planning.hpp"
 
 #include "../weights/sample_weights.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/kernel/quantized_operands.hpp"
 #include "tilewright/ops/tuning.hpp"
 

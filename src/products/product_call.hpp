@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/checks.hpp"
+#include "tilewright/epilogue/checks.hpp"
 #include "tilewright/epilogue/program.hpp"
 
 namespace tilewright::ops::detail {

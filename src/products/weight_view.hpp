@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../planning/planning.hpp"
-#include "tilewright/device/weight_view.hpp"
+#include "tilewright/weights/view.hpp"
 
 namespace tilewright::ops::detail {
 

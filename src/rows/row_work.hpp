@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/device/checks.hpp"
-#include "tilewright/device/row_shares.hpp"
+#include "tilewright/core/checks.hpp"
+#include "tilewright/runtime/row_shares.hpp"
 #include "tilewright/tile/row.hpp"
 
 // What the operators that go row by row share.

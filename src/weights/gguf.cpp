@@ -1,4 +1,4 @@
-#include "tilewright/tile/formats/gguf.hpp"
+#include "tilewright/weights/formats/gguf.hpp"
 
 #include "loading.hpp"
 

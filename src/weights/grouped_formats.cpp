@@ -1,5 +1,5 @@
 #include "loading.hpp"
-#include "tilewright/tile/formats/grouped.hpp"
+#include "tilewright/weights/formats/grouped.hpp"
 
 namespace tilewright::ops::detail {
 namespace {

@@ -1,7 +1,7 @@
 // Round-to-nearest quantisers. Those of GGUF's formats give the bytes that its own do.
 
 #include "loading.hpp"
-#include "tilewright/tile/formats/gguf.hpp"
+#include "tilewright/weights/formats/gguf.hpp"
 
 namespace tilewright::ops {
 namespace {

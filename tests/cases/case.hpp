@@ -5,7 +5,7 @@
 
 #include "support/draws.hpp"
 #include "support/reference.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/context.hpp"
 
 // Every ready operator behind one interface, so that a test is written once and holds for them all.
 

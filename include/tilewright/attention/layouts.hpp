@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "tilewright/attention/sequence.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 
 // How a batch's sequences lie in attention's arrays. A layout has
 // - `tokens_first`, if the arrays end in [tokens, heads, size], and not [heads, tokens, size];

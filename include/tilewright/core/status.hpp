@@ -17,28 +17,76 @@ enum class StatusCode : std::uint8_t {
   comm_error,  ///< Another rank is lost, late, or made another call.
 };
 
+namespace detail {
+
+/// A string or an integer in an error's message.
+class MessagePiece {
+ public:
+  template <std::convertible_to<std::string_view> Text>
+  MessagePiece(const Text& text) : text_(text) {}
+  MessagePiece(std::integral auto number) : number_(static_cast<std::int64_t>(number)) {}
+
+  std::string text() const { return number_ ? std::to_string(*number_) : std::string(text_); }
+
+ private:
+  std::string_view text_;
+  std::optional<std::int64_t> number_;
+};
+
+}  // namespace detail
+
 /// Success, or a failure whose message names the argument, what it was and what it must be.
+///
+/// Nearly every function returns one, so it is a single pointer, and what only a failure needs is
+/// kept out of line. That saves a good part of a kernel's compile time.
 class [[nodiscard]] Status {
  public:
   Status() = default;
 
-  /// The message is `pieces`, strings and integers, joined.
+  /// The message is `pieces`, which are strings and integers, joined.
   template <class... Pieces>
   [[gnu::cold, gnu::noinline]] explicit Status(StatusCode code, const Pieces&... pieces)
-      : code_(code) {
-    (append(pieces), ...);
+      : failure_(describe(code, {detail::MessagePiece(pieces)...})) {}
+
+  Status(const Status& other) : failure_(other.ok() ? nullptr : copy(*other.failure_)) {}
+  Status(Status&& other) noexcept : failure_(std::exchange(other.failure_, nullptr)) {}
+
+  Status& operator=(Status other) noexcept {
+    std::swap(failure_, other.failure_);
+    return *this;
   }
 
-  bool ok() const { return code_ == StatusCode::ok; }
-  StatusCode code() const { return code_; }
-  const std::string& message() const { return message_; }
+  ~Status() {
+    if (!ok()) destroy(failure_);
+  }
+
+  bool ok() const { return failure_ == nullptr; }
+  StatusCode code() const { return ok() ? StatusCode::ok : failure_->code; }
+
+  const std::string& message() const {
+    static const std::string none;
+    return ok() ? none : failure_->message;
+  }
 
  private:
-  void append(std::string_view text) { message_ += text; }
-  void append(std::integral auto number) { message_ += std::to_string(number); }
+  struct Failure {
+    StatusCode code;
+    std::string message;
+  };
 
-  StatusCode code_ = StatusCode::ok;
-  std::string message_;
+  [[gnu::cold, gnu::noinline]] static Failure* describe(
+      StatusCode code, std::initializer_list<detail::MessagePiece> pieces) {
+    Failure failure{code, {}};
+    for (const detail::MessagePiece& piece : pieces) failure.message += piece.text();
+    return code == StatusCode::ok ? nullptr : copy(failure);
+  }
+
+  [[gnu::cold, gnu::noinline]] static Failure* copy(const Failure& from) {
+    return new Failure(from);
+  }
+  [[gnu::cold, gnu::noinline]] static void destroy(Failure* failure) { delete failure; }
+
+  Failure* failure_ = nullptr;
 };
 
 template <class... Pieces>

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "tilewright/device/context.hpp"
 #include "tilewright/device/planner/planner.hpp"
 #include "tilewright/runtime/allocation.hpp"
+#include "tilewright/runtime/context.hpp"
 
 namespace tilewright {
 

@@ -4,13 +4,13 @@
 #include <functional>
 
 #include "tilewright/core/function_ref.hpp"
-#include "tilewright/device/checks.hpp"
-#include "tilewright/device/packed_weights.hpp"
 #include "tilewright/device/prologue.hpp"
-#include "tilewright/device/quantized_activations.hpp"
-#include "tilewright/device/quantized_weights.hpp"
+#include "tilewright/epilogue/checks.hpp"
 #include "tilewright/epilogue/writer.hpp"
 #include "tilewright/kernel/quantized_operands.hpp"
+#include "tilewright/weights/packed.hpp"
+#include "tilewright/weights/quantized.hpp"
+#include "tilewright/weights/quantized_activations.hpp"
 
 namespace tilewright {
 namespace detail {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "tilewright/block/quantized_source.hpp"
-#include "tilewright/device/context.hpp"
 #include "tilewright/device/planner/planner.hpp"
 #include "tilewright/kernel/worker_memory.hpp"
+#include "tilewright/runtime/context.hpp"
 
 // What a launch of a tile program decides, and the cost model that it decides by.
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/device/context.hpp"
 #include "tilewright/device/tuning.hpp"
+#include "tilewright/runtime/context.hpp"
 
 namespace tilewright {
 namespace aicore {

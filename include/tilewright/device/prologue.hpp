@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/arch/targets.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/tile/normalize.hpp"
 
 namespace tilewright {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/device/gemm_launch.hpp"
-#include "tilewright/device/weight_view.hpp"
+#include "tilewright/weights/view.hpp"
 
 namespace tilewright::detail {
 

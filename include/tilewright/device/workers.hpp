@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/device/call_facts.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/context.hpp"
 #include "tilewright/runtime/trace.hpp"
 #include "tilewright/runtime/workers.hpp"
 #include "tilewright/runtime/workspace.hpp"

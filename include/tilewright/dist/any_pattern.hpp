@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/dist/clusters.hpp"
 
 namespace tilewright::dist::detail {

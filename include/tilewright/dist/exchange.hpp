@@ -3,7 +3,7 @@
 // What the launch of every distributed operator does.
 
 #include "tilewright/arch/targets.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/device/workers.hpp"
 #include "tilewright/dist/any_pattern.hpp"
 #include "tilewright/dist/overlap.hpp"

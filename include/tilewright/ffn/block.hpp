@@ -3,8 +3,8 @@
 #include "tilewright/device/any_epilogue.hpp"
 #include "tilewright/device/fused_choice.hpp"
 #include "tilewright/device/launch.hpp"
-#include "tilewright/device/row_shares.hpp"
 #include "tilewright/epilogue/functions.hpp"
+#include "tilewright/runtime/row_shares.hpp"
 
 namespace tilewright {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/device/context.hpp"
 #include "tilewright/device/prologue.hpp"
+#include "tilewright/runtime/context.hpp"
 
 // The norms by themselves. As a prologue, `linear` and `ffn` take a Norm in their options.
 

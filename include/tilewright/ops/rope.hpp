@@ -4,7 +4,7 @@
 #include <span>
 
 #include "tilewright/core/array.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/context.hpp"
 
 namespace tilewright::ops {
 

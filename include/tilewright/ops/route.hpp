@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "tilewright/core/array.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/context.hpp"
 
 namespace tilewright::ops {
 

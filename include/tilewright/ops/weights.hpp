@@ -3,9 +3,9 @@
 #include <span>
 #include <variant>
 
-#include "tilewright/device/packed_weights.hpp"
-#include "tilewright/device/quantized_activations.hpp"
-#include "tilewright/device/quantized_weights.hpp"
+#include "tilewright/weights/packed.hpp"
+#include "tilewright/weights/quantized.hpp"
+#include "tilewright/weights/quantized_activations.hpp"
 
 namespace tilewright::ops {
 

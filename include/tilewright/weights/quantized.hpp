@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "tilewright/device/checks.hpp"
-#include "tilewright/device/weights/grouped.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/runtime/allocation.hpp"
+#include "tilewright/weights/grouped.hpp"
 
 namespace tilewright {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/block/activation_rows.hpp"
-#include "tilewright/device/checks.hpp"
+#include "tilewright/core/checks.hpp"
 
 namespace tilewright {
 

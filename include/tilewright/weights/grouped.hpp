@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tilewright/device/weights/arrangement.hpp"
-#include "tilewright/device/weights/storage.hpp"
+#include "tilewright/weights/arrangement.hpp"
+#include "tilewright/weights/storage.hpp"
 
 // Packing a format that shares scales, whose groups may have any size and be in any order.
 

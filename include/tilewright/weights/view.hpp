@@ -2,7 +2,8 @@
 
 #include <variant>
 
-#include "tilewright/device/gemm_arguments.hpp"
+#include "tilewright/weights/packed.hpp"
+#include "tilewright/weights/quantized.hpp"
 
 namespace tilewright {
 

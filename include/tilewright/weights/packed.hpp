@@ -2,9 +2,9 @@
 
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/block/inputs.hpp"
-#include "tilewright/device/checks.hpp"
-#include "tilewright/device/row_shares.hpp"
+#include "tilewright/core/checks.hpp"
 #include "tilewright/runtime/buffer.hpp"
+#include "tilewright/runtime/row_shares.hpp"
 #include "tilewright/tile/pack.hpp"
 
 namespace tilewright {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "tilewright/block/quantized_source.hpp"
-#include "tilewright/device/row_shares.hpp"
 #include "tilewright/runtime/buffer.hpp"
+#include "tilewright/runtime/row_shares.hpp"
 
 namespace tilewright::detail {
 

@@ -3,7 +3,7 @@
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/core/array.hpp"
 #include "tilewright/core/interrupt.hpp"
-#include "tilewright/device/context.hpp"
+#include "tilewright/runtime/context.hpp"
 #include "tilewright/runtime/workspace.hpp"
 
 // Dealing out work that needs no plan, such as packing or a norm's rows.

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "tilewright/core/checks.hpp"
+#include "tilewright/epilogue/epilogue.hpp"
+
+// Checks of the arrays that an epilogue reads and writes.
+
+namespace tilewright::detail {
+
+inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayLayout& out) {
+  TILEWRIGHT_TRY(check_array(operand.name, operand.array, Kinds::numbers));
+  const ArrayLayout& layout = operand.array.layout();
+  if (operand.written ? same_shape(layout, out) : broadcasts(layout, out)) return {};
+  return invalid_value(operand.name, " has shape ", layout.shape_text(), "; it must ",
+                       operand.written ? "have" : "broadcast to", " the output's shape, ",
+                       out.shape_text());
+}
+
+/// That `written` is apart from the epilogue's arrays; but one that it loads `may_be_it`.
+template <class E>
+Status check_untouched(const E& epilogue, std::string_view name, const AnyArray& written,
+                       bool may_be_it = false) {
+  Status status;
+  epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+    if (status.ok())
+      status = check_output(name, written,
+                            {{operand.name, operand.array, may_be_it && !operand.written}});
+  });
+  return status;
+}
+
+/// `inputs` are the arrays that the products read, and `whole` is what loaded arrays broadcast to.
+template <Epilogue E>
+Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout& whole,
+                      std::span<const epilogue::Operand> inputs) {
+  const auto check = [&](const epilogue::Operand& operand) -> Status {
+    const auto& [name, array, written] = operand;
+    TILEWRIGHT_TRY(check_operand_shape(operand, written ? out.layout() : whole));
+    // Each element is read before it is written, so an input may be the output itself.
+    if (!written)
+      return same_elements(array, out) ? Status() : check_apart("out", out, name, array);
+
+    TILEWRIGHT_TRY(check_writable(name, array));
+    for (const epilogue::Operand& input : inputs) {
+      TILEWRIGHT_TRY(check_apart(name, array, input.name, input.array));
+    }
+    return check_apart(name, array, "out", out);
+  };
+
+  Status status = epilogue.status();
+  epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+    if (status.ok()) status = check(operand);
+  });
+
+  int position = 0;
+  epilogue.for_each_operand([&](const epilogue::Operand& stored) {
+    int other_position = 0;
+    if (stored.written) {
+      epilogue.for_each_operand([&](const epilogue::Operand& other) {
+        if (other_position++ != position && status.ok()) {
+          status = check_apart(stored.name, stored.array, other.name, other.array);
+        }
+      });
+    }
+    ++position;
+  });
+  return status;
+}
+
+}  // namespace tilewright::detail
