@@ -5,7 +5,7 @@
 #include <map>
 #include <random>
 
-namespace tilewright::schedule::detail {
+namespace tilewright::dist::detail {
 namespace {
 
 /// The tensor's row for each row of the message between this end and `peer`.
@@ -45,7 +45,7 @@ TEST(Clusters, TheTwoRemappersPairEachRowOnceInBoundedMessages) {
   for (int trial = 0; trial < 300; ++trial) {
     const auto ranks = static_cast<int>(1 + below(5));
     const Index groups = 1 + below(3);
-    dist::Census census;
+    Census census;
     for (int rank = 0; rank < ranks; ++rank) {
       std::vector<Index> counts(static_cast<std::size_t>(ranks * groups));
       std::ranges::generate(counts, [&] { return below(3) * below(12); });
@@ -61,11 +61,11 @@ TEST(Clusters, TheTwoRemappersPairEachRowOnceInBoundedMessages) {
       }
     }
     const Traffic traffic(
-        census, [&](dist::Way way) { return dist::AllToAllV::rows(census, way); }, 1);
+        census, [&](Way way) { return AllToAllV::rows(census, way); }, 1);
     const Cut cut{1 + below(20), 64};
     ASSERT_EQ(paired_by(Clusters(traffic, 100, cut), ranks, cut), expected) << "trial " << trial;
   }
 }
 
 }  // namespace
-}  // namespace tilewright::schedule::detail
+}  // namespace tilewright::dist::detail

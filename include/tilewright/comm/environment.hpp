@@ -13,8 +13,7 @@
 #include <optional>
 #include <string>
 
-#include "tilewright/core/index.hpp"
-#include "tilewright/core/status.hpp"
+#include "tilewright/comm/segment.hpp"
 
 namespace tilewright::comm::detail {
 
@@ -63,24 +62,15 @@ class Environment {
   Variables variables_;
 };
 
-/// The process at the other end of a local socket, or 0 if that cannot be learned.
-inline pid_t peer_process(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
-}
-
 /// Whether a process of this host holds that TCP port. It does not connect, which the server would
 /// take for a rank.
 inline bool is_port_held(std::uint16_t port) {
-  const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
   address.sin_family = AF_INET;
   address.sin_port = htons(port);
-  const bool held = bind(probe, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
-                    errno == EADDRINUSE;
-  close(probe);
-  return held;
+  return bind(probe.number(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 &&
+         errno == EADDRINUSE;
 }
 
 /// MPICH ends the process if it cannot reach the launcher, so that is checked before MPI starts.

@@ -2,7 +2,6 @@
 
 // The ways to make a Team. Each waits until every rank has joined.
 
-#include <fstream>
 #include <numeric>
 #include <random>
 
@@ -17,12 +16,6 @@ namespace detail {
 inline Index segment_bytes(const Wiring& wiring, const TeamOptions& options) {
   return std::ssize(wiring.neighbours) *
          Mailbox::bytes(wiring.size, TeamLayout(options, wiring.size).bytes());
-}
-
-inline Result<std::shared_ptr<Segment>> private_segment(Index bytes) {
-  Result<Descriptor> file = Segment::create_file(bytes);
-  TILEWRIGHT_TRY(file.status());
-  return Segment::map(std::move(*file), bytes);
 }
 
 inline Wiring on_one_host(Index rank, Index size) {
@@ -41,7 +34,7 @@ inline Status check_same_layout(int peer, Index theirs, Index own) {
 inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions& options) {
   const Index bytes = segment_bytes(wiring, options);
   Rendezvous rendezvous(name);
-  const auto segment = wiring.neighbours.size() == 1 ? private_segment(bytes)
+  const auto segment = wiring.neighbours.size() == 1 ? Segment::create(bytes)
                                                      : rendezvous.meet(bytes, options.patience);
   TILEWRIGHT_TRY(segment.status());
   if (!(*segment)->hold(wiring.rank))
@@ -96,8 +89,7 @@ inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request, const P
 
 inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle given,
                                       const TeamOptions& options) {
-  if (given == 0 || given == mpi.null_communicator())
-    return invalid_value("the communicator is null");
+  if (given == 0 || given == mpi.comm_null) return invalid_value("the communicator is null");
   std::unique_lock lock(link_mutex);
   TILEWRIGHT_TRY(mpi.start());
   Wiring wiring{};
@@ -117,7 +109,7 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
   auto& [card, cards, own, request] = *pending;
   TILEWRIGHT_TRY(mpi.check(mpi.comm_idup(given, &own, &request)));
   TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
-  TILEWRIGHT_TRY(mpi.check(mpi.comm_set_errhandler(own, mpi.errors_return())));
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_set_errhandler(own, mpi.errors_return)));
   TILEWRIGHT_TRY(mpi.check(mpi.iallgather(&card, sizeof card, mpi.byte, cards.data(), sizeof card,
                                           mpi.byte, own, &request)));
   TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
@@ -129,8 +121,11 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
     ++rank;
   }
   auto link = std::make_unique<MpiLink>(mpi, own);
-  std::ssize(wiring.neighbours) < wiring.size ? void(wiring.link = std::move(link))
-                                              : link->close(true);
+  if (std::ssize(wiring.neighbours) < wiring.size) {
+    wiring.link = std::move(link);
+  } else {
+    link->close(true);
+  }
   lock.unlock();
   return join(std::move(wiring), std::to_string(cards[0].secret) + " " + std::to_string(card.host),
               options);
@@ -142,9 +137,9 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
 inline Result<Team> join_world(const Launched& launched, const TeamOptions& options) {
   if (launched.mpi == MpiFamily::mpich)
     TILEWRIGHT_TRY(check_pmi_server(Environment::of_this_process()));
-  const Result<MpiLibrary> mpi = MpiLibrary::load(*launched.mpi);
+  const Result<MpiLibrary> mpi = MpiLibrary::bind(MpiObject::load(*launched.mpi));
   TILEWRIGHT_TRY(mpi.status());
-  Result<Team> team = join_communicator(*mpi, mpi->world(), options);
+  Result<Team> team = join_communicator(*mpi, mpi->comm_world, options);
   if (!team.ok()) return team;
   constexpr std::string_view advice = "; the launcher and the library must be of the same MPI";
   if (launched.size) {
@@ -193,7 +188,9 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
 /// The ranks of a communicator, given as `MPI_Comm_c2f(comm)`, or with MPI 5's standard ABI as
 /// `MPI_Comm_toint(comm)`. The team has a duplicate, and must be destroyed before MPI is finalised.
 inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options = {}) {
-  const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::loaded();
+  const std::optional<detail::MpiObject> object = detail::MpiObject::loaded();
+  if (!object) return invalid_value("no MPI library is loaded in this process");
+  const Result<detail::MpiLibrary> mpi = detail::MpiLibrary::bind(*object);
   TILEWRIGHT_TRY(mpi.status());
   {
     const std::lock_guard lock(detail::link_mutex);
@@ -206,7 +203,7 @@ inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options =
 inline Result<std::vector<Team>> teams_of_threads(Index size, const TeamOptions& options = {}) {
   TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
   const auto segment =
-      detail::private_segment(detail::segment_bytes(detail::on_one_host(0, size), options));
+      detail::Segment::create(detail::segment_bytes(detail::on_one_host(0, size), options));
   TILEWRIGHT_TRY(segment.status());
   std::vector<Team> teams;
   for (Index rank = 0; rank < size; ++rank) {

@@ -171,8 +171,8 @@ inline std::string name_job(const Launcher& launcher, const Environment& environ
 
   // A launcher has one process on each host for the job, which starts the ranks and serves PMI.
   const Result<Index> socket = environment.whole_number("PMI_FD", 0, INT32_MAX);
-  pid_t process = socket.ok() ? peer_process(static_cast<int>(*socket)) : 0;
-  if (process == 0) process = process_that_set(launcher.rank);
+  const auto server = socket.ok() ? peer_credentials(static_cast<int>(*socket)) : std::nullopt;
+  const pid_t process = server && server->pid != 0 ? server->pid : process_that_set(launcher.rank);
   return process == 0 ? job : job + " process " + std::to_string(process);
 }
 

@@ -38,22 +38,19 @@ struct MpiConstants {
 ///
 /// MPICH's handles are ints and the others' are pointers. Either passes as one word; so that it can
 /// be received in one, a Handle must begin as 0.
-class MpiLibrary {
+class MpiLibrary : public MpiConstants {
  public:
   using Handle = std::uintptr_t;
 
-  /// The one that the process has loaded already.
-  static Result<MpiLibrary> loaded() {
-    const std::optional<MpiObject> object = MpiObject::loaded();
-    if (!object) return invalid_value("no MPI library is loaded in this process");
-    return bind(*object);
-  }
-
-  /// That, or else the family's.
-  static Result<MpiLibrary> load(MpiFamily family) {
-    const Result<MpiObject> object = MpiObject::load(family);
+  /// Looks up the functions in `object`, and fails if one is missing or the ABI is unknown.
+  static Result<MpiLibrary> bind(const Result<MpiObject>& object) {
     TILEWRIGHT_TRY(object.status());
-    return bind(*object);
+    const Result<MpiAbi> abi = object->abi();
+    TILEWRIGHT_TRY(abi.status());
+    MpiLibrary library(*object, *abi);
+    if (library.missing_ == nullptr) return library;
+    return comm_error("the MPI library ", object->file(), " has no ", library.missing_,
+                      "; it must implement MPI 3 or later");
   }
 
   MpiAbi abi() const { return abi_; }
@@ -61,12 +58,12 @@ class MpiLibrary {
   /// Starts MPI if nobody has, and then ends it when the process exits with success. After a
   /// failure, that could wait for ever; leaving it out has the launcher end the other ranks.
   Status start() const {
-    if (has_ended()) return comm_error("MPI has been finalised");
+    TILEWRIGHT_TRY(check_not_ended());
     int started = 0;
     TILEWRIGHT_TRY(check(initialized_(&started)));
     if (started != 0) return {};
     int level = 0;
-    TILEWRIGHT_TRY(check(init_thread_(nullptr, nullptr, constants_.thread_serialized, &level)));
+    TILEWRIGHT_TRY(check(init_thread_(nullptr, nullptr, thread_serialized, &level)));
     static const MpiLibrary starter = *this;
     static const pid_t process = getpid();
     on_exit(
@@ -82,14 +79,14 @@ class MpiLibrary {
     return finalized_(&ended) != 0 || ended != 0;
   }
 
-  bool serves_any_thread() const {
-    int level = 0;
-    return query_thread_(&level) == 0 && level >= constants_.thread_serialized;
+  Status check_not_ended() const {
+    return has_ended() ? comm_error("MPI has been finalised") : Status();
   }
 
-  Handle world() const { return constants_.comm_world; }
-  Handle null_communicator() const { return constants_.comm_null; }
-  Handle errors_return() const { return constants_.errors_return; }
+  bool serves_any_thread() const {
+    int level = 0;
+    return query_thread_(&level) == 0 && level >= thread_serialized;
+  }
 
   /// The communicator for which MPI_Comm_c2f, or the standard ABI's MPI_Comm_toint, gave `number`.
   Handle from_number(int number) const {
@@ -99,7 +96,7 @@ class MpiLibrary {
   /// Sets `request` to 0 if it is done.
   Status test(Handle& request) const {
     int done = 0;
-    if (request != 0) TILEWRIGHT_TRY(check(test_(&request, &done, constants_.status_ignore)));
+    if (request != 0) TILEWRIGHT_TRY(check(test_(&request, &done, status_ignore)));
     if (done != 0) request = 0;
     return {};
   }
@@ -113,19 +110,11 @@ class MpiLibrary {
   }
 
  private:
-  MpiLibrary(const MpiObject& object, MpiAbi abi) : object_(object), abi_(abi) {
+  MpiLibrary(const MpiObject& object, MpiAbi abi)
+      : MpiConstants(of(object, abi)), object_(object), abi_(abi) {
     if (abi != MpiAbi::mpich)
       from_number_ =
           need<Handle(int)>(abi == MpiAbi::standard ? "MPI_Comm_fromint" : "MPI_Comm_f2c");
-  }
-
-  static Result<MpiLibrary> bind(const MpiObject& object) {
-    const Result<MpiAbi> abi = object.abi();
-    TILEWRIGHT_TRY(abi.status());
-    MpiLibrary library(object, *abi);
-    if (library.missing_ == nullptr) return library;
-    return comm_error("the MPI library ", object.file(), " has no ", library.missing_,
-                      "; it must implement MPI 3 or later");
   }
 
   template <class Function>
@@ -151,7 +140,6 @@ class MpiLibrary {
 
   MpiObject object_;
   MpiAbi abi_;
-  MpiConstants constants_ = MpiConstants::of(object_, abi_);
   const char* missing_ = nullptr;
   Handle (*from_number_)(int) = nullptr;
   Call<int*> initialized_ = Named{this, "MPI_Initialized"};
@@ -163,8 +151,6 @@ class MpiLibrary {
   Call<int, char*, int*> error_string_ = Named{this, "MPI_Error_string"};
 
  public:
-  Handle byte = constants_.byte;
-  int any_source = constants_.any_source;
   Call<Handle, int*> comm_rank = Named{this, "MPI_Comm_rank"};
   Call<Handle, int*> comm_size = Named{this, "MPI_Comm_size"};
   Call<Handle, Handle*, Handle*> comm_idup = Named{this, "MPI_Comm_idup"};

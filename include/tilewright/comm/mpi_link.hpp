@@ -22,7 +22,7 @@ class MpiLink final : public Link {
 
   Status send(int peer, const Notice& notice, std::span<const std::byte> data,
               Index offset) override {
-    TILEWRIGHT_TRY(check_running());
+    TILEWRIGHT_TRY(mpi_.check_not_ended());
     const Head head{notice, {offset, std::ssize(data)}};
     Transfer& sent = outgoing_.emplace_back(Transfer{peer, head});
     const auto start = [&](const std::byte* first, Index bytes, int tag) {
@@ -38,7 +38,7 @@ class MpiLink final : public Link {
   }
 
   Status poll(std::byte* memory, FunctionRef<void(const Notice&)> deliver) override {
-    TILEWRIGHT_TRY(check_running());
+    TILEWRIGHT_TRY(mpi_.check_not_ended());
     TILEWRIGHT_TRY(open_letters(memory));
     TILEWRIGHT_TRY(retire(incoming_, [&](const Transfer& arrived) {
       if (!arrived.letter.empty())
@@ -78,10 +78,6 @@ class MpiLink final : public Link {
     std::vector<std::byte> letter{};  ///< If it is incoming, only what was enclosed.
     std::vector<Handle> requests{};
   };
-
-  Status check_running() const {
-    return mpi_.has_ended() ? comm_error("MPI has been finalised") : Status();
-  }
 
   template <class Function>
   static Status for_each_burst(const Head& head, const Function& function) {
@@ -123,8 +119,13 @@ class MpiLink final : public Link {
         TILEWRIGHT_TRY(mpi_.test(*request));
         done = *request == 0;
       }
-      done ? finish(*transfer) : unfinished.push_back(transfer->peer);
-      transfer = done ? transfers.erase(transfer) : std::next(transfer);
+      if (done) {
+        finish(*transfer);
+        transfer = transfers.erase(transfer);
+      } else {
+        unfinished.push_back(transfer->peer);
+        ++transfer;
+      }
     }
     return {};
   }

@@ -73,10 +73,8 @@ class Rendezvous {
   };
 
   static bool is_ours(const Descriptor& socket) {
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    return getsockopt(socket.number(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-           peer.uid == geteuid();
+    const std::optional<ucred> peer = peer_credentials(socket.number());
+    return peer && peer->uid == geteuid();
   }
 
   static Descriptor receive(const Descriptor& socket) {
@@ -97,17 +95,15 @@ class Rendezvous {
     envelope.header()->cmsg_level = SOL_SOCKET;
     envelope.header()->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(envelope.header()), &file, sizeof file);
-    sendmsg(socket.number(), &envelope.message,
-            MSG_NOSIGNAL);  // A guest that gets none asks again.
+    // A failure needs no handling, because a client that receives nothing connects again.
+    sendmsg(socket.number(), &envelope.message, MSG_NOSIGNAL);
   }
 
   Result<std::shared_ptr<Segment>> host(Descriptor socket, Index bytes) {
     listener_ = std::move(socket);
     if (listen(listener_.number(), SOMAXCONN) != 0)
       return system_error("listen for the other ranks");
-    Result<Descriptor> file = Segment::create_file(bytes);
-    TILEWRIGHT_TRY(file.status());
-    auto segment = Segment::map(std::move(*file), bytes);
+    auto segment = Segment::create(bytes);
     TILEWRIGHT_TRY(segment.status());
     try {
       usher_ = std::thread([this, shared = *segment] { serve(*shared); });

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -40,15 +41,23 @@ class Descriptor {
   int number_;
 };
 
+/// Returns who is at the other end of a local socket, or nothing if the kernel does not say.
+inline std::optional<ucred> peer_credentials(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer;
+}
+
 /// The memory that the ranks of one host share. Its file has no name, so only a process that is
 /// handed it can reach it, and it is gone with the last of them, however that ends. It begins as
 /// zeros, and a page is placed near the rank that first touches it.
 class Segment {
  public:
-  static Result<Descriptor> create_file(Index bytes) {
+  static Result<std::shared_ptr<Segment>> create(Index bytes) {
     Descriptor file(memfd_create("tilewright", MFD_CLOEXEC));
     if (file.is_open() && fchmod(file.number(), 0600) == 0 && ftruncate(file.number(), bytes) == 0)
-      return file;
+      return map(std::move(file), bytes);
     return system_error("create " + std::to_string(bytes) + " bytes of shared memory");
   }
 

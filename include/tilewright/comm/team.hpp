@@ -26,6 +26,19 @@ struct TeamOptions {
 
 namespace detail {
 
+/// Calls a function when the scope ends, whether by a return or by an exception.
+template <class Function>
+class ScopeExit {
+ public:
+  explicit ScopeExit(Function function) : function_(function) {}
+  ScopeExit(const ScopeExit&) = delete;
+  ScopeExit& operator=(const ScopeExit&) = delete;
+  ~ScopeExit() { function_(); }
+
+ private:
+  Function function_;
+};
+
 /// A team's symmetric memory and flags: the caller's, the two channels', then the agreement's.
 class TeamLayout {
  public:
@@ -140,8 +153,7 @@ class Collective {
     if (step_ == Step::checking) {
       static_cast<void>(team_.agreement.refuse(outcome.message()));
     } else if (step_ != Step::disagreed) {
-      static_cast<void>(transport().fail("rank " + std::to_string(transport().rank()) +
-                                         " failed: " + outcome.message()));
+      static_cast<void>(transport().fail_own_rank("failed: " + outcome.message()));
     }
     return outcome;
   }
@@ -161,8 +173,7 @@ class Collective {
 
 /// It has no place in the order of the calls, so the ranks would be out of step from then on.
 inline Status refuse_second_call(TeamState& team) {
-  return team.transport.fail("rank " + std::to_string(team.transport.rank()) +
-                             " made two calls at once; a team takes one at a time");
+  return team.transport.fail_own_rank("made two calls at once; a team takes one at a time");
 }
 
 /// Runs `body` as this rank's part in the team's next call.
@@ -170,9 +181,9 @@ inline Status call(TeamState& team, FunctionRef<Status(Collective&)> body) {
   if (!team.transport.is_in_own_process())
     return comm_error("this process is the child of a fork, and the team is its parent's");
   if (team.in_call.test_and_set(std::memory_order_acquire)) return refuse_second_call(team);
-  const std::unique_ptr<TeamState, void (*)(TeamState*)> however_it_ends(&team, [](TeamState* own) {
-    own->transport.set_in_call(false);
-    own->in_call.clear(std::memory_order_release);
+  const ScopeExit leave_call([&] {
+    team.transport.set_in_call(false);
+    team.in_call.clear(std::memory_order_release);
   });
   team.transport.set_in_call(true);
   ++team.calls;

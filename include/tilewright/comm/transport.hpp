@@ -1,6 +1,5 @@
 #pragma once
 
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -13,6 +12,8 @@
 #include "tilewright/runtime/timeline.hpp"
 
 namespace tilewright::comm::detail {
+
+using tilewright::detail::nth;
 
 /// Where the ranks of a team are, as one of them sees it.
 struct Wiring {
@@ -34,15 +35,14 @@ class Transport {
   Transport(Wiring wiring, Index bytes, Patience patience)
       : rank_(wiring.rank),
         size_(wiring.size),
-        bytes_(bytes),
         patience_(std::move(patience)),
         segment_(std::move(wiring.segment)),
         link_(std::move(wiring.link)),
         mailboxes_(static_cast<std::size_t>(size_)) {
     std::byte* part = segment_->data();
     for (const int neighbour : wiring.neighbours) {
-      tilewright::detail::nth(mailboxes_, neighbour) = {part, size_};
-      part += Mailbox::bytes(size_, bytes_);
+      nth(mailboxes_, neighbour) = {part, size_};
+      part += Mailbox::bytes(size_, bytes);
     }
     for (const int neighbour : wiring.neighbours) {
       mailbox(neighbour).of(rank_).process = getpid();
@@ -60,7 +60,6 @@ class Transport {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  Index bytes() const { return bytes_; }
   bool spans_hosts() const { return link_ != nullptr; }
 
   /// False if the MPI library was started for one thread, which must then be the only caller.
@@ -92,14 +91,14 @@ class Transport {
     }
     const Signal reply{flag_count, ++gets_};
     TILEWRIGHT_TRY(send(peer, {Notice::Kind::get, rank_, reply, from, to}, {}, 0));
-    return wait_while({peer, 1}, [&](int rank) { return is_short_of(rank, reply); });
+    return wait({peer, 1}, reply);
   }
 
   Status wait(Range peers, Signal least) {
-    return wait_while(peers, [&](int rank) { return is_short_of(rank, least); });
+    return wait_while(peers, [&](int rank) { return signalled(rank, least.flag) < least.value; });
   }
 
-  Index signalled(int peer, int flag) const { return flag_of(state_of(peer), {flag, 0}); }
+  Index signalled(int peer, int flag) const { return nth(state_of(peer).flags, flag); }
 
   /// If a rank dies in a call, the others' calls fail even where they do not yet wait for it.
   void set_in_call(bool in_call) {
@@ -133,6 +132,11 @@ class Transport {
     return failure_;
   }
 
+  /// Fails with a reason that begins with this rank, such as "rank 1 was interrupted".
+  Status fail_own_rank(const std::string& what) {
+    return fail("rank " + std::to_string(rank_) + " " + what);
+  }
+
   Status status() const { return failed_ ? failure_ : Status(); }
 
   /// Records in `timeline`, or nowhere, while data is on its way between hosts.
@@ -143,19 +147,11 @@ class Transport {
   }
 
  private:
-  const Mailbox& mailbox(int rank) const { return tilewright::detail::nth(mailboxes_, rank); }
+  const Mailbox& mailbox(int rank) const { return nth(mailboxes_, rank); }
   PeerState& state_of(int peer) const { return mailbox(rank_).of(peer); }
 
-  static std::atomic<Index>& flag_of(PeerState& state, Signal signal) {
-    return tilewright::detail::nth(state.flags, signal.flag);
-  }
-
-  bool is_short_of(int peer, Signal least) const {
-    return flag_of(state_of(peer), least) < least.value;
-  }
-
   static void raise(const Mailbox& at, int from, Signal signal) {
-    flag_of(at.of(from), signal) = signal.value;
+    nth(at.of(from).flags, signal.flag) = signal.value;
     at.doorbell().ring();
   }
 
@@ -217,10 +213,9 @@ class Transport {
                                   : late)
           .push_back(peer);
     }
-    const std::string self = "rank " + std::to_string(rank_);
     if (!dead.empty()) return fail(name_ranks(dead) + " died");
     if (!gone.empty()) return fail(name_ranks(gone) + " left the team, and never made this call");
-    if (!wait.check_interrupt().ok()) return fail(self + " was interrupted");
+    if (!wait.check_interrupt().ok()) return fail_own_rank("was interrupted");
     if (!wait.is_over()) return {};
     if (!absent.empty())
       return fail(name_ranks(absent) + " did not join the team" + within(patience_));
@@ -302,7 +297,6 @@ class Transport {
 
   const int rank_;
   const int size_;
-  const Index bytes_;
   const Patience patience_;
   const unsigned generation_ = tilewright::detail::fork_generation();
   std::shared_ptr<Segment> segment_;

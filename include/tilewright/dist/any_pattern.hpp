@@ -1,11 +1,11 @@
 #pragma once
 
+#include <functional>
+
 #include "tilewright/core/checks.hpp"
 #include "tilewright/dist/clusters.hpp"
 
 namespace tilewright::dist::detail {
-
-using schedule::detail::Traffic;
 
 /// Of all the ranks together.
 inline constexpr Index most_groups = 8192;
@@ -14,13 +14,10 @@ inline constexpr Index most_groups = 8192;
 struct AnyPattern {
   template <Pattern P>
   explicit AnyPattern(const P& given)
-      : name(P::name), pattern(&given), ask([](const void* self, const Census& census, Way way) {
-          return static_cast<const P*>(self)->rows(census, way);
-        }) {
+      : name(P::name),
+        rows([&given](const Census& census, Way way) { return given.rows(census, way); }) {
     if constexpr (requires { given.counts; }) counts = given.counts;
   }
-
-  Range rows(const Census& census, Way way) const { return ask(pattern, census, way); }
 
   Traffic traffic(const Census& census, Index unit, bool alike = false) const {
     return {census, [&](Way way) { return rows(census, way); }, unit, alike};
@@ -60,8 +57,7 @@ struct AnyPattern {
 
   std::string_view name;
   std::optional<std::span<const Index>> counts{};
-  const void* pattern;
-  Range (*ask)(const void*, const Census&, Way);
+  std::function<Range(const Census&, Way)> rows;
 };
 
 }  // namespace tilewright::dist::detail

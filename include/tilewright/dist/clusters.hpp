@@ -7,7 +7,7 @@
 #include "tilewright/core/function_ref.hpp"
 #include "tilewright/dist/patterns.hpp"
 
-namespace tilewright::schedule::detail {
+namespace tilewright::dist::detail {
 
 using tilewright::detail::nth;
 
@@ -16,9 +16,8 @@ class Traffic {
  public:
   /// The first axis has `unit` rows to a step. If the homes are `alike`, they all have the same
   /// rows, and a site has those once.
-  Traffic(const dist::Census& census, FunctionRef<Range(dist::Way)> pattern, Index unit,
-          bool alike = false)
-      : census_(census), alike_(alike) {
+  Traffic(const Census& census, FunctionRef<Range(Way)> pattern, Index unit, bool alike = false)
+      : census_(census), unit_(unit) {
     streams_.reserve(static_cast<std::size_t>(census.all_groups() * ranks()));
     for (int site = 0; site < ranks(); ++site) {
       Index& held = held_.emplace_back();
@@ -41,12 +40,12 @@ class Traffic {
 
   int ranks() const { return census_.ranks(); }
   Index groups(int site) const { return census_.groups(site).size; }
-  bool homes_are_alike() const { return alike_; }
 
   /// The extent of the first axis of its tensor.
   Index held(int site) const { return nth(held_, site); }
+  Index rows(int site) const { return held(site) * unit_; }
 
-  const Stream& operator[](dist::Way way) const {
+  const Stream& operator[](Way way) const {
     return nth(streams_, (census_.groups(way.site).begin + way.group) * ranks() + way.home);
   }
 
@@ -59,8 +58,8 @@ class Traffic {
   }
 
  private:
-  const dist::Census& census_;
-  bool alike_;
+  const Census& census_;
+  Index unit_;
   std::vector<Stream> streams_;
   std::vector<Index> held_;
 };
@@ -122,7 +121,7 @@ class Clusters {
     return remap(number, [&](const auto& add) {
       for (int site = 0; site < traffic_.ranks(); ++site) {
         for (const Portion& portion : stripe(site, number)) {
-          const dist::Way way{home, site, portion.group};
+          const Way way{home, site, portion.group};
           const Range own = piece(way, portion);
           add(site, portion.group, Range{traffic_[way].at_home.begin + own.begin, own.size});
         }
@@ -134,7 +133,7 @@ class Clusters {
     return remap(number, [&](const auto& add) {
       for (const Portion& portion : stripe(site, number)) {
         for (int home = 0; home < traffic_.ranks(); ++home) {
-          const dist::Way way{home, site, portion.group};
+          const Way way{home, site, portion.group};
           const Range own = piece(way, portion);
           add(home, portion.group, Range{traffic_[way].at_site + own.begin, own.size});
         }
@@ -156,7 +155,7 @@ class Clusters {
   };
 
   /// The rows of a stream that are in a portion.
-  Range piece(dist::Way way, const Portion& portion) const {
+  Range piece(Way way, const Portion& portion) const {
     return even_part(traffic_[way].at_home.size, portion.parts, portion.part);
   }
 
@@ -228,4 +227,4 @@ class Clusters {
   Index stripes_ = 0;
 };
 
-}  // namespace tilewright::schedule::detail
+}  // namespace tilewright::dist::detail

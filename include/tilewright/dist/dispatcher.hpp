@@ -24,10 +24,9 @@ class Dispatcher {
                         routes.ids.rows() * slots_, columns)) {}
 
   void dispatch(const Load& load, const AnyArray& x) const {
-    for_each_route(load,
-                   [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
-                     row.fill<Target>({x, {route.token, 1}, load.columns});
-                   });
+    for_each_route(load, [&]<class Target>(Target, Route route, const MessageView& row) {
+      row.fill<Target>({x, {route.token, 1}, load.columns});
+    });
   }
 
   /// Call it for every token before any `combine`.
@@ -38,16 +37,15 @@ class Dispatcher {
 
   /// Loads that run at once must be of other columns.
   void combine(const Load& load) const {
-    for_each_route(
-        load, [&]<class Target>(Target, Route route, const tile::detail::MessageView& row) {
-          alignas(cache_line_bytes) f32 buffer[tile::detail::row_piece];
-          const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
-          const Range slot{route.token * slots_ + route.choice % slots_, 1};
-          tile::detail::for_each_piece(load.columns.size, [&](Range piece) {
-            add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
-                        row.slice({0, 1}, piece).template floats<Target>(buffer));
-          });
-        });
+    for_each_route(load, [&]<class Target>(Target, Route route, const MessageView& row) {
+      alignas(cache_line_bytes) f32 buffer[row_piece];
+      const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
+      const Range slot{route.token * slots_ + route.choice % slots_, 1};
+      for_each_piece(load.columns.size, [&](Range piece) {
+        add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
+                    row.slice({0, 1}, piece).template floats<Target>(buffer));
+      });
+    });
   }
 
   RowMajor<const f32> totals(Range tokens) const {

@@ -2,7 +2,6 @@
 
 // What the launch of every distributed operator does.
 
-#include "tilewright/arch/targets.hpp"
 #include "tilewright/core/checks.hpp"
 #include "tilewright/device/workers.hpp"
 #include "tilewright/dist/any_pattern.hpp"
@@ -14,31 +13,20 @@
 
 namespace tilewright::dist::detail {
 
-using kernel::detail::ClusterStep;
-using kernel::detail::Errand;
-using kernel::detail::Load;
-using kernel::detail::TransferEngine;
-using schedule::detail::Cluster;
-using schedule::detail::Clusters;
-using schedule::detail::Run;
-using tile::detail::InputSpan;
-using tile::detail::OutputSpan;
 using tilewright::detail::CallFacts;
-using tilewright::detail::on_target;
-using tilewright::detail::Phase;
 using tilewright::detail::ScratchAllocator;
-using tilewright::detail::Workers;
+using tilewright::detail::take_rows;
 
 /// Copies between messages and this rank's arrays, on the call's target.
 template <class TargetList>
 struct Porter {
   Isa isa;
 
-  void fill(const tile::detail::MessageView& message, const InputSpan& from) const {
+  void fill(const MessageView& message, const InputSpan& from) const {
     on_target<TargetList>(isa, [&]<class Target>(Target) { message.fill<Target>(from); });
   }
 
-  void empty(const tile::detail::MessageView& message, const OutputSpan& to) const {
+  void empty(const MessageView& message, const OutputSpan& to) const {
     on_target<TargetList>(isa, [&]<class Target>(Target) { message.empty_into<Target>(to); });
   }
 
@@ -54,7 +42,7 @@ struct Porter {
         fill(load.message, load.in_band(buffer, cluster.in_stage(load.run).begin));
       });
     }
-    const Result<tile::detail::MessageView> stage = engine.claim(cluster);
+    const Result<MessageView> stage = engine.claim(cluster);
     TILEWRIGHT_TRY(stage.status());
     TILEWRIGHT_TRY(compute(stage->values().array));
     return engine.publish(cluster, workers);
@@ -103,8 +91,13 @@ class Exchange {
   static Index lead() { return 2; }
   Index lag() const { return transport().spans_hosts() ? 2 : 1; }
 
-  /// A cluster that has arrived needs a buffer beside that of the one being computed.
-  Index buffers() const { return dedicated() > 0 ? 2 : 1; }
+  /// Takes the buffers that clusters are received into, in turn. Dedicated workers receive one
+  /// cluster while another is computed, so they need two. Otherwise both entries are one buffer.
+  std::array<AnyOutput, 2> take_receive_buffers(ScratchAllocator& memory, Index rows, Index columns,
+                                                DType dtype) const {
+    const AnyOutput first = take_rows(memory, rows, columns, dtype);
+    return {first, dedicated() > 0 ? take_rows(memory, rows, columns, dtype) : first};
+  }
 
   TransferEngine engine(int channel, DType dtype) const {
     return {call_, channel, wire_for(payload(), dtype)};
@@ -141,16 +134,20 @@ class Exchange {
     return census;
   }
 
-  Result<Cut> cut(const Traffic& traffic, Index columns, Wire wire, Work work) const {
-    const Index message_bytes = call_.team().channels[0].message_bytes();
-    return CutPlanner(traffic, columns, wire, transport().spans_hosts(), message_bytes)
-        .choose(work, transfer_.cluster);
+  /// Cuts `traffic`, whose rows are of `dtype` before they are narrowed, into clusters.
+  Result<Clusters> plan_clusters(const Traffic& traffic, Index columns, DType dtype,
+                                 Work work) const {
+    const Result<Cut> cut =
+        CutPlanner(traffic, columns, wire_for(payload(), dtype), transport().spans_hosts(),
+                   call_.team().channels[0].message_bytes())
+            .choose(work, transfer_.cluster);
+    TILEWRIGHT_TRY(cut.status());
+    return Clusters(traffic, columns, *cut);
   }
 
   /// Proposes the call, and runs `body(overlap, workers, memory)`. `facts` are the compute block's.
-  Status launch(
-      Index bytes, FunctionRef<CallFacts()> facts,
-      FunctionRef<Status(const kernel::detail::Overlap&, const Workers&, std::byte*)> body) {
+  Status launch(Index bytes, FunctionRef<CallFacts()> facts,
+                FunctionRef<Status(const Overlap&, std::byte*)> body) {
     tilewright::detail::Timeline link;
     const auto all_facts = [&] {
       CallFacts told = facts();
@@ -165,14 +162,13 @@ class Exchange {
       ThreadPool& engines = call_.team().engines;
       if (dedicated() > 0) engines.resize(dedicated());
       const Workers own{&engines, dedicated(), traced ? all.timelines + computing_.count : nullptr};
-      const LinkTrace trace(transport(), traced ? &link : nullptr);
+      transport().trace_link(traced ? &link : nullptr);
+      const comm::detail::ScopeExit stop_tracing([&] { transport().trace_link(nullptr); });
       outcome = call_.propose(statement_);
       try {
-        if (outcome.ok())
-          outcome = body({call_.team(), all.first(computing_.count), own},
-                         all.first(computing_.count), memory);
+        if (outcome.ok()) outcome = body({call_.team(), all.first(computing_.count), own}, memory);
       } catch (const tilewright::detail::Interrupted&) {
-        outcome = transport().fail("rank " + std::to_string(rank()) + " was interrupted");
+        outcome = transport().fail_own_rank("was interrupted");
       }
       if (outcome.ok()) outcome = call_.finish();
     };
@@ -199,18 +195,6 @@ class Exchange {
     void run(int tasks, TaskRef task) override { all->run(tasks, task); }
   };
 
-  struct LinkTrace {
-    LinkTrace(comm::detail::Transport& traced, tilewright::detail::Timeline* timeline)
-        : transport(traced) {
-      transport.trace_link(timeline);
-    }
-    LinkTrace(const LinkTrace&) = delete;
-    LinkTrace& operator=(const LinkTrace&) = delete;
-    ~LinkTrace() { transport.trace_link(nullptr); }
-
-    comm::detail::Transport& transport;
-  };
-
   comm::detail::Transport& transport() const { return call_.transport(); }
   int dedicated() const { return static_cast<int>(transfer_.comm_workers); }
 
@@ -219,7 +203,7 @@ class Exchange {
   Context context_;
   Isa isa_ = Isa::portable;
   Computing computing_;
-  kernel::detail::Progress progress_{transport(), context_.chore};
+  Progress progress_{transport(), context_.chore};
   Chore chore_{progress_};
   std::string name_;
   std::string statement_;

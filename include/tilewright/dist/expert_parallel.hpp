@@ -2,7 +2,6 @@
 
 #include "tilewright/dist/compute_block.hpp"
 #include "tilewright/dist/dispatcher.hpp"
-#include "tilewright/moe/device.hpp"
 
 namespace tilewright::dist {
 namespace detail {
@@ -11,8 +10,8 @@ namespace detail {
 inline void for_each_token(Workers workers, Index tokens, Index columns,
                            FunctionRef<void(Range)> function) {
   if (tokens * columns < (1 << 16)) workers.count = 1;
-  workers.run([&](int worker, tilewright::detail::Tracer tracer) {
-    tracer.enter(tilewright::detail::Phase::epilogue);
+  workers.run([&](int worker, Tracer tracer) {
+    tracer.enter(Phase::epilogue);
     function(even_part(tokens, workers.count, worker));
   });
 }
@@ -64,10 +63,9 @@ class ExpertExchange {
     const AllToAllV pattern{counts};
     const Traffic traffic = AnyPattern(pattern).traffic(*census, 1);
     const Index widest = std::max(x_.columns(), out_.columns());
-    const Result<Cut> cut =
-        exchange_.cut(traffic, widest, wire_for(exchange_.payload(), DType::f32), Work::take_rows);
-    TILEWRIGHT_TRY(cut.status());
-    return launch(Clusters(traffic, widest, *cut), rows);
+    const Result<Clusters> clusters =
+        exchange_.plan_clusters(traffic, widest, DType::f32, Work::take_rows);
+    return clusters.ok() ? launch(*clusters, rows) : clusters.status();
   }
 
  private:
@@ -84,8 +82,8 @@ class ExpertExchange {
       return invalid_value("there are ", given_.experts.count,
                            " experts; there must be at least 0");
     TILEWRIGHT_TRY(check_array("out", out_));
-    TILEWRIGHT_TRY(check_shaped(
-        "out", out_, Shape{x_.layout()}.with(Shape{x_.layout()}.first(), out_.columns()).layout));
+    TILEWRIGHT_TRY(
+        check_shaped("out", out_, Shape{x_.layout()}.with_columns(out_.columns()).layout));
     TILEWRIGHT_TRY(check_route_shapes(given_.routes, tokens()));
     TILEWRIGHT_TRY(check_output("out", out_, {{"x", x_}, {"topk_weights", given_.routes.weights}}));
     TILEWRIGHT_TRY(check_epilogue(given_.epilogue, out_, out_.layout(),
@@ -138,10 +136,7 @@ class ExpertExchange {
   };
 
   Buffers take_buffers(ScratchAllocator& memory, Index rows) const {
-    using tilewright::detail::take_rows;
-    const AnyOutput first = take_rows(memory, rows, x_.columns(), x_.dtype());
-    return {{first,
-             exchange_.buffers() > 1 ? take_rows(memory, rows, x_.columns(), x_.dtype()) : first},
+    return {exchange_.take_receive_buffers(memory, rows, x_.columns(), x_.dtype()),
             take_rows(memory, rows, exchange_.payload() == Payload::int8 ? out_.columns() : 0,
                       DType::f32),
             memory.take<Index>(rows),
@@ -155,7 +150,7 @@ class ExpertExchange {
     return porter().send_results(
         back, cluster, workers, buffers.results, [&](const AnyOutput& results) {
           if (cluster.rows == 0) return Status();
-          const tilewright::detail::Tracer tracer{workers.timelines};
+          const Tracer tracer{workers.timelines};
           tracer.enter(Phase::multiply);
           Status status = moe_.run(
               *InputSpan{tokens, {0, cluster.rows}, {0, tokens.columns()}}.matrix(), given_.experts,
@@ -179,28 +174,26 @@ class ExpertExchange {
 
     return exchange_.launch(
         counted.bytes(), [&] { return facts_of_copy(x_); },
-        [&](const auto& overlap, const Workers& all, std::byte* workspace) {
+        [&](const Overlap& overlap, std::byte* workspace) {
           ScratchAllocator memory(workspace);
           const Buffers buffers = take_buffers(memory, tallest);
           const Dispatcher<TargetList> home = dispatcher_in(memory);
           TransferEngine there = exchange_.engine(0, x_.dtype());
           TransferEngine back = exchange_.engine(1, DType::f32);
-          const auto of = [](Cluster cluster, const AnyArray& tensor) {
+          const auto with_width_of = [](Cluster cluster, const AnyArray& tensor) {
             cluster.columns = {0, tensor.columns()};
             return cluster;
           };
-          const auto tokens_of = [&](Index number) {
-            return tilewright::detail::nth(buffers.tokens, number % 2);
-          };
+          const auto tokens_of = [&](Index number) { return nth(buffers.tokens, number % 2); };
 
           const auto dispatch = [&](Index number, const Workers& workers) {
-            return there.send(of(clusters.at_home(number, rank), x_), workers,
+            return there.send(with_width_of(clusters.at_home(number, rank), x_), workers,
                               [&](const Load& load) {
                                 home.dispatch(load, given_.x.prologue ? buffers.prepared : x_);
                               });
           };
           const auto receive = [&](Index number, const Workers& workers) {
-            const Cluster cluster = of(clusters.at_site(number, rank), x_);
+            const Cluster cluster = with_width_of(clusters.at_site(number, rank), x_);
             return there.receive(
                 cluster, workers, TransferEngine::Deal::rows, Phase::receive,
                 [&](const Load& load) {
@@ -209,17 +202,17 @@ class ExpertExchange {
                 });
           };
           const auto experts = [&](Index number, const Workers& workers) {
-            return compute(of(clusters.at_site(number, rank), out_), tokens_of(number), buffers,
-                           back, workers);
+            return compute(with_width_of(clusters.at_site(number, rank), out_), tokens_of(number),
+                           buffers, back, workers);
           };
           const auto combine = [&](Index number, const Workers& workers) {
-            return back.receive(of(clusters.at_home(number, rank), out_), workers,
+            return back.receive(with_width_of(clusters.at_home(number, rank), out_), workers,
                                 TransferEngine::Deal::columns, Phase::reduce,
                                 [&](const Load& load) { home.combine(load); });
           };
 
           const ClusterStep step(experts);
-          for_each_token(all, tokens(), out_.columns(), [&](Range own) {
+          for_each_token(overlap.computing(), tokens(), out_.columns(), [&](Range own) {
             home.clear(own);
             for (Index token = own.begin; given_.x.prologue && token < own.end(); ++token)
               given_.x.prologue->apply(exchange_.isa(), {x_, token}, {buffers.prepared, token});
@@ -229,7 +222,7 @@ class ExpertExchange {
                           std::array{Errand{Exchange::lead(), dispatch}, Errand{1, receive},
                                      Errand{-exchange_.lag(), combine}}));
           TILEWRIGHT_TRY(exchange_.confirm());
-          for_each_token(all, tokens(), out_.columns(), [&](Range own) {
+          for_each_token(overlap.computing(), tokens(), out_.columns(), [&](Range own) {
             epilogue::detail::write_rows(home.totals(own), own.begin, out_,
                                          given_.epilogue.on(exchange_.isa()));
           });

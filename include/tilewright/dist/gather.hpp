@@ -8,9 +8,8 @@ namespace tilewright::dist {
 
 /// The rows that a gather brings to this rank.
 struct Arrivals {
-  Index rows;  ///< Along the first axis.
-  Matrix<const Index>
-      counts;  ///< [own groups, ranks]. It lasts only for the call that is given it.
+  Index rows;                  ///< Along the first axis.
+  Matrix<const Index> counts;  ///< [own groups, ranks]; it is valid only during the callback.
 };
 
 struct Outputs {
@@ -67,11 +66,9 @@ class Gather {
 
     const Traffic traffic = pattern_.traffic(*census, shape.unit());
     TILEWRIGHT_TRY(take_outputs(destination, *census, traffic.held(exchange_.rank())));
-    const Result<Cut> cut =
-        exchange_.cut(traffic, x_.columns(), wire_for(exchange_.payload(), x_.dtype()),
-                      compute_ != nullptr ? Work::multiply_rows : Work::copy);
-    TILEWRIGHT_TRY(cut.status());
-    return launch(Clusters(traffic, x_.columns(), *cut));
+    const Result<Clusters> clusters = exchange_.plan_clusters(
+        traffic, x_.columns(), x_.dtype(), compute_ != nullptr ? Work::multiply_rows : Work::copy);
+    return clusters.ok() ? launch(*clusters) : clusters.status();
   }
 
  private:
@@ -107,18 +104,9 @@ class Gather {
     return gathered_ ? compute_->check_untouched("gathered", *gathered_) : Status();
   }
 
-  /// The operand of each cluster that is being computed or received.
-  using Operands = std::array<AnyOutput, 2>;
-
-  Operands take_operands(ScratchAllocator& memory, Index rows) const {
-    Operands operands;
-    for (Index i = 0; compute_ != nullptr && i < 2; ++i) {
-      tilewright::detail::nth(operands, i) =
-          i < exchange_.buffers()
-              ? tilewright::detail::take_rows(memory, rows, x_.columns(), compute_->operand())
-              : operands[0];
-    }
-    return operands;
+  std::array<AnyOutput, 2> take_operands(ScratchAllocator& memory, Index rows) const {
+    if (compute_ == nullptr) return {};
+    return exchange_.take_receive_buffers(memory, rows, x_.columns(), compute_->operand());
   }
 
   template <class Use>
@@ -131,7 +119,7 @@ class Gather {
     const int rank = exchange_.rank();
     const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;
     ScratchAllocator counted;
-    const Operands planned = take_operands(counted, tallest);
+    const auto planned = take_operands(counted, tallest);
     Index scratch = 0;
     for (Index number = 0; compute_ != nullptr && number < clusters.count(); ++number) {
       const Result<Index> bytes =
@@ -145,12 +133,11 @@ class Gather {
       return compute_ != nullptr ? compute_->facts() : facts_of_copy(out_);
     };
     return exchange_.launch(
-        counted.bytes() + scratch, facts,
-        [&](const auto& overlap, const Workers&, std::byte* workspace) {
+        counted.bytes() + scratch, facts, [&](const Overlap& overlap, std::byte* workspace) {
           ScratchAllocator memory(workspace);
-          const Operands operands = take_operands(memory, tallest);
+          const auto operands = take_operands(memory, tallest);
           const auto operand = [&](Index number) {
-            return tilewright::detail::nth(operands, number / clusters.bands() % 2);
+            return nth(operands, number / clusters.bands() % 2);
           };
           TransferEngine engine = exchange_.engine(0, x_.dtype());
 

@@ -3,7 +3,13 @@
 #include "tilewright/tile/quantized/byte_rows.hpp"
 #include "tilewright/tile/row_span.hpp"
 
-namespace tilewright::tile::detail {
+namespace tilewright::dist::detail {
+
+using tile::detail::copy_rows;
+using tile::detail::for_each_piece;
+using tile::detail::InputSpan;
+using tile::detail::OutputSpan;
+using tile::detail::row_piece;
 
 /// How rows are stored on their way between ranks. They follow one another without a gap.
 struct Wire {
@@ -58,7 +64,7 @@ struct MessageView {
   void empty_into(const OutputSpan& to) const {
     if (!wire.scaled) return copy_rows<Target>(values(), to);
     for_each_scaled_piece([&](Index row, Range piece, i8* codes, f32* scales, f32* buffer) {
-      generate<Target>(
+      tile::generate<Target>(
           row_major(buffer, 1, piece.size),
           [codes = row_major(codes, 1, piece.size), scales](const auto& lanes)
               TILEWRIGHT_INLINE { return lanes.read(codes) * scales[lanes.column / Wire::group]; });
@@ -98,8 +104,9 @@ struct MessageView {
       for (Index first = 0; first < values.columns(); first += Wire::group) {
         const Range own = Range{0, values.columns()}.part(first, Wire::group);
         const f32 inverse =
-            inverse_of(scales[first / Wire::group] = scale_for<V>(values.slice_columns(own), 127));
-        for_each_in_row<V>(0, own, [&](const auto& lanes) TILEWRIGHT_INLINE {
+            tile::detail::inverse_of(scales[first / Wire::group] = tile::detail::scale_for<V>(
+                                         values.slice_columns(own), 127));
+        tile::for_each_in_row<V>(0, own, [&](const auto& lanes) TILEWRIGHT_INLINE {
           lanes.write(lanes.read(values) * inverse, row_major(codes, 1, values.columns()));
         });
       }
@@ -123,11 +130,11 @@ RowMajor<const f32> add_messages(int count, const Terms& term, f32* total) {
     const auto shaped = [&](const auto& matrix) {
       return is_flat ? row_major(matrix.data(), 1, out.rows() * out.columns()) : matrix;
     };
-    generate<Target>(shaped(out),
-                     [left = shaped(sum), right = shaped(next)](const auto& lanes)
-                         TILEWRIGHT_INLINE { return lanes.read(left) + lanes.read(right); });
+    tile::generate<Target>(shaped(out),
+                           [left = shaped(sum), right = shaped(next)](const auto& lanes)
+                               TILEWRIGHT_INLINE { return lanes.read(left) + lanes.read(right); });
   }
   return sum;
 }
 
-}  // namespace tilewright::tile::detail
+}  // namespace tilewright::dist::detail

@@ -4,10 +4,12 @@
 #include "tilewright/core/interrupt.hpp"
 #include "tilewright/runtime/workers.hpp"
 
-namespace tilewright::kernel::detail {
+namespace tilewright::dist::detail {
+
+using tilewright::detail::Workers;
 
 /// What some workers do for the cluster of that number.
-using ClusterStep = FunctionRef<Status(Index, const tilewright::detail::Workers&)>;
+using ClusterStep = FunctionRef<Status(Index, const Workers&)>;
 
 /// Communication that goes `lead` clusters ahead of the compute, or behind it if that is negative.
 struct Errand {
@@ -46,12 +48,12 @@ class Progress {
 /// An errand waits only for what other ranks do in the same turn's earlier errands, or in earlier
 /// turns, and no worker waits for another. So it cannot deadlock on any executor.
 class Overlap {
-  using Workers = tilewright::detail::Workers;
-
  public:
   /// `dedicated` may have a count of 0.
   Overlap(comm::detail::TeamState& team, const Workers& computing, const Workers& dedicated)
       : team_(team), computing_(computing), dedicated_(dedicated) {}
+
+  const Workers& computing() const { return computing_; }
 
   /// `compute` is null for a plain collective.
   Status run(Index clusters, const ClusterStep* compute, std::span<const Errand> errands) const {
@@ -85,8 +87,7 @@ class Overlap {
     std::atomic<bool> computing{true};
     team_.both_sides.run(2, [&](int side) {
       if (side == 0) {
-        const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> however_it_ends(
-            &computing, [](std::atomic<bool>* flag) { *flag = false; });
+        const comm::detail::ScopeExit done([&] { computing = false; });
         outcomes[0] = compute();
         return;
       }
@@ -103,4 +104,4 @@ class Overlap {
   Workers dedicated_;
 };
 
-}  // namespace tilewright::kernel::detail
+}  // namespace tilewright::dist::detail

@@ -3,14 +3,12 @@
 #include "tilewright/dist/transfer_engine.hpp"
 #include "tilewright/epilogue/rows.hpp"
 
-namespace tilewright::kernel::detail {
+namespace tilewright::dist::detail {
 
 /// Finishes the loads that a scatter brings: it adds up the ranks' terms a few at a time, and takes
 /// the sums through the epilogue while they are in L1.
 template <class TargetList>
 class Reducer {
-  using MessageView = tile::detail::MessageView;
-
  public:
   /// `epilogue` is borrowed, and null if there is none.
   Reducer(Isa isa, const AnyOutput& out, const epilogue::detail::Apply* epilogue)
@@ -18,15 +16,15 @@ class Reducer {
 
   /// Writes the sum of what `peers` have sent for the load's place.
   void finish(const TransferEngine& engine, const Load& load, Range peers) const {
-    tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
-      const tile::detail::OutputSpan whole = load.in(out_);
+    on_target<TargetList>(isa_, [&]<class Target>(Target) {
+      const OutputSpan whole = load.in(out_);
       if (peers.size == 1 && epilogue_ == nullptr) return load.message.empty_into<Target>(whole);
       add_up<Target>(engine, load, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
-                       const tile::detail::OutputSpan to = whole.slice(rows, columns);
+                       const OutputSpan to = whole.slice(rows, columns);
                        if (epilogue_ != nullptr)
                          return epilogue::detail::write_rows({sums, sums}, to, *epilogue_);
-                       tile::detail::copy_rows<Target>(tile::detail::InputSpan::whole(sums), to);
+                       copy_rows<Target>(InputSpan::whole(sums), to);
                      });
     });
   }
@@ -34,10 +32,10 @@ class Reducer {
   /// Lays it in `to` instead, which has the load's shape.
   void pass_on(const TransferEngine& engine, const Load& load, Range peers,
                const MessageView& to) const {
-    tilewright::detail::on_target<TargetList>(isa_, [&]<class Target>(Target) {
+    on_target<TargetList>(isa_, [&]<class Target>(Target) {
       add_up<Target>(engine, load, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
-                       to.slice(rows, columns).fill<Target>(tile::detail::InputSpan::whole(sums));
+                       to.slice(rows, columns).fill<Target>(InputSpan::whole(sums));
                      });
     });
   }
@@ -46,9 +44,9 @@ class Reducer {
   template <class Target>
   static void add_up(const TransferEngine& engine, const Load& load, Range peers,
                      FunctionRef<void(const RowMajor<const f32>&, Range, Range)> use) {
-    alignas(cache_line_bytes) f32 total[tile::detail::sum_piece];
-    const Index width = std::min(load.columns.size, tile::detail::sum_piece);
-    const Index height = tile::detail::sum_piece / width;
+    alignas(cache_line_bytes) f32 total[sum_piece];
+    const Index width = std::min(load.columns.size, sum_piece);
+    const Index height = sum_piece / width;
     for (Index row = 0; row < load.own_rows.size; row += height) {
       for (Index column = 0; column < load.columns.size; column += width) {
         const Range rows = Range{0, load.own_rows.size}.part(row, height);
@@ -56,8 +54,7 @@ class Reducer {
         const auto term = [&](int number) {
           return engine.beside(load, static_cast<int>(peers.begin) + number).slice(rows, columns);
         };
-        use(tile::detail::add_messages<Target>(static_cast<int>(peers.size), term, total), rows,
-            columns);
+        use(add_messages<Target>(static_cast<int>(peers.size), term, total), rows, columns);
       }
     }
   }
@@ -67,4 +64,4 @@ class Reducer {
   const epilogue::detail::Apply* epilogue_;
 };
 
-}  // namespace tilewright::kernel::detail
+}  // namespace tilewright::dist::detail

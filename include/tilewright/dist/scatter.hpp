@@ -28,8 +28,6 @@ inline constexpr Combine combine_of = std::derived_from<P, AllReduce>       ? Co
 /// block's; without one, they are x itself. It borrows everything.
 template <class TargetList>
 class Scatter {
-  using MessageView = tile::detail::MessageView;
-
  public:
   struct Arguments {
     AnyPattern pattern;
@@ -52,7 +50,7 @@ class Scatter {
     TILEWRIGHT_TRY(exchange_.prepare<TargetList>());
     TILEWRIGHT_TRY(check());
     const bool adds = given_.combine != Combine::place;
-    const Shape product = Shape{x_.layout()}.with(Shape{x_.layout()}.first(), out_.columns());
+    const Shape product = Shape{x_.layout()}.with_columns(out_.columns());
     exchange_.state((compute_ != nullptr ? std::string(compute_->name()) + "_" : "") +
                         std::string(given_.pattern.name),
                     (compute_ != nullptr ? "for a product of " : "of ") +
@@ -78,10 +76,9 @@ class Scatter {
       return invalid_value("x has ", product.first(), " rows; it must have the ", rows,
                            " that the ranks' counts give this one");
 
-    const Result<Cut> cut = exchange_.cut(traffic, out_.columns(), wire(),
-                                          compute_ != nullptr ? Work::make_rows : Work::copy);
-    TILEWRIGHT_TRY(cut.status());
-    return launch(Clusters(traffic, out_.columns(), *cut));
+    const Result<Clusters> clusters = exchange_.plan_clusters(
+        traffic, out_.columns(), dtype(), compute_ != nullptr ? Work::make_rows : Work::copy);
+    return clusters.ok() ? launch(*clusters) : clusters.status();
   }
 
  private:
@@ -167,8 +164,8 @@ class Scatter {
 
   Buffers take_buffers(ScratchAllocator& memory, Index rows, Index width) const {
     if (compute_ == nullptr) return {};
-    return {tilewright::detail::take_rows(memory, rows, x_.columns(), compute_->operand()),
-            tilewright::detail::take_rows(memory, rows, wire().scaled ? width : 0, DType::f32)};
+    return {take_rows(memory, rows, x_.columns(), compute_->operand()),
+            take_rows(memory, rows, wire().scaled ? width : 0, DType::f32)};
   }
 
   /// The strips' rows of x, if they can be multiplied where they lie.
@@ -212,7 +209,7 @@ class Scatter {
                     const Function& function) const {
     const Workers workers =
         all.first(static_cast<int>(std::clamp<Index>(cluster.rows / 8, 1, all.count)));
-    workers.run([&](int worker, tilewright::detail::Tracer tracer) {
+    workers.run([&](int worker, Tracer tracer) {
       tracer.enter(phase);
       const Range share = even_part(cluster.rows, workers.count, worker);
       for (const Run& run : cluster.runs) {
@@ -232,8 +229,8 @@ class Scatter {
                 const Workers& workers) const {
     const auto apply = given_.epilogue.on(exchange_.isa());
     const epilogue::detail::Apply erased(apply);
-    const kernel::detail::Reducer<TargetList> reducer(
-        exchange_.isa(), out_, given_.epilogue.is_identity() ? nullptr : &erased);
+    const Reducer<TargetList> reducer(exchange_.isa(), out_,
+                                      given_.epilogue.is_identity() ? nullptr : &erased);
     TILEWRIGHT_TRY(engine.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
                                   adds ? Phase::reduce : Phase::receive, [&](const Load& load) {
                                     reducer.finish(engine, load,
@@ -254,7 +251,7 @@ class Scatter {
                  const Workers& workers) const {
     const Result<MessageView> stage = sums.claim(cluster);
     TILEWRIGHT_TRY(stage.status());
-    const kernel::detail::Reducer<TargetList> reducer(exchange_.isa(), out_, nullptr);
+    const Reducer<TargetList> reducer(exchange_.isa(), out_, nullptr);
     TILEWRIGHT_TRY(terms.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
                                  Phase::reduce, [&](const Load& load) {
                                    reducer.pass_on(
@@ -283,8 +280,7 @@ class Scatter {
 
     const auto facts = [&] { return compute_ != nullptr ? compute_->facts() : facts_of_copy(x_); };
     return exchange_.launch(
-        counted.bytes() + scratch, facts,
-        [&](const auto& overlap, const Workers&, std::byte* workspace) {
+        counted.bytes() + scratch, facts, [&](const Overlap& overlap, std::byte* workspace) {
           ScratchAllocator memory(workspace);
           const Buffers buffers = take_buffers(memory, tallest, clusters.width());
           TransferEngine terms = exchange_.engine(0, dtype());

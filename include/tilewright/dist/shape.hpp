@@ -24,6 +24,8 @@ struct Shape {
     })};
   }
 
+  Shape with_columns(Index columns) const { return with(first(), columns); }
+
   /// Such as "[*, 8]".
   std::string text_without_first() const {
     const std::string text = layout.shape_text();

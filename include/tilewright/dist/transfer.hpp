@@ -1,6 +1,5 @@
 #pragma once
 
-#include "tilewright/comm/channel.hpp"
 #include "tilewright/dist/clusters.hpp"
 #include "tilewright/dist/message_view.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
@@ -31,10 +30,6 @@ struct Transfer {
 };
 
 namespace detail {
-
-using schedule::detail::Cut;
-using schedule::detail::Traffic;
-using tile::detail::Wire;
 
 inline Status check_transfer(const Transfer& transfer) {
   if (transfer.comm_workers < 0 || transfer.comm_workers > max_threads / 2)
@@ -85,15 +80,12 @@ class CutPlanner {
         remote_(spans_hosts),
         message_bytes_(message_bytes) {
     for (int site = 0; site < traffic.ranks(); ++site) {
-      Index rows = 0;
       Index longest = 0;
       for (Index group = 0; group < traffic.groups(site); ++group) {
-        for (int home = 0; home < (traffic.homes_are_alike() ? 1 : traffic.ranks()); ++home)
-          rows += traffic[{home, site, group}].at_home.size;
         longest += traffic.longest(site, group);
         largest_group_ = std::max(largest_group_, traffic.longest(site, group));
       }
-      tallest_ = std::max(tallest_, rows);
+      tallest_ = std::max(tallest_, traffic.rows(site));
       longest_ = std::max(longest_, longest);
     }
   }

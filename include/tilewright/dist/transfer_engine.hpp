@@ -1,14 +1,16 @@
 #pragma once
 
+#include "tilewright/arch/targets.hpp"
 #include "tilewright/comm/team.hpp"
 #include "tilewright/dist/clusters.hpp"
 #include "tilewright/dist/message_view.hpp"
 #include "tilewright/runtime/workers.hpp"
 
-namespace tilewright::kernel::detail {
+namespace tilewright::dist::detail {
 
-using schedule::detail::Cluster;
-using schedule::detail::Run;
+using tilewright::detail::on_target;
+using tilewright::detail::Phase;
+using tilewright::detail::Tracer;
 using tilewright::detail::Workers;
 
 /// One worker's part of a run.
@@ -16,7 +18,7 @@ struct Load {
   const Run& run;
   Range own_rows;  ///< Counted from the run's first.
   Range columns;   ///< In the tensor.
-  tile::detail::MessageView message;
+  MessageView message;
 
   /// In the tensor.
   Range rows() const { return run.rows.part(own_rows.begin, own_rows.size); }
@@ -28,21 +30,18 @@ struct Load {
   }
 
   /// Its place in a buffer of whole rows, where the run begins at `first`.
-  tile::detail::OutputSpan in_rows(const AnyOutput& buffer, Index first) const {
+  OutputSpan in_rows(const AnyOutput& buffer, Index first) const {
     return {buffer, {first + own_rows.begin, own_rows.size}, columns};
   }
 
   /// Likewise, in one that has just the cluster's columns.
-  tile::detail::OutputSpan in_band(const AnyOutput& buffer, Index first) const {
+  OutputSpan in_band(const AnyOutput& buffer, Index first) const {
     return {buffer, {first + own_rows.begin, own_rows.size}, message.columns};
   }
 };
 
 /// The communication block: it takes clusters through one of a team's channels, in order.
 class TransferEngine {
-  using MessageView = tile::detail::MessageView;
-  using Phase = tilewright::detail::Phase;
-
  public:
   using Handle = FunctionRef<void(const Load&)>;
 
@@ -53,12 +52,10 @@ class TransferEngine {
     columns,        ///< Each handles the runs in their order.
   };
 
-  TransferEngine(comm::detail::Collective& call, int channel, tile::detail::Wire wire)
-      : call_(call),
-        channel_(tilewright::detail::nth(call.team().channels, channel)),
-        wire_(wire) {}
+  TransferEngine(comm::detail::Collective& call, int channel, Wire wire)
+      : call_(call), channel_(nth(call.team().channels, channel)), wire_(wire) {}
 
-  const tile::detail::Wire& wire() const { return wire_; }
+  const Wire& wire() const { return wire_; }
 
   /// The stage for all of the cluster's rows. Fill it, and then `publish`.
   Result<MessageView> claim(const Cluster& cluster) {
@@ -69,11 +66,11 @@ class TransferEngine {
 
   Status publish(const Cluster& cluster, const Workers& workers) {
     TILEWRIGHT_TRY(call_.confirm());
-    const tilewright::detail::Tracer tracer{workers.timelines};
+    const Tracer tracer{workers.timelines};
     tracer.enter(Phase::send);
     const Index row_bytes = wire_.row_bytes(cluster.columns.size);
     Status status = channel_.publish([&](int peer) {
-      const Range rows = tilewright::detail::nth(cluster.messages, peer);
+      const Range rows = nth(cluster.messages, peer);
       return Range{rows.begin * row_bytes, rows.size * row_bytes};
     });
     tracer.enter(Phase::wait);
@@ -132,16 +129,14 @@ class TransferEngine {
                             ? 0
                             : std::ranges::find_if(cluster.runs, is_later) - cluster.runs.begin();
     const bool by_columns = deal == Deal::columns || height < count;
-    all.first(count).run([&](int worker, tilewright::detail::Tracer tracer) {
+    all.first(count).run([&](int worker, Tracer tracer) {
       tracer.enter(phase);
-      const Index band = by_columns
-                             ? round_up(ceil_div(width.size, count), tile::detail::Wire::group)
-                             : width.size;
+      const Index band =
+          by_columns ? round_up(ceil_div(width.size, count), Wire::group) : width.size;
       const Range columns = width.part(by_columns ? worker * band : 0, band);
       const Range share = by_columns ? Range{0, height} : even_part(height, count, worker);
       for (Index turn = 0, first = 0; turn < std::ssize(cluster.runs); ++turn) {
-        const Run& run =
-            tilewright::detail::nth(cluster.runs, (start + turn) % std::ssize(cluster.runs));
+        const Run& run = nth(cluster.runs, (start + turn) % std::ssize(cluster.runs));
         if (!counts(run)) continue;
         const Range rows = intersection({share.begin - first, share.size}, {0, run.rows.size});
         first += run.rows.size;
@@ -154,7 +149,7 @@ class TransferEngine {
 
   comm::detail::Collective& call_;
   comm::detail::Channel& channel_;
-  tile::detail::Wire wire_;
+  Wire wire_;
 };
 
-}  // namespace tilewright::kernel::detail
+}  // namespace tilewright::dist::detail
