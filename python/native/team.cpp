@@ -11,8 +11,8 @@ namespace {
 OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_bytes,
               nb::handle host) {
   comm::TeamOptions options;
-  options.patience = {std::chrono::duration<double>(number_argument(timeout, "timeout")),
-                      tilewright::detail::is_interrupt_requested};
+  options.wait_limits = {std::chrono::duration<double>(number_argument(timeout, "timeout")),
+                         tilewright::detail::is_interrupt_requested};
   options.stage_bytes = optional_integer(stage_bytes, "stage_bytes").value_or(options.stage_bytes);
   if (!host.is_none()) options.host = string_argument(host, "host");
   const std::optional<Index> number = optional_integer(communicator, "the communicator");

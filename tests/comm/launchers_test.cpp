@@ -8,11 +8,11 @@ namespace tilewright::test {
 namespace {
 
 using comm::detail::HostCount;
-using comm::detail::Launched;
+using comm::detail::LaunchInfo;
 using comm::detail::MpiFamily;
 
 /// `assignments` is such as "RANK=1 WORLD_SIZE=2". Of two for one name, the later counts.
-Result<Launched> launch_with(const std::string& assignments) {
+Result<LaunchInfo> launch_with(const std::string& assignments) {
   comm::detail::Environment::Variables variables;
   std::istringstream words(assignments);
   for (std::string word; words >> word;)
@@ -50,7 +50,7 @@ std::vector<std::string> second_of_three() {
 
 void expect_second_of_three(const std::string& variables) {
   SCOPED_TRACE(variables);
-  const Result<Launched> launched = launch_with(variables);
+  const Result<LaunchInfo> launched = launch_with(variables);
   ASSERT_TRUE(launched.ok()) << launched.status().message();
   EXPECT_EQ(launched->rank, 1);
   EXPECT_EQ(launched->size, 3);
@@ -86,7 +86,7 @@ TEST(Launchers, AProcessWithoutPeersIsAlone) {
            "RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", "WORLD_SIZE=1", "RANK=-1 LOCAL_RANK=-1",
            "RANK=", "LORA_RANK=16 BATCH_SIZE=32", "EMBEDDING_RANK=8 EMBEDDING_SIZE=768",
            "PBS_JOBID=7 PBS_VNODENUM=0", "LSB_JOBID=7"}) {
-    const Result<Launched> launched = launch_with(variables);
+    const Result<LaunchInfo> launched = launch_with(variables);
     ASSERT_TRUE(launched.ok()) << variables << ": " << launched.status().message();
     EXPECT_EQ(launched->size, 1) << variables;
   }
@@ -99,7 +99,7 @@ TEST(Launchers, ARankThatCannotFindItsPeersIsRefusedByName) {
            "SLURM_PROCID=1", "FLUX_TASK_RANK=0", "OMPI_COMM_WORLD_RANK=0", "HOROVOD_SIZE=2",
            "NEW_WORLD_SIZE=2", "NEW_RANK=0 NEW_SIZE=2", "PMIX_RANK=1 " + slurm_task(0, 1),
            "PMIX_NAMESPACE=other PMIX_RANK=0 " + slurm_task(0, 1)}) {
-    const Result<Launched> launched = launch_with(variables);
+    const Result<LaunchInfo> launched = launch_with(variables);
     ASSERT_FALSE(launched.ok()) << variables;
     const std::string name = variables.substr(0, variables.find('='));
     EXPECT_TRUE(launched.status().message().starts_with(name + " is "))
@@ -108,7 +108,8 @@ TEST(Launchers, ARankThatCannotFindItsPeersIsRefusedByName) {
 }
 
 TEST(Launchers, HydraOverAPortLeavesTheSizeToMpi) {
-  const Result<Launched> launched = launch_with("PMI_PORT=localhost:1 PMI_ID=0 MPI_LOCALNRANKS=2");
+  const Result<LaunchInfo> launched =
+      launch_with("PMI_PORT=localhost:1 PMI_ID=0 MPI_LOCALNRANKS=2");
   ASSERT_TRUE(launched.ok());
   EXPECT_EQ(launched->size, std::nullopt);
   EXPECT_EQ(launched->least_size, 2);

@@ -63,7 +63,7 @@ TEST(Team, NamesARankThatLeavesOrIsLate) {
     if (team.rank() == 1) return;
     EXPECT_TRUE(fails_with(team.barrier(), "rank 1 left", StatusCode::comm_error));
   });
-  auto teams = comm::teams_of_threads(3, {.patience = {50ms}});
+  auto teams = comm::teams_of_threads(3, {.wait_limits = {50ms}});
   EXPECT_TRUE(fails_with(teams->front().barrier(), "ranks 1 and 2 did not answer within 0.05 s",
                          StatusCode::comm_error));
 }

@@ -22,7 +22,7 @@ std::vector<Index> rows_in_message(const Cluster& cluster, int peer) {
 /// From (home, row there) to (site, row there), for all that the remappers pair.
 using Pairs = std::multimap<std::pair<int, Index>, std::pair<int, Index>>;
 
-Pairs paired_by(const Clusters& clusters, int ranks, const Cut& cut) {
+Pairs paired_by(const Clusters& clusters, int ranks, const ClusterSize& cut) {
   Pairs pairs;
   for (Index number = 0; number < clusters.count(); number += clusters.bands()) {
     for (int way = 0; way < ranks * ranks; ++way) {
@@ -31,7 +31,7 @@ Pairs paired_by(const Clusters& clusters, int ranks, const Cut& cut) {
       const std::vector<Index> from = rows_in_message(clusters.at_home(number, home), site);
       const std::vector<Index> to = rows_in_message(clusters.at_site(number, site), home);
       EXPECT_EQ(from.size(), to.size());
-      EXPECT_LE(std::ssize(from), cut.burst);
+      EXPECT_LE(std::ssize(from), cut.height);
       for (std::size_t i = 0; i < from.size(); ++i)
         pairs.insert({{home, from[i]}, {site, to.at(i)}});
     }
@@ -62,7 +62,7 @@ TEST(Clusters, TheTwoRemappersPairEachRowOnceInBoundedMessages) {
     }
     const Traffic traffic(
         census, [&](Way way) { return AllToAllV::rows(census, way); }, 1);
-    const Cut cut{1 + below(20), 64};
+    const ClusterSize cut{1 + below(20), 64};
     ASSERT_EQ(paired_by(Clusters(traffic, 100, cut), ranks, cut), expected) << "trial " << trial;
   }
 }

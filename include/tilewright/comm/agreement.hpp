@@ -35,7 +35,7 @@ class Agreement {
 
   /// Waits for the others' statements. If they agree with this rank's, `take` is given each rank's
   /// numbers in turn.
-  Status hear(FunctionRef<void(std::span<const Index>)> take) {
+  Status collect(FunctionRef<void(std::span<const Index>)> take) {
     TILEWRIGHT_TRY(channel_.await());
     Status verdict = compare();
     for (int rank = 0; verdict.ok() && rank < transport_.size(); ++rank)

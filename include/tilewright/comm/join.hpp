@@ -13,16 +13,16 @@
 namespace tilewright::comm {
 namespace detail {
 
-inline Index segment_bytes(const Wiring& wiring, const TeamOptions& options) {
-  return std::ssize(wiring.neighbours) *
-         Mailbox::bytes(wiring.size, TeamLayout(options, wiring.size).bytes());
+inline Index segment_bytes(const Topology& topology, const TeamOptions& options) {
+  return std::ssize(topology.neighbours) *
+         Mailbox::bytes(topology.size, TeamLayout(options, topology.size).bytes());
 }
 
-inline Wiring on_one_host(Index rank, Index size) {
-  Wiring wiring{static_cast<int>(rank), static_cast<int>(size),
-                std::vector<int>(static_cast<std::size_t>(size))};
-  std::iota(wiring.neighbours.begin(), wiring.neighbours.end(), 0);
-  return wiring;
+inline Topology on_one_host(Index rank, Index size) {
+  Topology topology{static_cast<int>(rank), static_cast<int>(size),
+                    std::vector<int>(static_cast<std::size_t>(size))};
+  std::iota(topology.neighbours.begin(), topology.neighbours.end(), 0);
+  return topology;
 }
 
 inline Status check_same_layout(int peer, Index theirs, Index own) {
@@ -30,18 +30,19 @@ inline Status check_same_layout(int peer, Index theirs, Index own) {
   return comm_error("rank ", peer, " has other stage_bytes or spare_bytes than this one");
 }
 
-/// Gives `wiring` the segment that its neighbours know by `name`.
-inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions& options) {
-  const Index bytes = segment_bytes(wiring, options);
+/// Gives `topology` the segment that its neighbours know by `name`.
+inline Result<Team> join(Topology topology, std::string_view name, const TeamOptions& options) {
+  const Index bytes = segment_bytes(topology, options);
   Rendezvous rendezvous(name);
-  const auto segment = wiring.neighbours.size() == 1 ? Segment::create(bytes)
-                                                     : rendezvous.meet(bytes, options.patience);
+  const auto segment = topology.neighbours.size() == 1
+                           ? Segment::create(bytes)
+                           : rendezvous.meet(bytes, options.wait_limits);
   TILEWRIGHT_TRY(segment.status());
-  if (!(*segment)->hold(wiring.rank))
-    return comm_error("another process is rank ", wiring.rank, " of this job");
-  wiring.segment = *segment;
+  if (!(*segment)->hold(topology.rank))
+    return comm_error("another process is rank ", topology.rank, " of this job");
+  topology.segment = *segment;
 
-  Team team = TeamAccess::make(std::move(wiring), options);
+  Team team = TeamAccess::make(std::move(topology), options);
   Transport& transport = TeamAccess::state(team).transport;
   const Signal joined{TeamLayout::joined_flag, TeamLayout(options, team.size()).fingerprint()};
   for (int peer = 0; peer < team.size(); ++peer) TILEWRIGHT_TRY(transport.signal(peer, joined));
@@ -52,13 +53,13 @@ inline Result<Team> join(Wiring wiring, std::string_view name, const TeamOptions
 }
 
 /// What each rank of a communicator tells the others.
-struct Card {
+struct RankInfo {
   std::uint64_t host;
-  std::uint64_t secret;  ///< The first rank's names the job.
+  std::uint64_t nonce;  ///< The first rank's names the job.
   Index layout;
 
   /// Processes can meet if they have the same kernel, network namespace and user.
-  static Card of(const TeamOptions& options, int ranks) {
+  static RankInfo of(const TeamOptions& options, int ranks) {
     std::string host;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
     std::array<char, 256> name{};
@@ -74,14 +75,14 @@ struct Card {
 };
 
 /// It lets go of the `lock` between tries.
-inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request, const Patience& patience,
-                     std::unique_lock<std::mutex>& lock) {
-  for (const Wait wait(patience); request != 0; lock.lock()) {
+inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request,
+                     const WaitLimits& wait_limits, std::unique_lock<std::mutex>& lock) {
+  for (const Wait wait(wait_limits); request != 0; lock.lock()) {
     TILEWRIGHT_TRY(mpi.test(request));
     lock.unlock();
     TILEWRIGHT_TRY(wait.check_interrupt());
     if (wait.is_over())
-      return comm_error("a rank of the communicator did not join the team", within(patience));
+      return comm_error("a rank of the communicator did not join the team", within(wait_limits));
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return {};
@@ -92,49 +93,49 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
   if (given == 0 || given == mpi.comm_null) return invalid_value("the communicator is null");
   std::unique_lock lock(link_mutex);
   TILEWRIGHT_TRY(mpi.start());
-  Wiring wiring{};
-  TILEWRIGHT_TRY(mpi.check(mpi.comm_rank(given, &wiring.rank)));
-  TILEWRIGHT_TRY(mpi.check(mpi.comm_size(given, &wiring.size)));
-  TILEWRIGHT_TRY(TeamLayout::check(options, wiring.size));
+  Topology topology{};
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_rank(given, &topology.rank)));
+  TILEWRIGHT_TRY(mpi.check(mpi.comm_size(given, &topology.size)));
+  TILEWRIGHT_TRY(TeamLayout::check(options, topology.size));
 
   // Left allocated on a failure, as MPI may yet write to it.
   struct Pending {
-    Card card;
-    std::vector<Card> cards;
+    RankInfo info;
+    std::vector<RankInfo> infos;
     MpiLibrary::Handle communicator = 0;
     MpiLibrary::Handle request = 0;
   };
-  auto* const pending = new Pending{Card::of(options, wiring.size),
-                                    std::vector<Card>(static_cast<std::size_t>(wiring.size))};
-  auto& [card, cards, own, request] = *pending;
+  auto* const pending = new Pending{RankInfo::of(options, topology.size),
+                                    std::vector<RankInfo>(static_cast<std::size_t>(topology.size))};
+  auto& [info, infos, own, request] = *pending;
   TILEWRIGHT_TRY(mpi.check(mpi.comm_idup(given, &own, &request)));
-  TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
+  TILEWRIGHT_TRY(finish(mpi, request, options.wait_limits, lock));
   TILEWRIGHT_TRY(mpi.check(mpi.comm_set_errhandler(own, mpi.errors_return)));
-  TILEWRIGHT_TRY(mpi.check(mpi.iallgather(&card, sizeof card, mpi.byte, cards.data(), sizeof card,
+  TILEWRIGHT_TRY(mpi.check(mpi.iallgather(&info, sizeof info, mpi.byte, infos.data(), sizeof info,
                                           mpi.byte, own, &request)));
-  TILEWRIGHT_TRY(finish(mpi, request, options.patience, lock));
+  TILEWRIGHT_TRY(finish(mpi, request, options.wait_limits, lock));
   const std::unique_ptr<Pending> finished(pending);
 
-  for (int rank = 0; const Card& other : cards) {
-    TILEWRIGHT_TRY(check_same_layout(rank, other.layout, card.layout));
-    if (other.host == card.host) wiring.neighbours.push_back(rank);
+  for (int rank = 0; const RankInfo& other : infos) {
+    TILEWRIGHT_TRY(check_same_layout(rank, other.layout, info.layout));
+    if (other.host == info.host) topology.neighbours.push_back(rank);
     ++rank;
   }
   auto link = std::make_unique<MpiLink>(mpi, own);
-  if (std::ssize(wiring.neighbours) < wiring.size) {
-    wiring.link = std::move(link);
+  if (std::ssize(topology.neighbours) < topology.size) {
+    topology.link = std::move(link);
   } else {
     link->close(true);
   }
   lock.unlock();
-  return join(std::move(wiring), std::to_string(cards[0].secret) + " " + std::to_string(card.host),
+  return join(std::move(topology), std::to_string(infos[0].nonce) + " " + std::to_string(info.host),
               options);
 }
 
 /// All the ranks of the launcher's job, through MPI. A library that cannot talk to the launcher
 /// makes each process a world of its own, so what it sees is checked against what the launcher
 /// said.
-inline Result<Team> join_world(const Launched& launched, const TeamOptions& options) {
+inline Result<Team> join_world(const LaunchInfo& launched, const TeamOptions& options) {
   if (launched.mpi == MpiFamily::mpich)
     TILEWRIGHT_TRY(check_pmi_server(Environment::of_this_process()));
   const Result<MpiLibrary> mpi = MpiLibrary::bind(MpiObject::load(*launched.mpi));
@@ -159,7 +160,7 @@ inline Result<Team> join_world(const Launched& launched, const TeamOptions& opti
 /// ranks are given a `host`, or the launcher does not say that they are all on one.
 inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   using detail::HostCount;
-  const Result<detail::Launched> launched = detail::read_launch();
+  const Result<detail::LaunchInfo> launched = detail::read_launch();
   TILEWRIGHT_TRY(launched.status());
   const Index size = launched->size.value_or(launched->least_size);
   TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
@@ -207,9 +208,9 @@ inline Result<std::vector<Team>> teams_of_threads(Index size, const TeamOptions&
   TILEWRIGHT_TRY(segment.status());
   std::vector<Team> teams;
   for (Index rank = 0; rank < size; ++rank) {
-    detail::Wiring wiring = detail::on_one_host(rank, size);
-    wiring.segment = *segment;
-    teams.push_back(detail::TeamAccess::make(std::move(wiring), options));
+    detail::Topology topology = detail::on_one_host(rank, size);
+    topology.segment = *segment;
+    teams.push_back(detail::TeamAccess::make(std::move(topology), options));
   }
   return teams;
 }

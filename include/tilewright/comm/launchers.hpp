@@ -14,7 +14,7 @@ namespace tilewright::comm::detail {
 enum class HostCount : std::uint8_t { one, several, unknown };
 
 /// What the program that started this process says of its job.
-struct Launched {
+struct LaunchInfo {
   Index rank = 0;
   std::optional<Index> size = 1;  ///< Empty if only MPI can tell.
   Index least_size = 1;           ///< If `size` is empty, there are at least this many ranks.
@@ -184,11 +184,11 @@ inline std::optional<MpiFamily> find_mpi(const Launcher& launcher, const Environ
   return std::nullopt;
 }
 
-inline Result<Launched> read_launcher(const Launcher& launcher, const Environment& environment) {
-  Launched launched{.size = std::nullopt,
-                    .hosts = HostCount::unknown,
-                    .job = name_job(launcher, environment),
-                    .mpi = find_mpi(launcher, environment)};
+inline Result<LaunchInfo> read_launcher(const Launcher& launcher, const Environment& environment) {
+  LaunchInfo launched{.size = std::nullopt,
+                      .hosts = HostCount::unknown,
+                      .job = name_job(launcher, environment),
+                      .mpi = find_mpi(launcher, environment)};
   if (const std::string_view name = first_set(environment, launcher.size); !name.empty()) {
     const Result<Index> size = environment.whole_number(name, 1, INT32_MAX);
     TILEWRIGHT_TRY(size.status());
@@ -213,7 +213,7 @@ inline Result<Launched> read_launcher(const Launcher& launcher, const Environmen
 }
 
 /// Gives a job of one rank only if no variable suggests that there are others.
-inline Result<Launched> read_launch(
+inline Result<LaunchInfo> read_launch(
     const Environment& environment = Environment::of_this_process()) {
   bool in_job_of_one = false;
   std::string_view innermost;  // A variable of such a launcher, if it has started a job of one.
@@ -222,7 +222,7 @@ inline Result<Launched> read_launch(
     // Only a launcher that was itself started within that job can overrule it.
     if (!innermost.empty() && !was_started_with(process_that_set(launcher.rank), innermost))
       continue;
-    Result<Launched> launched = read_launcher(launcher, environment);
+    Result<LaunchInfo> launched = read_launcher(launcher, environment);
     if (!launched.ok() || launched->size != 1) return launched;
     if (launcher.is_innermost) innermost = launcher.sign.empty() ? launcher.rank : launcher.sign;
     // Under Slurm's job of one, PMIx's rank 0 is that job's unless another server has set it.
@@ -231,7 +231,7 @@ inline Result<Launched> read_launch(
         launcher.rank != "SLURM_PROCID" || server.empty() || server.starts_with("slurm.");
   }
   if (innermost.empty()) TILEWRIGHT_TRY(check_alone(environment, in_job_of_one));
-  return Launched{};
+  return LaunchInfo{};
 }
 
 }  // namespace tilewright::comm::detail

@@ -18,7 +18,7 @@ struct Signal {
 namespace detail {
 
 /// What one rank tells another that shares no memory with it.
-struct Notice {
+struct Control {
   enum class Kind : std::uint8_t {
     signal,   ///< Its data has been put.
     get,      ///< Put `wanted` at `reply_to`, and send the signal back.
@@ -42,12 +42,12 @@ class Link {
   virtual ~Link() = default;
 
   /// Starts to copy `data` to `offset` in the peer's `memory`. It must stay as it is until that is
-  /// done. The peer gets the notice after its data, and after all earlier notices.
-  virtual Status send(int peer, const Notice& notice, std::span<const std::byte> data,
+  /// done. The peer gets the control after its data, and after all earlier notices.
+  virtual Status send(int peer, const Control& control, std::span<const std::byte> data,
                       Index offset) = 0;
 
   /// Moves what it can without waiting. `deliver` may send.
-  virtual Status poll(std::byte* memory, FunctionRef<void(const Notice&)> deliver) = 0;
+  virtual Status poll(std::byte* memory, FunctionRef<void(const Control&)> deliver) = 0;
 
   /// A peer to which a send is not yet done, or -1.
   virtual int sending_to() const = 0;
@@ -58,8 +58,9 @@ class Link {
 
   /// Call it only when it is neither sending nor receiving. If it is never called, the link must
   /// not
-  /// be destroyed. Unless the peers are `silent` for good, an address is kept for their last words.
-  virtual void close(bool silent) = 0;
+  /// be destroyed. Unless the peers are `peers_are_done` for good, an address is kept for their
+  /// last words.
+  virtual void close(bool peers_are_done) = 0;
 };
 
 }  // namespace detail

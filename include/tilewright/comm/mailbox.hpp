@@ -20,12 +20,12 @@ enum class Presence : std::uint32_t { expected, joined, left, failed };
 template <std::size_t Capacity>
 class FixedText {
  public:
-  void assign(std::string_view text) { size_ = text.copy(letters_.data(), Capacity); }
-  std::string_view view() const { return {letters_.data(), std::min(size_, Capacity)}; }
+  void assign(std::string_view text) { size_ = text.copy(chars_.data(), Capacity); }
+  std::string_view view() const { return {chars_.data(), std::min(size_, Capacity)}; }
 
  private:
   std::size_t size_;
-  std::array<char, Capacity> letters_;
+  std::array<char, Capacity> chars_;
 };
 
 /// All that one rank knows of another, in the first rank's part of the Segment. The other writes

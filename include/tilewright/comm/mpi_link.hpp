@@ -12,38 +12,40 @@ namespace tilewright::comm::detail {
 /// A Link over MPI's sends and receives, on a communicator of its own. Its one-sided calls would
 /// have to block to learn that a put is done.
 ///
-/// Each notice is a letter, which says where its data goes. A little data is enclosed; more follows
-/// in bursts, which are received in place.
+/// Each control is a packet, which says where its data goes. A little data is enclosed; more
+/// follows in chunks, which are received in place.
 class MpiLink final : public Link {
   using Handle = MpiLibrary::Handle;
 
  public:
   MpiLink(const MpiLibrary& mpi, Handle communicator) : mpi_(mpi), communicator_(communicator) {}
 
-  Status send(int peer, const Notice& notice, std::span<const std::byte> data,
+  Status send(int peer, const Control& control, std::span<const std::byte> data,
               Index offset) override {
     TILEWRIGHT_TRY(mpi_.check_not_ended());
-    const Head head{notice, {offset, std::ssize(data)}};
-    Transfer& sent = outgoing_.emplace_back(Transfer{peer, head});
+    const Header header{control, {offset, std::ssize(data)}};
+    Transfer& sent = outgoing_.emplace_back(Transfer{peer, header});
     const auto start = [&](const std::byte* first, Index bytes, int tag) {
       return mpi_.check(mpi_.isend(first, static_cast<int>(bytes), mpi_.byte, peer, tag,
                                    communicator_, &sent.requests.emplace_back()));
     };
-    sent.letter.resize(sizeof head);
-    std::memcpy(sent.letter.data(), &head, sizeof head);
-    if (head.encloses()) sent.letter.insert(sent.letter.end(), data.begin(), data.end());
-    TILEWRIGHT_TRY(start(sent.letter.data(), std::ssize(sent.letter), letter_tag));
-    return for_each_burst(
-        head, [&](Range burst) { return start(data.data() + burst.begin, burst.size, burst_tag); });
+    sent.packet.resize(sizeof header);
+    std::memcpy(sent.packet.data(), &header, sizeof header);
+    if (header.is_inline()) sent.packet.insert(sent.packet.end(), data.begin(), data.end());
+    TILEWRIGHT_TRY(start(sent.packet.data(), std::ssize(sent.packet), packet_tag));
+    return for_each_chunk(header, [&](Range chunk) {
+      return start(data.data() + chunk.begin, chunk.size, chunk_tag);
+    });
   }
 
-  Status poll(std::byte* memory, FunctionRef<void(const Notice&)> deliver) override {
+  Status poll(std::byte* memory, FunctionRef<void(const Control&)> deliver) override {
     TILEWRIGHT_TRY(mpi_.check_not_ended());
-    TILEWRIGHT_TRY(open_letters(memory));
+    TILEWRIGHT_TRY(receive_packets(memory));
     TILEWRIGHT_TRY(retire(incoming_, [&](const Transfer& arrived) {
-      if (!arrived.letter.empty())
-        std::memcpy(memory + arrived.head.data.begin, arrived.letter.data(), arrived.letter.size());
-      deliver(arrived.head.notice);
+      if (!arrived.packet.empty())
+        std::memcpy(memory + arrived.header.data.begin, arrived.packet.data(),
+                    arrived.packet.size());
+      deliver(arrived.header.control);
     }));
     return retire(outgoing_, [](const Transfer&) {});
   }
@@ -52,59 +54,60 @@ class MpiLink final : public Link {
   bool is_receiving() const override { return !incoming_.empty(); }
   bool serves_any_thread() const override { return any_thread_; }
 
-  void close(bool silent) override {
+  void close(bool peers_are_done) override {
     if (mpi_.has_ended()) return;
-    if (awaited_ != 0) mpi_.cancel(&awaited_);
-    while (awaited_ != 0 && mpi_.test(awaited_).ok()) continue;  // Cancelling a receive is local.
-    if (silent) mpi_.comm_free(&communicator_);
+    if (receive_request_ != 0) mpi_.cancel(&receive_request_);
+    while (receive_request_ != 0 && mpi_.test(receive_request_).ok())
+      continue;  // Cancelling a receive is local.
+    if (peers_are_done) mpi_.comm_free(&communicator_);
   }
 
  private:
-  static constexpr int letter_tag = 0;
-  static constexpr int burst_tag = 1;
-  static constexpr Index most_enclosed = Index{16} << 10;
-  static constexpr Index burst_bytes = Index{1} << 30;  ///< MPI's counts are ints.
+  static constexpr int packet_tag = 0;
+  static constexpr int chunk_tag = 1;
+  static constexpr Index max_inline_bytes = Index{16} << 10;
+  static constexpr Index chunk_bytes = Index{1} << 30;  ///< MPI's counts are ints.
 
-  struct Head {
-    Notice notice;
+  struct Header {
+    Control control;
     Range data;
 
-    bool encloses() const { return data.size <= most_enclosed; }
+    bool is_inline() const { return data.size <= max_inline_bytes; }
   };
 
   struct Transfer {
     int peer;
-    Head head;
-    std::vector<std::byte> letter{};  ///< If it is incoming, only what was enclosed.
+    Header header;
+    std::vector<std::byte> packet{};  ///< If it is incoming, only what was enclosed.
     std::vector<Handle> requests{};
   };
 
   template <class Function>
-  static Status for_each_burst(const Head& head, const Function& function) {
-    for (Index first = 0; !head.encloses() && first < head.data.size; first += burst_bytes)
-      TILEWRIGHT_TRY(function(Range{0, head.data.size}.part(first, burst_bytes)));
+  static Status for_each_chunk(const Header& header, const Function& function) {
+    for (Index first = 0; !header.is_inline() && first < header.data.size; first += chunk_bytes)
+      TILEWRIGHT_TRY(function(Range{0, header.data.size}.part(first, chunk_bytes)));
     return {};
   }
 
-  Status open_letters(std::byte* memory) {
+  Status receive_packets(std::byte* memory) {
     for (;;) {
-      if (awaited_ == 0) {
+      if (receive_request_ == 0) {
         TILEWRIGHT_TRY(
-            mpi_.check(mpi_.irecv(letter_.data(), static_cast<int>(letter_.size()), mpi_.byte,
-                                  mpi_.any_source, letter_tag, communicator_, &awaited_)));
+            mpi_.check(mpi_.irecv(packet_.data(), static_cast<int>(packet_.size()), mpi_.byte,
+                                  mpi_.any_source, packet_tag, communicator_, &receive_request_)));
       }
-      TILEWRIGHT_TRY(mpi_.test(awaited_));
-      if (awaited_ != 0) return {};
+      TILEWRIGHT_TRY(mpi_.test(receive_request_));
+      if (receive_request_ != 0) return {};
 
-      Head head{};
-      std::memcpy(&head, letter_.data(), sizeof head);
-      Transfer& coming = incoming_.emplace_back(Transfer{head.notice.from, head});
-      if (head.encloses())
-        coming.letter.assign(&letter_[sizeof head], &letter_[sizeof head] + head.data.size);
-      TILEWRIGHT_TRY(for_each_burst(head, [&](Range burst) {
-        return mpi_.check(mpi_.irecv(memory + head.data.begin + burst.begin,
-                                     static_cast<int>(burst.size), mpi_.byte, coming.peer,
-                                     burst_tag, communicator_, &coming.requests.emplace_back()));
+      Header header{};
+      std::memcpy(&header, packet_.data(), sizeof header);
+      Transfer& coming = incoming_.emplace_back(Transfer{header.control.from, header});
+      if (header.is_inline())
+        coming.packet.assign(&packet_[sizeof header], &packet_[sizeof header] + header.data.size);
+      TILEWRIGHT_TRY(for_each_chunk(header, [&](Range chunk) {
+        return mpi_.check(mpi_.irecv(memory + header.data.begin + chunk.begin,
+                                     static_cast<int>(chunk.size), mpi_.byte, coming.peer,
+                                     chunk_tag, communicator_, &coming.requests.emplace_back()));
       }));
     }
   }
@@ -133,8 +136,8 @@ class MpiLink final : public Link {
   MpiLibrary mpi_;
   Handle communicator_;
   bool any_thread_ = mpi_.serves_any_thread();
-  Handle awaited_ = 0;
-  std::array<std::byte, sizeof(Head) + most_enclosed> letter_{};
+  Handle receive_request_ = 0;
+  std::array<std::byte, sizeof(Header) + max_inline_bytes> packet_{};
   std::list<Transfer> outgoing_;
   std::list<Transfer> incoming_;
 };

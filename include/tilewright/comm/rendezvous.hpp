@@ -8,8 +8,8 @@
 #include <system_error>
 #include <thread>
 
-#include "tilewright/comm/patience.hpp"
 #include "tilewright/comm/segment.hpp"
+#include "tilewright/comm/wait.hpp"
 
 namespace tilewright::comm::detail {
 
@@ -29,9 +29,9 @@ class Rendezvous {
   Rendezvous& operator=(const Rendezvous&) = delete;
 
   ~Rendezvous() {
-    if (!usher_.joinable()) return;
+    if (!server_.joinable()) return;
     shutdown(listener_.number(), SHUT_RDWR);
-    usher_.join();
+    server_.join();
   }
 
   /// FNV-1a.
@@ -42,8 +42,8 @@ class Rendezvous {
     return hash;
   }
 
-  Result<std::shared_ptr<Segment>> meet(Index bytes, const Patience& patience) {
-    for (const Wait wait(patience); !wait.is_over();) {
+  Result<std::shared_ptr<Segment>> meet(Index bytes, const WaitLimits& wait_limits) {
+    for (const Wait wait(wait_limits); !wait.is_over();) {
       TILEWRIGHT_TRY(wait.check_interrupt());
       Descriptor socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
       if (!socket.is_open()) return system_error("open a socket to meet the other ranks");
@@ -58,12 +58,12 @@ class Rendezvous {
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    return comm_error("the first rank of this host did not share its memory", within(patience));
+    return comm_error("the first rank of this host did not share its memory", within(wait_limits));
   }
 
  private:
   /// One byte, with a file beside it.
-  struct Envelope {
+  struct FileMessage {
     char byte = 0;
     iovec content{&byte, 1};
     alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -78,25 +78,25 @@ class Rendezvous {
   }
 
   static Descriptor receive(const Descriptor& socket) {
-    Envelope envelope;
+    FileMessage packet;
     pollfd readable{socket.number(), POLLIN, 0};
     int file = -1;
     if (poll(&readable, 1, 200) == 1 &&
-        recvmsg(socket.number(), &envelope.message, MSG_CMSG_CLOEXEC) == 1 &&
-        envelope.header()->cmsg_type == SCM_RIGHTS) {
-      std::memcpy(&file, CMSG_DATA(envelope.header()), sizeof file);
+        recvmsg(socket.number(), &packet.message, MSG_CMSG_CLOEXEC) == 1 &&
+        packet.header()->cmsg_type == SCM_RIGHTS) {
+      std::memcpy(&file, CMSG_DATA(packet.header()), sizeof file);
     }
     return Descriptor(file);
   }
 
   static void send(const Descriptor& socket, int file) {
-    Envelope envelope;
-    envelope.header()->cmsg_len = CMSG_LEN(sizeof file);
-    envelope.header()->cmsg_level = SOL_SOCKET;
-    envelope.header()->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(envelope.header()), &file, sizeof file);
+    FileMessage packet;
+    packet.header()->cmsg_len = CMSG_LEN(sizeof file);
+    packet.header()->cmsg_level = SOL_SOCKET;
+    packet.header()->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(packet.header()), &file, sizeof file);
     // A failure needs no handling, because a client that receives nothing connects again.
-    sendmsg(socket.number(), &envelope.message, MSG_NOSIGNAL);
+    sendmsg(socket.number(), &packet.message, MSG_NOSIGNAL);
   }
 
   Result<std::shared_ptr<Segment>> host(Descriptor socket, Index bytes) {
@@ -106,7 +106,7 @@ class Rendezvous {
     auto segment = Segment::create(bytes);
     TILEWRIGHT_TRY(segment.status());
     try {
-      usher_ = std::thread([this, shared = *segment] { serve(*shared); });
+      server_ = std::thread([this, shared = *segment] { serve(*shared); });
     } catch (const std::system_error& error) {
       return comm_error("could not start a thread to meet the other ranks: ", error.what());
     }
@@ -115,16 +115,16 @@ class Rendezvous {
 
   /// Until the listener is shut down.
   void serve(const Segment& segment) const {
-    for (pollfd door{listener_.number(), POLLIN, 0}; (door.revents & POLLHUP) == 0;) {
-      if (poll(&door, 1, -1) != 1) continue;
-      const Descriptor guest(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (guest.is_open() && is_ours(guest)) send(guest, segment.file().number());
+    for (pollfd listening{listener_.number(), POLLIN, 0}; (listening.revents & POLLHUP) == 0;) {
+      if (poll(&listening, 1, -1) != 1) continue;
+      const Descriptor client(accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC));
+      if (client.is_open() && is_ours(client)) send(client, segment.file().number());
     }
   }
 
   sockaddr_un address_{};
   Descriptor listener_;
-  std::thread usher_;
+  std::thread server_;
 };
 
 }  // namespace tilewright::comm::detail

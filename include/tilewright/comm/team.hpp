@@ -10,7 +10,7 @@ namespace tilewright::comm {
 
 /// Every rank must give the same sizes.
 struct TeamOptions {
-  Patience patience{};
+  WaitLimits wait_limits{};
 
   /// Of each of a rank's 8 stages, which bounds a cluster; but at least 64 KiB for each rank.
   /// Between
@@ -55,7 +55,7 @@ class TeamLayout {
       return invalid_value("stage_bytes is ", options.stage_bytes, "; it must be from 1 to 2^30");
     if (options.spare_bytes < 0 || options.spare_bytes > 64 * most_bytes)
       return invalid_value("spare_bytes is ", options.spare_bytes, "; it must be from 0 to 2^36");
-    return check_patience(options.patience);
+    return check_timeout(options.wait_limits);
   }
 
   TeamLayout(const TeamOptions& options, int ranks)
@@ -93,8 +93,8 @@ class TeamLayout {
 
 /// All that a team keeps from call to call.
 struct TeamState {
-  TeamState(Wiring wiring, const TeamLayout& layout, const Patience& patience)
-      : transport(std::move(wiring), layout.bytes(), patience),
+  TeamState(Topology topology, const TeamLayout& layout, const WaitLimits& wait_limits)
+      : transport(std::move(topology), layout.bytes(), wait_limits),
         channels{layout.channel(transport, 0), layout.channel(transport, 1)},
         agreement(layout.agreement(transport)),
         spare_bytes(layout.spare_bytes()) {}
@@ -122,10 +122,10 @@ class Collective {
   Transport& transport() const { return team_.transport; }
 
   /// Waits for every rank's numbers, which `take` is given in turn.
-  Status poll_ranks(std::string_view call, std::span<const Index> numbers,
-                    FunctionRef<void(std::span<const Index>)> take) {
+  Status exchange_numbers(std::string_view call, std::span<const Index> numbers,
+                          FunctionRef<void(std::span<const Index>)> take) {
     TILEWRIGHT_TRY(propose(call, numbers));
-    TILEWRIGHT_TRY(hear(take));
+    TILEWRIGHT_TRY(collect(take));
     step_ = Step::checking;
     return {};
   }
@@ -138,7 +138,7 @@ class Collective {
 
   /// Waits, the first time, until all have proposed the same.
   Status confirm() {
-    return step_ == Step::agreed ? Status() : hear([](std::span<const Index>) {});
+    return step_ == Step::agreed ? Status() : collect([](std::span<const Index>) {});
   }
 
   /// Waits until the others need nothing more of this rank.
@@ -161,8 +161,8 @@ class Collective {
  private:
   enum class Step : std::uint8_t { checking, proposed, agreed, disagreed };
 
-  Status hear(FunctionRef<void(std::span<const Index>)> take) {
-    Status verdict = team_.agreement.hear(take);
+  Status collect(FunctionRef<void(std::span<const Index>)> take) {
+    Status verdict = team_.agreement.collect(take);
     step_ = verdict.ok() ? Step::agreed : Step::disagreed;
     return verdict;
   }
@@ -235,9 +235,9 @@ class Team {
 namespace detail {
 
 struct TeamAccess {
-  static Team make(Wiring wiring, const TeamOptions& options) {
-    const TeamLayout layout(options, wiring.size);
-    return Team(std::make_unique<TeamState>(std::move(wiring), layout, options.patience));
+  static Team make(Topology topology, const TeamOptions& options) {
+    const TeamLayout layout(options, topology.size);
+    return Team(std::make_unique<TeamState>(std::move(topology), layout, options.wait_limits));
   }
 
   static TeamState& state(const Team& team) { return *team.state_; }

@@ -5,8 +5,8 @@
 
 #include "tilewright/comm/link.hpp"
 #include "tilewright/comm/mailbox.hpp"
-#include "tilewright/comm/patience.hpp"
 #include "tilewright/comm/segment.hpp"
+#include "tilewright/comm/wait.hpp"
 #include "tilewright/core/compiler.hpp"
 #include "tilewright/runtime/fork.hpp"
 #include "tilewright/runtime/timeline.hpp"
@@ -16,7 +16,7 @@ namespace tilewright::comm::detail {
 using tilewright::detail::nth;
 
 /// Where the ranks of a team are, as one of them sees it.
-struct Wiring {
+struct Topology {
   int rank;
   int size;
   std::vector<int> neighbours;  ///< Those that share the segment, in order, with this one.
@@ -32,19 +32,19 @@ class Transport {
  public:
   static constexpr int flag_count = PeerState::flag_count - 1;
 
-  Transport(Wiring wiring, Index bytes, Patience patience)
-      : rank_(wiring.rank),
-        size_(wiring.size),
-        patience_(std::move(patience)),
-        segment_(std::move(wiring.segment)),
-        link_(std::move(wiring.link)),
+  Transport(Topology topology, Index bytes, WaitLimits wait_limits)
+      : rank_(topology.rank),
+        size_(topology.size),
+        wait_limits_(std::move(wait_limits)),
+        segment_(std::move(topology.segment)),
+        link_(std::move(topology.link)),
         mailboxes_(static_cast<std::size_t>(size_)) {
     std::byte* part = segment_->data();
-    for (const int neighbour : wiring.neighbours) {
+    for (const int neighbour : topology.neighbours) {
       nth(mailboxes_, neighbour) = {part, size_};
       part += Mailbox::bytes(size_, bytes);
     }
-    for (const int neighbour : wiring.neighbours) {
+    for (const int neighbour : topology.neighbours) {
       mailbox(neighbour).of(rank_).process = getpid();
       mailbox(neighbour).of(rank_).presence = Presence::joined;
     }
@@ -74,7 +74,7 @@ class Transport {
   // These are SymmetricMemory's, for all the bytes and flags, and unchecked.
 
   Status put(int peer, Range from, Index to, Signal then) {
-    if (memory(peer) == nullptr) return send(peer, {Notice::Kind::signal, rank_, then}, from, to);
+    if (memory(peer) == nullptr) return send(peer, {Control::Kind::signal, rank_, then}, from, to);
     std::memmove(memory(peer) + to, memory(rank_) + from.begin,
                  static_cast<std::size_t>(from.size));
     raise(mailbox(peer), rank_, then);
@@ -90,7 +90,7 @@ class Transport {
       return {};
     }
     const Signal reply{flag_count, ++gets_};
-    TILEWRIGHT_TRY(send(peer, {Notice::Kind::get, rank_, reply, from, to}, {}, 0));
+    TILEWRIGHT_TRY(send(peer, {Control::Kind::get, rank_, reply, from, to}, {}, 0));
     return wait({peer, 1}, reply);
   }
 
@@ -116,7 +116,8 @@ class Transport {
     if (!link_) return;
     std::unique_lock lock(link_mutex, std::try_to_lock);
     if (!lock) return;
-    const Status status = link_->poll(memory(rank_), [&](const Notice& notice) { obey(notice); });
+    const Status status =
+        link_->poll(memory(rank_), [&](const Control& control) { handle_control(control); });
     note_link_state();
     lock.unlock();
     if (!status.ok()) static_cast<void>(fail(status.message()));
@@ -167,17 +168,17 @@ class Transport {
       return true;
     };
     if (ready()) return {};
-    const Wait wait(patience_);
-    for (auto next_inquest = 1ms;;) {
+    const Wait wait(wait_limits_);
+    for (auto next_check = 1ms;;) {
       progress();
       for (int poll = 0; poll < (link_ ? 1 : 32); ++poll) {
         if (ready()) return {};
         tilewright::detail::spin_hint();
       }
       const auto elapsed = wait.elapsed();
-      if (elapsed > next_inquest) {
-        TILEWRIGHT_TRY(inquest(peers, is_missing, wait));
-        next_inquest += 10ms;
+      if (elapsed > next_check) {
+        TILEWRIGHT_TRY(check_peers(peers, is_missing, wait));
+        next_check += 10ms;
       }
       if (elapsed < 2ms) {
         std::this_thread::yield();
@@ -189,7 +190,7 @@ class Transport {
 
   /// Whether there is still hope. A rank's presence is read before its flags, as it sets them in
   /// the other order.
-  Status inquest(Range peers, FunctionRef<bool(int)> is_missing, const Wait& wait) {
+  Status check_peers(Range peers, FunctionRef<bool(int)> is_missing, const Wait& wait) {
     TILEWRIGHT_TRY(status());
     std::vector<int> dead;
     std::vector<int> gone;
@@ -218,8 +219,9 @@ class Transport {
     if (!wait.check_interrupt().ok()) return fail_own_rank("was interrupted");
     if (!wait.is_over()) return {};
     if (!absent.empty())
-      return fail(name_ranks(absent) + " did not join the team" + within(patience_));
-    return late.empty() ? Status() : fail(name_ranks(late) + " did not answer" + within(patience_));
+      return fail(name_ranks(absent) + " did not join the team" + within(wait_limits_));
+    return late.empty() ? Status()
+                        : fail(name_ranks(late) + " did not answer" + within(wait_limits_));
   }
 
   void announce(Presence presence, std::string_view reason) {
@@ -234,7 +236,8 @@ class Transport {
         continue;
       }
       // Each rank's mailbox is laid out alike, so the text lands in the peer's state of this one.
-      const auto kind = presence == Presence::left ? Notice::Kind::leaving : Notice::Kind::failing;
+      const auto kind =
+          presence == Presence::left ? Control::Kind::leaving : Control::Kind::failing;
       const std::lock_guard lock(link_mutex);
       static_cast<void>(link_->send(peer, {kind, rank_}, bytes_at(text), text.begin));
     }
@@ -246,26 +249,26 @@ class Transport {
     return {memory(rank_) + range.begin, static_cast<std::size_t>(range.size)};
   }
 
-  Status send(int peer, const Notice& notice, Range from, Index to) {
+  Status send(int peer, const Control& control, Range from, Index to) {
     std::unique_lock lock(link_mutex);
-    const Status status = link_->send(peer, notice, bytes_at(from), to);
+    const Status status = link_->send(peer, control, bytes_at(from), to);
     note_link_state();
     lock.unlock();
     return status.ok() ? status : fail(status.message());
   }
 
-  void obey(const Notice& notice) {
-    switch (notice.kind) {
-      case Notice::Kind::signal:
-        return raise(mailbox(rank_), notice.from, notice.signal);
-      case Notice::Kind::get:  // If the reply fails, the peer's wait says so.
-        return static_cast<void>(link_->send(notice.from,
-                                             {Notice::Kind::signal, rank_, notice.signal},
-                                             bytes_at(notice.wanted), notice.reply_to));
-      case Notice::Kind::leaving:
-      case Notice::Kind::failing:
-        state_of(notice.from).presence =
-            notice.kind == Notice::Kind::leaving ? Presence::left : Presence::failed;
+  void handle_control(const Control& control) {
+    switch (control.kind) {
+      case Control::Kind::signal:
+        return raise(mailbox(rank_), control.from, control.signal);
+      case Control::Kind::get:  // If the reply fails, the peer's wait says so.
+        return static_cast<void>(link_->send(control.from,
+                                             {Control::Kind::signal, rank_, control.signal},
+                                             bytes_at(control.wanted), control.reply_to));
+      case Control::Kind::leaving:
+      case Control::Kind::failing:
+        state_of(control.from).presence =
+            control.kind == Control::Kind::leaving ? Presence::left : Presence::failed;
     }
   }
 
@@ -277,27 +280,27 @@ class Transport {
 
   /// Gives the other hosts' ranks a short while to say their last, and to hear this one's.
   void close_link() {
-    bool silent = false;
-    for (const Wait wait(patience_);
-         (!silent || sending_to_ >= 0) && wait.elapsed() < std::chrono::seconds(1);) {
+    bool peers_are_done = false;
+    for (const Wait wait(wait_limits_);
+         (!peers_are_done || sending_to_ >= 0) && wait.elapsed() < std::chrono::seconds(1);) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
       progress();
-      silent = true;
+      peers_are_done = true;
       for (int peer = 0; peer < size_; ++peer)
-        silent =
-            silent && (memory(peer) != nullptr || state_of(peer).presence != Presence::expected);
+        peers_are_done = peers_are_done &&
+                         (memory(peer) != nullptr || state_of(peer).presence != Presence::expected);
     }
     const std::lock_guard lock(link_mutex);
-    link_->sending_to() < 0 && !link_->is_receiving() ? link_->close(silent && !failed_)
+    link_->sending_to() < 0 && !link_->is_receiving() ? link_->close(peers_are_done && !failed_)
                                                       : abandon_link();
   }
 
   /// Transfers that were never finished may still touch the link and the memory.
-  void abandon_link() { new Wiring{rank_, size_, {}, segment_, std::move(link_)}; }
+  void abandon_link() { new Topology{rank_, size_, {}, segment_, std::move(link_)}; }
 
   const int rank_;
   const int size_;
-  const Patience patience_;
+  const WaitLimits wait_limits_;
   const unsigned generation_ = tilewright::detail::fork_generation();
   std::shared_ptr<Segment> segment_;
   std::unique_ptr<Link> link_;

@@ -65,9 +65,9 @@ class Traffic {
 };
 
 /// How an exchange is cut into clusters. Every rank must have the same.
-struct Cut {
-  Index burst;  ///< The most rows that one rank sends another in a cluster.
-  Index width;  ///< The most columns.
+struct ClusterSize {
+  Index height;  ///< The most rows that one rank sends another in a cluster.
+  Index width;   ///< The most columns.
 };
 
 /// Rows that follow one another both in this rank's tensor and in a message.
@@ -104,7 +104,7 @@ struct Cluster {
 class Clusters {
  public:
   /// `traffic` is borrowed.
-  Clusters(const Traffic& traffic, Index columns, Cut cut)
+  Clusters(const Traffic& traffic, Index columns, ClusterSize cut)
       : traffic_(traffic), columns_(columns), cut_(cut) {
     for (int site = 0; site < traffic.ranks(); ++site) {
       cut_rows(site);
@@ -164,16 +164,16 @@ class Clusters {
     Index room = 0;
     const auto add = [&](const Portion& portion, Index rows) {
       if (rows > room) own.stripes.push_back({std::ssize(own.portions), 0});
-      room = (rows > room ? cut_.burst : room) - rows;
+      room = (rows > room ? cut_.height : room) - rows;
       own.portions.push_back(portion);
       ++own.stripes.back().size;
     };
 
     for (Index group = 0; group < traffic_.groups(site); ++group) {
       const Index longest = traffic_.longest(site, group);
-      const Index parts = ceil_div(longest, cut_.burst);
+      const Index parts = ceil_div(longest, cut_.height);
       for (Index part = 0; part < parts; ++part)
-        add({group, part, parts}, parts > 1 ? cut_.burst : longest);
+        add({group, part, parts}, parts > 1 ? cut_.height : longest);
     }
   }
 
@@ -222,7 +222,7 @@ class Clusters {
 
   const Traffic& traffic_;
   Index columns_;
-  Cut cut_;
+  ClusterSize cut_;
   std::vector<Site> sites_;
   Index stripes_ = 0;
 };

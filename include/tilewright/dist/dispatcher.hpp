@@ -23,9 +23,9 @@ class Dispatcher {
         sums_(row_major(memory.take<f32>(routes.ids.rows() * slots_ * columns),
                         routes.ids.rows() * slots_, columns)) {}
 
-  void dispatch(const Load& load, const AnyArray& x) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const MessageView& row) {
-      row.fill<Target>({x, {route.token, 1}, load.columns});
+  void dispatch(const RunPart& part, const AnyArray& x) const {
+    for_each_route(part, [&]<class Target>(Target, Route route, const MessageView& row) {
+      row.fill<Target>({x, {route.token, 1}, part.columns});
     });
   }
 
@@ -36,13 +36,13 @@ class Dispatcher {
   }
 
   /// Loads that run at once must be of other columns.
-  void combine(const Load& load) const {
-    for_each_route(load, [&]<class Target>(Target, Route route, const MessageView& row) {
+  void combine(const RunPart& part) const {
+    for_each_route(part, [&]<class Target>(Target, Route route, const MessageView& row) {
       alignas(cache_line_bytes) f32 buffer[row_piece];
       const f32 weight = routes_.weights.first_at({{}, {route.token, 1}, {route.choice, 1}});
       const Range slot{route.token * slots_ + route.choice % slots_, 1};
-      for_each_piece(load.columns.size, [&](Range piece) {
-        add<Target>(sums_.slice(slot, load.columns.part(piece.begin, piece.size)), weight,
+      for_each_piece(part.columns.size, [&](Range piece) {
+        add<Target>(sums_.slice(slot, part.columns.part(piece.begin, piece.size)), weight,
                     row.slice({0, 1}, piece).template floats<Target>(buffer));
       });
     });
@@ -69,11 +69,11 @@ class Dispatcher {
   }
 
   template <class Function>
-  void for_each_route(const Load& load, const Function& function) const {
+  void for_each_route(const RunPart& part, const Function& function) const {
     on_target<TargetList>(isa_, [&](auto target) {
-      for (Index row = 0; row < load.own_rows.size; ++row)
-        function(target, rows_[load.rows().begin + row],
-                 load.message.slice({row, 1}, {0, load.columns.size}));
+      for (Index row = 0; row < part.own_rows.size; ++row)
+        function(target, rows_[part.rows().begin + row],
+                 part.message.slice({row, 1}, {0, part.columns.size}));
     });
   }
 

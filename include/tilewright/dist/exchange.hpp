@@ -19,15 +19,15 @@ using tilewright::detail::take_rows;
 
 /// Copies between messages and this rank's arrays, on the call's target.
 template <class TargetList>
-struct Porter {
+struct MessageCopier {
   Isa isa;
 
   void fill(const MessageView& message, const InputSpan& from) const {
     on_target<TargetList>(isa, [&]<class Target>(Target) { message.fill<Target>(from); });
   }
 
-  void empty(const MessageView& message, const OutputSpan& to) const {
-    on_target<TargetList>(isa, [&]<class Target>(Target) { message.empty_into<Target>(to); });
+  void copy_out(const MessageView& message, const OutputSpan& to) const {
+    on_target<TargetList>(isa, [&]<class Target>(Target) { message.copy_to<Target>(to); });
   }
 
   /// Has `compute` write a cluster's rows into an array, and sends them. That is the stage itself;
@@ -38,8 +38,8 @@ struct Porter {
     if (engine.wire().scaled) {
       TILEWRIGHT_TRY(
           compute(*OutputSpan{buffer, {0, cluster.rows}, {0, cluster.columns.size}}.matrix()));
-      return engine.send(cluster, workers, [&](const Load& load) {
-        fill(load.message, load.in_band(buffer, cluster.in_stage(load.run).begin));
+      return engine.send(cluster, workers, [&](const RunPart& part) {
+        fill(part.message, part.in_band(buffer, cluster.in_stage(part.run).begin));
       });
     }
     const Result<MessageView> stage = engine.claim(cluster);
@@ -115,7 +115,7 @@ class Exchange {
     std::vector<Index> numbers{rows, groups};
     numbers.insert(numbers.end(), counts.begin(), counts.end());
     Census census;
-    TILEWRIGHT_TRY(call_.poll_ranks(statement_, numbers, [&](std::span<const Index> theirs) {
+    TILEWRIGHT_TRY(call_.exchange_numbers(statement_, numbers, [&](std::span<const Index> theirs) {
       census.add(theirs[0], theirs[1], theirs.subspan(2));
     }));
     if (census.all_groups() <= most_groups) return census;
@@ -137,9 +137,9 @@ class Exchange {
   /// Cuts `traffic`, whose rows are of `dtype` before they are narrowed, into clusters.
   Result<Clusters> plan_clusters(const Traffic& traffic, Index columns, DType dtype,
                                  Work work) const {
-    const Result<Cut> cut =
-        CutPlanner(traffic, columns, wire_for(payload(), dtype), transport().spans_hosts(),
-                   call_.team().channels[0].message_bytes())
+    const Result<ClusterSize> cut =
+        ClusterPlanner(traffic, columns, wire_for(payload(), dtype), transport().spans_hosts(),
+                       call_.team().channels[0].message_bytes())
             .choose(work, transfer_.cluster);
     TILEWRIGHT_TRY(cut.status());
     return Clusters(traffic, columns, *cut);
@@ -203,7 +203,7 @@ class Exchange {
   Context context_;
   Isa isa_ = Isa::portable;
   Computing computing_;
-  Progress progress_{transport(), context_.chore};
+  ProgressCallback progress_{transport(), context_.chore};
   Chore chore_{progress_};
   std::string name_;
   std::string statement_;

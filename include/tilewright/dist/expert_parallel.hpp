@@ -71,7 +71,7 @@ class ExpertExchange {
  private:
   Index tokens() const { return InputSpan::whole(x_).rows.size; }
 
-  Porter<TargetList> porter() const { return {exchange_.isa()}; }
+  MessageCopier<TargetList> copier() const { return {exchange_.isa()}; }
 
   Status check() const {
     using namespace tilewright::detail;
@@ -147,7 +147,7 @@ class ExpertExchange {
                  TransferEngine& back, const Workers& workers) const {
     for (const Run& run : cluster.runs)
       std::fill_n(buffers.ids + cluster.in_stage(run).begin, run.rows.size, run.group);
-    return porter().send_results(
+    return copier().send_results(
         back, cluster, workers, buffers.results, [&](const AnyOutput& results) {
           if (cluster.rows == 0) return Status();
           const Tracer tracer{workers.timelines};
@@ -188,17 +188,17 @@ class ExpertExchange {
 
           const auto dispatch = [&](Index number, const Workers& workers) {
             return there.send(with_width_of(clusters.at_home(number, rank), x_), workers,
-                              [&](const Load& load) {
-                                home.dispatch(load, given_.x.prologue ? buffers.prepared : x_);
+                              [&](const RunPart& part) {
+                                home.dispatch(part, given_.x.prologue ? buffers.prepared : x_);
                               });
           };
           const auto receive = [&](Index number, const Workers& workers) {
             const Cluster cluster = with_width_of(clusters.at_site(number, rank), x_);
             return there.receive(
-                cluster, workers, TransferEngine::Deal::rows, Phase::receive,
-                [&](const Load& load) {
-                  porter().empty(load.message,
-                                 load.in_rows(tokens_of(number), cluster.in_stage(load.run).begin));
+                cluster, workers, TransferEngine::Split::rows, Phase::receive,
+                [&](const RunPart& part) {
+                  copier().copy_out(part.message, part.in_rows(tokens_of(number),
+                                                               cluster.in_stage(part.run).begin));
                 });
           };
           const auto experts = [&](Index number, const Workers& workers) {
@@ -207,8 +207,8 @@ class ExpertExchange {
           };
           const auto combine = [&](Index number, const Workers& workers) {
             return back.receive(with_width_of(clusters.at_home(number, rank), out_), workers,
-                                TransferEngine::Deal::columns, Phase::reduce,
-                                [&](const Load& load) { home.combine(load); });
+                                TransferEngine::Split::columns, Phase::reduce,
+                                [&](const RunPart& part) { home.combine(part); });
           };
 
           const ClusterStep step(experts);
@@ -219,8 +219,8 @@ class ExpertExchange {
           });
           TILEWRIGHT_TRY(
               overlap.run(clusters.count(), &step,
-                          std::array{Errand{Exchange::lead(), dispatch}, Errand{1, receive},
-                                     Errand{-exchange_.lag(), combine}}));
+                          std::array{CommStep{Exchange::lead(), dispatch}, CommStep{1, receive},
+                                     CommStep{-exchange_.lag(), combine}}));
           TILEWRIGHT_TRY(exchange_.confirm());
           for_each_token(overlap.computing(), tokens(), out_.columns(), [&](Range own) {
             epilogue::detail::write_rows(home.totals(own), own.begin, out_,

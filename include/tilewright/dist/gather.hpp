@@ -141,19 +141,20 @@ class Gather {
           };
           TransferEngine engine = exchange_.engine(0, x_.dtype());
 
-          const Porter<TargetList> porter{exchange_.isa()};
+          const MessageCopier<TargetList> copier{exchange_.isa()};
           const auto send = [&](Index number, const Workers& workers) {
-            return engine.send(clusters.at_home(number, rank), workers,
-                               [&](const Load& load) { porter.fill(load.message, load.in(x_)); });
+            return engine.send(clusters.at_home(number, rank), workers, [&](const RunPart& part) {
+              copier.fill(part.message, part.in(x_));
+            });
           };
           const auto receive = [&](Index number, const Workers& workers) {
-            const auto take = [&](const Load& load) {
+            const auto take = [&](const RunPart& part) {
               if (compute_ != nullptr)
-                porter.empty(load.message, load.in_rows(operand(number), load.run.in_operand));
-              if (gathered_) porter.empty(load.message, load.in(*gathered_));
+                copier.copy_out(part.message, part.in_rows(operand(number), part.run.in_operand));
+              if (gathered_) copier.copy_out(part.message, part.in(*gathered_));
             };
             return engine.receive(clusters.at_site(number, rank), workers,
-                                  TransferEngine::Deal::rows, Phase::receive, take);
+                                  TransferEngine::Split::rows, Phase::receive, take);
           };
           const auto multiply = [&](Index number, const Workers& workers) {
             with_product(clusters.at_site(number, rank), operand(number),
@@ -164,7 +165,7 @@ class Gather {
           };
           const ClusterStep step(multiply);
           return overlap.run(clusters.count(), compute_ != nullptr ? &step : nullptr,
-                             std::array{Errand{Exchange::lead(), send}, Errand{1, receive}});
+                             std::array{CommStep{Exchange::lead(), send}, CommStep{1, receive}});
         });
   }
 

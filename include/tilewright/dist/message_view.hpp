@@ -12,7 +12,7 @@ using tile::detail::OutputSpan;
 using tile::detail::row_piece;
 
 /// How rows are stored on their way between ranks. They follow one another without a gap.
-struct Wire {
+struct WireFormat {
   /// This many elements of a scaled row share a scale.
   static constexpr Index group = 64;
 
@@ -31,7 +31,7 @@ struct Wire {
 /// group.
 struct MessageView {
   std::byte* first_row;
-  Wire wire;
+  WireFormat wire;
   Index width;  ///< Of the message.
   Index rows;
   Range columns{0, width};
@@ -61,13 +61,14 @@ struct MessageView {
   }
 
   template <class Target>
-  void empty_into(const OutputSpan& to) const {
+  void copy_to(const OutputSpan& to) const {
     if (!wire.scaled) return copy_rows<Target>(values(), to);
     for_each_scaled_piece([&](Index row, Range piece, i8* codes, f32* scales, f32* buffer) {
       tile::generate<Target>(
           row_major(buffer, 1, piece.size),
-          [codes = row_major(codes, 1, piece.size), scales](const auto& lanes)
-              TILEWRIGHT_INLINE { return lanes.read(codes) * scales[lanes.column / Wire::group]; });
+          [codes = row_major(codes, 1, piece.size), scales](const auto& lanes) TILEWRIGHT_INLINE {
+            return lanes.read(codes) * scales[lanes.column / WireFormat::group];
+          });
       to.row(row).write<Target>(piece, buffer);
     });
   }
@@ -78,7 +79,7 @@ struct MessageView {
     if (wire.dtype == DType::f32)
       return row_major(reinterpret_cast<const f32*>(first_row) + columns.begin, rows, columns.size,
                        width);
-    empty_into<Target>(OutputSpan::whole(row_major(buffer, rows, columns.size)));
+    copy_to<Target>(OutputSpan::whole(row_major(buffer, rows, columns.size)));
     return row_major(buffer, rows, columns.size);
   }
 
@@ -91,7 +92,8 @@ struct MessageView {
       for_each_piece(columns.size, [&](Range piece) {
         const Index column = columns.begin + piece.begin;
         function(row, piece, reinterpret_cast<i8*>(own) + column,
-                 reinterpret_cast<f32*>(own + Wire::code_bytes(width)) + column / Wire::group,
+                 reinterpret_cast<f32*>(own + WireFormat::code_bytes(width)) +
+                     column / WireFormat::group,
                  buffer);
       });
     }
@@ -101,10 +103,10 @@ struct MessageView {
   static void quantize(const RowMajor<const f32>& values, i8* codes, f32* scales) {
     using V = typename Target::Vector;
     Target::enter([=]() TILEWRIGHT_INLINE {
-      for (Index first = 0; first < values.columns(); first += Wire::group) {
-        const Range own = Range{0, values.columns()}.part(first, Wire::group);
+      for (Index first = 0; first < values.columns(); first += WireFormat::group) {
+        const Range own = Range{0, values.columns()}.part(first, WireFormat::group);
         const f32 inverse =
-            tile::detail::inverse_of(scales[first / Wire::group] = tile::detail::scale_for<V>(
+            tile::detail::inverse_of(scales[first / WireFormat::group] = tile::detail::scale_for<V>(
                                          values.slice_columns(own), 127));
         tile::for_each_in_row<V>(0, own, [&](const auto& lanes) TILEWRIGHT_INLINE {
           lanes.write(lanes.read(values) * inverse, row_major(codes, 1, values.columns()));

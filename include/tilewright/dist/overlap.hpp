@@ -12,16 +12,16 @@ using tilewright::detail::Workers;
 using ClusterStep = FunctionRef<Status(Index, const Workers&)>;
 
 /// Communication that goes `lead` clusters ahead of the compute, or behind it if that is negative.
-struct Errand {
+struct CommStep {
   Index lead;
   ClusterStep run;
 };
 
 /// The chore of workers that interleave communication: MPI moves nothing unless it is called.
-class Progress {
+class ProgressCallback {
  public:
   /// `other` may be null.
-  Progress(comm::detail::Transport& transport, const Chore* other)
+  ProgressCallback(comm::detail::Transport& transport, const Chore* other)
       : transport_(transport), other_(other) {}
 
   void operator()() const {
@@ -42,10 +42,10 @@ class Progress {
 };
 
 /// The pipeline of every distributed operator. In each turn one cluster is computed, and the
-/// errands are run in order for others: afterwards by the same workers, or meanwhile by dedicated
-/// ones.
+/// comm_steps are run in order for others: afterwards by the same workers, or meanwhile by
+/// dedicated ones.
 ///
-/// An errand waits only for what other ranks do in the same turn's earlier errands, or in earlier
+/// An step waits only for what other ranks do in the same turn's earlier comm_steps, or in earlier
 /// turns, and no worker waits for another. So it cannot deadlock on any executor.
 class Overlap {
  public:
@@ -56,15 +56,16 @@ class Overlap {
   const Workers& computing() const { return computing_; }
 
   /// `compute` is null for a plain collective.
-  Status run(Index clusters, const ClusterStep* compute, std::span<const Errand> errands) const {
+  Status run(Index clusters, const ClusterStep* compute,
+             std::span<const CommStep> comm_steps) const {
     const auto is_cluster = [&](Index number) { return number >= 0 && number < clusters; };
-    const auto [last, first] = std::ranges::minmax(errands, {}, &Errand::lead);
+    const auto [last, first] = std::ranges::minmax(comm_steps, {}, &CommStep::lead);
     for (Index turn = -std::max<Index>(first.lead, 0);
          turn < clusters - std::min<Index>(last.lead, 0); ++turn) {
       tilewright::detail::check_interrupt();
       const auto communicate = [&](const Workers& workers) {
-        for (const auto& [lead, errand] : errands) {
-          if (is_cluster(turn + lead)) TILEWRIGHT_TRY(errand(turn + lead, workers));
+        for (const auto& [lead, step] : comm_steps) {
+          if (is_cluster(turn + lead)) TILEWRIGHT_TRY(step(turn + lead, workers));
         }
         return Status();
       };

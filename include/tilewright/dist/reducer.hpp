@@ -14,12 +14,12 @@ class Reducer {
   Reducer(Isa isa, const AnyOutput& out, const epilogue::detail::Apply* epilogue)
       : isa_(isa), out_(out), epilogue_(epilogue) {}
 
-  /// Writes the sum of what `peers` have sent for the load's place.
-  void finish(const TransferEngine& engine, const Load& load, Range peers) const {
+  /// Writes the sum of what `peers` have sent for the part's place.
+  void finish(const TransferEngine& engine, const RunPart& part, Range peers) const {
     on_target<TargetList>(isa_, [&]<class Target>(Target) {
-      const OutputSpan whole = load.in(out_);
-      if (peers.size == 1 && epilogue_ == nullptr) return load.message.empty_into<Target>(whole);
-      add_up<Target>(engine, load, peers,
+      const OutputSpan whole = part.in(out_);
+      if (peers.size == 1 && epilogue_ == nullptr) return part.message.copy_to<Target>(whole);
+      add_up<Target>(engine, part, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
                        const OutputSpan to = whole.slice(rows, columns);
                        if (epilogue_ != nullptr)
@@ -29,11 +29,11 @@ class Reducer {
     });
   }
 
-  /// Lays it in `to` instead, which has the load's shape.
-  void pass_on(const TransferEngine& engine, const Load& load, Range peers,
+  /// Lays it in `to` instead, which has the part's shape.
+  void pass_on(const TransferEngine& engine, const RunPart& part, Range peers,
                const MessageView& to) const {
     on_target<TargetList>(isa_, [&]<class Target>(Target) {
-      add_up<Target>(engine, load, peers,
+      add_up<Target>(engine, part, peers,
                      [&](const RowMajor<const f32>& sums, Range rows, Range columns) {
                        to.slice(rows, columns).fill<Target>(InputSpan::whole(sums));
                      });
@@ -42,17 +42,18 @@ class Reducer {
 
  private:
   template <class Target>
-  static void add_up(const TransferEngine& engine, const Load& load, Range peers,
+  static void add_up(const TransferEngine& engine, const RunPart& part, Range peers,
                      FunctionRef<void(const RowMajor<const f32>&, Range, Range)> use) {
     alignas(cache_line_bytes) f32 total[sum_piece];
-    const Index width = std::min(load.columns.size, sum_piece);
+    const Index width = std::min(part.columns.size, sum_piece);
     const Index height = sum_piece / width;
-    for (Index row = 0; row < load.own_rows.size; row += height) {
-      for (Index column = 0; column < load.columns.size; column += width) {
-        const Range rows = Range{0, load.own_rows.size}.part(row, height);
-        const Range columns = Range{0, load.columns.size}.part(column, width);
+    for (Index row = 0; row < part.own_rows.size; row += height) {
+      for (Index column = 0; column < part.columns.size; column += width) {
+        const Range rows = Range{0, part.own_rows.size}.part(row, height);
+        const Range columns = Range{0, part.columns.size}.part(column, width);
         const auto term = [&](int number) {
-          return engine.beside(load, static_cast<int>(peers.begin) + number).slice(rows, columns);
+          return engine.part_from(part, static_cast<int>(peers.begin) + number)
+              .slice(rows, columns);
         };
         use(add_messages<Target>(static_cast<int>(peers.size), term, total), rows, columns);
       }

@@ -65,7 +65,7 @@ class Scatter {
     }
 
     const Result<Census> census =
-        adds ? deal_rows()
+        adds ? even_census()
              : exchange_.take_census(given_.pattern, "out", Shape{out_.layout()}.first(),
                                      compute_->groups());
     TILEWRIGHT_TRY(census.status());
@@ -83,9 +83,9 @@ class Scatter {
 
  private:
   DType dtype() const { return compute_ != nullptr ? DType::f32 : x_.dtype(); }
-  Wire wire() const { return wire_for(exchange_.payload(), dtype()); }
+  WireFormat wire() const { return wire_for(exchange_.payload(), dtype()); }
 
-  Porter<TargetList> porter() const { return {exchange_.isa()}; }
+  MessageCopier<TargetList> copier() const { return {exchange_.isa()}; }
 
   /// Each rank finishes its own sums, so a bias that only one has would be missing from the
   /// others'.
@@ -146,7 +146,7 @@ class Scatter {
   }
 
   /// A reduction's shape is the same on all ranks, so they need not be asked.
-  Census deal_rows() const {
+  Census even_census() const {
     const bool for_all = given_.combine == Combine::add_for_all;
     const Index rows = for_all ? InputSpan::whole(x_).rows.size : Shape{x_.layout()}.first();
     Census census;
@@ -197,7 +197,7 @@ class Scatter {
             tile::detail::copy_row<Target>({x_, in_tensor}, {buffers.operand, {}, in_operand});
           });
     }
-    return porter().send_results(
+    return copier().send_results(
         engine, cluster, workers, buffers.sums, [&](const AnyOutput& result) {
           compute_->run(product_of(cluster, strips, buffers, result), workers, scratch);
           return Status();
@@ -231,11 +231,11 @@ class Scatter {
     const epilogue::detail::Apply erased(apply);
     const Reducer<TargetList> reducer(exchange_.isa(), out_,
                                       given_.epilogue.is_identity() ? nullptr : &erased);
-    TILEWRIGHT_TRY(engine.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
-                                  adds ? Phase::reduce : Phase::receive, [&](const Load& load) {
-                                    reducer.finish(engine, load,
+    TILEWRIGHT_TRY(engine.receive(cluster, workers, TransferEngine::Split::distinct_rows,
+                                  adds ? Phase::reduce : Phase::receive, [&](const RunPart& part) {
+                                    reducer.finish(engine, part,
                                                    adds ? Range{0, exchange_.ranks()}
-                                                        : Range{load.run.peer, 1});
+                                                        : Range{part.run.peer, 1});
                                   }));
     if (!given_.normalized || cluster.columns.end() < out_.columns()) return {};
     for_each_row(cluster, workers, Phase::epilogue,
@@ -252,11 +252,11 @@ class Scatter {
     const Result<MessageView> stage = sums.claim(cluster);
     TILEWRIGHT_TRY(stage.status());
     const Reducer<TargetList> reducer(exchange_.isa(), out_, nullptr);
-    TILEWRIGHT_TRY(terms.receive(cluster, workers, TransferEngine::Deal::distinct_rows,
-                                 Phase::reduce, [&](const Load& load) {
+    TILEWRIGHT_TRY(terms.receive(cluster, workers, TransferEngine::Split::distinct_rows,
+                                 Phase::reduce, [&](const RunPart& part) {
                                    reducer.pass_on(
-                                       terms, load, {0, exchange_.ranks()},
-                                       stage->slice(load.own_rows, load.message.columns));
+                                       terms, part, {0, exchange_.ranks()},
+                                       stage->slice(part.own_rows, part.message.columns));
                                  }));
     return sums.publish(cluster, workers);
   }
@@ -290,8 +290,9 @@ class Scatter {
             const Cluster cluster = clusters.at_site(number, rank);
             if (compute_ != nullptr)
               return multiply(cluster, terms, buffers, workers, workspace + memory.bytes());
-            return terms.send(cluster, workers,
-                              [&](const Load& load) { porter().fill(load.message, load.in(x_)); });
+            return terms.send(cluster, workers, [&](const RunPart& part) {
+              copier().fill(part.message, part.in(x_));
+            });
           };
           const auto at_home = [&](Index number, const Workers& workers) {
             const Cluster cluster = clusters.at_home(number, rank);
@@ -302,10 +303,10 @@ class Scatter {
             return finish(clusters.at_site(number, rank), sums, false, workers);
           };
           const ClusterStep step(produce);
-          const std::array errands{Errand{-exchange_.lag(), at_home},
-                                   Errand{-2 * exchange_.lag(), at_all}};
+          const std::array comm_steps{CommStep{-exchange_.lag(), at_home},
+                                      CommStep{-2 * exchange_.lag(), at_all}};
           return overlap.run(clusters.count(), &step,
-                             std::span(errands).first(passes_on() ? 2 : 1));
+                             std::span(comm_steps).first(passes_on() ? 2 : 1));
         });
   }
 

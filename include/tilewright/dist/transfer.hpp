@@ -37,13 +37,14 @@ inline Status check_transfer(const Transfer& transfer) {
                          max_threads / 2);
   const auto& cluster = transfer.cluster;
   if (!cluster ||
-      (cluster->rows > 0 && cluster->columns > 0 && cluster->columns % Wire::group == 0))
+      (cluster->rows > 0 && cluster->columns > 0 && cluster->columns % WireFormat::group == 0))
     return {};
   return invalid_value("the cluster is ", cluster->rows, "x", cluster->columns,
-                       "; its sizes must be positive, and the second a multiple of ", Wire::group);
+                       "; its sizes must be positive, and the second a multiple of ",
+                       WireFormat::group);
 }
 
-inline Wire wire_for(Payload payload, DType dtype) {
+inline WireFormat wire_for(Payload payload, DType dtype) {
   if (payload == Payload::int8) return {DType::i8, true};
   return {payload == Payload::bf16 && dtype == DType::f32 ? DType::bf16 : dtype};
 }
@@ -70,10 +71,10 @@ enum class Work : std::uint8_t {
 /// Chooses clusters from what all ranks know alike. Within a host there is little to hide, so they
 /// are as large as suits the caches. Between hosts the first or the last one's transfer is not
 /// hidden, so they are as many as the compute can bear.
-class CutPlanner {
+class ClusterPlanner {
  public:
-  CutPlanner(const Traffic& traffic, Index columns, Wire wire, bool spans_hosts,
-             Index message_bytes)
+  ClusterPlanner(const Traffic& traffic, Index columns, WireFormat wire, bool spans_hosts,
+                 Index message_bytes)
       : traffic_(traffic),
         columns_(std::max<Index>(columns, 1)),
         wire_(wire),
@@ -90,13 +91,13 @@ class CutPlanner {
     }
   }
 
-  Result<Cut> choose(Work work, const std::optional<Transfer::Cluster>& forced) const {
-    Cut cut = forced ? Cut{forced->rows, forced->columns} : suiting(work);
+  Result<ClusterSize> choose(Work work, const std::optional<Transfer::Cluster>& forced) const {
+    ClusterSize cut = forced ? ClusterSize{forced->rows, forced->columns} : preferred_size(work);
     if (work == Work::take_rows) {
       cut.width = columns_;
     } else {
-      cut.width =
-          std::min({cut.width, columns_, round_down(message_bytes_ / bytes_of<f32>, Wire::group)});
+      cut.width = std::min(
+          {cut.width, columns_, round_down(message_bytes_ / bytes_of<f32>, WireFormat::group)});
     }
     const Index fitting = message_bytes_ / wire_.row_bytes(cut.width);
     if (fitting == 0) {
@@ -105,7 +106,7 @@ class CutPlanner {
                            " times that");
     }
     // However narrow the bands, an operand is kept whole in private memory.
-    cut.burst = std::min({cut.burst, fitting, work == Work::copy ? fitting : plenty_rows});
+    cut.height = std::min({cut.height, fitting, work == Work::copy ? fitting : plenty_rows});
     return cut;
   }
 
@@ -123,29 +124,29 @@ class CutPlanner {
     return std::clamp(all_bytes / 16, std::clamp(all_bytes / 4, 4 * kib, 32 * kib), 2048 * kib);
   }
 
-  Cut suiting(Work work) const {
+  ClusterSize preferred_size(Work work) const {
     const Index row_bytes = wire_.row_bytes(columns_);
     const auto rows_in = [&](Index bytes) { return std::max<Index>(bytes / row_bytes, 1); };
-    if (work == Work::copy) return {burst_for(rows_in((remote_ ? 2048 : 512) * kib)), columns_};
-    if (!remote_ && work != Work::make_rows) return {burst_for(plenty_rows), columns_};
+    if (work == Work::copy) return {height_for(rows_in((remote_ ? 2048 : 512) * kib)), columns_};
+    if (!remote_ && work != Work::make_rows) return {height_for(plenty_rows), columns_};
 
     // To cut a group's rows is to read its weights again, so bands are cut first.
     const Index bytes = cluster_bytes(tallest_ * row_bytes);
-    const Index burst =
-        std::max(std::min(largest_group_, burst_for(remote_ ? enough_rows : plenty_rows)),
-                 burst_for(std::min(rows_in(bytes), plenty_rows)));
-    const Index bands = ceil_div(ceil_div(tallest_ * row_bytes, ceil_div(longest_, burst)), bytes);
+    const Index height =
+        std::max(std::min(largest_group_, height_for(remote_ ? enough_rows : plenty_rows)),
+                 height_for(std::min(rows_in(bytes), plenty_rows)));
+    const Index bands = ceil_div(ceil_div(tallest_ * row_bytes, ceil_div(longest_, height)), bytes);
     // Each band of K reads and writes all the sums.
     const Index granule = work == Work::multiply_rows ? 512 : 128;
-    return {burst, round_up(ceil_div(columns_, bands), granule)};
+    return {height, round_up(ceil_div(columns_, bands), granule)};
   }
 
   /// For clusters of about that many rows in all.
-  Index burst_for(Index rows) const { return ceil_div(longest_, ceil_div(tallest_, rows)); }
+  Index height_for(Index rows) const { return ceil_div(longest_, ceil_div(tallest_, rows)); }
 
   const Traffic& traffic_;
   Index columns_;
-  Wire wire_;
+  WireFormat wire_;
   bool remote_;
   Index message_bytes_;
   Index tallest_ = 1;        ///< The most rows of any site.

@@ -14,7 +14,7 @@ using tilewright::detail::Tracer;
 using tilewright::detail::Workers;
 
 /// One worker's part of a run.
-struct Load {
+struct RunPart {
   const Run& run;
   Range own_rows;  ///< Counted from the run's first.
   Range columns;   ///< In the tensor.
@@ -43,19 +43,19 @@ struct Load {
 /// The communication block: it takes clusters through one of a team's channels, in order.
 class TransferEngine {
  public:
-  using Handle = FunctionRef<void(const Load&)>;
+  using Handle = FunctionRef<void(const RunPart&)>;
 
   /// How workers divide a cluster.
-  enum class Deal : std::uint8_t {
+  enum class Split : std::uint8_t {
     rows,
     distinct_rows,  ///< Leaving out the runs that are repeated.
     columns,        ///< Each handles the runs in their order.
   };
 
-  TransferEngine(comm::detail::Collective& call, int channel, Wire wire)
+  TransferEngine(comm::detail::Collective& call, int channel, WireFormat wire)
       : call_(call), channel_(nth(call.team().channels, channel)), wire_(wire) {}
 
-  const Wire& wire() const { return wire_; }
+  const WireFormat& wire() const { return wire_; }
 
   /// The stage for all of the cluster's rows. Fill it, and then `publish`.
   Result<MessageView> claim(const Cluster& cluster) {
@@ -77,31 +77,31 @@ class TransferEngine {
     return status;
   }
 
-  /// Claims a stage, has `fill` fill each load's message, and publishes it.
+  /// Claims a stage, has `fill` fill each part's message, and publishes it.
   Status send(const Cluster& cluster, const Workers& workers, Handle fill) {
     const Result<MessageView> stage = claim(cluster);
     TILEWRIGHT_TRY(stage.status());
-    share(cluster, workers, Deal::distinct_rows, Phase::send, fill,
+    share(cluster, workers, Split::distinct_rows, Phase::send, fill,
           [&](const Run& run) { return stage->slice(cluster.in_stage(run), stage->columns); });
     return publish(cluster, workers);
   }
 
   /// Waits for the cluster, gives `take` its loads where they lie, and frees their stages.
-  Status receive(const Cluster& cluster, const Workers& workers, Deal deal, Phase phase,
+  Status receive(const Cluster& cluster, const Workers& workers, Split split, Phase phase,
                  Handle take) {
     TILEWRIGHT_TRY(channel_.await());
     const Index width = cluster.columns.size;
-    share(cluster, workers, deal, phase, take, [&](const Run& run) {
+    share(cluster, workers, split, phase, take, [&](const Run& run) {
       return message_from(run.peer, width).slice({run.in_message, run.rows.size}, {0, width});
     });
     return channel_.release();
   }
 
-  /// While a load is being taken: what another peer has sent for the same place.
-  MessageView beside(const Load& load, int peer) const {
-    return message_from(peer, load.message.width)
-        .slice({load.run.in_message + load.own_rows.begin, load.own_rows.size},
-               load.message.columns);
+  /// While a part is being taken: what another peer has sent for the same place.
+  MessageView part_from(const RunPart& part, int peer) const {
+    return message_from(peer, part.message.width)
+        .slice({part.run.in_message + part.own_rows.begin, part.own_rows.size},
+               part.message.columns);
   }
 
  private:
@@ -111,11 +111,11 @@ class TransferEngine {
 
   /// Unless the order matters, a rank begins with the next one, so that they do not all read from
   /// one.
-  void share(const Cluster& cluster, const Workers& all, Deal deal, Phase phase, Handle handle,
+  void share(const Cluster& cluster, const Workers& all, Split split, Phase phase, Handle handle,
              FunctionRef<MessageView(const Run&)> message_of) const {
     constexpr Index elements_worth_a_worker = 1 << 15;
     const auto counts = [&](const Run& run) {
-      return deal != Deal::distinct_rows || !cluster.is_repeated(run);
+      return split != Split::distinct_rows || !cluster.is_repeated(run);
     };
     const Range width{0, cluster.columns.size};
     Index height = 0;
@@ -125,14 +125,14 @@ class TransferEngine {
     const auto count = static_cast<int>(
         std::clamp<Index>(height * width.size / elements_worth_a_worker, 1, all.count));
     const auto is_later = [&](const Run& run) { return run.peer > call_.transport().rank(); };
-    const Index start = deal == Deal::columns
+    const Index start = split == Split::columns
                             ? 0
                             : std::ranges::find_if(cluster.runs, is_later) - cluster.runs.begin();
-    const bool by_columns = deal == Deal::columns || height < count;
+    const bool by_columns = split == Split::columns || height < count;
     all.first(count).run([&](int worker, Tracer tracer) {
       tracer.enter(phase);
       const Index band =
-          by_columns ? round_up(ceil_div(width.size, count), Wire::group) : width.size;
+          by_columns ? round_up(ceil_div(width.size, count), WireFormat::group) : width.size;
       const Range columns = width.part(by_columns ? worker * band : 0, band);
       const Range share = by_columns ? Range{0, height} : even_part(height, count, worker);
       for (Index turn = 0, first = 0; turn < std::ssize(cluster.runs); ++turn) {
@@ -149,7 +149,7 @@ class TransferEngine {
 
   comm::detail::Collective& call_;
   comm::detail::Channel& channel_;
-  Wire wire_;
+  WireFormat wire_;
 };
 
 }  // namespace tilewright::dist::detail

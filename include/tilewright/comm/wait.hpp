@@ -10,7 +10,7 @@
 namespace tilewright::comm {
 
 /// What bounds each wait for another rank.
-struct Patience {
+struct WaitLimits {
   std::chrono::duration<double> timeout{60};
 
   /// Asked now and then by a thread that waits. If it says so, the team fails.
@@ -19,22 +19,22 @@ struct Patience {
 
 namespace detail {
 
-inline std::string seconds_of(const Patience& patience) {
-  std::string text = std::to_string(patience.timeout.count());
+inline std::string seconds_of(const WaitLimits& wait_limits) {
+  std::string text = std::to_string(wait_limits.timeout.count());
   text.erase(text.find_last_not_of('0') + 1);
   if (text.ends_with('.')) text.pop_back();
   return text;
 }
 
-inline Status check_patience(const Patience& patience) {
-  if (patience.timeout.count() > 0 && patience.timeout.count() <= 1e9) return {};
-  return invalid_value("timeout is ", seconds_of(patience),
+inline Status check_timeout(const WaitLimits& wait_limits) {
+  if (wait_limits.timeout.count() > 0 && wait_limits.timeout.count() <= 1e9) return {};
+  return invalid_value("timeout is ", seconds_of(wait_limits),
                        "; it must be above 0, and at most 10^9 seconds");
 }
 
 /// Such as " within 1.5 s".
-inline std::string within(const Patience& patience) {
-  return " within " + seconds_of(patience) + " s";
+inline std::string within(const WaitLimits& wait_limits) {
+  return " within " + seconds_of(wait_limits) + " s";
 }
 
 /// One wait, from the moment that it is made.
@@ -42,18 +42,19 @@ class Wait {
   using Clock = std::chrono::steady_clock;
 
  public:
-  explicit Wait(const Patience& patience) : patience_(patience) {}
+  explicit Wait(const WaitLimits& wait_limits) : wait_limits_(wait_limits) {}
 
   Clock::duration elapsed() const { return Clock::now() - start_; }
-  bool is_over() const { return elapsed() > patience_.timeout; }
+  bool is_over() const { return elapsed() > wait_limits_.timeout; }
 
   Status check_interrupt() const {
-    if (patience_.interrupted && patience_.interrupted()) return comm_error("it was interrupted");
+    if (wait_limits_.interrupted && wait_limits_.interrupted())
+      return comm_error("it was interrupted");
     return {};
   }
 
  private:
-  const Patience& patience_;
+  const WaitLimits& wait_limits_;
   Clock::time_point start_ = Clock::now();
 };
 
