@@ -1,4 +1,4 @@
-// Teams and their collectives. tilewright.dist is their front.
+// This file binds teams and their collectives, which tilewright.dist wraps.
 
 #include "team.hpp"
 
@@ -8,6 +8,7 @@
 namespace tilewright::python {
 namespace {
 
+/// Forms a team from an MPI communicator's number, or from the environment if that is None.
 OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_bytes,
               nb::handle host) {
   comm::TeamOptions options;
@@ -22,6 +23,7 @@ OpenTeam join(nb::handle communicator, nb::handle timeout, nb::handle stage_byte
   }))};
 }
 
+/// Runs an all-reduce if `for_all`, and otherwise a reduce-scatter.
 nb::object reduce(OpenTeam& open, nb::handle x, nb::handle out, bool for_all) {
   comm::Team& team = *open;
   Call call;
@@ -35,7 +37,7 @@ nb::object reduce(OpenTeam& open, nb::handle x, nb::handle out, bool for_all) {
       });
 }
 
-/// With `counts` it is an all-to-all.
+/// Runs an all-to-all if `counts` is given, and otherwise an all-gather.
 nb::tuple gather(OpenTeam& open, nb::handle x, nb::handle out, const nb::args& counts) {
   comm::Team& team = *open;
   Call call;

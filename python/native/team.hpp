@@ -3,11 +3,11 @@
 #include "call.hpp"
 #include "tilewright/ops/dist.hpp"
 
-// What the bindings of the collectives and of the fused operators share.
+// The bindings of the collectives and of the fused operators share these helpers.
 
 namespace tilewright::python {
 
-/// A Team until it is closed. tilewright.dist lets one thread use it at a time.
+/// Holds a Team until it is closed. tilewright.dist lets only one thread use it at a time.
 struct OpenTeam {
   std::optional<comm::Team> team;
 
@@ -17,7 +17,7 @@ struct OpenTeam {
   }
 };
 
-/// The layout of a new array like `like`, with other sizes along its first and last axes.
+/// Returns a contiguous layout like `like`, with other sizes for its first and last axes if given.
 inline ArrayLayout resized(ArrayLayout like, std::optional<Index> first,
                            std::optional<Index> last = std::nullopt) {
   if (first && like.rank() > 0) like.set(like.rank() - 1, *first, 1);
@@ -29,11 +29,11 @@ inline Index first_size(const AnyArray& array) {
   return array.layout().extent(std::max(array.layout().rank() - 1, 0));
 }
 
-/// The outputs of a gather, which are made in the middle of its call, once the ranks have told each
-/// other their sizes.
+/// Runs a gather whose outputs are allocated in the middle of the call, once the ranks have
+/// exchanged their sizes.
 class Arriving {
  public:
-  /// From the rows that arrive. It has the GIL.
+  /// Makes the outputs for the number of rows that arrive. It is called with the GIL held.
   using Make = FunctionRef<dist::Outputs(Index)>;
 
   void run(Make make, FunctionRef<Status(const dist::Destination&)> gather) {
@@ -56,7 +56,7 @@ class Arriving {
     check(without_gil([&] { return gather(destination); }));
   }
 
-  /// Of the rows that came for each group from each rank, as a vector.
+  /// Returns how many rows came for each group from each rank, as a flat vector.
   nb::object counts() const { return new_indices(counts_); }
 
  private:

@@ -11,7 +11,7 @@ using comm::detail::HostCount;
 using comm::detail::LaunchInfo;
 using comm::detail::MpiFamily;
 
-/// `assignments` is such as "RANK=1 WORLD_SIZE=2". Of two for one name, the later counts.
+/// Reads an environment such as "RANK=1 WORLD_SIZE=2". A later assignment replaces an earlier one.
 Result<LaunchInfo> launch_with(const std::string& assignments) {
   comm::detail::Environment::Variables variables;
   std::istringstream words(assignments);
@@ -20,14 +20,14 @@ Result<LaunchInfo> launch_with(const std::string& assignments) {
   return comm::detail::read_launch(comm::detail::Environment(variables));
 }
 
-/// A task of srun, in an allocation of 8.
+/// Returns the variables of a task of srun, in an allocation of 8 tasks.
 std::string slurm_task(int rank, int size, int hosts = 1) {
   return "SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_STEP_ID=0 SLURM_PROCID=" + std::to_string(rank) +
          " SLURM_STEP_NUM_TASKS=" + std::to_string(size) +
          " SLURM_STEP_NUM_NODES=" + std::to_string(hosts) + " ";
 }
 
-/// Rank 1 of 3 on one host, as each launcher says it.
+/// Returns the variables that each launcher sets for rank 1 of 3 on one host.
 std::vector<std::string> second_of_three() {
   return {"TILEWRIGHT_JOB=a RANK=1 WORLD_SIZE=3 LOCAL_WORLD_SIZE=3",
           "TORCHELASTIC_RUN_ID=a RANK=1 WORLD_SIZE=3 LOCAL_WORLD_SIZE=3",

@@ -1,4 +1,4 @@
-// Run it under mpirun.
+// Run this test under mpirun with three ranks.
 
 #include "support/ranks.hpp"
 

@@ -22,7 +22,8 @@ TEST(Transport, RefusesWhatIsOutOfRange) {
   });
 }
 
-/// In a call, a rank's own receiving holds its sending back. Here nothing else does.
+/// In an operator, a rank's own receiving keeps its sending from running far ahead. Here only the
+/// channel's flags do.
 TEST(Channel, ASenderThatRunsAheadOverwritesNothingUnread) {
   constexpr Index rounds = 10 * comm::detail::Channel::stages;
   on_ranks(2, {.stage_bytes = 1}, [](comm::Team& team) {

@@ -1,4 +1,4 @@
-// Ranks as threads, for ThreadSanitizer.
+// The ranks in these tests are threads, so that ThreadSanitizer can check them.
 
 #include "tilewright/distributed.hpp"
 
@@ -13,7 +13,8 @@ using dist::Transfer;
 constexpr Index n = 130;
 constexpr Index k = 24;
 
-/// Calls `function(team, settings)` with many clusters and few, and with dedicated workers.
+/// Calls `function(team, settings)` with small and large clusters, and with 0 to 2 dedicated
+/// workers.
 void in_every_way(const std::function<void(comm::Team&, const dist::Settings&)>& function) {
   for (const Index ranks : {2, 3}) {
     on_ranks(ranks, {.stage_bytes = 1}, [&](comm::Team& team) {
@@ -28,7 +29,7 @@ void in_every_way(const std::function<void(comm::Team&, const dist::Settings&)>&
   }
 }
 
-/// Small integers, whose sums are exact. Row i is that of the whole tensor's `first + i`.
+/// Returns rows of a tensor from row `first` on. The values are small integers, so sums are exact.
 TestMatrix counting(Index rows, Index columns, Index first, Index seed) {
   return TestMatrix(rows, columns).fill([=](Index row, Index column) {
     return static_cast<f32>((first + row + 3 * column + seed) % 7);

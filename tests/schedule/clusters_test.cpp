@@ -8,7 +8,7 @@
 namespace tilewright::dist::detail {
 namespace {
 
-/// The tensor's row for each row of the message between this end and `peer`.
+/// Returns the tensor's row for each row of the message between this rank and `peer`.
 std::vector<Index> rows_in_message(const Cluster& cluster, int peer) {
   std::vector<Index> rows;
   for (const Run& run : cluster.runs) {
@@ -19,7 +19,7 @@ std::vector<Index> rows_in_message(const Cluster& cluster, int peer) {
   return rows;
 }
 
-/// From (home, row there) to (site, row there), for all that the remappers pair.
+/// Maps each (home, row at the home) to the (site, row at the site) that the clusters pair it with.
 using Pairs = std::multimap<std::pair<int, Index>, std::pair<int, Index>>;
 
 Pairs paired_by(const Clusters& clusters, int ranks, const ClusterSize& cut) {

@@ -4,15 +4,17 @@
 
 namespace tilewright::comm::detail {
 
-/// How the ranks learn that they are making the same call, before any of them acts on another's
-/// data. Each sends everyone a Statement. If these differ, every rank sees it, and so the call ends
-/// everywhere with the channels still in step.
+/// Checks that all ranks are making the same call, before any of them uses another's data. Each
+/// rank sends a Statement to every rank. All therefore see a mismatch, and the call ends everywhere
+/// with the channels still in step.
 class Agreement {
  public:
+  /// A statement has room for a count for each of 8192 experts, and a few sizes.
   static constexpr Index most_numbers = 8192 + 8;
 
+  /// Describes one rank's call. In a message, `count` numbers follow it.
   struct Statement {
-    Index count;  ///< Of the numbers, which follow it. -1 if the text is why it refuses.
+    Index count;  ///< It is -1 if the rank refuses the call, and `text` then says why.
     FixedText<496> text;
   };
 
@@ -22,19 +24,19 @@ class Agreement {
   Agreement(Transport& transport, Index offset, int first_flag)
       : transport_(transport), channel_(transport, channel_size, offset, first_flag) {}
 
-  /// Says, without waiting for the others, which call this rank makes.
+  /// Tells the other ranks which call this one makes, without waiting for their statements.
   Status propose(std::string_view call, std::span<const Index> numbers = {}) {
     return state(call, std::ssize(numbers), numbers);
   }
 
-  /// In place of `propose` and `hear`.
+  /// Tells the other ranks that this one cannot make the call. It replaces `propose` and `collect`.
   Status refuse(std::string_view why) {
     TILEWRIGHT_TRY(state(why, -1, {}));
     return channel_.release();
   }
 
-  /// Waits for the others' statements. If they agree with this rank's, `take` is given each rank's
-  /// numbers in turn.
+  /// Waits for all the statements. If they agree, `take` is called with each rank's numbers, in
+  /// rank order.
   Status collect(FunctionRef<void(std::span<const Index>)> take) {
     TILEWRIGHT_TRY(channel_.await());
     Status verdict = compare();
@@ -61,6 +63,7 @@ class Agreement {
     return channel_.publish([&](int /*peer*/) { return message; });
   }
 
+  /// Fails if any rank has refused the call, or has stated another one than this rank.
   Status compare() const {
     const std::string_view own = of(transport_.rank()).text.view();
     std::vector<int> others;

@@ -4,12 +4,13 @@
 
 namespace tilewright::comm::detail {
 
-/// A ring of stages in symmetric memory, through which all ranks pass rounds of messages. In each
-/// round a rank has one message, perhaps empty, for every rank, itself too.
+/// A ring of buffers, called stages, through which all ranks exchange rounds of messages. In each
+/// round, a rank has one message for every rank including itself. A message may be empty.
 ///
-/// A neighbour reads its message where the sender laid it; one for another host is put in an inbox
-/// there. Each pair of ranks has two flags, which count the rounds that are ready and those that
-/// have been read. So a rank may be `stages` rounds ahead of another, and there is no barrier.
+/// A rank on the same host reads its message in the sender's stage. A message for another host is
+/// copied to an inbox there. Each pair of ranks has two flags, which count the rounds that are
+/// ready and the rounds that have been read. A rank may therefore run `stages` rounds ahead of
+/// another, and no barrier is needed.
 ///
 /// One thread may send while another receives.
 class Channel {
@@ -17,7 +18,9 @@ class Channel {
   static constexpr Index stages = 4;
   static constexpr int flags = 2;
 
-  /// A stage has room for `messages` different ones, of `message_bytes` each.
+  /// A stage holds `messages` distinct messages of `message_bytes` each. A slot of the ring
+  /// consists of a directory with the offset of each rank's message, a stage, and an inbox for each
+  /// rank.
   struct Size {
     Index message_bytes;
     Index messages;
@@ -32,7 +35,7 @@ class Channel {
     Index bytes(int ranks) const { return stages * slot_bytes(ranks); }
   };
 
-  /// It has the symmetric memory from `offset` on, and the flags from `first_flag` on.
+  /// The channel uses the symmetric memory from `offset` on, and the flags from `first_flag` on.
   Channel(Transport& transport, Size size, Index offset, int first_flag)
       : transport_(transport),
         size_(size),
@@ -42,14 +45,13 @@ class Channel {
 
   Index message_bytes() const { return size_.message_bytes; }
 
-  /// The stage for this rank's next round, once everyone has read what it held.
+  /// Waits until all ranks have read the oldest stage, and returns it for this rank's next round.
   Result<std::byte*> claim() {
     TILEWRIGHT_TRY(transport_.wait({0, ranks()}, {read_, sent_ - stages + 1}));
     return own_memory() + stage_of(sent_);
   }
 
-  /// Sends each rank the bytes of the stage that `message_for` names. It begins with the next rank,
-  /// so that the ranks do not converge on one link.
+  /// Sends each rank the bytes of the claimed stage that `message_for(rank)` selects.
   Status publish(FunctionRef<Range(int)> message_for) {
     const Index round = sent_++;
     auto* const directory = reinterpret_cast<Index*>(own_memory() + slot_of(round));
@@ -63,10 +65,10 @@ class Channel {
     });
   }
 
-  /// Until the oldest round that this rank has not released is here whole.
+  /// Waits until every message of the oldest unreleased round has arrived.
   Status await() { return transport_.wait({0, ranks()}, {ready_, received_ + 1}); }
 
-  /// Of that round.
+  /// Returns a peer's message in the round that `await` has waited for.
   std::byte* message_from(int peer) const {
     std::byte* const theirs = transport_.memory(peer);
     if (theirs == nullptr) return own_memory() + inbox_of(received_, peer);
@@ -74,7 +76,7 @@ class Channel {
     return theirs + stage_of(received_) + directory[transport_.rank()];
   }
 
-  /// A round may be released unread.
+  /// Lets the senders reuse the oldest round's stages. The round need not have been read.
   Status release() {
     ++received_;
     return in_turn([&](int peer) { return transport_.signal(peer, {read_, received_}); });
@@ -90,6 +92,8 @@ class Channel {
     return stage_of(round) + size_.stage_bytes() + from * size_.message_bytes;
   }
 
+  /// Calls `function` for every rank. It begins with the next rank, so that the ranks do not all
+  /// send to the same one at once.
   template <class Function>
   Status in_turn(const Function& function) const {
     for (int turn = 1; turn <= ranks(); ++turn)

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a process can learn of its job from its environment variables and its ancestors.
+// These functions learn about a process's job from its environment variables and its ancestors.
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -17,7 +17,7 @@
 
 namespace tilewright::comm::detail {
 
-/// A set of environment variables. One that is empty counts as unset.
+/// A set of environment variables. An empty variable counts as unset.
 class Environment {
  public:
   using Variables = std::map<std::string, std::string, std::less<>>;
@@ -43,7 +43,7 @@ class Environment {
 
   bool has(std::string_view name) const { return !text(name).empty(); }
 
-  /// Empty if the variable is unset or is not an integer.
+  /// Returns nothing if the variable is unset or is not an integer.
   std::optional<Index> integer(std::string_view name) const {
     const std::string_view digits = text(name);
     const char* const last = digits.data() + digits.size();
@@ -52,6 +52,7 @@ class Environment {
     return error == std::errc() && end == last ? std::optional(value) : std::nullopt;
   }
 
+  /// Reads an integer from `least` to `most`, or fails with a message that names the variable.
   Result<Index> whole_number(std::string_view name, Index least, Index most) const {
     if (const auto value = integer(name); value && *value >= least && *value <= most) return *value;
     return invalid_value(name, " is '", text(name), "'; it must be a whole number from ", least,
@@ -62,8 +63,8 @@ class Environment {
   Variables variables_;
 };
 
-/// Whether a process of this host holds that TCP port. It does not connect, which the server would
-/// take for a rank.
+/// Returns whether a process on this host has bound that TCP port. The probe binds instead of
+/// connecting, because the server would mistake a connection for a rank.
 inline bool is_port_held(std::uint16_t port) {
   const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   sockaddr_in address{};
@@ -73,7 +74,8 @@ inline bool is_port_held(std::uint16_t port) {
          errno == EADDRINUSE;
 }
 
-/// MPICH ends the process if it cannot reach the launcher, so that is checked before MPI starts.
+/// Checks that the launcher's PMI server can be reached. Call it before starting MPI, because MPICH
+/// ends the process if it cannot reach the server.
 inline Status check_pmi_server(const Environment& environment) {
   if (const auto socket = environment.whole_number("PMI_FD", 0, INT32_MAX); socket.ok()) {
     int type = 0;
@@ -92,7 +94,8 @@ inline Status check_pmi_server(const Environment& environment) {
   return comm_error("PMI_PORT is '", address, "', but no launcher on this host listens there");
 }
 
-/// False also if that process's environment cannot be read.
+/// Returns whether `variable` was in the initial environment of `process`. It returns false if that
+/// environment cannot be read.
 inline bool was_started_with(pid_t process, std::string_view variable) {
   const std::string assignment = std::string(variable) + "=";
   std::ifstream environment("/proc/" + std::to_string(process) + "/environ");
@@ -102,8 +105,8 @@ inline bool was_started_with(pid_t process, std::string_view variable) {
   return false;
 }
 
-/// The nearest ancestor that was started without this variable, and so is the one that set it.
-/// Wrapper scripts inherit the variable and are passed over. Returns 0 if there is none but init.
+/// Returns the nearest ancestor that was started without this variable, and so must have set it.
+/// This skips wrapper scripts, which inherit the variable. It returns 0 if only init is left.
 inline pid_t process_that_set(std::string_view variable) {
   for (pid_t process = getppid(); process > 1;) {
     if (!was_started_with(process, variable)) return process;

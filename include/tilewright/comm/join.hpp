@@ -1,7 +1,8 @@
 #pragma once
 
-// The ways to make a Team. Each waits until every rank has joined.
+// These functions create a Team. Those that connect processes wait until every rank has joined.
 
+#include <fstream>
 #include <numeric>
 #include <random>
 
@@ -30,7 +31,8 @@ inline Status check_same_layout(int peer, Index theirs, Index own) {
   return comm_error("rank ", peer, " has other stage_bytes or spare_bytes than this one");
 }
 
-/// Gives `topology` the segment that its neighbours know by `name`.
+/// Maps the segment that the ranks of this host know by `name`, and waits for all ranks to join.
+/// Each rank signals its layout's fingerprint, so that different options are detected.
 inline Result<Team> join(Topology topology, std::string_view name, const TeamOptions& options) {
   const Index bytes = segment_bytes(topology, options);
   Rendezvous rendezvous(name);
@@ -52,13 +54,14 @@ inline Result<Team> join(Topology topology, std::string_view name, const TeamOpt
   return team;
 }
 
-/// What each rank of a communicator tells the others.
+/// What each rank of a communicator sends to the others when they form a team.
 struct RankInfo {
   std::uint64_t host;
-  std::uint64_t nonce;  ///< The first rank's names the job.
+  std::uint64_t nonce;  ///< This is random, and the first rank's serves as the job's name.
   Index layout;
 
-  /// Processes can meet if they have the same kernel, network namespace and user.
+  /// Processes count as one host only if they have the same kernel, host name, network namespace,
+  /// user and `options.host`.
   static RankInfo of(const TeamOptions& options, int ranks) {
     std::string host;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> host;
@@ -74,7 +77,8 @@ struct RankInfo {
   }
 };
 
-/// It lets go of the `lock` between tries.
+/// Polls `request` until it completes. It releases `lock` between polls, so that the process's
+/// other teams can use MPI.
 inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request,
                      const WaitLimits& wait_limits, std::unique_lock<std::mutex>& lock) {
   for (const Wait wait(wait_limits); request != 0; lock.lock()) {
@@ -88,6 +92,8 @@ inline Status finish(const MpiLibrary& mpi, MpiLibrary::Handle& request,
   return {};
 }
 
+/// Forms a team on a duplicate of the communicator. It uses only non-blocking collectives, so that
+/// a missing rank causes a time-out and not a hang.
 inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle given,
                                       const TeamOptions& options) {
   if (given == 0 || given == mpi.comm_null) return invalid_value("the communicator is null");
@@ -98,7 +104,7 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
   TILEWRIGHT_TRY(mpi.check(mpi.comm_size(given, &topology.size)));
   TILEWRIGHT_TRY(TeamLayout::check(options, topology.size));
 
-  // Left allocated on a failure, as MPI may yet write to it.
+  // This is deliberately leaked on a failure, because MPI may still write to it.
   struct Pending {
     RankInfo info;
     std::vector<RankInfo> infos;
@@ -132,9 +138,8 @@ inline Result<Team> join_communicator(const MpiLibrary& mpi, MpiLibrary::Handle 
               options);
 }
 
-/// All the ranks of the launcher's job, through MPI. A library that cannot talk to the launcher
-/// makes each process a world of its own, so what it sees is checked against what the launcher
-/// said.
+/// Forms a team of the launcher's whole job through MPI. A library that cannot talk to the launcher
+/// makes each process a world of its own, so the world's size is checked against the launcher's.
 inline Result<Team> join_world(const LaunchInfo& launched, const TeamOptions& options) {
   if (launched.mpi == MpiFamily::mpich)
     TILEWRIGHT_TRY(check_pmi_server(Environment::of_this_process()));
@@ -155,9 +160,9 @@ inline Result<Team> join_world(const LaunchInfo& launched, const TeamOptions& op
 
 }  // namespace detail
 
-/// The ranks that a launcher such as `tilewright launch`, torchrun, mpirun or srun started. It is a
-/// team of one only if nothing in the environment suggests other ranks. MPI is loaded only if the
-/// ranks are given a `host`, or the launcher does not say that they are all on one.
+/// Forms a team of the ranks that a launcher such as `tilewright launch`, torchrun, mpirun or srun
+/// started. The team has one rank only if nothing in the environment suggests others. MPI is loaded
+/// only if `options.host` is set, or if the launcher does not say that all ranks are on one host.
 inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   using detail::HostCount;
   const Result<detail::LaunchInfo> launched = detail::read_launch();
@@ -179,6 +184,7 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
       "start them with mpirun, or with srun --mpi=pmix or --mpi=pmi2";
   if (hosts == HostCount::several)
     return comm_error("the ranks are on several hosts, which needs MPI. ", advice);
+  // All ranks create their teams in the same order, so this count gives each team its own name.
   static std::atomic<Index> teams{0};
   Result<Team> team = detail::join(detail::on_one_host(launched->rank, size),
                                    launched->job + " " + std::to_string(teams++), options);
@@ -186,8 +192,9 @@ inline Result<Team> team_from_env(const TeamOptions& options = {}) {
   return comm_error(team.status().message(), ". Ranks on several hosts need MPI. ", advice);
 }
 
-/// The ranks of a communicator, given as `MPI_Comm_c2f(comm)`, or with MPI 5's standard ABI as
-/// `MPI_Comm_toint(comm)`. The team has a duplicate, and must be destroyed before MPI is finalised.
+/// Forms a team of a communicator's ranks. Pass `MPI_Comm_c2f(comm)`, or `MPI_Comm_toint(comm)`
+/// with MPI 5's standard ABI. The team duplicates the communicator, and must be destroyed before
+/// MPI is finalised.
 inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options = {}) {
   const std::optional<detail::MpiObject> object = detail::MpiObject::loaded();
   if (!object) return invalid_value("no MPI library is loaded in this process");
@@ -200,7 +207,7 @@ inline Result<Team> team_from_mpi(int communicator, const TeamOptions& options =
   return detail::join_communicator(*mpi, mpi->from_number(communicator), options);
 }
 
-/// Every rank of a team within this process, for a thread each.
+/// Creates all the ranks of a team in this process. Each must be used by a thread of its own.
 inline Result<std::vector<Team>> teams_of_threads(Index size, const TeamOptions& options = {}) {
   TILEWRIGHT_TRY(detail::TeamLayout::check(options, size));
   const auto segment =

@@ -9,17 +9,17 @@
 
 namespace tilewright::comm::detail {
 
-/// Tells whether the launcher has ended. torchrun and Open MPI's mpirun cannot end their ranks if
-/// they are killed, and those would otherwise go on for ever.
+/// Detects that the launcher has ended. When torchrun or Open MPI's mpirun is killed it cannot end
+/// its ranks, which would otherwise run for ever.
 class LauncherWatch {
   using Clock = std::chrono::steady_clock;
 
  public:
-  /// For process 0, or on a kernel without pidfd_open, it watches nothing.
+  /// It watches nothing if `process` is 0, or if the kernel has no pidfd_open.
   explicit LauncherWatch(pid_t process = 0)
       : process_(process > 0 ? static_cast<int>(syscall(SYS_pidfd_open, process, 0)) : -1) {}
 
-  /// It asks the kernel at most ten times a second.
+  /// Every collective calls this, so it asks the kernel at most ten times a second.
   bool has_ended() {
     if (!process_.is_open()) return false;
     const Clock::time_point now = Clock::now();

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads a process's rank and job from the variables that its launcher set.
+// These functions read a process's rank and job from the variables that its launcher set.
 
 #include <algorithm>
 #include <array>
@@ -13,40 +13,42 @@ namespace tilewright::comm::detail {
 
 enum class HostCount : std::uint8_t { one, several, unknown };
 
-/// What the program that started this process says of its job.
+/// What the launcher says about this process and its job.
 struct LaunchInfo {
   Index rank = 0;
-  std::optional<Index> size = 1;  ///< Empty if only MPI can tell.
-  Index least_size = 1;           ///< If `size` is empty, there are at least this many ranks.
+  std::optional<Index> size = 1;  ///< This is empty if only MPI can tell.
+  Index least_size = 1;           ///< This is a lower bound, for when `size` is empty.
   HostCount hosts = HostCount::one;
-  std::string job{};               ///< No other job that is running on this host has the same.
-  std::optional<MpiFamily> mpi{};  ///< The libraries that can connect these ranks, if any can.
-  pid_t launcher = 0;  ///< Its process on this host, if that is meant to last as long as the ranks.
+  std::string job{};               ///< This name is unique among the host's running jobs.
+  std::optional<MpiFamily> mpi{};  ///< These libraries can connect the ranks.
+  /// This is the launcher's process on this host if it should outlive the ranks, and otherwise 0.
+  pid_t launcher = 0;
 };
 
-/// The names of one launcher's variables. Of several names for one fact, the first that is set
-/// counts.
+/// The names of one launcher's environment variables. Where a fact has several names, the first
+/// that is set is used.
 struct Launcher {
   using Names = std::array<std::string_view, 2>;
 
-  std::string_view sign{};  ///< Tells it from other launchers that set the same `rank`.
+  std::string_view sign{};  ///< This tells it from other launchers that set the same `rank`.
   std::string_view rank;
   Names size;
   Names local_size{};
   std::string_view host_count{};
-  std::array<std::string_view, 4> job{};  ///< Together they name the job, if the first is set.
+  std::array<std::string_view, 4> job{};  ///< Together these name the job, if the first is set.
   std::optional<MpiFamily> mpi{};
 
-  /// Whether it is typically run inside another launcher's task. Its job of one rank is then meant
-  /// as such, whatever the outer one says. Any other launcher's job of one rank may be just the
-  /// shell or container in which the real launcher was run.
+  /// This is true if the launcher typically runs inside another launcher's task. If it starts a
+  /// single rank, the user means a team of one, whatever the outer launcher says. Another
+  /// launcher's single rank may be only the shell or container in which the real launcher was run.
   bool is_innermost = false;
 
-  /// Whether it serves its ranks PMI or PMIx on request, through which MPI can connect them.
+  /// This is true if the launcher serves PMI or PMIx on request, through which MPI connects the
+  /// ranks.
   bool is_resource_manager = false;
 };
 
-/// Those that may run under another come first.
+/// The first match is used, so a launcher comes before those that it may run under.
 inline constexpr std::array launchers{
     // tilewright launch
     Launcher{.sign = "TILEWRIGHT_JOB",
@@ -128,7 +130,7 @@ inline constexpr std::array launchers{
              .job = {"PMI_JOBID"},
              .mpi = MpiFamily::mpich}};
 
-/// The first of these names that is set, or an empty one.
+/// Returns the first of these names that is set, or an empty name.
 inline std::string_view first_set(const Environment& environment, const Launcher::Names& names) {
   const auto* const found =
       std::ranges::find_if(names, [&](std::string_view name) { return environment.has(name); });
@@ -143,6 +145,7 @@ inline bool is_in_slurm_step(const Environment& environment) {
   return step ? *step >= 0 && *step <= last_normal_step : environment.has("SLURM_STEP_NUM_TASKS");
 }
 
+/// Returns whether the environment has the variables by which this launcher is recognised.
 inline bool was_started_by(const Launcher& launcher, const Environment& environment) {
   // PyTorch programs write -1 for "not distributed".
   if (!environment.has(launcher.rank) || environment.text(launcher.rank) == "-1") return false;
@@ -159,7 +162,7 @@ inline HostCount count_hosts(const Launcher& launcher, const Environment& enviro
   return HostCount::unknown;
 }
 
-/// Empty if nothing tells this job from the others on the host.
+/// Returns a name that tells this job from the others on the host, or an empty one if nothing does.
 inline std::string name_job(const Launcher& launcher, const Environment& environment) {
   // The user's name is only added to the launcher's, since several jobs may have inherited it.
   std::string job(environment.text("TILEWRIGHT_JOB"));
@@ -184,6 +187,7 @@ inline std::optional<MpiFamily> find_mpi(const Launcher& launcher, const Environ
   return std::nullopt;
 }
 
+/// Reads and checks the variables of a launcher that `was_started_by` has recognised.
 inline Result<LaunchInfo> read_launcher(const Launcher& launcher, const Environment& environment) {
   LaunchInfo launched{.size = std::nullopt,
                       .hosts = HostCount::unknown,
@@ -204,7 +208,8 @@ inline Result<LaunchInfo> read_launcher(const Launcher& launcher, const Environm
       environment.whole_number(launcher.rank, 0, launched.size.value_or(INT32_MAX) - 1);
   TILEWRIGHT_TRY(rank.status());
   launched.rank = *rank;
-  // Ours ends its ranks itself, and a shell that sets TILEWRIGHT_JOB by hand may leave before them.
+  // `tilewright launch` is not watched, because it ends its ranks itself, and because a shell that
+  // sets TILEWRIGHT_JOB by hand may exit before them.
   if (launcher.is_innermost && launcher.sign != "TILEWRIGHT_JOB")
     launched.launcher = process_that_set(launcher.rank);
   const auto local_size = environment.integer(first_set(environment, launcher.local_size));
@@ -212,11 +217,13 @@ inline Result<LaunchInfo> read_launcher(const Launcher& launcher, const Environm
   return launched;
 }
 
-/// Gives a job of one rank only if no variable suggests that there are others.
+/// Finds the launcher that defines this process's team. It returns a job of one rank only if no
+/// variable suggests that there are others.
 inline Result<LaunchInfo> read_launch(
     const Environment& environment = Environment::of_this_process()) {
   bool in_job_of_one = false;
-  std::string_view innermost;  // A variable of such a launcher, if it has started a job of one.
+  // This is a variable of an `is_innermost` launcher that has started a job of one rank.
+  std::string_view innermost;
   for (const Launcher& launcher : launchers) {
     if (!was_started_by(launcher, environment)) continue;
     // Only a launcher that was itself started within that job can overrule it.
@@ -225,7 +232,7 @@ inline Result<LaunchInfo> read_launch(
     Result<LaunchInfo> launched = read_launcher(launcher, environment);
     if (!launched.ok() || launched->size != 1) return launched;
     if (launcher.is_innermost) innermost = launcher.sign.empty() ? launcher.rank : launcher.sign;
-    // Under Slurm's job of one, PMIx's rank 0 is that job's unless another server has set it.
+    // In a Slurm job of one rank, PMIX_RANK=0 belongs to that job unless another server has set it.
     const std::string_view server = environment.text("PMIX_NAMESPACE");
     in_job_of_one |=
         launcher.rank != "SLURM_PROCID" || server.empty() || server.starts_with("slurm.");

@@ -9,7 +9,7 @@
 
 namespace tilewright::comm {
 
-/// Sets one of the flags that a peer keeps for this rank.
+/// A value for one of the flags that a peer keeps for this rank.
 struct Signal {
   int flag;
   Index value;
@@ -17,13 +17,13 @@ struct Signal {
 
 namespace detail {
 
-/// What one rank tells another that shares no memory with it.
+/// A control message to a rank on another host. Data may come with it.
 struct Control {
   enum class Kind : std::uint8_t {
-    signal,   ///< Its data has been put.
-    get,      ///< Put `wanted` at `reply_to`, and send the signal back.
-    leaving,  ///< The last that a rank sends, unless it fails.
-    failing,  ///< Its data is the reason.
+    signal,   ///< The data has been written, so the receiver sets the flag.
+    get,      ///< The receiver puts `wanted` at `reply_to`, and sends the signal back.
+    leaving,  ///< The sender has left the team, and sends nothing more.
+    failing,  ///< The sender has failed, and the data is the reason.
   };
 
   Kind kind;
@@ -33,33 +33,33 @@ struct Control {
   Index reply_to = 0;
 };
 
-/// Hold it to use any Link, or MPI itself: that serves one of the process's threads at a time.
+/// Hold this mutex to use any Link or MPI itself, because MPI serves only one thread at a time.
 inline std::mutex link_mutex;
 
-/// Carries notices and data between hosts. Nothing moves unless it is polled.
+/// Carries control messages and data between hosts. Transfers advance only while it is polled.
 class Link {
  public:
   virtual ~Link() = default;
 
-  /// Starts to copy `data` to `offset` in the peer's `memory`. It must stay as it is until that is
-  /// done. The peer gets the control after its data, and after all earlier notices.
+  /// Starts to copy `data` to `offset` in the peer's memory. `data` must not change until the send
+  /// completes. The peer gets `control` after its data, and after all earlier control messages.
   virtual Status send(int peer, const Control& control, std::span<const std::byte> data,
                       Index offset) = 0;
 
-  /// Moves what it can without waiting. `deliver` may send.
+  /// Advances the transfers without blocking, and calls `deliver` for each control message that has
+  /// arrived. `deliver` may send.
   virtual Status poll(std::byte* memory, FunctionRef<void(const Control&)> deliver) = 0;
 
-  /// A peer to which a send is not yet done, or -1.
+  /// Returns a peer to which a send is incomplete, or -1 if there is none.
   virtual int sending_to() const = 0;
   virtual bool is_receiving() const = 0;
 
-  /// Whether any thread may call it, and not just the one that calls the team.
+  /// Returns whether any thread may use the link, and not only the one that calls the team.
   virtual bool serves_any_thread() const = 0;
 
-  /// Call it only when it is neither sending nor receiving. If it is never called, the link must
-  /// not
-  /// be destroyed. Unless the peers are `peers_are_done` for good, an address is kept for their
-  /// last words.
+  /// Call this only when the link is neither sending nor receiving. A link that was never closed
+  /// must not be destroyed. Unless `peers_are_done`, its communicator is kept for their late
+  /// messages.
   virtual void close(bool peers_are_done) = 0;
 };
 

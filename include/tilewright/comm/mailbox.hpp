@@ -14,9 +14,11 @@
 
 namespace tilewright::comm::detail {
 
+/// A rank's state in its team. `expected` means that it has not joined yet, or is on another host
+/// and has not left.
 enum class Presence : std::uint32_t { expected, joined, left, failed };
 
-/// Text of a bounded length, which is cut to fit.
+/// A string that can live in shared memory. Longer text is truncated.
 template <std::size_t Capacity>
 class FixedText {
  public:
@@ -28,16 +30,16 @@ class FixedText {
   std::array<char, Capacity> chars_;
 };
 
-/// All that one rank knows of another, in the first rank's part of the Segment. The other writes
-/// it, or on another host has it written. It begins as zeros.
+/// What one rank knows about a peer. It lives in that rank's Mailbox and starts as zeros. A peer on
+/// the same host writes it directly, and for any other peer the Transport does.
 struct alignas(cache_line_bytes) PeerState {
   static constexpr int flag_count = 16;
 
   std::array<std::atomic<Index>, flag_count> flags;
   std::atomic<Presence> presence;
-  std::atomic<bool> is_in_call;  ///< Kept only in a rank's state of itself.
-  pid_t process;                 ///< Set before it has joined.
-  FixedText<488> reason;         ///< Set before it has failed.
+  std::atomic<bool> is_in_call;  ///< This is kept only in a rank's entry for itself.
+  pid_t process;                 ///< This is written before `presence` becomes `joined`.
+  FixedText<488> reason;         ///< This is written before `presence` becomes `failed`.
 };
 
 static_assert(std::atomic<Index>::is_always_lock_free, "Flags are shared between processes.");
@@ -45,14 +47,15 @@ static_assert(std::atomic<Index>::is_always_lock_free, "Flags are shared between
 /// Lets a rank's threads sleep until one of its flags changes.
 class alignas(cache_line_bytes) Doorbell {
  public:
-  /// Call it after the change, which must be sequentially consistent.
+  /// Wakes the sleepers. Call it after changing a flag with a sequentially consistent store.
   void ring() {
     if (sleepers_ == 0) return;
     ++rings_;
     syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  /// `longest` is under a second.
+  /// Sleeps until the next ring or for `longest`, which must be under a second. `ready` is tested
+  /// after the thread has registered as a sleeper, so no ring is missed.
   template <class Ready>
   void sleep_unless(const Ready& ready, std::chrono::nanoseconds longest) {
     ++sleepers_;
@@ -70,7 +73,7 @@ class alignas(cache_line_bytes) Doorbell {
 /// One rank's part of a Segment: its doorbell, a PeerState for each rank, and its symmetric memory.
 class Mailbox {
  public:
-  /// Of a rank on another host.
+  /// A rank on another host has an unmapped mailbox.
   Mailbox() = default;
   Mailbox(std::byte* part, int ranks) : part_(part), ranks_(ranks) {}
 

@@ -10,7 +10,7 @@
 
 namespace tilewright::comm::detail {
 
-/// The values that one binary interface gives to the constants that we need.
+/// The values of the MPI constants that Tilewright needs, which differ between ABIs.
 struct MpiConstants {
   std::uintptr_t comm_world;
   std::uintptr_t comm_null;
@@ -33,11 +33,11 @@ struct MpiConstants {
   }
 };
 
-/// The few MPI functions that we need, from the library that is found at run time. So a build needs
-/// no MPI, and serves every binary interface that we know.
+/// The MPI functions that Tilewright needs, looked up at run time. A build therefore needs no MPI,
+/// and works with every known ABI.
 ///
-/// MPICH's handles are ints and the others' are pointers. Either passes as one word; so that it can
-/// be received in one, a Handle must begin as 0.
+/// MPICH's handles are ints, and those of the other ABIs are pointers. Both are passed in one
+/// register. MPICH writes only half of a Handle, so set a Handle to 0 before MPI writes to it.
 class MpiLibrary : public MpiConstants {
  public:
   using Handle = std::uintptr_t;
@@ -55,8 +55,9 @@ class MpiLibrary : public MpiConstants {
 
   MpiAbi abi() const { return abi_; }
 
-  /// Starts MPI if nobody has, and then ends it when the process exits with success. After a
-  /// failure, that could wait for ever; leaving it out has the launcher end the other ranks.
+  /// Initialises MPI unless that has been done. In that case it also finalises MPI when the process
+  /// exits with success. After a failure MPI_Finalize could wait for ever, whereas skipping it
+  /// makes the launcher end the other ranks.
   Status start() const {
     TILEWRIGHT_TRY(check_not_ended());
     int started = 0;
@@ -88,12 +89,13 @@ class MpiLibrary : public MpiConstants {
     return query_thread_(&level) == 0 && level >= thread_serialized;
   }
 
-  /// The communicator for which MPI_Comm_c2f, or the standard ABI's MPI_Comm_toint, gave `number`.
+  /// Returns the communicator for which MPI_Comm_c2f, or the standard ABI's MPI_Comm_toint, gave
+  /// `number`.
   Handle from_number(int number) const {
     return from_number_ != nullptr ? from_number_(number) : static_cast<unsigned>(number);
   }
 
-  /// Sets `request` to 0 if it is done.
+  /// Tests `request` without blocking, and sets it to 0 if it has completed.
   Status test(Handle& request) const {
     int done = 0;
     if (request != 0) TILEWRIGHT_TRY(check(test_(&request, &done, status_ignore)));
@@ -101,6 +103,7 @@ class MpiLibrary : public MpiConstants {
     return {};
   }
 
+  /// Converts an MPI return code to a Status.
   Status check(int code) const {
     if (code == 0) return {};
     std::array<char, 1024> text{};
@@ -117,6 +120,7 @@ class MpiLibrary : public MpiConstants {
           need<Handle(int)>(abi == MpiAbi::standard ? "MPI_Comm_fromint" : "MPI_Comm_f2c");
   }
 
+  /// Looks up a function, and records its name in `missing_` if the library lacks it.
   template <class Function>
   Function* need(const char* name) {
     auto* const function = object_.find<Function*>(name);
@@ -127,7 +131,7 @@ class MpiLibrary : public MpiConstants {
   template <class... Parameters>
   using Call = int (*)(Parameters...);
 
-  /// Becomes the function of that name, whatever type it is to have.
+  /// Converts to the function of that name, with the type of the member that it initialises.
   struct Named {
     MpiLibrary* library;
     const char* name;

@@ -9,11 +9,11 @@
 
 namespace tilewright::comm::detail {
 
-/// A Link over MPI's sends and receives, on a communicator of its own. Its one-sided calls would
-/// have to block to learn that a put is done.
+/// A Link that uses MPI's sends and receives, on a communicator of its own. MPI's one-sided calls
+/// are not used, because they would have to block to learn that a put has completed.
 ///
-/// Each control is a packet, which says where its data goes. A little data is enclosed; more
-/// follows in chunks, which are received in place.
+/// Each control message travels in a packet, whose header says where the data goes. Small data is
+/// inline in the packet. Larger data follows in chunks, which are received in place.
 class MpiLink final : public Link {
   using Handle = MpiLibrary::Handle;
 
@@ -57,8 +57,8 @@ class MpiLink final : public Link {
   void close(bool peers_are_done) override {
     if (mpi_.has_ended()) return;
     if (receive_request_ != 0) mpi_.cancel(&receive_request_);
-    while (receive_request_ != 0 && mpi_.test(receive_request_).ok())
-      continue;  // Cancelling a receive is local.
+    // This loop ends, because cancelling a receive needs nothing from other ranks.
+    while (receive_request_ != 0 && mpi_.test(receive_request_).ok()) continue;
     if (peers_are_done) mpi_.comm_free(&communicator_);
   }
 
@@ -66,8 +66,9 @@ class MpiLink final : public Link {
   static constexpr int packet_tag = 0;
   static constexpr int chunk_tag = 1;
   static constexpr Index max_inline_bytes = Index{16} << 10;
-  static constexpr Index chunk_bytes = Index{1} << 30;  ///< MPI's counts are ints.
+  static constexpr Index chunk_bytes = Index{1} << 30;  ///< MPI's counts must fit in an int.
 
+  /// The start of a packet. `data` is the destination in the receiver's memory.
   struct Header {
     Control control;
     Range data;
@@ -75,10 +76,11 @@ class MpiLink final : public Link {
     bool is_inline() const { return data.size <= max_inline_bytes; }
   };
 
+  /// A send or a receive that is under way.
   struct Transfer {
     int peer;
     Header header;
-    std::vector<std::byte> packet{};  ///< If it is incoming, only what was enclosed.
+    std::vector<std::byte> packet{};  ///< For a receive, this holds only the inline data.
     std::vector<Handle> requests{};
   };
 
@@ -89,6 +91,7 @@ class MpiLink final : public Link {
     return {};
   }
 
+  /// Takes every packet that has arrived, and posts the receives for its chunks.
   Status receive_packets(std::byte* memory) {
     for (;;) {
       if (receive_request_ == 0) {
@@ -112,7 +115,8 @@ class MpiLink final : public Link {
     }
   }
 
-  /// Finishes and drops the transfers that are done, but none before an earlier one of its peer's.
+  /// Calls `finish` for each completed transfer and removes it. Each peer's transfers finish in the
+  /// order in which they began.
   Status retire(std::list<Transfer>& transfers, FunctionRef<void(const Transfer&)> finish) {
     std::vector<int> unfinished;
     for (auto transfer = transfers.begin(); transfer != transfers.end();) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Finds the process's MPI library at run time, and learns which binary interface it has.
+// This file finds the process's MPI library at run time, and identifies its ABI.
 
 #include <dlfcn.h>
 #include <link.h>
@@ -16,18 +16,18 @@
 
 namespace tilewright::comm::detail {
 
-/// The libraries that can talk to a launcher.
+/// A family of MPI libraries that can talk to the same launchers.
 enum class MpiFamily : std::uint8_t { open_mpi, mpich };
 
 /// A library's binary interface: the types of its handles and the values of its constants.
 enum class MpiAbi : std::uint8_t { open_mpi, mpich, standard };
 
-/// A shared object that implements MPI. It is never unloaded. The only functions that this class
-/// calls are those that take no handles and may precede MPI_Init, so they are safe with any ABI.
+/// A shared object that implements MPI. It is never unloaded. This class calls only functions that
+/// take no handles and may precede MPI_Init, so it is safe with any ABI.
 class MpiObject {
  public:
-  /// The one that the process has loaded, under any name and in any scope. Of several, it is the
-  /// first that has been initialised, or else the first.
+  /// Returns the library that the process has loaded, under any name and in any scope. If there are
+  /// several, it prefers the first that has been initialised.
   static std::optional<MpiObject> loaded() {
     std::optional<MpiObject> first;
     for (const std::string& file : loaded_files()) {
@@ -41,7 +41,7 @@ class MpiObject {
     return first;
   }
 
-  /// That, or else the family's.
+  /// Returns the library that is already loaded, or else loads one of this family.
   static Result<MpiObject> load(MpiFamily family) {
     if (std::optional<MpiObject> object = loaded()) return *object;
     const bool open_mpi = family == MpiFamily::open_mpi;
@@ -60,20 +60,20 @@ class MpiObject {
 
   const std::string& file() const { return file_; }
 
-  /// Null if it has no such symbol.
+  /// Returns null if the library has no such symbol.
   template <class T>
   T find(const char* name) const {
     return reinterpret_cast<T>(dlsym(handle_, name));
   }
 
-  /// The address of one of its variables. If the program refers to that too, the linker has moved
-  /// it into the program, and the library uses that copy.
+  /// Returns the address of one of the library's variables. If the program refers to the variable
+  /// too, the linker has copied it into the program, and the library uses that copy.
   std::uintptr_t address_of(const char* name) const {
     void* const moved = dlsym(RTLD_DEFAULT, name);
     return moved != nullptr ? reinterpret_cast<std::uintptr_t>(moved) : find<std::uintptr_t>(name);
   }
 
-  /// Fails unless the library shows that it has one of the interfaces that we know.
+  /// Identifies the library's ABI, and fails unless it is clearly a known one.
   Result<MpiAbi> abi() const {
     const int standard_abi = major_version("MPI_Abi_get_version");
     if (standard_abi == 1 && major_version("MPI_Get_version") >= 5) return MpiAbi::standard;
@@ -97,7 +97,7 @@ class MpiObject {
  private:
   MpiObject(void* handle, std::string file) : handle_(handle), file_(std::move(file)) {}
 
-  /// The program itself comes first, with an empty name.
+  /// Lists the loaded objects. The program itself comes first, with an empty name.
   static std::vector<std::string> loaded_files() {
     std::vector<std::string> files;
     dl_iterate_phdr(
@@ -109,7 +109,8 @@ class MpiObject {
     return files;
   }
 
-  /// The object that provides MPI to `scope`. The PMPI name leads past any profiler's wrappers.
+  /// Returns the object that provides MPI to `scope`. The PMPI name is tried first, because a
+  /// profiler may wrap the MPI name.
   static std::optional<MpiObject> reached_from(void* scope) {
     void* function = dlsym(scope, "PMPI_Isend");
     if (function == nullptr) function = dlsym(scope, "MPI_Isend");
@@ -125,17 +126,18 @@ class MpiObject {
     return ask != nullptr && ask(&initialized) == 0 && initialized != 0;
   }
 
-  /// -1 if the library has no such function.
+  /// Calls a function that reports a version, and returns -1 if the library lacks it.
   int major_version(const char* function) const {
     const auto ask = find<int (*)(int*, int*)>(function);
     std::array version{-1, -1};
     return ask != nullptr && ask(&version[0], &version[1]) == 0 ? version[0] : -1;
   }
 
-  /// How the library describes itself.
+  /// Returns the library's description of itself.
   std::string product() const {
     const auto ask = find<int (*)(char*, int*)>("MPI_Get_library_version");
-    std::vector<char> text(std::size_t{1} << 16);  // Eight times the standard ABI's limit.
+    // The buffer is eight times as long as the standard ABI's limit.
+    std::vector<char> text(std::size_t{1} << 16);
     int size = 0;
     return ask != nullptr && ask(text.data(), &size) == 0 ? text.data() : "of no stated version";
   }

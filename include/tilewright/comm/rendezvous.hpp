@@ -13,9 +13,10 @@
 
 namespace tilewright::comm::detail {
 
-/// How the processes of one host come by their Segment. The first to arrive makes it, and while
-/// this object lives, hands it to the same user's other processes that know the name. That is of a
-/// socket in the abstract namespace, which leaves nothing behind.
+/// Gives the processes of one host their shared Segment. The first to bind the socket creates the
+/// segment. While its Rendezvous lives, it passes the file to any process of the same user that
+/// knows the name. The socket is in the abstract namespace, so it leaves nothing in the file
+/// system.
 class Rendezvous {
  public:
   explicit Rendezvous(std::string_view name) {
@@ -34,7 +35,7 @@ class Rendezvous {
     server_.join();
   }
 
-  /// FNV-1a.
+  /// Returns the FNV-1a hash, which unlike std::hash is the same in every build.
   static std::uint64_t digest(std::string_view text) {
     std::uint64_t hash = 0xcbf29ce484222325;
     for (const char letter : text)
@@ -42,6 +43,7 @@ class Rendezvous {
     return hash;
   }
 
+  /// Creates the segment or receives it, depending on which process arrives first.
   Result<std::shared_ptr<Segment>> meet(Index bytes, const WaitLimits& wait_limits) {
     for (const Wait wait(wait_limits); !wait.is_over();) {
       TILEWRIGHT_TRY(wait.check_interrupt());
@@ -62,7 +64,8 @@ class Rendezvous {
   }
 
  private:
-  /// One byte, with a file beside it.
+  /// A message of one byte that carries a file descriptor. It points into itself, so do not copy
+  /// it.
   struct FileMessage {
     char byte = 0;
     iovec content{&byte, 1};
@@ -77,6 +80,7 @@ class Rendezvous {
     return peer && peer->uid == geteuid();
   }
 
+  /// Returns a closed Descriptor if none arrives within 200 ms.
   static Descriptor receive(const Descriptor& socket) {
     FileMessage packet;
     pollfd readable{socket.number(), POLLIN, 0};
@@ -99,6 +103,7 @@ class Rendezvous {
     sendmsg(socket.number(), &packet.message, MSG_NOSIGNAL);
   }
 
+  /// Creates the segment, and starts a thread that serves it on the bound socket.
   Result<std::shared_ptr<Segment>> host(Descriptor socket, Index bytes) {
     listener_ = std::move(socket);
     if (listen(listener_.number(), SOMAXCONN) != 0)
@@ -113,7 +118,7 @@ class Rendezvous {
     return segment;
   }
 
-  /// Until the listener is shut down.
+  /// Sends the segment's file to each client, until the listener is shut down.
   void serve(const Segment& segment) const {
     for (pollfd listening{listener_.number(), POLLIN, 0}; (listening.revents & POLLHUP) == 0;) {
       if (poll(&listening, 1, -1) != 1) continue;

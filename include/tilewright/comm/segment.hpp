@@ -16,12 +16,12 @@
 
 namespace tilewright::comm::detail {
 
-/// What a system call that has just failed says.
+/// Returns an error that describes `errno`. Call it directly after the system call that failed.
 inline Status system_error(std::string_view what) {
   return comm_error("could not ", what, ": ", std::strerror(errno));
 }
 
-/// An open file or socket, or none.
+/// Owns a file descriptor, or nothing if the number is negative.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
@@ -49,9 +49,9 @@ inline std::optional<ucred> peer_credentials(int socket) {
   return peer;
 }
 
-/// The memory that the ranks of one host share. Its file has no name, so only a process that is
-/// handed it can reach it, and it is gone with the last of them, however that ends. It begins as
-/// zeros, and a page is placed near the rank that first touches it.
+/// The memory that the ranks of one host share. Its file has no name, so only processes that are
+/// given the descriptor can reach it, and it is freed when the last of them ends. It starts as
+/// zeros, and each page is placed near the rank that first touches it.
 class Segment {
  public:
   static Result<std::shared_ptr<Segment>> create(Index bytes) {
@@ -61,6 +61,7 @@ class Segment {
     return system_error("create " + std::to_string(bytes) + " bytes of shared memory");
   }
 
+  /// Maps the file, and fails unless it has exactly `bytes`.
   static Result<std::shared_ptr<Segment>> map(Descriptor file, Index bytes) {
     struct stat facts {};
     if (fstat(file.number(), &facts) != 0) return system_error("measure the shared memory");
@@ -85,10 +86,10 @@ class Segment {
   std::byte* data() const { return data_; }
   const Descriptor& file() const { return file_; }
 
-  // A rank's process holds a lock on one byte of the file. The kernel drops it when the process
-  // ends, and a child of a fork does not inherit it.
+  // Each rank's process locks one byte of the file. The kernel drops the lock when the process
+  // ends, which is how the others detect its death. The child of a fork does not inherit the lock.
 
-  /// False if another process holds that rank.
+  /// Takes the rank's lock, and returns false if another process holds it.
   bool hold(int rank) const {
     struct flock lock = lock_of(rank);
     return fcntl(file_.number(), F_SETLK, &lock) == 0;

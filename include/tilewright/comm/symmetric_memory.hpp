@@ -4,43 +4,44 @@
 
 namespace tilewright::comm {
 
-/// The memory and flags that a team has for its user's own protocols. Every rank has the same
-/// number of bytes, and keeps `flag_count` flags for each rank. All begin as 0.
+/// The memory and flags that a team provides for the user's own protocols. Every rank has the same
+/// number of bytes, and keeps `flag_count` flags for each rank. All start as 0.
 ///
-/// Within a host these are loads and stores; between hosts they move while a rank waits or calls
-/// `progress`. Any thread may call it. It borrows the team.
+/// Within a host, the operations are loads and stores. Between hosts, they advance only while a
+/// rank waits or calls `progress`. Any thread may use this object, which must not outlive the team.
 class SymmetricMemory {
  public:
   static constexpr int flag_count = 8;
 
-  /// Use `Team::symmetric`.
+  /// Users get this object from `Team::symmetric`.
   SymmetricMemory(detail::Transport& transport, Index bytes)
       : transport_(&transport), bytes_(bytes) {}
 
   Index bytes() const { return bytes_; }
 
-  /// Null if that rank is on another host, or is none of the team's.
+  /// Returns that rank's memory, or null if the rank is on another host or is not in the team.
   std::byte* of(int rank) const {
     return check(rank, {}, 0, 0).ok() ? transport_->memory(rank) : nullptr;
   }
 
-  /// Copies bytes of this rank's memory to the peer's, and then signals. They must stay as they are
-  /// until `flush`, or until the peer has answered.
+  /// Copies bytes from this rank's memory to the peer's, and then signals the peer. The source must
+  /// not change until `flush` returns or the peer has answered.
   Status put(int peer, Range from, Index to, Signal then) const {
     TILEWRIGHT_TRY(check(peer, from, to, then.flag));
     return transport_->put(peer, from, to, then);
   }
 
-  /// Copies bytes of the peer's memory to this rank's. One thread may do so at a time.
+  /// Copies bytes from the peer's memory to this rank's. Only one thread may call it at a time.
   Status get(int peer, Range from, Index to) const {
     TILEWRIGHT_TRY(check(peer, from, to, 0));
     return transport_->get(peer, from, to);
   }
 
-  /// What this rank wrote before is visible to a peer that has waited for it.
+  /// Sets a flag at the peer. Once the peer has waited for it, the peer sees this rank's earlier
+  /// writes.
   Status signal(int peer, Signal signal) const { return put(peer, {}, 0, signal); }
 
-  /// Until each of `peers` has signalled at least that value.
+  /// Waits until each of `peers` has set the flag to at least that value.
   Status wait(Range peers, Signal least) const {
     if (peers.size == 0) return {};
     TILEWRIGHT_TRY(check(peers.begin, {}, 0, least.flag));
@@ -48,9 +49,10 @@ class SymmetricMemory {
     return transport_->wait(peers, least);
   }
 
-  /// Until this rank's puts need nothing more of it.
+  /// Waits until this rank's puts have been sent, so that their sources may be reused.
   Status flush() const { return transport_->flush(); }
 
+  /// Advances the transfers between hosts, without blocking.
   void progress() const { transport_->progress(); }
 
  private:

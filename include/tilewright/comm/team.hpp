@@ -8,19 +8,19 @@
 
 namespace tilewright::comm {
 
-/// Every rank must give the same sizes.
+/// The options of a team. Every rank must give the same sizes.
 struct TeamOptions {
   WaitLimits wait_limits{};
 
-  /// Of each of a rank's 8 stages, which bounds a cluster; but at least 64 KiB for each rank.
-  /// Between
-  /// hosts each has an inbox of that size too. Only pages that are used take memory.
+  /// This is the size of each of a rank's 8 stages, and so limits a cluster. It is raised to at
+  /// least 64 KiB per rank. Between hosts, each stage has an inbox of the same size. Only the pages
+  /// that are used take memory.
   Index stage_bytes = Index{8} << 20;
 
-  /// Of `Team::symmetric`.
+  /// This is the size of each rank's memory in `Team::symmetric`.
   Index spare_bytes = 0;
 
-  /// In place of the host that is detected. Ranks share memory only if theirs is the same.
+  /// This overrules the detected host name. Ranks share memory only if they give the same name.
   std::string host{};
 };
 
@@ -39,7 +39,8 @@ class ScopeExit {
   Function function_;
 };
 
-/// A team's symmetric memory and flags: the caller's, the two channels', then the agreement's.
+/// Divides a team's symmetric memory and flags. The user's come first, then those of the two
+/// channels, and then those of the Agreement.
 class TeamLayout {
  public:
   static constexpr int most_ranks = 1024;
@@ -72,7 +73,7 @@ class TeamLayout {
   Agreement agreement(Transport& transport) const { return {transport, offset(2), first_flag(2)}; }
   Index spare_bytes() const { return spare_bytes_; }
 
-  /// A positive number, which differs between layouts.
+  /// Returns a positive number that differs between layouts, for the ranks to compare.
   Index fingerprint() const {
     return (spare_bytes_ / cache_line_bytes << 25) + size_.message_bytes / cache_line_bytes;
   }
@@ -80,7 +81,7 @@ class TeamLayout {
   Index bytes() const { return offset(2) + Agreement::channel_size.bytes(ranks_); }
 
  private:
-  /// A row of 16384 floats.
+  /// Every message has room for at least a row of 16384 floats.
   static constexpr Index least_message_bytes = Index{64} << 10;
 
   Index offset(int channel) const { return spare_bytes_ + channel * size_.bytes(ranks_); }
@@ -91,7 +92,7 @@ class TeamLayout {
   Channel::Size size_;
 };
 
-/// All that a team keeps from call to call.
+/// The state that a team keeps between calls.
 struct TeamState {
   TeamState(Topology topology, const TeamLayout& layout, const WaitLimits& wait_limits)
       : transport(std::move(topology), layout.bytes(), wait_limits),
@@ -100,20 +101,23 @@ struct TeamState {
         spare_bytes(layout.spare_bytes()) {}
 
   Transport transport;
-  std::array<Channel, 2> channels;  ///< For an operator that sends its results on, or back.
+  std::array<Channel, 2> channels;  ///< The second is for operators that forward or return results.
   Agreement agreement;
   Index spare_bytes;
 
-  // Threads that are dedicated to communication start when a call first asks for them.
+  // These pools start their threads only when a call first asks for `comm_workers`. `both_sides`
+  // runs the computation and the communication side by side, and `engines` has the dedicated
+  // workers.
   ThreadPool both_sides{2};
   ThreadPool engines{1};
 
   LauncherWatch launcher;
   std::atomic_flag in_call;
-  Index calls = 0;  ///< That have been begun, the refused ones too.
+  Index calls = 0;  ///< This counts the calls that have begun, including refused ones.
 };
 
-/// One call of all the ranks, as one of them takes part in it.
+/// One rank's part in a collective call. It tracks how far the ranks have agreed on the call, which
+/// decides how a failure is reported to the others.
 class Collective {
  public:
   explicit Collective(TeamState& team) : team_(team) {}
@@ -121,7 +125,8 @@ class Collective {
   TeamState& team() const { return team_; }
   Transport& transport() const { return team_.transport; }
 
-  /// Waits for every rank's numbers, which `take` is given in turn.
+  /// Exchanges numbers with all ranks, and calls `take` with each rank's in rank order. This rank
+  /// may still refuse the call afterwards, and must still `propose` it.
   Status exchange_numbers(std::string_view call, std::span<const Index> numbers,
                           FunctionRef<void(std::span<const Index>)> take) {
     TILEWRIGHT_TRY(propose(call, numbers));
@@ -130,24 +135,26 @@ class Collective {
     return {};
   }
 
-  /// Says that this rank's arguments are sound. It may then compute, but not send.
+  /// Tells the others that this rank's arguments are valid. The rank may then compute, but must
+  /// `confirm` before it sends.
   Status propose(std::string_view call, std::span<const Index> numbers = {}) {
     step_ = Step::proposed;
     return team_.agreement.propose(call, numbers);
   }
 
-  /// Waits, the first time, until all have proposed the same.
+  /// Waits until all ranks have proposed the same call. After that it returns at once.
   Status confirm() {
     return step_ == Step::agreed ? Status() : collect([](std::span<const Index>) {});
   }
 
-  /// Waits until the others need nothing more of this rank.
+  /// Confirms the call, and waits until all of this rank's data has been sent.
   Status finish() {
     TILEWRIGHT_TRY(confirm());
     return transport().flush();
   }
 
-  /// Lets the others know how this rank's part has ended.
+  /// Ends this rank's part. A failure before `propose` is sent as a refusal, which leaves the team
+  /// usable. All ranks already know of a disagreement. Any other failure breaks the team.
   Status conclude(const Status& outcome) {
     if (outcome.ok()) return finish();
     if (step_ == Step::checking) {
@@ -171,7 +178,8 @@ class Collective {
   Step step_ = Step::checking;
 };
 
-/// It has no place in the order of the calls, so the ranks would be out of step from then on.
+/// Breaks the team because two threads called it at once. The second call has no place in the order
+/// of calls, so the ranks would be out of step from then on.
 inline Status refuse_second_call(TeamState& team) {
   return team.transport.fail_own_rank("made two calls at once; a team takes one at a time");
 }
@@ -202,11 +210,12 @@ struct TeamAccess;
 
 }  // namespace detail
 
-/// One rank's membership of a team; comm/join.hpp makes them. All ranks make the same calls in the
-/// same order, one at a time. A rank leaves when this is destroyed.
+/// One rank's membership of a team, as created by the functions in comm/join.hpp. All ranks must
+/// make the same calls in the same order, one at a time. The rank leaves when this object is
+/// destroyed.
 ///
-/// A call whose arguments one rank refuses, or that differs between ranks, fails on every rank, and
-/// the team goes on. Once a rank is lost or late, every call fails.
+/// If one rank refuses a call's arguments, or the ranks make different calls, that call fails on
+/// every rank and the team stays usable. Once a rank is lost or late, every call fails.
 class Team {
  public:
   int rank() const { return state_->transport.rank(); }
@@ -234,6 +243,7 @@ class Team {
 
 namespace detail {
 
+/// Gives the library access to the private parts of a Team.
 struct TeamAccess {
   static Team make(Topology topology, const TeamOptions& options) {
     const TeamLayout layout(options, topology.size);

@@ -15,21 +15,24 @@ namespace tilewright::comm::detail {
 
 using tilewright::detail::nth;
 
-/// Where the ranks of a team are, as one of them sees it.
+/// How one rank reaches the other ranks of its team.
 struct Topology {
   int rank;
   int size;
-  std::vector<int> neighbours;  ///< Those that share the segment, in order, with this one.
+  /// These ranks, in order and including this one, share the segment.
+  std::vector<int> neighbours;
   std::shared_ptr<Segment> segment{};
-  std::unique_ptr<Link> link{};  ///< To the others, if there are any.
+  std::unique_ptr<Link> link{};  ///< This is null if all ranks are on this host.
 };
 
-/// Symmetric memory and flags: in a Segment for the neighbours, and over a Link for the others.
+/// Implements symmetric memory and flags, through a Segment for the ranks of this host and through
+/// a Link for the others.
 ///
-/// Any thread may call it. Once it has failed, as it does when a wait runs out, every rank's waits
-/// fail for good.
+/// Any thread may use it. Once it has failed, for example by a time-out, the failure is permanent
+/// and reaches the waits of every rank.
 class Transport {
  public:
+  /// The last flag of a PeerState is reserved for the replies to `get`.
   static constexpr int flag_count = PeerState::flag_count - 1;
 
   Transport(Topology topology, Index bytes, WaitLimits wait_limits)
@@ -62,16 +65,17 @@ class Transport {
   int size() const { return size_; }
   bool spans_hosts() const { return link_ != nullptr; }
 
-  /// False if the MPI library was started for one thread, which must then be the only caller.
+  /// Returns false if MPI was initialised for a single thread, which must then be the only caller.
   bool serves_any_thread() const { return !link_ || link_->serves_any_thread(); }
 
-  /// False in the child of a fork, which must not use it.
+  /// Returns false in the child of a fork, which must not use the transport.
   bool is_in_own_process() const { return generation_ == tilewright::detail::fork_generation(); }
 
-  /// Null if that rank is on another host.
+  /// Returns that rank's symmetric memory, or null if the rank is on another host.
   std::byte* memory(int rank) const { return mailbox(rank).memory(); }
 
-  // These are SymmetricMemory's, for all the bytes and flags, and unchecked.
+  // The next four functions are those of SymmetricMemory, but they reach all the bytes and flags,
+  // and do not check their arguments.
 
   Status put(int peer, Range from, Index to, Signal then) {
     if (memory(peer) == nullptr) return send(peer, {Control::Kind::signal, rank_, then}, from, to);
@@ -98,20 +102,22 @@ class Transport {
     return wait_while(peers, [&](int rank) { return signalled(rank, least.flag) < least.value; });
   }
 
+  /// Returns the value that `peer` last gave this flag.
   Index signalled(int peer, int flag) const { return nth(state_of(peer).flags, flag); }
 
-  /// If a rank dies in a call, the others' calls fail even where they do not yet wait for it.
+  /// Marks this rank as being in a call. If it dies there, the other ranks' calls fail even if they
+  /// are not yet waiting for it.
   void set_in_call(bool in_call) {
     state_of(rank_).is_in_call.store(in_call, std::memory_order_release);
   }
 
-  /// Until this rank's puts need nothing more of it.
+  /// Waits until this rank's puts have been sent, so that their sources may be reused.
   Status flush() {
     if (!link_) return {};
     return wait_while({0, size_}, [&](int rank) { return sending_to_ == rank; });
   }
 
-  /// Moves the transfers between hosts along, unless another thread is doing so.
+  /// Advances the transfers between hosts, unless another thread is using MPI.
   void progress() {
     if (!link_) return;
     std::unique_lock lock(link_mutex, std::try_to_lock);
@@ -123,7 +129,7 @@ class Transport {
     if (!status.ok()) static_cast<void>(fail(status.message()));
   }
 
-  /// Makes every rank fail, and returns the first reason that this one has had.
+  /// Makes every rank fail, and returns this rank's first failure.
   Status fail(const std::string& reason) {
     std::call_once(failing_, [&] {
       failure_ = comm_error(reason);
@@ -140,7 +146,8 @@ class Transport {
 
   Status status() const { return failed_ ? failure_ : Status(); }
 
-  /// Records in `timeline`, or nowhere, while data is on its way between hosts.
+  /// Records in `timeline` when data is in flight between hosts. A null pointer stops the
+  /// recording.
   void trace_link(tilewright::detail::Timeline* timeline) {
     if (!link_) return;
     const std::lock_guard lock(link_mutex);
@@ -158,7 +165,8 @@ class Transport {
 
   // Waiting
 
-  /// It spins, then yields its core, then sleeps.
+  /// Waits until `is_missing` is false for all of `peers`. The thread spins and yields for 2 ms,
+  /// and then sleeps. It checks for failed peers every 10 ms.
   Status wait_while(Range peers, FunctionRef<bool(int)> is_missing) {
     using namespace std::chrono_literals;
     const auto ready = [&] {
@@ -188,8 +196,9 @@ class Transport {
     }
   }
 
-  /// Whether there is still hope. A rank's presence is read before its flags, as it sets them in
-  /// the other order.
+  /// Fails if a rank has failed or died, if an awaited rank has left, or if the wait was
+  /// interrupted or has timed out. A rank's presence is read before its flags, because the rank
+  /// writes them in the opposite order.
   Status check_peers(Range peers, FunctionRef<bool(int)> is_missing, const Wait& wait) {
     TILEWRIGHT_TRY(status());
     std::vector<int> dead;
@@ -224,6 +233,7 @@ class Transport {
                         : fail(name_ranks(late) + " did not answer" + within(wait_limits_));
   }
 
+  /// Tells every rank that this one has left or failed.
   void announce(Presence presence, std::string_view reason) {
     PeerState& own = state_of(rank_);
     own.reason.assign(reason);
@@ -235,7 +245,7 @@ class Transport {
         mailbox(peer).doorbell().ring();
         continue;
       }
-      // Each rank's mailbox is laid out alike, so the text lands in the peer's state of this one.
+      // All mailboxes have the same layout, so the text lands in the peer's entry for this rank.
       const auto kind =
           presence == Presence::left ? Control::Kind::leaving : Control::Kind::failing;
       const std::lock_guard lock(link_mutex);
@@ -257,11 +267,12 @@ class Transport {
     return status.ok() ? status : fail(status.message());
   }
 
+  /// Acts on a control message from another host. The caller holds `link_mutex`.
   void handle_control(const Control& control) {
     switch (control.kind) {
       case Control::Kind::signal:
         return raise(mailbox(rank_), control.from, control.signal);
-      case Control::Kind::get:  // If the reply fails, the peer's wait says so.
+      case Control::Kind::get:  // If the reply fails, the peer's wait reports it.
         return static_cast<void>(link_->send(control.from,
                                              {Control::Kind::signal, rank_, control.signal},
                                              bytes_at(control.wanted), control.reply_to));
@@ -272,13 +283,15 @@ class Transport {
     }
   }
 
+  /// Publishes the link's state to threads that do not hold `link_mutex`. The caller must hold it.
   void note_link_state() {
     using tilewright::detail::Phase;
     sending_to_ = link_->sending_to();
     link_tracer_.enter(sending_to_ >= 0 || link_->is_receiving() ? Phase::transfer : Phase::wait);
   }
 
-  /// Gives the other hosts' ranks a short while to say their last, and to hear this one's.
+  /// Waits up to a second for this rank's sends to complete and for the remote ranks to leave, and
+  /// then closes the link.
   void close_link() {
     bool peers_are_done = false;
     for (const Wait wait(wait_limits_);
@@ -295,7 +308,8 @@ class Transport {
                                                       : abandon_link();
   }
 
-  /// Transfers that were never finished may still touch the link and the memory.
+  /// Deliberately leaks the link and the segment, because unfinished transfers may still touch
+  /// them.
   void abandon_link() { new Topology{rank_, size_, {}, segment_, std::move(link_)}; }
 
   const int rank_;

@@ -1,7 +1,7 @@
 #pragma once
 
-// Recognises a rank whose launcher has not said enough to form the team. Such a process must not
-// become a team of one, which would return its partial sums as the results.
+// These checks recognise a rank whose launcher has not said enough to form the team. Such a process
+// must not become a team of one, because it would return its partial sums as the results.
 
 #include <algorithm>
 #include <array>
@@ -10,27 +10,27 @@
 
 namespace tilewright::comm::detail {
 
-/// Variables that hold a rank. A leading * stands for any prefix. "*_RANK" alone would be too wide,
-/// as it matches settings such as LORA_RANK.
+/// These variables hold a rank. A leading * stands for any prefix. "*_RANK" would be too wide,
+/// because it matches settings such as LORA_RANK.
 inline constexpr auto rank_variables = std::to_array<std::string_view>(
     {"RANK", "LOCAL_RANK", "GLOBAL_RANK", "WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK",
      "ALPS_APP_PE", "MPIRUN_RANK", "MPI_RANK", "MP_CHILD", "HOROVOD_RANK", "JSM_NAMESPACE_RANK",
      "*_WORLD_RANK", "*_GLOBAL_RANK", "*_LOCAL_RANK", "*_TASK_RANK", "*RANKID"});
 
-/// Ranks that a batch script has too, as 0.
+/// These variables hold a rank, but are also set to 0 in a batch script.
 inline constexpr auto batch_rank_variables =
     std::to_array<std::string_view>({"SLURM_PROCID", "SLURM_LOCALID", "PBS_VNODENUM"});
 
-/// Variables that hold a number of ranks.
+/// These variables hold a number of ranks.
 inline constexpr auto size_variables = std::to_array<std::string_view>(
     {"*WORLD_SIZE", "PMI_SIZE", "MPI_LOCALNRANKS", "MPIRUN_NPROCS", "HOROVOD_SIZE", "FLUX_JOB_SIZE",
      "JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"});
 
-/// Variables that only lead to a launcher's server, and say nothing of the ranks.
+/// These variables locate a launcher's server, and say nothing about the ranks.
 inline constexpr auto server_variables = std::to_array<std::string_view>(
     {"PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PALS_APID", "ALPS_APP_ID"});
 
-/// Words in the names of settings whose rank is a matrix's, such as LORA_RANK beside LORA_SIZE.
+/// These words mark settings in which "rank" is a matrix's, such as LORA_RANK beside LORA_SIZE.
 inline constexpr auto matrix_rank_words =
     std::to_array<std::string_view>({"LORA", "ADAPTER", "EMBED", "MATRIX", "SVD"});
 
@@ -41,7 +41,8 @@ bool is_among(std::string_view name, const std::array<std::string_view, N>& patt
   });
 }
 
-/// Whether this is some X_RANK, beside an X_SIZE or the like of which it is one of several.
+/// Returns whether `name` is some X_RANK for which X_SIZE, or a similar variable, counts several
+/// ranks and includes this one.
 inline bool is_one_of_several(const Environment& environment, std::string_view name, Index rank) {
   constexpr std::string_view suffix = "_RANK";
   const auto mentions = [&](std::string_view word) { return name.find(word) != name.npos; };
@@ -53,8 +54,8 @@ inline bool is_one_of_several(const Environment& environment, std::string_view n
       });
 }
 
-/// Fails if a variable suggests that this process has peers. A rank of 0 does so too, since the
-/// first of many has it, unless a launcher has said that the process is `in_job_of_one`.
+/// Fails if a variable suggests that this process has peers. Even a rank of 0 does, because it may
+/// be the first of many, unless a launcher has said that the process is `in_job_of_one`.
 inline Status check_alone(const Environment& environment, bool in_job_of_one) {
   in_job_of_one |= environment.integer("WORLD_SIZE") == 1 && !environment.has("PMIX_RANK");
   for (const auto& [name, text] : environment.variables()) {

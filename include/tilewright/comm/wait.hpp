@@ -9,16 +9,17 @@
 
 namespace tilewright::comm {
 
-/// What bounds each wait for another rank.
+/// The limits on each wait for another rank.
 struct WaitLimits {
   std::chrono::duration<double> timeout{60};
 
-  /// Asked now and then by a thread that waits. If it says so, the team fails.
+  /// A waiting thread calls this periodically. If it returns true, the team fails.
   std::function<bool()> interrupted{};
 };
 
 namespace detail {
 
+/// Formats the time-out without trailing zeros.
 inline std::string seconds_of(const WaitLimits& wait_limits) {
   std::string text = std::to_string(wait_limits.timeout.count());
   text.erase(text.find_last_not_of('0') + 1);
@@ -32,12 +33,12 @@ inline Status check_timeout(const WaitLimits& wait_limits) {
                        "; it must be above 0, and at most 10^9 seconds");
 }
 
-/// Such as " within 1.5 s".
+/// Returns text such as " within 1.5 s", for an error message.
 inline std::string within(const WaitLimits& wait_limits) {
   return " within " + seconds_of(wait_limits) + " s";
 }
 
-/// One wait, from the moment that it is made.
+/// Times one wait, which starts when this object is constructed.
 class Wait {
   using Clock = std::chrono::steady_clock;
 
@@ -58,7 +59,7 @@ class Wait {
   Clock::time_point start_ = Clock::now();
 };
 
-/// Such as "rank 1", or "ranks 1, 2 and 5".
+/// Returns text such as "rank 1" or "ranks 1, 2 and 5".
 inline std::string name_ranks(std::span<const int> ranks) {
   constexpr std::size_t most = 16;
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";

@@ -7,10 +7,10 @@
 
 namespace tilewright::dist::detail {
 
-/// Of all the ranks together.
+/// This limits the groups of weights, or experts, that all the ranks hold together.
 inline constexpr Index most_groups = 8192;
 
-/// A borrowed pattern of any type.
+/// A type-erased reference to a pattern, which must outlive it.
 struct AnyPattern {
   template <Pattern P>
   explicit AnyPattern(const P& given)
@@ -23,7 +23,8 @@ struct AnyPattern {
     return {census, [&](Way way) { return rows(census, way); }, unit, alike};
   }
 
-  /// That it asks `home` only for rows that are there.
+  /// Checks that the pattern has a count for every group, and asks `home` only for rows below
+  /// `at_home`.
   Status check(const Census& census, int home, Index at_home) const {
     if (counts && std::ssize(*counts) != census.all_groups()) {
       return invalid_value(
@@ -40,6 +41,7 @@ struct AnyPattern {
     return {};
   }
 
+  /// Checks that `counts` divides up exactly the `rows` of the array called `name`.
   static Status check_counts(std::span<const Index> counts, std::string_view name, Index rows) {
     if (std::ssize(counts) > most_groups)
       return invalid_value("counts has ", counts.size(), " entries; it must have at most ",

@@ -1,6 +1,7 @@
 #pragma once
 
-// The schedule of an exchange between ranks, and its pair of remappers.
+// These classes cut an exchange between ranks into clusters, and map rows between tensors and
+// messages at both ends. patterns.hpp explains homes, sites and ways.
 
 #include <utility>
 
@@ -11,11 +12,12 @@ namespace tilewright::dist::detail {
 
 using tilewright::detail::nth;
 
-/// A pattern's answers, in rows that are numbered across all axes but the last.
+/// A table of the rows that a pattern sends along every way. Rows are numbered across all axes but
+/// the last.
 class Traffic {
  public:
-  /// The first axis has `unit` rows to a step. If the homes are `alike`, they all have the same
-  /// rows, and a site has those once.
+  /// One index of the first axis covers `unit` rows. If the homes are `alike`, they all have the
+  /// same rows, and a site holds only one copy of them.
   Traffic(const Census& census, FunctionRef<Range(Way)> pattern, Index unit, bool alike = false)
       : census_(census), unit_(unit) {
     streams_.reserve(static_cast<std::size_t>(census.all_groups() * ranks()));
@@ -32,7 +34,8 @@ class Traffic {
     }
   }
 
-  /// The rows that go one way.
+  /// The rows that take one way. `at_site` is the position of the first of them in the site's
+  /// tensor.
   struct Stream {
     Range at_home;
     Index at_site;
@@ -41,7 +44,7 @@ class Traffic {
   int ranks() const { return census_.ranks(); }
   Index groups(int site) const { return census_.groups(site).size; }
 
-  /// The extent of the first axis of its tensor.
+  /// Returns the extent of the first axis of the site's tensor.
   Index held(int site) const { return nth(held_, site); }
   Index rows(int site) const { return held(site) * unit_; }
 
@@ -49,7 +52,7 @@ class Traffic {
     return nth(streams_, (census_.groups(way.site).begin + way.group) * ranks() + way.home);
   }
 
-  /// The most rows that any home has for that group.
+  /// Returns the most rows that any one home sends to that group.
   Index longest(int site, Index group) const {
     Index rows = 0;
     for (int home = 0; home < ranks(); ++home)
@@ -64,46 +67,45 @@ class Traffic {
   std::vector<Index> held_;
 };
 
-/// How an exchange is cut into clusters. Every rank must have the same.
+/// The limits on one message of a cluster. Every rank must use the same.
 struct ClusterSize {
-  Index height;  ///< The most rows that one rank sends another in a cluster.
-  Index width;   ///< The most columns.
+  Index height;  ///< One rank sends another at most this many rows in a cluster.
+  Index width;
 };
 
-/// Rows that follow one another both in this rank's tensor and in a message.
+/// Rows that are consecutive both in this rank's tensor and in a message.
 struct Run {
   int peer;
-  Index group;  ///< Of the site's own.
+  Index group;  ///< This counts among the site's own groups.
   Range rows;
-  Index in_message;      ///< Its first row there.
-  Index in_operand = 0;  ///< Likewise, if the runs that are not repeated are laid end to end.
+  Index in_message;      ///< This is the run's first row in the message.
+  Index in_operand = 0;  ///< This is its first row when the distinct runs are laid end to end.
 };
 
-/// One cluster, as the rank at one end of its ways sees it: where each row of its tensor is in the
-/// stage. To send is to read it from left to right, and to receive from right to left.
+/// One cluster as either a home or a site sees it. It maps rows of that rank's tensor to rows of
+/// the messages, and serves both for sending and for receiving.
 struct Cluster {
   Range columns;
-  std::vector<Run> runs;        ///< In the order of a site's rows.
-  std::vector<Range> messages;  ///< For each peer, rows of the stage. Peers may share theirs.
-  std::vector<bool> repeated;   ///< For each peer.
-  Index rows = 0;               ///< Of the stage.
+  std::vector<Run> runs;        ///< These are in the order of a site's rows.
+  std::vector<Range> messages;  ///< These are each peer's rows of the stage, and may coincide.
+  std::vector<bool> repeated;   ///< This marks the peers that share an earlier peer's message.
+  Index rows = 0;               ///< The stage has this many rows.
 
-  /// Whether the run's message is also an earlier peer's.
   bool is_repeated(const Run& run) const { return nth(repeated, run.peer); }
   Range in_stage(const Run& run) const {
     return nth(messages, run.peer).part(run.in_message, run.rows.size);
   }
 };
 
-/// Cuts an exchange into clusters, each a band of columns of some rows from every home. So each
-/// keeps all the links busy, and its messages are bounded whatever the shape. Groups are kept whole
-/// where they fit, as a site reads a group's weights once for each cluster that has rows of it.
+/// Cuts an exchange into clusters. A cluster is a band of columns of some rows from every home, so
+/// it keeps all links busy, and its messages are bounded whatever the shape. A group stays in one
+/// cluster if it fits, because a site reads the group's weights once for each cluster that has its
+/// rows.
 ///
-/// `piece` alone says what is in a message. The remappers at its two ends are both derived
-/// from that.
+/// `at_home` and `at_site` both take a message's rows from `piece`, so the two ends always agree.
 class Clusters {
  public:
-  /// `traffic` is borrowed.
+  /// `traffic` must outlive this object.
   Clusters(const Traffic& traffic, Index columns, ClusterSize cut)
       : traffic_(traffic), columns_(columns), cut_(cut) {
     for (int site = 0; site < traffic.ranks(); ++site) {
@@ -112,11 +114,12 @@ class Clusters {
     }
   }
 
-  /// The bands of the same rows follow one another.
+  /// Returns the number of clusters. The bands of the same rows have consecutive numbers.
   Index count() const { return stripes_ * bands(); }
   Index bands() const { return std::max<Index>(ceil_div(columns_, cut_.width), 1); }
   Index width() const { return cut_.width; }
 
+  /// Returns a cluster as `home` sees it, with the sites as its peers.
   Cluster at_home(Index number, int home) const {
     return remap(number, [&](const auto& add) {
       for (int site = 0; site < traffic_.ranks(); ++site) {
@@ -129,6 +132,7 @@ class Clusters {
     });
   }
 
+  /// Returns a cluster as `site` sees it, with the homes as its peers.
   Cluster at_site(Index number, int site) const {
     return remap(number, [&](const auto& add) {
       for (const Portion& portion : stripe(site, number)) {
@@ -142,23 +146,27 @@ class Clusters {
   }
 
  private:
-  /// One of the equal parts of what each home has for a group.
+  /// One of the `parts` equal parts into which each home's rows for a group are divided.
   struct Portion {
     Index group;
     Index part;
     Index parts;
   };
 
+  /// A site's portions, grouped into stripes. A stripe is the rows of one cluster, across all
+  /// bands.
   struct Site {
     std::vector<Portion> portions;
-    std::vector<Range> stripes;  ///< The portions of each cluster.
+    std::vector<Range> stripes;  ///< Each is a range of `portions`.
   };
 
-  /// The rows of a stream that are in a portion.
+  /// Returns the rows of a stream that belong to a portion, counted from the stream's first.
   Range piece(Way way, const Portion& portion) const {
     return even_part(traffic_[way].at_home.size, portion.parts, portion.part);
   }
 
+  /// Packs the site's groups into stripes in order. A group that is too tall for one stripe is
+  /// split evenly, and each part gets a stripe of its own.
   void cut_rows(int site) {
     Site& own = sites_.emplace_back();
     Index room = 0;
@@ -184,7 +192,8 @@ class Clusters {
     return {own.portions.data() + portions.begin, static_cast<std::size_t>(portions.size)};
   }
 
-  /// Lays the runs that `list` gives end to end in their peers' messages, and those in the stage.
+  /// Builds a cluster from the runs that `list` gives. The runs are laid end to end in their peers'
+  /// messages, and the messages end to end in the stage.
   template <class List>
   Cluster remap(Index number, const List& list) const {
     const auto ranks = static_cast<std::size_t>(traffic_.ranks());
@@ -200,7 +209,7 @@ class Clusters {
       length += rows.size;
     });
 
-    // Messages of one run, which is the same, are laid once.
+    // Peers that get the same single run share one message, as in an all-gather.
     const Run* last = nullptr;
     for (const Run& run : cluster.runs) {
       Range& message = nth(cluster.messages, run.peer);

@@ -5,15 +5,15 @@
 
 namespace tilewright::dist::detail {
 
-/// Both ends of MoE's all-to-all at a token's home. Its rows there are the routes, in the order of
-/// their experts; so no permuted copy of the tokens is made.
+/// Sends a rank's tokens to their experts, and combines the results that come back. The rows of the
+/// exchange are the routes, sorted by expert, so no permuted copy of the tokens is made.
 template <class TargetList>
 class Dispatcher {
   using Route = schedule::detail::ExpertRows::Route;
 
  public:
-  /// Everything is borrowed. With `by_route`, a token's results are kept apart until all are home,
-  /// so that their order does not depend on the other tokens.
+  /// All arguments are borrowed. With `by_route`, each route's result is kept apart until all have
+  /// arrived, so that the order of a token's sum does not depend on the other tokens.
   Dispatcher(Isa isa, const schedule::detail::ExpertRows& rows, const Routes& routes, Index columns,
              bool by_route, ScratchAllocator& memory)
       : isa_(isa),
@@ -23,19 +23,21 @@ class Dispatcher {
         sums_(row_major(memory.take<f32>(routes.ids.rows() * slots_ * columns),
                         routes.ids.rows() * slots_, columns)) {}
 
+  /// Copies the token of each of the part's routes into its message.
   void dispatch(const RunPart& part, const AnyArray& x) const {
     for_each_route(part, [&]<class Target>(Target, Route route, const MessageView& row) {
       row.fill<Target>({x, {route.token, 1}, part.columns});
     });
   }
 
-  /// Call it for every token before any `combine`.
+  /// Zeroes the tokens' sums. Call it for every token before the first `combine`.
   void clear(Range tokens) const {
     std::fill(sums_.address(tokens.begin * slots_, 0), sums_.address(tokens.end() * slots_, 0),
               0.0F);
   }
 
-  /// Loads that run at once must be of other columns.
+  /// Adds the part's results to their tokens' sums, with the routes' weights. Parts that are
+  /// combined concurrently must have different columns.
   void combine(const RunPart& part) const {
     for_each_route(part, [&]<class Target>(Target, Route route, const MessageView& row) {
       alignas(cache_line_bytes) f32 buffer[row_piece];
@@ -48,6 +50,8 @@ class Dispatcher {
     });
   }
 
+  /// Returns the tokens' finished sums. Call it once for a token, because it adds up the slots in
+  /// place.
   RowMajor<const f32> totals(Range tokens) const {
     for (Index slot = tokens.begin * slots_; slots_ > 1 && slot < tokens.end() * slots_; ++slot) {
       if (slot % slots_ == 0) continue;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the launch of every distributed operator does.
+// This file has the steps that all distributed operators share.
 
 #include "tilewright/core/checks.hpp"
 #include "tilewright/device/workers.hpp"
@@ -17,7 +17,7 @@ using tilewright::detail::CallFacts;
 using tilewright::detail::ScratchAllocator;
 using tilewright::detail::take_rows;
 
-/// Copies between messages and this rank's arrays, on the call's target.
+/// Copies between messages and this rank's arrays, with the call's instruction set.
 template <class TargetList>
 struct MessageCopier {
   Isa isa;
@@ -30,8 +30,8 @@ struct MessageCopier {
     on_target<TargetList>(isa, [&]<class Target>(Target) { message.copy_to<Target>(to); });
   }
 
-  /// Has `compute` write a cluster's rows into an array, and sends them. That is the stage itself;
-  /// but rows that are to be scaled go through `buffer`.
+  /// Calls `compute` with an array for a cluster's rows, and then sends them. The array is the
+  /// stage itself, unless the rows must be quantised, in which case it is `buffer`.
   Status send_results(TransferEngine& engine, const Cluster& cluster, const Workers& workers,
                       const AnyOutput& buffer,
                       FunctionRef<Status(const AnyOutput&)> compute) const {
@@ -49,7 +49,9 @@ struct MessageCopier {
   }
 };
 
-/// One rank's part in one call. It borrows everything.
+/// One rank's side of a distributed operator's call. It agrees on the call with the other ranks,
+/// plans the clusters, and divides the threads between computing and communicating. It borrows its
+/// arguments.
 class Exchange {
  public:
   Exchange(comm::detail::Collective& call, const Transfer& transfer, const Context& context)
@@ -58,7 +60,7 @@ class Exchange {
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
 
-  /// Call it first.
+  /// Checks the options, and chooses the instruction set and the threads. Call it first.
   template <class TargetList>
   Status prepare() {
     TILEWRIGHT_TRY(check_transfer(transfer_));
@@ -83,11 +85,11 @@ class Exchange {
   Isa isa() const { return isa_; }
   Payload payload() const { return transfer_.payload; }
 
-  /// For the compute block.
+  /// Returns the context for the compute block, whose executor leaves out the dedicated workers.
   const Context& context() const { return context_; }
 
-  /// How many clusters the inputs are sent ahead of the compute, and its results taken in behind
-  /// it.
+  /// Inputs are sent `lead` clusters ahead of the computation, and results are received `lag`
+  /// clusters behind it.
   static Index lead() { return 2; }
   Index lag() const { return transport().spans_hosts() ? 2 : 1; }
 
@@ -103,14 +105,14 @@ class Exchange {
     return {call_, channel, wire_for(payload(), dtype)};
   }
 
-  /// Names the call, and says what the ranks must agree on.
+  /// Sets the call's name for traces, and the statement on which the ranks must agree.
   void state(std::string name, const std::string& subject) {
     name_ = std::move(name);
     statement_ = name_ + " " + subject + describe(transfer_);
   }
 
-  /// Tells the others of this rank's rows at home, its groups and its pattern's counts, and waits
-  /// for theirs.
+  /// Sends all ranks this rank's number of rows, its number of groups and its pattern's counts, and
+  /// waits for theirs.
   Result<Census> take_census(Index rows, Index groups, std::span<const Index> counts) {
     std::vector<Index> numbers{rows, groups};
     numbers.insert(numbers.end(), counts.begin(), counts.end());
@@ -123,7 +125,7 @@ class Exchange {
                          " experts; they must have at most ", most_groups);
   }
 
-  /// Likewise, checking the pattern against the rows of `name`.
+  /// Takes the census, and checks the pattern against the `rows` of the array called `name`.
   Result<Census> take_census(const AnyPattern& pattern, std::string_view name, Index rows,
                              Index groups) {
     const std::span<const Index> counts = pattern.counts.value_or(std::span<const Index>());
@@ -145,7 +147,8 @@ class Exchange {
     return Clusters(traffic, columns, *cut);
   }
 
-  /// Proposes the call, and runs `body(overlap, workers, memory)`. `facts` are the compute block's.
+  /// Proposes the call to the other ranks, and runs `body` with `bytes` of scratch memory. `facts`
+  /// describes the compute block for a trace.
   Status launch(Index bytes, FunctionRef<CallFacts()> facts,
                 FunctionRef<Status(const Overlap&, std::byte*)> body) {
     tilewright::detail::Timeline link;
@@ -173,7 +176,8 @@ class Exchange {
       if (outcome.ok()) outcome = call_.finish();
     };
 
-    // Its own kept memory, as a compute block may use the thread's.
+    // The exchange has its own workspace, because a compute block may use the thread's. The extra
+    // byte keeps the pointer from being null, which would ask `with_workers` for the thread's.
     Status started;
     TILEWRIGHT_TRY(
         tilewright::detail::with_kept_workspace<Exchange>(bytes + 1, [&](std::byte* memory) {
@@ -186,7 +190,7 @@ class Exchange {
   Status confirm() { return call_.confirm(); }
 
  private:
-  /// The workers that are not dedicated.
+  /// An executor that reports only the workers that are not dedicated to communication.
   struct Computing final : Executor {
     Executor* all = nullptr;
     int count = 1;

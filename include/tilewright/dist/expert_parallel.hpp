@@ -6,7 +6,7 @@
 namespace tilewright::dist {
 namespace detail {
 
-/// Deals the tokens to the workers, unless they are too few to be worth handing over.
+/// Divides the tokens between the workers, unless there is too little work to repay waking them.
 inline void for_each_token(Workers workers, Index tokens, Index columns,
                            FunctionRef<void(Range)> function) {
   if (tokens * columns < (1 << 16)) workers.count = 1;
@@ -16,7 +16,7 @@ inline void for_each_token(Workers workers, Index tokens, Index columns,
   });
 }
 
-/// One call of an ExpertParallel. It borrows everything.
+/// One call of an ExpertParallel. It borrows its arguments.
 template <class B, class Parts>
 class ExpertExchange {
   using TargetList = typename Parts::TargetList;
@@ -46,7 +46,8 @@ class ExpertExchange {
                                                std::string(name_of(x_.dtype())) + " to [*, " +
                                                std::to_string(out_.columns()) + "]");
 
-    // Only the census says how many experts there are.
+    // The number of experts is known only after the census, so routes are counted up to the largest
+    // id, and the ids are checked afterwards.
     const Matrix<const Index>& ids = given_.routes.ids;
     Index named = 0;
     for (Index token = 0; token < ids.rows(); ++token) {
@@ -105,7 +106,8 @@ class ExpertExchange {
     return check_apart_from_experts();
   }
 
-  /// The Moe writes to a buffer, and so never meets `out`.
+  /// Checks that `out` overlaps none of the experts' arrays. The Moe cannot check this, because it
+  /// writes to a buffer and never sees `out`.
   Status check_apart_from_experts() const {
     const auto check = [&](std::string_view name, const WeightView& layer) {
       return tilewright::detail::SlicedGemm<B, Parts>::check(name, layer, out_,
@@ -121,18 +123,19 @@ class ExpertExchange {
     return tilewright::detail::check_output("out", out_, {{"down_bias", given_.experts.down_bias}});
   }
 
-  /// Each row goes whole to the expert that `ids` has for it.
+  /// Returns routes that send row i to expert `ids[i]` alone, with a weight of 1.
   static Routes routes_to(std::span<const Index> ids) {
     static constexpr f32 one = 1;
     return {row_major(ids.data(), std::ssize(ids), 1), array(&one, {std::ssize(ids), 1}, {0, 0})};
   }
 
-  /// A site's private memory. Its rows are in the order of the stage that they go back through.
+  /// A site's scratch arrays. Their rows are in the order of the stage that carries the results
+  /// back.
   struct Buffers {
     std::array<AnyOutput, 2> tokens;
-    AnyOutput results;  ///< Before they are scaled.
+    AnyOutput results;  ///< This holds results until they are quantised.
     Index* ids;
-    AnyOutput prepared;  ///< This rank's own tokens, if they have a prologue.
+    AnyOutput prepared;  ///< This holds the rank's own tokens after their prologue, if any.
   };
 
   Buffers take_buffers(ScratchAllocator& memory, Index rows) const {
@@ -143,6 +146,7 @@ class ExpertExchange {
             take_rows(memory, given_.x.prologue ? tokens() : 0, x_.columns(), x_.dtype())};
   }
 
+  /// Runs this rank's experts on a cluster's tokens, and sends the results back.
   Status compute(const Cluster& cluster, const AnyOutput& tokens, const Buffers& buffers,
                  TransferEngine& back, const Workers& workers) const {
     for (const Run& run : cluster.runs)
@@ -180,6 +184,7 @@ class ExpertExchange {
           const Dispatcher<TargetList> home = dispatcher_in(memory);
           TransferEngine there = exchange_.engine(0, x_.dtype());
           TransferEngine back = exchange_.engine(1, DType::f32);
+          // Tokens and results share the clusters' rows, but may differ in width.
           const auto with_width_of = [](Cluster cluster, const AnyArray& tensor) {
             cluster.columns = {0, tensor.columns()};
             return cluster;
@@ -239,9 +244,9 @@ class ExpertExchange {
 
 }  // namespace detail
 
-/// A Moe whose experts are divided between the ranks, in their order, and whose ranks each have
-/// their own tokens. The routes name experts among those of all the ranks. A few experts at a time
-/// get their tokens, compute and send their results back, while the transfers of others go on.
+/// A Moe whose experts are divided between the ranks in rank order. Each rank has its own tokens,
+/// and their routes number the experts across the whole team. A few experts at a time receive their
+/// tokens, compute and send their results back, while the other experts' transfers continue.
 template <class B, class Parts = tilewright::detail::Composition<>>
 class ExpertParallel {
  public:
@@ -252,8 +257,8 @@ class ExpertParallel {
   explicit ExpertParallel(const Transfer& transfer, const FeedForwardSettings& settings = {})
       : transfer_(transfer), settings_(settings) {}
 
-  /// The arguments are a Moe's, with this rank's experts, which may be none. On an error, `out` has
-  /// not been written.
+  /// The arguments are those of a Moe, but `experts` has only this rank's experts, and may be
+  /// empty. On an error, `out` has not been written.
   template <class Function, class Gate = tilewright::detail::DefaultGate,
             Epilogue E = epilogue::Accumulator<0>>
   Status run(comm::Team& team, const auto& x, const Experts<Function>& experts,

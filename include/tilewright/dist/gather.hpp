@@ -8,17 +8,18 @@ namespace tilewright::dist {
 
 /// The rows that a gather brings to this rank.
 struct Arrivals {
-  Index rows;                  ///< Along the first axis.
-  Matrix<const Index> counts;  ///< [own groups, ranks]; it is valid only during the callback.
+  Index rows;                  ///< This is the extent of the first axis.
+  Matrix<const Index> counts;  ///< This is [own groups, ranks], and is valid only in the callback.
 };
 
+/// The arrays that a gather writes.
 struct Outputs {
   AnyOutput out;
-  std::optional<AnyOutput> gathered{};  ///< Gets the rows that were multiplied.
+  std::optional<AnyOutput> gathered{};  ///< If given, this receives the rows that were multiplied.
 };
 
-/// Where a gather's results go: an array, Outputs, or a function that makes Outputs once the ranks
-/// have told each other their sizes. It borrows the function.
+/// Where a gather writes its results. It is an array, an Outputs, or a function that returns
+/// Outputs once the ranks have exchanged their sizes. The function is borrowed.
 class Destination {
  public:
   template <std::convertible_to<AnyOutput> Out>
@@ -42,8 +43,8 @@ class Destination {
 
 namespace detail {
 
-/// Rows go from their homes to their sites, and there into a compute block; without one, into the
-/// output. It borrows everything.
+/// One call that sends rows from their homes to their sites, and passes them to a compute block. If
+/// `compute` is null, the rows go straight to the output. It borrows its arguments.
 template <class TargetList>
 class Gather {
  public:
@@ -72,6 +73,7 @@ class Gather {
   }
 
  private:
+  /// Asks `destination` for the outputs now that their size is known, and checks them.
   Status take_outputs(const Destination& destination, const Census& census, Index rows) {
     using namespace tilewright::detail;
     const Index groups = census.groups(exchange_.rank()).size;
@@ -109,12 +111,14 @@ class Gather {
     return exchange_.take_receive_buffers(memory, rows, x_.columns(), compute_->operand());
   }
 
+  /// Calls `use` with the cluster's product, whose strips are valid only during that call.
   template <class Use>
   auto with_product(const Cluster& cluster, const AnyArray& a, const Use& use) const {
     return use(ClusterProduct{
         a, true, strips_of(cluster, false), cluster.columns, {0, out_.columns()}, out_, true});
   }
 
+  /// Plans every cluster's product to size the scratch memory, and then runs the pipeline.
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
     const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;

@@ -11,13 +11,13 @@ using tile::detail::InputSpan;
 using tile::detail::OutputSpan;
 using tile::detail::row_piece;
 
-/// How rows are stored on their way between ranks. They follow one another without a gap.
+/// The format of rows in a message. The rows follow one another without gaps.
 struct WireFormat {
   /// This many elements of a scaled row share a scale.
   static constexpr Index group = 64;
 
   DType dtype;
-  bool scaled = false;  ///< Whether each row is of i8, and ends with its scales in f32.
+  bool scaled = false;  ///< A scaled row holds i8 codes, followed by their scales in f32.
 
   Index row_bytes(Index width) const {
     return scaled ? code_bytes(width) + ceil_div(width, group) * bytes_of<f32>
@@ -27,12 +27,12 @@ struct WireFormat {
   static Index code_bytes(Index width) { return round_up(width, bytes_of<f32>); }
 };
 
-/// Some rows and columns of a message. It owns nothing. If it is scaled, its columns begin at a
-/// group.
+/// A view of some rows and columns of a message. If the message is scaled, the view's first column
+/// must be a multiple of `WireFormat::group`.
 struct MessageView {
   std::byte* first_row;
   WireFormat wire;
-  Index width;  ///< Of the message.
+  Index width;  ///< This counts the columns of the whole message.
   Index rows;
   Range columns{0, width};
 
@@ -41,7 +41,7 @@ struct MessageView {
             columns.part(own_columns.begin, own_columns.size)};
   }
 
-  /// If it is scaled, the codes.
+  /// Returns the stored elements, which are the codes if the message is scaled.
   OutputSpan values() const {
     const Index pitch = wire.row_bytes(width) / element_bytes(wire.dtype);
     return {
@@ -50,7 +50,8 @@ struct MessageView {
         columns};
   }
 
-  // `from` and `to` have its shape.
+  // `fill` and `copy_to` convert to and from the wire format. Their spans must have the view's
+  // shape.
 
   template <class Target>
   void fill(const InputSpan& from) const {
@@ -73,7 +74,8 @@ struct MessageView {
     });
   }
 
-  /// In `buffer`, which has room for them; but f32 stays where it is.
+  /// Returns the values as f32. An f32 message is read in place, and any other is converted into
+  /// `buffer`, which must have room for the view.
   template <class Target>
   RowMajor<const f32> floats(f32* buffer) const {
     if (wire.dtype == DType::f32)
@@ -99,6 +101,7 @@ struct MessageView {
     }
   }
 
+  /// Quantises one row symmetrically, with a scale for each group of columns.
   template <class Target>
   static void quantize(const RowMajor<const f32>& values, i8* codes, f32* scales) {
     using V = typename Target::Vector;
@@ -116,10 +119,11 @@ struct MessageView {
   }
 };
 
-/// The most elements of messages that are added up at once.
+/// At most this many elements are added up at once, so that the sums stay in L1.
 inline constexpr Index sum_piece = 2048;
 
-/// The sum of `count` messages of one shape, in f32 and in their order. `total` has room for it.
+/// Adds the messages `term(0)` to `term(count - 1)` in that order, in f32. They must have the same
+/// shape, with at most `sum_piece` elements, and `total` must have room for the sum.
 template <class Target, class Terms>
 RowMajor<const f32> add_messages(int count, const Terms& term, f32* total) {
   alignas(cache_line_bytes) f32 buffer[sum_piece];
@@ -127,7 +131,8 @@ RowMajor<const f32> add_messages(int count, const Terms& term, f32* total) {
   const RowMajor<f32> out = row_major(total, sum.rows(), sum.columns());
   for (int number = 1; number < count; ++number, sum = out) {
     const RowMajor<const f32> next = term(number).template floats<Target>(buffer);
-    // As one row where that can be, or narrow ones would leave the vectors empty.
+    // Contiguous rows are added as one long row, because narrow rows would leave vector lanes
+    // empty.
     const bool is_flat = sum.row_stride() == out.columns() && next.row_stride() == out.columns();
     const auto shaped = [&](const auto& matrix) {
       return is_flat ? row_major(matrix.data(), 1, out.rows() * out.columns()) : matrix;

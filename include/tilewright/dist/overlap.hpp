@@ -8,19 +8,21 @@ namespace tilewright::dist::detail {
 
 using tilewright::detail::Workers;
 
-/// What some workers do for the cluster of that number.
+/// A function that the given workers run for the cluster with the given number.
 using ClusterStep = FunctionRef<Status(Index, const Workers&)>;
 
-/// Communication that goes `lead` clusters ahead of the compute, or behind it if that is negative.
+/// A step of communication that runs `lead` clusters ahead of the computation, or behind it if
+/// `lead` is negative.
 struct CommStep {
   Index lead;
   ClusterStep run;
 };
 
-/// The chore of workers that interleave communication: MPI moves nothing unless it is called.
+/// Polls the transport from the computing workers, at most every 200 µs, because MPI advances
+/// transfers only while it is being called.
 class ProgressCallback {
  public:
-  /// `other` may be null.
+  /// `other` is the user's own callback, which is called every time. It may be null.
   ProgressCallback(comm::detail::Transport& transport, const Chore* other)
       : transport_(transport), other_(other) {}
 
@@ -41,12 +43,12 @@ class ProgressCallback {
   mutable std::atomic<Index> due_{0};
 };
 
-/// The pipeline of every distributed operator. In each turn one cluster is computed, and the
-/// comm_steps are run in order for others: afterwards by the same workers, or meanwhile by
-/// dedicated ones.
+/// The pipeline of every distributed operator. Each turn computes one cluster, and runs the
+/// communication steps in order for other clusters. The same workers run those steps after the
+/// computation, or dedicated workers run them during it.
 ///
-/// An step waits only for what other ranks do in the same turn's earlier comm_steps, or in earlier
-/// turns, and no worker waits for another. So it cannot deadlock on any executor.
+/// A step waits only for what other ranks do in earlier steps of the same turn, or in earlier
+/// turns, and no worker waits for another. The pipeline therefore cannot deadlock on any executor.
 class Overlap {
  public:
   /// `dedicated` may have a count of 0.
@@ -82,7 +84,8 @@ class Overlap {
   }
 
  private:
-  /// The pool begins task 0 at once, on this thread.
+  /// Runs both functions at once. The pool starts task 0 immediately on the calling thread, so the
+  /// other task can safely keep polling the transport until the computation ends.
   Status side_by_side(FunctionRef<Status()> compute, FunctionRef<Status()> communicate) const {
     std::array<Status, 2> outcomes;
     std::atomic<bool> computing{true};

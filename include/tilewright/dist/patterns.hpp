@@ -1,9 +1,9 @@
 #pragma once
 
-// A pattern says which rows travel between which ranks. Each row has a home, where it lies in an
-// ordinary tensor, and one or more sites, which compute on it. A site has its rows in the order of
-// its groups of weights, and within a group in the order of their homes. A gather takes rows from
-// their homes to their sites, and a scatter takes results back along the same ways.
+// A pattern says which rows travel between which ranks. Each row has a home, the rank that holds it
+// in an ordinary tensor, and one or more sites, the ranks that compute on it. A site orders its
+// rows by group of weights, and within a group by home. A gather sends rows from their homes to
+// their sites, and a scatter sends results back along the same ways.
 
 #include <concepts>
 #include <span>
@@ -14,10 +14,10 @@
 
 namespace tilewright::dist {
 
-/// What the ranks have told each other at the start of a call. Rows count along the first axis.
+/// The sizes that the ranks exchange at the start of a call. Rows are counted along the first axis.
 class Census {
  public:
-  /// Of the next rank.
+  /// Appends the next rank's sizes.
   void add(Index rows, Index groups, std::span<const Index> counts) {
     ranks_.push_back({rows, {all_groups(), groups}, {std::ssize(ends_), std::ssize(counts)}});
     ends_.push_back(0);
@@ -26,14 +26,16 @@ class Census {
 
   int ranks() const { return static_cast<int>(ranks_.size()); }
 
-  /// Those of its tensor at home.
+  /// Returns the number of rows whose home is `rank`.
   Index rows(int rank) const { return of(rank).rows; }
 
-  /// The groups of weights that it holds, among those of all the ranks in order.
+  /// Returns the groups of weights that `rank` holds. Groups are numbered across the team in rank
+  /// order.
   Range groups(int rank) const { return of(rank).groups; }
   Index all_groups() const { return ranks_.empty() ? 0 : ranks_.back().groups.end(); }
 
-  /// The rows that one of its pattern's `counts` stands for. Past the last there are none.
+  /// Returns the rows of `rank` that entry `number` of its pattern's `counts` covers. The range is
+  /// empty beyond the last entry.
   Range counted(int rank, Index number) const {
     const Range counts = of(rank).counts;
     if (number >= counts.size) return {};
@@ -54,16 +56,16 @@ class Census {
   std::vector<Index> ends_;
 };
 
-/// The way between two ranks, for one of the site's own groups.
+/// The route from a home to one group of a site. `group` counts among the site's own groups.
 struct Way {
   int home;
   int site;
   Index group;
 };
 
-/// `rows(census, way)` gives the rows of the home's tensor that go that way. Every rank asks about
-/// every way, and must get the same answers. A pattern may also have `counts`, which the census
-/// then has of every rank.
+/// A pattern's `rows(census, way)` returns the rows of the home's tensor that take that way. Every
+/// rank asks about every way, and all must get the same answers. If the pattern has a member
+/// `counts`, the census includes every rank's counts.
 template <class P>
 concept Pattern = requires(const P& pattern, const Census& census, Way way) {
   { P::name } -> std::convertible_to<std::string_view>;
@@ -76,19 +78,18 @@ struct AllGather {
   static Range rows(const Census& census, Way way) { return {0, census.rows(way.home)}; }
 };
 
-/// The rows at home lie in the order of all the sites' groups, and each group has its count of
-/// them.
+/// A home's rows are sorted by the team's groups, and group g gets the next `counts[g]` of them.
 struct AllToAllV {
   static constexpr std::string_view name = "all_to_all";
-  std::span<const Index> counts;  ///< Borrowed, so make an operator for each call.
+  std::span<const Index> counts;  ///< These are borrowed, so make an operator for each call.
 
   static Range rows(const Census& census, Way way) {
     return census.counted(way.home, census.groups(way.site).begin + way.group);
   }
 };
 
-/// AllGather's ways backwards: every site has a term of each row, and its home adds them up. The
-/// rows are dealt evenly, the longer shares first.
+/// The reverse of AllGather. Every site has a term of each row, and the row's home adds them up.
+/// The rows are divided evenly between the homes, and the first ranks get the remainder.
 struct ReduceScatter : AllGather {
   static constexpr std::string_view name = "reduce_scatter";
 };

@@ -5,16 +5,17 @@
 
 namespace tilewright::dist::detail {
 
-/// Finishes the loads that a scatter brings: it adds up the ranks' terms a few at a time, and takes
-/// the sums through the epilogue while they are in L1.
+/// Finishes the rows that a scatter receives. It adds up the ranks' terms in small pieces, and
+/// applies the epilogue to each piece while it is in L1.
 template <class TargetList>
 class Reducer {
  public:
-  /// `epilogue` is borrowed, and null if there is none.
+  /// `out` and `epilogue` are borrowed. `epilogue` is null if there is none.
   Reducer(Isa isa, const AnyOutput& out, const epilogue::detail::Apply* epilogue)
       : isa_(isa), out_(out), epilogue_(epilogue) {}
 
-  /// Writes the sum of what `peers` have sent for the part's place.
+  /// Adds up what `peers` have sent for this part, and writes it to the output through the
+  /// epilogue.
   void finish(const TransferEngine& engine, const RunPart& part, Range peers) const {
     on_target<TargetList>(isa_, [&]<class Target>(Target) {
       const OutputSpan whole = part.in(out_);
@@ -29,7 +30,7 @@ class Reducer {
     });
   }
 
-  /// Lays it in `to` instead, which has the part's shape.
+  /// Writes the same sum to the message `to`, which must have the part's shape.
   void pass_on(const TransferEngine& engine, const RunPart& part, Range peers,
                const MessageView& to) const {
     on_target<TargetList>(isa_, [&]<class Target>(Target) {
@@ -41,6 +42,7 @@ class Reducer {
   }
 
  private:
+  /// Calls `use(sums, rows, columns)` for each piece, with ranges that are relative to the part.
   template <class Target>
   static void add_up(const TransferEngine& engine, const RunPart& part, Range peers,
                      FunctionRef<void(const RowMajor<const f32>&, Range, Range)> use) {

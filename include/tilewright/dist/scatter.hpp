@@ -7,8 +7,8 @@
 
 namespace tilewright::dist {
 
-/// A second output, which gets the norm of each row of the first as soon as that is whole. It may
-/// be the first.
+/// A second output, which receives the norm of each row of the main output as soon as that row is
+/// complete. It may be the same array as the main output.
 struct Normalized {
   Norm norm;
   AnyOutput out;
@@ -16,7 +16,8 @@ struct Normalized {
 
 namespace detail {
 
-/// What becomes of the rows that reach their home.
+/// Says whether the rows that reach their home are stored, summed, or summed and given to every
+/// rank.
 enum class Combine : std::uint8_t { place, add, add_for_all };
 
 template <class P>
@@ -24,8 +25,8 @@ inline constexpr Combine combine_of = std::derived_from<P, AllReduce>       ? Co
                                       : std::derived_from<P, ReduceScatter> ? Combine::add
                                                                             : Combine::place;
 
-/// Results go from their sites to their homes, and there through an epilogue. They are a compute
-/// block's; without one, they are x itself. It borrows everything.
+/// One call that sends a compute block's results from their sites to their homes, and applies an
+/// epilogue there. If `compute` is null, it sends x itself. It borrows its arguments.
 template <class TargetList>
 class Scatter {
  public:
@@ -82,13 +83,14 @@ class Scatter {
   }
 
  private:
+  /// Returns the type of the rows before the payload narrows them.
   DType dtype() const { return compute_ != nullptr ? DType::f32 : x_.dtype(); }
   WireFormat wire() const { return wire_for(exchange_.payload(), dtype()); }
 
   MessageCopier<TargetList> copier() const { return {exchange_.isa()}; }
 
-  /// Each rank finishes its own sums, so a bias that only one has would be missing from the
-  /// others'.
+  /// Describes the epilogue for the ranks to compare. Each rank finishes its own sums, so a bias
+  /// that only one rank passed would be missing from the others' results.
   std::string describe_epilogue() const {
     int loaded = 0;
     given_.epilogue.for_each_operand(
@@ -116,7 +118,7 @@ class Scatter {
         "out", out_, shape.with(rows, (compute_ != nullptr ? AnyArray(out_) : x_).columns()).layout,
         Kinds::any));
 
-    // A cluster of x is in its stage before its sums come back.
+    // An all-reduce may work in place, because a cluster of x is staged before its sums come back.
     TILEWRIGHT_TRY(check_output(
         "out", out_, {{"x", x_, compute_ == nullptr && combine == Combine::add_for_all}}));
     TILEWRIGHT_TRY(check_epilogue(given_.epilogue, out_, out_.layout(),
@@ -134,9 +136,10 @@ class Scatter {
     return norm.check(out_, normalized);
   }
 
-  /// Whether an all-reduce has each sum made at one home, and passed on. Otherwise every rank makes
-  /// them all: that takes one step, but with more than two ranks moves more. Narrowed sums would
-  /// have other bits in the two ways, so their way does not depend on the size.
+  /// Returns whether an all-reduce computes each sum on one rank, which passes it on to the others.
+  /// Otherwise every rank computes all the sums, which takes one step instead of two but moves more
+  /// data beyond two ranks. The two methods round a narrowed payload differently, so for such a
+  /// payload the choice does not depend on the size.
   bool passes_on() const {
     constexpr Index elements_worth_a_step = 8192;
     const Index rows = InputSpan::whole(x_).rows.size;
@@ -145,7 +148,7 @@ class Scatter {
             (rows > 1 && rows * out_.columns() > elements_worth_a_step));
   }
 
-  /// A reduction's shape is the same on all ranks, so they need not be asked.
+  /// Builds a reduction's census without communicating, since all ranks have the same shape.
   Census even_census() const {
     const bool for_all = given_.combine == Combine::add_for_all;
     const Index rows = for_all ? InputSpan::whole(x_).rows.size : Shape{x_.layout()}.first();
@@ -156,10 +159,10 @@ class Scatter {
     return census;
   }
 
-  /// A compute block's private memory.
+  /// The scratch arrays around the compute block.
   struct Buffers {
-    AnyOutput operand;  ///< For rows of x that are apart, or of another type.
-    AnyOutput sums;     ///< Before they are scaled.
+    AnyOutput operand;  ///< This holds rows of x that must be gathered or converted.
+    AnyOutput sums;     ///< This holds results until they are quantised.
   };
 
   Buffers take_buffers(ScratchAllocator& memory, Index rows, Index width) const {
@@ -168,7 +171,7 @@ class Scatter {
             take_rows(memory, rows, wire().scaled ? width : 0, DType::f32)};
   }
 
-  /// The strips' rows of x, if they can be multiplied where they lie.
+  /// Returns the strips' rows of x if they can be multiplied in place, without a copy.
   std::optional<AnyArray> operand_in_place(std::span<const Strip> strips) const {
     if (strips.empty() || x_.dtype() != compute_->operand()) return std::nullopt;
     const Range rows{strips.front().in_product, strips.back().rows.end()};
@@ -187,6 +190,8 @@ class Scatter {
             false};
   }
 
+  /// Computes a cluster and sends it. If rows of x must be copied, the first band copies them for
+  /// all.
   Status multiply(const Cluster& cluster, TransferEngine& engine, const Buffers& buffers,
                   const Workers& workers, std::byte* scratch) const {
     const std::vector<Strip> strips = strips_of(cluster, true);
@@ -204,6 +209,8 @@ class Scatter {
         });
   }
 
+  /// Divides the cluster's distinct rows between the workers, and calls `function(target, row in
+  /// the tensor, row in the operand)` for each.
   template <class Function>
   void for_each_row(const Cluster& cluster, const Workers& all, Phase phase,
                     const Function& function) const {
@@ -224,7 +231,8 @@ class Scatter {
     });
   }
 
-  /// Takes in a cluster that has the output's rows.
+  /// Receives a cluster of the output, sums it over the ranks if `adds`, and applies the epilogue.
+  /// After the last band the rows are complete, so it also applies the norm.
   Status finish(const Cluster& cluster, TransferEngine& engine, bool adds,
                 const Workers& workers) const {
     const auto apply = given_.epilogue.on(exchange_.isa());
@@ -246,7 +254,7 @@ class Scatter {
     return {};
   }
 
-  /// Adds up a cluster at its home, and sends the sums to all.
+  /// Adds up a cluster at its home, and sends the sums to all ranks.
   Status pass_on(const Cluster& cluster, TransferEngine& terms, TransferEngine& sums,
                  const Workers& workers) const {
     const Result<MessageView> stage = sums.claim(cluster);
@@ -261,6 +269,7 @@ class Scatter {
     return sums.publish(cluster, workers);
   }
 
+  /// Plans every cluster's product to size the scratch memory, and then runs the pipeline.
   Status launch(const Clusters& clusters) {
     const int rank = exchange_.rank();
     const Index tallest = compute_ != nullptr ? tallest_at_site(clusters, rank) : 0;

@@ -5,19 +5,20 @@
 
 namespace tilewright::dist::detail {
 
-/// A tensor of [first, ..., columns], which ranks divide along its first axis.
+/// The shape of a tensor of [first, ..., columns], which the ranks divide along its first axis.
 struct Shape {
   ArrayLayout layout;
 
   Index first() const { return layout.extent(first_axis()); }
 
-  /// The rows to a step of that axis.
+  /// Returns how many rows one index of the first axis covers.
   Index unit() const {
     Index rows = 1;
     for (int axis = 1; axis < first_axis(); ++axis) rows *= layout.extent(axis);
     return rows;
   }
 
+  /// Returns a contiguous shape with other extents for the first and last axes.
   Shape with(Index steps, Index columns) const {
     return {tilewright::detail::contiguous_layout(layout.rank(), [&](int axis) {
       return axis == 0 ? columns : axis == first_axis() ? steps : layout.extent(axis);
@@ -26,7 +27,7 @@ struct Shape {
 
   Shape with_columns(Index columns) const { return with(first(), columns); }
 
-  /// Such as "[*, 8]".
+  /// Returns text such as "[*, 8]", for shapes whose first extent may differ between ranks.
   std::string text_without_first() const {
     const std::string text = layout.shape_text();
     return "[*" + text.substr(text.find_first_of(",]"));

@@ -6,26 +6,27 @@
 
 namespace tilewright::dist {
 
-/// What rows are narrowed to on their way. A rank's own are too, so that all see the same values.
+/// The type that rows are narrowed to for a transfer. A rank narrows the rows that it keeps too, so
+/// that all ranks see the same values.
 enum class Payload : std::uint8_t {
   exact,  ///< Inputs travel in their own type, and results in f32.
-  bf16,   ///< In place of f32.
-  int8,   ///< With a scale for each 64 elements of a row.
+  bf16,   ///< Values that would travel in f32 travel in bf16.
+  int8,   ///< Values travel as bytes, with a scale for each 64 elements of a row.
 };
 
 /// How a distributed operator communicates. All ranks must give the same payload and cluster.
 struct Transfer {
   struct Cluster {
-    Index rows;     ///< From each rank.
-    Index columns;  ///< A multiple of 64. In a MoE, rows stay whole.
+    Index rows;     ///< One rank sends another at most this many rows at once.
+    Index columns;  ///< This must be a multiple of 64. A MoE always sends whole rows.
   };
 
   Payload payload = Payload::exact;
 
-  /// In the planner's place. It is cut down to fit a stage.
+  /// This overrules the planner's choice of size. It is reduced if it does not fit a stage.
   std::optional<Cluster> cluster{};
 
-  /// How many of the workers only communicate, while the rest compute. With 0, all do both in turn.
+  /// This many workers only communicate, while the rest compute. With 0, all do both in turn.
   Index comm_workers = 0;
 };
 
@@ -49,7 +50,7 @@ inline WireFormat wire_for(Payload payload, DType dtype) {
   return {payload == Payload::bf16 && dtype == DType::f32 ? DType::bf16 : dtype};
 }
 
-/// For the statement of a call.
+/// Describes the options that all ranks must share, for the statement of a call.
 inline std::string describe(const Transfer& transfer) {
   std::string text = transfer.payload == Payload::exact  ? ""
                      : transfer.payload == Payload::bf16 ? ", sent as bf16"
@@ -60,17 +61,18 @@ inline std::string describe(const Transfer& transfer) {
   return text;
 }
 
-/// What is done with a cluster at its site.
+/// What a site does with a cluster, which decides how the cluster may be cut.
 enum class Work : std::uint8_t {
   copy,
-  take_rows,      ///< Its rows must be whole.
-  multiply_rows,  ///< They are an operand, and a band of them is a part of K.
-  make_rows,      ///< They are a product, and a band of them is a part of N.
+  take_rows,      ///< The site needs whole rows.
+  multiply_rows,  ///< The rows are an operand, so a band of columns is a range of K.
+  make_rows,      ///< The rows are a product, so a band of columns is a range of N.
 };
 
-/// Chooses clusters from what all ranks know alike. Within a host there is little to hide, so they
-/// are as large as suits the caches. Between hosts the first or the last one's transfer is not
-/// hidden, so they are as many as the compute can bear.
+/// Chooses the size of the clusters, using only facts that all ranks share. Within a host there is
+/// little transfer time to hide, so clusters are as large as suits the caches. Between hosts, the
+/// transfer of the first or last cluster cannot be hidden, so clusters are as small as the
+/// computation allows.
 class ClusterPlanner {
  public:
   ClusterPlanner(const Traffic& traffic, Index columns, WireFormat wire, bool spans_hosts,
@@ -91,6 +93,7 @@ class ClusterPlanner {
     }
   }
 
+  /// Returns the `forced` or preferred size, reduced so that a message fits its stage.
   Result<ClusterSize> choose(Work work, const std::optional<Transfer::Cluster>& forced) const {
     ClusterSize cut = forced ? ClusterSize{forced->rows, forced->columns} : preferred_size(work);
     if (work == Work::take_rows) {
@@ -105,20 +108,22 @@ class ClusterPlanner {
                            " bytes; the team's stage_bytes must be at least ", traffic_.ranks(),
                            " times that");
     }
-    // However narrow the bands, an operand is kept whole in private memory.
+    // An operand's rows are kept whole in scratch memory however narrow the bands are, so their
+    // number is limited too.
     cut.height = std::min({cut.height, fitting, work == Work::copy ? fitting : plenty_rows});
     return cut;
   }
 
  private:
-  /// A product of more rows is no faster, and one of `enough_rows` nearly as fast.
+  /// A product gains no speed beyond `plenty_rows`, and is nearly as fast with `enough_rows`.
   static constexpr Index plenty_rows = 1056;
   static constexpr Index enough_rows = 264;
 
   static constexpr Index kib = 1024;
 
-  /// Of a cluster with a product. Between hosts there are 16, or down to 4 while they are so small
-  /// that a message's own cost counts.
+  /// Returns the target size of a cluster that is multiplied. Between hosts it aims for 16
+  /// clusters, or for as few as 4 if they would be so small that the fixed cost of a message
+  /// matters.
   Index cluster_bytes(Index all_bytes) const {
     if (!remote_) return 2048 * kib;
     return std::clamp(all_bytes / 16, std::clamp(all_bytes / 4, 4 * kib, 32 * kib), 2048 * kib);
@@ -130,18 +135,19 @@ class ClusterPlanner {
     if (work == Work::copy) return {height_for(rows_in((remote_ ? 2048 : 512) * kib)), columns_};
     if (!remote_ && work != Work::make_rows) return {height_for(plenty_rows), columns_};
 
-    // To cut a group's rows is to read its weights again, so bands are cut first.
+    // Columns are split before rows, because splitting a group's rows would read its weights again.
     const Index bytes = cluster_bytes(tallest_ * row_bytes);
     const Index height =
         std::max(std::min(largest_group_, height_for(remote_ ? enough_rows : plenty_rows)),
                  height_for(std::min(rows_in(bytes), plenty_rows)));
     const Index bands = ceil_div(ceil_div(tallest_ * row_bytes, ceil_div(longest_, height)), bytes);
-    // Each band of K reads and writes all the sums.
+    // Bands of K are wider than bands of N, because each reads and writes all the sums.
     const Index granule = work == Work::multiply_rows ? 512 : 128;
     return {height, round_up(ceil_div(columns_, bands), granule)};
   }
 
-  /// For clusters of about that many rows in all.
+  /// Returns the height of a message that gives clusters of about `rows` rows from all homes
+  /// together.
   Index height_for(Index rows) const { return ceil_div(longest_, ceil_div(tallest_, rows)); }
 
   const Traffic& traffic_;
@@ -149,9 +155,9 @@ class ClusterPlanner {
   WireFormat wire_;
   bool remote_;
   Index message_bytes_;
-  Index tallest_ = 1;        ///< The most rows of any site.
-  Index longest_ = 1;        ///< Likewise, counting for each group only the home that has most.
-  Index largest_group_ = 1;  ///< The most that one home has for one group.
+  Index tallest_ = 1;        ///< No site has more rows than this.
+  Index longest_ = 1;        ///< This is the same, but counts only each group's longest stream.
+  Index largest_group_ = 1;  ///< No home has more rows than this for one group.
 };
 
 }  // namespace detail

@@ -13,43 +13,44 @@ using tilewright::detail::Phase;
 using tilewright::detail::Tracer;
 using tilewright::detail::Workers;
 
-/// One worker's part of a run.
+/// One worker's part of a run, together with its place in the message.
 struct RunPart {
   const Run& run;
-  Range own_rows;  ///< Counted from the run's first.
-  Range columns;   ///< In the tensor.
+  Range own_rows;  ///< These count from the run's first row.
+  Range columns;   ///< These are columns of the tensor.
   MessageView message;
 
-  /// In the tensor.
+  /// Returns the part's rows in this rank's tensor.
   Range rows() const { return run.rows.part(own_rows.begin, own_rows.size); }
 
-  /// Its place in this rank's tensor.
+  /// Returns the part's place in this rank's tensor.
   template <class T>
   tile::detail::RowSpan<T> in(const Array<T>& tensor) const {
     return {tensor, rows(), columns};
   }
 
-  /// Its place in a buffer of whole rows, where the run begins at `first`.
+  /// Returns the part's place in a buffer of whole rows, in which the run begins at row `first`.
   OutputSpan in_rows(const AnyOutput& buffer, Index first) const {
     return {buffer, {first + own_rows.begin, own_rows.size}, columns};
   }
 
-  /// Likewise, in one that has just the cluster's columns.
+  /// Returns the same for a buffer that has only the cluster's columns.
   OutputSpan in_band(const AnyOutput& buffer, Index first) const {
     return {buffer, {first + own_rows.begin, own_rows.size}, message.columns};
   }
 };
 
-/// The communication block: it takes clusters through one of a team's channels, in order.
+/// Sends and receives clusters through one of a team's channels, in order, and divides the copying
+/// between workers.
 class TransferEngine {
  public:
   using Handle = FunctionRef<void(const RunPart&)>;
 
-  /// How workers divide a cluster.
+  /// How the workers divide a cluster between them.
   enum class Split : std::uint8_t {
     rows,
-    distinct_rows,  ///< Leaving out the runs that are repeated.
-    columns,        ///< Each handles the runs in their order.
+    distinct_rows,  ///< They divide the rows, and skip the repeated runs.
+    columns,        ///< They divide the columns, and each takes the runs in order.
   };
 
   TransferEngine(comm::detail::Collective& call, int channel, WireFormat wire)
@@ -57,13 +58,14 @@ class TransferEngine {
 
   const WireFormat& wire() const { return wire_; }
 
-  /// The stage for all of the cluster's rows. Fill it, and then `publish`.
+  /// Waits for a free stage for the cluster's rows. Fill it, and then call `publish`.
   Result<MessageView> claim(const Cluster& cluster) {
     const Result<std::byte*> stage = channel_.claim();
     TILEWRIGHT_TRY(stage.status());
     return MessageView{*stage, wire_, cluster.columns.size, cluster.rows};
   }
 
+  /// Sends the claimed stage. Nothing is sent until all ranks have agreed on the call.
   Status publish(const Cluster& cluster, const Workers& workers) {
     TILEWRIGHT_TRY(call_.confirm());
     const Tracer tracer{workers.timelines};
@@ -77,7 +79,7 @@ class TransferEngine {
     return status;
   }
 
-  /// Claims a stage, has `fill` fill each part's message, and publishes it.
+  /// Claims a stage, calls `fill` to write each part's message, and publishes the stage.
   Status send(const Cluster& cluster, const Workers& workers, Handle fill) {
     const Result<MessageView> stage = claim(cluster);
     TILEWRIGHT_TRY(stage.status());
@@ -86,7 +88,8 @@ class TransferEngine {
     return publish(cluster, workers);
   }
 
-  /// Waits for the cluster, gives `take` its loads where they lie, and frees their stages.
+  /// Waits for the cluster, calls `take` to read each part in place, and releases the senders'
+  /// stages.
   Status receive(const Cluster& cluster, const Workers& workers, Split split, Phase phase,
                  Handle take) {
     TILEWRIGHT_TRY(channel_.await());
@@ -97,7 +100,7 @@ class TransferEngine {
     return channel_.release();
   }
 
-  /// While a part is being taken: what another peer has sent for the same place.
+  /// Returns what `peer` sent for the same rows and columns as `part`. Call it only inside `take`.
   MessageView part_from(const RunPart& part, int peer) const {
     return message_from(peer, part.message.width)
         .slice({part.run.in_message + part.own_rows.begin, part.own_rows.size},
@@ -109,8 +112,9 @@ class TransferEngine {
     return {channel_.message_from(peer), wire_, width, 0};
   }
 
-  /// Unless the order matters, a rank begins with the next one, so that they do not all read from
-  /// one.
+  /// Divides the cluster between as many workers as it repays, and calls `handle` for each part.
+  /// Unless the order of the runs matters, a rank begins with the next rank's run, so that the
+  /// ranks do not all read from the same one at once.
   void share(const Cluster& cluster, const Workers& all, Split split, Phase phase, Handle handle,
              FunctionRef<MessageView(const Run&)> message_of) const {
     constexpr Index elements_worth_a_worker = 1 << 15;
