@@ -57,7 +57,8 @@ void change_constants(nb::handle changes, Calibration& calibration) {
 }
 
 /// From the keyword arguments of `simulate`, which it borrows.
-Settings settings_of(const nb::dict& options, Call& call) {
+Settings settings_of(const nb::dict& options, DType operands, Call& call) {
+  if (is_byte(operands)) call.admit_integer_terms();
   const auto given = [&](const char* name) -> nb::handle {
     return PyDict_GetItemString(options.ptr(), name);
   };
@@ -136,8 +137,7 @@ nb::tuple result_of(ops::aicore::Run run) {
 nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  if (is_byte(problem.dtype)) call.admit_integer_terms();
-  const Settings settings = settings_of(options, call);
+  const Settings settings = settings_of(options, problem.dtype, call);
   return result_of(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
 }
 
@@ -149,12 +149,10 @@ nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle o
   if (!dtype.is_none() && parse_dtype(dtype, "dtype", Kinds::floats_or_bytes) != left.dtype())
     raise(invalid_type("a is ", name_of(left.dtype()), "; it must be ", text_of(dtype),
                        " as dtype says"));
-  const bool integers = is_byte(left.dtype());
-  if (integers) call.admit_integer_terms();
-  const Settings settings = settings_of(options, call);
+  const Settings settings = settings_of(options, left.dtype(), call);
   Output output(a, ops::aicore::result_type(left.dtype(), settings),
                 unwrap(ops::matmul_shape(left.layout(), right.layout())), out, out_dtype,
-                integers ? Kinds::numbers : Kinds::floats);
+                is_byte(left.dtype()) ? Kinds::numbers : Kinds::floats);
   const nb::tuple run = result_of(unwrap(
       without_gil([&] { return ops::aicore::matmul(left, right, output.view(), settings); })));
   return nb::make_tuple(std::move(output).result(), run);
@@ -163,7 +161,7 @@ nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle o
 nb::dict chip_explain(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  const Settings settings = settings_of(options, call);
+  const Settings settings = settings_of(options, problem.dtype, call);
   return dict_of(unwrap(without_gil([&] { return ops::aicore::explain(problem, settings); })),
                  problem.shape);
 }
@@ -172,8 +170,7 @@ nb::tuple chip_tune(const nb::tuple& sizes, const nb::dict& options, nb::handle 
                     nb::handle progress) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  if (is_byte(problem.dtype)) call.admit_integer_terms();
-  const Settings settings = settings_of(options, call);
+  const Settings settings = settings_of(options, problem.dtype, call);
   const double limit = number_argument(seconds, "seconds");
   auto tuned = unwrap(without_gil(
       [&] { return ops::aicore::tune(problem, settings, limit, progress_reporter(progress)); }));

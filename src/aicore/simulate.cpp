@@ -30,34 +30,38 @@ Status check_size(const Problem& problem) {
                        "; its arrays must fit in 64 GiB of GM");
 }
 
-/// With an empty report.
-Result<Run> run_of(const detail::Request& request, const Job& job) {
-  const Result<Tiling> tiling = request.tiling_of(job.recipe);
-  TILEWRIGHT_TRY(tiling.status());
-  return Run{{}, GemmPlan(job.recipe).choice(), *tiling};
-}
-
-/// The plan, and the report of its run.
-struct Timed {
+/// A product's job, and the description of it that the caller gets.
+struct Planned {
   Job job;
   Run run;
 };
 
-Result<Timed> run_timed(const detail::Request& request) {
+/// Plans the request's one product, and leaves the report empty.
+Result<Planned> plan_product(const detail::Request& request) {
   Job job{};
-  const Result<int> cores = request.plan({&job, 1}, false);
-  TILEWRIGHT_TRY(cores.status());
-  Result<Run> run = run_of(request, job);
-  TILEWRIGHT_TRY(run.status());
-  const tilewright::detail::LaunchMemory memory({&job, 1}, *cores);
-  Result<Report> report = request.run({&job, 1}, memory, nullptr);
+  TILEWRIGHT_TRY(request.plan({&job, 1}, false).status());
+  const Result<Tiling> tiling = request.tiling_of(job.recipe);
+  TILEWRIGHT_TRY(tiling.status());
+  return Planned{job, {{}, GemmPlan(job.recipe).choice(), *tiling}};
+}
+
+/// Plans the product and runs it on the model, without arithmetic.
+Result<Planned> run_timed(const Problem& problem, const Settings& settings) {
+  const Result<detail::Request> request = detail::request_for(problem, settings);
+  TILEWRIGHT_TRY(request.status());
+  Result<Planned> planned = plan_product(*request);
+  TILEWRIGHT_TRY(planned.status());
+  const std::span jobs(&planned->job, 1);
+  const tilewright::detail::LaunchMemory memory(jobs,
+                                                static_cast<int>(jobs[0].recipe.grid.workers));
+  Result<Report> report = request->run(jobs, memory, nullptr);
   TILEWRIGHT_TRY(report.status());
-  run->report = std::move(*report);
-  return Timed{job, std::move(*run)};
+  planned->run.report = std::move(*report);
+  return planned;
 }
 
 /// With no epilogue, FIX does one thing for each item: it writes its sums out.
-Status list_work(const Timed& timed, double cycles_a_microsecond, Explanation& explanation) {
+Status list_work(const Planned& timed, double cycles_a_microsecond, Explanation& explanation) {
   const Report& report = timed.run.report;
   std::vector<std::deque<double>> ends(static_cast<std::size_t>(report.cores));
   for (const model::Span& span : report.spans) {
@@ -127,9 +131,9 @@ Result<Request> request_for(const Problem& problem, const Settings& settings) {
 Result<Run> resolve(const Problem& problem, const Settings& settings) {
   const Result<Request> request = request_for(problem, settings);
   TILEWRIGHT_TRY(request.status());
-  Job job{};
-  TILEWRIGHT_TRY(request->plan({&job, 1}, false).status());
-  return run_of(*request, job);
+  const Result<Planned> planned = plan_product(*request);
+  TILEWRIGHT_TRY(planned.status());
+  return planned->run;
 }
 
 }  // namespace detail
@@ -148,9 +152,7 @@ DType result_type(DType operands, const Settings& settings) {
 
 Result<Run> simulate(const Problem& problem, const Settings& settings) {
   return catching_allocation([&]() -> Result<Run> {
-    const Result<detail::Request> request = detail::request_for(problem, settings);
-    TILEWRIGHT_TRY(request.status());
-    Result<Timed> timed = run_timed(*request);
+    Result<Planned> timed = run_timed(problem, settings);
     TILEWRIGHT_TRY(timed.status());
     return std::move(timed->run);
   });
@@ -173,7 +175,7 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
 
     Settings best = settings;
     best.choice = alternatives.front().choice;
-    const Result<Timed> timed = run_timed(*detail::request_for(problem, best));
+    const Result<Planned> timed = run_timed(problem, best);
     TILEWRIGHT_TRY(timed.status());
     Explanation explanation{.plan = GemmPlan(timed->job.recipe), .alternatives = alternatives};
     TILEWRIGHT_TRY(list_work(*timed, cycles_a_microsecond, explanation));

@@ -133,21 +133,24 @@ TEST_P(OnChips, TheCallbackSeesEachBlockOnceAndWritten) {
 
 using detail::Instruction;
 
-/// Calls `expect(pipe, guards, status)` for the program without each wait of `core` in turn. It
-/// `guards` if its pipe does anything after it.
-void without_each_wait(Program& program, Core& core, const auto& expect) {
+/// Deletes each instruction of `core` for which `is_chosen` holds, one at a time, and calls
+/// `expect(pipe, guards, status)`. `guards` says whether its pipe has an operation after it.
+void without_each(Program& program, Core& core, const auto& is_chosen, const auto& expect) {
   std::vector<Instruction>& instructions = detail::instructions_of(core);
   const std::vector<Instruction> whole = instructions;
-  for (auto wait = whole.begin(); wait != whole.end(); ++wait) {
-    if (!wait->waits()) continue;
-    instructions.erase(instructions.begin() + (wait - whole.begin()));
-    const bool guards = std::any_of(wait, whole.end(), [&](const Instruction& later) {
-      return later.pipe == wait->pipe && later.kind == Instruction::Kind::operation;
+  for (auto deleted = whole.begin(); deleted != whole.end(); ++deleted) {
+    if (!is_chosen(*deleted)) continue;
+    instructions.erase(instructions.begin() + (deleted - whole.begin()));
+    const bool guards = std::any_of(deleted, whole.end(), [&](const Instruction& later) {
+      return later.pipe == deleted->pipe && later.kind == Instruction::Kind::operation;
     });
-    expect(wait->pipe, guards, program.run().status());
+    expect(deleted->pipe, guards, program.run().status());
     instructions = whole;
   }
 }
+
+bool is_wait(const Instruction& instruction) { return instruction.waits(); }
+bool is_set(const Instruction& instruction) { return instruction.kind == Instruction::Kind::set; }
 
 /// Any missing wait leaves its flag set. Not each leaves a race too, as A's and B's rings join the
 /// same pipes, and one's wait may imply the other's. Staged.EachWaitIsNeeded has no such pair.
@@ -161,7 +164,7 @@ TEST_P(OnChips, EveryMissingWaitIsReported) {
     on_chip.edit = [&](Program& program) {
       ASSERT_OK(program.run().status());
       for (Core* core : {&program.cube(0), &program.vector(0, 0), &program.vector(0, 1)}) {
-        without_each_wait(program, *core, [&](Pipe pipe, bool guards, const Status& status) {
+        without_each(program, *core, is_wait, [&](Pipe pipe, bool guards, const Status& status) {
           EXPECT_TRUE(fails_with(status, "left set")) << policy;
           if (status.message().starts_with("race in ")) raced.insert(pipe);
           if (guards && pipe == Pipe::mte3) {
@@ -185,15 +188,10 @@ TEST_P(OnChips, EveryMissingSetIsADeadlock) {
   on_chip.arithmetic = Arithmetic::skipped;
   on_chip.edit = [&](Program& program) {
     for (Core* core : {&program.cube(0), &program.vector(0, 0)}) {
-      std::vector<Instruction>& instructions = detail::instructions_of(*core);
-      const std::vector<Instruction> whole = instructions;
-      for (Index i = 0; i < std::ssize(whole); ++i) {
-        if (detail::nth(whole, i).kind != Instruction::Kind::set) continue;
-        instructions.erase(instructions.begin() + i);
-        EXPECT_TRUE(fails_with(program.run().status(), "deadlock")) << i;
-        instructions = whole;
+      without_each(program, *core, is_set, [&](Pipe, bool, const Status& status) {
+        EXPECT_TRUE(fails_with(status, "deadlock")) << sets;
         ++sets;
-      }
+      });
     }
   };
   ASSERT_OK(ChipGemm(options("padded"))

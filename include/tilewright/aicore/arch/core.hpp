@@ -9,7 +9,7 @@ namespace tilewright::aicore {
 class Core;
 
 namespace detail {
-using Effects = std::vector<std::function<void()>>;
+/// Tests use this to delete instructions, and so to check that each fault is found.
 inline std::vector<Instruction>& instructions_of(Core& core);
 }  // namespace detail
 
@@ -17,9 +17,8 @@ inline std::vector<Instruction>& instructions_of(Core& core);
 /// which its scalar pipe will issue them. A mistake is kept for `Program::run` to return.
 class Core {
  public:
-  /// A Program makes them. Without `effects`, there is no arithmetic.
-  Core(detail::Recorder& recorder, detail::Effects* effects, int number)
-      : recorder_(recorder), effects_(effects), number_(number) {}
+  /// Get a Core from `Program::cube` or `Program::vector` instead of constructing one.
+  Core(detail::Recorder& recorder, int number) : recorder_(recorder), number_(number) {}
 
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
@@ -39,7 +38,7 @@ class Core {
       return {};
     }
     Scratchpad& pad = pads_[static_cast<std::size_t>(memory)];
-    if (effects_ != nullptr)
+    if (recorder_.listing().computes)
       pad.bytes.resize(static_cast<std::size_t>(chip().capacity(memory)), std::byte{0xff});
     const Index address = pad.used;
     pad.used += round_up(bytes_of_tile(format, dtype, rows, columns), line_bytes);
@@ -76,7 +75,8 @@ class Core {
   /// to be sound.
   template <class Effect>
   void issue(const Operation& operation, const Effect& effect) {
-    if (recorder_.add(number_, operation) && effects_ != nullptr) effects_->emplace_back(effect);
+    detail::Listing& listing = recorder_.listing();
+    if (recorder_.add(number_, operation) && listing.computes) listing.effects.emplace_back(effect);
   }
 
   /// The flag is set when `from` has done all that it was given before.
@@ -124,7 +124,6 @@ class Core {
   };
 
   detail::Recorder& recorder_;
-  detail::Effects* effects_;
   int number_;
   std::array<Scratchpad, detail::scratchpads.size()> pads_;
   std::map<std::tuple<Pipe, int, Pipe>, int> reserved_;

@@ -13,7 +13,7 @@ class Deadlock {
   Deadlock(const Listing& listing, std::span<const Event> stuck)
       : listing_(listing), stuck_(stuck) {}
 
-  std::string text() const {
+  Status status() const {
     std::vector<const Event*> path;
     std::vector<std::string> steps;
     const Event* event = &stuck_.front();
@@ -29,7 +29,7 @@ class Deadlock {
     std::string text = event != nullptr ? "deadlock, in a cycle of waits: " : "deadlock: ";
     for (auto step = steps.begin() + first; step != steps.end(); ++step)
       text += *step + (step + 1 != steps.end() ? "; " : "");
-    return text;
+    return invalid_value(text);
   }
 
  private:
@@ -40,7 +40,7 @@ class Deadlock {
       text += "waits to be issued";
       return scalar;
     }
-    const Instruction& instruction = instruction_at(event);
+    const Instruction& instruction = listing_.instruction_at(event);
     if (instruction.kind == Instruction::Kind::barrier) return follow_barrier(text);
 
     const Flag& flag = listing_.flags[instruction.number];
@@ -58,7 +58,8 @@ class Deadlock {
     for (; core < std::ssize(listing_.cores); ++core) {
       if (is_cube_core(core)) continue;
       late = stuck_at({core, Pipe::scalar});
-      if (late == nullptr || instruction_at(*late).kind != Instruction::Kind::barrier) break;
+      if (late == nullptr || listing_.instruction_at(*late).kind != Instruction::Kind::barrier)
+        break;
     }
     text += "waits at a barrier for " + core_name(core);
     if (late != nullptr && comes_to(*late, Instruction::Kind::barrier, 0)) return late;
@@ -70,10 +71,6 @@ class Deadlock {
     const auto rest = std::span(nth(listing_.cores, from.port.core)).subspan(from.position);
     return std::ranges::any_of(
         rest, [&](const Instruction& next) { return next.kind == kind && next.number == number; });
-  }
-
-  const Instruction& instruction_at(const Event& event) const {
-    return nth(listing_.cores, event.port.core)[event.position];
   }
 
   const Event* stuck_at(Port port) const {

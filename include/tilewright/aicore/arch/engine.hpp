@@ -52,9 +52,7 @@ class Engine {
   const std::vector<std::uint32_t>& order() const { return order_; }
 
  private:
-  struct Track {
-    Port port;
-    std::uint32_t position = 0;  // In its core's instructions.
+  struct Track : Event {
     std::size_t stretch = 0;
     Clock clock;
     double time = 0;          // When it is free.
@@ -77,8 +75,7 @@ class Engine {
     std::uint32_t issued = 0;
   };
 
-  static int number_of(Port port) { return port.cube() * tracks_in_a_group + track_of(port); }
-  Track& track(Port port) { return nth(tracks_, number_of(port)); }
+  Track& track(Port port) { return nth(tracks_, chip_pipe_index(port)); }
 
   void wake(Port port) {
     if (Track& woken = track(port); !std::exchange(woken.awake, true)) awake_.push_back(&woken);
@@ -110,7 +107,7 @@ class Engine {
       }
       own.time = std::max(own.time, issue_time(issuer.stretches[own.stretch], own.position + 1));
       nth(own.clock.done, track_of(own.port)) = own.position + 1;
-      if (!execute(own, nth(listing_.cores, own.port.core)[own.position])) return;
+      if (!execute(own, listing_.instruction_at(own))) return;
       step(own);
     }
   }
@@ -164,7 +161,7 @@ class Engine {
 
   bool operate(Track& own, std::uint32_t number) {
     const RecordedOperation& operation = listing_.operations[number];
-    hazards_.check(operation, {own.port, own.position}, own.clock);
+    hazards_.check(operation, own, own.clock);
     order_.push_back(number);
     own.began = own.time;
     if (operation.global < 0) {
@@ -173,7 +170,8 @@ class Engine {
     }
     const GlobalAccess& access = nth(listing_.global_accesses, operation.global);
     if (!access.writes) report_.bytes_read += access.bytes;
-    fabric_.request(access, own.time + fit_.start_cycles, operation.cycles, number_of(own.port));
+    fabric_.request(access, own.time + fit_.start_cycles, operation.cycles,
+                    chip_pipe_index(own.port));
     own.transferring = true;
     return false;
   }
@@ -186,8 +184,7 @@ class Engine {
   }
 
   void end_transfer(Track& own) {
-    const Instruction& instruction = nth(listing_.cores, own.port.core)[own.position];
-    const RecordedOperation& operation = listing_.operations[instruction.number];
+    const RecordedOperation& operation = listing_.operations[listing_.instruction_at(own).number];
     end_operation(own, operation, fabric_.now());
     // The source of a write is free at once; the flag to another core pays for its arrival.
     if (!nth(listing_.global_accesses, operation.global).writes)
@@ -230,13 +227,13 @@ class Engine {
   Status faults() {
     std::vector<Event> stuck;
     for (Track& own : tracks_) {
-      if (seek(own)) stuck.push_back({own.port, own.position});
+      if (seek(own)) stuck.push_back(own);
     }
     std::string text;
-    for (const std::string& fault :
-         {hazards_.fault(), flags_.overflow(),
-          stuck.empty() ? flags_.left_set() : Deadlock(listing_, stuck).text()}) {
-      text += (text.empty() || fault.empty() ? "" : "\n") + fault;
+    for (const Status& fault :
+         {hazards_.status(), flags_.overflow(),
+          stuck.empty() ? flags_.left_set() : Deadlock(listing_, stuck).status()}) {
+      if (!fault.ok()) text += (text.empty() ? "" : "\n") + fault.message();
     }
     return text.empty() ? Status() : invalid_value(text);
   }

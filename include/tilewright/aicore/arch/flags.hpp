@@ -27,11 +27,11 @@ class Flags {
     if (++state.sets <= flag.depth()) return;
     if (!state.waits.empty() && signal.clock.knows({flag.to, state.waits.front()})) {
       state.waits.pop_front();
-    } else if (overflow_.empty()) {
-      overflow_ = "overflow: instruction " + std::to_string(position) + " sets " + flag_name(flag) +
-                  (flag.depth() == 1
-                       ? " while it may still be set"
-                       : " while it may hold " + std::to_string(flag.depth()) + " sets already");
+    } else if (overflow_.ok()) {
+      overflow_ = invalid_value(
+          "overflow: instruction ", position, " sets ", flag_name(flag), " while it may ",
+          flag.depth() == 1 ? "still be set"
+                            : "hold " + std::to_string(flag.depth()) + " sets already");
     }
   }
 
@@ -46,15 +46,14 @@ class Flags {
   }
 
   /// The first that was found, or nothing.
-  const std::string& overflow() const { return overflow_; }
+  const Status& overflow() const { return overflow_; }
 
   /// Likewise. It would let a wait of the next kernel pass too early.
-  std::string left_set() const {
+  Status left_set() const {
     for (std::size_t i = 0; i < states_.size(); ++i) {
-      if (const std::size_t sets = states_[i].signals.size(); sets > 0) {
-        return "left set: " + flag_name(listing_.flags[i]) + " has " + std::to_string(sets) +
-               " set(s) that no wait consumes";
-      }
+      if (states_[i].signals.empty()) continue;
+      return invalid_value("left set: ", flag_name(listing_.flags[i]), " has ",
+                           states_[i].signals.size(), " set(s) that no wait consumes");
     }
     return {};
   }
@@ -68,7 +67,7 @@ class Flags {
 
   const Listing& listing_;
   std::vector<State> states_;
-  std::string overflow_;
+  Status overflow_;
 };
 
 }  // namespace tilewright::aicore::detail

@@ -9,12 +9,6 @@
 
 namespace tilewright::aicore::detail {
 
-/// One instruction of one core.
-struct Event {
-  Port port;
-  std::uint32_t position = 0;
-};
-
 /// What a pipe knows to be done: for each track of its group, the instructions before a position;
 /// and for other groups, whatever came before the barriers that it knows of.
 struct Clock {
@@ -35,14 +29,14 @@ class Hazards {
       : listing_(listing), local_(listing.cores.size() * scratchpads.size()) {}
 
   /// The first race; or else the first read of what nothing has written; or nothing.
-  const std::string& fault() const { return race_.empty() ? unwritten_ : race_; }
+  const Status& status() const { return race_.ok() ? unwritten_ : race_; }
 
   /// `groups` has what each group knew when it arrived.
   void pass_barrier(std::vector<Clock> groups) { barriers_.push_back(std::move(groups)); }
 
   /// Operations must come in an order that the flags allow.
   void check(const RecordedOperation& operation, const Event& event, const Clock& clock) {
-    if (!race_.empty()) return;
+    if (!race_.ok()) return;
     for (std::uint32_t i = 0; i < operation.locals; ++i)
       check_local(listing_.local_accesses[operation.first_local + i], operation.name, event, clock);
     if (operation.global >= 0)
@@ -99,8 +93,8 @@ class Hazards {
     const auto fills = [&](const Use& other) {
       return other.mode == Manner::writes && other.meets(use);
     };
-    if (!access.writes && unwritten_.empty() && std::ranges::none_of(uses, fills))
-      unwritten_ = "nothing has written " + where(use.bytes) + ", when " + text_of(use);
+    if (!access.writes && unwritten_.ok() && std::ranges::none_of(uses, fills))
+      unwritten_ = invalid_value("nothing has written ", where(use.bytes), ", when ", text_of(use));
     if (const Use* rival = add(use, clock, uses))
       report(where(intersection(use.bytes, rival->bytes)), use, *rival);
   }
@@ -164,20 +158,20 @@ class Hazards {
   }
 
   void report(const std::string& where, const Use& use, const Use& rival) {
-    if (!race_.empty()) return;
+    if (!race_.ok()) return;
     const auto [first, second] = std::ranges::minmax(rival, use, {}, [](const Use& one) {
       return std::pair(one.event.port.core, one.event.position);
     });
-    race_ = "race in " + where + ": " + text_of(first) + ", " + text_of(second) +
-            ", and no flag orders them";
+    race_ = invalid_value("race in ", where, ": ", text_of(first), ", ", text_of(second),
+                          ", and no flag orders them");
   }
 
   const Listing& listing_;
   std::vector<std::vector<Use>> local_;
   std::map<std::array<Index, 4>, std::vector<Use>> global_;
   std::vector<std::vector<Clock>> barriers_;
-  std::string race_;
-  std::string unwritten_;
+  Status race_;
+  Status unwritten_;
 };
 
 }  // namespace tilewright::aicore::detail

@@ -11,8 +11,11 @@
 namespace tilewright::aicore {
 
 namespace detail {
+
+/// A group is a cube core and its two vector cores, which are numbered in that order.
 inline constexpr int cores_in_a_group = 3;
-}
+
+}  // namespace detail
 
 /// One pipe of one core, as `Core::port` gives it.
 struct Port {
@@ -51,6 +54,12 @@ struct Instruction {
   bool waits() const { return kind == Kind::wait || kind == Kind::unit_wait; }
 };
 
+/// One instruction of one core.
+struct Event {
+  Port port;
+  std::uint32_t position = 0;  ///< This is an index into the core's instructions.
+};
+
 /// Such as "cube core 1" or "vector core 2".
 inline std::string core_name(int core) {
   const int group = core / cores_in_a_group;
@@ -72,6 +81,9 @@ constexpr int track_of(Port port) {
   const int track = (member == 0 ? of_cube : of_vector)[static_cast<std::size_t>(port.pipe)];
   return member == 0 || track < 0 ? track : 1 + 4 * member + track;
 }
+
+/// Numbers a pipe among those of all groups. The core must have that pipe.
+inline int chip_pipe_index(Port port) { return port.cube() * tracks_in_a_group + track_of(port); }
 
 inline std::string port_name(Port port) {
   return std::string(name_of(port.pipe)) + " of " + core_name(port.core);
@@ -99,8 +111,8 @@ struct LocalAccess {
   Interval bytes;  ///< From the tile's first to its last.
   Interval rows;
   Interval columns;
-  std::int32_t
-      allocation;  ///< The address that its rows and columns count from, or -1 if reshaped.
+  /// Rows and columns count from this address. It is -1 if the tile was reshaped.
+  std::int32_t allocation;
   std::uint16_t core;
   Memory memory;
   bool writes;
@@ -143,14 +155,20 @@ struct RecordedArray {
 
 struct Listing {
   Chip chip;
-  std::vector<std::vector<Instruction>> cores;
+  bool computes;  ///< If this is false, the program is only checked and timed.
+  std::vector<std::vector<Instruction>> cores{};
   std::vector<Flag> flags{};
   std::vector<RecordedOperation> operations{};
+  std::vector<std::function<void()>> effects{};  ///< If it computes, each operation has one.
   std::vector<LocalAccess> local_accesses{};
   std::vector<GlobalAccess> global_accesses{};
   std::vector<RecordedArray> arrays{};
 
   int groups() const { return static_cast<int>(cores.size()) / cores_in_a_group; }
+
+  const Instruction& instruction_at(const Event& event) const {
+    return nth(cores, event.port.core)[event.position];
+  }
 };
 
 }  // namespace detail

@@ -6,17 +6,6 @@
 
 namespace tilewright::aicore {
 
-namespace detail {
-
-inline Status check_cores(const Chip& chip, Index cube_cores) {
-  TILEWRIGHT_TRY(chip.check());
-  if (cube_cores >= 1 && cube_cores <= chip.most_cores) return {};
-  return invalid_value("cores is ", cube_cores, "; on ", chip.name, " it must be from 1 to ",
-                       chip.most_cores);
-}
-
-}  // namespace detail
-
 enum class Arithmetic : std::uint8_t { computed, skipped };
 
 /// One kernel for a model of a chip: its arrays in GM, and the instructions of each core. It makes
@@ -24,13 +13,9 @@ enum class Arithmetic : std::uint8_t { computed, skipped };
 class Program {
  public:
   Program(const Chip& chip, Index cube_cores, Arithmetic arithmetic = Arithmetic::computed)
-      : recorder_(chip.check().ok() ? chip : chips.front(),
-                  detail::check_cores(chip, cube_cores).ok() ? cube_cores : 1),
-        computes_(arithmetic == Arithmetic::computed) {
-    if (const Status status = detail::check_cores(chip, cube_cores); !status.ok())
-      recorder_.fail(status.message());
+      : recorder_(chip, cube_cores, arithmetic == Arithmetic::computed) {
     for (int core = 0; core < std::ssize(recorder_.listing().cores); ++core)
-      cores_.emplace_back(recorder_, computes_ ? &effects_ : nullptr, core);
+      cores_.emplace_back(recorder_, core);
   }
 
   Program(const Program&) = delete;
@@ -70,7 +55,7 @@ class Program {
       batch.set(axis, shape.extent(axis), elements);
       elements *= shape.extent(axis);
     }
-    const auto bytes = static_cast<std::size_t>(computes_ ? elements * element_bytes(dtype) : 0);
+    const auto bytes = static_cast<std::size_t>(computes() ? elements * element_bytes(dtype) : 0);
     return add(name, owned_.emplace_back(bytes, std::byte{0xff}).data(), dtype, format,
                layout_of(format, dtype, rows, columns), batch, std::nullopt)
         .array;
@@ -80,7 +65,7 @@ class Program {
   GlobalArray convert(std::string_view name, const AnyArray& array, Format format) {
     const GlobalArray from = global(name, array);
     const GlobalArray to = allocate(name, array.dtype(), format, array.layout());
-    for (Index i = 0; computes_ && i < array.layout().batch_count(); ++i)
+    for (Index i = 0; computes() && i < array.layout().batch_count(); ++i)
       copy_tile(from.matrix(i), to.matrix(i));
     return to;
   }
@@ -103,21 +88,23 @@ class Program {
     TILEWRIGHT_TRY(check_views());
     detail::Engine engine(recorder_.listing());
     Result<Report> report = engine.run();
-    if (report.ok() && computes_) {
+    if (report.ok() && computes()) {
       for (const std::uint32_t operation : engine.order()) {
         tilewright::detail::check_interrupt();
-        effects_[operation]();
+        recorder_.listing().effects[operation]();
       }
     }
     return report;
   }
 
  private:
-  static bool is_same(const ArrayLayout& x, const ArrayLayout& y) {
+  bool computes() const { return recorder_.listing().computes; }
+
+  static bool is_same_view(const AnyArray& x, const AnyArray& y) {
     for (int axis = 0; axis < max_rank; ++axis) {
-      if (x.extent(axis) != y.extent(axis) || x.stride(axis) != y.stride(axis)) return false;
+      if (x.layout().extent(axis) != y.layout().extent(axis)) return false;
     }
-    return true;
+    return tilewright::detail::same_elements(x, y);
   }
 
   Core& member(Index cube, Index number) {
@@ -131,9 +118,7 @@ class Program {
     auto& arrays = recorder_.listing().arrays;
     const ArrayLayout& layout = array.layout();
     for (auto [at, end] = borrowed_.equal_range(array.data()); at != end; ++at) {
-      const AnyArray& known = *arrays[at->second].borrowed;
-      if (known.dtype() == array.dtype() && is_same(known.layout(), layout))
-        return arrays[at->second];
+      if (is_same_view(*arrays[at->second].borrowed, array)) return arrays[at->second];
     }
     if (array.data() != nullptr) borrowed_.emplace(array.data(), arrays.size());
     const bool by_columns = layout.stride(0) != 1 && layout.stride(1) == 1;
@@ -178,8 +163,6 @@ class Program {
   }
 
   detail::Recorder recorder_;
-  bool computes_;
-  detail::Effects effects_;
   std::deque<Core> cores_;
   std::multimap<const void*, std::size_t> borrowed_;
   std::deque<std::vector<std::byte>> owned_;

@@ -24,6 +24,13 @@ struct Operation {
 
 namespace detail {
 
+inline Status check_cores(const Chip& chip, Index cube_cores) {
+  TILEWRIGHT_TRY(chip.check());
+  if (cube_cores >= 1 && cube_cores <= chip.most_cores) return {};
+  return invalid_value("cores is ", cube_cores, "; on ", chip.name, " it must be from 1 to ",
+                       chip.most_cores);
+}
+
 inline constexpr Index most_instructions = Index{1} << 25;
 
 inline Status too_many_instructions() {
@@ -63,9 +70,13 @@ inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation
 /// more.
 class Recorder {
  public:
-  Recorder(const Chip& chip, Index cube_cores)
-      : listing_{chip, std::vector<std::vector<Instruction>>(
-                           static_cast<std::size_t>(cube_cores * cores_in_a_group))} {}
+  /// Invalid arguments are kept as the error, and replaced so that later calls are safe.
+  Recorder(const Chip& chip, Index cube_cores, bool computes)
+      : status_(check_cores(chip, cube_cores)),
+        listing_{chip.check().ok() ? chip : chips.front(), computes} {
+    listing_.cores.resize(
+        static_cast<std::size_t>((status_.ok() ? cube_cores : 1) * cores_in_a_group));
+  }
 
   Listing& listing() { return listing_; }
   const Listing& listing() const { return listing_; }
@@ -104,11 +115,8 @@ class Recorder {
   /// For a set, `port` is the flag's source, and for a wait its target.
   void add(Port port, Instruction::Kind kind, const Flag& flag) {
     if (!is_possible(flag)) return;
-    const int key =
-        ((flag.from.cube() * tracks_in_a_group + track_of(flag.from)) * tracks_in_a_group +
-         track_of(flag.to)) *
-            Flag::ids +
-        flag.id;
+    const int pipes = chip_pipe_index(flag.from) * tracks_in_a_group + track_of(flag.to);
+    const int key = pipes * Flag::ids + flag.id;
     const auto [entry, is_new] = flag_numbers_.try_emplace(key, listing_.flags.size());
     if (is_new) listing_.flags.push_back(flag);
     add(port, kind, entry->second);
@@ -173,10 +181,10 @@ class Recorder {
     ++recorded.locals;
   }
 
+  Status status_;
   Listing listing_;
   std::unordered_map<int, std::size_t> flag_numbers_;
   Index instructions_ = 0;
-  Status status_;
 };
 
 }  // namespace detail

@@ -60,8 +60,8 @@ class CubeLoop {
 
   void run(const Block& block) {
     const Range depth{0, block.a.columns()};
-    const Index steps =
-        std::max<Index>(ceil_div(depth.size, tiling_.l1.k), 1);  // K = 0 writes too.
+    // A block of depth 0 takes one step, so that its output is still written.
+    const Index steps = std::max<Index>(ceil_div(depth.size, tiling_.l1.k), 1);
     for (Index turn = 0; turn < steps; ++turn) {
       const Index position = (turn + block.first_step) % steps;
       load({&block, depth.part(position * tiling_.l1.k, tiling_.l1.k), turn == 0,

@@ -92,18 +92,15 @@ class Policy {
  public:
   template <ChipPolicy P>
   explicit Policy(const P& policy)
-      : name_(P::name),
-        buffering_(buffering_of(policy, Nesting{})),
-        own_loop_(own_loop_of(policy)) {}
+      : buffering(buffering_of(policy, Nesting{})), own_loop(own_loop_of(policy)), name_(P::name) {}
 
   std::string_view name() const { return name_; }
-  const Buffering& buffering() const { return buffering_; }
-  const OwnLoop& own_loop() const { return own_loop_; }  ///< Null for the library's.
+
+  Buffering buffering;
+  OwnLoop own_loop;  ///< This is empty if the policy uses CubeLoop.
 
  private:
   std::string_view name_;
-  Buffering buffering_;
-  OwnLoop own_loop_;
 };
 
 template <ChipPolicy P>

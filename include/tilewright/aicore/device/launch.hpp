@@ -58,9 +58,9 @@ class Launch {
 
     placed.finishes_on_cube = product.on_cube && has_room_for(*product.on_cube);
     if (placed.finishes_on_cube) {
-      if (product.on_cube->bias) placed.bias = program_.global("the bias", *product.on_cube->bias);
-      if (product.on_cube->scales)
-        placed.scales = program_.global("the scales", *product.on_cube->scales);
+      const CubeEpilogue& epilogue = *product.on_cube;
+      if (epilogue.bias) placed.bias = program_.global("the bias", *epilogue.bias);
+      if (epilogue.scales) placed.scales = program_.global("the scales", *epilogue.scales);
     }
     return placed;
   }

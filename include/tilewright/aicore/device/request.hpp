@@ -90,9 +90,10 @@ class Request {
 
   Result<int> plan(std::span<Job> jobs, const Candidate& candidate) const {
     const Policy& policy = nth(policies_, candidate.policy);
-    const schedule::detail::AnySchedule& schedule = nth(schedules_, candidate.schedule);
+    const AnySchedule& schedule = nth(schedules_, candidate.schedule);
     TILEWRIGHT_TRY(chip_.check());
-    const Result<Tiling> tiling = tiling_for(policy, schedule, choice_.block, choice_.stages);
+    const Result<Tiling> tiling =
+        tiling_choice().tiling_for(policy, schedule, choice_.block, choice_.stages);
     TILEWRIGHT_TRY(tiling.status());
     const Index cores = choice_.workers.value_or(chip_.usual_cores);
     TILEWRIGHT_TRY(check_cores(chip_, cores));
@@ -126,8 +127,9 @@ class Request {
   Result<Tiling> tiling_of(const GemmRecipe& recipe) const {
     const Result<int> policy = find_policy(recipe.pipeline);
     TILEWRIGHT_TRY(policy.status());
-    return tiling_for(nth(policies_, *policy), nth(schedules_, recipe.schedule_number),
-                      recipe.blocking.block, recipe.blocking.stages);
+    return tiling_choice().tiling_for(nth(policies_, *policy),
+                                      nth(schedules_, recipe.schedule_number),
+                                      recipe.blocking.block, recipe.blocking.stages);
   }
 
   const Chip& chip() const { return chip_; }
@@ -145,8 +147,7 @@ class Request {
     const Result<int> cores = plan(jobs, candidate);
     unfit = !cores.ok();
     TILEWRIGHT_TRY(cores.status());
-    const LaunchMemory memory(jobs, *cores);
-    return run(jobs, memory, nullptr, Arithmetic::skipped, {}, unfit);
+    return run(jobs, LaunchMemory(jobs, *cores), nullptr, Arithmetic::skipped, {}, unfit);
   }
 
   Result<int> find_policy(std::string_view name) const {
@@ -163,11 +164,7 @@ class Request {
     return Candidate{policies_.size() == 1 ? 0 : *policy, schedules_.size() == 1 ? 0 : *schedule};
   }
 
-  Result<Tiling> tiling_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
-                            std::optional<GemmShape> l1, std::optional<Index> stages) const {
-    return TilingChoice{chip_, options_, products_, batch_invariant_}.tiling_for(policy, schedule,
-                                                                                 l1, stages);
-  }
+  TilingChoice tiling_choice() const { return {chip_, options_, products_, batch_invariant_}; }
 
   /// `unfit` is set if it fails only for want of room.
   Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory, std::byte* workspace,
@@ -182,7 +179,7 @@ class Request {
 
     Program program(chip_, recipe.grid.workers, arithmetic);
     Launch launch(program, options_, *tiling,
-                  nth(policies_, *find_policy(recipe.pipeline)).own_loop());
+                  nth(policies_, *find_policy(recipe.pipeline)).own_loop);
     launch.record(jobs, products_, nth(schedules_, recipe.schedule_number), memory,
                   workspace != nullptr ? workspace : own->data());
     if (edit) edit(program);

@@ -7,6 +7,8 @@
 
 namespace tilewright::aicore::detail {
 
+using schedule::detail::AnySchedule;
+
 inline std::string shape_text(GemmShape shape) {
   return std::to_string(shape.m) + "x" + std::to_string(shape.n) + "x" + std::to_string(shape.k);
 }
@@ -82,9 +84,9 @@ struct TilingChoice {
   std::span<const Product> products;
   bool batch_invariant;
 
-  Buffering buffering_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
+  Buffering buffering_for(const Policy& policy, const AnySchedule& schedule,
                           std::optional<Index> stages) const {
-    Buffering buffering = policy.buffering();
+    Buffering buffering = policy.buffering;
     if (stages && *stages != buffering.l1_stages) {
       buffering.l1_stages = *stages;
       buffering.preload_stages = *stages - 1;
@@ -100,7 +102,7 @@ struct TilingChoice {
     return buffering;
   }
 
-  Result<Tiling> tiling_for(const Policy& policy, const schedule::detail::AnySchedule& schedule,
+  Result<Tiling> tiling_for(const Policy& policy, const AnySchedule& schedule,
                             std::optional<GemmShape> given, std::optional<Index> stages) const {
     for (const Product& product : products) {
       if (product.work.products > 1 || product.work.prologue)

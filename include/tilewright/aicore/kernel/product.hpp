@@ -65,13 +65,6 @@ inline constexpr Index functions_in<epilogue::Map<Function, Children...>> =
 template <class Child, class T>
 inline constexpr Index functions_in<epilogue::Store<Child, T>> = functions_in<Child>;
 
-template <class E>
-Index passes_of(const E& /*epilogue*/) {
-  return functions_in<E>;
-}
-
-inline Index passes_of(const epilogue::Program& program) { return program.calls(); }
-
 struct Product {
   block::Workload work;
   AnyArray a;
@@ -93,9 +86,11 @@ struct Product {
   std::function<void(const Place&)> on_finished{};  ///< It may be null.
 
   /// Fills in all of the epilogue but `apply`.
-  void describe(const auto& epilogue) {
+  template <class E>
+  void describe(const E& epilogue) {
     on_cube = cube_epilogue(epilogue);
-    passes = passes_of(epilogue);
+    passes = functions_in<E>;
+    if constexpr (std::derived_from<E, tilewright::epilogue::Program>) passes = epilogue.calls();
     epilogue.for_each_operand(
         [&](const epilogue::Operand& operand) { operands.push_back(operand); });
   }

@@ -47,6 +47,7 @@ inline double whole_bytes(const Tile& tile) {
   return real(bytes_of_tile(tile.format, tile.dtype, tile.rows(), tile.columns()));
 }
 
+/// Records a copy that takes as long as `bytes` do, which may be more than the tile holds.
 inline void copy_along(Core& core, const Path& path, const Tile& from, const Tile& to,
                        double bytes) {
   if (!have_one_shape(core, path.name, from, to)) return;

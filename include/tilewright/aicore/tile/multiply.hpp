@@ -90,6 +90,13 @@ inline bool lies_in(Core& core, std::string_view name, const Tile& tile, Memory 
   return false;
 }
 
+/// Fails the core unless `row` is in `memory` and has one value for each column of `sums`.
+inline bool check_column_values(Core& core, std::string_view name, const Tile& row, Memory memory,
+                                DType dtype, const Tile& sums) {
+  return lies_in(core, name, row, memory, Format::row, dtype) &&
+         have_one_shape(core, name, row, sums.slice({0, 1}, {0, sums.columns()}));
+}
+
 inline bool can_multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
                          const MultiplyOptions& options) {
   if ((!is_element(a.dtype) && a.dtype != DType::i8) || (options.hf32 && a.dtype != DType::f32)) {
@@ -105,10 +112,8 @@ inline bool can_multiply(Core& core, const Tile& a, const Tile& b, const Tile& s
   return lies_in(core, "the cube's a", a, Memory::l0a, core.chip().l0a_format, a.dtype) &&
          lies_in(core, "the cube's b", b, Memory::l0b, Format::nZ, a.dtype) &&
          lies_in(core, "the cube's result", sums, Memory::l0c, Format::zN, sum_type(a.dtype)) &&
-         (!options.bias ||
-          (lies_in(core, "the cube's bias", *options.bias, Memory::bias, Format::row, sums.dtype) &&
-           have_one_shape(core, "the bias", *options.bias,
-                          sums.slice({0, 1}, {0, sums.columns()}))));
+         (!options.bias || check_column_values(core, "the cube's bias", *options.bias, Memory::bias,
+                                               sums.dtype, sums));
 }
 
 }  // namespace detail
@@ -124,18 +129,10 @@ inline void multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
                                      round_up(b.columns(), fractal_lines) * depth) /
                         core.chip().f16_multiply_adds *
                         (a.dtype == DType::f32 && !options.hf32 ? 2 : 1);
-  const Tile none;
-  core.issue({"multiply",
-              Pipe::cube,
-              cycles,
-              {&a, &b,
-               options.accumulate ? &sums
-               : options.bias     ? &*options.bias
-                                  : &none},
-              {&sums}},
-             [a, b, sums, options] {
-               if (!sums.empty()) detail::compute_product(a, b, sums, options);
-             });
+  const Tile initial = options.accumulate ? sums : options.bias.value_or(Tile{});
+  core.issue({"multiply", Pipe::cube, cycles, {&a, &b, &initial}, {&sums}}, [a, b, sums, options] {
+    if (!sums.empty()) detail::compute_product(a, b, sums, options);
+  });
 }
 
 }  // namespace tilewright::aicore

@@ -44,17 +44,14 @@ inline void write_out(Core& core, const Tile& sums, const Tile& to,
     return core.fail("write_out is from ", name_of(sums.memory), " to ", name_of(to.memory),
                      "; it must be from L0C to GM");
   if (!detail::have_one_shape(core, "L0C→GM", sums, to)) return;
-  if (way.scales && !(detail::lies_in(core, "the row of scales", *way.scales, Memory::fixpipe,
-                                      Format::row, DType::f32) &&
-                      detail::have_one_shape(core, "the row of scales", *way.scales,
-                                             sums.slice({0, 1}, {0, sums.columns()})))) {
+  const Tile scales = way.scales.value_or(Tile{});
+  if (way.scales && !detail::check_column_values(core, "the row of scales", scales, Memory::fixpipe,
+                                                 DType::f32, sums))
     return;
-  }
-  const Tile none;
   core.issue({"L0C→GM",
               Pipe::fix,
               detail::real(to.bytes()) / core.chip().l0c_to_gm,
-              {&sums, way.scales ? &*way.scales : &none},
+              {&sums, &scales},
               {&to},
               way.add},
              [sums, to, way] { detail::compute_write_out(sums, to, way); });
