@@ -1,4 +1,4 @@
-// What tilewright.aicore stands on.
+// These are the native functions behind tilewright.aicore.
 
 #include "tilewright/ops/aicore.hpp"
 
@@ -19,6 +19,7 @@ using aicore::Calibration;
 using aicore::Report;
 using ops::aicore::Settings;
 
+/// A field of Calibration, and its name in Python.
 struct Constant {
   const char* name;
   double Calibration::*value;
@@ -56,7 +57,7 @@ void change_constants(nb::handle changes, Calibration& calibration) {
   }
 }
 
-/// From the keyword arguments of `simulate`, which it borrows.
+/// Converts the keyword arguments of `simulate`. The result borrows from `options` and `call`.
 Settings settings_of(const nb::dict& options, DType operands, Call& call) {
   if (is_byte(operands)) call.admit_integer_terms();
   const auto given = [&](const char* name) -> nb::handle {
@@ -100,13 +101,13 @@ Settings settings_of(const nb::dict& options, DType operands, Call& call) {
 DType operand_type(nb::handle dtype) {
   try {
     return parse_dtype(dtype, "dtype", Kinds::floats_or_bytes);
-  } catch (const nb::python_error&) {  // It would offer u8 too.
+  } catch (const nb::python_error&) {  // Its message would also offer u8, which no chip takes.
     raise(
         invalid_type("dtype is ", text_of(dtype), "; on a chip it must be f16, bf16, f32 or int8"));
   }
 }
 
-/// From (m, n, k, batches, dtype, out_dtype).
+/// Converts the tuple (m, n, k, batches, dtype, out_dtype).
 ops::aicore::Problem problem_of(const nb::tuple& problem) {
   return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
            integer_argument(problem[2], "k")},
@@ -117,7 +118,7 @@ ops::aicore::Problem problem_of(const nb::tuple& problem) {
           integer_argument(problem[3], "batches")};
 }
 
-/// The options that make the same run again, and its report.
+/// Returns the options that reproduce a run, and the run's report.
 nb::tuple result_of(ops::aicore::Run run) {
   const aicore::Buffering& buffering = run.tiling.buffering;
   nb::dict options = dict_of(run.choice);

@@ -6,7 +6,8 @@
 namespace tilewright::ops::aicore {
 namespace {
 
-/// The chip's parameters come with the options, so one tag serves for all.
+/// Runs the product for operands of type T. The options carry the chip's parameters, so one tag
+/// serves for every chip.
 template <class T>
 Result<Run> run_as(const ops::detail::ProductCall& call, const AnyArray& b,
                    const Settings& settings) {
@@ -21,6 +22,7 @@ Result<Run> run_as(const ops::detail::ProductCall& call, const AnyArray& b,
       gemm({.choice = own.choice, .on_chip = &own.on_chip});
   const Result<GemmPlan> plan = gemm.plan(call.a.as<T>(), b.as<T>(), call.out, call.program);
   TILEWRIGHT_TRY(plan.status());
+  /// A plan does not hold the tiling, so an empty product of the same depth is planned to get it.
   own.choice = plan->choice();
   own.epilogue = nullptr;
   Result<Run> run = detail::resolve({{0, 0, b.rows()}, dtype_of<T>}, own);

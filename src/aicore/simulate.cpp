@@ -1,4 +1,4 @@
-// simulate and explain: products that are only timed.
+// This file has `simulate` and `explain`, which time a product without computing it.
 
 #include "../planning/explaining.hpp"
 #include "tilewright/core/checks.hpp"
@@ -60,7 +60,8 @@ Result<Planned> run_timed(const Problem& problem, const Settings& settings) {
   return planned;
 }
 
-/// With no epilogue, FIX does one thing for each item: it writes its sums out.
+/// Adds each work item's times to the explanation. Without an epilogue, FIX has exactly one
+/// operation for each item, so its spans say when the items end.
 Status list_work(const Planned& timed, double cycles_a_microsecond, Explanation& explanation) {
   const Report& report = timed.run.report;
   std::vector<std::deque<double>> ends(static_cast<std::size_t>(report.cores));
@@ -105,7 +106,7 @@ Result<Request> request_for(const Problem& problem, const Settings& settings) {
   TILEWRIGHT_TRY(check_size(problem));
 
   const auto [m, n, k] = problem.shape;
-  const auto absent = [&](DType dtype, Index rows, Index columns) {
+  const auto without_data = [&](DType dtype, Index rows, Index columns) {
     return AnyOutput(nullptr, dtype, ArrayLayout(std::array{problem.batches, rows, columns}));
   };
   epilogue::Program none;
@@ -114,8 +115,8 @@ Result<Request> request_for(const Problem& problem, const Settings& settings) {
       problem.shape,      problem.batches,
       program.products(), {problem.dtype},
       {problem.dtype},    program.is_identity() && out == model::sum_type(problem.dtype)};
-  model::detail::Product product{work, absent(problem.dtype, m, k), absent(problem.dtype, k, n),
-                                 absent(out, m, n)};
+  model::detail::Product product{work, without_data(problem.dtype, m, k),
+                                 without_data(problem.dtype, k, n), without_data(out, m, n)};
   TILEWRIGHT_TRY(program.status());
   for (const epilogue::Operand& operand : program.operands())
     TILEWRIGHT_TRY(tilewright::detail::check_operand_shape(operand, product.out.layout()));
@@ -162,11 +163,11 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
   return catching_allocation([&]() -> Result<Explanation> {
     const Result<detail::Request> request = detail::request_for(problem, settings);
     TILEWRIGHT_TRY(request.status());
-    const auto weighed = request->weigh();
-    TILEWRIGHT_TRY(weighed.status());
+    const auto ranked = request->rank_candidates();
+    TILEWRIGHT_TRY(ranked.status());
     const double cycles_a_microsecond = 1000 * request->chip().gigahertz;
     std::vector<Explanation::Alternative> alternatives;
-    for (const model::detail::Candidate& candidate : *weighed) {
+    for (const model::detail::Candidate& candidate : *ranked) {
       Job job{};
       TILEWRIGHT_TRY(request->plan({&job, 1}, candidate).status());
       alternatives.push_back(

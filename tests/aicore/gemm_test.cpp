@@ -1,4 +1,4 @@
-// Gemm and GroupedGemm on the chips.
+// These tests run Gemm and GroupedGemm on the chips.
 
 #include <set>
 
@@ -20,7 +20,8 @@ constexpr std::array policies{"small",      "pingpong",  "preload", "preload_asy
 constexpr std::array schedules{"data_parallel", "split_k", "tail_split_k", "stream_k",
                                "single_core_split_k"};
 
-/// Ragged tiles on three cores, which leave a ragged last wave.
+/// These tiles do not divide the test's matrices, and their number is no multiple of the three
+/// cores.
 Choice small_tiles(std::string_view policy, std::string_view schedule) {
   return {.pipeline = policy, .schedule = schedule, .block = GemmShape{32, 32, 32}, .workers = 3};
 }
@@ -31,7 +32,7 @@ class OnChips : public ::testing::TestWithParam<std::tuple<int, const char*>> {
     return {.choice = small_tiles(policy, std::get<1>(GetParam())), .on_chip = &on_chip};
   }
 
-  /// relu((a × b + bias) × scales).
+  /// Returns one element of relu((a × b + bias) × scales).
   Expected fused_at(Index row, Index column) const {
     const Expected sum = product_at(a, b, row, column);
     return {std::max((sum.value + bias(0, column)) * scales(0, column), 0.0), sum.tolerance + 2e-6};
@@ -152,8 +153,9 @@ void without_each(Program& program, Core& core, const auto& is_chosen, const aut
 bool is_wait(const Instruction& instruction) { return instruction.waits(); }
 bool is_set(const Instruction& instruction) { return instruction.kind == Instruction::Kind::set; }
 
-/// Any missing wait leaves its flag set. Not each leaves a race too, as A's and B's rings join the
-/// same pipes, and one's wait may imply the other's. Staged.EachWaitIsNeeded has no such pair.
+/// Every missing wait leaves its flag set. Not every one also causes a race, because A's and B's
+/// rings join the same pipes, so one ring's wait may imply the other's. Staged.EachWaitIsNeeded
+/// covers a program without such a pair.
 TEST_P(OnChips, EveryMissingWaitIsReported) {
   const TestMatrix out(37, 50);
   const TestMatrix kept(37, 50);
@@ -199,7 +201,8 @@ TEST_P(OnChips, EveryMissingSetIsADeadlock) {
   EXPECT_GT(sets, 30);
 }
 
-/// Sound only if a core has one block: nothing orders a write-out before the next block's sums.
+/// This loop is correct only if a core has one block, because nothing orders a write-out before the
+/// next block's sums.
 struct Careless : pipeline::Pingpong {
   Index most_written = 100;
 

@@ -1,4 +1,4 @@
-// Kernels that are written by hand: their numbers, their faults and their times.
+// These tests check the results, faults and times of programs that are recorded directly.
 
 #include "tilewright/aicore/arch/program.hpp"
 #include "support/matrix.hpp"
@@ -16,7 +16,7 @@ using test::TestMatrix;
 constexpr const Chip& a2 = arch::AtlasA2::chip;
 
 TEST(Fractals, PutElementsWhereTheirNamesSay) {
-  // Two by three fractals of f16, and the element at (1, 2) of the one at (1, 1).
+  // The matrix has 2×3 fractals of f16. The element is at (1, 2) in the fractal at (1, 1).
   EXPECT_EQ(layout_of(Format::zZ, DType::f16, 32, 48)(17, 18), 4 * 256 + 1 * 16 + 2);
   EXPECT_EQ(layout_of(Format::zN, DType::f16, 32, 48)(17, 18), 3 * 256 + 1 * 16 + 2);
   EXPECT_EQ(layout_of(Format::nZ, DType::f16, 32, 48)(17, 18), 4 * 256 + 2 * 16 + 1);
@@ -183,7 +183,7 @@ TEST_F(OneTile, CoresRaceInGmUnlessABarrierOrdersThem) {
 }
 
 TEST_F(OneTile, ADeadlockGivesItsCycleAlone) {
-  cube.wait(Pipe::mte1, Pipe::mte2, 0);  // It only waits behind the cycle.
+  cube.wait(Pipe::mte1, Pipe::mte2, 0);  // This wait is not a part of the cycle.
   cube.wait(Pipe::cube, Pipe::mte1, 3);
   cube.set(Pipe::mte1, Pipe::cube, 2);
   cube.set(Pipe::mte1, Pipe::mte2, 0);
@@ -235,7 +235,8 @@ TEST_F(OneTile, AFlagBetweenCoresHoldsFifteenSets) {
   EXPECT_TRUE(fails_with(run(), "may hold 15 sets already"));
 }
 
-/// In this pipeline no wait is implied by another, so each that guards a buffer must leave a race.
+/// No wait in this pipeline implies another, so deleting any that guards a buffer must cause a
+/// race.
 TEST(Staged, EachWaitIsNeeded) {
   Program program(a2, 1, Arithmetic::skipped);
   Core& core = program.vector(0, 0);
@@ -328,14 +329,14 @@ TEST(Program, RefusesWhatTheChipLacks) {
   refuses("there is no cube core 2", [](Core&, Program& program, auto) { program.cube(2); });
 }
 
-/// With no costs but those that are published.
+/// Returns an A2 that has only the published costs.
 Chip ideal_chip() {
   Chip chip = a2;
   chip.calibration = {0, 0, 0, 0, 1e6, 1e6, 1, 0, 1.0 / 3, 0};
   return chip;
 }
 
-/// The cycles in which each of so many cores loads a tile of its own, so many times.
+/// Returns the cycles that `cores` cores take when each loads its own tile `times` times.
 double cycles_to_load(Index cores, int times) {
   Program program(ideal_chip(), cores, Arithmetic::skipped);
   const GlobalArray array = program.allocate("a", DType::f16, Format::row,

@@ -3,14 +3,14 @@
 #include "tilewright/aicore/arch/fractal.hpp"
 #include "tilewright/core/status.hpp"
 
-// The chips that the model knows: one table of parameters, and a tag for each row. docs/aicore.md
-// gives their sources.
+// The model's chips are the rows of one table of parameters, and each row has a tag type.
+// docs/aicore.md gives the sources of the figures.
 
 namespace tilewright {
 namespace aicore {
 
-/// Each runs its queue in order. A cube core has the first five; a vector core has `scalar`, `mte2`
-/// and the last two.
+/// A pipe is a unit that runs its own queue of instructions in order. A cube core has the first
+/// five, and a vector core has `scalar`, `mte2`, `vector` and `mte3`.
 enum class Pipe : std::uint8_t { scalar, mte2, mte1, cube, fix, vector, mte3 };
 
 inline constexpr std::array all_pipes{Pipe::scalar, Pipe::mte2,   Pipe::mte1, Pipe::cube,
@@ -20,11 +20,12 @@ constexpr std::string_view name_of(Pipe pipe) {
   return std::array{"S", "MTE2", "MTE1", "M", "FIX", "V", "MTE3"}[static_cast<std::size_t>(pipe)];
 }
 
-/// A cube core has the first six, and a vector core has UB.
+/// A cube core has the first six memories, a vector core has UB, and all cores share GM.
 enum class Memory : std::uint8_t { l1, l0a, l0b, l0c, bias, fixpipe, ub, global };
 
 namespace detail {
 
+/// A scratchpad is a memory that belongs to one core.
 inline constexpr std::array scratchpads{Memory::l1,   Memory::l0a,     Memory::l0b, Memory::l0c,
                                         Memory::bias, Memory::fixpipe, Memory::ub};
 
@@ -35,39 +36,40 @@ constexpr std::string_view name_of(Memory memory) {
       [static_cast<std::size_t>(memory)];
 }
 
-/// What the published figures leave open. scripts/fit_aicore.py fits it to measured times, so its
-/// values change as the model gets better.
+/// These constants are not published. scripts/fit_aicore.py fits them to measured times, so their
+/// values change as the model improves.
 struct Calibration {
-  double launch_microseconds = 11.8;  ///< From the launch to the first instruction.
-  double issue_cycles = 6;            ///< For the scalar pipe to issue one instruction.
-  double start_cycles = 14.7;         ///< For a pipe to begin one operation.
-  double latency_cycles = 424;        ///< From a GM transfer's end until a flag can tell of it.
+  double launch_microseconds = 11.8;  ///< The first instruction comes this long after a launch.
+  double issue_cycles = 6;            ///< The scalar pipe takes this long to issue an instruction.
+  double start_cycles = 14.7;         ///< A pipe takes this long to begin an operation.
+  double latency_cycles = 424;  ///< A flag takes this long to follow a GM read or change cores.
 
-  // The bytes a cycle that one core's outstanding requests can carry.
+  // One core's outstanding requests can carry this many bytes a cycle from GM and from L2.
   double gm_core_rate = 70.9;
   double l2_core_rate = 148;
 
-  double gm_efficiency = 0.984;    ///< The share of GM's bandwidth that long runs reach.
-  double run_bytes = 154;          ///< What beginning a contiguous run costs.
-  double unaligned_speed = 0.523;  ///< Of rows whose stride is no multiple of 512 bytes.
-  double contention = 0.0488;      ///< The delay from each other core that reads the same tile.
+  double gm_efficiency = 0.984;    ///< Long runs reach this fraction of GM's bandwidth.
+  double run_bytes = 154;          ///< Beginning a contiguous run costs as much as these bytes.
+  double unaligned_speed = 0.523;  ///< Rows that are not 512-byte aligned have this relative speed.
+  double contention = 0.0488;      ///< Each other reader of the same tile adds this relative delay.
 };
 
+/// The sizes and rates of one generation of the AI Core.
 struct Chip {
   std::string_view name;
-  Index most_cores;  ///< Cube cores. Each has two vector cores.
+  Index most_cores;  ///< This counts cube cores, each of which has two vector cores.
   Index usual_cores;
   double gigahertz;
-  std::array<Index, detail::scratchpads.size()> kibibytes;  ///< Of each scratchpad.
+  std::array<Index, detail::scratchpads.size()> kibibytes;  ///< The sizes are in Memory's order.
   Format l0a_format;
 
   double gm_terabytes_a_second;
   double l2_terabytes_a_second;
   Index l2_megabytes;
 
-  // In bytes a cycle.
+  // These rates are in bytes a cycle.
   double l1_to_l0b;
-  double l0c_to_ub;  ///< 0 if there is no such path.
+  double l0c_to_ub;  ///< This is 0 if the chip has no such path.
   double l1_to_l0a = 256;
   double gm_to_l1 = 256;
   double gm_to_ub = 128;
@@ -75,10 +77,11 @@ struct Chip {
   double ub_to_gm = 128;
   double vector_width = 256;
 
-  double f16_multiply_adds = 4096;  ///< In a cycle.
+  double f16_multiply_adds = 4096;  ///< The cube does this many in a cycle.
 
   Calibration calibration{};
 
+  /// Refuses parameters that would make the model overflow or divide by zero.
   Status check() const {
     const auto all_from = [](double least, std::initializer_list<double> values) {
       return std::ranges::all_of(values,

@@ -14,7 +14,7 @@ inline std::vector<Instruction>& instructions_of(Core& core);
 }  // namespace detail
 
 /// A cube core or a vector core of a Program. Its calls only record instructions, in the order in
-/// which its scalar pipe will issue them. A mistake is kept for `Program::run` to return.
+/// which its scalar pipe will issue them. The first error is kept, and `Program::run` returns it.
 class Core {
  public:
   /// Get a Core from `Program::cube` or `Program::vector` instead of constructing one.
@@ -26,7 +26,8 @@ class Core {
   const Chip& chip() const { return recorder_.listing().chip; }
   Port port(Pipe pipe) const { return {number_, pipe}; }
 
-  /// The next bytes of one of its scratchpads. All their bits begin as 1, which in floats is NaN.
+  /// Allocates a tile in one of the core's scratchpads. Every bit starts as 1, so an unwritten
+  /// float reads as NaN.
   Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns) {
     constexpr Index largest = Index{1} << 24;
     if (memory == Memory::global || (memory == Memory::ub) == detail::is_cube_core(number_)) {
@@ -55,11 +56,12 @@ class Core {
              pad.used}};
   }
 
-  /// Negative if too much has been allocated.
+  /// The result is negative if too much has been allocated.
   Index free_bytes(Memory memory) const {
     return chip().capacity(memory) - pads_.at(static_cast<std::size_t>(memory)).used;
   }
 
+  /// Fails if the tiles overflow any scratchpad.
   Status check_room() const {
     for (const Memory memory : detail::scratchpads) {
       if (free_bytes(memory) >= 0) continue;
@@ -71,45 +73,45 @@ class Core {
     return {};
   }
 
-  /// `effect()` does the arithmetic. It is copied, and called only once the whole program is known
-  /// to be sound.
+  /// Records an operation, whose arithmetic `effect()` does. The effect is copied, and is called
+  /// only after the whole program has passed its checks.
   template <class Effect>
   void issue(const Operation& operation, const Effect& effect) {
     detail::Listing& listing = recorder_.listing();
     if (recorder_.add(number_, operation) && listing.computes) listing.effects.emplace_back(effect);
   }
 
-  /// The flag is set when `from` has done all that it was given before.
+  /// Sets the flag once `from` has finished all its earlier instructions.
   void set(Pipe from, Port to, int id) {
     recorder_.add(port(from), detail::Instruction::Kind::set, {port(from), to, id});
   }
   void set(Pipe from, Pipe to, int id) { set(from, port(to), id); }
 
-  /// `to` does nothing more until the flag is set, and then clears it.
+  /// Blocks `to` until the flag is set, and then clears the flag.
   void wait(Port from, Pipe to, int id) {
     recorder_.add(port(to), detail::Instruction::Kind::wait, {from, port(to), id});
   }
   void wait(Pipe from, Pipe to, int id) { wait(port(from), to, id); }
 
-  /// The unit flag, between M and FIX. As `wait`, but the next operation of `to` follows the last
-  /// of `from` fractal by fractal: it may begin when that begins.
+  /// Waits with the unit flag, which joins only M and FIX. The next operation of `to` follows the
+  /// last operation of `from` fractal by fractal, so it may begin when that one begins.
   void unit_wait(Pipe from, Pipe to, int id) {
     if (std::min(from, to) != Pipe::cube || std::max(from, to) != Pipe::fix)
       fail("the unit flag joins only M and FIX");
     recorder_.add(port(to), detail::Instruction::Kind::unit_wait, {port(from), port(to), id});
   }
 
-  /// A vector core issues nothing more until every vector core has come to its barrier. That orders
-  /// only what their scalar pipes have waited for.
+  /// Stops this vector core from issuing instructions until every vector core has reached its
+  /// barrier. A barrier orders only the work that their scalar pipes have waited for.
   void barrier() {
     if (detail::is_cube_core(number_)) fail("only vector cores meet at a barrier");
     recorder_.add(port(Pipe::scalar), detail::Instruction::Kind::barrier, 0);
   }
 
-  /// The lowest id from `from` to `to` that this has not given out yet.
+  /// Returns the lowest flag id from `from` to `to` that has not been reserved yet.
   int reserve_flag(Pipe from, Port to) { return reserved_[{from, to.core, to.pipe}]++; }
 
-  /// For a component that finds its arguments wrong.
+  /// Records an error, such as a component's invalid argument, for `Program::run` to return.
   template <class... Pieces>
   void fail(const Pieces&... pieces) {
     recorder_.fail(pieces...);

@@ -6,7 +6,8 @@
 
 namespace tilewright::aicore::detail {
 
-/// Follows the waits from one stuck pipe until they close a cycle, or reach what will never come.
+/// Explains a hang. It follows the waits from one blocked pipe until they form a cycle, or reach a
+/// flag or a barrier that will never come.
 class Deadlock {
  public:
   /// `stuck` has the next instruction of each pipe that has not finished.
@@ -23,7 +24,7 @@ class Deadlock {
                       ") ");
       event = follow(*event, steps.back());
     }
-    // The pipes that only wait behind the cause are left out.
+    // Pipes that are merely queued behind the cause are left out of the message.
     const auto first =
         event != nullptr ? std::ranges::find(path, event) - path.begin() : std::ssize(path) - 1;
     std::string text = event != nullptr ? "deadlock, in a cycle of waits: " : "deadlock: ";
@@ -33,7 +34,8 @@ class Deadlock {
   }
 
  private:
-  /// Says what `event` waits for, and gives the pipe that would have to go on first, if one can.
+  /// Appends what `event` waits for to `text`. Returns the blocked pipe that could release it, or
+  /// null if there is none.
   const Event* follow(const Event& event, std::string& text) const {
     const Event* const scalar = stuck_at({event.port.core, Pipe::scalar});
     if (scalar != nullptr && scalar->position < event.position) {
@@ -46,7 +48,7 @@ class Deadlock {
     const Flag& flag = listing_.flags[instruction.number];
     text += "waits for " + flag_name(flag);
     const Event* const setter = stuck_at(flag.from);
-    if (setter != nullptr && comes_to(*setter, Instruction::Kind::set, instruction.number))
+    if (setter != nullptr && has_ahead(*setter, Instruction::Kind::set, instruction.number))
       return setter;
     text += ", which is set too few times";
     return nullptr;
@@ -62,12 +64,13 @@ class Deadlock {
         break;
     }
     text += "waits at a barrier for " + core_name(core);
-    if (late != nullptr && comes_to(*late, Instruction::Kind::barrier, 0)) return late;
+    if (late != nullptr && has_ahead(*late, Instruction::Kind::barrier, 0)) return late;
     text += ", which never comes to it";
     return nullptr;
   }
 
-  bool comes_to(const Event& from, Instruction::Kind kind, std::uint32_t number) const {
+  /// Returns whether the core has such an instruction at or after `from`.
+  bool has_ahead(const Event& from, Instruction::Kind kind, std::uint32_t number) const {
     const auto rest = std::span(nth(listing_.cores, from.port.core)).subspan(from.position);
     return std::ranges::any_of(
         rest, [&](const Instruction& next) { return next.kind == kind && next.number == number; });

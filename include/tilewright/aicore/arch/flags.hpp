@@ -7,10 +7,10 @@
 
 namespace tilewright::aicore::detail {
 
-/// What a set tells the wait that consumes it. Times are in cycles.
+/// What setting a flag passes to the wait that consumes it. Times are in cycles.
 struct Signal {
   double time;
-  double operation_began;  ///< The last one before the set, which the unit flag may overlap.
+  double operation_began;  ///< The setter's last operation began then. A unit wait may overlap it.
   Clock clock;
 };
 
@@ -19,7 +19,8 @@ class Flags {
  public:
   explicit Flags(const Listing& listing) : listing_(listing), states_(listing.flags.size()) {}
 
-  /// A set overflows unless it is known to come after the wait that makes room for it.
+  /// Sets a flag. Once the flag's depth is used up, a set overflows unless it is ordered after the
+  /// wait that makes room for it.
   void set(std::uint32_t number, const Signal& signal, std::uint32_t position) {
     const Flag& flag = listing_.flags[number];
     State& state = states_[number];
@@ -35,7 +36,7 @@ class Flags {
     }
   }
 
-  /// Nothing if the wait must go on.
+  /// Consumes the oldest set, or returns nothing if the flag is not set.
   std::optional<Signal> consume(std::uint32_t number, std::uint32_t position) {
     State& state = states_[number];
     if (state.signals.empty()) return std::nullopt;
@@ -45,10 +46,10 @@ class Flags {
     return signal;
   }
 
-  /// The first that was found, or nothing.
+  /// Returns the first overflow that was found.
   const Status& overflow() const { return overflow_; }
 
-  /// Likewise. It would let a wait of the next kernel pass too early.
+  /// Fails if a flag is still set, because that would let a wait in the next kernel pass too early.
   Status left_set() const {
     for (std::size_t i = 0; i < states_.size(); ++i) {
       if (states_[i].signals.empty()) continue;
@@ -61,7 +62,7 @@ class Flags {
  private:
   struct State {
     std::deque<Signal> signals;
-    std::deque<std::uint32_t> waits;  // Those that have not yet made room for a set.
+    std::deque<std::uint32_t> waits;  // No set has reused the room that these waits made.
     Index sets = 0;
   };
 

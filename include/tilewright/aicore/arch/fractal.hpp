@@ -10,8 +10,9 @@ using tilewright::detail::real;
 
 using tilewright::name_of;
 
-/// The order of a matrix's elements. A fractal is 16 lines of 32 bytes. The small letter is the
-/// order inside one, and the capital the order between them: z is by rows and n by columns.
+/// The order of a matrix's elements in memory. A fractal is a tile of 16 lines of 32 bytes. The
+/// small letter gives the order inside a fractal, and the capital gives the order between fractals:
+/// z is by rows, and n is by columns.
 enum class Format : std::uint8_t { row, col, zN, nZ, zZ, nN };
 
 constexpr std::string_view name_of(Format format) {
@@ -20,7 +21,7 @@ constexpr std::string_view name_of(Format format) {
 
 constexpr bool is_fractal(Format format) { return format >= Format::zN; }
 
-/// Whether neighbours in a row are neighbours in memory.
+/// Returns whether neighbours in a row are adjacent in memory.
 constexpr bool runs_along_rows(Format format) {
   return format == Format::row || format == Format::zN || format == Format::zZ;
 }
@@ -28,8 +29,8 @@ constexpr bool runs_along_rows(Format format) {
 inline constexpr Index fractal_lines = 16;
 inline constexpr Index line_bytes = 32;
 
-/// Each axis walks a fractal, and then goes from one to the next. A plain matrix has fractals of
-/// one element.
+/// On each axis, the inner mode moves within a fractal and the outer mode moves between fractals. A
+/// plain matrix is treated as having fractals of one element.
 using FractalLayout = Layout<Nested<Mode<>, Mode<>>, Nested<Mode<>, Mode<>>>;
 
 namespace detail {
@@ -40,7 +41,7 @@ constexpr FractalLayout plain_layout(Mode<> rows, Mode<> columns) {
 
 }  // namespace detail
 
-/// Its extents are rounded up to whole fractals.
+/// Returns the layout of a matrix, with its extents rounded up to whole fractals.
 constexpr FractalLayout layout_of(Format format, DType dtype, Index rows, Index columns) {
   if (format == Format::row) return detail::plain_layout({rows, columns}, {columns, 1});
   if (format == Format::col) return detail::plain_layout({rows, 1}, {columns, rows});
@@ -59,6 +60,7 @@ constexpr FractalLayout layout_of(Format format, DType dtype, Index rows, Index 
                 nest(right, mode(wide, by_rows ? size : high * size)));
 }
 
+/// The result includes the padding of partial fractals.
 constexpr Index bytes_of_tile(Format format, DType dtype, Index rows, Index columns) {
   const FractalLayout layout = layout_of(format, dtype, rows, columns);
   return layout.mode<0>().extent * layout.mode<1>().extent * element_bytes(dtype);

@@ -4,15 +4,16 @@
 
 #include "tilewright/aicore/arch/listing.hpp"
 
-// Finds accesses that no chain of flags orders. It follows what each pipe knows to be done, and not
-// the times, so a race is found even if the modelled run happens to win it.
+// This file finds accesses that no chain of flags orders. It uses vector clocks and not times, so a
+// race is found even if the modelled run happens to be in the right order.
 
 namespace tilewright::aicore::detail {
 
-/// What a pipe knows to be done: for each track of its group, the instructions before a position;
-/// and for other groups, whatever came before the barriers that it knows of.
+/// A vector clock, which says what a pipe knows to have finished. For each pipe of its own group,
+/// that is the instructions before a position. For other groups, it is whatever preceded the
+/// barriers that it has seen.
 struct Clock {
-  std::array<std::uint32_t, tracks_in_a_group> done{};
+  std::array<std::uint32_t, pipes_in_a_group> done{};
   std::uint32_t barriers = 0;
 
   void join(const Clock& other) {
@@ -20,21 +21,24 @@ struct Clock {
     barriers = std::max(barriers, other.barriers);
   }
 
-  bool knows(const Event& event) const { return nth(done, track_of(event.port)) > event.position; }
+  bool knows(const Event& event) const {
+    return nth(done, pipe_index(event.port)) > event.position;
+  }
 };
 
+/// Finds races, and reads of scratchpad memory that was never written.
 class Hazards {
  public:
   explicit Hazards(const Listing& listing)
       : listing_(listing), local_(listing.cores.size() * scratchpads.size()) {}
 
-  /// The first race; or else the first read of what nothing has written; or nothing.
+  /// Returns the first race, or else the first read of unwritten memory.
   const Status& status() const { return race_.ok() ? unwritten_ : race_; }
 
-  /// `groups` has what each group knew when it arrived.
+  /// Records a barrier. `groups` holds each group's clock on arrival.
   void pass_barrier(std::vector<Clock> groups) { barriers_.push_back(std::move(groups)); }
 
-  /// Operations must come in an order that the flags allow.
+  /// Checks one operation's accesses. Operations must be passed in an order that the flags allow.
   void check(const RecordedOperation& operation, const Event& event, const Clock& clock) {
     if (!race_.ok()) return;
     for (std::uint32_t i = 0; i < operation.locals; ++i)
@@ -44,32 +48,33 @@ class Hazards {
   }
 
  private:
-  enum class Manner : std::uint8_t { reads, adds, writes };
+  enum class AccessKind : std::uint8_t { reads, adds, writes };
 
+  /// One operation's access to a rectangle of a matrix.
   struct Use {
     Range rows;
     Range columns;
-    Manner mode;
+    AccessKind kind;
     const char* operation;
     Event event;
 
-    // In a scratchpad, boxes can be compared only within one allocation. Otherwise the bytes
-    // decide.
+    // Rows and columns are comparable only within one allocation. Other accesses to a scratchpad
+    // are compared by their bytes.
     Range bytes{};
     Index allocation = 0;
 
-    bool is_beside(const Use& other) const {
+    bool shares_allocation(const Use& other) const {
       return allocation >= 0 && allocation == other.allocation;
     }
 
-    bool meets(const Use& other) const {
-      if (!is_beside(other)) return intersection(bytes, other.bytes).size > 0;
+    bool overlaps(const Use& other) const {
+      if (!shares_allocation(other)) return intersection(bytes, other.bytes).size > 0;
       return intersection(rows, other.rows).size > 0 &&
              intersection(columns, other.columns).size > 0;
     }
 
     bool covers(const Use& other) const {
-      if (!is_beside(other))
+      if (!shares_allocation(other))
         return allocation < 0 && intersection(bytes, other.bytes) == other.bytes;
       return intersection(rows, other.rows) == other.rows &&
              intersection(columns, other.columns) == other.columns;
@@ -80,7 +85,7 @@ class Hazards {
                    const Clock& clock) {
     const Use use{access.rows.range(),
                   access.columns.range(),
-                  access.writes ? Manner::writes : Manner::reads,
+                  access.writes ? AccessKind::writes : AccessKind::reads,
                   name,
                   event,
                   access.bytes.range(),
@@ -91,15 +96,15 @@ class Hazards {
              text_of(bytes);
     };
     const auto fills = [&](const Use& other) {
-      return other.mode == Manner::writes && other.meets(use);
+      return other.kind == AccessKind::writes && other.overlaps(use);
     };
     if (!access.writes && unwritten_.ok() && std::ranges::none_of(uses, fills))
       unwritten_ = invalid_value("nothing has written ", where(use.bytes), ", when ", text_of(use));
-    if (const Use* rival = add(use, clock, uses))
-      report(where(intersection(use.bytes, rival->bytes)), use, *rival);
+    if (const Use* conflict = add(use, clock, uses))
+      report_race(where(intersection(use.bytes, conflict->bytes)), use, *conflict);
   }
 
-  /// Uses are kept by the patches of the matrix that they touch, so that each list is short.
+  /// Accesses to GM are stored by square patches of the matrix, so that each list stays short.
   void check_global(const GlobalAccess& access, const char* name, const Event& event,
                     const Clock& clock) {
     constexpr Index side = 128;
@@ -110,39 +115,41 @@ class Hazards {
            column += side) {
         const Use use{intersection(access.rows, {row, side}),
                       intersection(access.columns, {column, side}),
-                      access.adds     ? Manner::adds
-                      : access.writes ? Manner::writes
-                                      : Manner::reads,
+                      access.adds     ? AccessKind::adds
+                      : access.writes ? AccessKind::writes
+                                      : AccessKind::reads,
                       name, event};
-        if (const Use* rival =
+        if (const Use* conflict =
                 add(use, clock, global_[{access.array, access.matrix, row, column}])) {
-          return report("GM, " + array.name + ", rows " +
-                            text_of(intersection(use.rows, rival->rows)) + " and columns " +
-                            text_of(intersection(use.columns, rival->columns)),
-                        use, *rival);
+          return report_race("GM, " + array.name + ", rows " +
+                                 text_of(intersection(use.rows, conflict->rows)) + " and columns " +
+                                 text_of(intersection(use.columns, conflict->columns)),
+                             use, *conflict);
         }
       }
     }
   }
 
-  /// Gives an earlier use that races with this one. Otherwise this one takes the place of those
-  /// with which nothing can race that does not also race with it.
+  /// Returns an earlier access that races with `use`. If there is none, it adds `use` to the list,
+  /// and drops the accesses that are now redundant because whatever races with them also races with
+  /// it.
   const Use* add(const Use& use, const Clock& clock, std::vector<Use>& uses) const {
-    const auto rival = std::ranges::find_if(uses, [&](const Use& other) {
-      return (use.mode == Manner::writes || use.mode != other.mode) && use.meets(other) &&
-             !is_before(other.event, use.event, clock);
+    const auto conflict = std::ranges::find_if(uses, [&](const Use& other) {
+      return (use.kind == AccessKind::writes || use.kind != other.kind) && use.overlaps(other) &&
+             !happens_before(other.event, use.event, clock);
     });
-    if (rival != uses.end()) return &*rival;
+    if (conflict != uses.end()) return &*conflict;
     std::erase_if(uses, [&](const Use& other) {
-      return (use.mode == Manner::writes ||
-              (use.mode == other.mode && other.event.port == use.event.port)) &&
+      return (use.kind == AccessKind::writes ||
+              (use.kind == other.kind && other.event.port == use.event.port)) &&
              use.covers(other);
     });
     uses.push_back(use);
     return nullptr;
   }
 
-  bool is_before(const Event& earlier, const Event& event, const Clock& clock) const {
+  /// Returns whether flags or barriers order `earlier` before `event`, whose clock is `clock`.
+  bool happens_before(const Event& earlier, const Event& event, const Clock& clock) const {
     const int group = earlier.port.cube();
     if (group == event.port.cube() && clock.knows(earlier)) return true;
     return clock.barriers > 0 && nth(barriers_[clock.barriers - 1], group).knows(earlier);
@@ -153,13 +160,14 @@ class Hazards {
   }
 
   static std::string text_of(const Use& use) {
-    return std::string(use.operation) + (use.mode == Manner::reads ? " reads on " : " writes on ") +
+    return std::string(use.operation) +
+           (use.kind == AccessKind::reads ? " reads on " : " writes on ") +
            port_name(use.event.port) + " (instruction " + std::to_string(use.event.position) + ")";
   }
 
-  void report(const std::string& where, const Use& use, const Use& rival) {
+  void report_race(const std::string& where, const Use& use, const Use& conflict) {
     if (!race_.ok()) return;
-    const auto [first, second] = std::ranges::minmax(rival, use, {}, [](const Use& one) {
+    const auto [first, second] = std::ranges::minmax(conflict, use, {}, [](const Use& one) {
       return std::pair(one.event.port.core, one.event.position);
     });
     race_ = invalid_value("race in ", where, ": ", text_of(first), ", ", text_of(second),

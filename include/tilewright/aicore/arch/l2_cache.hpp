@@ -4,41 +4,42 @@
 
 namespace tilewright::aicore::detail {
 
-/// Which fractals' worth of GM are in L2. It begins empty, and one stays until a whole cache of
-/// others has come in since its last use.
+/// Tracks which parts of GM are in L2, in cells of one fractal's size. The cache starts empty. A
+/// cell is evicted once a whole cache of other cells has been loaded since its last use.
 class L2Cache {
  public:
   explicit L2Cache(const Listing& listing)
       : listing_(listing),
         capacity_(static_cast<std::uint32_t>(listing.chip.l2_megabytes * 1'000'000 /
                                              (fractal_lines * line_bytes))),
-        arrivals_(capacity_),
+        loads_(capacity_),
         last_uses_(listing.arrays.size()) {}
 
-  /// Whether what comes in now pushes something out.
-  bool is_full() const { return arrivals_ >= 2 * capacity_; }
+  /// Returns whether loading a cell now evicts another.
+  bool is_full() const { return loads_ >= 2 * capacity_; }
 
-  /// From 0 to 1.
+  /// Returns the fraction of the access's cells that are not in the cache.
   double missing_share(const GlobalAccess& access) {
     Index missing = 0;
     const Index cells =
-        for_each_cell(access, [&](std::uint32_t last_use) { missing += is_gone(last_use); });
+        for_each_cell(access, [&](std::uint32_t last_use) { missing += is_evicted(last_use); });
     return real(missing) / real(cells);
   }
 
+  /// Loads the access's cells, and marks them as just used.
   void use(const GlobalAccess& access) {
     std::uint32_t missing = 0;
     for_each_cell(access, [&](std::uint32_t& last_use) {
-      missing += is_gone(last_use);
-      last_use = arrivals_;
+      missing += is_evicted(last_use);
+      last_use = loads_;
     });
-    arrivals_ += missing;
+    loads_ += missing;
   }
 
  private:
-  bool is_gone(std::uint32_t last_use) const { return arrivals_ - last_use >= capacity_; }
+  bool is_evicted(std::uint32_t last_use) const { return loads_ - last_use >= capacity_; }
 
-  /// Returns their number.
+  /// Calls `function(last_use)` for each cell that the access touches, and returns their number.
   template <class Function>
   Index for_each_cell(const GlobalAccess& access, const Function& function) {
     const GlobalArray& array = nth(listing_.arrays, access.array).array;
@@ -68,7 +69,7 @@ class L2Cache {
 
   const Listing& listing_;
   std::uint32_t capacity_;
-  std::uint32_t arrivals_;  // It begins a cache past 0, which so means never.
+  std::uint32_t loads_;  // This count starts at `capacity_`, so a last use of 0 means never.
   std::vector<std::vector<std::uint32_t>> last_uses_;
 };
 

@@ -6,7 +6,7 @@
 
 #include "tilewright/aicore/arch/tile.hpp"
 
-// A recorded program, as the engine reads it.
+// These types hold a recorded program, which the Recorder writes and the Engine reads.
 
 namespace tilewright::aicore {
 
@@ -17,12 +17,13 @@ inline constexpr int cores_in_a_group = 3;
 
 }  // namespace detail
 
-/// One pipe of one core, as `Core::port` gives it.
+/// One pipe of one core, as `Core::port` returns it.
 struct Port {
-  int core = 0;  ///< Among the cores of both kinds.
+  int core = 0;  ///< Cube and vector cores are numbered together.
   Pipe pipe = Pipe::scalar;
 
-  /// Its cube core; and 0 if it is that core's own, or 1 or 2 for a vector core's.
+  /// `cube` is the number of the group's cube core. `member` is 0 for a pipe of that core, and 1 or
+  /// 2 for a pipe of one of its vector cores.
   int cube() const { return core / detail::cores_in_a_group; }
   int member() const { return core % detail::cores_in_a_group; }
 
@@ -31,8 +32,8 @@ struct Port {
 
 namespace detail {
 
-/// Set by one pipe and waited for by another: in one core, or between a cube core and one of its
-/// vector cores.
+/// One pipe sets a flag and another waits for it. They are in the same core, or in a cube core and
+/// one of its vector cores.
 struct Flag {
   Port from;
   Port to;
@@ -40,7 +41,7 @@ struct Flag {
 
   static constexpr int ids = 8;
 
-  /// How many sets it can hold that no wait has consumed.
+  /// Returns how many unconsumed sets the flag can hold.
   Index depth() const { return from.core == to.core ? 1 : 15; }
 };
 
@@ -49,7 +50,7 @@ struct Instruction {
 
   Kind kind;
   Pipe pipe;
-  std::uint32_t number;  ///< Of its operation or flag.
+  std::uint32_t number;  ///< This indexes the Listing's operations or flags.
 
   bool waits() const { return kind == Kind::wait || kind == Kind::unit_wait; }
 };
@@ -60,7 +61,7 @@ struct Event {
   std::uint32_t position = 0;  ///< This is an index into the core's instructions.
 };
 
-/// Such as "cube core 1" or "vector core 2".
+/// Returns a name such as "cube core 1" or "vector core 2".
 inline std::string core_name(int core) {
   const int group = core / cores_in_a_group;
   const int member = core % cores_in_a_group;
@@ -70,20 +71,20 @@ inline std::string core_name(int core) {
 
 constexpr bool is_cube_core(int core) { return core % cores_in_a_group == 0; }
 
-/// A track is a pipe's number among those of a cube core and its two vector cores.
-inline constexpr int tracks_in_a_group = 13;
+/// A cube core has five pipes, and each of its two vector cores has four.
+inline constexpr int pipes_in_a_group = 13;
 
-/// -1 if the core has no such pipe.
-constexpr int track_of(Port port) {
+/// Numbers a pipe among those of its group. Returns -1 if the core has no such pipe.
+constexpr int pipe_index(Port port) {
   constexpr std::array of_cube{0, 1, 2, 3, 4, -1, -1};
   constexpr std::array of_vector{0, 1, -1, -1, -1, 2, 3};
   const int member = port.core % cores_in_a_group;
-  const int track = (member == 0 ? of_cube : of_vector)[static_cast<std::size_t>(port.pipe)];
-  return member == 0 || track < 0 ? track : 1 + 4 * member + track;
+  const int index = (member == 0 ? of_cube : of_vector)[static_cast<std::size_t>(port.pipe)];
+  return member == 0 || index < 0 ? index : 1 + 4 * member + index;
 }
 
 /// Numbers a pipe among those of all groups. The core must have that pipe.
-inline int chip_pipe_index(Port port) { return port.cube() * tracks_in_a_group + track_of(port); }
+inline int chip_pipe_index(Port port) { return port.cube() * pipes_in_a_group + pipe_index(port); }
 
 inline std::string port_name(Port port) {
   return std::string(name_of(port.pipe)) + " of " + core_name(port.core);
@@ -96,8 +97,9 @@ inline std::string flag_name(const Flag& flag) {
   return name + std::string(name_of(flag.from.pipe)) + " to " + port_name(flag.to);
 }
 
+/// An operation's access to a tile in a scratchpad.
 struct LocalAccess {
-  /// In few bytes, as a program has millions.
+  /// A Range in 32-bit fields, which saves memory because a program has millions of accesses.
   struct Interval {
     std::int32_t begin;
     std::int32_t size;
@@ -108,7 +110,7 @@ struct LocalAccess {
     Range range() const { return {begin, size}; }
   };
 
-  Interval bytes;  ///< From the tile's first to its last.
+  Interval bytes;  ///< This spans from the tile's first byte to its last.
   Interval rows;
   Interval columns;
   /// Rows and columns count from this address. It is -1 if the tile was reshaped.
@@ -118,6 +120,7 @@ struct LocalAccess {
   bool writes;
 };
 
+/// An operation's access to a tile in GM, with the figures that decide its speed.
 struct GlobalAccess {
   int array;
   Index matrix;
@@ -127,7 +130,7 @@ struct GlobalAccess {
   bool adds;
 
   double bytes;
-  double run_bytes;  ///< Of each contiguous run.
+  double run_bytes;  ///< Each contiguous run is this long.
   bool aligned;
   double effort;
 
@@ -137,22 +140,24 @@ struct GlobalAccess {
   }
 };
 
+/// An operation, whose `locals` accesses to scratchpads begin at index `first_local`.
 struct RecordedOperation {
   const char* name;
   float cycles;
   std::uint32_t first_local;
-  std::int32_t global;  ///< -1 if it does not touch GM.
+  std::int32_t global;  ///< This indexes the accesses to GM, or is -1 if there is none.
   std::uint8_t locals;
 };
 
 struct RecordedArray {
   std::string name;
   GlobalArray array;
-  std::optional<AnyArray> borrowed;
+  std::optional<AnyArray> borrowed;  ///< This is empty if the Program owns the memory.
   bool writable;
   bool written = false;
 };
 
+/// A whole program: each core's instructions, and the tables that they refer to.
 struct Listing {
   Chip chip;
   bool computes;  ///< If this is false, the program is only checked and timed.

@@ -6,10 +6,11 @@
 
 namespace tilewright::aicore {
 
+/// A program whose arithmetic is skipped is still checked and timed, but reads and writes no data.
 enum class Arithmetic : std::uint8_t { computed, skipped };
 
-/// One kernel for a model of a chip: its arrays in GM, and the instructions of each core. It makes
-/// no code for a device.
+/// One kernel for the model of a chip, which consists of its arrays in GM and each core's
+/// instructions. It generates no code for a device.
 class Program {
  public:
   Program(const Chip& chip, Index cube_cores, Arithmetic arithmetic = Arithmetic::computed)
@@ -26,15 +27,16 @@ class Program {
 
   Core& cube(Index number) { return member(number, 0); }
 
-  /// Vector core 0 or 1 of a cube core.
+  /// Returns vector core 0 or 1 of a cube core.
   Core& vector(Index cube, Index half) {
     if (half != 0 && half != 1)
       recorder_.fail("a cube core has the vector cores 0 and 1, and not ", half);
     return member(cube, half == 0 ? 1 : 2);
   }
 
-  /// The caller's Tensor or Array, with its strides, as a part of GM. It is borrowed. Two different
-  /// views of the same bytes are refused if one is written: slice one view instead.
+  /// Makes the caller's Tensor or Array a part of GM, with the same strides. The memory is
+  /// borrowed. Two different views of the same bytes are refused if either is written, so slice one
+  /// view instead.
   template <std::convertible_to<AnyArray> Source>
   GlobalArray global(std::string_view name, const Source& source) {
     detail::RecordedArray& array = borrow(name, source);
@@ -42,8 +44,8 @@ class Program {
     return array.array;
   }
 
-  /// A new array in GM, of `shape`'s extents. Its rows or columns begin at multiples of `alignment`
-  /// bytes.
+  /// Allocates an array in GM with `shape`'s extents. Its rows or columns begin at multiples of
+  /// `alignment` bytes.
   GlobalArray allocate(std::string_view name, DType dtype, Format format, const ArrayLayout& shape,
                        Index alignment = 1) {
     const Index step = ceil_div(alignment, element_bytes(dtype));
@@ -61,7 +63,7 @@ class Program {
         .array;
   }
 
-  /// A copy that the host makes before the launch, and so takes no time.
+  /// Copies an array into another format. The host does this before the launch, so it is not timed.
   GlobalArray convert(std::string_view name, const AnyArray& array, Format format) {
     const GlobalArray from = global(name, array);
     const GlobalArray to = allocate(name, array.dtype(), format, array.layout());
@@ -70,19 +72,20 @@ class Program {
     return to;
   }
 
-  /// The first mistake so far.
+  /// Returns the first error that has been recorded so far.
   Status status() const {
     for (const Core& core : cores_) TILEWRIGHT_TRY(core.check_room());
     return recorder_.status();
   }
 
-  /// Whether its tiles have room, and its instructions are within the model's limit.
+  /// Returns whether the tiles fit in their scratchpads, and the instructions in the model's limit.
   bool fits() const {
     return !recorder_.is_full() &&
            std::ranges::all_of(cores_, [](const Core& core) { return core.check_room().ok(); });
   }
 
-  /// Checks it, times it, and then does its arithmetic. On an error, nothing has been written.
+  /// Checks and times the program, and then does its arithmetic. If it fails, nothing has been
+  /// written.
   Result<Report> run() const {
     TILEWRIGHT_TRY(status());
     TILEWRIGHT_TRY(check_views());
@@ -114,6 +117,7 @@ class Program {
     return detail::nth(cores_, number);
   }
 
+  /// Returns the record of a view, and creates it on the view's first use.
   detail::RecordedArray& borrow(std::string_view name, const AnyArray& array) {
     auto& arrays = recorder_.listing().arrays;
     const ArrayLayout& layout = array.layout();
@@ -146,7 +150,7 @@ class Program {
         detail::RecordedArray{std::string(name), {first, shape}, borrowed, !borrowed});
   }
 
-  /// Races are looked for within one array.
+  /// Refuses overlapping views of written memory, because races are detected only within one array.
   Status check_views() const {
     const auto& arrays = recorder_.listing().arrays;
     for (const auto& [data, number] : borrowed_) {

@@ -8,18 +8,18 @@
 
 namespace tilewright::aicore {
 
-/// One step of one pipe.
+/// Describes one operation on one pipe, for `Core::issue`.
 struct Operation {
-  const char* name;  ///< It must outlive the Report, as a literal does.
+  const char* name;  ///< The string must outlive the Report, as a literal does.
   Pipe pipe;
-  double cycles;  ///< With a tile in GM, this is the least: the memory system may need more.
+  double cycles;  ///< With a tile in GM this is a minimum, as the memory system may be slower.
 
   /// At most one of these tiles is in GM.
   std::initializer_list<const Tile*> reads;
   std::initializer_list<const Tile*> writes;
 
-  bool adds = false;  ///< Whether it adds to its tile in GM, as others may at the same time.
-  double effort = 1;  ///< Its requests to GM, over those of a plain copy.
+  bool adds = false;  ///< It adds to its tile in GM, which others may do at the same time.
+  double effort = 1;  ///< It makes this many times as many requests to GM as a plain copy.
 };
 
 namespace detail {
@@ -39,9 +39,10 @@ inline Status too_many_instructions() {
       " instructions, which is the model's limit; give a smaller product or larger tiles");
 }
 
-/// Rows in GM are read fastest if they begin at multiples of this.
+/// Rows in GM are read fastest if they begin at multiples of this many bytes.
 inline constexpr Index aligned_bytes = 512;
 
+/// Describes an access to GM, including the length and alignment of its contiguous runs.
 inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation& operation) {
   const bool by_rows = runs_along_rows(tile.format);
   const auto along = by_rows ? tile.layout.mode<1>() : tile.layout.mode<0>();
@@ -66,8 +67,8 @@ inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation
           operation.effort};
 }
 
-/// Turns what the cores are told into a Listing. It keeps the first mistake, and then records no
-/// more.
+/// Checks the calls on a program's cores, and appends them to a Listing. It keeps the first error,
+/// and records nothing after that.
 class Recorder {
  public:
   /// Invalid arguments are kept as the error, and replaced so that later calls are safe.
@@ -90,14 +91,14 @@ class Recorder {
 
   void add(Port port, Instruction::Kind kind, std::size_t number) {
     tilewright::detail::poll_interrupt();
-    if (track_of(port) < 0) fail(core_name(port.core), " has no pipe ", name_of(port.pipe));
+    if (pipe_index(port) < 0) fail(core_name(port.core), " has no pipe ", name_of(port.pipe));
     if (++instructions_ == most_instructions + 1) fail(too_many_instructions().message());
     if (status_.ok())
       nth(listing_.cores, port.core)
           .push_back({kind, port.pipe, static_cast<std::uint32_t>(number)});
   }
 
-  /// Whether it was recorded.
+  /// Returns whether the operation was valid, and so was recorded.
   bool add(int core, const Operation& operation) {
     if (!(operation.cycles >= 0 && operation.cycles < 1e15 && operation.effort >= 0 &&
           operation.effort < 1e6))
@@ -112,10 +113,10 @@ class Recorder {
     return status_.ok();
   }
 
-  /// For a set, `port` is the flag's source, and for a wait its target.
+  /// Records a set or a wait. `port` is the flag's source for a set, and its target for a wait.
   void add(Port port, Instruction::Kind kind, const Flag& flag) {
-    if (!is_possible(flag)) return;
-    const int pipes = chip_pipe_index(flag.from) * tracks_in_a_group + track_of(flag.to);
+    if (!check_flag(flag)) return;
+    const int pipes = chip_pipe_index(flag.from) * pipes_in_a_group + pipe_index(flag.to);
     const int key = pipes * Flag::ids + flag.id;
     const auto [entry, is_new] = flag_numbers_.try_emplace(key, listing_.flags.size());
     if (is_new) listing_.flags.push_back(flag);
@@ -123,14 +124,14 @@ class Recorder {
   }
 
  private:
-  bool is_possible(const Flag& flag) {
+  bool check_flag(const Flag& flag) {
     const auto [from, to, id] = flag;
     const bool joined = from.core == to.core || (from.cube() == to.cube() &&
                                                  is_cube_core(from.core) != is_cube_core(to.core));
     if (!joined || to.core < 0 || to.core >= std::ssize(listing_.cores) || from.core < 0) {
       fail("there is no ", flag_name(flag),
            "; flags join only a cube core and its own vector cores");
-    } else if (track_of(from) < 0 || track_of(to) < 0) {
+    } else if (pipe_index(from) < 0 || pipe_index(to) < 0) {
       fail("there is no ", flag_name(flag), ", as a core lacks that pipe");
     } else if (id < 0 || id >= Flag::ids) {
       fail("there is no ", flag_name(flag), "; two pipes have the flags 0 to ", Flag::ids - 1);
@@ -138,6 +139,7 @@ class Recorder {
     return status_.ok();
   }
 
+  /// Checks that the core can reach the tile, and records the access.
   void add_access(int core, const Operation& operation, const Tile& tile, bool writes,
                   RecordedOperation& recorded) {
     if (tile.outside)
@@ -159,9 +161,10 @@ class Recorder {
       array.written |= writes;
       return;
     }
-    const bool hands_over = operation.pipe == Pipe::fix && writes &&
-                            tile.owner / cores_in_a_group == core / cores_in_a_group;
-    if (tile.owner != core && !hands_over)
+    // Only FIX can reach another core's memory, by writing to a vector core of its group.
+    const bool writes_to_own_group = operation.pipe == Pipe::fix && writes &&
+                                     tile.owner / cores_in_a_group == core / cores_in_a_group;
+    if (tile.owner != core && !writes_to_own_group)
       return fail(operation.name, " on ", core_name(core), " cannot reach ", name_of(tile.memory),
                   " of ", core_name(tile.owner));
     const Index begin = tile.address_of(0, 0);

@@ -7,8 +7,8 @@
 
 namespace tilewright::aicore {
 
-/// One operation, or a stretch in which the scalar pipe issues instructions. Times are microseconds
-/// from the launch.
+/// The time taken by one operation, or by a run of instructions that the scalar pipe issues. Times
+/// are in microseconds from the launch.
 struct Span {
   const char* name;
   Port port;
@@ -19,17 +19,17 @@ struct Span {
 /// How a program ran on the model. Every time is an estimate.
 struct Report {
   std::string_view chip{};
-  Index cores = 0;  ///< The cube cores that had a program.
+  Index cores = 0;  ///< This many cube cores had a program.
   double microseconds = 0;
-  double launch_microseconds = 0;  ///< The part of that before the first instruction.
+  double launch_microseconds = 0;  ///< This part of the time precedes the first instruction.
 
-  double bytes_read = 0;     ///< By all cores, through L2.
-  double bytes_from_gm = 0;  ///< The part of those that L2 lacked.
+  double bytes_read = 0;     ///< All cores together read this much through L2.
+  double bytes_from_gm = 0;  ///< This part of `bytes_read` missed in L2.
 
-  std::vector<Span> spans{};  ///< The operations of one pipe are in order.
+  std::vector<Span> spans{};  ///< The spans of each pipe are in order of time.
 
-  /// The share of the time in which a pipe works, as a mean over the cores. For a pipe that both
-  /// kinds of core have, it is that of the busier kind.
+  /// Returns the fraction of the time for which a pipe is busy, as a mean over the cores. If both
+  /// kinds of core have the pipe, the busier kind counts.
   double busy(Pipe pipe) const {
     double of_cubes = 0;
     double of_vectors = 0;
@@ -41,7 +41,7 @@ struct Report {
     return most > 0 ? most / (detail::real(cores) * microseconds) : 0;
   }
 
-  /// "cube", "vector", "transfer" or "scalar", by the busiest pipe.
+  /// Names the busiest pipe's kind: "cube", "vector", "transfer" or "scalar".
   std::string_view bound() const {
     const Pipe busiest = std::ranges::max(all_pipes, {}, [&](Pipe pipe) { return busy(pipe); });
     if (busiest == Pipe::cube) return "cube";
@@ -49,7 +49,8 @@ struct Report {
     return busiest == Pipe::scalar ? "scalar" : "transfer";
   }
 
-  /// In the JSON format that Perfetto reads: a core is a process, and a pipe a thread.
+  /// Writes the spans as JSON for Perfetto, with a process for each core and a thread for each
+  /// pipe.
   void write_trace(std::ostream& out) const {
     out << R"({"displayTimeUnit":"ns","otherData":{"modelled":")" << chip
         << R"("},"traceEvents":[)";
@@ -71,7 +72,7 @@ struct Report {
       if (!std::exchange(pipes[static_cast<std::size_t>(port.pipe)], true))
         begin_event('M', "thread_name", port)
             << R"(,"args":{"name":")" << name_of(port.pipe) << R"("}})";
-      // In whole nanoseconds, so that rounding cannot make neighbours overlap.
+      // Both ends are rounded to nanoseconds first, so that neighbours cannot overlap.
       const Index from = std::llround(1000 * begin);
       begin_event('X', name, port) << R"(,"ts":)" << as_microseconds(from) << R"(,"dur":)"
                                    << as_microseconds(std::llround(1000 * end) - from) << '}';
@@ -80,6 +81,7 @@ struct Report {
   }
 
  private:
+  /// Formats with three decimals, whatever the stream's locale and precision are.
   static std::string as_microseconds(Index nanoseconds) {
     return std::to_string(nanoseconds / 1000) + "." +
            std::to_string(1000 + nanoseconds % 1000).substr(1);

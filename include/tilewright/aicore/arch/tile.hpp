@@ -10,36 +10,36 @@ namespace detail {
 
 struct TileFields {
   Memory memory = Memory::global;
-  int owner = 0;     ///< The number of its core, or of its array in GM.
-  Index matrix = 0;  ///< In that array's batch.
+  int owner = 0;     ///< This is the number of its core, or of its array in GM.
+  Index matrix = 0;  ///< This is its matrix's number in that array's batch.
 
-  /// Where the host keeps that scratchpad or array, and the matrix's place in it, in bytes. A
-  /// program that is only timed never follows the pointer.
+  /// `storage` is the host's memory for the scratchpad or array, and `address` is the matrix's byte
+  /// offset in it. A program that is only timed never dereferences the pointer.
   std::byte* storage = nullptr;
   Index address = 0;
 
   DType dtype = DType::f32;
   Format format = Format::row;
-  FractalLayout layout;  ///< Of the whole matrix.
+  FractalLayout layout;  ///< This describes the whole matrix, of which the box is a part.
   Range box_rows;
   Range box_columns;
 
-  Index limit = 0;        ///< In a scratchpad, the end of its allocation.
-  bool reshaped = false;  ///< Whether its elements lie otherwise than they were allocated.
-  bool outside = false;   ///< Whether it reaches out of what it was cut from.
+  Index limit = 0;        ///< In a scratchpad, its allocation ends at this address.
+  bool reshaped = false;  ///< Its layout differs from the one it was allocated with.
+  bool outside = false;   ///< It reaches outside the tile that it was sliced from.
 };
 
 }  // namespace detail
 
-/// A box of a matrix that lies in one of the chip's memories. It owns nothing. Of its fields, only
-/// `memory`, `dtype` and `format` are yours to read.
+/// A rectangular part of a matrix in one of the chip's memories. It owns nothing. Only the fields
+/// `memory`, `dtype` and `format` are public API.
 struct Tile : detail::TileFields {
   Index rows() const { return box_rows.size; }
   Index columns() const { return box_columns.size; }
   Index bytes() const { return rows() * columns() * element_bytes(dtype); }
   bool empty() const { return rows() <= 0 || columns() <= 0; }
 
-  /// One that reaches outside this tile is reported when it is used.
+  /// A slice that reaches outside this tile is reported as an error when an operation uses it.
   Tile slice(Range rows, Range columns) const {
     const auto within = [](Range range, Index extent) {
       return range.size == 0 || (range.begin >= 0 && range.size > 0 && range.end() <= extent);
@@ -51,12 +51,12 @@ struct Tile : detail::TileFields {
     return part;
   }
 
-  /// As much of its top left corner as `other` would fill.
+  /// Returns the top left corner of this tile that has `other`'s shape.
   Tile corner_for(const Tile& other) const {
     return slice({0, other.rows()}, {0, other.columns()});
   }
 
-  /// Its first bytes, as a tile of `other`'s type, format and shape.
+  /// Reinterprets this tile's first bytes as a tile of `other`'s type, format and shape.
   Tile holding(const Tile& other) const {
     Tile same = *this;
     same.address = address_of(0, 0);
@@ -74,7 +74,7 @@ struct Tile : detail::TileFields {
            box_rows == other.box_rows && box_columns == other.box_columns;
   }
 
-  /// Of one element, in bytes.
+  /// Returns an element's byte offset in the scratchpad or array.
   Index address_of(Index row, Index column) const {
     return address +
            layout(box_rows.begin + row, box_columns.begin + column) * element_bytes(dtype);
@@ -98,7 +98,8 @@ void for_each_element(const Tile& tile, const Function& function) {
 
 }  // namespace detail
 
-/// The elements, by rows. Value is f32, or i32 for a tile of integers. For an operation's effect.
+/// Returns a tile's elements in row-major order, for use in an operation's effect. Value is f32, or
+/// i32 for a tile of integers.
 template <class Value>
 std::vector<Value> read_tile(const Tile& tile) {
   std::vector<Value> values(static_cast<std::size_t>(tile.rows() * tile.columns()));
@@ -112,7 +113,7 @@ std::vector<Value> read_tile(const Tile& tile) {
   return values;
 }
 
-/// The reverse. Values are rounded to the tile's type, and integers saturate.
+/// Writes row-major values to a tile. They are rounded to its type, and integers saturate.
 template <class Value>
 void write_tile(const std::vector<Value>& values, const Tile& tile) {
   with_number(tile.dtype, [&]<class T>(T) {
@@ -127,7 +128,7 @@ void write_tile(const std::vector<Value>& values, const Tile& tile) {
   });
 }
 
-/// Converts the format, and the type too. For an operation's effect.
+/// Copies a tile and converts its format and type, for use in an operation's effect.
 inline void copy_tile(const Tile& from, const Tile& to) {
   if (is_element(from.dtype)) return write_tile(read_tile<f32>(from), to);
   write_tile(read_tile<i32>(from), to);
@@ -135,11 +136,12 @@ inline void copy_tile(const Tile& from, const Tile& to) {
 
 /// A batch of matrices in GM.
 struct GlobalArray {
-  // These two are the model's own. Of the layout, only the batch axes count.
+  // These fields are internal. `first` is matrix 0, and only the batch axes of `batch` are used.
   Tile first;
   ArrayLayout batch;
 
-  /// An axis of extent 1 broadcasts: the tile has only its one row or column.
+  /// Returns the tile at `place`. An axis of extent 1 broadcasts, so the tile then has only that
+  /// one row or column.
   Tile at(const Place& place) const {
     Tile tile = first.slice(first.rows() == 1 ? Range{0, 1} : place.rows,
                             first.columns() == 1 ? Range{0, 1} : place.columns);
@@ -155,6 +157,7 @@ struct GlobalArray {
     return tile;
   }
 
+  /// A number outside the batch is reported as an error when an operation uses the tile.
   Tile matrix(Index number = 0) const {
     if (number < 0 || number >= batch.batch_count()) return first.slice({-1, 1}, {-1, 1});
     return at({batch.batch_index(number), first.box_rows, first.box_columns});

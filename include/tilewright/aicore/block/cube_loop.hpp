@@ -2,15 +2,16 @@
 
 #include <deque>
 
-#include "tilewright/aicore/block/row_feed.hpp"
+#include "tilewright/aicore/block/row_loader.hpp"
 #include "tilewright/aicore/block/tiling.hpp"
 
 namespace tilewright::aicore::detail {
 
-/// A cube core's main loop, for every policy: GM → L1 → L0A and L0B → L0C, each through a Staged.
+/// Records a cube core's main loop, for every built-in policy. Data moves from GM to L1, to L0A and
+/// L0B, and to L0C, and each of those buffers is a Staged ring.
 class CubeLoop {
  public:
-  /// `blocks` is not empty.
+  /// `blocks` must not be empty.
   static void record(Core& core, const Tiling& tiling, std::span<const Block> blocks) {
     CubeLoop loop(core, tiling, blocks);
     if (!core.check_room().ok()) return;
@@ -19,7 +20,7 @@ class CubeLoop {
   }
 
  private:
-  /// One L1 tile of one block, from its load until its multiplies.
+  /// One L1 tile of one block, which has been loaded but not yet multiplied.
   struct Step {
     const Block* block;
     Range depth;
@@ -47,17 +48,20 @@ class CubeLoop {
             },
             buffering_.unit_flag ? Handshake::unit_flag : Handshake::flags) {
     if (std::ranges::any_of(blocks, [](const Block& block) { return block.bias.has_value(); })) {
-      bias_feed_.emplace(core, Memory::bias, tiling.l1.n);
-      bias_table_.emplace(core, Pipe::mte1, Pipe::cube, 1, [&] { return bias_feed_->table(); });
+      bias_loader_.emplace(core, Memory::bias, tiling.l1.n);
+      bias_table_.emplace(core, Pipe::mte1, Pipe::cube, 1, [&] { return bias_loader_->table(); });
     }
   }
 
+  /// Allocates a ring of operand tiles that the pipe `from` fills and the pipe `to` empties.
   Staged<> ring(Pipe from, Pipe to, Index stages, Memory memory, Format format, Index rows,
                 Index columns) const {
     return {core_, from, to, stages,
             [&] { return core_.allocate(memory, tiling_.dtype, format, rows, columns); }};
   }
 
+  /// Loads each of a block's steps. Their multiplies lag by `preload_stages` steps, and may be left
+  /// for the next block to issue.
   void run(const Block& block) {
     const Range depth{0, block.a.columns()};
     // A block of depth 0 takes one step, so that its output is still written.
@@ -66,10 +70,10 @@ class CubeLoop {
       const Index position = (turn + block.first_step) % steps;
       load({&block, depth.part(position * tiling_.l1.k, tiling_.l1.k), turn == 0,
             turn + 1 == steps});
-      catch_up(buffering_.preload_stages);
+      multiply_pending(buffering_.preload_stages);
     }
     if (buffering_.across_blocks) return;
-    catch_up(0);
+    multiply_pending(0);
     l1_b_.drain();
   }
 
@@ -85,7 +89,7 @@ class CubeLoop {
       load_a(block.a);
       resident_ = {block.a, l1_a_.receive()};
     }
-    loaded_.push_back(step);
+    pending_.push_back(step);
   }
 
   void load_a(const Tile& a) {
@@ -96,14 +100,15 @@ class CubeLoop {
     });
   }
 
+  /// Finishes the steps that read the resident tile of A, and frees its stage.
   void release_resident() {
-    catch_up(0);
+    multiply_pending(0);
     if (std::exchange(resident_, std::nullopt)) l1_a_.release();
   }
 
-  /// Multiplies the loaded steps, but for the last `left`.
-  void catch_up(Index left) {
-    for (; std::ssize(loaded_) > left; loaded_.pop_front()) multiply_step(loaded_.front());
+  /// Multiplies the oldest loaded steps until only `left` remain.
+  void multiply_pending(Index left) {
+    for (; std::ssize(pending_) > left; pending_.pop_front()) multiply_step(pending_.front());
   }
 
   void multiply_step(const Step& step) {
@@ -113,7 +118,7 @@ class CubeLoop {
     std::optional<Tile> bias;
     if (step.first) sums_ = l0_c_.claim().slice(rows, columns);
     if (step.first && block.bias) {
-      bias_table_->produce([&](const Tile& /*table*/) { bias = bias_feed_->load(*block.bias); });
+      bias_table_->produce([&](const Tile& /*table*/) { bias = bias_loader_->load(*block.bias); });
       bias_table_->receive();
     }
 
@@ -129,6 +134,7 @@ class CubeLoop {
     l0_c_.consume([&](const Tile& /*stage*/) { block.write_out(sums_); });
   }
 
+  /// Multiplies two L1 tiles into the current sums, one L0 tile at a time.
   void multiply_l1_tiles(const Tile& a, const Tile& b, bool first,
                          const std::optional<Tile>& bias) {
     const GemmShape l0 = tiling_.l0;
@@ -157,11 +163,12 @@ class CubeLoop {
   void finish() {
     release_resident();
     for (Staged<>* ring : {&l1_a_, &l1_b_, &l0_a_, &l0_b_, &l0_c_}) ring->drain();
-    if (!bias_feed_) return;
-    bias_feed_->drain();
+    if (!bias_loader_) return;
+    bias_loader_->drain();
     bias_table_->drain();
   }
 
+  /// A tile of A in GM, and the stage of L1 that keeps its copy.
   struct Resident {
     Tile source;
     Tile stage;
@@ -175,9 +182,9 @@ class CubeLoop {
   Staged<> l0_a_;
   Staged<> l0_b_;
   Staged<> l0_c_;
-  std::optional<RowFeed> bias_feed_;
+  std::optional<RowLoader> bias_loader_;
   std::optional<Staged<>> bias_table_;
-  std::deque<Step> loaded_;
+  std::deque<Step> pending_;
   std::optional<Resident> resident_;
   Tile sums_;
 };

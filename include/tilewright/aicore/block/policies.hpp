@@ -3,11 +3,10 @@
 #include "tilewright/aicore/block/tiling.hpp"
 #include "tilewright/block/modifiers.hpp"
 
-// What each pipeline policy means on a chip. A type that is derived from one means the same, unless
-// it has a main loop of its own:
+// This file says what each pipeline policy means on a chip. A type that is derived from a policy
+// means the same, unless it has a main loop of its own:
 //
-//   void chip_loop(aicore::Core& cube, const aicore::Tiling&, std::span<const aicore::Block>)
-//   const;
+//   void chip_loop(Core& cube, const Tiling& tiling, std::span<const Block> blocks) const;
 
 namespace tilewright::aicore::detail {
 
@@ -30,43 +29,46 @@ Buffering buffering_of(const pipeline::PreloadAsync<Stages, L0A, L0B, L0C, Ahead
   return {Stages, L0A, L0B, L0C, Ahead, true};
 }
 
-/// Being an argument of `buffering_of`, it lets modifiers nest in any order.
-struct Nesting {};
+/// This argument makes argument-dependent lookup find the overloads of `buffering_of` that are
+/// declared later, so that modifiers can nest in any order.
+struct LookupTag {};
 
 template <class P>
-auto buffering_of(const P& policy, Nesting /*nesting*/) -> decltype(buffering_of(policy)) {
+auto buffering_of(const P& policy, LookupTag /*tag*/) -> decltype(buffering_of(policy)) {
   return buffering_of(policy);
 }
 
 template <class Base>
-auto buffering_of(const pipeline::ShuffleK<Base>& /*policy*/, Nesting nesting)
-    -> decltype(buffering_of(Base{}, nesting)) {
-  Buffering buffering = buffering_of(Base{}, nesting);
+auto buffering_of(const pipeline::ShuffleK<Base>& /*policy*/, LookupTag tag)
+    -> decltype(buffering_of(Base{}, tag)) {
+  Buffering buffering = buffering_of(Base{}, tag);
   buffering.shuffle_k = true;
   return buffering;
 }
 
 template <class Base>
-auto buffering_of(const pipeline::Padded<Base>& /*policy*/, Nesting nesting)
-    -> decltype(buffering_of(Base{}, nesting)) {
-  Buffering buffering = buffering_of(Base{}, nesting);
+auto buffering_of(const pipeline::Padded<Base>& /*policy*/, LookupTag tag)
+    -> decltype(buffering_of(Base{}, tag)) {
+  Buffering buffering = buffering_of(Base{}, tag);
   buffering.padding = true;
   return buffering;
 }
 
+/// A pipeline policy that can run on a chip.
 template <class P>
 concept ChipPolicy = requires(const P& policy) {
-  buffering_of(policy, Nesting{});
+  buffering_of(policy, LookupTag{});
 };
 
 using OwnLoop = std::function<void(Core&, const Tiling&, std::span<const Block>)>;
 
-/// Only to name the policy that a modifier is made of.
+/// These are never defined. Their return type is the policy that a modifier wraps.
 template <class Base>
 Base base_of(const pipeline::ShuffleK<Base>& modifier);
 template <class Base>
 Base base_of(const pipeline::Padded<Base>& modifier);
 
+/// Returns the `chip_loop` of a policy or of the policy that it wraps, or else an empty function.
 template <class P>
 OwnLoop own_loop_of(const P& policy) {
   if constexpr (requires(Core & core, const Tiling& tiling) {
@@ -87,12 +89,14 @@ OwnLoop own_loop_of(const P& policy) {
   }
 }
 
-/// A policy of any type.
+/// A chip policy with its type erased.
 class Policy {
  public:
   template <ChipPolicy P>
   explicit Policy(const P& policy)
-      : buffering(buffering_of(policy, Nesting{})), own_loop(own_loop_of(policy)), name_(P::name) {}
+      : buffering(buffering_of(policy, LookupTag{})),
+        own_loop(own_loop_of(policy)),
+        name_(P::name) {}
 
   std::string_view name() const { return name_; }
 
@@ -108,7 +112,7 @@ std::vector<Policy> policies_of(const P& policy) {
   return {Policy(policy)};
 }
 
-/// Those that are only for CPUs are left out.
+/// Members that run only on CPUs are left out.
 template <class... Members>
 std::vector<Policy> policies_of(const pipeline::OneOf<Members...>& /*list*/) requires(
     ChipPolicy<Members> || ...) {

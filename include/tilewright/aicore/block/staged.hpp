@@ -4,7 +4,7 @@
 
 namespace tilewright::aicore {
 
-/// A pipe that fills a staged buffer, or one that empties it.
+/// A pipe that fills or empties a staged buffer.
 struct Endpoint {
   Core* core;
   Pipe pipe;
@@ -12,12 +12,13 @@ struct Endpoint {
   Port port() const { return core->port(pipe); }
 };
 
+/// Chooses whether a Staged waits with `Core::wait` or with `Core::unit_wait`.
 enum class Handshake : std::uint8_t { flags, unit_flag };
 
-/// A ring of buffers that one pipe fills and others empty, in the same order. A stage has a flag
-/// that says it is ready and one that says it is free, for each consumer.
+/// A ring of buffers that one pipe fills and other pipes empty, in the same order. For each
+/// consumer, a stage has one flag that says it is ready and one that says it is free.
 ///
-/// The ends may be in different cores. Call `drain` last, so that no flag is left set.
+/// The endpoints may be in different cores. Call `drain` last, so that no flag is left set.
 template <class Stage = Tile>
 class Staged {
  public:
@@ -42,7 +43,7 @@ class Staged {
     }
   }
 
-  /// Within one core, with `count` stages that `allocate()` gives.
+  /// Makes a ring within one core, and calls `allocate()` for each of its `count` stages.
   template <std::invocable Allocate>
   Staged(Core& core, Pipe producer, Pipe consumer, Index count, const Allocate& allocate,
          Handshake handshake = Handshake::flags)
@@ -75,13 +76,13 @@ class Staged {
       link.consumer.core->set(link.consumer.pipe, producer_.port(), link.free[stage]);
   }
 
-  /// Claims a stage, has `fill(stage)` record what fills it, and publishes it.
+  /// Claims a stage, calls `fill(stage)` to record the operations that fill it, and publishes it.
   void produce(const auto& fill) {
     fill(claim());
     publish();
   }
 
-  /// Receives a stage, has `use(stage)` record what reads it, and releases it.
+  /// Receives a stage, calls `use(stage)` to record the operations that read it, and releases it.
   void consume(const auto& use) {
     use(receive());
     release();
@@ -95,11 +96,11 @@ class Staged {
  private:
   struct Link {
     Endpoint consumer;
-    std::vector<int> ready{};  // The flags' ids, by stage.
+    std::vector<int> ready{};  // Both vectors hold one flag id for each stage.
     std::vector<int> free{};
   };
 
-  /// One more than there are flags for is enough to be refused.
+  /// A huge count is cut to one more than there are flags, which the constructor still refuses.
   static std::vector<Stage> make_stages(Index count, const auto& allocate) {
     std::vector<Stage> stages;
     while (std::ssize(stages) < std::min<Index>(count, detail::Flag::ids + 1))
@@ -130,8 +131,8 @@ class Staged {
   std::size_t reclaimed_ = 0;
 };
 
-/// What `to` is given from now on waits for all that `from` has been given. It takes a flag for
-/// good.
+/// Makes all later instructions of `to` wait for all earlier instructions of `from`. It reserves a
+/// flag that is never given back.
 inline void order_once(const Endpoint& from, const Endpoint& to) {
   const int id = from.core->reserve_flag(from.pipe, to.port());
   from.core->set(from.pipe, to.port(), id);

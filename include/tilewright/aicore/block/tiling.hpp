@@ -4,41 +4,42 @@
 
 namespace tilewright::aicore {
 
-/// What a pipeline policy means on a chip.
+/// How a pipeline policy uses a chip's buffers.
 struct Buffering {
   Index l1_stages = 2;
   Index l0a_stages = 2;
   Index l0b_stages = 2;
   Index l0c_stages = 1;
 
-  /// By how many K steps the loads from GM are issued before their multiplies.
+  /// Loads from GM are issued this many K steps before their multiplies.
   Index preload_stages = 1;
 
-  /// Whether a block's first loads overlap the last multiplies of the one before.
+  /// If this is true, a block's first loads overlap the previous block's last multiplies.
   bool across_blocks = false;
 
-  /// Whether L1 has one stage of A, for all of a block's K, which the next block may use again.
+  /// If this is true, L1 has one stage of A that holds all of a block's K, and the next block may
+  /// reuse it.
   bool resident_a = false;
 
   bool unit_flag = true;
   bool shuffle_k = false;
 
-  /// Whether vector cores first copy an operand whose rows are not aligned to rows that are.
+  /// If this is true, the vector cores first copy an operand with unaligned rows to aligned rows.
   bool padding = false;
 };
 
-/// All that a cube core's main loop is told.
+/// The parameters of a cube core's main loop.
 struct Tiling {
   DType dtype;
   Buffering buffering;
-  GemmShape l1;   ///< An output block, and the depth of one load from GM.
-  GemmShape l0;   ///< One multiply.
-  Index a_depth;  ///< Of a stage of A in L1.
+  GemmShape l1;   ///< This is an output block's size, and the depth of one load from GM.
+  GemmShape l0;   ///< This is the size of one multiply.
+  Index a_depth;  ///< A stage of A in L1 is this deep.
   bool hf32 = false;
 
   Index a_stages() const { return buffering.resident_a ? 1 : buffering.l1_stages; }
 
-  /// Of all stages, in the format that takes the most.
+  /// Returns the size of all stages in L1, in whichever format needs more padding.
   Index l1_bytes() const {
     const auto bytes = [&](Index rows, Index columns) {
       return std::max(bytes_of_tile(Format::zN, dtype, rows, columns),
@@ -48,19 +49,19 @@ struct Tiling {
   }
 };
 
-/// One pass of a cube core's main loop: a × b, each in GM. They are at most one L1 tile high and
-/// wide.
+/// One product a × b for a cube core's main loop. Both tiles are in GM, and the result is at most
+/// one L1 tile high and wide.
 struct Block {
   Tile a;
   Tile b;
 
-  /// Call it once with the sums in L0C, when FIX may read them. It records their way out.
+  /// Call this once, when the sums are in L0C and FIX may read them. It records their write-out.
   std::function<void(const Tile&)> write_out;
 
-  /// The K steps before it are to come last, for ShuffleK.
+  /// The loop starts at this K step and wraps around, for ShuffleK.
   Index first_step = 0;
 
-  /// A row in GM, with which the sums begin. A loop of your own is given none.
+  /// The sums start from this row in GM. A user's own loop is never given a bias.
   std::optional<Tile> bias{};
 };
 

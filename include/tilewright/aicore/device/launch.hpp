@@ -10,15 +10,15 @@ namespace tilewright::aicore::detail {
 using tilewright::detail::Job;
 using tilewright::detail::LaunchMemory;
 
-/// Records planned products as one kernel. They have one tiling and one schedule, and share s runs
+/// Records planned products as one kernel. They share one tiling and one schedule, and share s runs
 /// on cube core s mod cores.
 class Launch {
  public:
-  /// Everything is borrowed.
+  /// All arguments are borrowed.
   Launch(Program& program, const Options& options, const Tiling& tiling, const OwnLoop& own_loop)
       : program_(program), options_(options), tiling_(tiling), own_loop_(own_loop) {}
 
-  /// `products` are by group. This must outlive the program's run.
+  /// `products` is indexed by group. The Launch must outlive the program's run.
   void record(std::span<const Job> jobs, std::span<const Product> products,
               const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
               std::byte* workspace) {
@@ -30,13 +30,14 @@ class Launch {
         placed.a = padding.aligned(placed.a);
         placed.b = padding.aligned(placed.b);
       }
-      deal(job, placed, schedule, memory, workspace);
+      assign_tasks(job, placed, schedule, memory, workspace);
     }
     padding.finish();
     record_cores();
   }
 
  private:
+  /// Adds a product's arrays to GM, and decides whether the cube core applies its epilogue.
   PlacedProduct place(const Product& product) {
     const auto operand = [&](std::string_view name, const AnyArray& array,
                              std::optional<Format> format) {
@@ -65,12 +66,13 @@ class Launch {
     return placed;
   }
 
-  /// Its rows need room in L1 and in their tables, and the bias a flag. The table holds the sums'
-  /// own type, in which a bias of floats cannot be added to integers.
+  /// Returns whether the cube core can apply the epilogue. The rows of bias and scales need room in
+  /// L1 and in their tables, and the bias needs a flag. The bias table has the sums' type, so a
+  /// bias of floats cannot be added to integer sums.
   bool has_room_for(const CubeEpilogue& epilogue) const {
     if (!epilogue.bias && !epilogue.scales) return true;
     const Chip& chip = program_.chip();
-    const Index row = RowFeed::bytes(tiling_.l1.n);
+    const Index row = RowLoader::bytes(tiling_.l1.n);
     const Buffering& buffering = tiling_.buffering;
     const bool for_bias = row <= chip.capacity(Memory::bias) && is_element(tiling_.dtype) &&
                           std::max(tiling_.a_stages() + buffering.l1_stages,
@@ -80,9 +82,10 @@ class Launch {
            (!epilogue.scales || row <= chip.capacity(Memory::fixpipe));
   }
 
-  void deal(const Job& job, const PlacedProduct& placed,
-            const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
-            std::byte* workspace) {
+  /// Runs GemmKernel for each core to turn the job's shares into tasks and reductions.
+  void assign_tasks(const Job& job, const PlacedProduct& placed,
+                    const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
+                    std::byte* workspace) {
     using kernel::detail::GemmKernel;
     const Index cores = program_.cube_cores();
     tasks_.resize(static_cast<std::size_t>(cores));
@@ -114,7 +117,8 @@ class Launch {
 
     for (Index core = 0; core < std::ssize(tasks_) && program_.status().ok(); ++core) {
       const std::vector<Task>& tasks = nth(tasks_, core);
-      // A core with no piece joins the reductions about when the others do.
+      // A core with no piece of a split block joins the reductions at about the same time as the
+      // others.
       const Index own = up_to_last_piece(tasks);
       GroupKernel(program_, core, tiling_, reductions_, completions)
           .record(tasks, own > 0 ? own : std::min(latest, std::ssize(tasks)), own_loop_);

@@ -4,22 +4,22 @@
 
 namespace tilewright::aicore {
 
-/// What only a chip has, for `GemmOptions::on_chip`. In the Choice beside it, `block` is the L1
-/// tile, `workers` are the cube cores, and `stages` are L1's.
+/// The options that only a chip has, for `GemmOptions::on_chip`. In the accompanying Choice,
+/// `block` is the L1 tile, `workers` counts cube cores, and `stages` counts L1's stages.
 struct Options {
-  Report* report = nullptr;  ///< It gets the times of the run.
+  Report* report = nullptr;  ///< If this is set, it receives the times of the run.
   Arithmetic arithmetic = Arithmetic::computed;
 
   std::optional<GemmShape> l0_tile{};
 
-  /// The formats in which the operands lie in GM, if not as the caller has them. Converting them
-  /// takes no time, as a model's weights are converted ahead.
+  /// The operands have these formats in GM, instead of the caller's. The conversion is not timed,
+  /// because a model's weights are converted in advance.
   std::optional<Format> layout_a{};
   std::optional<Format> layout_b{};
 
   bool hf32 = false;
 
-  // In place of what the pipeline policy says.
+  // These override the pipeline policy's values.
   std::optional<bool> unit_flag{};
   std::optional<bool> shuffle_k{};
   std::optional<bool> padding{};
@@ -28,10 +28,10 @@ struct Options {
   std::optional<Index> l0c_stages{};
   std::optional<Index> preload_stages{};
 
-  /// In place of the tag's parameters, to see what other ones would give.
+  /// This overrides the tag's parameters, to show what a different chip would do.
   std::optional<Chip> chip{};
 
-  /// Called with the recorded program before it runs, to add to it.
+  /// This is called with the recorded program before it runs, and may add to it.
   std::function<void(Program&)> edit{};
 };
 

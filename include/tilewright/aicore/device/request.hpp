@@ -13,18 +13,18 @@ namespace tilewright::aicore::detail {
 using kernel::detail::GemmRecipe;
 using tilewright::detail::Schedules;
 
-/// A policy and a schedule, by their places in the composition's lists.
+/// A policy and a schedule, as indices into the composition's lists, and their modelled time.
 struct Candidate {
   int policy = 0;
   int schedule = 0;
   double microseconds = 0;
 };
 
-/// The products of one launch on a chip, and all that the caller has said of them. It plans by
-/// running the model without its arithmetic.
+/// The products of one launch on a chip, with the caller's options. It plans by running the model
+/// without arithmetic.
 class Request {
  public:
-  /// There is at least one product. The schedules are borrowed.
+  /// There must be at least one product. The schedules are borrowed.
   Request(const Chip& chip, const GemmOptions& options, std::vector<Policy> policies,
           Schedules schedules, std::vector<Product> products)
       : options_(options.on_chip != nullptr ? *options.on_chip : Options{}),
@@ -35,12 +35,12 @@ class Request {
         schedules_(schedules),
         products_(std::move(products)) {}
 
-  /// Candidates that the Choice leaves open, fastest first. It tries every other policy and every
-  /// other schedule beside the best, until that stays the best. One that has no room is left out; a
-  /// race or a hang in any is an error.
-  Result<std::vector<Candidate>> weigh() const {
-    const Result<Candidate> named = forced();
-    TILEWRIGHT_TRY(named.status());
+  /// Times the candidates that the Choice leaves open, and returns them fastest first. It varies
+  /// the policy and the schedule of the best candidate in turn, until the best stops changing. A
+  /// candidate that does not fit is left out, but a race or a hang in any candidate is an error.
+  Result<std::vector<Candidate>> rank_candidates() const {
+    const Result<Candidate> fixed = fixed_parts();
+    TILEWRIGHT_TRY(fixed.status());
     std::vector<Candidate> found;
     std::set<std::pair<int, int>> tried;
     Status refusal;
@@ -61,33 +61,34 @@ class Request {
       return Status();
     };
     const auto best = [&] {
-      return found.empty() ? Candidate{std::max(named->policy, 0), std::max(named->schedule, 0)}
+      return found.empty() ? Candidate{std::max(fixed->policy, 0), std::max(fixed->schedule, 0)}
                            : found.front();
     };
     for (std::size_t before = 1; before != tried.size();) {
       before = tried.size();
       for (int policy = 0, schedule = best().schedule; policy < std::ssize(policies_); ++policy) {
-        if (named->policy < 0 || named->policy == policy) TILEWRIGHT_TRY(time(policy, schedule));
+        if (fixed->policy < 0 || fixed->policy == policy) TILEWRIGHT_TRY(time(policy, schedule));
       }
       for (int schedule = 0, policy = best().policy;
-           named->schedule < 0 && schedule < std::ssize(schedules_); ++schedule)
+           fixed->schedule < 0 && schedule < std::ssize(schedules_); ++schedule)
         TILEWRIGHT_TRY(time(policy, schedule));
     }
     if (found.empty()) return refusal;
     return found;
   }
 
-  /// Fills in a job for each product, and returns the number of cores. Unless it must be `proved`
-  /// that the plan can run, a lone candidate is not tried first.
-  Result<int> plan(std::span<Job> jobs, bool proved) const {
-    const Result<Candidate> named = forced();
-    TILEWRIGHT_TRY(named.status());
-    if (!proved && named->policy >= 0 && named->schedule >= 0) return plan(jobs, *named);
-    const Result<std::vector<Candidate>> weighed = weigh();
-    TILEWRIGHT_TRY(weighed.status());
-    return plan(jobs, weighed->front());
+  /// Fills in a job for each product, and returns the number of cores. A sole candidate is run on
+  /// the model first only if `must_verify` is true.
+  Result<int> plan(std::span<Job> jobs, bool must_verify) const {
+    const Result<Candidate> fixed = fixed_parts();
+    TILEWRIGHT_TRY(fixed.status());
+    if (!must_verify && fixed->policy >= 0 && fixed->schedule >= 0) return plan(jobs, *fixed);
+    const Result<std::vector<Candidate>> ranked = rank_candidates();
+    TILEWRIGHT_TRY(ranked.status());
+    return plan(jobs, ranked->front());
   }
 
+  /// Fills in the jobs for one given candidate.
   Result<int> plan(std::span<Job> jobs, const Candidate& candidate) const {
     const Policy& policy = nth(policies_, candidate.policy);
     const AnySchedule& schedule = nth(schedules_, candidate.schedule);
@@ -104,7 +105,7 @@ class Request {
     for (Index group = 0; Job & job : jobs) {
       block::Workload work = nth(products_, group).work;
       work.batch_invariant = batch_invariant_;
-      // Bands lie across the longer side, as is usual on these chips.
+      // The default bands lie across the longer side, as is usual on these chips.
       const RuntimeSwizzle usual{3, work.shape.m > work.shape.n ? Bands::rows : Bands::columns};
       const RuntimeSwizzle swizzle = choice_.swizzle.value_or(schedule.swizzle().value_or(usual));
       TILEWRIGHT_TRY(swizzle.check());
@@ -134,7 +135,7 @@ class Request {
 
   const Chip& chip() const { return chip_; }
 
-  /// Runs planned jobs as the options say. Without a `workspace`, it makes its own.
+  /// Runs planned jobs with the caller's options. If `workspace` is null, it allocates one.
   Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory,
                      std::byte* workspace) const {
     bool unfit = false;
@@ -142,6 +143,7 @@ class Request {
   }
 
  private:
+  /// Plans and times one candidate. `unfit` is set if it cannot be planned, or does not fit.
   Result<Report> estimate(const Candidate& candidate, bool& unfit) const {
     std::vector<Job> jobs(products_.size());
     const Result<int> cores = plan(jobs, candidate);
@@ -154,8 +156,9 @@ class Request {
     return tilewright::detail::find_named<Policy>(policies_, name, "pipeline");
   }
 
-  /// -1 stands for a part that is left open.
-  Result<Candidate> forced() const {
+  /// Returns the policy and the schedule that are already decided, with -1 for one that is left
+  /// open.
+  Result<Candidate> fixed_parts() const {
     const Result<int> policy = find_policy(choice_.pipeline);
     TILEWRIGHT_TRY(policy.status());
     const Result<int> schedule =
@@ -166,7 +169,7 @@ class Request {
 
   TilingChoice tiling_choice() const { return {chip_, options_, products_, batch_invariant_}; }
 
-  /// `unfit` is set if it fails only for want of room.
+  /// Records and runs the jobs. `unfit` is set if the tiles or the instructions do not fit.
   Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory, std::byte* workspace,
                      Arithmetic arithmetic, const std::function<void(Program&)>& edit,
                      bool& unfit) const {

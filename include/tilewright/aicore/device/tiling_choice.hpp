@@ -26,7 +26,7 @@ inline Status check_tile(std::string_view name, GemmShape tile, DType dtype) {
 }
 
 inline Status check_buffering(const Buffering& buffering) {
-  constexpr Index most = Flag::ids / 2;  // A's and B's stages share the flags between two pipes.
+  constexpr Index most = Flag::ids / 2;  // A's and B's stages share two pipes' flags.
   for (const auto& [name, stages] : {std::pair{"L1", buffering.l1_stages},
                                      {"L0A", buffering.l0a_stages},
                                      {"L0B", buffering.l0b_stages},
@@ -40,8 +40,8 @@ inline Status check_buffering(const Buffering& buffering) {
                        ", fewer than L1's stages");
 }
 
-/// The L1 tile that is usual for the type, cut down until its stages fit. `depth` is that of a
-/// resident A, or 0 if that is one step's.
+/// Returns the usual L1 tile for the type, reduced until its stages fit. `depth` is the depth of a
+/// resident A, or 0 if L1 holds A one step at a time.
 inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& buffering,
                                Index depth) {
   const Index size = element_bytes(dtype);
@@ -63,7 +63,7 @@ inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& b
   return tile;
 }
 
-/// As high and wide as the L1 tile if it can be, and then as deep as fits.
+/// Returns an L0 tile that is as high and wide as the L1 tile if possible, and as deep as fits.
 inline GemmShape usual_l0_tile(const Chip& chip, DType dtype, const Buffering& buffering,
                                GemmShape l1) {
   const Index size = element_bytes(dtype);
@@ -77,13 +77,14 @@ inline GemmShape usual_l0_tile(const Chip& chip, DType dtype, const Buffering& b
   return {m, n, std::min(k, l1.k)};
 }
 
-/// Makes a Tiling of a policy, a schedule and what the caller has said, and checks it.
+/// Builds and checks the Tiling for a policy, a schedule and the caller's options.
 struct TilingChoice {
   const Chip& chip;
   const Options& options;
   std::span<const Product> products;
   bool batch_invariant;
 
+  /// Applies the caller's overrides and the schedule's needs to the policy's buffering.
   Buffering buffering_for(const Policy& policy, const AnySchedule& schedule,
                           std::optional<Index> stages) const {
     Buffering buffering = policy.buffering;
@@ -120,7 +121,7 @@ struct TilingChoice {
                            " changes the order of a sum, which batch-invariant mode forbids");
     }
 
-    Index depth = 0;  // Of an A that is resident for all its steps.
+    Index depth = 0;  // This stays 0 unless A is resident for all of K.
     for (const Product& product : products) {
       if (buffering.resident_a && !schedule.keeps_a())
         depth = std::max({depth, product.a.columns(), Index{1}});
@@ -136,7 +137,8 @@ struct TilingChoice {
     return Tiling{dtype, buffering, l1, l0, depth > 0 ? depth : l1.k, options.hf32};
   }
 
-  /// Refuses at once what the recorder would only after a long time.
+  /// Refuses a product with too many instructions at once. The recorder would take a long time to
+  /// reach its limit.
   Status check_size(GemmShape l0) const {
     constexpr double least_instructions_a_multiply = 6;
     double multiplies = 0;

@@ -14,7 +14,7 @@ class Completion {
         block_(block),
         rows_left_(product.on_finished ? std::make_shared<Index>(block.rows.size) : nullptr) {}
 
-  /// Counts `rows` as written, after what `writer` has been given.
+  /// Counts `rows` more rows as written, once `writer` has run its earlier operations.
   void count(const Endpoint& writer, Index rows) const {
     if (!rows_left_) return;
     writer.core->issue({"callback", writer.pipe, 0, {}, {}}, [*this, rows] {
@@ -28,11 +28,11 @@ class Completion {
   std::shared_ptr<Index> rows_left_;
 };
 
-/// A vector core's part of a product: it adds up sums, applies the epilogue and writes the output,
-/// a strip of rows at a time.
+/// Records a vector core's part of a product. It adds up partial sums, applies the epilogue and
+/// writes the output, one strip of rows at a time.
 class Finisher {
  public:
-  /// The height of a strip of a block that is so wide.
+  /// Returns the height of a strip, for blocks of `width` columns.
   static Index strip_rows(Index width) { return std::max<Index>(4096 / width, 1); }
 
   Finisher(Core& core, DType sums, Index width)
@@ -43,7 +43,8 @@ class Finisher {
 
   Core& core() const { return core_; }
 
-  /// Finishes `rows` of `block`, counted from its first. `pieces` hold their sums, in GM or in UB.
+  /// Finishes `rows` of `block`, which count from its first row. `pieces` hold the partial sums of
+  /// those rows, in GM or in UB.
   void finish(const PlacedProduct& placed, const Place& block, Range rows,
               std::span<const Tile> pieces, const Completion& completion) {
     for (Index row = 0; row < rows.size; row += total_.rows()) {
@@ -70,18 +71,21 @@ class Finisher {
     return core_.allocate(Memory::ub, DType::f32, Format::row, total_.rows(), total_.columns());
   }
 
-  static Tile rows_for(const Tile& stage, Tile out) {
+  /// Reinterprets `stage` as a row-major tile of `out`'s type and shape.
+  static Tile as_rows(const Tile& stage, Tile out) {
     out.format = Format::row;
     return stage.holding(out);
   }
 
+  /// Calls `use` with the tile in UB, and loads it first if it is in GM.
   void with_in_ub(const Tile& tile, const auto& use) {
     if (tile.memory == Memory::ub) return use(tile);
     incoming_.produce([&](const Tile& stage) { copy(core_, tile, stage.holding(tile)); });
     incoming_.consume([&](const Tile& stage) { use(stage.holding(tile)); });
   }
 
-  /// The epilogue's own arrays travel and take their time, but its nodes reach them in GM.
+  /// Applies the epilogue to a strip, and writes it out. The epilogue's own arrays are timed as
+  /// passing through UB, but its arithmetic accesses them in GM.
   void write(const PlacedProduct& placed, const Place& place, const Tile& total) {
     const Product& product = *placed.product;
     for (std::size_t i = 0; i < placed.operands.size(); ++i) {
@@ -92,7 +96,7 @@ class Finisher {
     }
     const Tile out = placed.out.at(place);
     outgoing_.produce([&](const Tile& stage) {
-      const Tile result = rows_for(stage, out);
+      const Tile result = as_rows(stage, out);
       core_.issue({"epilogue",
                    Pipe::vector,
                    vector_cycles(core_, {&total}, product.passes + 1),
@@ -101,7 +105,7 @@ class Finisher {
                   [&product, place, total, result] { apply(product, place, total, result); });
     });
     outgoing_.consume([&](const Tile& stage) {
-      copy(core_, rows_for(stage, out), out);
+      copy(core_, as_rows(stage, out), out);
       for (std::size_t i = 0; i < placed.operands.size(); ++i) {
         if (!product.operands[i].written) continue;
         const Tile stored = placed.operands[i].at(place);
@@ -115,8 +119,8 @@ class Finisher {
     });
   }
 
-  /// An epilogue writes at the output's coordinates. So it is given an output whose rows are all
-  /// one line of the host's, from which each goes to UB.
+  /// Does the epilogue's arithmetic. An epilogue writes at the output's coordinates, so it is given
+  /// an output whose rows all alias one line on the host. Each row is copied from there to UB.
   static void apply(const Product& product, const Place& place, const Tile& sums,
                     const Tile& result) {
     const Index size = element_bytes(result.dtype);

@@ -8,16 +8,16 @@
 
 namespace tilewright::aicore::detail {
 
-/// The program of one cube core and its two vector cores: the main loop over its tasks, and where
-/// each task's sums go from L0C.
+/// Records the program of one cube core and its two vector cores. It runs the main loop over the
+/// core's tasks, and routes each task's sums from L0C:
 ///
 /// - A whole block with a simple epilogue goes straight to the output.
-/// - Any other finished block is handed to the two vector cores, half to each.
-/// - A piece of a split block goes to its slot. When all cores have written theirs, all vector
-///   cores share the reductions, while the cubes go on with their whole blocks.
+/// - Any other finished block goes to the two vector cores, half to each.
+/// - A piece of a split block goes to its slot. When all cores have written their pieces, all
+///   vector cores share the reductions, while the cube cores continue with their whole blocks.
 class GroupKernel {
  public:
-  /// Everything is borrowed.
+  /// All arguments are borrowed.
   GroupKernel(Program& program, Index number, const Tiling& tiling,
               std::span<const Reduction> reductions, std::span<const Completion> completions)
       : program_(program),
@@ -29,7 +29,7 @@ class GroupKernel {
         finishers_{Finisher(program.vector(number, 0), sums_type(), tiling.l1.n),
                    Finisher(program.vector(number, 1), sums_type(), tiling.l1.n)} {}
 
-  /// It joins the reductions after its first `tasks_before_reductions`.
+  /// Records the tasks. The group joins the reductions after the first `tasks_before_reductions`.
   void record(std::span<const Task> tasks, Index tasks_before_reductions, const OwnLoop& own_loop) {
     Index written = 0;
     std::vector<Block> blocks;
@@ -61,7 +61,8 @@ class GroupKernel {
 
   DType sums_type() const { return sum_type(tiling_.dtype); }
 
-  /// Ahead of the sums, so that under the unit flag it is their write-out that follows the cube.
+  /// Loads a task's scales before its sums are ready. The unit flag overlaps only FIX's next
+  /// operation with the multiply, and that must be the write-out.
   void load_scales(const Task& task) {
     if (!task.is_whole() || !task.placed->scales) return;
     if (!scales_) scales_.emplace(cube_, Memory::fixpipe, tiling_.l1.n);
@@ -70,21 +71,22 @@ class GroupKernel {
 
   void write_out_task(const Task& task, const Tile& sums) {
     if (task.shared) return write_out(cube_, sums, *task.slot);
-    if (task.slot) return carry_in_slot(task, sums);
-    if (task.is_whole() && !task.placed->finishes_on_cube) return hand_over(task, sums);
+    if (task.slot) return accumulate_in_slot(task, sums);
+    if (task.is_whole() && !task.placed->finishes_on_cube) return send_to_vector_cores(task, sums);
 
-    // Sums are carried in the output only if there is no epilogue.
+    // Partial sums accumulate in the output only if there is no epilogue, so `on_cube` is set.
     const CubeEpilogue& epilogue = *task.placed->product->on_cube;
-    WriteOutOptions way{.scale = epilogue.scale, .relu = epilogue.relu, .add = task.continues};
-    way.scales = std::exchange(loaded_scales_, std::nullopt);
-    write_out(cube_, sums, task.placed->out.at(task.place), way);
+    WriteOutOptions options{.scale = epilogue.scale, .relu = epilogue.relu, .add = task.continues};
+    options.scales = std::exchange(loaded_scales_, std::nullopt);
+    write_out(cube_, sums, task.placed->out.at(task.place), options);
     if (task.finishes)
       Completion(*task.placed->product, task.place)
           .count({&cube_, Pipe::fix}, task.place.rows.size);
   }
 
-  /// The vector cores read the slot itself, so it is begun again only when they are done.
-  void carry_in_slot(const Task& task, const Tile& sums) {
+  /// Accumulates a block's sums in its slot. The vector cores read the slot directly, so a new
+  /// block may reuse it only when they have finished.
+  void accumulate_in_slot(const Task& task, const Tile& sums) {
     if (!task.continues) through_gm().drain();
     const auto write = [&](const Tile& /*stage*/) {
       write_out(cube_, sums, *task.slot, {.add = task.continues});
@@ -94,7 +96,8 @@ class GroupKernel {
     through_gm().consume([&](const Tile& /*stage*/) { finish(task, halves_of(*task.slot)); });
   }
 
-  void hand_over(const Task& task, const Tile& sums) {
+  /// Sends a whole block to the vector cores, straight to UB if possible and otherwise through GM.
+  void send_to_vector_cores(const Task& task, const Tile& sums) {
     if (Staged<Halves>* const direct = through_ub()) {
       const Halves parts = halves_of(sums);
       const auto fitted = [&](const Halves& stage) {
@@ -126,22 +129,24 @@ class GroupKernel {
     }
   }
 
-  std::vector<Endpoint> vector_ends(Pipe pipe) const {
+  std::vector<Endpoint> vector_endpoints(Pipe pipe) const {
     return {{&finishers_[0].core(), pipe}, {&finishers_[1].core(), pipe}};
   }
 
+  /// Returns the ring in GM that leads to the vector cores, and allocates it on first use.
   Staged<>& through_gm() {
     if (!through_gm_) {
       const GlobalArray ring =
           program_.allocate("the ring to the vector cores", sums_type(), Format::row,
                             ArrayLayout(std::array{Index{2}, tiling_.l1.m, tiling_.l1.n}));
-      through_gm_.emplace(Endpoint{&cube_, Pipe::fix}, vector_ends(Pipe::mte2),
+      through_gm_.emplace(Endpoint{&cube_, Pipe::fix}, vector_endpoints(Pipe::mte2),
                           std::vector{ring.matrix(0), ring.matrix(1)});
     }
     return *through_gm_;
   }
 
-  /// Null if the chip has no such path, or UB no room for half a block.
+  /// Returns the ring in UB, or null if the chip has no path to UB or half a block does not fit
+  /// there.
   Staged<Halves>* through_ub() {
     const Index rows = tiling_.l1.m / 2;
     if (!through_ub_ && cube_.chip().l0c_to_ub > 0) {
@@ -155,12 +160,13 @@ class GroupKernel {
       while (stages.size() < 2 && std::ranges::all_of(finishers_, has_room))
         stages.push_back({half(finishers_[0]), half(finishers_[1])});
       if (!stages.empty())
-        through_ub_.emplace(Endpoint{&cube_, Pipe::fix}, vector_ends(Pipe::vector), stages);
+        through_ub_.emplace(Endpoint{&cube_, Pipe::fix}, vector_endpoints(Pipe::vector), stages);
     }
     return through_ub_ ? &*through_ub_ : nullptr;
   }
 
-  /// The strips of all split blocks are dealt to the vector cores in turn.
+  /// Records this group's part of the reductions. The strips of all split blocks are assigned to
+  /// the vector cores in turn.
   void reduce() {
     if (reductions_.empty()) return;
     order_once({&cube_, Pipe::fix}, {&finishers_[0].core(), Pipe::scalar});
@@ -189,7 +195,7 @@ class GroupKernel {
   std::span<const Reduction> reductions_;
   std::span<const Completion> completions_;
   std::array<Finisher, 2> finishers_;
-  std::optional<RowFeed> scales_;
+  std::optional<RowLoader> scales_;
   std::optional<Tile> loaded_scales_;
   std::optional<Staged<>> through_gm_;
   std::optional<Staged<Halves>> through_ub_;

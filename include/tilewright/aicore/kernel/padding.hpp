@@ -6,12 +6,13 @@
 
 namespace tilewright::aicore::detail {
 
-/// The pre-pass in which the vector cores copy operands to rows that GM reads at full speed.
+/// Records a first pass in which the vector cores copy operands to aligned rows, which can be read
+/// from GM at full speed.
 class Padding {
  public:
   explicit Padding(Program& program) : program_(program) {}
 
-  /// The copy, or `source` if that is as good.
+  /// Returns an aligned copy of `source`, or `source` itself if a copy would be no faster.
   GlobalArray aligned(const GlobalArray& source) {
     const Tile& first = source.first;
     const bool by_rows = first.format == Format::row;
@@ -30,7 +31,7 @@ class Padding {
         for (Index column = 0; column < first.columns(); column += width) {
           const Place piece{source.batch.batch_index(matrix), first.box_rows.part(row, height),
                             first.box_columns.part(column, width)};
-          move(source.at(piece), padded.at(piece));
+          copy_piece(source.at(piece), padded.at(piece));
         }
       }
     }
@@ -58,7 +59,8 @@ class Padding {
 
   Core& vector_core(Index number) { return program_.vector(number / 2, number % 2); }
 
-  void move(const Tile& from, const Tile& to) {
+  /// Copies one piece through the UB of the next vector core in turn.
+  void copy_piece(const Tile& from, const Tile& to) {
     const Index number = pieces_++ % (2 * program_.cube_cores());
     Core& core = vector_core(number);
     if (number == std::ssize(rings_)) {

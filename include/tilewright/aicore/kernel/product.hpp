@@ -7,11 +7,12 @@
 #include "tilewright/epilogue/program.hpp"
 #include "tilewright/epilogue/writer.hpp"
 
-// One product with its types erased, so that a chip's kernel is compiled once for them all.
+// These types describe a product with its types erased, so that a chip's kernel is compiled only
+// once.
 
 namespace tilewright::aicore::detail {
 
-/// An epilogue that a cube core applies by itself: relu((acc + bias) × scales), or a part of that.
+/// An epilogue that a cube core can apply alone: relu((acc + bias) × scales), or a part of that.
 struct CubeEpilogue {
   std::optional<AnyArray> bias{};
   std::optional<AnyArray> scales{};
@@ -21,6 +22,7 @@ struct CubeEpilogue {
   bool only_adds() const { return !scales && scale == 1 && !relu; }
 };
 
+/// Matches an epilogue tree against CubeEpilogue's form, and returns nothing if it does not fit.
 template <class E>
 std::optional<CubeEpilogue> cube_epilogue(const E& epilogue) {
   return epilogue.is_identity() ? std::optional(CubeEpilogue{}) : std::nullopt;
@@ -40,7 +42,7 @@ std::optional<CubeEpilogue> cube_epilogue(const epilogue::Map<Function, X, Terms
     if (!form->only_adds()) return std::nullopt;
     form->scale = term.value;
     return form;
-  } else if constexpr (sizeof...(Terms) == 1 && requires { term.name; }) {  // A Load.
+  } else if constexpr (sizeof...(Terms) == 1 && requires { term.name; }) {  // The term is a Load.
     if (!form->only_adds() || term.array.rows() != 1 || term.array.columns() == 1)
       return std::nullopt;
     if (std::same_as<Function, functions::compute_multiply>) {
@@ -53,7 +55,7 @@ std::optional<CubeEpilogue> cube_epilogue(const epilogue::Map<Function, X, Terms
   return std::nullopt;
 }
 
-// How often the vector unit passes over a tile for an epilogue: once for each function.
+// `functions_in` counts the functions in an epilogue tree. Each costs one pass of the vector pipe.
 
 template <class E>
 inline constexpr Index functions_in = 0;
@@ -65,6 +67,7 @@ inline constexpr Index functions_in<epilogue::Map<Function, Children...>> =
 template <class Child, class T>
 inline constexpr Index functions_in<epilogue::Store<Child, T>> = functions_in<Child>;
 
+/// The arguments of one matrix product.
 struct Product {
   block::Workload work;
   AnyArray a;
@@ -72,20 +75,21 @@ struct Product {
   AnyOutput out;
   epilogue::detail::Origin origin{};
 
-  /// For packed weights, which a chip holds as zN: the memory of `b`.
+  /// If the weights were packed, this owns the plain copy that `b` views. A chip holds them as zN.
   std::shared_ptr<const void> unpacked_b{};
 
+  /// This is empty if the epilogue needs the vector cores.
   std::optional<CubeEpilogue> on_cube = CubeEpilogue{};
   std::vector<epilogue::Operand> operands{};
-  Index passes = 0;
+  Index passes = 0;  ///< The epilogue takes this many passes of the vector pipe.
 
-  /// Applies the epilogue to the sums for a place of `out`, and writes to that place of another
-  /// array.
+  /// Applies the epilogue to the sums for a place of `out`, and writes the result to the same place
+  /// of the given array.
   std::function<void(const RowMajor<f32>&, const Place&, const AnyOutput&)> apply{};
 
-  std::function<void(const Place&)> on_finished{};  ///< It may be null.
+  std::function<void(const Place&)> on_finished{};  ///< This may be empty.
 
-  /// Fills in all of the epilogue but `apply`.
+  /// Fills in every field that describes the epilogue, except `apply`.
   template <class E>
   void describe(const E& epilogue) {
     on_cube = cube_epilogue(epilogue);
@@ -104,7 +108,7 @@ struct PlacedProduct {
   GlobalArray out;
   std::vector<GlobalArray> operands{};
 
-  /// Whether whole blocks need no vector core. Then they may have these two.
+  /// If this is true, whole blocks need no vector core, and `bias` and `scales` may be set.
   bool finishes_on_cube = false;
   std::optional<GlobalArray> bias{};
   std::optional<GlobalArray> scales{};

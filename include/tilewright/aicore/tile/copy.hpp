@@ -2,20 +2,21 @@
 
 #include "tilewright/aicore/arch/core.hpp"
 
-// The copies between a chip's memories. Like every component, each records one operation.
+// These functions copy between a chip's memories. Each records one operation.
 
 namespace tilewright::aicore {
 
-/// The format in which L1 holds a tile of `source`.
+/// Returns the format in which L1 holds a tile whose format in GM is `source`.
 constexpr Format l1_format(Format source) {
   return runs_along_rows(source) ? Format::zN : Format::nZ;
 }
 
 namespace detail {
 
-/// `copy_by_rows` is the faster for up to this many rows.
+/// `copy_by_rows` is faster than `copy` for up to this many rows.
 inline constexpr Index most_rows_by_rows = 7;
 
+/// A pair of memories between which a pipe can copy.
 struct Path {
   Memory from;
   Memory to;
@@ -35,22 +36,23 @@ inline constexpr std::array<Path, 8> paths{{
     {Memory::ub, Memory::ub, "UB→UB", Pipe::vector, &Chip::vector_width},
 }};
 
-inline bool have_one_shape(Core& core, std::string_view operation, const Tile& x, const Tile& y) {
+/// Like the other checks on tiles, this records an error in the core if it returns false.
+inline bool check_same_shape(Core& core, std::string_view operation, const Tile& x, const Tile& y) {
   if (x.rows() == y.rows() && x.columns() == y.columns()) return true;
   core.fail(operation, " has tiles of ", x.rows(), "x", x.columns(), " and ", y.rows(), "x",
             y.columns(), "; they must have one shape");
   return false;
 }
 
-/// With the padding of its fractals.
-inline double whole_bytes(const Tile& tile) {
+/// Returns a tile's size, including the padding of its fractals.
+inline double padded_bytes(const Tile& tile) {
   return real(bytes_of_tile(tile.format, tile.dtype, tile.rows(), tile.columns()));
 }
 
 /// Records a copy that takes as long as `bytes` do, which may be more than the tile holds.
 inline void copy_along(Core& core, const Path& path, const Tile& from, const Tile& to,
                        double bytes) {
-  if (!have_one_shape(core, path.name, from, to)) return;
+  if (!check_same_shape(core, path.name, from, to)) return;
   const bool casts =
       path.pipe == Pipe::vector || to.memory == Memory::bias || to.memory == Memory::fixpipe;
   if (from.dtype != to.dtype && !casts)
@@ -68,18 +70,18 @@ inline void copy_along(Core& core, const Path& path, const Tile& from, const Til
 
 }  // namespace detail
 
-/// On the pipe that joins the two memories, into the format of `to`. It moves whole fractals. A
-/// copy within UB may cast. L0C is emptied by `write_out`.
+/// Copies whole fractals into the format of `to`, on the pipe that joins the two memories. A copy
+/// within UB may also cast. To copy from L0C, use `write_out`.
 inline void copy(Core& core, const Tile& from, const Tile& to) {
   for (const detail::Path& path : detail::paths) {
     if (path.from != from.memory || path.to != to.memory) continue;
     return detail::copy_along(core, path, from, to,
-                              std::max(detail::whole_bytes(to), detail::real(from.bytes())));
+                              std::max(detail::padded_bytes(to), detail::real(from.bytes())));
   }
   core.fail("no copy goes from ", name_of(from.memory), " to ", name_of(to.memory));
 }
 
-/// From rows in GM to zN in L1. It pads nothing, but goes at half the speed.
+/// Copies from rows in GM to zN in L1. It moves no padding, but runs at half the speed of `copy`.
 inline void copy_by_rows(Core& core, const Tile& from, const Tile& to) {
   if (from.memory != Memory::global || from.format != Format::row || to.memory != Memory::l1 ||
       to.format != Format::zN)

@@ -4,25 +4,27 @@
 #include "tilewright/arch/portable/target.hpp"
 #include "tilewright/tile/multiply.hpp"
 
-// The cube's multiply.
+// This file has the cube core's matrix multiply.
 
 namespace tilewright::aicore {
 
+/// Returns the type in which L0C accumulates products of `operand`.
 constexpr DType sum_type(DType operand) { return operand == DType::i8 ? DType::i32 : DType::f32; }
 
 struct MultiplyOptions {
-  /// Whether it goes on from the sums that are there. If not, they begin as the bias, or as 0.
+  /// If this is true, the product is added to the current sums. Otherwise they start as the bias,
+  /// or as 0.
   bool accumulate = false;
 
-  std::optional<Tile> bias{};  ///< One row in the bias table.
+  std::optional<Tile> bias{};  ///< This is one row in the bias table.
 
-  /// Whether f32 operands are rounded to HF32, which doubles the speed.
+  /// If this is true, f32 operands are rounded to HF32, which doubles the speed.
   bool hf32 = false;
 };
 
 namespace detail {
 
-/// To 11 bits of fraction, ties away from zero.
+/// Rounds to 11 bits of fraction, with ties away from zero.
 inline f32 round_to_hf32(f32 value) {
   if (!std::isfinite(value)) return value;
   return std::bit_cast<f32>((std::bit_cast<std::uint32_t>(value) + 0x800) & ~0xfffU);
@@ -36,7 +38,7 @@ inline void multiply_floats(const RowMajor<const f32>& a, const RowMajor<const f
 }
 
 template <class Sum>
-std::vector<Sum> first_sums(const Tile& sums, const MultiplyOptions& options) {
+std::vector<Sum> initial_sums(const Tile& sums, const MultiplyOptions& options) {
   if (options.accumulate) return read_tile<Sum>(sums);
   std::vector<Sum> values(static_cast<std::size_t>(sums.rows() * sums.columns()));
   if (!options.bias) return values;
@@ -47,6 +49,8 @@ std::vector<Sum> first_sums(const Tile& sums, const MultiplyOptions& options) {
 
 constexpr i32 wrapping_sum(i32 x, i32 y) { return static_cast<i32>(Index{x} + y); }
 
+/// Does a multiply's arithmetic on the host. Integers also use the f32 multiply, in chunks of K
+/// that are short enough to be exact.
 inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
                             const MultiplyOptions& options) {
   std::vector<f32> left = read_tile<f32>(a);
@@ -58,12 +62,12 @@ inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
   const RowMajor<const f32> x = row_major(left.data(), a.rows(), a.columns());
   const RowMajor<const f32> y = row_major(right.data(), b.rows(), b.columns());
   if (sums.dtype == DType::f32) {
-    std::vector<f32> values = first_sums<f32>(sums, options);
+    std::vector<f32> values = initial_sums<f32>(sums, options);
     if (a.columns() > 0) multiply_floats(x, y, values, tile::Update::resume);
     return write_tile(values, sums);
   }
-  constexpr Index exact_depth = 1024;  // So many products of bytes have an exact sum in f32.
-  std::vector<i32> values = first_sums<i32>(sums, options);
+  constexpr Index exact_depth = 1024;  // This many products of bytes have an exact sum in f32.
+  std::vector<i32> values = initial_sums<i32>(sums, options);
   std::vector<f32> part(values.size());
   for (Index k = 0; k < a.columns(); k += exact_depth) {
     const Range depth = Range{0, a.columns()}.part(k, exact_depth);
@@ -74,8 +78,9 @@ inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
   write_tile(values, sums);
 }
 
-inline bool lies_in(Core& core, std::string_view name, const Tile& tile, Memory memory,
-                    Format format, DType dtype) {
+/// Checks a tile's memory, format and type, and that it begins at the corner of a fractal.
+inline bool check_placement(Core& core, std::string_view name, const Tile& tile, Memory memory,
+                            Format format, DType dtype) {
   if (tile.memory == memory && tile.format == format && tile.dtype == dtype) {
     if (tile.box_rows.begin % tile.layout.mode<0>().inner.extent == 0 &&
         tile.box_columns.begin % tile.layout.mode<1>().inner.extent == 0)
@@ -93,8 +98,8 @@ inline bool lies_in(Core& core, std::string_view name, const Tile& tile, Memory 
 /// Fails the core unless `row` is in `memory` and has one value for each column of `sums`.
 inline bool check_column_values(Core& core, std::string_view name, const Tile& row, Memory memory,
                                 DType dtype, const Tile& sums) {
-  return lies_in(core, name, row, memory, Format::row, dtype) &&
-         have_one_shape(core, name, row, sums.slice({0, 1}, {0, sums.columns()}));
+  return check_placement(core, name, row, memory, Format::row, dtype) &&
+         check_same_shape(core, name, row, sums.slice({0, 1}, {0, sums.columns()}));
 }
 
 inline bool can_multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
@@ -109,17 +114,18 @@ inline bool can_multiply(Core& core, const Tile& a, const Tile& b, const Tile& s
               " into ", sums.rows(), "x", sums.columns(), "; the shapes must agree");
     return false;
   }
-  return lies_in(core, "the cube's a", a, Memory::l0a, core.chip().l0a_format, a.dtype) &&
-         lies_in(core, "the cube's b", b, Memory::l0b, Format::nZ, a.dtype) &&
-         lies_in(core, "the cube's result", sums, Memory::l0c, Format::zN, sum_type(a.dtype)) &&
+  return check_placement(core, "the cube's a", a, Memory::l0a, core.chip().l0a_format, a.dtype) &&
+         check_placement(core, "the cube's b", b, Memory::l0b, Format::nZ, a.dtype) &&
+         check_placement(core, "the cube's result", sums, Memory::l0c, Format::zN,
+                         sum_type(a.dtype)) &&
          (!options.bias || check_column_values(core, "the cube's bias", *options.bias, Memory::bias,
                                                sums.dtype, sums));
 }
 
 }  // namespace detail
 
-/// sums = a × b, from L0A and L0B into L0C. The cube takes one fractal of each in a cycle, and f32
-/// in two.
+/// Computes sums = a × b, from L0A and L0B into L0C. The cube multiplies one fractal of each
+/// operand in a cycle, or in two cycles for f32.
 inline void multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
                      const MultiplyOptions& options = {}) {
   if (!detail::can_multiply(core, a, b, sums, options)) return;

@@ -3,12 +3,12 @@
 #include "tilewright/aicore/tile/multiply.hpp"
 #include "tilewright/tile/lanes.hpp"
 
-// The vector core's arithmetic, on tiles in UB. A cast is a `copy`.
+// These functions do a vector core's arithmetic on tiles in UB. To cast, use `copy`.
 
 namespace tilewright::aicore {
 namespace detail {
 
-/// Of a function that takes so many passes over tiles of one shape, at the pace of the widest type.
+/// Returns the cycles for `passes` passes over tiles of one shape. The widest type sets the pace.
 inline double vector_cycles(const Core& core, std::initializer_list<const Tile*> tiles,
                             Index passes) {
   Index bytes = 0;
@@ -18,9 +18,10 @@ inline double vector_cycles(const Core& core, std::initializer_list<const Tile*>
   return real(passes) * real(bytes) / core.chip().vector_width;
 }
 
-inline bool are_alike_in_ub(Core& core, std::string_view operation, const Tile& x, const Tile& y) {
+inline bool check_ub_operands(Core& core, std::string_view operation, const Tile& x,
+                              const Tile& y) {
   if (x.memory == Memory::ub && y.memory == Memory::ub)
-    return have_one_shape(core, operation, x, y);
+    return check_same_shape(core, operation, x, y);
   core.fail(operation, " has tiles in ", name_of(x.memory), " and ", name_of(y.memory),
             "; they must be in UB");
   return false;
@@ -28,9 +29,9 @@ inline bool are_alike_in_ub(Core& core, std::string_view operation, const Tile& 
 
 }  // namespace detail
 
-/// total += more. With a total of i32, it is exact.
+/// Computes total += more. The sum of integers is exact if `total` is i32.
 inline void add_to(Core& core, const Tile& more, const Tile& total) {
-  if (!detail::are_alike_in_ub(core, "add", more, total)) return;
+  if (!detail::check_ub_operands(core, "add", more, total)) return;
   core.issue({"add",
               Pipe::vector,
               detail::vector_cycles(core, {&more, &total}, 1),
@@ -48,13 +49,13 @@ inline void add_to(Core& core, const Tile& more, const Tile& total) {
              });
 }
 
-/// out = function(x, y), in f32. The function is generic, as for `tw::map`, and is timed as
-/// `passes` instructions.
+/// Computes out = function(x, y) in f32. The function must be generic, as for `tw::map`, and is
+/// timed as `passes` instructions.
 template <class Function>
 void transform(Core& core, const Tile& x, const Tile& y, const Tile& out, const Function& function,
                Index passes = 1) {
-  if (!detail::are_alike_in_ub(core, "transform", x, out) ||
-      !detail::are_alike_in_ub(core, "transform", y, out))
+  if (!detail::check_ub_operands(core, "transform", x, out) ||
+      !detail::check_ub_operands(core, "transform", y, out))
     return;
   core.issue({"transform",
               Pipe::vector,
@@ -73,7 +74,7 @@ void transform(Core& core, const Tile& x, const Tile& y, const Tile& out, const 
              });
 }
 
-/// out = function(x).
+/// Computes out = function(x) in the same way.
 template <class Function>
 void transform(Core& core, const Tile& x, const Tile& out, const Function& function,
                Index passes = 1) {

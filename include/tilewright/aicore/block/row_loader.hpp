@@ -5,14 +5,14 @@
 
 namespace tilewright::aicore::detail {
 
-/// Brings a value for each column of a block from GM, through L1, into the bias table or the
+/// Loads one value for each column of a block from GM, through L1, into the bias table or the
 /// fixpipe buffer.
-class RowFeed {
+class RowLoader {
  public:
-  /// In the table, and as many again in L1.
+  /// Returns the bytes that a row takes in the table. It takes as many again in L1.
   static Index bytes(Index columns) { return round_up(columns * bytes_of<f32>, line_bytes); }
 
-  RowFeed(Core& core, Memory table, Index columns)
+  RowLoader(Core& core, Memory table, Index columns)
       : core_(core),
         in_l1_(core, Pipe::mte2, table == Memory::bias ? Pipe::mte1 : Pipe::fix, 1,
                [&] { return core.allocate(Memory::l1, DType::f32, Format::row, 1, columns); }),
@@ -20,7 +20,7 @@ class RowFeed {
 
   const Tile& table() const { return table_; }
 
-  /// Returns the part of the table that it fills.
+  /// Loads a row, and returns the part of the table that holds it.
   Tile load(const Tile& row) {
     in_l1_.produce([&](const Tile& stage) { copy(core_, row, stage.holding(row)); });
     in_l1_.consume(

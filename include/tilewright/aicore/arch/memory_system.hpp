@@ -7,27 +7,29 @@
 
 namespace tilewright::aicore::detail {
 
-/// The transfers between GM and the cores. Each flows as fast as its core can ask for it, unless
-/// together they ask too much of GM or L2: then those that need it slow down in proportion. Times
-/// are in cycles.
-class Fabric {
+/// Times the transfers between GM and the cores, in cycles. Each runs as fast as its core can
+/// request data. If together they exceed the bandwidth of GM or L2, the transfers that use that
+/// memory slow down in proportion.
+class MemorySystem {
  public:
-  explicit Fabric(const Listing& listing)
-      : fit_(listing.chip.calibration),
+  explicit MemorySystem(const Listing& listing)
+      : calibration_(listing.chip.calibration),
         gm_rate_(1000 * listing.chip.gm_terabytes_a_second / listing.chip.gigahertz *
-                 fit_.gm_efficiency),
+                 calibration_.gm_efficiency),
         l2_rate_(1000 * listing.chip.l2_terabytes_a_second / listing.chip.gigahertz),
         cache_(listing) {}
 
   double now() const { return now_; }
   double bytes_from_gm() const { return bytes_from_gm_; }
 
-  /// Its pipe would need `least_cycles` for it. It is known by `ticket` when it ends.
+  /// Queues a transfer, for which its pipe alone would need `least_cycles`. `finish_one` returns
+  /// `ticket` when it ends.
   void request(const GlobalAccess& access, double begin, double least_cycles, int ticket) {
     waiting_.push({&access, std::max(begin, now_), least_cycles, ticket});
   }
 
-  /// Goes on until a transfer ends, and gives its ticket; or nothing if there are none.
+  /// Advances time until a transfer ends, and returns its ticket. Returns nothing if there are no
+  /// transfers.
   std::optional<int> finish_one() {
     while (!flows_.empty() || !waiting_.empty()) {
       set_rates();
@@ -35,11 +37,11 @@ class Fabric {
       const bool ends = first != flows_.end() &&
                         (waiting_.empty() || now_ + first->cycles_left() <= waiting_.top().begin);
       if (ends) {
-        pass(first->cycles_left());
+        advance_time(first->cycles_left());
         return finish(first);
       }
-      pass(waiting_.top().begin - now_);
-      admit(waiting_.top());
+      advance_time(waiting_.top().begin - now_);
+      start(waiting_.top());
       waiting_.pop();
     }
     return std::nullopt;
@@ -57,12 +59,13 @@ class Fabric {
     }
   };
 
+  /// A transfer in progress.
   struct Flow : Request {
     double bytes_left;
-    double missing;      // The share of it that L2 lacks.
-    double readers = 1;  // Of the same tile at this moment, itself included.
+    double missing;      // This fraction of it is not in L2.
+    double readers = 1;  // This many flows, including this one, use the same tile now.
 
-    // These follow from the above, in bytes a cycle.
+    // These rates are derived from the fields above, and are in bytes a cycle.
     double wanted_rate = 0;
     double gm_load = 0;
     double l2_load = 0;
@@ -71,9 +74,9 @@ class Fabric {
     double cycles_left() const { return bytes_left / rate; }
   };
 
-  void admit(const Request& request) {
+  void start(const Request& request) {
     const GlobalAccess& access = *request.access;
-    // A write stays in L2, and costs GM's time only when it pushes an earlier one out.
+    // A write stays in L2, and uses GM's bandwidth only when it evicts earlier data.
     const bool reaches_gm = !access.writes || cache_.is_full();
     Flow flow{request, access.bytes, reaches_gm ? cache_.missing_share(access) : 0};
     for (Flow& other : flows_) {
@@ -100,18 +103,23 @@ class Fabric {
     return flow.ticket;
   }
 
+  /// Computes the rate that a flow would have with unlimited bandwidth, and the load that it would
+  /// then put on GM and L2.
   void set_demand(Flow& flow) const {
     const GlobalAccess& access = *flow.access;
-    const double of_runs = 1 + fit_.run_bytes / access.run_bytes;
-    const double waste = access.aligned ? of_runs : of_runs / fit_.unaligned_speed;
-    const double awaited = access.writes ? 0 : flow.missing;
-    const double cycles_a_byte = (awaited / fit_.gm_core_rate + (1 - awaited) / fit_.l2_core_rate) *
-                                 waste * access.effort * (1 + fit_.contention * (flow.readers - 1));
+    const double run_overhead = 1 + calibration_.run_bytes / access.run_bytes;
+    const double waste =
+        access.aligned ? run_overhead : run_overhead / calibration_.unaligned_speed;
+    const double read_misses = access.writes ? 0 : flow.missing;
+    const double cycles_a_byte =
+        (read_misses / calibration_.gm_core_rate + (1 - read_misses) / calibration_.l2_core_rate) *
+        waste * access.effort * (1 + calibration_.contention * (flow.readers - 1));
     flow.wanted_rate = 1 / std::max(cycles_a_byte, flow.least_cycles / access.bytes);
-    flow.gm_load = flow.wanted_rate * of_runs * flow.missing / flow.readers;
+    flow.gm_load = flow.wanted_rate * run_overhead * flow.missing / flow.readers;
     flow.l2_load = flow.wanted_rate * waste;
   }
 
+  /// Scales the flows' rates down to the bandwidth that there is.
   void set_rates() {
     double gm_load = 0;
     double l2_load = 0;
@@ -125,13 +133,13 @@ class Fabric {
       flow.rate = flow.wanted_rate * (flow.missing > 0 ? through_gm : through_l2);
   }
 
-  void pass(double cycles) {
+  void advance_time(double cycles) {
     if (cycles <= 0) return;
     for (Flow& flow : flows_) flow.bytes_left = std::max(flow.bytes_left - cycles * flow.rate, 0.0);
     now_ += cycles;
   }
 
-  Calibration fit_;
+  Calibration calibration_;
   double gm_rate_;
   double l2_rate_;
   L2Cache cache_;
