@@ -104,7 +104,8 @@ target_compile_definitions(layer_tests PRIVATE TILEWRIGHT_HEADERS="${PROJECT_SOU
 tilewright_test(layers layer_tests)
 
 add_executable(program_tests)
-tilewright_unit(program_tests programs device/launch_test.cpp device/tile_operations_test.cpp)
+tilewright_unit(program_tests programs
+  device/launch_test.cpp device/pages_test.cpp device/reductions_test.cpp device/tile_operations_test.cpp)
 target_link_libraries(program_tests PRIVATE test_support tilewright::ops)
 tilewright_test(tile_programs program_tests)
 

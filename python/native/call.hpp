@@ -98,6 +98,11 @@ class Call {
       return program_.load(array(payload, loaded, Access::read, terms_), loaded);
     if (operation == "store")
       return program_.store(inputs[0], array(payload, stored, Access::write, terms_), stored);
+    if (operation == "reduce") {
+      constexpr std::string_view reduced = "the array that the epilogue reduces to";
+      return program_.reduce(inputs[0], array(payload[0], reduced, Access::write),
+                             static_cast<epilogue::Reduction>(nb::cast<int>(payload[1])), reduced);
+    }
     return program_.call(operation, inputs);
   }
 

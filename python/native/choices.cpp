@@ -26,21 +26,37 @@ std::optional<RuntimeSwizzle> swizzle_argument(nb::handle swizzle) {
                         of_rows ? Bands::rows : Bands::columns};
 }
 
-void add_work(nb::dict& result, const ops::Explanation& explanation) {
+/// The batches' rows of blocks are numbered on from one to the next.
+nb::dict plan_dict(const ops::WorkDivision& division, const Choice& choice, GemmShape shape,
+                   const schedule::Grid& grid) {
+  nb::list alternatives;
+  for (const auto& [other, cycles] : division.alternatives)
+    alternatives.append(nb::make_tuple(dict_of(other), cycles));
   nb::list work;
   nb::list timeline;
-  for (const auto& steps : explanation.work) {
+  for (const auto& steps : division.work) {
     nb::list items;
     nb::list spans;
     for (const auto& [item, begin, end] : steps) {
-      items.append(nb::make_tuple(item.row, item.column, item.k_steps.begin, item.k_steps.end()));
+      items.append(nb::make_tuple(item.batch * grid.rows + item.row, item.column,
+                                  item.k_steps.begin, item.k_steps.end()));
       spans.append(nb::make_tuple(begin, end));
     }
     work.append(items);
     timeline.append(spans);
   }
+
+  nb::dict result = dict_of(choice);
+  result["shape"] = nb::make_tuple(shape.m, shape.n, shape.k);
+  result["grid"] = nb::make_tuple(grid.batches * grid.rows, grid.columns, grid.k_steps);
+  result["reason"] = division.reason;
+  result["balance"] = division.balance;
+  result["arithmetic_intensity"] = division.arithmetic_intensity;
+  result["cycles"] = division.cycles;
+  result["alternatives"] = alternatives;
   result["work"] = work;
   result["timeline"] = timeline;
+  return result;
 }
 
 }  // namespace
@@ -81,7 +97,7 @@ FusedChoice fused_choice(nb::handle schedule, nb::handle tile, nb::handle worker
 
 nb::dict dict_of(const Choice& choice) {
   const GemmShape block = choice.block.value();
-  const RuntimeSwizzle swizzle = choice.swizzle.value();
+  const RuntimeSwizzle swizzle = choice.swizzle.value_or(RuntimeSwizzle{});
   nb::dict result;
   result["pipeline"] = choice.pipeline;
   result["schedule"] = choice.schedule;
@@ -94,22 +110,18 @@ nb::dict dict_of(const Choice& choice) {
 
 nb::dict dict_of(const ops::Explanation& explanation, GemmShape shape) {
   const GemmPlan& plan = explanation.plan;
-  nb::list alternatives;
-  for (const auto& [other, cycles] : explanation.alternatives) {
-    alternatives.append(nb::make_tuple(dict_of(other), cycles));
-  }
-
-  nb::dict result = dict_of(plan.choice());
-  result["shape"] = nb::make_tuple(shape.m, shape.n, shape.k);
-  result["grid"] = nb::make_tuple(plan.grid().rows, plan.grid().columns, plan.grid().k_steps);
-  result["reason"] = explanation.reason;
-  result["balance"] = explanation.balance;
+  nb::dict result = plan_dict(explanation, plan.choice(), shape, plan.grid());
   result["workspace_bytes"] = plan.partial_sum_bytes();
   result["scratch_bytes"] = plan.workspace_bytes() - plan.partial_sum_bytes();
-  result["arithmetic_intensity"] = explanation.arithmetic_intensity;
-  result["cycles"] = explanation.cycles;
-  result["alternatives"] = alternatives;
-  add_work(result, explanation);
+  return result;
+}
+
+nb::dict dict_of(const ops::CallExplanation& explanation) {
+  nb::dict result =
+      plan_dict(explanation, explanation.choice, explanation.kind.shape, explanation.grid);
+  result["operator"] = explanation.kind.name;
+  result["workspace_bytes"] = explanation.partial_result_bytes;
+  result["scratch_bytes"] = explanation.workspace_bytes - explanation.partial_result_bytes;
   return result;
 }
 

@@ -45,5 +45,6 @@ nb::dict dict_of(const Choice& choice);
 
 /// With the fields of a tilewright.Plan as keys.
 nb::dict dict_of(const ops::Explanation& explanation, GemmShape shape);
+nb::dict dict_of(const ops::CallExplanation& explanation);
 
 }  // namespace tilewright::python

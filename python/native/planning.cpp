@@ -55,6 +55,51 @@ nb::tuple tune(const nb::tuple& kind, const Path& path, double seconds, nb::hand
   return nb::make_tuple(dict_of(tuned.row.choice), tuned.seconds, tuned.untuned_seconds);
 }
 
+// These two keep the GIL, which the function's operators release for themselves.
+
+nb::list explain_call(const nb::callable& function, bool runs) {
+  nb::list plans;
+  for (const auto& one : unwrap(ops::explain_call(
+           [&] {
+             function();
+             return Status();
+           },
+           runs)))
+    plans.append(dict_of(one));
+  return plans;
+}
+
+nb::list tune_call(const nb::callable& function, const Path& path, double seconds,
+                   nb::handle progress) {
+  check(without_gil([&] { return ops::check_can_save_tuning(path); }));
+  const auto report = [&](double done) {
+    if (!progress.is_none()) progress(done);
+  };
+  // An operator refuses a choice with a ValueError, and the search then goes on without it.
+  const auto call = [&] {
+    try {
+      function();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_ValueError)) throw;
+      return invalid_value(text_of(error.value()));
+    }
+    return Status();
+  };
+  const std::vector<ops::Tuned> rows =
+      unwrap(ops::tune_call(call, {.seconds = seconds, .progress = report}));
+  check(without_gil([&] { return ops::save_tuning(path, rows); }));
+
+  nb::list found;
+  for (const auto& [row, tuned_seconds, untuned_seconds] : rows) {
+    nb::dict one = dict_of(row.choice);
+    one["operator"] = row.program->name;
+    one["seconds"] = tuned_seconds;
+    one["untuned_seconds"] = untuned_seconds;
+    found.append(one);
+  }
+  return found;
+}
+
 Index load_tuning(const std::optional<Path>& path) {
   Tuning tuning = path ? unwrap(ops::load_tuning(*path)) : Tuning({});
   const Index rows = tuning.size();
@@ -67,6 +112,11 @@ Index load_tuning(const std::optional<Path>& path) {
 void bind_planning(nb::module_& module) {
   def_with_choice(module, "_explain", &explain, "", "kind"_a);
   module.def("_tune", &tune, "kind"_a, "path"_a, "seconds"_a, "progress"_a.none());
+  module.def("_sample_weights", [](const std::string& format, Index n, Index k) {
+    return unwrap(without_gil([&] { return ops::sample_weights(format, n, k); }));
+  });
+  module.def("_explain_call", &explain_call);
+  module.def("_tune_call", &tune_call, "function"_a, "path"_a, "seconds"_a, "progress"_a.none());
   module.def("load_tuning", &load_tuning, "path"_a.none(),
              "Uses a file that `tune` wrote, or none for None, in place of TILEWRIGHT_TUNING's.\n\n"
              "Returns how many of its rows are for this CPU.");

@@ -116,3 +116,68 @@ def doubled_many_times(x):
 def test_mistakes_are_explained(epilogue, error, words):
     with pytest.raises(error, match=words):
         tw.matmul(A, B, epilogue=epilogue)
+
+
+@pytest.mark.parametrize("op", ["sum", "max", "min"])
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("choice", [{}, {"schedule": "stream_k", "tile": (6, 32, 4), "workers": 5}])
+def test_reductions(op, batch, choice):
+    a = random(*batch, 21, 9)
+    rows, columns = (
+        np.empty((*batch, 21), np.float32),
+        np.empty((*batch, 140), np.float32)[..., ::2],
+    )
+    everything = np.empty((), np.float32)
+
+    def epilogue(acc):
+        expr.reduce(acc, everything, op)
+        return expr.reduce_columns(expr.reduce_rows(acc, rows, op) * 2, columns, op) + 1
+
+    out = tw.matmul(a, B, epilogue=epilogue, **choice)
+    product = wide(a) @ wide(B)
+    np.testing.assert_allclose(out, 2 * product + 1, atol=1e-5)
+    for got, axis, factor in ((rows, -1, 1), (columns, -2, 2), (everything, None, 1)):
+        np.testing.assert_allclose(got, factor * getattr(product, op)(axis), atol=1e-4)
+
+
+def test_reductions_of_nothing_and_of_nan():
+    sums, largest = np.ones((2, 21), np.float32)
+    both = lambda acc: expr.reduce_rows(expr.reduce_rows(acc, sums), largest, "max")  # noqa: E731
+    tw.matmul(A, B[:, :0], epilogue=both)
+    assert (sums == 0).all()
+    assert (largest == -np.inf).all()
+    tw.matmul(
+        A, B, epilogue=lambda acc: both(acc + np.where(np.eye(21, 70, 60), np.nan, 0).astype("f"))
+    )
+    for result in (sums, largest):
+        assert np.isnan(result).tolist() == [True] * 10 + [False] * 11
+
+
+@pytest.mark.usefixtures("batch_invariant")
+def test_row_sums_are_batch_invariant():
+    x, w = random(50, 64), tw.quantize(random(3000, 64), "q8_0")
+
+    def sums(rows, threads, **more):
+        tw.set_num_threads(threads)
+        out = np.empty(rows, np.float32)
+        tw.linear(x[:rows], w, epilogue=lambda acc: expr.reduce_rows(acc, out), **more)
+        return out[0]
+
+    assert sums(1, 1) == sums(50, 3) == sums(7, 2, tile=(3, 48, 32))
+    lora = (random(4, 64), random(3000, 4), 0.0)
+    assert sums(1, 1, lora=lora) == sums(50, 3, lora=lora)
+
+
+def test_wrong_reductions_are_refused():
+    out = np.zeros((21, 70), np.float32)
+    for error, words, epilogue in [
+        (ValueError, "must broadcast", lambda x: expr.reduce_rows(x, np.empty(20, np.float32))),
+        (ValueError, "overlaps out", lambda x: expr.reduce_rows(x, out[:, 0])),
+        (ValueError, "'sum', 'max' or 'min'", lambda x: expr.reduce_rows(x, ROW.copy(), "mean")),
+        (TypeError, "writes to an array", lambda x: expr.reduce_rows(x, [0] * 21)),
+    ]:
+        with pytest.raises(error, match=words):
+            tw.matmul(A, B, epilogue=epilogue, out=out)
+    assert not out.any()
+    with pytest.raises(ValueError, match="must be element-wise"):
+        tw.aicore.matmul(A, B, epilogue=lambda x: expr.reduce_rows(x, ROW.copy()))

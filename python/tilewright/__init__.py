@@ -49,7 +49,16 @@ from tilewright._ops.formats import (
 from tilewright._ops.logits import TopK, linear_cross_entropy, linear_logsumexp, linear_topk
 from tilewright._ops.rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
 from tilewright._paths import get_blas_library, get_cmake_dir, get_include
-from tilewright._tools.planning import Choice, Plan, Tuned, explain, trace, tune
+from tilewright._tools.planning import (
+    Choice,
+    Plan,
+    Tuned,
+    explain,
+    explain_call,
+    trace,
+    tune,
+    tune_call,
+)
 
 __all__ = [
     "AttentionPlan",
@@ -71,6 +80,7 @@ __all__ = [
     "attention_varlen",
     "dist",
     "explain",
+    "explain_call",
     "expr",
     "ffn",
     "get_blas_library",
@@ -111,6 +121,7 @@ __all__ = [
     "set_num_threads",
     "trace",
     "tune",
+    "tune_call",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -33,6 +33,9 @@ __all__ = [
     "minimum",
     "per_column",
     "per_row",
+    "reduce",
+    "reduce_columns",
+    "reduce_rows",
     "relu",
     "round_to_integer",
     "sigmoid",
@@ -173,6 +176,38 @@ def store(x: Any, out: Any) -> Expr:
     node = Expr("store", (load(x),), out)
     _stores.get([]).append(node)
     return node
+
+
+_REDUCTIONS = ("sum", "max", "min")  # In the order of the native enumeration.
+
+
+def reduce(x: Any, out: Any, op: str = "sum") -> Expr:
+    """An extra output that broadcasts to the result's shape, and returns `x`.
+
+    Each element of `out` gets the "sum", "max" or "min" of the values that fall on it.
+    """
+    if op not in _REDUCTIONS:
+        raise ValueError(f"op is {op!r}; it must be 'sum', 'max' or 'min'")
+    node = Expr("reduce", (load(x),), (out, _REDUCTIONS.index(op)))
+    _stores.get([]).append(node)
+    return node
+
+
+def _written_vector(name: str, vector: Any) -> Any:
+    if isinstance(vector, list | tuple):
+        raise TypeError(f"{name} was given {type(vector).__name__}; it writes to an array")
+    return _vector(name, vector)
+
+
+def reduce_rows(x: Any, out: Any, op: str = "sum") -> Expr:
+    """As `reduce`, with one number for each row of the result: `out` is [M], or [..., M]."""
+    return reduce(x, _written_vector("reduce_rows", out)[..., None], op)
+
+
+def reduce_columns(x: Any, out: Any, op: str = "sum") -> Expr:
+    """As `reduce`, with one number for each column of the result: `out` is [N], or [..., N]."""
+    out = _written_vector("reduce_columns", out)
+    return reduce(x, out if out.ndim == 1 else out[..., None, :], op)
 
 
 def cast(x: Any, dtype: Any) -> Expr:

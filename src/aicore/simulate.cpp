@@ -11,7 +11,7 @@ namespace {
 namespace model = tilewright::aicore;
 using model::Format;
 using tilewright::detail::catching_allocation;
-using tilewright::detail::Job;
+using tilewright::detail::GemmJob;
 using tilewright::detail::real;
 
 Status check_size(const Problem& problem) {
@@ -32,13 +32,13 @@ Status check_size(const Problem& problem) {
 
 /// A product's job, and the description of it that the caller gets.
 struct Planned {
-  Job job;
+  GemmJob job;
   Run run;
 };
 
 /// Plans the request's one product, and leaves the report empty.
 Result<Planned> plan_product(const detail::Request& request) {
-  Job job{};
+  GemmJob job{};
   TILEWRIGHT_TRY(request.plan({&job, 1}, false).status());
   const Result<Tiling> tiling = request.tiling_of(job.recipe);
   TILEWRIGHT_TRY(tiling.status());
@@ -52,8 +52,7 @@ Result<Planned> run_timed(const Problem& problem, const Settings& settings) {
   Result<Planned> planned = plan_product(*request);
   TILEWRIGHT_TRY(planned.status());
   const std::span jobs(&planned->job, 1);
-  const tilewright::detail::LaunchMemory memory(jobs,
-                                                static_cast<int>(jobs[0].recipe.grid.workers));
+  const tilewright::detail::GemmMemory memory(jobs, static_cast<int>(jobs[0].recipe.grid.workers));
   Result<Report> report = request->run(jobs, memory, nullptr);
   TILEWRIGHT_TRY(report.status());
   planned->run.report = std::move(*report);
@@ -168,7 +167,7 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
     const double cycles_a_microsecond = 1000 * request->chip().gigahertz;
     std::vector<Explanation::Alternative> alternatives;
     for (const model::detail::Candidate& candidate : *ranked) {
-      Job job{};
+      GemmJob job{};
       TILEWRIGHT_TRY(request->plan({&job, 1}, candidate).status());
       alternatives.push_back(
           {GemmPlan(job.recipe).choice(), candidate.microseconds * cycles_a_microsecond});
@@ -178,7 +177,7 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
     best.choice = alternatives.front().choice;
     const Result<Planned> timed = run_timed(problem, best);
     TILEWRIGHT_TRY(timed.status());
-    Explanation explanation{.plan = GemmPlan(timed->job.recipe), .alternatives = alternatives};
+    Explanation explanation{{.alternatives = alternatives}, GemmPlan(timed->job.recipe)};
     TILEWRIGHT_TRY(list_work(*timed, cycles_a_microsecond, explanation));
     explanation.cycles = timed->run.report.microseconds * cycles_a_microsecond;
     explanation.reason = ops::detail::reason_for_parts(settings.choice, explanation) +

@@ -1,6 +1,7 @@
 #include "tilewright/ops/attention.hpp"
 
 #include "tilewright/device/attention.hpp"
+#include "tilewright/ops/tuning.hpp"
 #include "variants.hpp"
 
 namespace tilewright::ops {
@@ -56,12 +57,23 @@ Status check_new_tokens_count(const attention::Paged& sequences, Index tokens) {
   return {};
 }
 
+/// With the process's tuning, if they have none of their own.
+Result<AttentionOptions> tuned(AttentionOptions options) {
+  if (options.tuning != nullptr) return options;
+  const Result<const Tuning*> tuning = default_tuning();
+  TILEWRIGHT_TRY(tuning.status());
+  options.tuning = *tuning;
+  return options;
+}
+
 template <class Layout>
 Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
            const AnyOutput& out, const Layout& layout, const AttentionOptions& options,
            const ScoreOptions& scores) {
+  const Result<AttentionOptions> own = tuned(options);
+  TILEWRIGHT_TRY(own.status());
   const auto with = [&]<class Variant>(const Variant& variant) {
-    return Attention<void, Variant>(options, variant).run(query, key, value, out, layout);
+    return Attention<void, Variant>(*own, variant).run(query, key, value, out, layout);
   };
   if constexpr (Layout::tokens_first) {
     if (scores.mask) return invalid_value("a mask is given; only dense attention takes one");
@@ -138,7 +150,9 @@ Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache
                                      const attention::Paged& sequences, const AnyOutput& out,
                                      const AttentionOptions& options) {
   TILEWRIGHT_TRY(cache.check());
-  return Attention<void>(options).plan(query, cache.keys, cache.values, out, sequences);
+  const Result<AttentionOptions> own = tuned(options);
+  TILEWRIGHT_TRY(own.status());
+  return Attention<void>(*own).plan(query, cache.keys, cache.values, out, sequences);
 }
 
 }  // namespace tilewright::ops

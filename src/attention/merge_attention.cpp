@@ -34,17 +34,11 @@ Array<T> as_column(const Array<T>& lse) {
   return lse.with_layout(lse.layout().with_axis(0));
 }
 
-/// One row's sums.
-class OneRow {
- public:
-  tile::detail::RunningRows rows(Index size) {
-    return {row_major(values_, 1, size), &maximum_, &total_};
-  }
+/// The state of one row's softmax.
+struct OneRow {
+  alignas(cache_line_bytes) f32 state[most_head_size + 2];
 
- private:
-  alignas(cache_line_bytes) f32 values_[most_head_size];
-  f32 maximum_;
-  f32 total_;
+  tile::detail::SoftmaxRows rows(Index size) { return {row_major(state, 1, size + 2)}; }
 };
 
 }  // namespace
@@ -64,13 +58,14 @@ Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput&
           merged.clear();
           for (const PartialAttention& part : parts) {
             // A mean is a sum whose weights add up to 1.
-            tile::InputRow(part.out, row).read<Target>(size, next.values.data());
-            tile::InputRow(as_column(part.lse), row).read<Target>({0, 1}, next.maxima);
-            *next.totals = 1;
-            merged.absorb<Target>(next);
+            tile::InputRow(part.out, row).read<Target>(size, next.state.data());
+            tile::InputRow(as_column(part.lse), row).read<Target>({0, 1}, &next.largest(0));
+            next.total(0) = 1;
+            merged.merge<Target>(next);
           }
-          merged.write_mean<Target>(0, {out, row});
-          const f32 total = merged.log_sum_exp(0);
+          merged.normalize<Target>();
+          tile::OutputRow(out, row).write<Target>(size, merged.state.data());
+          const f32 total = merged.largest(0) + std::log(merged.total(0));
           if (lse) tile::OutputRow(as_column(*lse), row).write<Target>({0, 1}, &total);
         }
       });

@@ -68,37 +68,48 @@ std::string reason(const PlanRequest& request, const Choice& asked,
 
 namespace detail {
 
-Status list_work(const GemmRecipe& recipe, const schedule::detail::AnySchedule& schedule,
-                 double first_cycle, ItemEnd end_of, Explanation& explanation) {
+Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
+                 Dealing dealing, double first_cycle, WorkOf work_of, WorkDivision& division) {
+  using tilewright::detail::nth;
   constexpr Index most_items = Index{1} << 21;
-  const schedule::Grid& grid = recipe.grid;
-  const Index items = recipe.outline.own_slots > 0 ? grid.blocks() * grid.k_steps
-                                                   : std::max(grid.blocks(), recipe.outline.shares);
+  const schedule::Outline outline = schedule.outline(grid);
+  const Index items = outline.own_slots > 0  ? grid.blocks() * grid.k_steps
+                      : schedule.is_ragged() ? outline.shares
+                                             : std::max(grid.blocks(), outline.shares);
   if (items > most_items) {
     return invalid_value("the plan has ", items, " work items; at most ", most_items,
                          " can be listed, so give a larger tile");
   }
 
-  explanation.work.resize(static_cast<std::size_t>(grid.workers));
-  double total = 0;
-  double most = 0;
-  for (Index worker = 0; auto& steps : explanation.work) {
-    double cycle = first_cycle;
-    double multiplications = 0;
-    for (Index share = worker; share < recipe.outline.shares; share += grid.workers) {
-      schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
-        const double end = end_of(worker, item, cycle);
-        steps.push_back({item, std::exchange(cycle, end), end});
-        const auto [m, n, k] = recipe.extent_of(item).shape();
-        multiplications += real(m) * real(n) * real(k);
-      });
-    }
-    ++worker;
-    total += multiplications;
-    most = std::max(most, multiplications);
-    explanation.cycles = std::max(explanation.cycles, cycle);
+  const auto workers = static_cast<std::size_t>(grid.workers);
+  division.work.resize(workers);
+  std::vector<double> cycles(workers, first_cycle);
+  std::vector<double> loads(workers);
+  for (Index share = 0; share < outline.shares; ++share) {
+    const Index worker = dealing == Dealing::in_turn || share < grid.workers
+                             ? share % grid.workers
+                             : std::ranges::min_element(cycles) - cycles.begin();
+    schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
+      const auto [end, work] = work_of(worker, item, nth(cycles, worker));
+      nth(division.work, worker).push_back({item, std::exchange(nth(cycles, worker), end), end});
+      nth(loads, worker) += work;
+    });
   }
-  explanation.balance = most > 0 ? total / real(grid.workers) / most : 1;
+  const double most = std::ranges::max(loads);
+  division.cycles = std::max(division.cycles, std::ranges::max(cycles));
+  division.balance =
+      most > 0 ? std::accumulate(loads.begin(), loads.end(), 0.0) / real(grid.workers) / most : 1;
+  return {};
+}
+
+Status list_work(const GemmRecipe& recipe, const schedule::detail::AnySchedule& schedule,
+                 double first_cycle, ItemEnd end_of, Explanation& explanation) {
+  const auto work_of = [&](Index worker, const schedule::WorkItem& item, double begin) {
+    const auto [m, n, k] = recipe.extent_of(item).shape();
+    return ItemWork{end_of(worker, item, begin), real(m) * real(n) * real(k)};
+  };
+  TILEWRIGHT_TRY(
+      list_work(schedule, recipe.grid, Dealing::in_turn, first_cycle, work_of, explanation));
   explanation.arithmetic_intensity =
       recipe.work.operations() / std::max(recipe.work.bytes_moved(), 1.0);
   return {};
@@ -121,7 +132,7 @@ Result<Explanation> explain(const ProductKind& kind, const Execution& execution)
   const Result<GemmRecipe> recipe = request->recipe(nullptr);
   TILEWRIGHT_TRY(recipe.status());
 
-  Explanation explanation{GemmPlan(*recipe)};
+  Explanation explanation{{}, GemmPlan(*recipe)};
   const CostModel model(request->work, request->machine, recipe->blocking);
   const auto end_of = [&](Index /*worker*/, const schedule::WorkItem& item, double begin) {
     return begin + model.item_cycles(item, recipe->grid);

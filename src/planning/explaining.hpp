@@ -6,10 +6,25 @@
 
 namespace tilewright::ops::detail {
 
+struct ItemWork {
+  double end_cycle;
+  double work;  ///< What the balance is counted in.
+};
+
+/// For a worker, an item and the cycle at which the worker begins it.
+using WorkOf = FunctionRef<ItemWork(Index, const schedule::WorkItem&, double)>;
+
+/// Who gets the shares after each worker's first. A product's are alike, so they go in turn.
+enum class Dealing : std::uint8_t { in_turn, to_the_first_free };
+
+/// Fills in the work, the balance and the cycles. Workers begin at `first_cycle`.
+Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
+                 Dealing dealing, double first_cycle, WorkOf work_of, WorkDivision& division);
+
 /// The cycle at which a worker ends an item that it begins at another.
 using ItemEnd = FunctionRef<double(Index, const schedule::WorkItem&, double)>;
 
-/// Fills in the work, the balance, the intensity and the cycles. Workers begin at `first_cycle`.
+/// Likewise for a product, and also its intensity.
 Status list_work(const kernel::detail::GemmRecipe& recipe,
                  const schedule::detail::AnySchedule& schedule, double first_cycle, ItemEnd end_of,
                  Explanation& explanation);

@@ -1,8 +1,8 @@
 #include "planning.hpp"
 
-#include "../weights/sample_weights.hpp"
 #include "tilewright/core/checks.hpp"
 #include "tilewright/kernel/quantized_operands.hpp"
+#include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/tuning.hpp"
 
 namespace tilewright::ops {
@@ -31,7 +31,7 @@ Result<tilewright::detail::PlanRequest> quantized_request(const ProductKind& kin
   if (kind.b_storage != block::Storage::panels)
     return invalid_value("b is ", kind.format, ", so its layout must be packed");
   const Result<Weights> sample =
-      detail::sample_weights(kind.format, tile::panel_width, 1024, execution.context);
+      sample_weights(kind.format, tile::panel_width, 1024, execution.context);
   TILEWRIGHT_TRY(sample.status());
   kernel::detail::QuantizedOperands{{}, {{quantized_source(*sample->quantized())}}}.describe(work);
   work.shape.k = round_up(kind.shape.k, formats::unit_depth);
@@ -46,14 +46,17 @@ void use_tuning(Tuning tuning) {
   kept->earlier = chosen_tuning.exchange(kept);
 }
 
+Result<const Tuning*> default_tuning() {
+  if (const KeptTuning* kept = chosen_tuning) return &kept->tuning;
+  static const auto& from_environment = *new Result<const Tuning*>(tuning_from_environment());
+  return from_environment;
+}
+
 Result<Execution> detail::with_default_tuning(const Execution& execution) {
   if (execution.tuning != nullptr) return execution;
-  if (const KeptTuning* kept = chosen_tuning) {
-    return Execution{execution.context, execution.choice, &kept->tuning};
-  }
-  static const auto& from_environment = *new Result<const Tuning*>(tuning_from_environment());
-  TILEWRIGHT_TRY(from_environment.status());
-  return Execution{execution.context, execution.choice, *from_environment};
+  const Result<const Tuning*> tuning = default_tuning();
+  TILEWRIGHT_TRY(tuning.status());
+  return Execution{execution.context, execution.choice, *tuning};
 }
 
 Result<tilewright::detail::PlanRequest> detail::request_for(const ProductKind& kind,

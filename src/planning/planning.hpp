@@ -2,7 +2,7 @@
 
 #include "tilewright/device/composition.hpp"
 #include "tilewright/gemm/plan.hpp"
-#include "tilewright/ops/matmul.hpp"
+#include "tilewright/ops/tuning.hpp"
 
 namespace tilewright::ops::detail {
 

@@ -1,9 +1,8 @@
 #include "trial.hpp"
 
-#include <chrono>
 #include <random>
 
-#include "../weights/sample_weights.hpp"
+#include "tilewright/ops/formats.hpp"
 
 namespace tilewright::ops::detail {
 
@@ -46,23 +45,6 @@ Result<Trial> Trial::of(const ProductKind& kind, const Context& context) {
     trial.memory_.pop_back();
   }
   return trial;
-}
-
-Result<double> Trial::seconds(const Choice& choice) {
-  using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
-  constexpr Seconds long_enough(0.004);
-
-  // The first call plans and allocates, so it counts only if it is long.
-  Clock::time_point start = Clock::now();
-  TILEWRIGHT_TRY(run(choice));
-  if (const Seconds first = Clock::now() - start; first > 5 * long_enough) return first.count();
-
-  start = Clock::now();
-  for (double calls = 1;; ++calls) {
-    TILEWRIGHT_TRY(run(choice));
-    if (const Seconds all = Clock::now() - start; all > long_enough) return all.count() / calls;
-  }
 }
 
 Result<AnyOutput> Trial::new_matrix(Index rows, Index columns, DType dtype) {

@@ -11,14 +11,12 @@ class Trial {
  public:
   static Result<Trial> of(const ProductKind& kind, const Context& context);
 
-  /// The mean time of a call, over enough of them to be measurable.
-  Result<double> seconds(const Choice& choice);
+  Status run(const Choice& choice);
 
  private:
   explicit Trial(const Context& context) : context_(context) {}
 
   Result<AnyOutput> new_matrix(Index rows, Index columns, DType dtype);
-  Status run(const Choice& choice);
 
   Context context_;
   std::vector<Buffer> memory_;

@@ -18,10 +18,13 @@ using detail::CsvRecord;
 using detail::CsvTable;
 using tilewright::detail::catching_allocation;
 
-/// Version 2 has quantised formats in dtype_b, and the columns for the modes. A row that needs
-/// neither is written as version 1, which earlier releases read.
+/// Version 2 has quantised formats in dtype_b, the modes, and rows for tile programs. A row that
+/// needs none of those is written as version 1, which earlier releases read.
 constexpr Index format_version = 2;
-constexpr std::array<std::string_view, 2> mode_columns{"batch_invariant", "fast_math"};
+
+/// A file gets each of these columns with the first row that needs it.
+constexpr std::array<std::string_view, 4> later_columns{"batch_invariant", "fast_math", "operator",
+                                                        "batches"};
 constexpr Index most_bytes = Index{8} << 20;
 constexpr std::size_t most_cell_bytes = 256;  // In a column that is read.
 
@@ -58,34 +61,43 @@ using Cells = std::vector<std::pair<std::string_view, std::string>>;
 /// By column, in a new file's order. The times are only for the reader.
 Cells cells_of(const Tuned& tuned) {
   using std::to_string;
-  const auto& [isa, threads, kind, choice, source, batch_invariant, fast_math] = tuned.row;
-  const bool is_version_1 = kind.format.empty() && !batch_invariant && !fast_math;
+  const auto& [isa, threads, kind, choice, source, batch_invariant, fast_math, program] = tuned.row;
+  const bool is_product = !program;
+  const bool is_version_1 = is_product && kind.format.empty() && !batch_invariant && !fast_math;
+  const GemmShape shape = is_product ? kind.shape : program->shape;
   const GemmShape block = choice.block.value_or(GemmShape{});
   const RuntimeSwizzle swizzle = choice.swizzle.value_or(RuntimeSwizzle{});
+  const auto of_product = [&](const std::string& cell) { return is_product ? cell : ""; };
+  const auto unless_open = [](Index size) { return size > 0 ? to_string(size) : ""; };
   Cells cells{{"version", to_string(is_version_1 ? 1 : format_version)},
               {"cpu", cpu_name()},
               {"isa", std::string(name_of(isa))},
               {"threads", to_string(threads)},
-              {"m", to_string(kind.shape.m)},
-              {"n", to_string(kind.shape.n)},
-              {"k", to_string(kind.shape.k)},
-              {"dtype_a", name_in(dtypes, kind.a)},
-              {"dtype_b", kind.format.empty() ? name_in(dtypes, kind.b) : kind.format},
-              {"layout_b", name_in(layouts, kind.b_storage)},
-              {"pipeline", std::string(choice.pipeline)},
+              {"m", to_string(shape.m)},
+              {"n", to_string(shape.n)},
+              {"k", to_string(shape.k)},
+              {"dtype_a", is_product ? name_in(dtypes, kind.a) : program->a},
+              {"dtype_b", !is_product           ? program->b
+                          : kind.format.empty() ? name_in(dtypes, kind.b)
+                                                : kind.format},
+              {"layout_b", of_product(name_in(layouts, kind.b_storage))},
+              {"pipeline", of_product(std::string(choice.pipeline))},
               {"stages", choice.stages ? to_string(*choice.stages) : ""},
               {"schedule", std::string(choice.schedule)},
-              {"workers", to_string(choice.workers.value_or(threads))},
-              {"tile_m", to_string(block.m)},
-              {"tile_n", to_string(block.n)},
-              {"tile_k", to_string(block.k)},
-              {"swizzle_height", to_string(swizzle.height)},
-              {"swizzle_bands", name_in(directions, swizzle.direction)},
+              {"workers", unless_open(choice.workers.value_or(is_product ? threads : 0))},
+              {"tile_m", unless_open(block.m)},
+              {"tile_n", unless_open(block.n)},
+              {"tile_k", unless_open(block.k)},
+              {"swizzle_height", of_product(to_string(swizzle.height))},
+              {"swizzle_bands", of_product(name_in(directions, swizzle.direction))},
               {"nanoseconds", to_string(std::llround(tuned.seconds * 1e9))},
               {"untuned_nanoseconds", to_string(std::llround(tuned.untuned_seconds * 1e9))}};
   if (is_version_1) return cells;
-  cells.emplace_back(mode_columns[0], name_in(switches, batch_invariant));
-  cells.emplace_back(mode_columns[1], name_in(switches, fast_math));
+  cells.emplace_back("batch_invariant", name_in(switches, batch_invariant));
+  cells.emplace_back("fast_math", name_in(switches, fast_math));
+  if (is_product) return cells;
+  cells.emplace_back("operator", program->name);
+  cells.emplace_back("batches", to_string(program->batches));
   return cells;
 }
 
@@ -145,6 +157,11 @@ class RowReader {
     return 1;
   }
 
+  /// An empty cell gives 0.
+  Index optional_number(std::string_view column, Index most = Index{1} << 40) {
+    return text(column, true).empty() ? 0 : number(column, most);
+  }
+
   template <class T, std::size_t Size>
   T named(std::string_view column, const Names<T, Size>& names) {
     return checked(value_named(names, text(column), column));
@@ -178,6 +195,35 @@ struct StoredRow {
   Tuning::Row row;
 };
 
+void read_product(RowReader& cells, Index version, Tuning::Row& row) {
+  const bool quantized = version > 1 && !value_named(dtypes, cells.text("dtype_b"), "").ok();
+  row.kind = {{cells.number("m"), cells.number("n"), cells.number("k")},
+              cells.named("dtype_a", dtypes),
+              quantized ? DType::f32 : cells.named("dtype_b", dtypes),
+              cells.named("layout_b", layouts),
+              quantized ? cells.text("dtype_b") : ""};
+  row.choice = {
+      cells.part("pipeline", pipeline::Auto::pipelines),
+      cells.part("schedule", schedule::Auto::schedules),
+      GemmShape{cells.number("tile_m"), cells.number("tile_n"), cells.number("tile_k")},
+      RuntimeSwizzle{cells.number("swizzle_height"), cells.named("swizzle_bands", directions)},
+      cells.number("workers", max_threads)};
+  if (const Index stages = cells.optional_number("stages"); stages > 0) row.choice.stages = stages;
+}
+
+void read_program(RowReader& cells, Tuning::Row& row) {
+  row.program = {cells.text("operator"),
+                 {cells.number("m"), cells.number("n"), cells.number("k")},
+                 cells.number("batches"),
+                 cells.text("dtype_a", true),
+                 cells.text("dtype_b", true)};
+  row.choice.schedule = cells.part("schedule", schedule::Auto::schedules);
+  row.choice.block = {cells.optional_number("tile_m"), cells.optional_number("tile_n"),
+                      cells.optional_number("tile_k")};
+  if (const Index workers = cells.optional_number("workers", max_threads); workers > 0)
+    row.choice.workers = workers;
+}
+
 Result<StoredRow> read_row(const CsvTable& table, const CsvRecord& record) {
   const std::size_t columns = table.header.cells.size();
   if (std::any_of(record.cells.begin() + std::min(std::ssize(record.cells), Index(columns)),
@@ -189,28 +235,21 @@ Result<StoredRow> read_row(const CsvTable& table, const CsvRecord& record) {
   if (version > format_version) {
     return invalid_value("version is ", version, "; this release reads up to ", format_version);
   }
-  const bool quantized = version > 1 && !value_named(dtypes, cells.text("dtype_b"), "").ok();
-  StoredRow stored{
-      cells.text("cpu"),
-      {cells.checked(parse_isa(cells.text("isa"))),
-       static_cast<int>(cells.number("threads", max_threads)),
-       {{cells.number("m"), cells.number("n"), cells.number("k")},
-        cells.named("dtype_a", dtypes),
-        quantized ? DType::f32 : cells.named("dtype_b", dtypes),
-        cells.named("layout_b", layouts),
-        quantized ? cells.text("dtype_b") : ""},
-       {cells.part("pipeline", pipeline::Auto::pipelines),
-        cells.part("schedule", schedule::Auto::schedules),
-        GemmShape{cells.number("tile_m"), cells.number("tile_n"), cells.number("tile_k")},
-        RuntimeSwizzle{cells.number("swizzle_height"), cells.named("swizzle_bands", directions)},
-        cells.number("workers", max_threads)},
-       {},
-       version > 1 && cells.named(mode_columns[0], switches),
-       version > 1 && cells.named(mode_columns[1], switches)}};
-  if (!cells.text("stages", true).empty()) stored.row.choice.stages = cells.number("stages");
+  StoredRow stored{cells.text("cpu"),
+                   {cells.checked(parse_isa(cells.text("isa"))),
+                    static_cast<int>(cells.number("threads", max_threads)),
+                    {},
+                    {},
+                    {}}};
+  Tuning::Row& row = stored.row;
+  version > 1 && !cells.text("operator", true).empty() ? read_program(cells, row)
+                                                       : read_product(cells, version, row);
+  row.batch_invariant = version > 1 && cells.named("batch_invariant", switches);
+  row.fast_math = version > 1 && cells.named("fast_math", switches);
   TILEWRIGHT_TRY(cells.status());
-  if (stored.cpu == cpu_name()) {
-    const Tuning::Row& row = stored.row;
+  if (row.program) {
+    TILEWRIGHT_TRY(row.program->view().check());
+  } else if (stored.cpu == cpu_name()) {
     const Context modes{
         .isa = row.isa, .batch_invariant = row.batch_invariant, .fast_math = row.fast_math};
     TILEWRIGHT_TRY(detail::choice_for(row.kind, {modes, row.choice}).status());
@@ -262,11 +301,12 @@ Result<std::string> with_rows(const fs::path& path, std::span<const Tuned> added
 
   for (const Tuned& tuned : added) {
     for (const auto& [column, cell] : cells_of(tuned)) {
-      if (std::ranges::count(mode_columns, column) > 0) table->add_column(column);
+      if (std::ranges::count(later_columns, column) > 0) table->add_column(column);
     }
     const auto same = std::find_if(rows->rbegin(), rows->rend(), [&](const StoredRow& stored) {
       return stored.cpu == cpu_name() && stored.row.isa == tuned.row.isa &&
              stored.row.threads == tuned.row.threads && stored.row.kind == tuned.row.kind &&
+             stored.row.program == tuned.row.program &&
              stored.row.batch_invariant == tuned.row.batch_invariant &&
              stored.row.fast_math == tuned.row.fast_math;
     });

@@ -203,7 +203,9 @@ Status moe(Team& team, const AnyArray& x, const MoeWeights& weights,
            const FfnOptions& options, const Transfer& transfer) {
   const ops::detail::MoeCall call(weights, options);
   if (!call.status().ok()) return team.refuse(call.status());
-  return parts::ExpertParallel<void, Parts>(transfer, ops::detail::settings_of(options))
+  const Result<FeedForwardSettings> settings = ops::detail::settings_of(options);
+  if (!settings.ok()) return team.refuse(settings.status());
+  return parts::ExpertParallel<void, Parts>(transfer, *settings)
       .run(team, tilewright::detail::with_norm(x, options.norm), call.experts(),
            {topk_ids, topk_weights}, out, call.gate(), call.last());
 }

@@ -2,11 +2,15 @@
 
 #include "tilewright/moe/device.hpp"
 #include "tilewright/ops/feed_forward.hpp"
+#include "tilewright/ops/tuning.hpp"
 
 namespace tilewright::ops::detail {
 
-inline FeedForwardSettings settings_of(const FfnOptions& options) {
-  return {options.context, options.choice, options.activations};
+/// With the process's tuning.
+inline Result<FeedForwardSettings> settings_of(const FfnOptions& options) {
+  const Result<const Tuning*> tuning = default_tuning();
+  TILEWRIGHT_TRY(tuning.status());
+  return FeedForwardSettings{options.context, options.choice, options.activations, *tuning};
 }
 
 /// The ready MoE's arguments, as tw::Moe takes them. It borrows them. There may be no experts.

@@ -58,8 +58,10 @@ Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
   detail::ProgramBuilder builder(last);
   builder.add_array("down_bias", options.down_bias);
   builder.add_array("residual", options.residual);
-  return Ffn<void, detail::Parts>(detail::settings_of(options))
-      .run(with_norm(x, options.norm), views, out, gate, last);
+  const Result<FeedForwardSettings> settings = detail::settings_of(options);
+  TILEWRIGHT_TRY(settings.status());
+  return Ffn<void, detail::Parts>(*settings).run(with_norm(x, options.norm), views, out, gate,
+                                                 last);
 }
 
 Status ExpertWeights::check(std::string_view name) const {
@@ -135,9 +137,11 @@ Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Inde
   TILEWRIGHT_TRY(weights.gate_up.check("gate_up"));
   const detail::MoeCall call(weights, options);
   TILEWRIGHT_TRY(call.status());
-  return Moe<void, detail::Parts>(detail::settings_of(options))
-      .run(with_norm(x, options.norm), call.experts(), {topk_ids, topk_weights}, out, call.gate(),
-           call.last());
+  const Result<FeedForwardSettings> settings = detail::settings_of(options);
+  TILEWRIGHT_TRY(settings.status());
+  return Moe<void, detail::Parts>(*settings).run(with_norm(x, options.norm), call.experts(),
+                                                 {topk_ids, topk_weights}, out, call.gate(),
+                                                 call.last());
 }
 
 }  // namespace tilewright::ops

@@ -43,7 +43,10 @@ Status check_reduced(std::string_view name, const AnyArray& out, std::optional<I
 
 Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOptions& options,
                      const LogitsReduction& reduction) {
-  const TransposedWeights<void> head(detail::view_of(w));
+  const Result<const Tuning*> tuning = default_tuning();
+  TILEWRIGHT_TRY(tuning.status());
+  const WeightView layer = detail::view_of(w);
+  const TransposedWeights<void> head(layer);
   const Index tokens = view(x).height();
 
   // A tile of logits has about this many, so that few rows still stream long runs of the weights.
@@ -74,9 +77,13 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
     if (worker.combine(state, merge)) reduction.finish(worker, item, state);
   };
   const LaunchOptions how{.context = options.context,
+                          .tuning = *tuning,
                           .activations = options.activations,
-                          .name = reduction.name,
-                          .shape = GemmShape{tokens, head.width(), head.height()}};
+                          .kind = {reduction.name,
+                                   {tokens, head.width(), head.height()},
+                                   1,
+                                   name_of(x.dtype()),
+                                   layer.format()}};
   if (invariant)
     return launch<detail::Parts>(schedule::SplitK<AnySwizzle, 16>{}, tiling, body, how);
   return launch<detail::Parts>(tiling, body, how);

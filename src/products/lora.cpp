@@ -34,7 +34,8 @@ Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& ou
   };
   const auto inputs = std::to_array<epilogue::Operand>(
       {{"x", x}, {"w", plain(w)}, {"lora's a", plain(a)}, {"lora's b", plain(b)}});
-  return tilewright::detail::check_epilogue(epilogue, out, out.layout(), inputs);
+  return tilewright::detail::check_epilogue(epilogue, out, out.layout(), inputs,
+                                            tilewright::detail::Reductions::allowed);
 }
 
 }  // namespace
@@ -63,13 +64,20 @@ Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& o
       worker.store(view(out).rows(item.rows).columns(outputs), sums, epilogue);
     }
   };
-  return launch<Parts>(tiling, body,
-                       {.context = options.execution.context,
-                        .schedule = options.execution.choice.schedule,
-                        .workers = options.execution.choice.workers,
-                        .activations = options.activations,
-                        .name = "lora_linear",
-                        .shape = GemmShape{tokens, base.width(), base.height()}});
+  const Result<Execution> execution = with_default_tuning(options.execution);
+  TILEWRIGHT_TRY(execution.status());
+  const LaunchOptions how{.context = execution->context,
+                          .schedule = execution->choice.schedule,
+                          .workers = execution->choice.workers,
+                          .tuning = execution->tuning,
+                          .activations = options.activations,
+                          .kind = {"lora_linear",
+                                   {tokens, base.width(), base.height()},
+                                   1,
+                                   name_of(x.dtype()),
+                                   view_of(w).format()}};
+  return with_reductions(epilogue, how.context.resolved_batch_invariant(),
+                         [&] { return launch<Parts>(tiling, body, how); });
 }
 
 }  // namespace tilewright::ops::detail

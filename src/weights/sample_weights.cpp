@@ -1,5 +1,3 @@
-#include "sample_weights.hpp"
-
 #include "loading.hpp"
 
 namespace tilewright::ops {
@@ -21,8 +19,7 @@ bool is_quantized_format(std::string_view name) {
   return is_gguf_block_type(name) || quantized_ones(name, 0, 0, {}).ok();
 }
 
-Result<Weights> detail::sample_weights(std::string_view format, Index n, Index k,
-                                       const Context& context) {
+Result<Weights> sample_weights(std::string_view format, Index n, Index k, const Context& context) {
   if (!is_quantized_format(format)) {
     return invalid_value("b's format is '", format,
                          "'; it must be f32, f16, bf16, a format of quantize or a GGUF type");
@@ -33,7 +30,7 @@ Result<Weights> detail::sample_weights(std::string_view format, Index n, Index k
   std::array<u8, 256> bytes{};
   bytes.fill(0x3c);
   const auto block = [&](Index /*row*/, Index /*first*/, u8* /*buffer*/) { return bytes.data(); };
-  return pack_gguf_blocks(format, n, k, block, context);
+  return detail::pack_gguf_blocks(format, n, k, block, context);
 }
 
 }  // namespace tilewright::ops

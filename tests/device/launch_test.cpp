@@ -249,7 +249,7 @@ TEST(Launch, ABodyThatChangesAfterItWasAskedIsStopped) {
   EXPECT_TRUE(fails_with(launch<OnPortable>({}, growing), "the same operations each time"));
   EXPECT_TRUE(
       fails_with(launch<OnPortable>({.rows = {-1}}, growing), "the tiling has a size of -1"));
-  EXPECT_TRUE(fails_with(launch<OnPortable>({}, growing, {.name = "a\"b"}), "name is"));
+  EXPECT_TRUE(fails_with(launch<OnPortable>({}, growing, {.kind = {"a\"b"}}), "name is"));
 }
 
 }  // namespace

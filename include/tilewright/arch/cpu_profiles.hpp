@@ -14,14 +14,17 @@
 
 namespace tilewright::arch {
 
-/// The GEMM's cost model, in cycles. They are fitted to two cores of a Zen 3, and hold well enough
-/// on Zen 4 and Ice Lake to rank plans. Those of the matrix unit are from Sapphire Rapids.
+/// The prices of the cost model, in cycles. They are fitted to two cores of a Zen 3, and hold well
+/// enough on Zen 4 and Ice Lake to rank plans. Those of the matrix unit are from Sapphire Rapids.
 struct Prices {
   // Fixed costs.
   double handover = 5000;
   double per_item = 100;
   double per_split = 4000;
   double per_step = 500;
+
+  // A piece of a tile program's block stages its operands again, and its state must be merged.
+  double per_program_piece = 60000;
 
   // For each sum.
   double per_kept_sum = 0.15;
@@ -129,8 +132,11 @@ inline const CpuModel& this_cpu() {
   return cpu;
 }
 
-/// What shapes the inner loops, and so is fixed when they are compiled for a width of vector.
+/// What shapes the inner loops. It is fixed when they are compiled, so it has a row for each width
+/// of vector, and not for each CPU.
 struct KernelProfile {
+  Index lanes = 0;
+
   /// How many panels of quantised weights are read side by side.
   Index weight_streams = 8;
 
@@ -139,28 +145,34 @@ struct KernelProfile {
   Index streamed_float_rows = 2;
   Index rows_sharing_floats = 1;
 
+  /// Likewise for rows of bytes: with a dot-product instruction and 32 registers, as on Zen 4; and
+  /// without one, as on Zen 3.
+  Index streamed_rows_with_dots = 12;
+  Index streamed_rows_without_dots = 7;
+
   /// Whether two rows prefetch packed bf16 weights into L1.
   bool prefetches_bf16_for_two_rows = false;
+
+  /// How much of a paged cache goes through one multiply. On Zen 3, twice this is up to 7% slower.
+  Index most_page_group_bytes = 16 << 10;
 };
 
-/// On Zen 3, four streams are up to 10% faster than eight. The prefetch gains 5-10% from memory
-/// there, where other types and heights lose as much from cache. With 16 lanes the rows were
-/// measured on Ice Lake, and on Zen 4 a prefetch into L1 is up to 30% slower than one into L2.
+inline constexpr std::array kernel_profiles{
+    // The rows were measured on Ice Lake. On Zen 4, a prefetch into L1 is up to 30% slower than one
+    // into L2.
+    KernelProfile{.lanes = 16, .streamed_float_rows = 8, .rows_sharing_floats = 4},
+    // On Zen 3, four streams are up to 10% faster than eight. The prefetch gains 5-10% from memory
+    // there, where other types and heights lose as much from cache.
+    KernelProfile{.lanes = 8,
+                  .weight_streams = 4,
+                  .streamed_float_rows = 5,
+                  .rows_sharing_floats = 4,
+                  .prefetches_bf16_for_two_rows = true},
+    KernelProfile{}};
+
 constexpr KernelProfile kernel_profile(Index lanes) {
-  if (lanes == 16) return {.streamed_float_rows = 8, .rows_sharing_floats = 4};
-  if (lanes != 8) return {};
-  return {.weight_streams = 4,
-          .streamed_float_rows = 5,
-          .rows_sharing_floats = 4,
-          .prefetches_bf16_for_two_rows = true};
+  return *std::find_if(kernel_profiles.begin(), kernel_profiles.end() - 1,
+                       [&](const KernelProfile& row) { return row.lanes == lanes; });
 }
-
-/// The most rows of bytes that decode quantised weights in registers: with a dot-product
-/// instruction and 32 registers, as on Zen 4; and without one, as on Zen 3.
-inline constexpr Index streamed_rows_with_dots = 12;
-inline constexpr Index streamed_rows_without_dots = 7;
-
-/// How much of a paged cache goes through one multiply. On Zen 3, twice this is up to 7% slower.
-inline constexpr Index most_page_group_bytes = 16 << 10;
 
 }  // namespace tilewright::arch

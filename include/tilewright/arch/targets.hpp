@@ -5,7 +5,6 @@
 
 #include "tilewright/arch/portable/target.hpp"
 
-// TILEWRIGHT_PORTABLE_ONLY, in every source of a program, makes it quick to build for a sanitizer.
 #if defined(TILEWRIGHT_PORTABLE_ONLY)
 #elif defined(__x86_64__)
 #include "tilewright/arch/amx/target.hpp"
@@ -46,7 +45,7 @@ struct Targets {
   }
 
  private:
-  static Result<Isa> environment_cap() {
+  [[gnu::cold]] static Result<Isa> environment_cap() {
     const char* name = std::getenv("TILEWRIGHT_ISA");
     if (name == nullptr || *name == '\0') return detail::rising_isas.back().isa;
     return parse_isa(name, "TILEWRIGHT_ISA");

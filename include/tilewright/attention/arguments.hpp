@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/attention/kernel.hpp"
+#include "tilewright/attention/call.hpp"
 #include "tilewright/attention/layouts.hpp"
 #include "tilewright/device/fused_choice.hpp"
 
@@ -32,6 +32,10 @@ struct AttentionOptions {
 
   /// Borrowed. With one, `choice` must leave everything open.
   const AttentionPlan* plan = nullptr;
+
+  /// Borrowed. It is used if there is no plan, and `choice` leaves everything open. For a ready
+  /// operator, null means the process's.
+  const Tuning* tuning = nullptr;
 };
 
 namespace detail {
@@ -72,7 +76,7 @@ struct AttentionArguments {
   }
 
   /// Requires that `check()` passed.
-  kernel::detail::AttentionCall call(std::span<const attention::Sequence> sequences) const {
+  attention::detail::Call call(std::span<const attention::Sequence> sequences) const {
     const auto turned = [&](const auto& array) { return tokens_first ? swap_heads(array) : array; };
     const auto turned_scaled = [&](const ScaledArray& array) {
       return ScaledArray(turned(array.values),
@@ -80,13 +84,17 @@ struct AttentionArguments {
     };
     const auto size = static_cast<f32>(std::max<Index>(query.columns(), 1));
     const auto& lse = options.lse;
+    const auto& sinks = options.sinks;
     using attention::Align;
     return {
-        {turned(query), turned_scaled(key), turned_scaled(value),
-         options.scale.value_or(1 / std::sqrt(size))},
+        turned(query),
+        turned_scaled(key),
+        turned_scaled(value),
+        options.scale.value_or(1 / std::sqrt(size)),
         turned(out),
         lse ? std::optional(turned(lse->with_layout(lse->layout().with_axis(0)))) : std::nullopt,
-        options.sinks,
+        sinks ? std::optional(sinks->with_layout(sinks->layout().with_axis(0).with_axis(0)))
+              : std::nullopt,
         options.align.value_or(tokens_first ? Align::bottom_right : Align::top_left),
         {options.window.left, options.causal ? 0 : options.window.right},
         sequences};

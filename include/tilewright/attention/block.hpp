@@ -1,232 +1,191 @@
 #pragma once
 
-#include "tilewright/attention/readers.hpp"
-#include "tilewright/core/interrupt.hpp"
-#include "tilewright/core/scaled_array.hpp"
-#include "tilewright/runtime/timeline.hpp"
+#include "tilewright/attention/call.hpp"
+#include "tilewright/device/launch.hpp"
 
-namespace tilewright::block::detail {
+namespace tilewright::attention::detail {
 
-/// With a matrix for each head, and a row for each token.
-struct AttentionInputs {
-  AnyArray queries;
-  ScaledArray keys;
-  ScaledArray values;
-  f32 scale;
-};
-
-/// Calls `function(number, row)` with each query's row of `array`. They lie far apart, so each is
-/// prefetched a few turns earlier.
-template <class T, class Function>
-void for_each_row_of(const Array<T>& array, QueryRows rows, Index first_row,
-                     const Function& function) {
-  constexpr Index ahead = 4;
-  const auto row = [&](Index number) {
-    const attention::Query& query = rows.data()[number].query;
-    return tile::AnyRow<T>(array, query.batch, first_row + query.index);
-  };
-  for (Index number = 0; number < std::ssize(rows); ++number) {
-    if (number + ahead < std::ssize(rows)) row(number + ahead).prefetch();
-    function(number, row(number));
-  }
-}
-
-/// The loop of one block of queries over tiles of keys.
+/// The body of attention's tile program, for one item. The item's batch is a sequence, its rows are
+/// a block of that sequence's queries, its columns are key heads, and its depth is keys. Storage is
+/// the type of the keys and values, or void for any.
 ///
-/// Strips of the block pass each tile: a multiply gives their scores, the online softmax turns
-/// those into weights in L1, and a second multiply adds the weighted values. A strip leaves out
-/// the keys at either end that none of its rows sees, and a tile that no strip needs is not read.
-template <class Target>
-class AttentionLoop {
-  using V = typename Target::Vector;
-  using RunningRows = tile::detail::RunningRows;
-  using Phase = tilewright::detail::Phase;
-
+/// Strips of the block pass each tile of keys: a product gives their scores, the online softmax
+/// turns those into weights, and a second product adds the weighted values. A strip leaves out the
+/// keys at either end that none of its rows sees, and a tile that no strip needs is not read.
+template <class Storage, class Worker>
+class Block {
  public:
   /// Everything is borrowed.
-  AttentionLoop(const AttentionInputs& inputs, const AttentionBlocking& blocking,
-                const AttentionScratch& scratch, const Scorer& scorer, KeyValueReader& reader,
-                KeyRuns runs, tilewright::detail::Tracer tracer)
-      : inputs_(inputs),
-        blocking_(blocking),
-        scratch_(scratch),
+  Block(const Call& call, const Blocking& size, const Scorer& scorer, Worker& worker,
+        const Item& item)
+      : call_(call),
+        size_(size),
         scorer_(scorer),
-        reader_(reader),
-        runs_(runs),
-        tracer_(tracer) {}
+        worker_(worker),
+        item_(item),
+        sequence_(call.sequences.data()[item.batch]),
+        numbers_(intersection(item.rows, {0, call.rows_of(item.batch)})),
+        rows_(worker.template list<QueryRow>(item.columns.size * numbers_.size)),
+        queries_(worker.tile(std::ssize(rows_), call.queries.columns())),
+        scores_(worker.tile(size.strip_rows, size.keys)),
+        keys_(worker.page_buffer(transposed(pages_of(call.keys, {})), buffer_options())),
+        values_(worker.page_buffer(pages_of(call.values, {}), buffer_options())) {}
 
-  /// Sets `running` to what `rows` make of `keys`, which begin at a tile. Each of the key `heads`
-  /// has an equal part of them. The first row of their sequence is number `first_row` of its
-  /// matrices.
-  void run(QueryRows rows, Index first_row, Range heads, Range keys, const RunningRows& running) {
-    tracer_.enter(Phase::pack);
-    for_each_row_of(
-        inputs_.queries, rows, first_row, [&](Index number, const tile::InputRow& query) {
-          query.read<Target>({0, blocking_.key_size}, scratch_.queries.address(number, 0),
-                             reader_.narrows() ? 1 : inputs_.scale);
-        });
-    running.clear();
-
-    const Range needed = from_a_panel(intersection(keys, keys_of(rows)));
-    const auto tile_at = [&](Index turn) {
-      const Index tile = needed.begin / blocking_.keys + turn / heads.size;
-      return HeadKeys{intersection(needed, {tile * blocking_.keys, blocking_.keys}),
-                      heads.begin + turn % heads.size};
-    };
-    const Index head_rows = std::ssize(rows) / heads.size;
-    const Index segment_keys = blocking_.segment_tiles() * blocking_.keys;
-    RunningRows sums = running;
-    HeadKeys next = tile_at(0);
-    for (Index turn = 1; next.size > 0; ++turn) {
-      const HeadKeys tile = std::exchange(next, tile_at(turn));
-      sweep(rows, {(tile.head - heads.begin) * head_rows, head_rows}, tile, next, sums);
-      if (segment_keys == 0) continue;
-      if (next.size > 0 && next.begin / segment_keys == tile.begin / segment_keys) continue;
-      // Merging the first segment into empty rows would change no bit, so it is summed in place.
-      if (sums.maxima != running.maxima) running.absorb<Target>(sums);
-      sums = scratch_.segment.slice({0, std::ssize(rows)});
-      if (next.size > 0) sums.clear();
+  void run() {
+    const OnlineSoftmax softmax(worker_.state(std::ssize(rows_), call_.out.columns() + 2));
+    const OnlineSoftmax segment(
+        worker_.tile(size_.batch_invariant ? std::ssize(rows_) : 0, softmax.state().width()));
+    if (!worker_.is_sizing()) {
+      load_queries();
+      softmax.clear(worker_);
+      attend_to_tiles(softmax, segment);
     }
+    const auto merge = [&](const Tile& into, const Tile& from) {
+      OnlineSoftmax(into).merge(worker_, OnlineSoftmax(from));
+    };
+    if (worker_.combine(softmax.state(), merge)) finish(softmax);
   }
 
  private:
+  /// A tile of one key head's keys.
+  struct KeyTile {
+    Index head = 0;  ///< Counted from the item's first.
+    Range keys{};
+  };
+
+  PageBufferOptions buffer_options() const {
+    return {.rows = size_.keys,
+            .a_rows = size_.strip_rows,
+            .passing_rows = numbers_.size,
+            .a_type = call_.queries.dtype()};
+  }
+
+  PagedView<Storage> pages_of(const ScaledArray& array, const KeyTile& tile) const {
+    BatchIndex matrix = sequence_.batch;
+    matrix[0] = item_.columns.begin + tile.head;
+    const Matrix<const Index>& table = sequence_.blocks;
+    const PagedView<Storage> all =
+        sequence_.is_paged
+            ? PagedView<Storage>(array, matrix,
+                                 {table.data(), table.columns(), table.column_stride()})
+            : PagedView<Storage>(array, matrix);
+    return all.rows(tile.keys.size > 0 ? sequence_.keys.part(tile.keys.begin, tile.keys.size)
+                                       : Range{});
+  }
+
+  /// The rows of the worker's tiles that belong to one of the item's key heads.
+  Range rows_of(Index head) const { return {head * numbers_.size, numbers_.size}; }
+
+  /// The same rows of an array that has a matrix for each query head. The view goes through the
+  /// heads of the group, and then on to the next token.
+  template <class T>
+  View<T> view_of(const Array<T>& array, Index head) const {
+    const ArrayLayout& given = array.layout();
+    const Index group = call_.group();
+    BatchIndex matrix = sequence_.batch;
+    matrix[0] = (item_.columns.begin + head) * group;
+    ArrayLayout layout;
+    layout.set(0, given.extent(0), given.stride(0));
+    if (group > 1) layout.set(1, group, given.stride(2));
+    layout.set(layout.rank(), sequence_.queries.size, given.stride(1));
+    const tile::AnyRow<T> first(array, matrix, sequence_.queries.begin);
+    return View<T>({first.address(0), array.dtype(), layout}).rows(numbers_);
+  }
+
+  void load_queries() {
+    for (Index head = 0, count = 0; head < item_.columns.size; ++head) {
+      for (Index number = numbers_.begin; number < numbers_.end(); ++number)
+        rows_.data()[count++] = call_.row(item_.batch, item_.columns.begin + head, number, scorer_);
+      worker_.load_into(queries_.rows(rows_of(head)), view_of(call_.queries, head));
+    }
+    // Queries that will be rounded to bf16 are exact only as they are, so their scores are scaled.
+    if (!keys_.rounds()) worker_.assign(queries_, queries_ * call_.scale);
+  }
+
+  /// The outer pieces of a block reach to the sequence's ends, so a plan is right for any window.
+  Range own_keys() const {
+    const Index begin = item_.is_first ? 0 : item_.depth.begin;
+    return {begin, (item_.is_last ? sequence_.keys.size : item_.depth.end()) - begin};
+  }
+
   static Range from_a_panel(Range keys) {
     const Index lead = keys.size > 0 ? keys.begin % tile::panel_width : 0;
     return {keys.begin - lead, keys.size + lead};
   }
 
-  void sweep(QueryRows rows, Range all, HeadKeys keys, HeadKeys next, const RunningRows& running) {
-    const Index strips = ceil_div(all.size, blocking_.strip_rows);
-
-    bool loaded = false;
-    for (Index number = 0; number < strips; ++number) {
-      const Range strip = all.part(number * blocking_.strip_rows, blocking_.strip_rows);
-      const QueryRows own(rows.data() + strip.begin, rows.data() + strip.end());
-      tilewright::detail::poll_interrupt(strip.size * keys.size * blocking_.key_size);
-      const Pass pass{from_a_panel(scorer_.visible(own, keys)), blocking_.batch_invariant};
-      if (pass.keys.size == 0) continue;
-      if (!std::exchange(loaded, true)) load(keys, next);
-      attend(own, scratch_.queries.slice_rows(strip), pass, running.slice(strip));
+  void attend_to_tiles(const OnlineSoftmax& softmax, const OnlineSoftmax& segment) {
+    const Range needed = from_a_panel(intersection(own_keys(), keys_of(rows_)));
+    const auto tile_at = [&, heads = item_.columns.size](Index turn) {
+      const Index number = needed.begin / size_.keys + turn / heads;
+      return KeyTile{turn % heads, intersection(needed, {number * size_.keys, size_.keys})};
+    };
+    const Index segment_keys = size_.segment_tiles() * size_.keys;
+    // Merging the first segment into empty rows would change no bit, so it is summed in place.
+    const OnlineSoftmax* current = &softmax;
+    KeyTile next = tile_at(0);
+    for (Index turn = 1; next.keys.size > 0; ++turn) {
+      const KeyTile tile = std::exchange(next, tile_at(turn));
+      attend_to_tile(tile, next, *current);
+      const bool has_more = next.keys.size > 0;
+      if (segment_keys == 0 ||
+          (has_more && next.keys.begin / segment_keys == tile.keys.begin / segment_keys))
+        continue;
+      if (std::exchange(current, &segment) == &segment) softmax.merge(worker_, segment);
+      if (has_more) segment.clear(worker_);
     }
   }
 
-  void load(HeadKeys keys, HeadKeys next) {
-    tracer_.enter(Phase::pack);
-    loaded_ = keys;
-    reader_.load(keys, next);
-    if (!inputs_.keys.scales && !inputs_.values.scales) return;
-    // A small page's scales are one line, for which the copy would wait. Long runs need no help.
-    for_each_scale_run(next, [](const auto& run, const RowMajor<f32>& /*copy*/) {
-      __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
-    });
-    for_each_scale_run(
-        keys, [](const auto& run, const RowMajor<f32>& copy) { tile::copy<Target>(run, copy); });
-  }
-
-  /// Calls `function(run, copy)` with each run of a tile's scales as a row, and its place in
-  /// scratch.
-  template <class Function>
-  void for_each_scale_run(HeadKeys keys, const Function& function) const {
-    for_each_key_run(runs_, keys, [&](Place place, Index offset) {
-      place.columns = {0, 1};
-      for (const Index which : {0, 1}) {
-        const std::optional<AnyArray>& scales = (which == 0 ? inputs_.keys : inputs_.values).scales;
-        if (!scales) continue;
-        with_element(scales->dtype(), [&]<class T>(T) {
-          function(Matrix<const T>(scales->at<T>(place).transposed()),
-                   scratch_.scales.slice({which, 1}, {offset, place.rows.size}));
-        });
+  void attend_to_tile(const KeyTile& tile, const KeyTile& next, const OnlineSoftmax& softmax) {
+    bool is_fetched = false;
+    for (const Range strip : worker_.steps(rows_of(tile.head), size_.strip_rows)) {
+      const QueryRows rows(rows_.data() + strip.begin, rows_.data() + strip.end());
+      const Range seen = from_a_panel(scorer_.visible(rows, tile.keys));
+      if (seen.size == 0) continue;
+      if (!std::exchange(is_fetched, true)) {
+        worker_.fetch(keys_, pages_of(call_.keys, tile), pages_of(call_.keys, next));
+        worker_.fetch(values_, pages_of(call_.values, tile), pages_of(call_.values, next));
       }
-    });
-  }
+      const Range part{seen.begin - tile.keys.begin, seen.size};
+      const Tile room = scores_.rows({0, strip.size});
+      worker_.matmul_into(room, queries_.rows(strip), keys_.part(part));
 
-  void attend(QueryRows rows, const RowMajor<const f32>& queries, const Pass& pass,
-              const RunningRows& running) const {
-    const RowMajor<f32> scores = scratch_.scores.slice({0, queries.rows()}, {0, pass.keys.size});
-    tracer_.enter(Phase::multiply);
-    tracer_.count_scores(scores.rows() * scores.columns());
-    reader_.score(queries, pass, scores);
-
-    tracer_.enter(Phase::epilogue);
-    if (reader_.narrows()) {
-      tile::generate<Target>(scores, [scores, scale = inputs_.scale](const auto& lanes)
-                                         TILEWRIGHT_INLINE { return lanes.read(scores) * scale; });
-    }
-    if (inputs_.keys.scales) scale_columns(scores, pass.keys, 0);
-    const bool hides = scorer_.masks() || pass.keys.size % tile::panel_width != 0 ||
-                       std::ranges::any_of(rows, [&](const QueryRow& row) {
-                         return intersection(row.keys, pass.keys) != pass.keys;
-                       });
-    if (hides) scorer_.adjust(rows, pass.keys, scores);
-    tile::detail::weigh_scores<Target>(scores, running);
-    if (inputs_.values.scales) scale_columns(scores, pass.keys, 1);
-
-    tracer_.enter(Phase::multiply);
-    if (hides) return mix_around_hidden(scores, pass, running);
-    reader_.mix(scores, pass, running.values, tile::Update::accumulate);
-  }
-
-  /// A weight of 0 stays so, whatever its scale.
-  void scale_columns(const RowMajor<f32>& matrix, Range keys, Index which) const {
-    const auto scales = row_major(scratch_.scales.address(which, keys.begin - loaded_.begin),
-                                  matrix.rows(), keys.size, 0);
-    tile::generate<Target>(matrix, [=](const auto& lanes) TILEWRIGHT_INLINE {
-      const V x = lanes.read(matrix);
-      const V scaled = x * lanes.read(scales);
-      return which == 0 ? scaled : if_equal(x, V::splat(0), x, scaled);
-    });
-  }
-
-  /// A hidden value may be anything, and 0 × NaN would spoil a row that does not see it.
-  void mix_around_hidden(const RowMajor<const f32>& weights, const Pass& pass,
-                         const RunningRows& running) const {
-    const RowMajor<f32> mixed = scratch_.mixed.slice_rows({0, weights.rows()});
-    reader_.mix(weights, pass, mixed, tile::Update::overwrite);
-    for (Index row = 0;
-         row < mixed.rows() && holds_nan(mixed.slice_rows({row, mixed.rows() - row})); ++row) {
-      if (!std::isnan(running.totals[row]) && holds_nan(mixed.slice_rows({row, 1})))
-        mix_weighted_only(weights.address(row, 0), pass.keys, mixed.slice_rows({row, 1}));
-    }
-    add_to<Target>(running.values, mixed);
-  }
-
-  static bool holds_nan(const RowMajor<const f32>& matrix) {
-    f32 total = 0;
-    Target::enter([&total, matrix]() TILEWRIGHT_INLINE {
-      V sum = V::splat(0);
-      for (Index row = 0; row < matrix.rows(); ++row) {
-        V own = V::splat(0);
-        tile::for_each_in_row<V>(row, {0, matrix.columns()},
-                                 [&](const auto& lanes)
-                                     TILEWRIGHT_INLINE { own = own + lanes.read(matrix); });
-        sum = sum + own;
+      const Tile scores = room.columns({0, seen.size});
+      if (keys_.rounds()) worker_.assign(scores, scores * call_.scale);
+      const bool hides = scorer_.hides_any(rows, seen);
+      if (hides) {
+        worker_.call(
+            [&](auto /*target*/, const RowMajor<f32>& own) { scorer_.adjust(rows, seen, own); },
+            scores);
       }
-      total = sum_lanes(sum);
-    });
-    return std::isnan(total);
-  }
-
-  [[gnu::noinline]] void mix_weighted_only(const f32* weights, Range keys,
-                                           const RowMajor<f32>& sums) const {
-    std::fill_n(sums.data(), sums.columns(), 0.0F);
-    for (Index i = 0; i < keys.size; ++i) {
-      if (weights[i] == 0) continue;
-      const Place place = runs_({{keys.begin + i, 1}, loaded_.head});
-      const auto value = tile::InputRow(inputs_.values.values, place.batch, place.rows.begin)
-                             .floats<Target>({0, sums.columns()}, scratch_.gathered.data());
-      Target::enter(
-          [&]() TILEWRIGHT_INLINE { tile::detail::add_multiple<V>(sums, weights[i], value); });
+      const OnlineSoftmax own = softmax.rows(strip);
+      own.update(worker_, scores);
+      worker_.matmul_add(own.sums(), scores, values_.part(part).hidden_by_zeros(hides));
     }
   }
 
-  const AttentionInputs& inputs_;
-  const AttentionBlocking& blocking_;
-  const AttentionScratch& scratch_;
+  void finish(const OnlineSoftmax& softmax) {
+    for (const Range head : worker_.steps({0, item_.columns.size}, 1)) {
+      const OnlineSoftmax own = softmax.rows(rows_of(head.begin));
+      // A sink is one more score, whose value is zero.
+      if (call_.sinks) own.update(worker_, worker_.load(view_of(*call_.sinks, head.begin)));
+      if (call_.lse) worker_.store(view_of(*call_.lse, head.begin), own.log_sum_exp());
+      if (!worker_.is_sizing()) worker_.store(view_of(call_.out, head.begin), own.finish(worker_));
+    }
+  }
+
+  const Call& call_;
+  const Blocking& size_;
   const Scorer& scorer_;
-  KeyValueReader& reader_;
-  KeyRuns runs_;
-  tilewright::detail::Tracer tracer_;
-  HeadKeys loaded_;
+  Worker& worker_;
+  const Item& item_;
+  const Sequence& sequence_;
+  Range numbers_;  ///< The block's rows among those of its sequence.
+
+  std::span<QueryRow> rows_;  ///< For each of the item's key heads in turn.
+  Tile queries_;
+  Tile scores_;
+  PageBuffer keys_;
+  PageBuffer values_;
 };
 
-}  // namespace tilewright::block::detail
+}  // namespace tilewright::attention::detail

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "tilewright/attention/plan.hpp"
+#include "tilewright/attention/call.hpp"
 #include "tilewright/device/call_facts.hpp"
 
 // What the trace says of a call of attention.
 
-namespace tilewright::detail {
+namespace tilewright::attention::detail {
+
+using tilewright::detail::real;
 
 /// The memory that an array has, with each broadcast element counted once.
 inline double distinct_bytes(const AnyArray& array) {
@@ -15,30 +17,25 @@ inline double distinct_bytes(const AnyArray& array) {
   return bytes;
 }
 
-/// Its operations are those that the window leaves.
-inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
-                          const kernel::detail::AttentionRecipe& recipe, Isa isa) {
+/// The operations are those that the window leaves. The workers count what a mask leaves of them.
+inline void describe(const Call& call, tilewright::detail::CallFacts& facts) {
   const AnyArray& keys = call.keys.values;
   const AnyArray& values = call.values.values;
-  CallFacts facts{"attention",
-                  {0, 0, call.queries.columns()},
-                  call.heads(),
-                  name_of(call.queries.dtype()),
-                  name_of(keys.dtype()),
-                  "attention",
-                  recipe.schedule.shared_slots() > 0 ? "stream_k" : "data_parallel",
-                  0,
-                  0};
-  facts.isa = name_of(isa);
+  facts.shape = {0, 0, call.queries.columns()};
+  facts.matrices = call.heads();
+  facts.a = name_of(call.queries.dtype());
+  facts.b = name_of(keys.dtype());
+  facts.is_counted = true;
   if (call.queries.dtype() == DType::bf16 && keys.dtype() == DType::bf16)
     facts.multiplied = DType::bf16;
 
+  double scores = 0;
   double key_rows = 0;
-  for (const attention::Sequence& sequence : call.sequences) {
+  for (const Sequence& sequence : call.sequences) {
     Range read;
     for (Index query = 0; query < sequence.queries.size; ++query) {
       const Range seen = call.window.keys(sequence.position(query, call.align), sequence.keys.size);
-      facts.scores += real(seen.size * call.heads());
+      scores += real(seen.size * call.heads());
       read = hull(read, seen);
     }
     facts.shape.m += sequence.queries.size;
@@ -52,10 +49,9 @@ inline CallFacts facts_of(const kernel::detail::AttentionCall& call,
                     distinct_bytes(array));
   };
   const double sizes = real(call.queries.columns() + call.out.columns());
-  facts.operations = 2 * sizes * facts.scores;
+  facts.operations = 2 * sizes * scores;
   facts.bytes = bytes_read(keys) + (values.data() == keys.data() ? 0 : bytes_read(values)) +
                 sizes * real(facts.shape.m * call.heads() * element_bytes(call.queries.dtype()));
-  return facts;
 }
 
-}  // namespace tilewright::detail
+}  // namespace tilewright::attention::detail

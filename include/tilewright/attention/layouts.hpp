@@ -110,7 +110,7 @@ struct Paged {
       Sequence& sequence = tilewright::detail::nth(*all, i);
       sequence.keys = {0, seq_lens.data()[i]};
       sequence.blocks = block_table.slice_rows({i, 1});
-      sequence.block_size = key.extent(2);
+      sequence.is_paged = true;
     }
     return all;
   }

@@ -4,11 +4,11 @@
 #include "tilewright/tile/panels.hpp"
 #include "tilewright/tile/softmax.hpp"
 
-namespace tilewright::block::detail {
+namespace tilewright::attention::detail {
 
 /// A query, and the keys that its window and its variant's `keys` leave it.
 struct QueryRow {
-  attention::Query query;
+  Query query;
   Range keys;
 };
 
@@ -20,19 +20,19 @@ inline Range keys_of(QueryRows rows) {
   return keys;
 }
 
-/// A variant on a target. It is called once for each strip, so the loop is compiled once.
+/// A variant on a target. It is called once for each strip, through virtual functions, so that the
+/// body is compiled once for all the variants.
 class Scorer {
  public:
-  /// Whether it may hide keys within a row's own.
-  virtual bool masks() const = 0;
+  /// Whether `adjust` might change any of these rows' scores of these keys.
+  virtual bool hides_any(QueryRows rows, Range keys) const = 0;
 
-  virtual Range keys(const attention::Query& query, Range window) const = 0;
+  virtual Range keys(const Query& query, Range window) const = 0;
 
   /// From the first of `keys` that any of the rows sees, to the last.
   virtual Range visible(QueryRows rows, Range keys) const = 0;
 
-  /// Applies the hooks to the scores of `keys`, which begin at a panel. Hidden ones become -∞, as
-  /// does the rest of their last panel.
+  /// Applies the hooks to the scores of `keys`. Hidden ones become -∞.
   virtual void adjust(QueryRows rows, Range keys, const RowMajor<f32>& scores) const = 0;
 
  protected:
@@ -40,8 +40,8 @@ class Scorer {
 };
 
 template <class Variant>
-decltype(auto) hooks_for(const Variant& variant, const attention::Query& query) {
-  if constexpr (attention::detail::HasForQuery<Variant>) {
+decltype(auto) hooks_for(const Variant& variant, const Query& query) {
+  if constexpr (HasForQuery<Variant>) {
     return variant.for_query(query);
   } else {
     return variant;
@@ -51,22 +51,24 @@ decltype(auto) hooks_for(const Variant& variant, const attention::Query& query) 
 template <class Variant, class Target>
 class VariantScorer final : public Scorer {
   using V = typename Target::Vector;
-  using Hooks =
-      std::remove_cvref_t<decltype(hooks_for(std::declval<const Variant&>(), attention::Query{}))>;
-  static constexpr bool has_score = attention::detail::HasScore<Hooks>;
-  static constexpr bool has_mask = attention::detail::HasMask<Hooks>;
+  using Hooks = std::remove_cvref_t<decltype(hooks_for(std::declval<const Variant&>(), Query{}))>;
+  static constexpr bool has_score = HasScore<Hooks>;
+  static constexpr bool has_mask = HasMask<Hooks>;
   static_assert(std::same_as<Hooks, Variant> ||
-                    !(attention::detail::HasScore<Variant> || attention::detail::HasMask<Variant> ||
-                      attention::detail::HasKeys<Hooks>),
+                    !(HasScore<Variant> || HasMask<Variant> || HasKeys<Hooks>),
                 "With for_query, score and mask belong to what it gives, and keys to the variant.");
 
  public:
   explicit VariantScorer(const Variant& variant) : variant_(variant) {}
 
-  bool masks() const override { return has_score || has_mask; }
+  bool hides_any(QueryRows rows, Range keys) const override {
+    return has_score || has_mask || std::any_of(rows.begin(), rows.end(), [&](const QueryRow& row) {
+             return intersection(row.keys, keys) != keys;
+           });
+  }
 
-  Range keys(const attention::Query& query, Range window) const override {
-    if constexpr (attention::detail::HasKeys<Variant>) {
+  Range keys(const Query& query, Range window) const override {
+    if constexpr (HasKeys<Variant>) {
       if (window.size > 0) return intersection(window, variant_.keys(query));
     }
     return window;
@@ -97,22 +99,20 @@ class VariantScorer final : public Scorer {
           if (own.size > 0) apply_hooks(row.query, own, first + columns.begin);
         }
         std::fill(first, first + columns.begin, -tile::detail::infinity);
-        std::fill(first + columns.end(), first + round_up(keys.size, tile::panel_width),
-                  -tile::detail::infinity);
+        std::fill(first + columns.end(), first + keys.size, -tile::detail::infinity);
       }
     });
   }
 
  private:
   template <class Lanes>
-  TILEWRIGHT_INLINE static attention::Site<Lanes> site(const attention::Query& query,
-                                                       const Lanes& lanes) {
+  TILEWRIGHT_INLINE static Site<Lanes> site(const Query& query, const Lanes& lanes) {
     return {query, tile::lane_numbers<V>() + lanes.column,
             (query.position - lanes.column) - tile::lane_numbers<V>(), lanes};
   }
 
   /// Looks inwards from both ends of `own`, as far as `seen`.
-  TILEWRIGHT_INLINE void widen(Range& seen, const attention::Query& query, Range own) const {
+  TILEWRIGHT_INLINE void widen(Range& seen, const Query& query, Range own) const {
     const auto& hooks = hooks_for(variant_, query);
     const auto shows = [&](Range keys) TILEWRIGHT_INLINE {
       const V kept = hooks.mask(site(query, tile::Lanes<V, Index>{0, keys.begin, keys.size}));
@@ -133,7 +133,7 @@ class VariantScorer final : public Scorer {
     }
   }
 
-  TILEWRIGHT_INLINE void apply_hooks(const attention::Query query, Range keys, f32* scores) const {
+  TILEWRIGHT_INLINE void apply_hooks(const Query query, Range keys, f32* scores) const {
     const auto& hooks = hooks_for(variant_, query);
     const RowMajor<f32> row = row_major(scores, 1, keys.size);
     tile::for_each_in_row<V>(0, keys, [&](const auto& lanes) TILEWRIGHT_INLINE {
@@ -151,4 +151,4 @@ class VariantScorer final : public Scorer {
   const Variant& variant_;
 };
 
-}  // namespace tilewright::block::detail
+}  // namespace tilewright::attention::detail

@@ -2,7 +2,7 @@
 
 #include "tilewright/core/array.hpp"
 
-// The remappers of attention: where a sequence's tokens are, and which keys a query sees.
+// Where a sequence's tokens are, and which keys a query sees.
 
 namespace tilewright::attention {
 
@@ -31,22 +31,12 @@ struct Sequence {
   Range queries;
   Range keys;
 
-  /// If the keys are paged: the matrices that hold them, and the rows of each.
+  /// If the keys are paged, `blocks` is one row with the numbers of the pages that hold them.
+  bool is_paged = false;
   Matrix<const Index> blocks{};
-  Index block_size = 0;
 
   constexpr Index position(Index query, Align align) const {
     return align == Align::top_left ? query : query + keys.size - queries.size;
-  }
-
-  /// Where the first of `wanted` is, with as many of the rest as follow it there.
-  constexpr Place key_run(Index head, Range wanted) const {
-    Place place{batch, {keys.begin + wanted.begin, wanted.size}, {}};
-    place.batch[0] = head;
-    if (block_size == 0) return place;
-    place.batch[1] = blocks(0, place.rows.begin / block_size);
-    place.rows = Range{0, block_size}.part(place.rows.begin % block_size, wanted.size);
-    return place;
   }
 };
 

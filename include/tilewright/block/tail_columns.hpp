@@ -20,9 +20,6 @@ class TailColumns {
     cheap_columns_ = machine.cpu->panels_without_tail * tile::panel_width;
   }
 
-  /// Of any tile; 0 if the workload allows none.
-  Index most() const { return most_; }
-
   /// How many of a tile's columns they are.
   Index among(Index columns, Index depth) const {
     const Index rest = columns % tile::panel_width;

@@ -140,7 +140,7 @@ class ArrayLayout {
   Layout<Mode<>, Mode<>> matrix() const { return Layout(axes_[1], axes_[0]); }
 
   /// Such as "[2, 3]".
-  std::string shape_text() const {
+  [[gnu::cold]] std::string shape_text() const {
     std::string text;
     for (int axis = std::min(rank_, max_rank) - 1; axis >= 0; --axis) {
       text += std::to_string(extent(axis)) + (axis > 0 ? ", " : "");

@@ -37,6 +37,19 @@ struct Mode {
   }
 };
 
+/// An axis whose coordinates are looked up in a table, as the pages of a KV cache are. It cannot be
+/// sliced by moving a pointer, as the other modes can.
+struct Indexed {
+  const Index* table;
+  Index table_stride;
+  Index extent;
+  Index stride;
+
+  constexpr Index operator()(Index coordinate) const {
+    return table[coordinate * table_stride] * stride;
+  }
+};
+
 /// An axis cut into groups, for tiled and packed formats: `inner` walks a group, and `outer` goes
 /// from group to group. Either may itself be nested. The last group may be partial.
 template <class Inner, class Outer, IndexLike Extent = Index>

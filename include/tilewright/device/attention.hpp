@@ -1,12 +1,39 @@
 #pragma once
 
+#include "tilewright/attention/block.hpp"
 #include "tilewright/attention/facts.hpp"
 #include "tilewright/attention/plan.hpp"
-#include "tilewright/device/composition.hpp"
-#include "tilewright/device/workers.hpp"
-#include "tilewright/epilogue/functions.hpp"
 
 namespace tilewright {
+namespace attention::detail {
+
+/// Plans the launch, and runs it if `runs`. It gives the size of the workspace. It does not depend
+/// on the variant, and so is compiled once for them all.
+template <class Storage, class TargetList>
+Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scorer,
+                      const Context& context, bool runs) {
+  if (recipe.workers == 0) return 0;
+  const auto body = [&]<class Worker>(Worker& worker, const Item& item) {
+    Block<Storage, Worker>(call, recipe.blocking, scorer, worker, item).run();
+  };
+  const bool splits = recipe.schedule.outline({}).shared_slots > 0;
+  const auto annotate = [&](tilewright::detail::CallFacts& facts) {
+    describe(call, facts);
+    facts.schedule = splits ? "stream_k" : "data_parallel";
+  };
+  const Result<LaunchPlan> plan = tilewright::detail::process_launch<TargetList>(
+      recipe.schedule, recipe.tiling, body,
+      {.context = context,
+       .workers = recipe.workers,
+       .kind = recipe.kind(call),
+       .samples = std::span(recipe.samples).first(splits ? 2 : 1),
+       .annotate = annotate},
+      runs);
+  TILEWRIGHT_TRY(plan.status());
+  return plan->workspace_bytes;
+}
+
+}  // namespace attention::detail
 
 /// out = softmax(variant(scale × query × keyᵀ)) × value, a tile at a time. Sums are f32. If all
 /// three are bf16 and the target has a bf16 atom, the softmax's weights are rounded to bf16 for it.
@@ -24,7 +51,9 @@ class Attention {
   static_assert(!detail::ChipTag<Variant>, "Only Gemm and GroupedGemm run on a chip.");
   static_assert(attention::detail::Variant<Variant> || detail::ChipTag<Variant>,
                 "An attention variant needs one of the hooks score, mask, keys and for_query.");
-  using Call = kernel::detail::AttentionCall;
+  using Call = attention::detail::Call;
+  using Recipe = attention::detail::Recipe;
+  using Scorer = attention::detail::Scorer;
 
  public:
   /// This composition with another variant or list of targets.
@@ -42,11 +71,13 @@ class Attention {
                              const ScaledArray& value, const AnyOutput& out,
                              const Layout& layout = {}) const {
     std::optional<AttentionPlan> made;
-    TILEWRIGHT_TRY(with_plan({query, key, value, out, options_, Layout::tokens_first}, layout,
-                             [&](const Call&, const AttentionPlan& planned, Isa, const Scorer&) {
-                               made = planned;
-                               return Status();
-                             }));
+    const auto keep = [&](const Call& call, const Recipe& recipe, const Scorer& scorer) {
+      const Result<Index> bytes = process(call, recipe, scorer, false);
+      if (bytes.ok()) made = AttentionPlan(recipe, call, *bytes);
+      return bytes.status();
+    };
+    TILEWRIGHT_TRY(
+        with_recipe({query, key, value, out, options_, Layout::tokens_first}, layout, keep));
     return std::move(*made);
   }
 
@@ -57,18 +88,18 @@ class Attention {
   template <class Layout = attention::Dense>
   Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
              const AnyOutput& out, const Layout& layout = {}) const {
-    return with_plan({query, key, value, out, options_, Layout::tokens_first}, layout,
-                     [&](const Call& call, const AttentionPlan& planned, Isa isa,
-                         const Scorer& scorer) { return launch(call, planned, isa, scorer); });
+    return with_recipe({query, key, value, out, options_, Layout::tokens_first}, layout,
+                       [&](const Call& call, const Recipe& recipe, const Scorer& scorer) {
+                         return process(call, recipe, scorer, true).status();
+                       });
   }
 
  private:
-  using Scorer = block::detail::Scorer;
-  using UsePlan = FunctionRef<Status(const Call&, const AttentionPlan&, Isa, const Scorer&)>;
+  using UseRecipe = FunctionRef<Status(const Call&, const Recipe&, const Scorer&)>;
 
   template <class Layout>
-  Status with_plan(const detail::AttentionArguments& arguments, const Layout& layout,
-                   UsePlan use) const {
+  Status with_recipe(const detail::AttentionArguments& arguments, const Layout& layout,
+                     UseRecipe use) const {
     TILEWRIGHT_TRY(arguments.check());
     if constexpr (!std::is_void_v<Storage>) {
       if (const DType given = arguments.key.values.dtype(); given != dtype_of<Storage>) {
@@ -80,59 +111,45 @@ class Attention {
       const attention::Sequences sequences = layout.sequences(
           arguments.query.layout(), arguments.key.values.layout(), arguments.out.layout());
       TILEWRIGHT_TRY(sequences.status());
-      return with_plan(arguments.call(*sequences), use);
+      return with_recipe(arguments.call(*sequences), use);
     });
   }
 
-  Status with_plan(const Call& call, UsePlan use) const {
+  Status with_recipe(const Call& call, UseRecipe use) const {
     const Result<Isa> isa = TargetList::choose(options_.context.isa);
     TILEWRIGHT_TRY(isa.status());
     Status status;
     TargetList::dispatch(*isa, [&]<class Target>(Target) {
-      const block::detail::VariantScorer<Variant, arch::Plain<Target>> scorer(variant_);
+      const attention::detail::VariantScorer<Variant, arch::Plain<Target>> scorer(variant_);
       const bool narrow =
           call.queries.dtype() == DType::bf16 && call.keys.values.dtype() == DType::bf16;
-      status = with_plan(call, scorer,
-                         narrow ? block::Machine::of<Target, bf16, bf16>(caches(), 1)
-                                : block::Machine::of<Target, f32, f32>(caches(), 1),
-                         use);
+      status = with_recipe(call, scorer,
+                           narrow ? block::Machine::of<Target, bf16, bf16>(caches(), 1)
+                                  : block::Machine::of<Target, f32, f32>(caches(), 1),
+                           use);
     });
     return status;
   }
 
-  [[gnu::noinline]] Status with_plan(const Call& call, const Scorer& scorer,
-                                     const block::Machine& machine, UsePlan use) const {
+  [[gnu::noinline]] Status with_recipe(const Call& call, const Scorer& scorer,
+                                       const block::Machine& machine, UseRecipe use) const {
     if (options_.plan != nullptr) {
       const auto& [schedule, tile, workers] = options_.choice;
       if (schedule != "auto" || tile || workers)
         return invalid_value("plan is given; schedule, tile and workers must then be left to it");
       TILEWRIGHT_TRY(options_.plan->check_serves(call, options_.context));
-      return use(call, *options_.plan, machine.isa, scorer);
+      return use(call, options_.plan->recipe_, scorer);
     }
-    auto recipe =
-        detail::AttentionPlanner(call, scorer, machine).recipe(options_.choice, options_.context);
+    const Result<Recipe> recipe =
+        attention::detail::Planner(call, scorer, machine).recipe(options_);
     TILEWRIGHT_TRY(recipe.status());
-    return use(call, AttentionPlan(std::move(*recipe), call), machine.isa, scorer);
+    return use(call, *recipe, scorer);
   }
 
-  Status launch(const Call& call, const AttentionPlan& plan, Isa isa, const Scorer& scorer) const {
-    const kernel::detail::AttentionRecipe& recipe = plan.recipe_;
-    const auto body = [&](const detail::Workers& workers, std::byte* workspace) {
-      const kernel::detail::AttentionMemory memory(recipe, workspace);
-      std::fill_n(memory.arrivals(), recipe.schedule.shared_slots(), 0);
-      kernel::detail::ShareQueue queue(workers.count);
-      workers.run([&](int worker, detail::Tracer tracer) {
-        TargetList::dispatch(isa, [&]<class Target>(Target) {
-          const kernel::detail::AttentionKernel<Storage, Target> kernel(call, recipe, memory,
-                                                                        scorer, worker, tracer);
-          for (Index share = worker; share < std::ssize(plan.work()); share = queue.claim())
-            kernel.run(plan.work().data()[share]);
-        });
-      });
-    };
-    return detail::with_workers(
-        options_.context, plan.workers(), plan.workspace_bytes(), nullptr,
-        [&] { return detail::facts_of(call, recipe, isa); }, body);
+  Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scorer,
+                        bool runs) const {
+    return attention::detail::process<Storage, TargetList>(call, recipe, scorer, options_.context,
+                                                           runs);
   }
 
   AttentionOptions options_;

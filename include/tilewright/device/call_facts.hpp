@@ -26,14 +26,14 @@ struct CallFacts {
   /// The narrowest type that it multiplies, which says what unit's peak bounds it.
   DType multiplied = DType::f32;
 
-  /// Of attention, how many the operations and bytes stand for, if a mask hides no key.
-  double scores = 0;
+  /// Whether the operations and bytes are upper bounds, and the workers count what they really do.
+  bool is_counted = false;
 
-  /// Leaves out the share of those that the workers have skipped.
-  void keep_scores(double computed) {
-    if (computed >= scores) return;
-    operations *= computed / scores;
-    bytes *= computed / scores;
+  /// Leaves out the share that the workers have skipped.
+  void keep(double counted) {
+    if (!is_counted || counted >= operations) return;
+    bytes *= counted / operations;
+    operations = counted;
   }
 
   /// The members of a JSON object.

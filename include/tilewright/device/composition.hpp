@@ -108,11 +108,10 @@ Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options
   TILEWRIGHT_TRY(forced.status());
   const Result<Isa> isa = TargetList::choose(options.context.isa);
   TILEWRIGHT_TRY(isa.status());
-  const Result<Executor*> executor = options.context.resolved_executor();
-  TILEWRIGHT_TRY(executor.status());
+  const Result<int> available = options.context.resolved_threads();
+  TILEWRIGHT_TRY(available.status());
 
-  const auto threads = static_cast<int>(
-      forced->workers.value_or(std::clamp((*executor)->concurrency(), 1, max_threads)));
+  const auto threads = static_cast<int>(forced->workers.value_or(*available));
   work.batch_invariant = options.context.resolved_batch_invariant();
   block::Machine machine;
   TargetList::dispatch(*isa, [&]<class Target>(Target) {

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "tilewright/device/planner/planner.hpp"
+#include "tilewright/device/inspector.hpp"
 #include "tilewright/runtime/allocation.hpp"
-#include "tilewright/runtime/context.hpp"
 
 namespace tilewright {
 
@@ -23,37 +22,57 @@ struct FusedChoice {
 
 namespace detail {
 
-/// The workers for a call that one would need `cycles` for. A tile's depth must be a multiple of
-/// `granule`.
-inline Result<int> workers_for(const FusedChoice& choice, Index granule, const Context& context,
-                               double cycles) {
-  constexpr Index largest = 1 << 14;
-  if (const auto& tile = choice.tile;
-      tile && (std::min(tile->rows, tile->depth) < 1 ||
-               std::max(tile->rows, tile->depth) > largest || tile->depth % granule != 0)) {
-    return invalid_value("the tile is ", tile->rows, "x", tile->depth,
-                         "; its sizes must be from 1 to ", largest,
-                         ", and the second a multiple of ", granule);
-  }
-  if (choice.workers) {
-    TILEWRIGHT_TRY(check_workers(*choice.workers));
-    return static_cast<int>(*choice.workers);
-  }
-  const Result<Executor*> executor = context.resolved_executor();
-  TILEWRIGHT_TRY(executor.status());
-  return useful_workers(cycles, std::clamp((*executor)->concurrency(), 1, max_threads));
-}
+/// What is settled before one of those operators cuts its work.
+struct FusedPlan {
+  std::string_view schedule;
+  int workers;
+  bool forces_workers;  ///< Whether every worker must get work, however little there is.
 
-/// Whether ragged blocks may be cut along K.
-inline Result<bool> may_split(const FusedChoice& choice, const Context& context) {
-  const bool invariant = context.resolved_batch_invariant();
-  if (choice.schedule == "auto") return !invariant;
-  if (choice.schedule == "data_parallel") return false;
-  if (choice.schedule == "stream_k")
-    return invariant ? Result<bool>(refuse_to_split(choice.schedule)) : true;
-  return invalid_value("schedule is '", choice.schedule,
-                       "'; it must be one of auto, data_parallel, stream_k");
-}
+  // Those of the tile's sizes that the operator is not free to choose.
+  std::optional<Index> rows;
+  std::optional<Index> depth;
+
+  /// From the caller's choice, or else a tuned one, for a call that one worker would need `cycles`
+  /// for. A tile's depth must be a multiple of `granule`.
+  static Result<FusedPlan> of(const FusedChoice& given, const LaunchOptions& launch, Isa isa,
+                              Index granule, double cycles) {
+    constexpr Index largest = 1 << 14;
+    if (const auto& tile = given.tile;
+        tile && (std::min(tile->rows, tile->depth) < 1 ||
+                 std::max(tile->rows, tile->depth) > largest || tile->depth % granule != 0)) {
+      return invalid_value("the tile is ", tile->rows, "x", tile->depth,
+                           "; its sizes must be from 1 to ", largest,
+                           ", and the second a multiple of ", granule);
+    }
+    const Result<int> threads = launch.context.resolved_threads();
+    TILEWRIGHT_TRY(threads.status());
+    const FusedChoice::Tile tile = given.tile.value_or(FusedChoice::Tile{0, 0});
+    const bool is_open = given.schedule == "auto" && !given.tile && !given.workers;
+    const Choice choice =
+        is_open ? tuned_choice(launch.kind, launch.tuning, launch.context, isa, *threads)
+                : Choice{.schedule = given.schedule,
+                         .block = GemmShape{tile.rows, 0, tile.depth},
+                         .workers = given.workers};
+    if (choice.workers) TILEWRIGHT_TRY(check_workers(*choice.workers));
+    const auto size = [&](Index own) {
+      return own > 0 ? std::optional(std::min(own, largest)) : std::nullopt;
+    };
+    return FusedPlan{
+        choice.schedule,
+        choice.workers ? static_cast<int>(*choice.workers) : useful_workers(cycles, *threads),
+        given.workers.has_value(), size(choice.block->m), size(round_up(choice.block->k, granule))};
+  }
+
+  /// Whether ragged blocks may be cut anywhere along their depth.
+  Result<bool> may_split(const Context& context) const {
+    const bool invariant = context.resolved_batch_invariant();
+    if (schedule == "auto") return !invariant;
+    if (schedule == "data_parallel") return false;
+    if (schedule == "stream_k") return invariant ? Result<bool>(refuse_to_split(schedule)) : true;
+    return invalid_value("schedule is '", schedule,
+                         "'; it must be one of auto, data_parallel, stream_k");
+  }
+};
 
 }  // namespace detail
 }  // namespace tilewright

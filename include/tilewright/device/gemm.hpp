@@ -25,6 +25,7 @@ class Gemm {
                 "and B; or Quantized as B, and perhaps as A too.");
 
   using Identity = epilogue::Accumulator<0>;
+  using Backend = detail::Backend<A, B, Parts>;
 
  public:
   using Pipeline = typename Parts::Pipeline;
@@ -46,7 +47,7 @@ class Gemm {
                         const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Result<GemmPlan>>(
         a, b, out, epilogue, [&](const auto& call) -> Result<GemmPlan> {
-          TILEWRIGHT_TRY(call.check());
+          TILEWRIGHT_TRY(call.check(Backend::reductions));
           const auto recipe = backend_.recipe(call);
           TILEWRIGHT_TRY(recipe.status());
           return GemmPlan(*recipe);
@@ -73,7 +74,7 @@ class Gemm {
   template <class E = Identity>
   Status run(const auto& a, const auto& b, const auto& out, const E& epilogue = {}) const {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
-      TILEWRIGHT_TRY(call.check());
+      TILEWRIGHT_TRY(call.check(Backend::reductions));
       return backend_.with_plan(
           call, [&](const GemmPlan& planned) { return launch(planned, call, nullptr); });
     });
@@ -85,7 +86,7 @@ class Gemm {
   Status execute(const GemmPlan& plan, const auto& a, const auto& b, const auto& out,
                  const E& epilogue = {}, std::span<std::byte> workspace = {}) const {
     return detail::with_arguments<A, B, D, Status>(a, b, out, epilogue, [&](const auto& call) {
-      TILEWRIGHT_TRY(call.check());
+      TILEWRIGHT_TRY(call.check(Backend::reductions));
       block::Workload work = call.workload();
       const Context& context = backend_.options.context;
       work.batch_invariant = context.resolved_batch_invariant();
@@ -104,10 +105,12 @@ class Gemm {
   template <class Call>
   Status launch(const GemmPlan& plan, const Call& call, std::byte* workspace) const {
     const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
-    return backend_.template launch<Call>({&plan.job_, 1}, plan.memory_, only, false, workspace);
+    return with_reductions(call.epilogue, plan.recipe().work.batch_invariant, [&] {
+      return backend_.template launch<Call>({&plan.job_, 1}, plan.memory_, only, false, workspace);
+    });
   }
 
-  detail::Backend<A, B, Parts> backend_;
+  Backend backend_;
 };
 
 }  // namespace tilewright

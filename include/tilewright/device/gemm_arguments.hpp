@@ -103,7 +103,7 @@ struct GemmArguments : Operands {
   std::optional<AnyPrologue> prologue{};
 
   /// With `row_groups`, b and the epilogue have a batch of that size, which `out` lacks.
-  Status check(std::optional<Index> row_groups = std::nullopt) const {
+  Status check(Reductions reductions, std::optional<Index> row_groups = std::nullopt) const {
     ArrayLayout whole = out.layout();
     if (row_groups) whole.set(2, *row_groups, 0);
     if constexpr (quantized) {
@@ -126,7 +126,7 @@ struct GemmArguments : Operands {
     for (const auto& input : strided)
       TILEWRIGHT_TRY(check_apart("out", out, input.name, input.array));
     if (prologue) TILEWRIGHT_TRY(prologue->check(a, out));
-    TILEWRIGHT_TRY(check_epilogue(epilogue, out, whole, strided));
+    TILEWRIGHT_TRY(check_epilogue(epilogue, out, whole, strided, reductions));
     if (std::max(epilogue.products(), 1) != b.count) {
       return invalid_value("the epilogue reads ", epilogue.products(), " product(s), but b holds ",
                            b.count, "; they must agree");
@@ -156,7 +156,7 @@ struct GemmArguments : Operands {
   void prepare(const kernel::detail::GemmRecipe& recipe, std::byte* shared, Index worker,
                Index workers) const {
     if (!prologue) return Operands::template prepare<Parts>(recipe, shared, worker, workers);
-    const Operands staged = after_prologue(recipe, shared);
+    const Operands staged = after_prologue(shared);
     const AnyOutput copy(const_cast<void*>(AnyArray(staged.a).data()), a.dtype(),
                          staged.a.layout());
     const Range rows = even_part(a.layout().batch_count() * a.rows(), workers, worker);
@@ -171,8 +171,7 @@ struct GemmArguments : Operands {
                        kernel::detail::UseMultiplier use) const {
     if (!prologue)
       return Operands::template with_multiplier<Parts>(recipe, shared, worker_context, use);
-    after_prologue(recipe, shared)
-        .template with_multiplier<Parts>(recipe, shared, worker_context, use);
+    after_prologue(shared).template with_multiplier<Parts>(recipe, shared, worker_context, use);
   }
 
   epilogue::detail::Writer<E, D> writer(bool transposed) const {
@@ -187,10 +186,9 @@ struct GemmArguments : Operands {
   }
 
  private:
-  Operands after_prologue(const kernel::detail::GemmRecipe& recipe, std::byte* shared) const {
+  Operands after_prologue(std::byte* shared) const {
     Operands staged = *this;
-    const AnyArray copy =
-        block::detail::Repacked(a, block::Storage::rows, shared + recipe.prologue_offset()).array();
+    const AnyArray copy = block::detail::Repacked(a, block::Storage::rows, shared).array();
     using T = typename decltype(Operands::a)::Value;
     if constexpr (std::is_void_v<T>) {
       staged.a = copy;

@@ -2,7 +2,9 @@
 
 #include "tilewright/device/launcher.hpp"
 #include "tilewright/epilogue/masks.hpp"
+#include "tilewright/epilogue/reduction.hpp"
 #include "tilewright/kernel/online_softmax.hpp"
+#include "tilewright/schedule/ragged.hpp"
 
 // Tile programs: operators that are written as what one worker does with one item of work.
 // docs/new_operator.md is the tutorial.

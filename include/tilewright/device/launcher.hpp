@@ -1,6 +1,7 @@
 #pragma once
 
-#include "tilewright/device/launch_plan.hpp"
+#include "tilewright/device/inspector.hpp"
+#include "tilewright/device/planner/block_prices.hpp"
 #include "tilewright/device/worker.hpp"
 #include "tilewright/kernel/commit_ring.hpp"
 
@@ -19,7 +20,16 @@ class Launcher {
   /// Everything is borrowed. `commit` is an InOrder's second body.
   Launcher(Schedules schedules, const Tiling& tiling, const LaunchOptions& options, Body body,
            std::optional<Body> commit)
-      : schedules_(schedules), options_(options), body_(body), commit_(commit), plan_{tiling} {}
+      : candidates_(schedules),
+        options_(options),
+        body_(body),
+        commit_(commit),
+        kind_(options.kind),
+        plan_{tiling} {
+    if (kind_.shape == GemmShape{})
+      kind_.shape = {tiling.rows.size, tiling.columns.size, tiling.depth.size};
+    if (kind_.batches == 0) kind_.batches = tiling.batches;
+  }
 
   /// Plans, and goes on to run if `runs`.
   Result<LaunchPlan> process(bool runs) {
@@ -27,7 +37,8 @@ class Launcher {
       try {
         TILEWRIGHT_TRY(choose());
         TILEWRIGHT_TRY(plan_items());
-        if (runs) TILEWRIGHT_TRY(run());
+        if (runs && inspector != nullptr) TILEWRIGHT_TRY(show(*inspector));
+        if (runs && (inspector == nullptr || inspector->runs)) TILEWRIGHT_TRY(run());
         return plan_;
       } catch (const Refusal& refusal) {
         return refusal.status;
@@ -39,97 +50,117 @@ class Launcher {
   /// Settles the target, the workers, the blocks and the schedule.
   Status choose() {
     TILEWRIGHT_TRY(plan_.tiling.check());
-    TILEWRIGHT_TRY(check_name(options_.name));
+    TILEWRIGHT_TRY(kind_.check());
     const Result<Isa> isa = Parts::TargetList::choose(options_.context.isa);
     TILEWRIGHT_TRY(isa.status());
     isa_ = *isa;
-    const Result<int> named = find_named(schedules_, options_.schedule, "schedule");
+    const Result<int> threads = options_.context.resolved_threads();
+    TILEWRIGHT_TRY(threads.status());
+    const Choice choice = given_or_tuned(*threads);
+    if (choice.workers) TILEWRIGHT_TRY(check_workers(*choice.workers));
+    const Result<int> named = find_named(candidates_, choice.schedule, "schedule");
     TILEWRIGHT_TRY(named.status());
-    const Schedules candidates =
-        *named < 0 ? schedules_ : schedules_.subspan(static_cast<std::size_t>(*named), 1);
-    const Result<Index> most = most_workers();
-    TILEWRIGHT_TRY(most.status());
+    const Schedules left =
+        *named < 0 ? candidates_ : candidates_.subspan(static_cast<std::size_t>(*named), 1);
 
-    Index workers = *most;
+    Index workers = choice.workers.value_or(*threads);
     std::optional<BlockPrices> prices;
-    if (!options_.workers) {
-      prices = price(candidates, workers);
-      workers = useful_workers(prices->total(), static_cast<int>(workers));
+    if (!choice.workers) {
+      prices = price(left, workers);
+      workers = useful_workers(prices->total(), *threads);
     }
     const Tiling given = std::exchange(plan_.tiling, balanced(plan_.tiling, workers));
     if (given.rows.step() != plan_.tiling.rows.step() ||
         given.columns.step() != plan_.tiling.columns.step())
       prices.reset();
-    grid_ = plan_.tiling.grid(workers);
-    schedule_ = candidates.data();
+    job_.grid = plan_.tiling.grid(workers);
+    schedule_ = left.data();
     // The body is not priced where that could change nothing.
-    if (workers > 1 && (candidates.size() > 1 || schedule_->outline(grid_).shares < workers))
-      choose_cheapest(candidates, prices ? *prices : price(candidates, workers));
+    if (workers > 1 && (left.size() > 1 || schedule_->outline(job_.grid).shares < workers))
+      choose_cheapest(left, prices ? *prices : price(left, workers));
 
-    if (const auto& swizzle = schedule_->swizzle()) grid_.swizzle = *swizzle;
-    outline_ = schedule_->outline(grid_);
-    if (is_invariant() && (schedule_->splits_k() || outline_.shared_slots > 0) &&
-        (!schedule_->has_fixed_cuts() || candidates.size() > 1))
+    if (const auto& swizzle = schedule_->swizzle()) job_.grid.swizzle = *swizzle;
+    job_.outline = schedule_->outline(job_.grid);
+    if (is_invariant() && (schedule_->splits_k() || job_.outline.shared_slots > 0) &&
+        (!schedule_->has_fixed_cuts() || left.size() > 1))
       return refuse_to_split(schedule_->name());
-    callers_ = static_cast<int>(std::min(grid_.workers, outline_.shares));
     plan_.schedule = schedule_->name();
-    plan_.workers = plan_.shares_products ? static_cast<int>(workers) : callers_;
+    plan_.workers =
+        static_cast<int>(plan_.shares_products ? workers : std::min(workers, job_.outline.shares));
     return {};
   }
 
-  static Status check_name(std::string_view name) {
-    if (std::ranges::all_of(name, [](u8 c) { return std::isalnum(c) != 0 || c == '_'; })) return {};
-    return invalid_value("name is '", name, "'; it must be of letters, digits and underscores");
+  /// A tuned block applies to the axes that the tiling lets the launch cut.
+  Choice given_or_tuned(int threads) {
+    if (options_.schedule != "auto" || options_.workers)
+      return {.schedule = options_.schedule, .workers = options_.workers};
+    Choice choice = tuned_choice(kind_, options_.tuning, options_.context, isa_, threads);
+    if (candidates_.size() == 1) choice.schedule = "auto";
+    const auto cut = [](Axis& axis, Index block) {
+      if (axis.least > 0 && block > 0)
+        axis = {axis.size, std::min(std::max(block, axis.least), axis.step())};
+    };
+    cut(plan_.tiling.rows, choice.block->m);
+    cut(plan_.tiling.columns, round_up(choice.block->n, tile::panel_width));
+    return choice;
   }
 
   bool is_invariant() const { return options_.context.resolved_batch_invariant(); }
 
-  Result<Index> most_workers() const {
-    if (options_.workers) {
-      TILEWRIGHT_TRY(check_workers(*options_.workers));
-      return *options_.workers;
-    }
-    const Result<Executor*> executor = options_.context.resolved_executor();
-    TILEWRIGHT_TRY(executor.status());
-    return std::clamp((*executor)->concurrency(), 1, max_threads);
+  const arch::Prices& cpu_prices() const {
+    Index lanes = 1;
+    Parts::TargetList::dispatch(isa_, [&]<class Target>(Target) { lanes = Target::Vector::lanes; });
+    return arch::cpu_profile(arch::this_cpu(), lanes).prices;
+  }
+
+  /// Calls a body for an item. An InOrder's state is in the shared `slot`.
+  const kernel::detail::Tally& call(Body body, Worker<Parts>& worker,
+                                    const schedule::WorkItem& work, std::optional<Index> slot = {},
+                                    bool commits = false) const {
+    Item item = Item::of(work, plan_.tiling, schedule_->is_ragged());
+    if (slot) item.continues = commits;
+    Access::begin(worker, work, item, slot);
+    body(worker, item);
+    poll_interrupt();
+    return Access::tally(worker);
   }
 
   /// A lone schedule is priced by its own items, as it may leave out some blocks of the grid.
-  BlockPrices price(Schedules candidates, Index workers) {
+  BlockPrices price(Schedules left, Index workers) {
     const schedule::Grid grid = plan_.tiling.grid(workers);
-    BlockPrices prices(grid);
+    BlockPrices prices(grid, cpu_prices());
     begin_products(1);
     Worker<Parts> worker(Pass::price, isa_, *products_);
-    const AnySchedule& whole_blocks = schedule::Auto::schedules.front();
-    const AnySchedule& priced = candidates.size() == 1 ? candidates.front() : whole_blocks;
-    const Index shares = priced.outline(grid).shares;
+    schedule_ = left.size() == 1 ? left.data() : schedule::Auto::schedules.data();
+    const Index shares = schedule_->outline(grid).shares;
     for (Index share = 0; share < shares; ++share) {
-      schedule::for_each_item(priced, grid, share, [&](const schedule::WorkItem& item) {
-        body_(worker, Access::begin(worker, item, plan_.tiling));
-        prices.add(item, Access::tally(worker), Access::state_bytes(worker));
+      schedule::for_each_item(*schedule_, grid, share, [&](const schedule::WorkItem& item) {
+        const kernel::detail::Tally& tally = call(body_, worker, item);
+        prices.add(item, tally, Access::state_bytes(worker));
       });
       // The rest could change nothing once every worker is wanted, and has whole blocks to do.
       const bool wants_all = useful_workers(prices.total(), static_cast<int>(workers)) == workers;
       if (wants_all && shares >= workers && (!prices.can_split() || workers == 1)) break;
-      poll_interrupt();
     }
     return prices;
   }
 
-  void choose_cheapest(Schedules candidates, const BlockPrices& prices) {
+  void choose_cheapest(Schedules left, const BlockPrices& prices) {
     const bool may_split = prices.can_split() && !is_invariant();
     double least = std::numeric_limits<double>::infinity();
-    for (const AnySchedule& candidate : candidates) {
+    for (const AnySchedule& candidate : left) {
       const bool is_eligible = !candidate.on_request() && (may_split || !candidate.splits_k());
-      if (!is_eligible && candidates.size() > 1) continue;
-      if (const double cycles = prices.cycles(candidate, grid_); cycles < least) {
+      if (!is_eligible && left.size() > 1) continue;
+      if (const double cycles = prices.cycles(candidate, job_.grid); cycles < least) {
         least = cycles;
         schedule_ = &candidate;
       }
     }
-    plan_.shares_products = !may_split && schedule_->outline(grid_).shares < grid_.workers &&
-                            prices.cycles_sharing_products(grid_.workers) < least;
-    if (plan_.shares_products) grid_.workers = 1;
+    if (std::isinf(least)) schedule_ = left.data();
+    plan_.shares_products = !may_split &&
+                            schedule_->outline(job_.grid).shares < job_.grid.workers &&
+                            prices.cycles_sharing_products(job_.grid.workers) < least;
+    if (plan_.shares_products) job_.grid.workers = 1;
   }
 
   void begin_products(int workers) {
@@ -137,36 +168,47 @@ class Launcher {
         LaunchProducts<Parts>{{{.context = options_.context}, options_.activations, workers}});
   }
 
-  /// Asks the body about every item, so that whatever it would refuse is refused before any write.
+  /// Asks the body about its items, so that whatever it would refuse is refused before any write,
+  /// and divides the workspace by what it needs.
   Status plan_items() {
     begin_products(plan_.shares_products ? plan_.workers : 1);
-    Worker<Parts> worker(Pass::plan, isa_, *products_);
-    const auto ask = [&](Body body, const schedule::WorkItem& item, bool commits) {
-      const std::optional<Index> slot = commit_ ? std::optional(0) : std::nullopt;
-      body(worker, Access::begin(worker, item, plan_.tiling, slot, commits));
-      plan_.operations += Access::tally(worker).operations;
-      plan_.bytes += Access::tally(worker).bytes;
-    };
-    for (Index share = 0; share < outline_.shares; ++share) {
-      for (Index position = 0; const auto item = schedule_->item(grid_, share, position);
+    const std::span<const Index> samples = options_.samples;
+    Worker<Parts> worker(samples.empty() ? Pass::plan : Pass::size, isa_, *products_);
+    for (Index i = 0; i < (samples.empty() ? job_.outline.shares : std::ssize(samples)); ++i) {
+      const Index share = samples.empty() ? i : nth(samples, i);
+      TILEWRIGHT_TRY(check_within("sampled shares", {share, 1}, job_.outline.shares));
+      for (Index position = 0; const auto item = schedule_->item(job_.grid, share, position);
            ++position) {
-        ask(body_, *item, false);
-        TILEWRIGHT_TRY(check_cut(*item, position, Access::tally(worker)));
-        if (commit_) ask(*commit_, *item, true);
-        poll_interrupt();
+        TILEWRIGHT_TRY(check_cut(*item, position, ask(body_, worker, *item, false)));
+        if (commit_) ask(*commit_, worker, *item, true);
       }
     }
     scratch_bytes_ = Access::scratch_bytes(worker);
-    state_bytes_ = Access::state_bytes(worker);
     staged_bytes_ = worker.staged_.most_used();
 
+    // A ring needs a slot for each worker, and one for each other that may be waiting to commit.
+    if (commit_)
+      job_.outline.shared_slots =
+          std::max<Index>(2 * std::min(job_.grid.workers, job_.outline.shares) - 1, 0);
     ScratchAllocator own;
-    attach(worker, own, {}, {});
-    worker_bytes_ = own.bytes();
-    ScratchAllocator shared;
-    take_shared(shared);
-    plan_.workspace_bytes = shared.bytes() + callers_ * worker_bytes_;
+    attach(worker, own, nullptr, {});
+    job_.worker_bytes = own.bytes();
+    memory_ = kernel::detail::LaunchMemory(static_cast<int>(job_.grid.workers));
+    memory_.add(job_);
+    plan_.workspace_bytes = memory_.bytes();
+    plan_.partial_result_bytes = job_.outline.shared_slots * job_.slot_bytes;
     return {};
+  }
+
+  const kernel::detail::Tally& ask(Body body, Worker<Parts>& worker, const schedule::WorkItem& item,
+                                   bool commits) {
+    const auto& tally =
+        call(body, worker, item, commit_ ? std::optional(0) : std::nullopt, commits);
+    plan_.operations += tally.operations;
+    plan_.bytes += tally.bytes;
+    Index& bytes = commit_ || item.slots.size > 0 ? job_.slot_bytes : own_slot_bytes_;
+    bytes = std::max(bytes, Access::state_bytes(worker));
+    return tally;
   }
 
   /// That the body is ready for the way in which the schedule has cut this item's block.
@@ -181,25 +223,16 @@ class Launcher {
                            : refuse("has shares of several items; InOrder needs one each");
     if (item.slots.size > 0 && !tally.combines)
       return refuse("splits the depth between workers, so the body must call combine");
-    if (item.k_steps.size < grid_.k_steps && tally.states == 0)
+    if (item.k_steps.size < job_.grid.k_steps && !schedule_->is_ragged() && tally.states == 0)
       return refuse("cuts the depth, so the body must keep its results in a state");
     return {};
   }
 
-  /// A ring needs a slot for each worker, and one for each other that may be waiting to commit.
-  Index shared_slots() const {
-    return commit_ ? std::max(2 * callers_ - 1, 0) : outline_.shared_slots;
-  }
-
-  kernel::detail::StateSlots take_shared(ScratchAllocator& memory) const {
-    return {.shared = memory.take<std::byte>(shared_slots() * state_bytes_),
-            .arrivals = memory.take<Index>(shared_slots()),
-            .bytes = state_bytes_};
-  }
-
-  void attach(Worker<Parts>& worker, ScratchAllocator& memory, kernel::detail::StateSlots slots,
+  void attach(Worker<Parts>& worker, ScratchAllocator& memory, const kernel::detail::Items* items,
               Tracer tracer) const {
-    slots.own = memory.take<std::byte>(commit_ ? 0 : (1 + outline_.own_slots) * state_bytes_);
+    const kernel::detail::StateSlots slots{
+        memory.take<std::byte>((1 + job_.outline.own_slots) * own_slot_bytes_), own_slot_bytes_,
+        items, job_.slot_bytes};
     worker.staged_ = {memory.take<std::byte>(staged_bytes_), staged_bytes_};
     worker.memory_ = memory.take<std::byte>(products_->staged_bytes + products_->other_bytes);
     Access::attach(worker, {memory.take<std::byte>(scratch_bytes_), scratch_bytes_}, slots, tracer);
@@ -207,24 +240,19 @@ class Launcher {
 
   Status run() {
     const auto on_workers = [&](const Workers& workers, std::byte* workspace) {
-      ScratchAllocator shared(workspace);
-      const kernel::detail::StateSlots slots = take_shared(shared);
-      std::fill_n(slots.arrivals, shared_slots(), 0);
-      kernel::detail::ShareQueue queue(callers_);
-      kernel::detail::CommitRing ring(outline_.shares, shared_slots(), slots.arrivals);
-      workers.first(callers_).run([&](int number, Tracer tracer) {
+      kernel::detail::CommitRing ring(job_.outline.shares, job_.outline.shared_slots,
+                                      job_.arrivals(workspace));
+      const auto kernel = [&](const kernel::detail::Job& /*job*/, kernel::detail::Items& items,
+                              std::byte* scratch, Tracer tracer) {
         Worker<Parts> worker(Pass::run, isa_, *products_);
-        ScratchAllocator own(workspace + shared.bytes() + number * worker_bytes_);
-        attach(worker, own, slots, tracer);
+        ScratchAllocator own(scratch);
+        attach(worker, own, &items, tracer);
         worker.team_ = plan_.shares_products ? workers : workers.alone(tracer);
         if (commit_) return ring.run(in_slot(worker, false), in_slot(worker, true), tracer);
-        for (Index share = number; share < outline_.shares; share = queue.claim()) {
-          schedule::for_each_item(*schedule_, grid_, share, [&](const schedule::WorkItem& item) {
-            body_(worker, Access::begin(worker, item, plan_.tiling));
-            poll_interrupt();
-          });
-        }
-      });
+        while (const auto item = items.next()) call(body_, worker, *item);
+      };
+      kernel::detail::run_jobs(std::span(&std::as_const(job_), 1), memory_, schedule_, workers,
+                               workspace, kernel);
     };
     return with_workers(
         options_.context, plan_.workers, plan_.workspace_bytes, nullptr, [&] { return facts(); },
@@ -234,46 +262,47 @@ class Launcher {
   /// Calls a body for the one item of a share, with its state in a slot of the ring.
   auto in_slot(Worker<Parts>& worker, bool commits) const {
     return [this, &worker, commits](Index share, Index slot) {
-      if (const auto item = schedule_->item(grid_, share, 0))
-        (commits ? *commit_ : body_)(worker,
-                                     Access::begin(worker, *item, plan_.tiling, slot, commits));
+      if (const auto item = schedule_->item(job_.grid, share, 0))
+        call(commits ? *commit_ : body_, worker, *item, slot, commits);
     };
   }
 
-  CallFacts facts() const {
-    const Tiling& tiling = plan_.tiling;
-    return {options_.name,
-            options_.shape.value_or(
-                GemmShape{tiling.rows.size, tiling.columns.size, tiling.depth.size}),
-            options_.matrices.value_or(tiling.batches),
-            products_->a,
-            products_->b,
-            options_.name,
-            plan_.schedule,
-            plan_.operations,
-            plan_.bytes,
-            nullptr,
-            name_of(isa_),
-            products_->gemm.multiplied()};
+  Status show(Inspector& to) {
+    if (!to.observe) return {};
+    Worker<Parts> worker(Pass::price, isa_, *products_);
+    const auto price = [&](const schedule::WorkItem& item) { return call(body_, worker, item); };
+    Status status = (*to.observe)({kind_, options_.context, isa_, plan_, job_.grid, *schedule_,
+                                   candidates_, cpu_prices(), price});
+    to.is_open = false;
+    to.row = nullptr;
+    return status;
   }
 
-  Schedules schedules_;
+  CallFacts facts() const {
+    CallFacts told{kind_.name, kind_.shape,    kind_.batches,    products_->a, products_->b,
+                   kind_.name, plan_.schedule, plan_.operations, plan_.bytes};
+    told.isa = name_of(isa_);
+    told.multiplied = products_->gemm.multiplied();
+    if (options_.annotate) (*options_.annotate)(told);
+    return told;
+  }
+
+  Schedules candidates_;
   const LaunchOptions& options_;
   Body body_;
   std::optional<Body> commit_;
+  ProgramKind kind_;
 
   LaunchPlan plan_;
   Isa isa_ = Isa::portable;
   const AnySchedule* schedule_ = nullptr;
-  schedule::Grid grid_;
-  schedule::Outline outline_;
-  int callers_ = 0;  ///< The workers that call the body.
+  kernel::detail::Job job_;
+  kernel::detail::LaunchMemory memory_;
   std::optional<LaunchProducts<Parts>> products_;
 
   Index scratch_bytes_ = 0;
-  Index state_bytes_ = 0;
+  Index own_slot_bytes_ = 0;
   Index staged_bytes_ = 0;
-  Index worker_bytes_ = 0;
 };
 
 }  // namespace tilewright::detail

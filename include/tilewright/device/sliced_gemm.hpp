@@ -64,13 +64,15 @@ class SlicedGemm {
  public:
   /// What the copy of A as bytes in some memory was last made for. Clear it when A changes.
   struct Prepared {
-    const Job* job = nullptr;
+    const GemmJob* job = nullptr;
     Quantization weights;
   };
 
   /// Each slice is planned for `workers`.
   SlicedGemm(const GemmOptions& options, ActivationFormat activations, int workers)
       : options_(options), activations_(activations), workers_(workers) {}
+
+  bool is_batch_invariant() const { return options_.context.resolved_batch_invariant(); }
 
   static Status check(std::string_view name, const WeightView& weights, const AnyArray& out,
                       ActivationFormat activations) {
@@ -180,8 +182,8 @@ class SlicedGemm {
         last = {};  // Its scratch is where the bytes were.
       }
       const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
-      Launch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
-                          pipeline_)
+      GemmLaunch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
+                              pipeline_)
           .run_on(workers.first(planned.memory.workers()), memory, prepared);
     });
     return found != nullptr;
@@ -218,11 +220,11 @@ class SlicedGemm {
 
   struct Planned {
     block::Workload work;
-    Job job;
-    LaunchMemory memory;
+    GemmJob job;
+    GemmMemory memory;
 
     Planned(const block::Workload& asked, const kernel::detail::GemmRecipe& recipe)
-        : work(asked), job{recipe}, memory({&job, 1}, recipe.workers()) {}
+        : work(asked), job(recipe), memory({&job, 1}, recipe.workers()) {}
   };
 
   const Planned* find(const block::Workload& work) const {
@@ -253,8 +255,8 @@ class SlicedGemm {
                                      slice.columns.size + lead, slice.sums.row_stride());
     // A split block's pieces would each overwrite the output, and batch-invariant mode needs the
     // product to be summed on its own.
-    const bool in_place = slice.adds && workers_ == 1 && options_.choice == Choice{} &&
-                          !options_.context.resolved_batch_invariant();
+    const bool in_place =
+        slice.adds && workers_ == 1 && options_.choice == Choice{} && !is_batch_invariant();
     const SliceEpilogue epilogue{slice.adds, slice.sink, slice.second != nullptr ? 2 : 1, in_place};
 
     const auto with = [&]<class A, class T>(const auto& cut) {

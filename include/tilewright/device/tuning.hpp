@@ -36,6 +36,54 @@ struct ProductKind {
   friend bool operator==(const ProductKind&, const ProductKind&) = default;
 };
 
+/// What a launch of a tile program is known by, in traces and in tuning files. Its words are
+/// borrowed, and must be of letters, digits and underscores.
+struct ProgramKind {
+  std::string_view name = "tile_program";
+  GemmShape shape{};
+  Index batches = 0;
+
+  /// The types or formats of its operands, if its best choice depends on them.
+  std::string_view a{};
+  std::string_view b{};
+
+  Status check() const {
+    for (const std::string_view word : {name, a, b}) {
+      if (!name.empty() &&
+          std::ranges::all_of(word, [](u8 c) { return std::isalnum(c) != 0 || c == '_'; }))
+        continue;
+      return invalid_value("a launch's name is '", word,
+                           "'; it must be of letters, digits and underscores");
+    }
+    return {};
+  }
+
+  /// Whether one tuned choice serves both. M, N and the batches only need to be in the same bins.
+  bool is_like(const ProgramKind& other) const {
+    using detail::bin_of;
+    return name == other.name && a == other.a && b == other.b && shape.k == other.shape.k &&
+           bin_of(shape.m) == bin_of(other.shape.m) && bin_of(shape.n) == bin_of(other.shape.n) &&
+           bin_of(batches) == bin_of(other.batches);
+  }
+};
+
+/// A ProgramKind that owns its words.
+struct StoredProgramKind {
+  std::string name;
+  GemmShape shape;
+  Index batches;
+  std::string a;
+  std::string b;
+
+  static StoredProgramKind of(const ProgramKind& kind) {
+    return {std::string(kind.name), kind.shape, kind.batches, std::string(kind.a),
+            std::string(kind.b)};
+  }
+  ProgramKind view() const { return {name, shape, batches, a, b}; }
+
+  friend bool operator==(const StoredProgramKind&, const StoredProgramKind&) = default;
+};
+
 /// Choices that were measured on this CPU, for the planner to use in place of its own.
 /// `ops::load_tuning` reads them from a file.
 class Tuning {
@@ -52,6 +100,10 @@ class Tuning {
     // It applies only in the modes in which it was measured.
     bool batch_invariant = false;
     bool fast_math = false;  ///< Only if that changes the product.
+
+    /// If the row is for a tile program, this takes the place of `kind`. Its choice has only a
+    /// schedule, workers and a block, whose sizes are 0 where they are left open.
+    std::optional<StoredProgramKind> program{};
   };
 
   explicit Tuning(std::vector<Row> rows) : rows_(std::move(rows)) {}
@@ -79,10 +131,21 @@ class Tuning {
              kind.b == work.b.dtype && kind.b_storage == work.b.storage;
     };
     const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {
-      return row.isa >= machine.atom_isa && row.isa <= machine.isa &&
+      return !row.program && row.isa >= machine.atom_isa && row.isa <= machine.isa &&
              (!encoding || row.isa == machine.isa) && row.threads == machine.threads &&
              row.batch_invariant == work.batch_invariant && row.fast_math == work.fast_math &&
              is_same_product(row.kind);
+    });
+    return last != rows_.rend() ? &*last : nullptr;
+  }
+
+  /// Likewise, for a tile program.
+  const Row* find(const ProgramKind& kind, Isa isa, int threads, bool batch_invariant,
+                  bool fast_math) const {
+    const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {
+      return row.program && row.isa == isa && row.threads == threads &&
+             row.batch_invariant == batch_invariant && row.fast_math == fast_math &&
+             row.program->view().is_like(kind);
     });
     return last != rows_.rend() ? &*last : nullptr;
   }

@@ -2,7 +2,7 @@
 
 #include "tilewright/device/sliced_gemm.hpp"
 #include "tilewright/device/transposed_weights.hpp"
-#include "tilewright/kernel/tile_transfers.hpp"
+#include "tilewright/kernel/page_operations.hpp"
 
 namespace tilewright {
 
@@ -73,8 +73,8 @@ struct LaunchProducts {
 /// What the body of a launch computes with. docs/tile_operations.md lists its operations. Those
 /// here multiply, and the others are inherited from the kernel layer.
 template <class Parts = detail::Composition<>>
-class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
-  using Base = kernel::TileTransfers<typename Parts::TargetList>;
+class Worker : public kernel::PageOperations<typename Parts::TargetList> {
+  using Base = kernel::PageOperations<typename Parts::TargetList>;
   using Access = detail::TileAccess;
   using Pass = kernel::detail::Pass;
   using Gemm = detail::SlicedGemm<void, Parts>;
@@ -101,6 +101,13 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
     return sums;
   }
 
+  /// Likewise, for paged rows that have been fetched.
+  Tile matmul(const Tile& a, const PageBuffer::Part& b) {
+    const Tile sums = this->tile(a.height(), round_up(b.width(), tile::panel_width));
+    update(b.buffer.is_transposed() ? sums : sums.columns({0, b.width()}), a, b, false);
+    return sums.columns({0, b.width()});
+  }
+
   /// Overwrites `sums` with a × b. They must not overlap an operand.
   void matmul_into(const Tile& sums, const auto& a, const auto& b) { update(sums, a, b, false); }
 
@@ -117,7 +124,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
     staged_.release_to(0);
     const AnyOutput copy =
         this->take_matrix(staged_, rows, from.width(), narrow ? narrowest_operand_ : DType::f32);
-    if (pass_ == Pass::plan) {
+    if (pass_ == Pass::plan || pass_ == Pass::size) {
       if (products_.a == "none") products_.a = name_of(from.dtype());
       if (options.prologue) require(options.prologue->check(copy, copy));
     }
@@ -147,10 +154,9 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   friend class detail::Launcher<Parts>;
 
   Worker(Pass pass, Isa isa, detail::LaunchProducts<Parts>& products)
-      : Base(pass, isa), products_(products) {
+      : Base(pass, isa, products.gemm.is_batch_invariant()), products_(products) {
     Parts::TargetList::dispatch(isa, [&]<class Target>(Target) {
       narrowest_operand_ = dtype_of<typename Target::template AtomFor<bf16, bf16>::Operand>;
-      lanes_ = Target::Vector::lanes;
     });
   }
 
@@ -220,6 +226,10 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
     return left_of(a.original, b).transposed();
   }
 
+  void update(const Tile& sums, const Tile& a, const PageBuffer::Part& b, bool adds) {
+    this->multiply_pages(sums, a, b, adds);
+  }
+
   template <class A, class B>
   void update(const Tile& sums, const A& a, const B& b, bool adds) {
     Base::require_shape("the tile of sums", sums, {a.height(), b.width()});
@@ -251,7 +261,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
                               .adds = adds,
                               .far = is_layer};
     const bool is_staged = staged_.holds(slice.a.data()) && std::same_as<A, Staged>;
-    if (pass_ == Pass::plan) {
+    if (pass_ != Pass::run) {
       require(products_.gemm.check_slice(slice));
       const Result<Index> needed = products_.gemm.template plan<Kind>(slice);
       require(needed.status());
@@ -272,7 +282,7 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
   template <class Kind>
   void count(Index rows, const TransposedWeights<Kind>& b) {
     const double weights = real(b.height()) * real(b.width());
-    const double cycles = detail::product_cycles(rows, weights, lanes_);
+    const double cycles = detail::product_cycles(rows, weights, this->lanes_);
     tally_.cycles += cycles;
     tally_.product_cycles += cycles;
     tally_.products += 1;
@@ -284,7 +294,6 @@ class Worker : public kernel::TileTransfers<typename Parts::TargetList> {
 
   detail::LaunchProducts<Parts>& products_;
   DType narrowest_operand_ = DType::f32;
-  Index lanes_ = 1;
 
   detail::Workers team_{};       ///< Those that share each product; usually only this worker.
   std::byte* memory_ = nullptr;  ///< For the products.

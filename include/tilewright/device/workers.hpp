@@ -28,9 +28,9 @@ Status with_workers(const Context& context, int count, Index bytes, std::byte* w
     if (!*traced) return;
     const Index end = Timeline::now();
     CallFacts told = facts();
-    Index scores = 0;
-    for (const Timeline& timeline : timelines) scores += timeline.scores();
-    told.keep_scores(static_cast<double>(scores));
+    Index counted = 0;
+    for (const Timeline& timeline : timelines) counted += timeline.operations();
+    told.keep(real(counted));
     TraceFile::instance().record(told.name, told.json(count), begin, end, timelines, told.link);
   };
   if (workspace == nullptr) return with_workspace(bytes, run_in);

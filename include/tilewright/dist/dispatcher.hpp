@@ -9,13 +9,13 @@ namespace tilewright::dist::detail {
 /// exchange are the routes, sorted by expert, so no permuted copy of the tokens is made.
 template <class TargetList>
 class Dispatcher {
-  using Route = schedule::detail::ExpertRows::Route;
+  using Route = tilewright::detail::ExpertRows::Route;
 
  public:
   /// All arguments are borrowed. With `by_route`, each route's result is kept apart until all have
   /// arrived, so that the order of a token's sum does not depend on the other tokens.
-  Dispatcher(Isa isa, const schedule::detail::ExpertRows& rows, const Routes& routes, Index columns,
-             bool by_route, ScratchAllocator& memory)
+  Dispatcher(Isa isa, const tilewright::detail::ExpertRows& rows, const Routes& routes,
+             Index columns, bool by_route, ScratchAllocator& memory)
       : isa_(isa),
         rows_(rows),
         routes_(routes),
@@ -82,7 +82,7 @@ class Dispatcher {
   }
 
   Isa isa_;
-  const schedule::detail::ExpertRows& rows_;
+  const tilewright::detail::ExpertRows& rows_;
   const Routes& routes_;
   Index slots_;
   RowMajor<f32> sums_;

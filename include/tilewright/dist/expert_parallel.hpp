@@ -54,7 +54,7 @@ class ExpertExchange {
       for (Index choice = 0; choice < ids.columns(); ++choice)
         named = std::max(named, std::min(ids(token, choice), most_groups) + 1);
     }
-    const schedule::detail::ExpertRows rows(ids, named);
+    const tilewright::detail::ExpertRows rows(ids, named);
     std::vector<Index> counts;
     for (Index expert = 0; expert < named; ++expert) counts.push_back(rows.count(expert));
     const Result<Census> census = exchange_.take_census(ids.rows(), given_.experts.count, counts);
@@ -165,7 +165,7 @@ class ExpertExchange {
         });
   }
 
-  Status launch(const Clusters& clusters, const schedule::detail::ExpertRows& rows) {
+  Status launch(const Clusters& clusters, const tilewright::detail::ExpertRows& rows) {
     const int rank = exchange_.rank();
     const Index tallest = tallest_at_site(clusters, rank);
     const auto dispatcher_in = [&](ScratchAllocator& memory) {

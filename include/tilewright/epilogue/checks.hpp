@@ -10,9 +10,12 @@ namespace tilewright::detail {
 inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayLayout& out) {
   TILEWRIGHT_TRY(check_array(operand.name, operand.array, Kinds::numbers));
   const ArrayLayout& layout = operand.array.layout();
-  if (operand.written ? same_shape(layout, out) : broadcasts(layout, out)) return {};
+  if (operand.reduction)
+    TILEWRIGHT_TRY(check_type(operand.name, operand.array.dtype(), Kinds::floats));
+  const bool is_whole = operand.written && !operand.reduction;
+  if (is_whole ? same_shape(layout, out) : broadcasts(layout, out)) return {};
   return invalid_value(operand.name, " has shape ", layout.shape_text(), "; it must ",
-                       operand.written ? "have" : "broadcast to", " the output's shape, ",
+                       is_whole ? "have" : "broadcast to", " the output's shape, ",
                        out.shape_text());
 }
 
@@ -29,12 +32,19 @@ Status check_untouched(const E& epilogue, std::string_view name, const AnyArray&
   return status;
 }
 
+/// Whether an operator runs its epilogue within `with_reductions`.
+enum class Reductions : std::uint8_t { refused, allowed };
+
 /// `inputs` are the arrays that the products read, and `whole` is what loaded arrays broadcast to.
 template <Epilogue E>
 Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout& whole,
-                      std::span<const epilogue::Operand> inputs) {
+                      std::span<const epilogue::Operand> inputs,
+                      Reductions reductions = Reductions::refused) {
   const auto check = [&](const epilogue::Operand& operand) -> Status {
-    const auto& [name, array, written] = operand;
+    const auto& [name, array, written, reduction, totals] = operand;
+    if (reduction && reductions == Reductions::refused)
+      return invalid_value("the epilogue reduces to ", name,
+                           "; in this operator it must be element-wise");
     TILEWRIGHT_TRY(check_operand_shape(operand, written ? out.layout() : whole));
     // Each element is read before it is written, so an input may be the output itself.
     if (!written)

@@ -30,11 +30,25 @@ struct Tile {
   }
 };
 
+/// How the values that fall on one element of an array are combined.
+enum class Reduction : std::uint8_t { sum, max, min };
+
+namespace detail {
+class Totals;
+}
+
 /// An array that an epilogue reads or writes, for checks and prefetching.
 struct Operand {
   std::string_view name;
   AnyArray array;
   bool written = false;
+
+  /// If there is one, the array broadcasts to the output, and each of its elements gets the
+  /// reduction of the values that fall on it.
+  std::optional<Reduction> reduction{};
+
+  /// Where that is accumulated. `with_reductions` sets it for the length of one call.
+  mutable detail::Totals* totals = nullptr;
 };
 
 }  // namespace epilogue

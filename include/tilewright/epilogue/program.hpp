@@ -40,6 +40,12 @@ class Program {
     return add(Kind::store, remember({name, array, true}), {checked(value)});
   }
 
+  /// Reduces `value` to an extra output, as `tw::reduce` does, and passes it on.
+  Value reduce(Value value, const AnyOutput& array, Reduction reduction,
+               std::string_view name = "the reduced array") {
+    return add(Kind::store, remember({name, array, true, reduction}), {checked(value)});
+  }
+
   /// Calls one of the functions in functions.hpp, such as `tw::gelu`.
   template <int Arity, class Compute, std::same_as<Value>... Values>
   Value call(const Function<Arity, Compute>& /*function*/, Values... inputs) {

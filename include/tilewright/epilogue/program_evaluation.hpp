@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/epilogue/program.hpp"
+#include "tilewright/epilogue/totals.hpp"
 #include "tilewright/tile/lanes.hpp"
 
 // How a Program runs. Only code that hands one to a Gemm needs this; building one does not.
@@ -48,7 +49,12 @@ class Program::Evaluation {
       call(step, out);
       return out;
     }
-    const AnyArray& array = program_.operands()[step.number].array;
+    const Operand& operand = program_.operands()[step.number];
+    const AnyArray& array = operand.array;
+    if (operand.reduction) {
+      operand.totals->add<Target>(input(step, 0), piece_.place);
+      return input(step, 0);
+    }
     if (step.kind == Kind::store) {
       write(input(step, 0), {const_cast<void*>(array.data()), array.dtype(), array.layout()},
             piece_.place);

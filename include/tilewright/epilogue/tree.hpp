@@ -30,7 +30,12 @@ struct Node {
 
   template <class Target, class D>
   void apply(const Tile& finished, const Array<D>& output) const {
-    const auto value = static_cast<const Derived&>(*this).bind(finished);
+    const auto& tree = static_cast<const Derived&>(*this);
+    // Reductions come first, because the output may be an array that they read.
+    tree.for_each_operand([&]<class Leaf>(const Leaf& operand) {
+      if constexpr (requires { Leaf::reduces; }) operand.template reduce<Target>(finished);
+    });
+    const auto value = tree.bind(finished);
     output.visit_numbers(finished.place,
                          [&](const auto& out) { tile::generate<Target>(out, value); });
   }
@@ -147,7 +152,7 @@ namespace detail {
 
 /// A Tensor, an Array or a contiguous container, as an Array.
 template <class Source>
-auto as_array(const Source& source) {
+auto as_array(Source&& source) {
   using T = std::remove_pointer_t<decltype(source.data())>;
   if constexpr (std::convertible_to<Source, Array<T>>) {
     return Array<T>(source);

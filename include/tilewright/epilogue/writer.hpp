@@ -62,7 +62,7 @@ class Writer {
     place = in_output(place);
     const auto queue = [&](const auto& matrix) { ahead.add(tile::Lines::of(matrix)); };
     epilogue_.for_each_operand([&](const Operand& operand) {
-      if (operand.array.rows() > 1) operand.array.visit_numbers(place, queue);
+      if (operand.array.rows() > 1 && !operand.reduction) operand.array.visit_numbers(place, queue);
     });
     output_.visit_numbers(place, queue);
   }

@@ -4,6 +4,7 @@
 #include "tilewright/device/fused_choice.hpp"
 #include "tilewright/device/launch.hpp"
 #include "tilewright/epilogue/functions.hpp"
+#include "tilewright/epilogue/reduction.hpp"
 #include "tilewright/runtime/row_shares.hpp"
 
 namespace tilewright {
@@ -22,6 +23,9 @@ struct FeedForwardSettings {
 
   /// For quantised weights. With int8 or int4, all must be of integers.
   ActivationFormat activations = ActivationFormat::automatic;
+
+  /// Borrowed. It is used if `choice` leaves everything open.
+  const Tuning* tuning = nullptr;
 };
 
 namespace detail {
@@ -84,8 +88,8 @@ class FeedForwardCall {
     TILEWRIGHT_TRY(check_shaped("out", out, shape));
     TILEWRIGHT_TRY(check_output("out", out, {{"x", x}}));
     if (prologue) TILEWRIGHT_TRY(prologue->check(x, out));
-    TILEWRIGHT_TRY(
-        check_epilogue(epilogue, out, out.layout(), std::array{epilogue::Operand{"x", x}}));
+    TILEWRIGHT_TRY(check_epilogue(epilogue, out, out.layout(),
+                                  std::array{epilogue::Operand{"x", x}}, Reductions::allowed));
     if (epilogue.products() > 1)
       return invalid_value("the epilogue reads 2 products; it must read 1");
     TILEWRIGHT_TRY(check_gate());
@@ -131,26 +135,26 @@ class FeedForwardCall {
   ///
   /// In batch-invariant mode the steps depend on the weights' shape alone, and each is summed on
   /// its own. Their number is a multiple of `step_multiple`, unless they would then be narrow.
-  void choose_tiles(Index tallest, Index workers, Index step_multiple = 1) {
-    const auto& [context, choice, activations] = given_.options;
+  void choose_tiles(const FusedPlan& plan, Index tallest, Index step_multiple = 1) {
     const Index inner = std::max<Index>(size_.inner_size, 1);
     size_.operand = all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
     size_.rows =
-        std::max<Index>(choice.tile ? std::min(choice.tile->rows, tallest)
-                                    : even_piece(tallest, most_rows(), machine_.row_granule()),
+        std::max<Index>(plan.rows ? std::min(*plan.rows, tallest)
+                                  : even_piece(tallest, most_rows(), machine_.row_granule()),
                         1);
     if (!divisible_) {
       size_.step = size_.width = inner;
-    } else if (choice.tile) {
-      size_.step = size_.width = choice.tile->depth;
-    } else if (context.resolved_batch_invariant()) {
+    } else if (plan.depth) {
+      size_.step = size_.width = *plan.depth;
+    } else if (given_.options.context.resolved_batch_invariant()) {
       const Index steps = round_up(ceil_div(inner, 1024), step_multiple);
       size_.step = size_.width = std::max<Index>(round_up(ceil_div(inner, steps), 64), 256);
     } else {
       // Quantised weights like whole runs, and the gate's and up's sums should stay in L2.
       const Index fitting = machine_.caches.l2_share() / (4 * size_.rows * bytes_of<f32>);
-      size_.step =
-          inner >= 4 * workers * tile::detail::longest_run ? tile::detail::longest_run : 64;
+      size_.step = inner >= 4 * Index{plan.workers} * tile::detail::longest_run
+                       ? tile::detail::longest_run
+                       : 64;
       size_.width = std::clamp<Index>(round_down(fitting, 256), 1024, 4096);
       size_.width = std::min(size_.width, round_up(inner, size_.step));
     }
@@ -160,7 +164,7 @@ class FeedForwardCall {
   void cut_tokens(Index multiple) {
     constexpr Index fewest_rows = 32;
     const Index blocks = round_up(ceil_div(tokens(), size_.rows), multiple);
-    if (given_.options.choice.tile || blocks == 0 || tokens() / blocks < fewest_rows) return;
+    if (blocks == 0 || tokens() / blocks < fewest_rows) return;
     size_.rows = std::min(size_.rows, round_up(ceil_div(tokens(), blocks), machine_.row_granule()));
   }
 
@@ -171,15 +175,16 @@ class FeedForwardCall {
             .depth = {size_.inner_size, size_.step}};
   }
 
-  /// For `rows` in all, which go through `experts` sets of weights.
-  LaunchOptions launch_options(std::string_view name, int workers, Index rows,
-                               Index experts) const {
+  /// For `rows` in all. It lacks the workers, which are settled with its help.
+  LaunchOptions launch_options(std::string_view name, Index rows) const {
     return {.context = given_.options.context,
-            .workers = workers,
+            .tuning = given_.options.tuning,
             .activations = given_.options.activations,
-            .name = name,
-            .shape = GemmShape{rows, size_.inner_size, size_.input_size},
-            .matrices = experts};
+            .kind = {name,
+                     {rows, size_.inner_size, size_.input_size},
+                     given_.experts,
+                     name_of(given_.x.dtype()),
+                     given_.weights(0).up.format()}};
   }
 
   /// The item's tokens. `chosen` names them, unless they are the item's rows of x.

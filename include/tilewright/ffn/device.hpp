@@ -68,16 +68,19 @@ class Ffn {
   Result<Index> process(const typename Call::Arguments& arguments, bool runs) const {
     Call call(arguments);
     TILEWRIGHT_TRY(call.check());
-    const Result<int> workers =
-        detail::workers_for(options_.choice, formats::unit_depth, options_.context,
-                            call.cycles(call.tokens()) * detail::real(call.size().inner_size));
-    TILEWRIGHT_TRY(workers.status());
+    LaunchOptions options = call.launch_options("ffn", call.tokens());
+    const Result<detail::FusedPlan> settled =
+        detail::FusedPlan::of(options_.choice, options, call.isa(), formats::unit_depth,
+                              call.cycles(call.tokens()) * detail::real(call.size().inner_size));
+    TILEWRIGHT_TRY(settled.status());
+    options.workers = settled->workers;
+    options.schedule = settled->schedule;
     // So that two or four workers get equal shares. A step costs a microsecond or two, which counts
     // for one token of a small network.
     const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;
-    call.choose_tiles(call.tokens(), *workers, step_multiple);
+    call.choose_tiles(*settled, call.tokens(), step_multiple);
     const bool by_steps =
-        options_.context.resolved_batch_invariant() && deals_steps(call, *workers);
+        options_.context.resolved_batch_invariant() && deals_steps(call, *settled);
 
     const auto body = [&](auto& worker, const Item& item) {
       const Tile sums = worker.state(item.rows.size, call.size().output_size);
@@ -89,13 +92,17 @@ class Ffn {
         worker.store(view(arguments.out).rows(item.rows), sums, arguments.epilogue.on(call.isa()));
     };
     const Tiling tiling = call.tiling(1, call.tokens());
-    LaunchOptions options = call.launch_options("ffn", *workers, call.tokens(), 1);
-    options.schedule = options_.choice.schedule;
-    const Result<LaunchPlan> plan =
-        by_steps ? detail::process_launch<Parts>(EveryStep{}, tiling, body, options, runs)
-                 : detail::process_launch<Parts>(schedule_, tiling, body, options, runs);
-    TILEWRIGHT_TRY(plan.status());
-    return plan->workspace_bytes;
+    Index bytes = 0;
+    const auto launch = [&] {
+      const Result<LaunchPlan> plan =
+          by_steps ? detail::process_launch<Parts>(EveryStep{}, tiling, body, options, runs)
+                   : detail::process_launch<Parts>(schedule_, tiling, body, options, runs);
+      if (plan.ok()) bytes = plan->workspace_bytes;
+      return plan.status();
+    };
+    TILEWRIGHT_TRY(with_reductions(arguments.epilogue, options_.context.resolved_batch_invariant(),
+                                   launch, runs));
+    return bytes;
   }
 
   static Index blocks_of(const Call& call) {
@@ -104,17 +111,17 @@ class Ffn {
 
   /// For batch-invariant mode, where K may be cut only at every step. It evens out the blocks, and
   /// says whether there are too few of them, so that their steps should be dealt out.
-  bool deals_steps(Call& call, Index workers) const {
+  bool deals_steps(Call& call, const detail::FusedPlan& settled) const {
+    const Index workers = settled.workers;
     const Index steps = call.size().steps();
-    if (options_.choice.schedule != "auto" ||
-        !std::same_as<typename Parts::Schedule, schedule::Auto>)
+    if (settled.schedule != "auto" || !std::same_as<typename Parts::Schedule, schedule::Auto>)
       return false;
     // Workers that share a block each pack all its tokens, and one adds up their sums. From this
     // many tokens each, that costs more than reading all the weights in each worker.
     constexpr Index tokens_worth_a_block = 64;
     const bool has_enough =
         blocks_of(call) >= workers || call.tokens() >= tokens_worth_a_block * workers;
-    call.cut_tokens(has_enough ? workers : workers / std::gcd(workers, steps));
+    if (!settled.rows) call.cut_tokens(has_enough ? workers : workers / std::gcd(workers, steps));
     const Index items = blocks_of(call) * steps;
     const bool keeps_workers_busy = 5 * items >= 4 * round_up(items, workers);
     return blocks_of(call) < workers && keeps_workers_busy;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/device/gemm_launch.hpp"
+#include "tilewright/epilogue/reduction.hpp"
 #include "tilewright/gemm/last_plan.hpp"
 #include "tilewright/schedule/grouped.hpp"
 
@@ -17,6 +18,8 @@ class Backend {
   using GemmRecipe = kernel::detail::GemmRecipe;
 
  public:
+  static constexpr Reductions reductions = Reductions::allowed;
+
   GemmOptions options;
   Pipeline pipeline;
   Schedule schedule;
@@ -34,7 +37,8 @@ class Backend {
 
   /// Fills `jobs` in running order, and returns how many workers they are worth.
   template <class Call>
-  Result<int> plan_groups(std::span<Job> jobs, GroupCalls<Call> groups, bool depth_varies) const {
+  Result<int> plan_groups(std::span<GemmJob> jobs, GroupCalls<Call> groups,
+                          bool depth_varies) const {
     const auto workload = [&](Index group) {
       block::Workload work;
       groups(group, [&](const Call& call) { work = call.workload(); });
@@ -52,10 +56,10 @@ class Backend {
 
   /// Without a `workspace`, the calling thread's own is used.
   template <class Call>
-  Status launch(std::span<const Job> jobs, const LaunchMemory& memory, GroupCalls<Call> groups,
+  Status launch(std::span<const GemmJob> jobs, const GemmMemory& memory, GroupCalls<Call> groups,
                 bool grouped, std::byte* workspace) const {
     return with_schedules(schedule, [&](Schedules schedules) {
-      return Launch<Parts, Call>(jobs, memory, groups, schedules, pipeline)
+      return GemmLaunch<Parts, Call>(jobs, memory, groups, schedules, pipeline)
           .run(options.context, grouped, workspace);
     });
   }
@@ -82,7 +86,7 @@ class Backend {
     });
   }
 
-  Result<int> plan_workloads(std::span<Job> jobs, FunctionRef<block::Workload(Index)> workload,
+  Result<int> plan_workloads(std::span<GemmJob> jobs, FunctionRef<block::Workload(Index)> workload,
                              Schedules schedules, bool depth_varies) const {
     using tilewright::schedule::detail::GroupLoad;
     return with_pipelines(pipeline, [&](Pipelines pipelines) -> Result<int> {
@@ -109,7 +113,7 @@ class Backend {
           request->most_workers = static_cast<int>(loads[i].workers);
           const auto recipe = request->recipe(plan_cache<Pipeline, Schedule>());
           TILEWRIGHT_TRY(recipe.status());
-          std::construct_at(&jobs[i], Job{*recipe, loads[i].group});
+          std::construct_at(&jobs[i], GemmJob(*recipe, loads[i].group));
         }
         return Status();
       }));

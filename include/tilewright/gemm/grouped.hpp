@@ -63,13 +63,19 @@ class GroupedGemm {
         a, b, out, epilogue, [&]<class Call>(const Call& whole) {
           static_assert(!Call::packed,
                         "Packed weights are one matrix; run them as a list of tw::Product.");
-          TILEWRIGHT_TRY(detail::check_groups(whole, groups));
-          const Index count = std::ssize(groups.offs);
           TILEWRIGHT_TRY(
-              launch<Call>(purpose, count, [&](Index group, FunctionRef<void(const Call&)> use) {
-                use(detail::group_of(whole, groups, group));
-              }));
-          if (!purpose.depth_varies && purpose.size_only == nullptr) {
+              detail::check_groups(whole, groups, detail::Backend<A, B, Parts>::reductions));
+          const Index count = std::ssize(groups.offs);
+          const auto run = [&] {
+            return launch<Call>(purpose, count,
+                                [&](Index group, FunctionRef<void(const Call&)> use) {
+                                  use(detail::group_of(whole, groups, group));
+                                });
+          };
+          if (purpose.size_only != nullptr) return run();
+          TILEWRIGHT_TRY(
+              with_reductions(epilogue, backend_.options.context.resolved_batch_invariant(), run));
+          if (!purpose.depth_varies) {
             const Index used = count > 0 ? groups.offs.back() : 0;
             detail::zero_rows(whole.out, {used, whole.out.rows() - used});
           }
@@ -89,7 +95,7 @@ class GroupedGemm {
       for (Index group = 0; group < count; ++group) {
         const Status status = with_product(group, [](const Call& call) {
           TILEWRIGHT_TRY(detail::check_dimensions("out", call.out.layout(), std::nullopt));
-          return call.check();
+          return call.check(detail::Reductions::refused);
         });
         if (!status.ok())
           return Status(status.code(), "in product ", group, ", ", status.message());
@@ -110,10 +116,10 @@ class GroupedGemm {
 
   template <class Call>
   Status launch(const Purpose& purpose, Index count, detail::GroupCalls<Call> groups) const {
-    return detail::with_table<detail::Job>(count, [&](std::span<detail::Job> jobs) {
+    return detail::with_table<detail::GemmJob>(count, [&](std::span<detail::GemmJob> jobs) {
       const Result<int> workers = backend_.plan_groups(jobs, groups, purpose.depth_varies);
       TILEWRIGHT_TRY(workers.status());
-      const detail::LaunchMemory memory(jobs, *workers);
+      const detail::GemmMemory memory(jobs, *workers);
       if (purpose.size_only != nullptr) {
         *purpose.size_only = memory.bytes();
         return Status();

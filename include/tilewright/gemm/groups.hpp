@@ -62,22 +62,22 @@ Array<T> matrix_at(const Array<T>& array, Index group, Range rows, Range columns
 }
 
 template <class Call>
-Status check_groups(const Call& whole, const RowGroups& groups) {
+Status check_groups(const Call& whole, const RowGroups& groups, Reductions reductions) {
   TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::ssize(groups.offs)));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::nullopt));
-  TILEWRIGHT_TRY(whole.check(std::ssize(groups.offs)));
+  TILEWRIGHT_TRY(whole.check(reductions, std::ssize(groups.offs)));
   return check_rising("offs", groups.offs, whole.a.rows(), "rows of a");
 }
 
 template <class Call>
-Status check_groups(const Call& whole, const DepthGroups& groups) {
+Status check_groups(const Call& whole, const DepthGroups& groups, Reductions reductions) {
   if (whole.prologue)
     return invalid_value("a has a prologue; groups along K must have none, as they cut its rows");
   TILEWRIGHT_TRY(check_dimensions("a", whole.a.layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("b", whole.b[0].layout(), std::nullopt));
   TILEWRIGHT_TRY(check_dimensions("out", whole.out.layout(), std::ssize(groups.offs)));
-  TILEWRIGHT_TRY(whole.check());
+  TILEWRIGHT_TRY(whole.check(reductions));
   return check_rising("offs", groups.offs, whole.a.columns(), "columns of a");
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/device/launch_memory.hpp"
+#include "tilewright/device/gemm_jobs.hpp"
 #include "tilewright/device/planner/planner.hpp"
 
 namespace tilewright {
@@ -19,7 +19,7 @@ class GemmPlan {
  public:
   /// `Gemm::plan` makes them.
   explicit GemmPlan(const kernel::detail::GemmRecipe& recipe)
-      : job_{recipe}, memory_({&job_, 1}, recipe.workers()) {}
+      : job_(recipe), memory_({&job_, 1}, recipe.workers()) {}
 
   Isa isa() const { return recipe().isa; }
   std::string_view chip() const { return recipe().chip; }  ///< Empty for a CPU.
@@ -77,8 +77,8 @@ class GemmPlan {
     return {};
   }
 
-  detail::Job job_;
-  detail::LaunchMemory memory_;
+  detail::GemmJob job_;
+  detail::GemmMemory memory_;
 };
 
 }  // namespace tilewright

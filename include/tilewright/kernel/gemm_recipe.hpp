@@ -80,20 +80,13 @@ struct GemmRecipe {
     return scratch.bytes() + round_up(slot_bytes(own_slots()), cache_line_bytes);
   }
 
-  // For all workers: a count of arrivals for each slot, the slots, then the prepared operands.
-
-  Index arrival_bytes() const {
-    return round_up(outline.shared_slots * bytes_of<Index>, cache_line_bytes);
-  }
-
-  Index prologue_offset() const {
-    return arrival_bytes() + round_up(slot_bytes(outline.shared_slots), cache_line_bytes);
-  }
+  // All the workers share the copies that are prepared before any multiply: first what A's prologue
+  // writes, then A, and then each B.
 
   Index prepared_a_offset() const {
-    if (!work.prologue) return prologue_offset();
+    if (!work.prologue) return 0;
     const block::OperandForm copy{*work.prologue, block::Storage::rows, false, work.a.matrices};
-    return prologue_offset() + block::detail::Repacked::bytes(work.shape.m, work.shape.k, copy);
+    return block::detail::Repacked::bytes(work.shape.m, work.shape.k, copy);
   }
 
   Index prepared_b_offset(int product) const {
@@ -105,7 +98,7 @@ struct GemmRecipe {
            (blocking.repack_b ? product * Repacked::bytes(k, n, work.b) : 0);
   }
 
-  Index shared_bytes() const { return prepared_b_offset(work.products); }
+  Index prepared_bytes() const { return prepared_b_offset(work.products); }
 };
 
 }  // namespace tilewright::kernel::detail

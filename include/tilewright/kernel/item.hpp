@@ -60,9 +60,21 @@ struct Item {
   /// Whether the worker's state already holds the depth before this piece.
   bool continues;
 
-  static constexpr Item of(const schedule::WorkItem& work, const Tiling& tiling) {
+  /// Whether it is its block's first piece, and its last. A whole block is both.
+  bool is_first;
+  bool is_last;
+
+  /// With a `ragged` schedule, each block has a depth of its own.
+  static constexpr Item of(const schedule::WorkItem& work, const Tiling& tiling, bool ragged) {
+    const Range depth = tiling.depth.range(work.k_steps);
+    const bool is_split = work.slots.size > 0;
+    const bool is_first =
+        is_split ? work.slot == work.slots.begin : ragged || work.k_steps.begin == 0;
+    const bool is_last =
+        is_split ? work.slot + 1 == work.slots.end() : ragged || depth.end() == tiling.depth.size;
     return {work.batch, tiling.rows.range({work.row, 1}), tiling.columns.range({work.column, 1}),
-            tiling.depth.range(work.k_steps), work.slots.size == 0 && work.k_steps.begin > 0};
+            depth,      !is_split && !is_first,           is_first,
+            is_last};
   }
 };
 

@@ -17,69 +17,74 @@ auto softmax_weight(const X& x) {
   });
 }
 
-/// A softmax over scores that come a tile at a time. It reads and writes a tile that has a row for
-/// each row of scores: the largest score so far, the total of the weights relative to that, and
-/// then any number of columns of weighted sums, which it rescales when the largest score rises.
+/// A softmax over scores that come a tile at a time. Its state is a tile with a row for each row of
+/// scores: any number of weighted sums, then the largest score so far, and then the total of the
+/// weights relative to that.
 class OnlineSoftmax {
-  static constexpr f32 infinity = std::numeric_limits<f32>::infinity();
+  using Rows = tile::detail::SoftmaxRows;
 
  public:
-  explicit OnlineSoftmax(const Tile& state) : state_(state) {}
+  explicit OnlineSoftmax(const Tile& state) : state_(state) {
+    detail::within({0, 2}, state.width(), "columns");
+  }
 
   /// As a state of the worker's item, with `sums` columns of weighted sums.
   static OnlineSoftmax begin(auto& worker, const Item& item, Index sums = 0) {
-    const OnlineSoftmax softmax(worker.state(item.rows.size, 2 + sums));
+    const OnlineSoftmax softmax(worker.state(item.rows.size, sums + 2));
     if (!item.continues) softmax.clear(worker);
     return softmax;
   }
 
+  const Tile& state() const { return state_; }
+  Tile sums() const { return state_.columns({0, state_.width() - 2}); }
+  Tile largest() const { return state_.columns({state_.width() - 2, 1}); }
+  Tile total() const { return state_.columns({state_.width() - 1, 1}); }
+
+  /// The softmax of some of its rows.
+  OnlineSoftmax rows(Range part) const { return OnlineSoftmax(state_.rows(part)); }
+
   /// Makes it that of rows which have seen no score.
   void clear(auto& worker) const {
-    worker.assign(largest(), -infinity);
-    worker.assign(weighted(), 0);
+    worker.call([](auto /*target*/, const RowMajor<f32>& own) { Rows{own}.clear(); }, state_);
   }
 
-  const Tile& state() const { return state_; }
-  Tile largest() const { return state_.columns({0, 1}); }
-  Tile total() const { return state_.columns({1, 1}); }
-  Tile sums() const { return state_.columns({2, state_.width() - 2}); }
-
-  /// Counts a tile of scores, and replaces them by their weights. The caller then adds the weighted
-  /// values to `sums()`, if it has any. A score of -∞ has no weight.
+  /// Counts a tile of scores, replaces them by their weights, and rescales the sums. The caller
+  /// then adds the weighted values to `sums()`, if it has any. A score of -∞ has no weight.
   void update(auto& worker, const Tile& scores) const {
-    if (scores.height() != state_.height()) {
-      throw detail::Refusal(invalid_value("a softmax of ", state_.height(),
-                                          " rows is given scores of ", scores.height(),
-                                          "; they must be as many"));
-    }
-    const Tile shift = raise(worker, worker.row_max(scores));
-    worker.assign(scores, softmax_weight(scores - shift));
-    worker.assign(total(), total() + worker.row_sum(scores));
+    if (scores.height() != state_.height()) refuse("scores", scores);
+    worker.call([]<class Target>(Target, const RowMajor<f32>& given,
+                                 const RowMajor<f32>& own) { Rows{own}.update<Target>(given); },
+                scores, state_);
   }
 
   /// Counts what the same rows have made of other scores.
   void merge(auto& worker, const OnlineSoftmax& other) const {
-    const Tile shift = raise(worker, other.largest());
-    const Tile factor = worker.evaluate(softmax_weight(other.largest() - shift));
-    worker.assign(weighted(), weighted() + other.weighted() * factor);
+    if (other.state_.height() != state_.height() || other.state_.width() != state_.width())
+      refuse("another", other.state_);
+    worker.call(
+        []<class Target>(Target, const RowMajor<f32>& own, const RowMajor<f32>& theirs) {
+          Rows{own}.merge<Target>({theirs});
+        },
+        state_, other.state_);
   }
 
-  /// Trees. A row without weights has a log-sum-exp of -∞, and means of 0.
-  auto log_sum_exp() const {
-    return where(largest() >= infinity, infinity, largest() + log(total()));
+  /// Divides the sums by the total, and returns them. A row without weights gives 0. No more scores
+  /// may follow.
+  Tile finish(auto& worker) const {
+    worker.call(
+        []<class Target>(Target, const RowMajor<f32>& own) { Rows{own}.normalize<Target>(); },
+        state_);
+    return sums();
   }
-  auto means() const { return where(total(), sums() / total(), 0); }
+
+  /// A tree. It is -∞ for a row without weights.
+  auto log_sum_exp() const { return largest() + log(total()); }
 
  private:
-  Tile weighted() const { return state_.columns({1, state_.width() - 1}); }
-
-  /// Takes new maxima into account, and returns what to subtract from scores from now on.
-  Tile raise(auto& worker, const Tile& maxima) const {
-    const auto top = maximum(largest(), maxima);
-    const Tile shift = worker.evaluate(where(top <= -infinity, 0, top));
-    worker.assign(weighted(), weighted() * worker.evaluate(softmax_weight(largest() - shift)));
-    worker.assign(largest(), top);
-    return shift;
+  [[noreturn, gnu::cold]] void refuse(std::string_view name, const Tile& given) const {
+    throw detail::Refusal(invalid_value("a softmax of ", state_.height(), "x", state_.width(),
+                                        " is given ", name, " of ", given.height(), "x",
+                                        given.width(), "; their shapes do not agree"));
   }
 
   Tile state_;

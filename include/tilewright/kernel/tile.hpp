@@ -76,8 +76,9 @@ class Tile : public epilogue::Node<Tile> {
   Tile(const RowMajor<f32>& elements, Index serial) : elements_(elements), serial_(serial) {}
 
   RowMajor<f32> elements_;
-  Index
-      serial_;  ///< Names its allocation while the launch plans; 0 if that cannot have been freed.
+
+  /// Names its allocation while the launch plans. It is 0 if that cannot have been freed.
+  Index serial_;
 };
 
 /// Some rows and columns of one of the caller's arrays. The rows of a batch are numbered on from
@@ -125,11 +126,7 @@ class View {
 /// one row.
 template <class Source>
 auto view(Source&& source) {
-  if constexpr (requires { source.size(); }) {
-    return View(array(source.data(), {static_cast<Index>(source.size())}));
-  } else {
-    return View(detail::as_array(source));
-  }
+  return View(detail::as_array(source));
 }
 
 /// A Tile or a View with its rows and columns swapped, for `matmul`. Nothing is copied.
@@ -152,17 +149,19 @@ Transposed<View<T>> transposed(const View<T>& view) {
 struct IndexList {
   const Index* data;
   Index size;
+  Index stride;
 
-  IndexList(const Index* first, Index count) : data(first), size(count) {}
+  IndexList(const Index* first, Index count, Index step = 1)
+      : data(first), size(count), stride(step) {}
 
   template <std::convertible_to<std::span<const Index>> Container>
   IndexList(const Container& numbers) : IndexList(std::data(numbers), std::ssize(numbers)) {}
 
-  Index operator[](Index position) const { return data[position]; }
+  Index operator[](Index position) const { return data[position * stride]; }
 
   IndexList part(Range own) const {
     detail::within(own, size, "indices");
-    return {data + own.begin, own.size};
+    return {data + own.begin * stride, own.size, stride};
   }
 };
 

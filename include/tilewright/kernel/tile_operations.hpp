@@ -3,6 +3,7 @@
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/core/overlap.hpp"
 #include "tilewright/epilogue/functions.hpp"
+#include "tilewright/kernel/prices.hpp"
 #include "tilewright/kernel/worker_memory.hpp"
 #include "tilewright/tile/pack.hpp"
 #include "tilewright/tile/reduce.hpp"
@@ -170,6 +171,16 @@ class TileOperations : public WorkerMemory {
       largest(values, labels, row).sort();
   }
 
+  /// Calls a tile-level routine of your own, as `routine(target, elements...)`, with a
+  /// RowMajor<f32> for each tile. It is called only when the launch runs, and is priced as one pass
+  /// over the first.
+  template <class Routine, std::same_as<Tile>... More>
+  void call(const Routine& routine, const Tile& first, const More&... more) {
+    (require_live(first), ..., require_live(more));
+    compute({first.height(), first.width()},
+            [&](auto target) { routine(target, elements(first), elements(more)...); });
+  }
+
  protected:
   struct Shape {
     Index rows;
@@ -188,9 +199,7 @@ class TileOperations : public WorkerMemory {
   /// Counts a pass over so many elements, and calls `function(target)` if the launch is running.
   template <class Function>
   void compute(Shape shape, const Function& function, std::optional<Phase> phase = std::nullopt) {
-    constexpr double cycles_a_row = 10;
-    constexpr double cycles_an_element = 0.5;
-    tally_.cycles += real(shape.rows) * (cycles_a_row + cycles_an_element * real(shape.columns));
+    tally_.cycles += tilewright::detail::pass_cycles(shape.rows, shape.columns);
     if (!is_running()) return;
     tracer_.enter(phase.value_or(phase_));
     tilewright::detail::on_target<TargetList>(isa_, function);

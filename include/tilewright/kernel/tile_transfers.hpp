@@ -3,6 +3,7 @@
 #include "tilewright/epilogue/program_evaluation.hpp"
 #include "tilewright/epilogue/rows.hpp"
 #include "tilewright/kernel/tile_operations.hpp"
+#include "tilewright/tile/multiply.hpp"
 
 namespace tilewright::kernel {
 
@@ -19,8 +20,24 @@ class TileTransfers : public TileOperations<TargetList> {
   template <class T>
   Tile load(const View<T>& from) {
     const Tile result = this->tile(from.height(), from.width());
-    read(from, result);
+    load_into(result, from);
     return result;
+  }
+
+  /// Overwrites a tile with the values of a view of its shape.
+  template <class T>
+  void load_into(const Tile& to, const View<T>& from) {
+    check_type(from.dtype());
+    require_shape("the tile that is loaded", to, {from.height(), from.width()});
+    const auto copy = [&]<class Target>(Target) {
+      for_each_matrix(from, to, [](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
+        tile::generate<Target>(own, [matrix, ahead](const auto& lanes) TILEWRIGHT_INLINE {
+          prefetch(matrix, lanes, ahead);
+          return lanes.read(matrix);
+        });
+      });
+    };
+    compute({from.height(), from.width()}, copy, Phase::pack);
   }
 
   /// A new tile with some rows of the view, which may repeat.
@@ -29,7 +46,7 @@ class TileTransfers : public TileOperations<TargetList> {
     check_rows(rows, from.height());
     const Tile result = this->tile(rows.size, from.width());
     for (Index row = 0; row < rows.size; ++row)
-      read(from.rows({rows[row], 1}), result.rows({row, 1}));
+      load_into(result.rows({row, 1}), from.rows({rows[row], 1}));
     return result;
   }
 
@@ -39,8 +56,11 @@ class TileTransfers : public TileOperations<TargetList> {
     const Tile from = this->as_tile(value);
     begin_store(to, from);
     compute({to.height(), to.width()}, [&]<class Target>(Target) {
-      for_each_matrix(to, from, [](const auto& matrix, const RowMajor<f32>& own) {
-        tile::copy<Target>(own, matrix);
+      for_each_matrix(to, from, [](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
+        tile::generate<Target>(matrix, [matrix, own, ahead](const auto& lanes) TILEWRIGHT_INLINE {
+          prefetch(matrix, lanes, ahead);
+          return lanes.read(own);
+        });
       });
     });
   }
@@ -137,30 +157,35 @@ class TileTransfers : public TileOperations<TargetList> {
     return Access::span(own);
   }
 
-  /// Calls `function(the view's part of a matrix, those rows of the tile)`.
+  /// Calls `function(the view's part of a matrix, those rows of the tile, ahead)`. Rows may lie too
+  /// far apart for the hardware to prefetch them, and `ahead` is the bytes to a row that comes
+  /// soon.
   template <class T, class Function>
   static void for_each_matrix(const View<T>& view, const Tile& tile, const Function& function) {
-    Access::span(view).for_each_place([&](const Place& place, Index done) {
-      Access::array(view).visit_numbers(place, [&](const auto& matrix) {
-        function(matrix, elements(tile).slice_rows({done, place.rows.size}));
+    constexpr Index rows_ahead = 4;
+    const auto& span = Access::span(view);
+    const ArrayLayout& layout = span.array.layout();
+    const Index ahead =
+        layout.extent(1) > 2 * rows_ahead
+            ? rows_ahead * layout.stride(1)
+            : ceil_div(rows_ahead, std::max<Index>(layout.extent(1), 1)) * layout.stride(2);
+    const Array<T> array = Access::array(view);
+    span.for_each_place([&](const Place& place, Index done) {
+      array.visit_numbers(place, [&](const auto& matrix) {
+        function(matrix, elements(tile).slice_rows({done, place.rows.size}),
+                 ahead * element_bytes(view.dtype()));
       });
     });
+  }
+
+  TILEWRIGHT_INLINE static void prefetch(const auto& matrix, const auto& lanes, Index ahead) {
+    tile::detail::prefetch_beyond<tile::detail::CacheLevel::l1>(
+        matrix.address(lanes.row, lanes.column), ahead);
   }
 
   static void check_type(DType dtype) {
     require(is_element(dtype) || is_byte(dtype) || dtype == DType::i32, "a view is of ",
             name_of(dtype), "; it must be of f32, f16, bf16, i8, u8 or i32");
-  }
-
-  template <class T>
-  void read(const View<T>& from, const Tile& to) {
-    check_type(from.dtype());
-    const auto copy = [&]<class Target>(Target) {
-      for_each_matrix(from, to, [](const auto& matrix, const RowMajor<f32>& own) {
-        tile::copy<Target>(matrix, own);
-      });
-    };
-    compute({from.height(), from.width()}, copy, Phase::pack);
   }
 
   template <class T>
@@ -177,6 +202,8 @@ class TileTransfers : public TileOperations<TargetList> {
     require(epilogue.status());
     require(epilogue.products() <= products, "the epilogue reads acc2, but has only one tile");
     epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+      require(!operand.reduction || operand.totals != nullptr,
+              "an epilogue that reduces needs the launch to be within tw::with_reductions");
       const ArrayLayout& layout = operand.array.layout();
       for (int axis = 0; axis < std::min(layout.rank(), max_rank); ++axis) {
         const Range own = axis == 0   ? place.columns

@@ -5,7 +5,7 @@
 
 #include "tilewright/core/interrupt.hpp"
 #include "tilewright/kernel/item.hpp"
-#include "tilewright/kernel/shares.hpp"
+#include "tilewright/kernel/items.hpp"
 #include "tilewright/kernel/tile.hpp"
 #include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/runtime/timeline.hpp"
@@ -17,6 +17,7 @@ namespace detail {
 enum class Pass : std::uint8_t {
   price,  ///< Estimates the time, from which the launch chooses its workers and schedule.
   plan,   ///< Checks every operation, plans the products and sizes the scratch memory.
+  size,   ///< In place of that, only sizes the scratch memory, from a few samples.
   run,
 };
 
@@ -88,12 +89,12 @@ struct Tally {
   bool combines = false;
 };
 
-/// Where the states of a launch's items are, each in a slot of `bytes`.
+/// Where a worker keeps the states of its items.
 struct StateSlots {
   std::byte* own = nullptr;  ///< First the slot for whole blocks, then those that are carried.
-  std::byte* shared = nullptr;
-  Index* arrivals = nullptr;
-  Index bytes = 0;
+  Index own_bytes = 0;
+  const Items* shared = nullptr;  ///< It has the slots of split blocks.
+  Index shared_bytes = 0;
 };
 
 struct WorkerAccess;
@@ -119,6 +120,26 @@ class WorkerMemory {
     return View<void>(take_matrix(scratch_, rows, columns, dtype));
   }
 
+  /// A list for the body's own bookkeeping, such as a number for each row. Unlike a tile, it may be
+  /// read and written in every pass. It lasts as long as a tile that is made at the same place.
+  template <class T>
+  std::span<T> list(Index count) {
+    static_assert(std::is_trivially_copyable_v<T> && alignof(T) <= alignof(Index),
+                  "A list's elements must be trivially copyable, and aligned to at most 8 bytes.");
+    require(count >= 0 && count < Index{1} << 40, "a list has ", count,
+            " elements; it must have from 0 to 2^40");
+    const Index bytes = count * bytes_of<T>;
+    void* memory = scratch_.take(bytes);
+    if (!is_running())
+      memory =
+          lists_.emplace_back(static_cast<std::size_t>(ceil_div(bytes, bytes_of<Index>))).data();
+    return {static_cast<T*>(memory), static_cast<std::size_t>(count)};
+  }
+
+  /// Whether the launch is only asking how much memory one of its `samples` needs. The body may
+  /// then skip loops that make no tiles.
+  bool is_sizing() const { return pass_ == detail::Pass::size; }
+
   /// A tile that belongs to the item's block and outlasts the item. Every piece of a block must ask
   /// for the same states, in the same order. Its values are unspecified unless the item continues.
   Tile state(Index rows, Index columns) {
@@ -143,17 +164,17 @@ class WorkerMemory {
     require(!std::exchange(tally_.combines, true), "an item may call combine only once");
     const Range slots = work_.slots;
     const auto in_slot = [&](Index distance) {
-      const Index pitch = is_running() ? slots_.bytes : Index{1} << 44;
+      const Index pitch = is_running() ? slots_.shared_bytes : Index{1} << 44;
       return Access::tile({own.data() + distance * pitch / bytes_of<f32>, own.layout()});
     };
     // Every merge has the same shapes, so one is enough to check. It is checked even if this block
     // is whole, so that a mistake in it does not wait for other sizes.
-    if (pass_ == detail::Pass::plan) {
+    if (pass_ == detail::Pass::plan || is_sizing()) {
       for ([[maybe_unused]] const Range once : steps({0, 1}, 1)) merge(in_slot(1), in_slot(2));
     }
     if (slots.size == 0) return completes_;
     if (!is_running()) return true;
-    if (!detail::is_last_to_arrive(slots_.arrivals, slots)) return false;
+    if (!slots_.shared->is_last_to_arrive(slots)) return false;
 
     tracer_.enter(phase_ = Phase::reduce);
     const Tile first = in_slot(slots.begin - work_.slot);
@@ -255,6 +276,7 @@ class WorkerMemory {
   }
 
   detail::StateSlots slots_;
+  std::vector<std::vector<Index>> lists_;  ///< Until the launch runs, and has its workspace.
   RowMajor<f32> last_state_;
   bool completes_ = true;
 };
@@ -271,30 +293,33 @@ struct WorkerAccess {
   }
 
   /// Readies the worker for an item. Its state is where the schedule says; or for an InOrder, in
-  /// the shared slot that is `given`, which holds the item's result if it `commits`.
-  static Item begin(WorkerMemory& worker, const schedule::WorkItem& work, const Tiling& tiling,
-                    std::optional<Index> given = std::nullopt, bool commits = false) {
-    Item item = Item::of(work, tiling);
-    item.continues = worker.continues_ = given ? commits : item.continues;
+  /// the shared slot that is `given`.
+  static void begin(WorkerMemory& worker, const schedule::WorkItem& work, const Item& item,
+                    std::optional<Index> given) {
     worker.work_ = work;
-    worker.completes_ = item.depth.end() == tiling.depth.size;
+    worker.continues_ = item.continues;
+    worker.completes_ = item.is_last;
     worker.tally_ = {};
     worker.scratch_.release_to(0);
     worker.state_.release_to(0);
-    if (!worker.is_running()) return item;
+    worker.lists_.clear();
+    if (!worker.is_running()) return;
 
     const StateSlots& slots = worker.slots_;
-    const bool is_whole = item.depth.size == tiling.depth.size;
     if (work.slots.size > 0 && !given) given = work.slot;
-    worker.state_ = {given ? slots.shared + *given * slots.bytes
-                           : slots.own + (is_whole ? 0 : 1 + work.slot) * slots.bytes,
-                     slots.bytes};
-    return item;
+    if (given) {
+      worker.state_ = {slots.shared->slots() + *given * slots.shared_bytes, slots.shared_bytes};
+    } else {
+      const Index slot = item.is_first && item.is_last ? 0 : 1 + work.slot;
+      worker.state_ = {slots.own + slot * slots.own_bytes, slots.own_bytes};
+    }
   }
 
   static const Tally& tally(const WorkerMemory& worker) { return worker.tally_; }
   static Index scratch_bytes(const WorkerMemory& worker) { return worker.scratch_.most_used(); }
-  static Index state_bytes(const WorkerMemory& worker) { return worker.state_.most_used(); }
+
+  /// Of the last item.
+  static Index state_bytes(const WorkerMemory& worker) { return worker.state_.used(); }
 };
 
 }  // namespace detail

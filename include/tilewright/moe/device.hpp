@@ -92,7 +92,7 @@ class Moe {
   }
 
  private:
-  using ExpertRows = schedule::detail::ExpertRows;
+  using ExpertRows = detail::ExpertRows;
   using AnyExperts = Experts<FunctionRef<FeedForwardWeights(Index)>>;
 
   template <class Function, class Gate = detail::DefaultGate, Epilogue E = Identity>
@@ -134,17 +134,28 @@ class Moe {
       experts_used += rows.count(expert) > 0 ? 1 : 0;
       cycles += call.cycles(rows.count(expert)) * detail::real(call.size().inner_size);
     }
-    const Result<int> workers =
-        detail::workers_for(options_.choice, formats::unit_depth, options_.context, cycles);
-    TILEWRIGHT_TRY(workers.status());
-    const Result<bool> splits = detail::may_split(options_.choice, options_.context);
+    LaunchOptions options = call.launch_options("moe", routes_taken);
+    const Result<detail::FusedPlan> settled =
+        detail::FusedPlan::of(options_.choice, options, call.isa(), formats::unit_depth, cycles);
+    TILEWRIGHT_TRY(settled.status());
+    const Result<bool> splits = settled->may_split(options_.context);
     TILEWRIGHT_TRY(splits.status());
-    if (arguments.out.layout().empty()) return 0;
+    const bool invariant = options_.context.resolved_batch_invariant();
+    if (arguments.out.layout().empty()) {
+      if (runs)
+        TILEWRIGHT_TRY(with_reductions(arguments.epilogue, invariant, [] { return Status(); }));
+      return 0;
+    }
 
-    call.choose_tiles(tallest, *workers);
-    const auto schedule = deal(call, rows, experts.count, *splits ? *workers : 1);
+    call.choose_tiles(*settled, tallest);
+    const auto schedule = deal(call, rows, experts.count, *settled, *splits);
     const Tiling tiling = call.tiling(experts.count, tallest);
-    const LaunchOptions options = call.launch_options("moe", *workers, routes_taken, experts_used);
+    const auto annotate = [&](detail::CallFacts& facts) {
+      facts.matrices = experts_used;
+      facts.schedule = "stream_k";
+    };
+    options.workers = settled->workers;
+    options.annotate = annotate;
     const Index columns = call.size().output_size;
     const Index sums_bytes = call.tokens() * columns * bytes_of<f32>;
     if (!runs) {
@@ -157,7 +168,7 @@ class Moe {
 
     // Each token's results are added up in f32, and only then go through the epilogue.
     const auto for_each_token = [&](FunctionRef<void(Range)> function) {
-      const Index bytes_to_share = *workers > 1 ? 2 * sums_bytes : 0;
+      const Index bytes_to_share = settled->workers > 1 ? 2 * sums_bytes : 0;
       return detail::for_each_share(options_.context, call.tokens(), 1, bytes_to_share, function);
     };
     TILEWRIGHT_TRY(detail::with_table<f32>(call.tokens() * columns, [&](std::span<f32> memory) {
@@ -166,9 +177,11 @@ class Moe {
           [&](Range own) { std::fill_n(sums.address(own.begin, 0), own.size * columns, 0.0F); }));
       TILEWRIGHT_TRY(
           launch<Parts>(schedule, tiling, program(call, rows, experts, routes, sums), options));
-      return for_each_token([&](Range own) {
-        epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
-                                     arguments.epilogue.on(call.isa()));
+      return with_reductions(arguments.epilogue, invariant, [&] {
+        return for_each_token([&](Range own) {
+          epilogue::detail::write_rows(sums.slice_rows(own), own.begin, arguments.out,
+                                       arguments.epilogue.on(call.isa()));
+        });
       });
     }));
     return 0;
@@ -211,11 +224,11 @@ class Moe {
   }
 
   /// In batch-invariant mode, a token's results are added in the order of its experts.
-  schedule::detail::RaggedStreamK deal(const Call& call, const ExpertRows& rows, Index experts,
-                                       int workers) const {
+  schedule::Ragged deal(const Call& call, const ExpertRows& rows, Index experts,
+                        const detail::FusedPlan& settled, bool splits) const {
     constexpr Index cycles_worth_a_piece = 100000;
     const auto& size = call.size();
-    std::vector<schedule::detail::RaggedBlock> blocks;
+    std::vector<schedule::RaggedBlock> blocks;
     for (Index expert = 0; expert < experts; ++expert) {
       for (Index block = 0; block * size.rows < rows.count(expert); ++block) {
         const Index height = rows.block(expert, block, size.rows).size;
@@ -223,9 +236,9 @@ class Moe {
         blocks.push_back({{expert, block, 0, {0, size.steps()}}, static_cast<Index>(step) + 1});
       }
     }
-    if (options_.context.resolved_batch_invariant())
-      return schedule::detail::RaggedStreamK::in_order(blocks);
-    return {blocks, workers, options_.choice.workers ? 1 : cycles_worth_a_piece};
+    if (options_.context.resolved_batch_invariant()) return schedule::Ragged::in_order(blocks);
+    return {blocks,
+            {splits ? settled.workers : 1, settled.forces_workers ? 1 : cycles_worth_a_piece}};
   }
 
   FeedForwardSettings options_;

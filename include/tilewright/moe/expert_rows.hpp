@@ -6,11 +6,10 @@
 
 #include "tilewright/core/tensor.hpp"
 
-namespace tilewright::schedule::detail {
+namespace tilewright::detail {
 
-using tilewright::detail::nth;
-
-/// The remapper of MoE: the rows of each expert's product are the routes that name it, in order.
+/// Sorts a MoE's routes by expert. The rows of each expert's product are the routes that name it,
+/// in order.
 class ExpertRows {
  public:
   struct Route {
@@ -63,4 +62,4 @@ class ExpertRows {
   std::vector<Index> choices_;
 };
 
-}  // namespace tilewright::schedule::detail
+}  // namespace tilewright::detail

@@ -8,8 +8,8 @@
 
 namespace tilewright::ops {
 
-/// How the ready operators would run a product, and why. Cycles are the cost model's.
-struct Explanation {
+/// How a launch's work is divided among its workers, and why. Cycles are the cost model's.
+struct WorkDivision {
   struct Step {
     schedule::WorkItem item;
     double begin_cycle;
@@ -21,13 +21,12 @@ struct Explanation {
     double cycles;
   };
 
-  GemmPlan plan;
   std::string reason{};
 
   /// For each worker, in running order, if they all keep pace.
   std::vector<std::vector<Step>> work{};
 
-  /// The mean worker's multiplications over the busiest's: 1 is perfect.
+  /// The mean worker's work over the busiest's: 1 is perfect.
   double balance = 1;
 
   /// Operations for each byte of the operands and the result.
@@ -39,7 +38,26 @@ struct Explanation {
   std::vector<Alternative> alternatives{};
 };
 
+/// How the ready operators would run a product.
+struct Explanation : WorkDivision {
+  GemmPlan plan;
+};
+
+/// How one launch of a tile program runs.
+struct CallExplanation : WorkDivision {
+  StoredProgramKind kind;
+  Choice choice;  ///< Its block is the tiling's rows, columns and step along the depth.
+  schedule::Grid grid;
+  Index workspace_bytes;
+  Index partial_result_bytes;  ///< The part of that which holds the states of split blocks.
+};
+
 /// Runs nothing, so `execution.choice.workers` may be another machine's number.
 Result<Explanation> explain(const ProductKind& kind, const Execution& execution = {});
+
+/// Calls a function once, and explains each tile program that it launches on this thread:
+/// attention, an FFN, a MoE, or one of your own. Unless it `runs`, those launches only plan, and
+/// leave their outputs unspecified.
+Result<std::vector<CallExplanation>> explain_call(FunctionRef<Status()> call, bool runs = true);
 
 }  // namespace tilewright::ops

@@ -23,6 +23,10 @@ Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index 
 /// Whether it is a format of `quantize`, or a type of `pack_gguf` other than floats.
 bool is_quantized_format(std::string_view name);
 
+/// [n, k] weights of such a format, to plan for and to time. Their values are all alike.
+Result<Weights> sample_weights(std::string_view format, Index n, Index k,
+                               const Context& context = {});
+
 /// One scale, or one for each row, or a matrix with one for each block of the weights.
 struct BlockScales {
   AnyArray scales;

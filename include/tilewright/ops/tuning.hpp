@@ -33,6 +33,12 @@ struct TuneOptions {
 /// planner's own choice unless another is faster in a second, separate race.
 Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options = {});
 
+/// Likewise, for each kind of tile program that a function launches on this thread without forcing
+/// a choice. The function is called many times, and must make the same launches each time. The
+/// times are those of the whole call, and `options.seconds` is for each kind. The context is the
+/// call's own.
+Result<std::vector<Tuned>> tune_call(FunctionRef<Status()> call, const TuneOptions& options = {});
+
 /// Adds these rows for this CPU to a file, which need not exist, in place of any for the same
 /// products. The file is replaced whole or not at all, also if several processes save at once.
 Status save_tuning(const std::filesystem::path& path, std::span<const Tuned> rows);
@@ -42,6 +48,10 @@ Status check_can_save_tuning(const std::filesystem::path& path);
 
 /// The rows for this CPU. Those for others are checked too.
 Result<Tuning> load_tuning(const std::filesystem::path& path);
+
+/// The tuning that the ready operators use, which may be null. Give it to your own compositions
+/// and launches, for them to follow TILEWRIGHT_TUNING too.
+Result<const Tuning*> default_tuning();
 
 /// Makes it the ready operators' default, in place of TILEWRIGHT_TUNING's. Calls in progress may
 /// still use the last one, so each is kept until the process ends.

@@ -32,7 +32,8 @@ inline Index count_cpus(const std::string& mask) {
   return count;
 }
 
-inline Caches read_caches(const std::string& folder = "/sys/devices/system/cpu/cpu0/cache") {
+[[gnu::cold]] inline Caches read_caches(
+    const std::string& folder = "/sys/devices/system/cpu/cpu0/cache") {
   Caches caches;
   for (int index = 0; index < 8; ++index) {
     const std::string cache = folder + "/index" + std::to_string(index);

@@ -43,6 +43,13 @@ struct Context {
     return executor != nullptr ? executor : default_executor();
   }
 
+  /// How many workers the executor can keep busy.
+  Result<int> resolved_threads() const {
+    const Result<Executor*> resolved = resolved_executor();
+    TILEWRIGHT_TRY(resolved.status());
+    return std::clamp((*resolved)->concurrency(), 1, max_threads);
+  }
+
   bool resolved_batch_invariant() const { return batch_invariant.value_or(is_batch_invariant()); }
   bool resolved_fast_math() const { return fast_math.value_or(is_fast_math()); }
 };

@@ -15,7 +15,7 @@ namespace tilewright {
 namespace detail {
 
 /// The CPUs' worth of time that one cgroup's folder allows, rounded up; INT_MAX if unlimited.
-inline int quota_in(const std::string& folder) {
+[[gnu::cold]] inline int quota_in(const std::string& folder) {
   Index quota = 0;
   Index period = 0;
   if (!(std::ifstream(folder + "/cpu.max") >> quota >> period)) {
@@ -28,7 +28,7 @@ inline int quota_in(const std::string& folder) {
 
 /// The tightest quota on this process's cgroups (v1 or v2) and their ancestors. Walking up also
 /// finds a container's own quota, which is mounted at the top whatever the cgroup is called.
-inline int cgroup_quota(const std::string& root = "") {
+[[gnu::cold]] inline int cgroup_quota(const std::string& root = "") {
   int cpus = INT_MAX;
   std::ifstream memberships(root + "/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {

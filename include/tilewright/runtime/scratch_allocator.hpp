@@ -7,6 +7,12 @@
 
 namespace tilewright::detail {
 
+/// Puts rows an odd number of cache lines apart, so that they share no cache sets.
+inline Index odd_line_stride(Index columns, DType dtype) {
+  const Index line = cache_line_bytes / element_bytes(dtype);
+  return columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
+}
+
 /// Deals out a workspace in whole cache lines. Without one it only counts the bytes, and what it
 /// gives may be offset, but not followed.
 class ScratchAllocator {
@@ -26,6 +32,11 @@ class ScratchAllocator {
     return {take<T>(count), static_cast<std::size_t>(count)};
   }
 
+  RowMajor<f32> take_floats(Index rows, Index columns) {
+    const Index stride = odd_line_stride(columns, DType::f32);
+    return row_major(take<f32>(rows * stride), rows, columns, stride);
+  }
+
   Index bytes() const { return bytes_; }
 
  private:
@@ -34,12 +45,6 @@ class ScratchAllocator {
   Index first_;
   Index bytes_ = 0;
 };
-
-/// Puts rows an odd number of cache lines apart, so that they share no cache sets.
-inline Index odd_line_stride(Index columns, DType dtype) {
-  const Index line = cache_line_bytes / element_bytes(dtype);
-  return columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
-}
 
 inline AnyOutput take_rows(ScratchAllocator& memory, Index rows, Index columns, DType dtype) {
   const Index stride = odd_line_stride(columns, dtype);

@@ -64,7 +64,7 @@ class ThreadPool final : public Executor {
 
 namespace detail {
 
-inline Result<int> default_thread_count() {
+[[gnu::cold]] inline Result<int> default_thread_count() {
   const char* variable = std::getenv("TILEWRIGHT_NUM_THREADS");
   if (variable == nullptr || *variable == '\0') return allowed_cpus();
   const std::string_view text(variable);

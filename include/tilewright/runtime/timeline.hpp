@@ -29,9 +29,9 @@ class alignas(cache_line_bytes) Timeline {
     if (std::exchange(phase_, phase) != phase) changes_.emplace_back(now(), phase);
   }
 
-  /// Of attention.
-  void count_scores(Index count) { scores_ += count; }
-  Index scores() const { return scores_; }
+  /// Products with pages count their operations as they run, because a mask may skip some.
+  void count(Index operations) { operations_ += operations; }
+  Index operations() const { return operations_; }
 
   template <class Function>
   void for_each_span(Index begin, Index end, const Function& function) const {
@@ -44,7 +44,7 @@ class alignas(cache_line_bytes) Timeline {
 
  private:
   Phase phase_ = Phase::wait;
-  Index scores_ = 0;
+  Index operations_ = 0;
   std::vector<std::pair<Index, Phase>> changes_;
 };
 
@@ -57,9 +57,9 @@ struct Tracer {
       timeline->enter(phase);
   }
 
-  void count_scores(Index count) const {
+  void count(Index operations) const {
     if (timeline != nullptr) [[unlikely]]
-      timeline->count_scores(count);
+      timeline->count(operations);
   }
 };
 

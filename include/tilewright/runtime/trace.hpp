@@ -38,7 +38,7 @@ class TraceFile {
     return recording_ && generation_ == fork_generation();
   }
 
-  Status start(const std::string& path, std::string_view source) {
+  [[gnu::cold]] Status start(const std::string& path, std::string_view source) {
     if (generation_ != fork_generation()) {
       return invalid_value("this process is the child of a fork, where there is no tracing");
     }
@@ -75,8 +75,8 @@ class TraceFile {
   }
 
   /// One call. `arguments` are the members of a JSON object.
-  void record(std::string_view name, const std::string& arguments, Index begin, Index end,
-              std::span<const Timeline> workers, const Timeline* link) {
+  [[gnu::cold]] void record(std::string_view name, const std::string& arguments, Index begin,
+                            Index end, std::span<const Timeline> workers, const Timeline* link) {
     const std::lock_guard lock(mutex_);
     if (!recording_ || begin < origin_) return;
 
@@ -103,7 +103,7 @@ class TraceFile {
   static constexpr Index most_bytes = Index{1} << 30;
   static constexpr std::string_view ending = "\n]}\n";
 
-  TraceFile() {
+  [[gnu::cold]] TraceFile() {
     const char* path = std::getenv("TILEWRIGHT_TRACE");
     if (path != nullptr && *path != '\0') from_environment_ = start(path, "TILEWRIGHT_TRACE");
     misconfigured_ = !from_environment_.ok();
@@ -118,7 +118,7 @@ class TraceFile {
   }
 
   /// Nobody gave this name, so it must be a new file's.
-  void open_beside(const std::string& path) {
+  [[gnu::cold]] void open_beside(const std::string& path) {
     const std::string own = path + "." + std::to_string(process_);
     path_ = own;
     for (Index copy = 2; !open_alone(O_EXCL) || (file_ < 0 && errno == EEXIST); ++copy)
@@ -153,7 +153,7 @@ class TraceFile {
   /// Each calling thread has a track for its calls, and after it one for each worker.
   static Index track(Index caller, Index worker) { return caller * 10000 + worker + 2; }
 
-  std::string name_tracks(Index caller, Index workers) {
+  [[gnu::cold]] std::string name_tracks(Index caller, Index workers) {
     named_tracks_.resize(static_cast<std::size_t>(callers_), -1);
     std::string text;
     for (Index& worker = named_tracks_[static_cast<std::size_t>(caller)]; worker < workers;
@@ -164,7 +164,8 @@ class TraceFile {
     return text;
   }
 
-  std::string link_events(const Timeline& link, Index own, Index begin, Index end) const {
+  [[gnu::cold]] std::string link_events(const Timeline& link, Index own, Index begin,
+                                        Index end) const {
     std::string text = ",\n" + name_event("thread", own, "link");
     link.for_each_span(begin, end, [&](Phase phase, Index from, Index to) {
       if (phase == Phase::transfer) text += span_event(phase_name(phase), own, from, to) + "}";

@@ -28,6 +28,7 @@ class AnySchedule {
     if constexpr (requires { schedule.splits_k; }) splits_k_ = schedule.splits_k;
     if constexpr (requires { schedule.keeps_a; }) keeps_a_ = schedule.keeps_a;
     if constexpr (requires { schedule.fixed_cuts; }) fixed_cuts_ = schedule.fixed_cuts;
+    is_ragged_ = requires { S::is_ragged; };
     on_request_ = requires { S::on_request; };
   }
 
@@ -36,6 +37,7 @@ class AnySchedule {
   bool splits_k() const { return splits_k_; }
   bool keeps_a() const { return keeps_a_; }
   bool has_fixed_cuts() const { return fixed_cuts_; }
+  bool is_ragged() const { return is_ragged_; }
   bool on_request() const { return on_request_; }
 
   Outline outline(const Grid& grid) const {
@@ -55,6 +57,7 @@ class AnySchedule {
   bool splits_k_ = false;
   bool keeps_a_ = false;
   bool fixed_cuts_ = false;
+  bool is_ragged_ = false;
   bool on_request_ = false;
 };
 

@@ -5,40 +5,58 @@
 #include "tilewright/schedule/grouped.hpp"
 #include "tilewright/schedule/schedule.hpp"
 
-namespace tilewright::schedule::detail {
+namespace tilewright::schedule {
 
-/// A block whose K steps are not those of the others.
+/// A block with a depth and a cost of its own, such as one sequence's queries or one expert's
+/// tokens.
 struct RaggedBlock {
   WorkItem whole;
-  Index step_cost;
+  Index step_cycles;  ///< About how long each of its steps takes.
   bool divisible = true;
 };
 
-/// Stream-K for such blocks, with one item to a share. The largest go first and whole. The last
-/// few, and any that would keep the other workers waiting, are cut along K.
-class RaggedStreamK {
- public:
-  RaggedStreamK() = default;
+/// How Ragged cuts blocks.
+struct RaggedCuts {
+  Index workers = 1;  ///< With one, nothing is cut.
+  Index least_piece_cycles = 1;
 
-  /// No piece costs much less than `least_piece`. For one worker nothing is cut. With a `segment`,
-  /// a block that is cut at all is cut at every multiple of that many steps, and nowhere else.
-  RaggedStreamK(std::span<const RaggedBlock> blocks, Index workers, Index least_piece,
-                Index segment = 0) {
-    std::vector<GroupLoad> loads;
+  /// If it is positive, a block that is cut at all is cut at every multiple of this many steps, and
+  /// nowhere else. The body promises to sum such segments apart even in a whole block, so the
+  /// schedule is allowed in batch-invariant mode.
+  Index segment = 0;
+};
+
+/// Stream-K for a tile program whose blocks differ in depth and cost. Each share is one item. The
+/// largest blocks go first and whole. The last few, and any that would keep the other workers
+/// waiting, are split along their depth.
+class Ragged {
+ public:
+  static constexpr std::string_view name = "ragged";
+
+  /// An item that is not split is a whole block, however few of the grid's steps it has.
+  static constexpr bool is_ragged = true;
+
+  bool fixed_cuts = false;
+
+  Ragged() = default;
+
+  Ragged(std::span<const RaggedBlock> blocks, const RaggedCuts& cuts)
+      : fixed_cuts(cuts.segment > 0) {
+    std::vector<detail::GroupLoad> loads;
     loads.reserve(blocks.size());
     for (const RaggedBlock& block : blocks)
-      loads.push_back({std::ssize(loads), block.whole.k_steps.size * block.step_cost});
-    // For twice the workers, so that a fast one can help a slow one.
-    balance_groups(loads, workers > 1 ? 2 * workers : 1);
+      loads.push_back({std::ssize(loads), block.whole.k_steps.size * block.step_cycles});
+    // Cutting for twice the workers lets a fast one help a slow one.
+    detail::balance_groups(loads, cuts.workers > 1 ? 2 * cuts.workers : 1);
 
     items_.reserve(blocks.size());
-    for (const GroupLoad& load : loads) {
+    for (const detail::GroupLoad& load : loads) {
       const RaggedBlock& block = blocks.data()[load.group];
       const Range all = block.whole.k_steps;
-      const Index wanted = std::min({load.workers, all.size, load.cost / least_piece});
+      const Index wanted = std::min({load.workers, all.size, load.cost / cuts.least_piece_cycles});
       if (wanted <= 1 || !block.divisible) {
         items_.push_back(block.whole);
-      } else if (segment > 0) {
+      } else if (const Index segment = cuts.segment; segment > 0) {
         const Index first = all.begin / segment;
         add_pieces(block.whole, ceil_div(all.end(), segment) - first, [&](Index piece) {
           return intersection(all, {(first + piece) * segment, segment});
@@ -53,21 +71,20 @@ class RaggedStreamK {
   }
 
   /// Leaves the blocks whole, and in their order.
-  static RaggedStreamK in_order(std::span<const RaggedBlock> blocks) {
-    RaggedStreamK schedule;
+  static Ragged in_order(std::span<const RaggedBlock> blocks) {
+    Ragged schedule;
     for (const RaggedBlock& block : blocks) schedule.items_.push_back(block.whole);
     return schedule;
   }
 
-  // As a Schedule, it has its own items, whatever the grid.
-  static constexpr std::string_view name = "stream_k";
   Outline outline(const Grid& /*grid*/) const { return {std::ssize(items_), shared_slots_}; }
+
   std::optional<WorkItem> item(const Grid& /*grid*/, Index share, Index position) const {
     return position == 0 ? std::optional(items()[static_cast<std::size_t>(share)]) : std::nullopt;
   }
 
+  /// In running order.
   std::span<const WorkItem> items() const { return items_; }
-  Index shared_slots() const { return shared_slots_; }
 
  private:
   void add_pieces(const WorkItem& whole, Index pieces, const auto& steps_of) {
@@ -80,4 +97,4 @@ class RaggedStreamK {
   Index shared_slots_ = 0;
 };
 
-}  // namespace tilewright::schedule::detail
+}  // namespace tilewright::schedule

@@ -31,7 +31,7 @@ struct InStep {
 /// A matrix whose pages lie apart, and each as `first` does. They are joined either across its
 /// columns or down its rows, so one of those two counts is 1.
 template <class T>
-struct PagedMatrix {
+struct PageGroup {
   RowMajor<const T> first;
   std::array<const T*, Lines::streams> starts;
   Index across;
@@ -43,7 +43,7 @@ struct PagedMatrix {
 /// Covers as much of the `columns` of page number `across` as tiles of Rows × Vectors can, and
 /// returns the rest. Their sums stay in registers down all the pages.
 template <class Target, Index Rows, Index Vectors, bool Ragged, class T>
-TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const PagedMatrix<T>& b,
+TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const PageGroup<T>& b,
                                            Index across, Range columns, const RowMajor<f32>& sums,
                                            Update update, Index passes, InStep& ahead) {
   using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
@@ -73,7 +73,7 @@ TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const P
 
 /// sums = a × b, or sums += a × b, while `later`, which is about as large as b, is prefetched.
 template <class Target, class T>
-void multiply_streamed(const RowMajor<const f32>& a, const PagedMatrix<T>& b,
+void multiply_streamed(const RowMajor<const f32>& a, const PageGroup<T>& b,
                        const RowMajor<f32>& sums, Update update, const Lines& later) {
   constexpr Index tallest = 4;
   constexpr Index lanes = Target::Vector::lanes;

@@ -18,112 +18,130 @@ TILEWRIGHT_INLINE inline V softmax_weight(const V& x) {
   return if_less(x, V::splat(-64), V::splat(0), fraction * shifted.template shift_left<23>());
 }
 
-/// Rows that have seen some of their keys. Each weight is e^(score - the row's maximum).
-struct RunningRows {
-  RowMajor<f32> values;  ///< Their weighted sums.
-  f32* maxima;
-  f32* totals;  ///< Of the weights.
+/// The state of rows that have seen some of their scores. A row has its weighted sums, then its
+/// largest score, and then the total of its weights. Each weight is e^(score - the largest).
+///
+/// A score of +∞ makes the sums NaN, as it does in a plain softmax. The total is then NaN only if a
+/// score was, so that the log-sum-exp is +∞.
+struct SoftmaxRows {
+  RowMajor<f32> state;
 
-  RunningRows slice(Range rows) const {
-    return {values.slice_rows(rows), maxima + rows.begin, totals + rows.begin};
-  }
+  Index sum_count() const { return state.columns() - 2; }
+  RowMajor<f32> sums(Index row) const { return state.slice({row, 1}, {0, sum_count()}); }
+  f32& largest(Index row) const { return state(row, sum_count()); }
+  f32& total(Index row) const { return state(row, sum_count() + 1); }
 
   void clear() const {
-    for (Index row = 0; row < values.rows(); ++row)
-      std::fill_n(values.address(row, 0), values.columns(), 0.0F);
-    std::fill_n(maxima, values.rows(), -infinity);
-    std::fill_n(totals, values.rows(), 0.0F);
-  }
-
-  /// Counts a score that stands for `total` weights into a row. Returns the factor for its values,
-  /// which the caller adds.
-  template <class Target>
-  f32 count(Index row, f32 score, f32 total) const {
-    if (score == -infinity && total == total) return 0;  // NOLINT(misc-redundant-expression)
-    if (score > maxima[row]) {
-      const f32 factor = std::exp(std::exchange(maxima[row], score) - score);
-      totals[row] *= factor;
-      Target::enter([&]() TILEWRIGHT_INLINE { rescale<typename Target::Vector>(row, factor); });
+    for (Index row = 0; row < state.rows(); ++row) {
+      std::fill_n(state.address(row, 0), state.columns(), 0.0F);
+      largest(row) = -infinity;
     }
-    const f32 weight = std::exp(score - maxima[row]);
-    totals[row] += weight * total;
-    return weight;
   }
 
-  /// Adds what the same rows have made of other keys.
+  /// Counts the scores, replaces them by their weights, and rescales the sums.
   template <class Target>
-  void absorb(const RunningRows& other) const {
-    for (Index row = 0; row < values.rows(); ++row) {
-      const f32 weight = count<Target>(row, other.maxima[row], other.totals[row]);
-      if (weight == 0) continue;
+  void update(const RowMajor<f32>& scores) const {
+    for (Index first = 0; first < state.rows(); first += most_rows) {
+      const Range rows = Range{0, state.rows()}.part(first, most_rows);
+      Target::enter(
+          [own = SoftmaxRows{state.slice_rows(rows)}, part = scores.slice_rows(rows)]()
+              TILEWRIGHT_INLINE { own.template update_few<typename Target::Vector>(part); });
+    }
+  }
+
+  /// Adds what the same rows have made of other scores. Merging into rows that have seen nothing
+  /// changes no bit.
+  template <class Target>
+  void merge(const SoftmaxRows& other) const {
+    using V = typename Target::Vector;
+    for (Index row = 0; row < state.rows(); ++row) {
+      if (other.largest(row) == -infinity && !std::isnan(other.total(row))) continue;
+      const f32 top = std::max(largest(row), other.largest(row));
+      const auto weight = [top](f32 score) { return score == top ? 1 : std::exp(score - top); };
+      const f32 own = weight(std::exchange(largest(row), top));
+      const f32 theirs = weight(other.largest(row));
+      total(row) = total(row) * own + other.total(row) * theirs;
       Target::enter([&]() TILEWRIGHT_INLINE {
-        add_multiple<typename Target::Vector>(values.slice_rows({row, 1}), weight,
-                                              other.values.slice_rows({row, 1}));
+        if (own != 1) rescale<V>(row, own);
+        if (theirs != 0) add_multiple<V>(sums(row), theirs, other.sums(row));
       });
     }
   }
 
-  /// Writes a row's mean, which is zero if it has no weights.
+  /// Replaces the sums by their means, which are 0 in a row without weights.
   template <class Target>
-  void write_mean(Index row, const OutputRow& out) const {
-    out.write<Target>({0, values.columns()}, values.address(row, 0),
-                      totals[row] == 0 ? 0 : 1 / totals[row]);
+  void normalize() const {
+    Target::enter([own = *this]() TILEWRIGHT_INLINE {
+      for (Index row = 0; row < own.state.rows(); ++row)
+        own.rescale<typename Target::Vector>(row, own.total(row) == 0 ? 0 : 1 / own.total(row));
+    });
   }
 
-  f32 log_sum_exp(Index row) const { return maxima[row] + std::log(totals[row]); }
+ private:
+  static constexpr Index most_rows = 32;
 
   template <Vector V>
   TILEWRIGHT_INLINE void rescale(Index row, f32 factor) const {
-    const RowMajor<f32> own = values;
-    for_each_in_row<V>(row, {0, own.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+    const RowMajor<f32> own = sums(row);
+    for_each_in_row<V>(0, {0, own.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
       lanes.write(lanes.read(own) * factor, own);
     });
   }
-};
 
-inline constexpr Index most_softmax_rows = 32;
-
-/// Turns scores into weights, and rescales the rows for their new maxima. Each row of scores is
-/// padded to whole vectors with -∞.
-template <class Target>
-void weigh_scores(const RowMajor<f32>& scores, const RunningRows& running) {
-  using V = typename Target::Vector;
-  Target::enter([=]() TILEWRIGHT_INLINE {
+  /// Each stage goes through all the rows, so that their chains of latencies overlap.
+  template <Vector V>
+  TILEWRIGHT_INLINE void update_few(const RowMajor<f32>& scores) const {
     const Index rows = scores.rows();
-    const Index columns = scores.columns();
-    f32 shifts[most_softmax_rows];
-    f32 factors[most_softmax_rows];
+    const Index whole = round_down(scores.columns(), V::lanes);
+    const Index rest = scores.columns() - whole;
+    const auto last_scores = [&](Index row) TILEWRIGHT_INLINE {
+      return if_less(lane_numbers<V>(), V::splat(static_cast<f32>(rest)),
+                     arch::load_first<V>(scores.address(row, whole), rest), V::splat(-infinity));
+    };
+
+    f32 shifts[most_rows];
+    f32 factors[most_rows];
     for (Index row = 0; row < rows; ++row) {
-      V largest = V::splat(running.maxima[row]);
+      V top = V::splat(largest(row));
 #pragma GCC unroll 4
-      for (Index column = 0; column < columns; column += V::lanes)
-        largest = at_least(largest, V::load(scores.address(row, column)));
-      shifts[row] = max_lanes(largest);
+      for (Index column = 0; column < whole; column += V::lanes)
+        top = at_least(top, V::load(scores.address(row, column)));
+      if (rest > 0) top = at_least(top, last_scores(row));
+      const f32 after = max_lanes(top);
+      shifts[row] = after == -infinity ? 0 : after;
+      factors[row] = std::exchange(largest(row), after) - shifts[row];
     }
 
+    const RowMajor<f32> exponents = row_major(factors, 1, rows);
     for_each_in_row<V>(0, {0, rows}, [&](const auto& lanes) TILEWRIGHT_INLINE {
-      const V largest = lanes.read(row_major(shifts, 1, rows));
-      const V shift = if_equal(largest, V::splat(-infinity), V::splat(0), largest);
-      const auto maxima = row_major(running.maxima, 1, rows);
-      lanes.write(softmax_weight(lanes.read(maxima) - shift), row_major(factors, 1, rows));
-      lanes.write(largest, maxima);
-      lanes.write(shift, row_major(shifts, 1, rows));
+      lanes.write(softmax_weight(lanes.read(exponents)), exponents);
     });
 
     for (Index row = 0; row < rows; ++row) {
       f32* const own = scores.address(row, 0);
+      const bool stays_a_number = shifts[row] == infinity && !has_nan(row, own, scores.columns());
       const V shift = V::splat(shifts[row]);
-      V total = V::splat(0);
+      V sum = V::splat(0);
 #pragma GCC unroll 2
-      for (Index column = 0; column < columns; column += V::lanes) {
+      for (Index column = 0; column < whole; column += V::lanes) {
         const V weight = softmax_weight(V::load(own + column) - shift);
         weight.store(own + column);
-        total = total + weight;
+        sum = sum + weight;
       }
-      running.totals[row] = running.totals[row] * factors[row] + sum_lanes(total);
-      running.rescale<V>(row, factors[row]);
+      if (rest > 0) {
+        const V weight = softmax_weight(last_scores(row) - shift);
+        arch::store_first(weight, own + whole, rest);
+        sum = sum + weight;
+      }
+      total(row) = stays_a_number ? 1 : total(row) * factors[row] + sum_lanes(sum);
+      rescale<V>(row, factors[row]);
     }
-  });
-}
+  }
+
+  [[gnu::cold, gnu::noinline]] bool has_nan(Index row, const f32* scores, Index count) const {
+    return std::isnan(total(row)) ||
+           std::any_of(scores, scores + count, [](f32 score) { return std::isnan(score); });
+  }
+};
 
 }  // namespace tilewright::tile::detail

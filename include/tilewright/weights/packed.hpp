@@ -25,18 +25,19 @@ template <Element T>
 class PackedWeights {
  public:
   /// `weight` is [N, K], as a linear layer holds it. As a GEMM's B, the result is its transpose.
+  template <class TargetList = AllTargets>
   static Result<PackedWeights> pack(const Array<const T>& weight, const Context& context = {}) {
     TILEWRIGHT_TRY(detail::check_array("weight", weight));
     if (weight.layout().rank() != 2) {
       return invalid_value("weight has shape ", weight.layout().shape_text(),
                            "; it must be [N, K]");
     }
-    const Result<Isa> isa = AllTargets::choose(context.isa);
+    const Result<Isa> isa = TargetList::choose(context.isa);
     TILEWRIGHT_TRY(isa.status());
     const auto b = weight.at({{}, {0, weight.rows()}, {0, weight.columns()}}).transposed();
     return filled(weight.rows(), weight.columns(), context,
                   [&](Range columns, const tile::Panels<T, group>& to) {
-                    detail::on_target<AllTargets>(*isa, [&]<class Target>(Target) {
+                    detail::on_target<TargetList>(*isa, [&]<class Target>(Target) {
                       tile::pack<Target>(b.slice_columns(columns), to);
                     });
                   });
@@ -95,10 +96,12 @@ class PackedWeights {
   Index k_;
 };
 
-/// Packs a Tensor or an Array of shape [N, K].
-template <class Weight>
+/// Packs a Tensor or an Array of shape [N, K]. A shorter list of targets to pack on compiles
+/// sooner, and gives the same result.
+template <class TargetList = AllTargets, class Weight>
 auto pack(const Weight& weight, const Context& context = {}) {
-  return PackedWeights<std::remove_const_t<typename Weight::Value>>::pack(weight, context);
+  return PackedWeights<std::remove_const_t<typename Weight::Value>>::template pack<TargetList>(
+      weight, context);
 }
 
 }  // namespace tilewright

@@ -8,6 +8,12 @@ from typing import Any
 from tilewright import aicore
 from tilewright._tools.bench.heat import Shape
 from tilewright._tools.bench.problem import DTYPES
+from tilewright._tools.sample_calls import OPERATORS, SampleCall
+
+_OPERATORS_FLAGS = {
+    "attention": ("sequences", "heads", "kv_heads", "causal"),
+    "moe": ("experts", "top_k"),
+}
 
 
 def positive(text: str) -> int:
@@ -39,6 +45,12 @@ def one_shape(words: Sequence[str]) -> Shape:
     return found[0]
 
 
+def tile(text: str) -> tuple[int, ...]:
+    """A product's has three sizes, and another operator's two."""
+    sizes = re.split("[x×, ]", text)
+    return tuple(map(positive, sizes)) if len(sizes) == 2 else shape(text)
+
+
 def swizzle(text: str) -> tuple[int, int]:
     height, _, direction = text.partition(",")
     if direction not in ("", "0", "1"):
@@ -57,7 +69,7 @@ def declare_operands(parser: argparse.ArgumentParser, *, chips: bool = False) ->
         dtypes, layouts = [*dtypes, "int8"], [*layouts, "zN", "nZ"]
     add = parser.add_argument_group("the operands").add_argument
     add("--dtype", choices=dtypes, help="of both and of the result (default: f32)")
-    add("--dtype-b", choices=DTYPES, help="of B, if it differs")
+    add("--dtype-b", help="of B, if it differs. Packed weights may be in a format, such as q4_k")
     add("--layout-b", choices=layouts, help="row is [K, N] (default), col [N, K]")
 
 
@@ -70,10 +82,50 @@ def operands(
     return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
 
 
+def declare_operator(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("another operator than a product").add_argument
+    add(
+        "--operator",
+        choices=OPERATORS,
+        help="MxNxK is then queries x keys x head size, or tokens x intermediate x input. "
+        "B is the keys and values, or the weights, which are packed",
+    )
+    add("--sequences", type=positive, help="of attention (default: 1)")
+    add("--heads", type=positive, help="of attention's queries (default: 32)")
+    add("--kv-heads", type=positive, help="of its keys and values (default: as many)")
+    add("--causal", action="store_true", default=None, help="for attention")
+    add("--experts", type=positive, help="of a MoE (default: 8)")
+    add("--top-k", type=positive, help="the experts for each token (default: 2)")
+
+
+def sample_call(options: argparse.Namespace, size: Shape) -> SampleCall | None:
+    """None for a product."""
+    given = {}
+    for operator, names in _OPERATORS_FLAGS.items():
+        for name in (name for name in names if getattr(options, name) is not None):
+            if options.operator != operator:
+                raise ValueError(f"--{name.replace('_', '-')} is for --operator {operator}")
+            given[name] = getattr(options, name)
+    if options.operator is None:
+        return None
+    for name in ("chip", "layout_b", "swizzle", "stages", "activation"):
+        if getattr(options, name, None) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} is for a product, and not for --operator")
+    if getattr(options, "pipeline", "auto") != "auto":
+        raise ValueError("--pipeline is for a product, and not for --operator")
+    types = operands(options)
+    return SampleCall(options.operator, size, types["dtype"], types["dtype_b"], **given)
+
+
 def declare_choice(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("in place of the planner's choice").add_argument
     add("--workers", type=positive, help="how many to plan for")
-    add("--tile", type=shape, metavar="MxNxK", help="an output block and the depth of a K step")
+    add(
+        "--tile",
+        type=tile,
+        metavar="MxNxK",
+        help="a block and the depth of a step; ROWSxDEPTH for an --operator",
+    )
     add("--schedule", default="auto", help="such as data_parallel, split_k or stream_k")
     add("--pipeline", default="auto", help="such as few_rows, preload or preload_async")
     add("--swizzle", type=swizzle, metavar="H[,D]", help="bands of H rows, or columns if D is 1")
@@ -82,5 +134,7 @@ def declare_choice(parser: argparse.ArgumentParser) -> None:
 
 def choice(options: argparse.Namespace) -> dict[str, Any]:
     """As `explain` and the operators take it."""
-    names = ("workers", "tile", "schedule", "pipeline", "swizzle", "stages")
+    names = ["workers", "tile", "schedule"]
+    if options.operator is None:
+        names += ["pipeline", "swizzle", "stages"]
     return {name: getattr(options, name) for name in names}

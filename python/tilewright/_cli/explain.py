@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright._cli import arguments
 from tilewright._cli.output import console, print_json, print_table, printable, sizes
 
-JOB = "show how a product would run, and why, on up to 4096 workers"
+JOB = "show how an operator would run, and why, on up to 4096 workers"
 EXAMPLE = "tilewright explain 512x2048x1280 --workers 20 --tile 128x256x256 --plot plan.png"
 
 _MOST_LINES, _MOST_COLUMNS, _BAR = 32, 16, 48
@@ -18,14 +18,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shape", nargs="+", metavar="MxNxK")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save the picture as PNG or SVG")
     arguments.declare_operands(parser, chips=True)
+    arguments.declare_operator(parser)
     arguments.declare_choice(parser)
 
 
+def _plan(options: argparse.Namespace) -> tw.Plan:
+    shape, choice = arguments.one_shape(options.shape), arguments.choice(options)
+    if sample := arguments.sample_call(options, shape):
+        call, _ = sample.prepare(timed=False, **choice)
+        return tw.explain_call(call, run=False)[0]
+    return tw.explain(*shape, chip=options.chip, **arguments.operands(options), **choice)
+
+
 def run(options: argparse.Namespace) -> None:
-    m, n, k = arguments.one_shape(options.shape)
-    plan = tw.explain(
-        m, n, k, chip=options.chip, **arguments.operands(options), **arguments.choice(options)
-    )
+    plan = _plan(options)
     if options.plot:
         plan.plot(options.plot)
     if options.json:
@@ -33,17 +39,25 @@ def run(options: argparse.Namespace) -> None:
         print_json(vars(plan) | {"alternatives": alternatives})
         return
 
-    bands = f"{plan.swizzle[0]} {('row', 'column')[plan.swizzle[1]]}(s)"
-    print(f"{sizes(plan.shape)}: {plan.pipeline} and {plan.schedule} on {plan.workers} worker(s)")
+    is_product = plan.operator == "gemm"
+    how = plan.pipeline if is_product else plan.operator
+    shape = sizes(arguments.one_shape(options.shape))
+    bands = f", in bands of {plan.swizzle[0]} {('row', 'column')[plan.swizzle[1]]}(s)"
+    print(f"{shape}: {how} and {plan.schedule} on {plan.workers} worker(s)")
     print(f"Reason     {printable(plan.reason)}")
-    print(f"Tiles      {sizes(plan.grid)} of {sizes(plan.tile)}, in bands of {bands}")
+    print(f"Tiles      {sizes(plan.grid)} of {sizes(plan.tile)}{bands if is_product else ''}")
     print(f"Balance    {plan.balance:.1%}")
     print(f"Workspace  {plan.workspace_bytes:,} bytes, and {plan.scratch_bytes:,} of scratch")
     print(f"Intensity  {plan.arithmetic_intensity:.1f} operations a byte")
     print_table(
         ["pipeline", "schedule", "tile", "modelled cycles"],
         (
-            [other.pipeline, other.schedule, sizes(other.tile), f"{cycles:,.0f}"]
+            [
+                other.pipeline if is_product else how,
+                other.schedule,
+                sizes(other.tile),
+                f"{cycles:,.0f}",
+            ]
             for other, cycles in plan.alternatives[:6]
         ),
     )
@@ -61,23 +75,26 @@ def _tile_lines(plan: tw.Plan) -> list[Text]:
             owners.setdefault((row, column), set()).add(worker)
 
     def cell(workers: set[int]) -> tuple[str, str]:
-        first = min(workers)
-        return f"{first:{len(str(plan.workers))}}{'+' if len(workers) > 1 else ' '} ", _colour(
-            first
-        )
+        """An expert or a sequence may have fewer blocks than the grid has room for."""
+        first = min(workers, default=0)
+        label = f"{first if workers else '.':>{len(str(plan.workers))}}"
+        return f"{label}{'+' if len(workers) > 1 else ' '} ", _colour(first) if workers else ""
 
     rows, columns = range(plan.grid[0])[:_MOST_LINES], range(plan.grid[1])[:_MOST_COLUMNS]
-    return [Text.assemble(*(cell(owners[row, column]) for column in columns)) for row in rows]
+    return [
+        Text.assemble(*(cell(owners.get((row, column), set())) for column in columns))
+        for row in rows
+    ]
 
 
 def _timeline_lines(plan: tw.Plan) -> list[Text]:
     def line(worker: int) -> Text:
         bar = ""
         for number, (_, end) in enumerate(plan.timeline[worker]):
-            bar = bar.ljust(round(_BAR * end / plan.cycles), "█▒"[number % 2])
+            bar = bar.ljust(round(_BAR * end / max(plan.cycles, 1)), "█▒"[number % 2])
         return Text(f"{worker:3} {bar}", _colour(worker))
 
-    return [line(worker) for worker in range(plan.workers)[:_MOST_LINES]]
+    return [line(worker) for worker in range(len(plan.timeline))[:_MOST_LINES]]
 
 
 def _print_picture(plan: tw.Plan) -> None:

@@ -35,5 +35,5 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def sizes(shape: Iterable[int]) -> str:
+def sizes(shape: Iterable[int | str]) -> str:
     return "×".join(map(str, shape))

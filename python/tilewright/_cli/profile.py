@@ -2,16 +2,19 @@ import argparse
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import tilewright as tw
 from tilewright._cli import arguments
 from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._tools import profiling
-from tilewright._tools.bench.problem import random, right_operands
+from tilewright._tools.bench.heat import Shape
+from tilewright._tools.bench.problem import cold_bytes, random, right_operands
 from tilewright._tools.bench.race import Contender, repeating
 from tilewright._tools.roofline import Roofline
+from tilewright._tools.sample_calls import sample_weights
 
-JOB = "trace a product, or read a trace, and say what bounds it"
+JOB = "trace an operator, or read a trace, and say what bounds it"
 EXAMPLE = "tilewright profile 512x4096x1024 --activation gelu"
 
 _MOST_KINDS = 20
@@ -29,28 +32,45 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add("--activation", help="such as gelu or silu")
     arguments.declare_operands(parser)
+    arguments.declare_operator(parser)
     arguments.declare_choice(parser)
 
 
-def _record(options: argparse.Namespace) -> tuple[Path, int, int]:
-    """Returns the trace, how many copies of the weights its calls go round, and one's bytes."""
-    m, n, k = arguments.one_shape(options.subject)
+def _product(options: argparse.Namespace, shape: Shape) -> tuple[Contender, list[int]]:
+    """Also gives how many copies of the weights its calls go round, and the bytes of one."""
+    m, n, k = shape
     operands, choice = arguments.operands(options), arguments.choice(options)
     tw.explain(m, n, k, **operands, **choice)  # Refuses what it can before memory is filled.
     layout, cold = operands["layout_b"], 4 * n * k > tw.info()["caches"]["l2"]
-    copies = right_operands(n, k, dtype=operands["dtype_b"], transposed=layout != "row", cold=cold)
-    weights = [tw.pack(b.T) if layout == "packed" else b.T for b in copies]
+    weights: list[Any]
+    if layout == "packed":
+        weights = [sample_weights(n, k, operands["dtype_b"])]
+        more = math.ceil(cold_bytes() / weights[0].nbytes) - 1 if cold else 0
+        weights += [sample_weights(n, k, operands["dtype_b"]) for _ in range(more)]
+    else:
+        copies = right_operands(
+            n, k, dtype=operands["dtype_b"], transposed=layout == "col", cold=cold
+        )
+        weights = [b.T for b in copies]
     x = random(m, k, dtype=operands["dtype"])
     choice["activation"] = options.activation
     out = tw.linear(x, weights[0], **choice)
-
     run = repeating(lambda copy: tw.linear(x, weights[copy], out=out, **choice))
-    product = Contender("", run, len(weights))
-    product.sample()
+    return Contender("", run, len(weights)), [len(weights), weights[0].nbytes]
+
+
+def _record(options: argparse.Namespace) -> tuple[Path, list[int]]:
+    shape = arguments.one_shape(options.subject)
+    if sample := arguments.sample_call(options, shape):
+        call, copies = sample.prepare(timed=True, **arguments.choice(options))
+        contender, weights = Contender("", repeating(lambda _: call()), copies), list[int]()
+    else:
+        contender, weights = _product(options, shape)
+    contender.sample()
     path = options.output or _new_trace_file()
     with tw.trace(path):
-        product.time(min(math.ceil(0.2 / product.timing.seconds), 50))
-    return path, len(copies), copies[0].nbytes
+        contender.time(min(math.ceil(0.2 / contender.timing.seconds), 50))
+    return path, weights
 
 
 def _new_trace_file() -> Path:
@@ -91,7 +111,7 @@ def run(options: argparse.Namespace) -> None:
     path = Path(options.subject[0])
     weights: list[int] = []
     if not path.is_file() and not path.suffix:
-        path, *weights = _record(options)
+        path, weights = _record(options)
     elif vars(options) != vars(_defaults(options)):
         raise ValueError(f"{path} is read as a trace, which takes no other arguments but --json")
     kinds = _judge(path, *weights)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
@@ -21,6 +21,7 @@ EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --weights
 
 
 _Found = TypeVar("_Found")
+_Progress = Callable[[float], None]
 
 
 def _counts(text: str) -> tuple[int, ...]:
@@ -45,6 +46,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=arguments.positive, help="to tune for (default: the CPUs allowed)")
     add("--cores", type=arguments.positive, help="with --chip: the cube cores to tune for")
     arguments.declare_operands(parser, chips=True)
+    arguments.declare_operator(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -61,7 +63,12 @@ def run(options: argparse.Namespace) -> None:
 
 def _products(options: argparse.Namespace) -> list[Product]:
     operands = arguments.operands(options)
-    products = [Product(shape, operands) for shape in arguments.shapes(options.shapes)]
+    products = [
+        Product(shape, operands, call=arguments.sample_call(options, shape))
+        for shape in arguments.shapes(options.shapes)
+    ]
+    if options.operator and not products:
+        raise ValueError("--operator is for shapes; a --model gives its own operators")
     if options.model:
         products += products_of_model(options)
     elif options.weights or options.no_fast_math:
@@ -72,7 +79,7 @@ def _products(options: argparse.Namespace) -> list[Product]:
     return products
 
 
-def _search(products: list[Product], tune: Callable[..., _Found]) -> list[_Found]:
+def _search(products: list[Product], tune: Callable[[Product, _Progress], _Found]) -> list[_Found]:
     results: list[_Found] = []
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
@@ -81,10 +88,10 @@ def _search(products: list[Product], tune: Callable[..., _Found]) -> list[_Found
         def advance(done: float) -> None:
             bar.update(task, completed=len(results) + done)
 
-        for shape, operands, modes in products:
-            bar.update(task, description=sizes(shape))
-            with modes():
-                results.append(tune(*shape, **operands, progress=advance))
+        for product in products:
+            bar.update(task, description=sizes(product.shape))
+            with product.modes():
+                results.append(tune(product, advance))
     return results
 
 
@@ -108,7 +115,7 @@ def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
 def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
     products = [Product(one.shape, chip_operands(**one.operands)) for one in products]
     tune = partial(tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds)
-    results = _search(products, tune)
+    results = _search(products, lambda one, told: tune(*one.shape, **one.operands, progress=told))
     if options.json:
         rows = [
             simulate.facts(one.best)
@@ -131,38 +138,42 @@ def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
     if not all(one.finished for one in results):
         print("The time ran out; more --seconds may find a faster kernel.")
     print(f"These are estimates, from a model of {options.chip}. To see one:")
-    for (_, operands, _), one in zip(products, results, strict=True):
-        print(" ", _simulate_command(one.best, operands["dtype"]))
+    for product, one in zip(products, results, strict=True):
+        print(" ", _simulate_command(one.best, product.operands["dtype"]))
+
+
+def _cells(product: Product, tuned: tw.Tuned) -> list[str]:
+    return [
+        sizes(product.shape),
+        product.operands["dtype_b"],
+        tuned.pipeline if product.call is None else tuned.operator,
+        tuned.schedule,
+        sizes(size or "auto" for size in tuned.tile) if any(tuned.tile) else "auto",
+        str(tuned.workers or "auto"),
+        f"{tuned.seconds * 1e6:,.1f}",
+        f"{tuned.untuned_seconds / tuned.seconds:.2f}×",
+    ]
 
 
 def _tune_cpu(options: argparse.Namespace, products: list[Product]) -> None:
     if options.threads is not None:
         tw.set_num_threads(options.threads)
     path = options.output or Path(os.environ.get("TILEWRIGHT_TUNING") or "tuning.csv")
-    results = _search(products, partial(tw.tune, path=path, seconds=options.seconds))
-    rows = list(zip(products, results, strict=True))
+
+    def tune(product: Product, progress: _Progress) -> tw.Tuned:
+        search: dict[str, Any] = {"path": path, "seconds": options.seconds, "progress": progress}
+        if product.call is None:
+            return tw.tune(*product.shape, **product.operands, **search)
+        return tw.tune_call(product.call.prepare(timed=True)[0], **search)[0]
+
+    rows = list(zip(products, _search(products, tune), strict=True))
     if options.json:
-        found = [
-            {"shape": shape, **operands, **asdict(tuned)} for (shape, operands, _), tuned in rows
-        ]
+        found = [{"shape": one.shape, **one.operands, **asdict(tuned)} for one, tuned in rows]
         print_json({"file": str(path), "rows": found})
         return
     print_table(
         ["M×N×K", "B", "pipeline", "schedule", "tile", "workers", "µs", "over untuned"],
-        (
-            [
-                *(
-                    sizes(shape),
-                    operands["dtype_b"],
-                    tuned.pipeline,
-                    tuned.schedule,
-                    sizes(tuned.tile),
-                ),
-                *(str(tuned.workers), f"{tuned.seconds * 1e6:,.1f}"),
-                f"{tuned.untuned_seconds / tuned.seconds:.2f}×",
-            ]
-            for (shape, operands, _), tuned in rows
-        ),
+        (_cells(*row) for row in rows),
     )
     print(
         f"Saved. To use it: export TILEWRIGHT_TUNING={printable(shlex.quote(str(path.resolve())))}"

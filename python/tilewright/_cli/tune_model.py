@@ -1,4 +1,4 @@
-"""The products that `tilewright tune --model` measures."""
+"""The products and other operators that `tilewright tune --model` measures."""
 
 import argparse
 import contextlib
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tilewright._cli import arguments
 from tilewright._models import ARCHITECTURES, config_shapes
 from tilewright._tools.bench.heat import Shape
+from tilewright._tools.sample_calls import SampleCall
 
 # `generate` decodes up to 8 sequences at once by default, and takes prompts 256 tokens at a time.
 _USUAL_TOKENS = (1, 8, 256)
@@ -22,6 +23,8 @@ class Product(NamedTuple):
     shape: Shape
     operands: dict[str, Any]
     modes: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    call: SampleCall | None = None
+    """If it is another operator than a product."""
 
 
 def products_of_model(options: argparse.Namespace) -> list[Product]:
@@ -67,16 +70,19 @@ def _as_generate_runs(
         types = {f"{name}.weight": stated_type for name, _ in checkpoint.modules(config)}
 
     modes = products.Modes.of(types, options.weights, fast_math=not options.no_fast_math)
-    return [
-        Product(
-            (m, linear.n, linear.k),
-            {"dtype": "f32", "dtype_b": linear.format, "layout_b": "packed"},
-            partial(
-                products.running_with,
-                fast_math=modes.generated if m <= _MOST_SEQUENCES else modes.prompt,
-            ),
-        )
-        for m in tokens
-        for linear in dict.fromkeys(products.linears(config, types, options.weights))
-        if m <= _MOST_SEQUENCES or not linear.is_head
-    ]
+    found = []
+    for m in tokens:
+        fast_math = modes.generated if m <= _MOST_SEQUENCES else modes.prompt
+        running = partial(products.running_with, fast_math=fast_math)
+        for linear in dict.fromkeys(products.linears(config, types, options.weights)):
+            if m <= _MOST_SEQUENCES or not linear.is_head:
+                operands = {"dtype": "f32", "dtype_b": linear.format, "layout_b": "packed"}
+                found.append(Product((m, linear.n, linear.k), operands, running))
+        for inner, format, experts in dict.fromkeys(
+            products.feed_forwards(config, types, options.weights)
+        ):
+            shape = (m, inner, config.hidden)
+            routing = {"experts": experts[0], "top_k": experts[1]} if experts else {}
+            call = SampleCall("moe" if experts else "ffn", shape, "f32", format, **routing)
+            found.append(Product(shape, {"dtype": "f32", "dtype_b": format}, running, call))
+    return found

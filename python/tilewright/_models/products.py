@@ -1,4 +1,4 @@
-"""Which linear products the decoder runs, and in which modes. `tilewright tune` asks too."""
+"""Which products the decoder runs, and in which modes. `tilewright tune` asks too."""
 
 import contextlib
 import itertools
@@ -32,7 +32,7 @@ def vocabulary_parts(tokens: range) -> list[range]:
 
 
 def linears(config: Config, types: Mapping[str, str], format: str | None) -> Iterator[Linear]:
-    """The weights of one rank's calls of `linear`, if it is alone. The FFN plans its own."""
+    """The weights of one rank's calls of `linear`, if it is alone."""
     rows = {"q": config.heads * config.head_dim} | dict.fromkeys(
         "kv", config.kv_heads * config.head_dim
     )
@@ -49,6 +49,30 @@ def linears(config: Config, types: Mapping[str, str], format: str | None) -> Ite
     head = vocabulary_format(format) or types.get(HEAD, types[EMBEDDING])
     for part in vocabulary_parts(range(config.vocabulary)):
         yield Linear(len(part), config.hidden, head, is_head=True)
+
+
+class FeedForward(NamedTuple):
+    intermediate: int
+    format: str
+    """Of the up projection."""
+
+    experts: tuple[int, int] | None = None
+    """How many there are, and how many each token takes."""
+
+
+def feed_forwards(
+    config: Config, types: Mapping[str, str], format: str | None
+) -> Iterator[FeedForward]:
+    """Likewise, of its calls of `ffn` and `moe`."""
+    for number in range(config.layers):
+        mlp = f"model.layers.{number}.mlp"
+        if experts := config.experts_of(number):
+            stored = types[f"{mlp}.experts.0.up_proj.weight"]
+            yield FeedForward(
+                experts.intermediate, format or stored, (experts.count, experts.top_k)
+            )
+        else:
+            yield FeedForward(config.intermediate, format or types[f"{mlp}.up_proj.weight"])
 
 
 class Modes(NamedTuple):

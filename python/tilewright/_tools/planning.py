@@ -26,7 +26,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan(Choice):
-    """How a product would run, and why. Cycles are the cost model's, not measurements."""
+    """How an operator would run, and why. Cycles are the cost model's, not measurements."""
 
     shape: tuple[int, int, int]
     grid: tuple[int, int, int]
@@ -54,6 +54,9 @@ class Plan(Choice):
 
     timeline: list[list[tuple[float, float]]] = field(repr=False)
     """The cycles at which each item of `work` begins and ends."""
+
+    operator: str = "gemm"
+    """For any other, `tile` is its rows, columns and depth, and `grid` counts all batches' rows."""
 
     def plot(self, path: FilePath) -> None:
         """Saves a picture of the tiles, coloured by worker, beside each worker's timeline."""
@@ -111,6 +114,24 @@ def explain(
             stages=stages,
         )
         facts = _native._chip_explain((m, n, k, 1, operands["dtype"], None), vars(options))
+    return _plan(facts)
+
+
+def explain_call(function: Callable[[], object], *, run: bool = True) -> list[Plan]:
+    """Calls a function once, and gives a plan for each attention, FFN, MoE or other tile program.
+
+    With `run=False` those operators only plan, and their results are unspecified.
+    """
+    return [_plan(facts) for facts in _native._explain_call(_function(function), run)]
+
+
+def _function(function: Any) -> Callable[[], object]:
+    if not callable(function):
+        raise TypeError(f"function is of type {type(function).__name__}; it must be callable")
+    return function  # type: ignore[no-any-return]
+
+
+def _plan(facts: dict[str, Any]) -> Plan:
     facts["alternatives"] = [(Choice(**other), cycles) for other, cycles in facts["alternatives"]]
     return Plan(**facts)
 
@@ -121,6 +142,9 @@ class Tuned(Choice):
 
     seconds: float
     untuned_seconds: float
+
+    operator: str = "gemm"
+    """For any other, a size of `tile` is 0, and `workers` is 0, where the planner's own is kept."""
 
 
 def tune(
@@ -142,6 +166,22 @@ def tune(
     """
     choice, *times = _native._tune((m, n, k, dtype, dtype_b, layout_b), path, seconds, progress)
     return Tuned(**choice, seconds=times[0], untuned_seconds=times[1])
+
+
+def tune_call(
+    function: Callable[[], object],
+    path: FilePath,
+    *,
+    seconds: float = 5.0,
+    progress: Callable[[float], object] | None = None,
+) -> list[Tuned]:
+    """As `tune`, for each kind of tile program that a function launches without forcing a choice.
+
+    The function is called many times, and must make the same launches each time. The times are
+    those of the whole call, and `seconds` is for each kind.
+    """
+    found = _native._tune_call(_function(function), path, seconds, progress)
+    return [Tuned(**row | {"workers": row["workers"] or 0}) for row in found]
 
 
 @contextmanager

@@ -105,7 +105,9 @@ struct Chip {
     return invalid_value("a chip's constants must be from 0 to a million, and its rates above 0");
   }
 
+  /// Global memory has no limit.
   constexpr Index capacity(Memory memory) const {
+    if (memory == Memory::global) return std::numeric_limits<Index>::max();
     return kibibytes[static_cast<std::size_t>(memory)] << 10;
   }
 };

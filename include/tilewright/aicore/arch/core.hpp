@@ -58,6 +58,7 @@ class Core {
 
   /// The result is negative if too much has been allocated.
   Index free_bytes(Memory memory) const {
+    if (memory == Memory::global) return chip().capacity(memory);
     return chip().capacity(memory) - pads_.at(static_cast<std::size_t>(memory)).used;
   }
 

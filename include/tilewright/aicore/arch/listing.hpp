@@ -146,7 +146,7 @@ struct RecordedOperation {
   float cycles;
   std::uint32_t first_local;
   std::int32_t global;  ///< This indexes the accesses to GM, or is -1 if there is none.
-  std::uint8_t locals;
+  std::uint32_t locals;
 };
 
 struct RecordedArray {

@@ -27,6 +27,8 @@ class Backend<A, B, Parts, Target> {
                 "A chip has its own copies; to replace them, give the pipeline a chip_loop.");
 
  public:
+  static constexpr Reductions reductions = Reductions::refused;
+
   GemmOptions options;
   Pipeline pipeline;
   Schedule schedule;
@@ -43,7 +45,7 @@ class Backend<A, B, Parts, Target> {
   }
 
   template <class Call>
-  Result<int> plan_groups(std::span<Job> jobs, GroupCalls<Call> groups,
+  Result<int> plan_groups(std::span<GemmJob> jobs, GroupCalls<Call> groups,
                           bool /*depth_varies*/) const {
     if (jobs.empty()) return 1;
     return with_request<Result<int>>(
@@ -58,7 +60,7 @@ class Backend<A, B, Parts, Target> {
   }
 
   template <class Call>
-  Status launch(std::span<const Job> jobs, const LaunchMemory& memory, GroupCalls<Call> groups,
+  Status launch(std::span<const GemmJob> jobs, const GemmMemory& memory, GroupCalls<Call> groups,
                 bool /*grouped*/, std::byte* workspace) const {
     if (jobs.empty()) return {};
     return with_request<Status>(std::ssize(jobs), groups, [&](const Request& request) {
@@ -76,7 +78,7 @@ class Backend<A, B, Parts, Target> {
     const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
     return with_request<Result<GemmRecipe>, Call>(
         1, only, [&](const Request& request) -> Result<GemmRecipe> {
-          Job job{};
+          GemmJob job{};
           TILEWRIGHT_TRY(request.plan({&job, 1}, proved).status());
           return job.recipe;
         });

@@ -3,12 +3,12 @@
 #include "tilewright/aicore/device/options.hpp"
 #include "tilewright/aicore/kernel/group_kernel.hpp"
 #include "tilewright/aicore/kernel/padding.hpp"
-#include "tilewright/device/launch_memory.hpp"
+#include "tilewright/device/gemm_jobs.hpp"
 
 namespace tilewright::aicore::detail {
 
-using tilewright::detail::Job;
-using tilewright::detail::LaunchMemory;
+using tilewright::detail::GemmJob;
+using tilewright::detail::GemmMemory;
 
 /// Records planned products as one kernel. They share one tiling and one schedule, and share s runs
 /// on cube core s mod cores.
@@ -19,11 +19,11 @@ class Launch {
       : program_(program), options_(options), tiling_(tiling), own_loop_(own_loop) {}
 
   /// `products` is indexed by group. The Launch must outlive the program's run.
-  void record(std::span<const Job> jobs, std::span<const Product> products,
-              const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
+  void record(std::span<const GemmJob> jobs, std::span<const Product> products,
+              const schedule::detail::AnySchedule& schedule, const GemmMemory& memory,
               std::byte* workspace) {
     Padding padding(program_);
-    for (const Job& job : jobs) {
+    for (const GemmJob& job : jobs) {
       if (job.shares.size == 0) continue;
       PlacedProduct& placed = placed_.emplace_back(place(nth(products, job.group)));
       if (tiling_.buffering.padding) {
@@ -83,22 +83,22 @@ class Launch {
   }
 
   /// Runs GemmKernel for each core to turn the job's shares into tasks and reductions.
-  void assign_tasks(const Job& job, const PlacedProduct& placed,
-                    const schedule::detail::AnySchedule& schedule, const LaunchMemory& memory,
+  void assign_tasks(const GemmJob& job, const PlacedProduct& placed,
+                    const schedule::detail::AnySchedule& schedule, const GemmMemory& memory,
                     std::byte* workspace) {
-    using kernel::detail::GemmKernel;
     const Index cores = program_.cube_cores();
     tasks_.resize(static_cast<std::size_t>(cores));
-    GemmKernel::prepare(job.recipe, workspace + job.offset);
+    job.clear_arrivals(workspace);
     const Range first_shares = job.shares.part(0, cores);
     for (Index share = first_shares.begin; share < first_shares.end(); ++share) {
       const auto core = static_cast<int>(share % cores);
       TaskList list(program_, placed, workspace + memory.worker_offset(0), nth(tasks_, core),
                     reductions_);
-      kernel::detail::SharesInTurn queue{share, cores};
-      GemmKernel(job.recipe, schedule, job.shares, placed.product->out.layout(),
-                 workspace + job.offset, workspace + memory.worker_offset(core))
-          .run(list, share, queue, [](const Place& /*place*/) {});
+      auto queue = kernel::detail::ShareQueue::in_turn(share, cores);
+      kernel::detail::Items items(job, schedule, workspace, share, queue);
+      kernel::detail::GemmKernel(job.recipe, placed.product->out.layout(), items,
+                                 workspace + memory.worker_offset(core))
+          .run(list, [](const Place& /*place*/) {});
     }
   }
 

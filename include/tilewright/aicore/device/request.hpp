@@ -79,7 +79,7 @@ class Request {
 
   /// Fills in a job for each product, and returns the number of cores. A sole candidate is run on
   /// the model first only if `must_verify` is true.
-  Result<int> plan(std::span<Job> jobs, bool must_verify) const {
+  Result<int> plan(std::span<GemmJob> jobs, bool must_verify) const {
     const Result<Candidate> fixed = fixed_parts();
     TILEWRIGHT_TRY(fixed.status());
     if (!must_verify && fixed->policy >= 0 && fixed->schedule >= 0) return plan(jobs, *fixed);
@@ -89,7 +89,7 @@ class Request {
   }
 
   /// Fills in the jobs for one given candidate.
-  Result<int> plan(std::span<Job> jobs, const Candidate& candidate) const {
+  Result<int> plan(std::span<GemmJob> jobs, const Candidate& candidate) const {
     const Policy& policy = nth(policies_, candidate.policy);
     const AnySchedule& schedule = nth(schedules_, candidate.schedule);
     TILEWRIGHT_TRY(chip_.check());
@@ -102,7 +102,7 @@ class Request {
     const block::Blocking blocking{.block = tiling->l1,
                                    .stages = tiling->buffering.l1_stages,
                                    .shuffle_k = tiling->buffering.shuffle_k};
-    for (Index group = 0; Job & job : jobs) {
+    for (Index group = 0; GemmJob & job : jobs) {
       block::Workload work = nth(products_, group).work;
       work.batch_invariant = batch_invariant_;
       // The default bands lie across the longer side, as is usual on these chips.
@@ -110,17 +110,17 @@ class Request {
       const RuntimeSwizzle swizzle = choice_.swizzle.value_or(schedule.swizzle().value_or(usual));
       TILEWRIGHT_TRY(swizzle.check());
       const schedule::Grid grid = kernel::detail::grid_of(work, blocking.block, cores, swizzle);
-      std::construct_at(&job, Job{{Isa::portable,
-                                   work,
-                                   policy.name(),
-                                   blocking,
-                                   {},
-                                   schedule.name(),
-                                   candidate.schedule,
-                                   grid,
-                                   schedule.outline(grid),
-                                   chip_.name},
-                                  group++});
+      std::construct_at(&job, GemmJob{{Isa::portable,
+                                       work,
+                                       policy.name(),
+                                       blocking,
+                                       {},
+                                       schedule.name(),
+                                       candidate.schedule,
+                                       grid,
+                                       schedule.outline(grid),
+                                       chip_.name},
+                                      group++});
     }
     return static_cast<int>(cores);
   }
@@ -136,7 +136,7 @@ class Request {
   const Chip& chip() const { return chip_; }
 
   /// Runs planned jobs with the caller's options. If `workspace` is null, it allocates one.
-  Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory,
+  Result<Report> run(std::span<const GemmJob> jobs, const GemmMemory& memory,
                      std::byte* workspace) const {
     bool unfit = false;
     return run(jobs, memory, workspace, options_.arithmetic, options_.edit, unfit);
@@ -145,11 +145,11 @@ class Request {
  private:
   /// Plans and times one candidate. `unfit` is set if it cannot be planned, or does not fit.
   Result<Report> estimate(const Candidate& candidate, bool& unfit) const {
-    std::vector<Job> jobs(products_.size());
+    std::vector<GemmJob> jobs(products_.size());
     const Result<int> cores = plan(jobs, candidate);
     unfit = !cores.ok();
     TILEWRIGHT_TRY(cores.status());
-    return run(jobs, LaunchMemory(jobs, *cores), nullptr, Arithmetic::skipped, {}, unfit);
+    return run(jobs, GemmMemory(jobs, *cores), nullptr, Arithmetic::skipped, {}, unfit);
   }
 
   Result<int> find_policy(std::string_view name) const {
@@ -170,7 +170,7 @@ class Request {
   TilingChoice tiling_choice() const { return {chip_, options_, products_, batch_invariant_}; }
 
   /// Records and runs the jobs. `unfit` is set if the tiles or the instructions do not fit.
-  Result<Report> run(std::span<const Job> jobs, const LaunchMemory& memory, std::byte* workspace,
+  Result<Report> run(std::span<const GemmJob> jobs, const GemmMemory& memory, std::byte* workspace,
                      Arithmetic arithmetic, const std::function<void(Program&)>& edit,
                      bool& unfit) const {
     const GemmRecipe& recipe = jobs.front().recipe;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/planner/makespan.hpp"
 #include "tilewright/device/planner/partition.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
@@ -18,29 +19,9 @@ class CostModel {
         blocking_(blocking),
         prices_(machine.cpu->prices) {}
 
-  /// Until the last worker is done, if they take the shares in turn. Of many workers or many waves,
-  /// it looks at a sample.
   double cycles(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid) const {
-    constexpr Index sampled_workers = 12;
-    constexpr Index sampled_waves = 6;
-    const Index shares = schedule.outline(grid).shares;
-    const Index workers = std::min(grid.workers, shares);
-    double longest = 0;
-    double last = 0;
-    for (Index sample = 0; sample < std::min(workers, sampled_workers); ++sample) {
-      const Index worker = even_part(workers, std::min(workers, sampled_workers), sample).begin;
-      const Index waves = ceil_div(shares - worker, grid.workers);
-      // The last waves are where schedules differ. The first stands for all that are left out.
-      const Index skipped = std::max<Index>(waves - sampled_waves, 0);
-      double own = 0;
-      for (Index wave = 0; wave < waves; wave += wave == 0 ? skipped + 1 : 1) {
-        const double share = share_cycles(schedule, grid, wave * grid.workers + worker);
-        own += share * real(wave == 0 ? skipped + 1 : 1);
-        if (wave + 1 == waves) last = std::max(last, share);
-      }
-      longest = std::max(longest, own);
-    }
-    return longest + (workers > 1 ? prices_.handover + straggling(last) : 0);
+    return makespan(schedule, grid, prices_,
+                    [&](const schedule::WorkItem& item) { return item_cycles(item, grid); });
   }
 
   /// One item, from its first fetch to its epilogue.
@@ -63,29 +44,6 @@ class CostModel {
   }
 
  private:
-  /// Cores start at different times and differ in pace, so the last share ends late.
-  static double straggling(double share) { return 0.03 * share + 0.1 * std::min(share, 100000.0); }
-
-  /// The first item stands for those after the first few.
-  double share_cycles(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
-                      Index share) const {
-    constexpr Index sampled_items = 2;
-    double cycles = 0;
-    Index count = 0;
-    for (; count < sampled_items; ++count) {
-      const auto item = schedule.item(grid, share, count);
-      if (!item) return cycles;
-      cycles += item_cycles(*item, grid);
-    }
-    Index beyond = count;
-    while (schedule.item(grid, share, beyond)) beyond *= 2;
-    while (count < beyond) {
-      const Index middle = (count + beyond) / 2;
-      schedule.item(grid, share, middle) ? count = middle + 1 : beyond = middle;
-    }
-    return cycles * real(count) / sampled_items;
-  }
-
   double loop_cycles(GemmShape shape, Index steps) const {
     const bool copies_a = work_.encoding ? !work_.converts_a()
                                          : blocking_.copy_a || work_.a.dtype != machine_.operand ||

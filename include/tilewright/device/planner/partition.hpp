@@ -43,18 +43,6 @@ inline double least_cycles(const block::Workload& work, const block::Machine& ma
                   traffic * real(work.batches * work.products) / bytes_a_cycle);
 }
 
-/// Roughly, one worker's time for `rows` rows and so many weights, before the product is planned.
-inline double product_cycles(Index rows, double weights, Index lanes) {
-  constexpr Index fetching_rows = 12;  // Fetching the weights takes as long as so many more rows.
-  return real(rows + fetching_rows) * weights / real(2 * lanes);
-}
-
-/// As many workers, up to `most`, as each have enough to do to repay handing it over.
-inline int useful_workers(double cycles, int most) {
-  constexpr double cycles_worth_a_worker = 6000;
-  return static_cast<int>(std::clamp(cycles / cycles_worth_a_worker, 1.0, real(most)));
-}
-
 /// The block, no larger than the pipeline's, with which `workers` finish soonest if each takes
 /// whole blocks. `work` is what the loop sees.
 inline GemmShape partition(const block::Workload& work, const block::Machine& machine,

@@ -23,20 +23,10 @@ struct PlanRequest {
     block::Workload largest = work;
     largest.a.matrices = largest.b.matrices = 1;
     if (forced.block) return largest;
-    largest.shape.m = binned_rows();
+    largest.shape.m = bin_of(work.shape.m);
     if (depth_varies) largest.shape.k = bin_of(work.shape.k);
     largest.batches = bin_of(work.batches);
     return largest;
-  }
-
-  /// Just past one wide tile, `resident_a` takes a second pass for all but its tail columns. Those
-  /// are therefore planned apart from the rest of their bin.
-  Index binned_rows() const {
-    const Index last_in_tail =
-        machine.tile_width + block::detail::TailColumns(work, machine).most();
-    const bool tail_columns = machine.has_wide_tile() && work.shape.m > machine.tile_width &&
-                              work.shape.m <= last_in_tail;
-    return tail_columns ? last_in_tail : bin_of(work.shape.m);
   }
 
   /// The row that decides, if any. It yields to any choice of the caller's.

@@ -25,10 +25,14 @@ template <class Atom>
 inline constexpr Streaming byte_streaming = [] {
   using Target = typename Atom::Target;
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  if (dots && Target::byte_tile.holds_totals) return Streaming{arch::streamed_rows_with_dots, 4};
+  if (dots && Target::byte_tile.holds_totals)
+    return Streaming{arch::kernel_profile(Target::Vector::lanes).streamed_rows_with_dots, 4};
   if (Target::Vector::lanes < 8) return Streaming{};
   // The codes that have short bursts, of 5 and 6 bits, also take the longest to decode.
-  return Streaming{std::min<Index>(Atom::burst + 1, arch::streamed_rows_without_dots), 2};
+  return Streaming{
+      std::min<Index>(Atom::burst + 1,
+                      arch::kernel_profile(Target::Vector::lanes).streamed_rows_without_dots),
+      2};
 }();
 
 /// The limit of one of those two, for levels up to Largest and a target that is known at run time.

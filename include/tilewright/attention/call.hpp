@@ -1,0 +1,58 @@
+#pragma once
+
+#include "tilewright/attention/scorer.hpp"
+#include "tilewright/attention/sequence.hpp"
+#include "tilewright/core/scaled_array.hpp"
+
+namespace tilewright::attention::detail {
+
+/// One call's arguments, once they have been checked. Each array has a matrix for each head, and a
+/// row for each token.
+struct Call {
+  AnyArray queries;
+  ScaledArray keys;
+  ScaledArray values;
+  f32 scale;
+  AnyOutput out;
+  std::optional<AnyOutput> lse;
+  std::optional<AnyArray> sinks;
+  Align align;
+  Window window;
+  std::span<const Sequence> sequences;
+
+  Index heads() const { return out.layout().extent(2); }
+  Index key_heads() const { return keys.values.layout().extent(2); }
+
+  /// How many query heads share a key head. They are rows of one product, token by token.
+  Index group() const { return heads() / std::max<Index>(key_heads(), 1); }
+
+  /// The rows of that product, for one sequence.
+  Index rows_of(Index sequence) const { return sequences.data()[sequence].queries.size * group(); }
+
+  QueryRow row(Index sequence_number, Index key_head, Index number, const Scorer& scorer) const {
+    const Sequence& sequence = sequences.data()[sequence_number];
+    const Index index = number / group();
+    Query query{sequence_number, key_head * group() + number % group(), index,
+                sequence.position(index, align), sequence.batch};
+    query.batch[0] = query.head;
+    return {query, scorer.keys(query, window.keys(query.position, sequence.keys.size))};
+  }
+};
+
+/// The sizes of attention's blocks and tiles.
+struct Blocking {
+  Index rows = 1;   ///< Queries to a block, for each of its key heads.
+  Index heads = 1;  ///< Key heads to a block. They take turns at each tile.
+  Index keys = 1;   ///< To a tile: a multiple of 16.
+
+  /// A block's queries pass a tile in strips of this many, so that their scores stay in L1.
+  Index strip_rows = 1;
+
+  bool batch_invariant = false;
+
+  /// In that mode, the keys are taken in segments of this many tiles. Each has a softmax of its
+  /// own, and they are merged in order, so that the bits are the same if other workers take some.
+  Index segment_tiles() const { return batch_invariant ? ceil_div(512, keys) : 0; }
+};
+
+}  // namespace tilewright::attention::detail

@@ -1,0 +1,123 @@
+#pragma once
+
+#include "tilewright/block/page_readers.hpp"
+#include "tilewright/tile/row.hpp"
+
+namespace tilewright::block::detail {
+
+/// Products with the rows that a PageReader has loaded. This adds what does not depend on the
+/// reader: the rows' scales, and zeros of A that must hide a row of B.
+template <class Target>
+class PageProducts {
+  using V = typename Target::Vector;
+
+ public:
+  /// Everything is borrowed.
+  PageProducts(PageReader& reader, const PageScratch& scratch, const PagedRows& loaded)
+      : reader_(reader), scratch_(scratch), loaded_(loaded) {}
+
+  void load(const PagedRows& next) const {
+    reader_.load(loaded_, next);
+    if (!loaded_.has_scales()) return;
+    with_element(loaded_.scales.dtype, [&]<class T>(T) {
+      // A small page's scales are one cache line, for which the next copy would wait.
+      next.scales.for_each_run<T>(next.rows, [](const Matrix<const T>& run, Index /*first*/) {
+        __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
+      });
+      loaded_.scales.for_each_run<T>(loaded_.rows, [&](const Matrix<const T>& run, Index first) {
+        tile::copy<Target>(Matrix<const T>(run.transposed()),
+                           scratch_.scales.slice_columns({first, run.rows()}));
+      });
+    });
+  }
+
+  /// sums = a × (the part)ᵀ. Any further columns of `sums` may be overwritten.
+  void multiply_transposed(const RowMajor<const f32>& a, Range part,
+                           const RowMajor<f32>& sums) const {
+    reader_.multiply(a, part, sums, tile::Update::overwrite);
+    if (!loaded_.has_scales()) return;
+    const RowMajor<f32> own = sums.slice_columns({0, part.size});
+    tile::generate<Target>(own,
+                           [own, scales = scales_of(part)](const auto& lanes)
+                               TILEWRIGHT_INLINE { return lanes.read(own) * lanes.read(scales); });
+  }
+
+  /// sums = a × the part, or sums += that. With `skips_zeros`, a zero of `a` hides its row of the
+  /// part, even if that is NaN.
+  void multiply(RowMajor<const f32> a, Range part, const RowMajor<f32>& sums, bool adds,
+                bool skips_zeros) const {
+    if (loaded_.has_scales()) a = scaled(a, part);
+    // An atom that takes pairs also reads the row after an odd number of them.
+    const bool repairs = skips_zeros || part.size % 2 != 0;
+    // In order, the product is one chain from zero, and only its end is added to the sums.
+    const bool apart = adds && (repairs || scratch_.in_order);
+    const RowMajor<f32> product = apart ? scratch_.product.slice_rows({0, a.rows()}) : sums;
+    reader_.multiply(a, part, product,
+                     adds && !apart ? tile::Update::accumulate : tile::Update::overwrite);
+    if (repairs && holds_nan(product)) repair(a, part, product, skips_zeros);
+    if (!apart) return;
+    tile::generate<Target>(sums, [sums, product](const auto& lanes) TILEWRIGHT_INLINE {
+      return lanes.read(product) + lanes.read(sums);
+    });
+  }
+
+ private:
+  /// As a matrix whose rows are all the same.
+  RowMajor<const f32> scales_of(Range part) const {
+    return row_major(scratch_.scales.address(0, part.begin), 1, part.size, 0);
+  }
+
+  /// A zero stays so, whatever its scale.
+  RowMajor<const f32> scaled(const RowMajor<const f32>& a, Range part) const {
+    const RowMajor<f32> copy = scratch_.scaled.slice({0, a.rows()}, {0, part.size});
+    tile::generate<Target>(copy,
+                           [a, scales = scales_of(part)](const auto& lanes) TILEWRIGHT_INLINE {
+                             const V x = lanes.read(a);
+                             return if_equal(x, V::splat(0), x, x * lanes.read(scales));
+                           });
+    return copy;
+  }
+
+  static bool holds_nan(const RowMajor<const f32>& matrix) {
+    f32 total = 0;
+    Target::enter([&total, matrix]() TILEWRIGHT_INLINE {
+      V sum = V::splat(0);
+      for (Index row = 0; row < matrix.rows(); ++row) {
+        V own = V::splat(0);
+        tile::for_each_in_row<V>(row, {0, matrix.columns()},
+                                 [&](const auto& lanes)
+                                     TILEWRIGHT_INLINE { own = own + lanes.read(matrix); });
+        sum = sum + own;
+      }
+      total = sum_lanes(sum);
+    });
+    return std::isnan(total);
+  }
+
+  /// Computes each row that has a NaN again, from only the paged rows that count for it.
+  [[gnu::noinline]] void repair(const RowMajor<const f32>& a, Range part,
+                                const RowMajor<f32>& product, bool skips_zeros) const {
+    const PagedMatrix& values = loaded_.values;
+    for (Index row = 0; row < a.rows(); ++row) {
+      const RowMajor<f32> sums = product.slice_rows({row, 1});
+      if (!holds_nan(sums) || holds_nan(a.slice_rows({row, 1}))) continue;
+      std::fill_n(sums.data(), sums.columns(), 0.0F);
+      for (Index i = 0; i < part.size; ++i) {
+        if (skips_zeros && a(row, i) == 0) continue;
+        const Index offset = values.layout(loaded_.rows.begin + part.begin + i, 0);
+        const tile::InputRow stored(
+            static_cast<const std::byte*>(values.data) + offset * element_bytes(values.dtype),
+            values.dtype, values.layout.mode<1>());
+        const auto floats = stored.floats<Target>({0, sums.columns()}, scratch_.gathered.data());
+        Target::enter(
+            [&]() TILEWRIGHT_INLINE { tile::detail::add_multiple<V>(sums, a(row, i), floats); });
+      }
+    }
+  }
+
+  PageReader& reader_;
+  const PageScratch& scratch_;
+  const PagedRows& loaded_;
+};
+
+}  // namespace tilewright::block::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+
+#include "tilewright/kernel/launch_memory.hpp"
+#include "tilewright/runtime/workers.hpp"
+#include "tilewright/schedule/one_of.hpp"
+
+// The loop of every launch: workers claim shares, take their items in turn, and meet again where a
+// block was split.
+
+namespace tilewright::kernel::detail {
+
+/// Hands out the shares that follow each worker's first.
+class ShareQueue {
+ public:
+  /// All the workers of a CPU claim from one queue.
+  static ShareQueue for_workers(int workers) { return {workers, 1, workers > 1}; }
+
+  /// A chip's core has a queue of its own, as share s belongs to core s mod `cores`.
+  static ShareQueue in_turn(Index first, Index cores) { return {first + cores, cores, false}; }
+
+  Index claim() {
+    if (!is_shared_) return std::exchange(unclaimed_, unclaimed_ + step_);
+    return std::atomic_ref(unclaimed_).fetch_add(step_, std::memory_order_relaxed);
+  }
+
+ private:
+  ShareQueue(Index next, Index step, bool is_shared)
+      : is_shared_(is_shared), step_(step), unclaimed_(next) {}
+
+  bool is_shared_;
+  Index step_;
+  alignas(cache_line_bytes) Index unclaimed_;
+};
+
+/// The items that one worker gets of one job.
+class Items {
+ public:
+  /// Everything is borrowed. The worker has already claimed `share`.
+  Items(const Job& job, const schedule::detail::AnySchedule& schedule, std::byte* workspace,
+        Index share, ShareQueue& queue)
+      : job_(job), schedule_(schedule), workspace_(workspace), share_(share), queue_(queue) {}
+
+  /// Gives nothing once the worker has claimed a share that is not this job's.
+  std::optional<schedule::WorkItem> next() {
+    for (; share_ < job_.shares.end(); share_ = queue_.claim(), position_ = 0) {
+      if (auto item = schedule_.item(job_.grid, share_in_job(), position_++)) return item;
+    }
+    return std::nullopt;
+  }
+
+  /// The share that the worker claimed last.
+  Index share() const { return share_; }
+  Index share_in_job() const { return share_ - job_.shares.begin; }
+
+  std::byte* slots() const { return workspace_ + job_.slots_offset(); }
+
+  /// Counts one piece of a split block as done. If it was the last, the worker now sees what the
+  /// others have left in their slots.
+  bool is_last_to_arrive(Range slots) const {
+    const std::atomic_ref arrived(job_.arrivals(workspace_)[slots.begin]);
+    return arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == slots.size;
+  }
+
+ private:
+  const Job& job_;
+  const schedule::detail::AnySchedule& schedule_;
+  std::byte* workspace_;
+  Index share_;
+  ShareQueue& queue_;
+  Index position_ = 0;
+};
+
+/// Calls `kernel(job, items, scratch, tracer)` on each worker, for each job of which it claims a
+/// share. The kernel takes all its items, or else the launch has one job.
+template <std::derived_from<Job> AnyJob, class Kernel>
+void run_jobs(std::span<const AnyJob> jobs, const LaunchMemory& memory,
+              const schedule::detail::AnySchedule* schedules,
+              const tilewright::detail::Workers& workers, std::byte* workspace,
+              const Kernel& kernel) {
+  for (const Job& job : jobs) {
+    if (job.shares.size > 0) job.clear_arrivals(workspace);
+  }
+  ShareQueue queue = ShareQueue::for_workers(memory.workers());
+  workers.first(memory.workers())
+      .run([=, &memory, &queue](int worker, tilewright::detail::Tracer tracer) {
+        Index share = worker;
+        for (const AnyJob& job : jobs) {
+          if (share >= job.shares.end()) continue;
+          Items items(job, schedules[job.schedule_number], workspace, share, queue);
+          kernel(job, items, workspace + memory.worker_offset(worker), tracer);
+          share = items.share();
+        }
+      });
+}
+
+}  // namespace tilewright::kernel::detail

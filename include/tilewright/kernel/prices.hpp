@@ -1,0 +1,30 @@
+#pragma once
+
+#include "tilewright/core/index.hpp"
+
+// Rough prices of a worker's operations, in cycles. They serve before a product has been planned,
+// to choose how many workers a launch needs and how to divide it among them.
+
+namespace tilewright::detail {
+
+/// A core does two vectors of multiply-adds in a cycle.
+constexpr double multiply_cycles(double multiply_adds, Index lanes) {
+  return multiply_adds / real(2 * lanes);
+}
+
+/// Fetching elements of B takes as long as multiplying a dozen more rows by them.
+constexpr double fetch_cycles(double elements, Index lanes) {
+  return multiply_cycles(12 * elements, lanes);
+}
+
+/// For `rows` rows and so many weights.
+constexpr double product_cycles(Index rows, double weights, Index lanes) {
+  return multiply_cycles(real(rows) * weights, lanes) + fetch_cycles(weights, lanes);
+}
+
+/// For one element-wise pass over a tile.
+constexpr double pass_cycles(Index rows, Index columns) {
+  return real(rows) * (10 + 0.5 * real(columns));
+}
+
+}  // namespace tilewright::detail
