@@ -24,12 +24,15 @@ class Block {
         worker_(worker),
         item_(item),
         sequence_(call.sequences.data()[item.batch]),
-        numbers_(intersection(item.rows, {0, call.rows_of(item.batch)})),
+        group_(call.group()),
+        numbers_(intersection(item.rows, {0, sequence_.queries.size * group_})),
+        first_keys_(pages_of(call.keys)),
+        first_values_(pages_of(call.values)),
         rows_(worker.template list<QueryRow>(item.columns.size * numbers_.size)),
         queries_(worker.tile(std::ssize(rows_), call.queries.columns())),
         scores_(worker.tile(size.strip_rows, size.keys)),
-        keys_(worker.page_buffer(transposed(pages_of(call.keys, {})), buffer_options())),
-        values_(worker.page_buffer(pages_of(call.values, {}), buffer_options())) {}
+        keys_(worker.page_buffer(transposed(first_keys_), buffer_options())),
+        values_(worker.page_buffer(first_values_, buffer_options())) {}
 
   void run() {
     const OnlineSoftmax softmax(worker_.state(std::ssize(rows_), call_.out.columns() + 2));
@@ -60,17 +63,18 @@ class Block {
             .a_type = call_.queries.dtype()};
   }
 
-  PagedView<Storage> pages_of(const ScaledArray& array, const KeyTile& tile) const {
+  /// The sequence's keys or values, for the item's first key head.
+  PagedView<Storage> pages_of(const ScaledArray& array) const {
     BatchIndex matrix = sequence_.batch;
-    matrix[0] = item_.columns.begin + tile.head;
+    matrix[0] = item_.columns.begin;
     const Matrix<const Index>& table = sequence_.blocks;
-    const PagedView<Storage> all =
-        sequence_.is_paged
-            ? PagedView<Storage>(array, matrix,
-                                 {table.data(), table.columns(), table.column_stride()})
-            : PagedView<Storage>(array, matrix);
-    return all.rows(tile.keys.size > 0 ? sequence_.keys.part(tile.keys.begin, tile.keys.size)
-                                       : Range{});
+    if (!sequence_.is_paged) return PagedView<Storage>(array, matrix).rows(sequence_.keys);
+    return PagedView<Storage>(array, matrix, {table.data(), table.columns(), table.column_stride()})
+        .rows(sequence_.keys);
+  }
+
+  static PagedView<Storage> tile_of(const PagedView<Storage>& first, const KeyTile& tile) {
+    return first.neighbour(tile.head).rows(tile.keys.size > 0 ? tile.keys : Range{});
   }
 
   /// The rows of the worker's tiles that belong to one of the item's key heads.
@@ -81,25 +85,31 @@ class Block {
   template <class T>
   View<T> view_of(const Array<T>& array, Index head) const {
     const ArrayLayout& given = array.layout();
-    const Index group = call_.group();
     BatchIndex matrix = sequence_.batch;
-    matrix[0] = (item_.columns.begin + head) * group;
+    matrix[0] = (item_.columns.begin + head) * group_;
     ArrayLayout layout;
     layout.set(0, given.extent(0), given.stride(0));
-    if (group > 1) layout.set(1, group, given.stride(2));
+    if (group_ > 1) layout.set(1, group_, given.stride(2));
     layout.set(layout.rank(), sequence_.queries.size, given.stride(1));
     const tile::AnyRow<T> first(array, matrix, sequence_.queries.begin);
     return View<T>({first.address(0), array.dtype(), layout}).rows(numbers_);
   }
 
   void load_queries() {
-    for (Index head = 0, count = 0; head < item_.columns.size; ++head) {
-      for (Index number = numbers_.begin; number < numbers_.end(); ++number)
-        rows_.data()[count++] = call_.row(item_.batch, item_.columns.begin + head, number, scorer_);
-      worker_.load_into(queries_.rows(rows_of(head)), view_of(call_.queries, head));
-    }
     // Queries that will be rounded to bf16 are exact only as they are, so their scores are scaled.
-    if (!keys_.rounds()) worker_.assign(queries_, queries_ * call_.scale);
+    const f32 factor = keys_.rounds() ? 1 : call_.scale;
+    QueryRow* row = rows_.data();
+    for (Index head = 0; head < item_.columns.size; ++head) {
+      worker_.load_into(queries_.rows(rows_of(head)), view_of(call_.queries, head), factor);
+      Index token = numbers_.begin / group_;
+      for (Index i = 0, member = numbers_.begin % group_; i < numbers_.size; ++i) {
+        *row++ = call_.query(item_.batch, (item_.columns.begin + head) * group_ + member, token,
+                             scorer_);
+        if (++member < group_) continue;
+        member = 0;
+        ++token;
+      }
+    }
   }
 
   /// The outer pieces of a block reach to the sequence's ends, so a plan is right for any window.
@@ -142,8 +152,8 @@ class Block {
       const Range seen = from_a_panel(scorer_.visible(rows, tile.keys));
       if (seen.size == 0) continue;
       if (!std::exchange(is_fetched, true)) {
-        worker_.fetch(keys_, pages_of(call_.keys, tile), pages_of(call_.keys, next));
-        worker_.fetch(values_, pages_of(call_.values, tile), pages_of(call_.values, next));
+        worker_.fetch(keys_, tile_of(first_keys_, tile), tile_of(first_keys_, next));
+        worker_.fetch(values_, tile_of(first_values_, tile), tile_of(first_values_, next));
       }
       const Range part{seen.begin - tile.keys.begin, seen.size};
       const Tile room = scores_.rows({0, strip.size});
@@ -179,7 +189,10 @@ class Block {
   Worker& worker_;
   const Item& item_;
   const Sequence& sequence_;
+  Index group_;
   Range numbers_;  ///< The block's rows among those of its sequence.
+  PagedView<Storage> first_keys_;
+  PagedView<Storage> first_values_;
 
   std::span<QueryRow> rows_;  ///< For each of the item's key heads in turn.
   Tile queries_;

@@ -29,13 +29,16 @@ struct Call {
   /// The rows of that product, for one sequence.
   Index rows_of(Index sequence) const { return sequences.data()[sequence].queries.size * group(); }
 
-  QueryRow row(Index sequence_number, Index key_head, Index number, const Scorer& scorer) const {
+  /// Row `number` of that product, for one key head.
+  QueryRow row(Index sequence, Index key_head, Index number, const Scorer& scorer) const {
+    return query(sequence, key_head * group() + number % group(), number / group(), scorer);
+  }
+
+  QueryRow query(Index sequence_number, Index head, Index index, const Scorer& scorer) const {
     const Sequence& sequence = sequences.data()[sequence_number];
-    const Index index = number / group();
-    Query query{sequence_number, key_head * group() + number % group(), index,
-                sequence.position(index, align), sequence.batch};
-    query.batch[0] = query.head;
-    return {query, scorer.keys(query, window.keys(query.position, sequence.keys.size))};
+    Query own{sequence_number, head, index, sequence.position(index, align), sequence.batch};
+    own.batch[0] = head;
+    return {own, scorer.keys(own, window.keys(own.position, sequence.keys.size))};
   }
 };
 

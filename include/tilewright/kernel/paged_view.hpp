@@ -39,6 +39,19 @@ class PagedView {
     return slice;
   }
 
+  /// The same rows of the matrix that is so many further along the innermost batch axis, such as
+  /// those of a later head.
+  PagedView neighbour(Index distance) const {
+    PagedView other = *this;
+    other.neighbours_ -= detail::within({distance, 1}, neighbours_, "matrices").begin;
+    const auto move = [&](block::detail::PagedMatrix& matrix, Index bytes) {
+      matrix.data = static_cast<const std::byte*>(matrix.data) + distance * bytes;
+    };
+    move(other.own_.values, neighbour_bytes_[0]);
+    move(other.own_.scales, neighbour_bytes_[1]);
+    return other;
+  }
+
  private:
   template <class TargetList>
   friend class kernel::PageOperations;
@@ -70,6 +83,13 @@ class PagedView {
     };
     own_.values = paged(pool.values);
     if (pool.scales) own_.scales = paged(*pool.scales);
+    if (page_axis != 2) {
+      const auto bytes = [](const AnyArray& array) {
+        return array.layout().stride(2) * element_bytes(array.dtype());
+      };
+      neighbours_ = shape.extent(2) > 1 ? shape.extent(2) - matrix[0] : 1;
+      neighbour_bytes_ = {bytes(pool.values), pool.scales ? bytes(*pool.scales) : 0};
+    }
     own_.rows = {0, pages.size * page_rows};
   }
 
@@ -92,6 +112,8 @@ class PagedView {
 
   block::detail::PagedRows own_;
   Index pool_pages_;
+  Index neighbours_ = 1;                    ///< With itself.
+  std::array<Index, 2> neighbour_bytes_{};  ///< To the next one's values, and scales.
 };
 
 template <class T>

@@ -24,18 +24,20 @@ class TileTransfers : public TileOperations<TargetList> {
     return result;
   }
 
-  /// Overwrites a tile with the values of a view of its shape.
+  /// Overwrites a tile with the values of a view of its shape, times a factor.
   template <class T>
-  void load_into(const Tile& to, const View<T>& from) {
+  void load_into(const Tile& to, const View<T>& from, f32 factor = 1) {
     check_type(from.dtype());
     require_shape("the tile that is loaded", to, {from.height(), from.width()});
     const auto copy = [&]<class Target>(Target) {
-      for_each_matrix(from, to, [](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
-        tile::generate<Target>(own, [matrix, ahead](const auto& lanes) TILEWRIGHT_INLINE {
-          prefetch(matrix, lanes, ahead);
-          return lanes.read(matrix);
-        });
-      });
+      for_each_matrix(from, to,
+                      [factor](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
+                        tile::generate<Target>(
+                            own, [matrix, ahead, factor](const auto& lanes) TILEWRIGHT_INLINE {
+                              prefetch(matrix, lanes, ahead);
+                              return lanes.read(matrix) * factor;
+                            });
+                      });
     };
     compute({from.height(), from.width()}, copy, Phase::pack);
   }
