@@ -47,8 +47,8 @@ struct FloatAtom {
 
 namespace detail {
 
-/// The same pointer, of which the optimiser knows nothing. In an unrolled loop it then addresses
-/// by this pointer and a constant, where g++ would keep a register for each address, and spill.
+/// Returns `pointer`, hiding its value from the optimiser. An unrolled loop then uses this pointer
+/// plus constant offsets; otherwise g++ keeps a register for each address, and spills.
 template <class T>
 inline T* opaque(T* pointer) {
   asm("" : "+r"(pointer));

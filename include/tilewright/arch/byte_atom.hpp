@@ -5,20 +5,19 @@
 // Atoms that multiply signed bytes of activations by codes of weights, exactly, into i32 lanes.
 //
 // A lane of weights holds a quad: four consecutive codes along K, of one column. An atom has
-// - `Operands`, which say in what form it wants both sides;
+// - `Operands`, which gives the form that the atom needs for weights and activations;
 // - `product` and `add_product`, which begin and continue a partial sum;
-// - `burst`, the products that a partial sum can take, and `widen`, which makes i32 lanes of it;
-// - perhaps `MatrixUnit`, a matrix unit that does `MatrixUnit::rows` rows at once, with the same
-// result,
-//   in runs of at least `MatrixUnit::shortest_run`. It will `multiply` a run; or if it
-//   `has_own_registers`, `begin` one before it `collect`s the last.
+// - `burst`, the most products in a partial sum, and `widen`, which converts one to i32 lanes;
+// - optionally a `MatrixUnit`, which gives the same result for `MatrixUnit::rows` rows at once, in
+//   runs of at least `MatrixUnit::shortest_run`. It has `multiply` for a run or, if it
+//   `has_own_registers`, `begin` and `collect`, so that consecutive runs can overlap.
 
 namespace tilewright::arch::detail {
 
-/// The burst of an atom whose partial sums are i32 already.
+/// The `burst` of an atom whose partial sums are already i32, and so never need widening.
 inline constexpr Index endless = Index{1} << 30;
 
-/// A target's register tile for bytes. It is whole panels wide.
+/// The shape of a target's register tile for bytes. Its width is a whole number of panels.
 struct ByteTileShape {
   Index rows;
   Index vectors;
@@ -27,7 +26,7 @@ struct ByteTileShape {
   bool holds_totals = false;
 };
 
-/// Both sides are bytes, as they come.
+/// Operands that are multiplied as bytes, without conversion.
 template <class OnTarget>
 struct PlainBytes {
   using Target = OnTarget;
@@ -36,7 +35,7 @@ struct PlainBytes {
   /// A quad is multiplied in this many parts, each with four bytes of activations.
   static constexpr Index parts = 1;
 
-  /// What `part` takes off each code.
+  /// The value that `part` subtracts from each code.
   static constexpr int centre = 0;
 
   template <Vector V>
@@ -55,11 +54,11 @@ struct CentredBytes : PlainBytes<OnTarget> {
   }
 };
 
-/// For an instruction that takes the weights as signed too.
+/// Operands for an instruction with signed weights. Codes that may exceed 127 are centred.
 template <class Target, int Largest>
 using SignedBytes = std::conditional_t<(Largest < 128), PlainBytes<Target>, CentredBytes<Target>>;
 
-/// An instruction that adds a quad's four products to a lane.
+/// An atom whose instruction adds a quad's four products to an i32 lane.
 template <class OnTarget, class InOperands, class Dot>
 struct DotAtom {
   using Target = OnTarget;
@@ -77,12 +76,12 @@ struct DotAtom {
   TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
 };
 
-/// What a MatrixUnit multiplies: its rows, by as many panels of 16 columns as a register tile is
-/// wide.
+/// The operands of a MatrixUnit: its rows of activations, and one register tile's width of
+/// 16-column panels.
 struct MatrixUnitOperands {
   const std::byte* activations;
   Index row_bytes;
-  const std::byte* quads;  ///< Each is a line of 16 columns.
+  const std::byte* quads;  ///< Each cache line holds one quad for each of 16 columns.
   Index panel_bytes;
   Index depth;
 };

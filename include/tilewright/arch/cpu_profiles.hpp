@@ -10,7 +10,7 @@
 #include <cpuid.h>
 #endif
 
-// What has been measured on particular CPUs. To tune for another, add a row.
+// Tuning values measured on particular CPUs. To tune for another CPU, add a row.
 
 namespace tilewright::arch {
 
@@ -23,44 +23,44 @@ struct Prices {
   double per_split = 4000;
   double per_step = 500;
 
-  // A piece of a tile program's block stages its operands again, and its state must be merged.
+  // Each piece of a tile program's split block stages its operands again and must be merged.
   double per_program_piece = 60000;
 
-  // For each sum.
+  // Costs per sum that is kept as a partial result, fetched from another core, or transposed.
   double per_kept_sum = 0.15;
   double per_fetched_sum = 0.5;
   double per_turned_sum = 1.2;
 
-  // For each element of B that is copied, by how it is stored.
+  // Costs per copied element of B, by how B is stored.
   double per_copy_of_panels = 0.15;
   double per_copy_of_rows = 0.35;
   double per_copy_of_columns = 0.5;
   double per_copy_of_scattered = 2;
 
-  // For each element of A, which every block of a row reads, and may copy, for itself.
+  // Costs per element of A. Every block in a row of blocks reads A, and may copy it, separately.
   double per_read_of_a = 0.05;
   double per_copy_of_a = 0.3;
 
-  // The multiplies. A pass over a tile's sums costs as much as some more steps along K.
+  // Costs of multiplying. Each pass over a tile's sums is priced as this many extra steps along K.
   double steps_a_pass = 17;
   double steps_a_dot_product = 50;
   double dot_product_slowdown = 1.7;
 
-  // A matrix unit that is fed from L2.
+  // The rate of a matrix unit that is fed from L2, and its cost per pass.
   double matrix_unit_rate = 256;
   double steps_a_matrix_unit_pass = 64;
 
-  // Fetching, for each byte by where it is, and for each run that the hardware must pick up.
+  // Costs per byte fetched from each level. Starting a contiguous run costs `bytes_a_run` bytes.
   double per_byte_in_l2 = 0.005;
   double per_byte_in_l3 = 0.015;
   double per_byte_in_memory = 0.16;
   double bytes_a_run = 550;
 
-  // The share of an evenly paced fetch that the multiplies do not hide.
+  // The fraction of an evenly paced fetch that is not hidden behind the multiplies.
   double exposed = 0.45;
 };
 
-/// A CPU as CPUID and /proc/cpuinfo identify it. Other CPUs than x86's have no vendor here.
+/// A CPU as CPUID and /proc/cpuinfo identify it. The vendor is empty except on x86.
 struct CpuModel {
   std::string_view vendor{};
   Index family = 0;
@@ -71,7 +71,7 @@ struct CpuModel {
 struct CpuProfile {
   std::string_view name;
 
-  /// The CPUs that it is for. The first row that fits is taken, and no vendor stands for any.
+  /// The CPUs that this row matches. The first match is used, and an empty vendor matches any.
   std::string_view vendor{};
   Range families{0, 512};
   Range models{0, 256};
@@ -83,7 +83,7 @@ struct CpuProfile {
   /// Whether transposing B hides behind fetching it as fully as a plain copy does.
   bool transposes_for_free = false;
 
-  /// The share of a whole register tile's time that one with a single vector takes.
+  /// The time of a register tile that is one vector wide, as a fraction of a full tile's.
   double least_tile_share = 0.625;
 
   /// Up to this many panels, a partly filled vector costs no more than dot products would.
@@ -113,7 +113,7 @@ constexpr const CpuProfile& cpu_profile(const CpuModel& cpu, Index lanes) {
   });
 }
 
-/// The CPU that is running. It is asked once, as CPUID is slow in a virtual machine.
+/// Returns this machine's CPU. The result is cached, because CPUID is slow in a virtual machine.
 inline const CpuModel& this_cpu() {
   static const CpuModel cpu = []() -> CpuModel {
 #if defined(__x86_64__)
@@ -132,37 +132,37 @@ inline const CpuModel& this_cpu() {
   return cpu;
 }
 
-/// What shapes the inner loops. It is fixed when they are compiled, so it has a row for each width
-/// of vector, and not for each CPU.
+/// Tuning values for the inner loops. They are fixed at compile time, so there is a row for each
+/// vector width and not for each CPU.
 struct KernelProfile {
   Index lanes = 0;
 
   /// How many panels of quantised weights are read side by side.
   Index weight_streams = 8;
 
-  /// Up to this many rows of floats decode quantised weights in registers, and so many of them
-  /// share each decoding.
+  /// The most rows of floats for which quantised weights are decoded in registers, and the number
+  /// of rows that share each decoded vector.
   Index streamed_float_rows = 2;
   Index rows_sharing_floats = 1;
 
-  /// Likewise for rows of bytes: with a dot-product instruction and 32 registers, as on Zen 4; and
-  /// without one, as on Zen 3.
+  /// The same limit for rows of bytes. The first is for a dot-product instruction and 32 registers,
+  /// as on Zen 4; the second is for CPUs without that instruction, such as Zen 3.
   Index streamed_rows_with_dots = 12;
   Index streamed_rows_without_dots = 7;
 
-  /// Whether two rows prefetch packed bf16 weights into L1.
+  /// Whether a multiply of two rows prefetches packed bf16 weights into L1.
   bool prefetches_bf16_for_two_rows = false;
 
-  /// How much of a paged cache goes through one multiply. On Zen 3, twice this is up to 7% slower.
+  /// The most bytes of a paged cache in one multiply. On Zen 3, twice this is up to 7% slower.
   Index most_page_group_bytes = 16 << 10;
 };
 
 inline constexpr std::array kernel_profiles{
-    // The rows were measured on Ice Lake. On Zen 4, a prefetch into L1 is up to 30% slower than one
-    // into L2.
+    // The row limits were measured on Ice Lake. On Zen 4, a prefetch into L1 is up to 30% slower
+    // than one into L2.
     KernelProfile{.lanes = 16, .streamed_float_rows = 8, .rows_sharing_floats = 4},
-    // On Zen 3, four streams are up to 10% faster than eight. The prefetch gains 5-10% from memory
-    // there, where other types and heights lose as much from cache.
+    // On Zen 3, four streams are up to 10% faster than eight. The prefetch gains 5-10% there on
+    // weights in memory; with other types and row counts, it loses as much on weights in cache.
     KernelProfile{.lanes = 8,
                   .weight_streams = 4,
                   .streamed_float_rows = 5,

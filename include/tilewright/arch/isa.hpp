@@ -8,8 +8,8 @@
 
 namespace tilewright {
 
-/// Instruction sets. New ones are added last; `<` gives their rising order, and a cap admits those
-/// that do not come after it.
+/// Instruction sets. Add new ones at the end: `<` orders them by `rising_isas`, not by value. A cap
+/// admits every set that does not come after it in that order.
 enum class Isa : std::uint8_t {
   portable,
   neon,
@@ -51,7 +51,7 @@ constexpr std::size_t rank_of(Isa isa) {
 
 }  // namespace detail
 
-// Each by itself, as a <=> would not replace the built-in ones.
+// Each operator is defined, because a <=> would not replace the enum's built-in comparisons.
 constexpr bool operator<(Isa x, Isa y) { return detail::rank_of(x) < detail::rank_of(y); }
 constexpr bool operator>(Isa x, Isa y) { return y < x; }
 constexpr bool operator<=(Isa x, Isa y) { return !(y < x); }
@@ -61,7 +61,7 @@ constexpr std::string_view name_of(Isa isa) {
   return detail::rising_isas[detail::rank_of(isa)].name;
 }
 
-/// The Isa called `name`. An error names `source` as where that came from.
+/// Returns the Isa called `name`. `source` tells an error message where the name came from.
 inline Result<Isa> parse_isa(std::string_view name, std::string_view source = "isa") {
   std::string known;
   for (const auto& [isa, own_name] : detail::rising_isas) {

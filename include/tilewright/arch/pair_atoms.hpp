@@ -6,8 +6,8 @@
 
 namespace tilewright::arch::detail {
 
-/// Sums of pairs saturate at 16 bits. With small codes, Burst of them still fit, and are widened
-/// together.
+/// Adds pairs of byte products in 16 bits, which can saturate. With small codes, Burst such sums
+/// can safely be accumulated before they are widened.
 template <class OnTarget, Index Burst>
 struct BytePairAtom {
   using Target = OnTarget;
@@ -27,7 +27,7 @@ struct BytePairAtom {
   }
 };
 
-/// Both sides have 16 bits.
+/// Operands that are both widened to 16 bits.
 template <class OnTarget>
 struct WidenedBytes {
   using Target = OnTarget;
@@ -45,7 +45,7 @@ struct WidenedBytes {
   }
 };
 
-/// For codes of which even one pair could saturate. It has half the rate.
+/// Multiplies in 16 bits, at half the rate, for codes so large that one pair could saturate.
 template <class OnTarget>
 struct HalfPairAtom {
   using Target = OnTarget;
@@ -63,7 +63,7 @@ struct HalfPairAtom {
   TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
 };
 
-/// Burst × 2 × Largest × -128 must not be below -32768.
+/// Chooses an atom that cannot saturate: Burst × 2 × Largest × -128 must not be below -32768.
 template <class Target, int Largest>
 using PairAtomFor = std::conditional_t<(Largest > 64), HalfPairAtom<Target>,
                                        BytePairAtom<Target, (Largest <= 16   ? 8

@@ -20,7 +20,7 @@ namespace tilewright {
 /// Targets to compile for, best first. One of them is chosen at run time.
 template <class... Members>
 struct Targets {
-  /// The best member that this CPU has and that `cap` admits. No cap means TILEWRIGHT_ISA's.
+  /// Returns the best member that this CPU has and `cap` admits. The default is TILEWRIGHT_ISA.
   static Result<Isa> choose(std::optional<Isa> cap = std::nullopt) {
     if (!cap) {
       static const Result<Isa> from_environment = environment_cap();
@@ -33,7 +33,7 @@ struct Targets {
                          name_of(*cap), "'; add arch::Portable to its Targets");
   }
 
-  /// Calls `function` with the member that `isa` names. False if there is none.
+  /// Calls `function` with the member that `isa` names. Returns false if there is none.
   template <class Function>
   static bool dispatch(Isa isa, const Function& function) {
     return ((Members::isa == isa && (function(Members{}), true)) || ...);
@@ -65,15 +65,15 @@ using AllTargets = Targets<arch::Portable>;
 
 namespace arch {
 
-/// The plainest target with the same vectors. Code that uses no other atom than the f32 one is
-/// compiled for this, and so only once for a family of targets.
+/// The base target with the same vector type. Code that uses only the f32 atom is compiled for this
+/// target, and so only once for each family of targets.
 template <class Target>
 using Plain = typename Target::template AtomFor<f32, f32>::Target;
 
 }  // namespace arch
 namespace detail {
 
-/// Calls `function` with the Plain of the member that `isa` names.
+/// Calls `function` with the `arch::Plain` target of the member that `isa` names.
 template <class TargetList, class Function>
 void on_target(Isa isa, const Function& function) {
   TargetList::dispatch(isa, [&]<class Target>(Target) { function(arch::Plain<Target>{}); });

@@ -8,11 +8,11 @@
 #include "tilewright/core/compiler.hpp"
 #include "tilewright/core/element.hpp"
 
-// What a target's vector of f32 lanes must offer, and what follows from that for all of them.
+// The requirements on a target's vector of f32 lanes, and generic operations built on them.
 //
 // Generic code is compiled for the baseline and calls operations that carry a `target` attribute.
-// For that to be right unoptimised and fast optimised, a vector
-// - has a user-provided copy constructor, so that both sides pass it through memory;
+// For that to be correct in unoptimised builds and fast in optimised ones, a vector
+// - has a user-provided copy constructor, so that caller and callee both pass it through memory;
 // - has a trivial default constructor, so that arrays of it can live in registers;
 // - is never a constant at namespace scope, whose initialiser runs before the CPU is checked.
 
@@ -33,7 +33,7 @@ concept Vector = requires(const V& v, f32* address, std::array<V, V::lanes>& squ
   at_most(v, v), at_least(v, v);              // (x, bound); NaN in x stays NaN.
   if_less(v, v, v, v), if_equal(v, v, v, v);  // (x, y, then, otherwise)
 
-  // On the lanes' bits.
+  // These operate on the lanes' bits.
   v &v, v | v, v ^ v;
   v.template shift_left<1>(), v.template shift_right<1>();
 
@@ -51,16 +51,16 @@ TILEWRIGHT_INLINE inline V from_bits(std::uint32_t bits) {
 /// weights need one.
 template <class V>
 concept WordVector = Vector<V> && requires(const V& v, i8* bytes, const f32* table) {
-  V::widen(bytes);           // One i8 or u8 to each lane.
-  v.store_low_bytes(bytes);  // Of each lane.
+  V::widen(bytes);           // Extends one i8 or u8 into each lane.
+  v.store_low_bytes(bytes);  // Stores the low byte of each lane.
   add_words(v, v);
-  v.shifted(1);                            // To the left, or by a negative count to the right.
-  words_to_floats(v), floats_to_words(v);  // To nearest, for values that an i32 holds.
+  v.shifted(1);                            // Shifts left, or right if the count is negative.
+  words_to_floats(v), floats_to_words(v);  // Round to nearest; values must fit an i32.
 
-  // In tables of 16, by each byte and by each lane. Indices must be below 16.
+  // These look up each byte, or each lane, in a table of 16 entries. Indices must be below 16.
   look_up_bytes(bytes, v), look_up_floats(table, v);
 
-  { max_lanes(v) } -> std::same_as<f32>;  // Any value, if one is NaN.
+  { max_lanes(v) } -> std::same_as<f32>;  // The result is unspecified if a lane is NaN.
 };
 
 template <Vector V>
@@ -75,7 +75,7 @@ TILEWRIGHT_INLINE inline void store_bits(const V& value, void* address) {
 
 namespace detail {
 
-/// From the bytes of 8-bit floats, sign-extended in each lane. No step has a subnormal operand.
+/// Converts 8-bit floats, sign-extended in each lane, to f32. No step has a subnormal operand.
 template <class T, Vector V>
 TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
   constexpr bool e4m3 = std::same_as<T, f8_e4m3>;
@@ -83,7 +83,7 @@ TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
   const V placed = bytes.template shift_left<shift>();
   const V biased =
       add_words(placed & from_bits<V>(0x7fU << shift), from_bits<V>((e4m3 ? 120U : 112U) << 23));
-  // A subnormal has been given a leading 1 and half its size.
+  // For a subnormal, `biased` has gained a leading 1 and is halved. The multiply-add undoes both.
   const V finite =
       at_most(biased, multiply_add(biased, V::splat(2), V::splat(e4m3 ? -0x1p-6F : -0x1p-14F)));
   const V size = if_less(V::splat(T::largest), biased, biased | from_bits<V>(0x7f800000), finite);
@@ -92,7 +92,7 @@ TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
 
 }  // namespace detail
 
-/// Values of any type, as f32.
+/// Loads a vector of any Stored type, and converts it to f32.
 template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline V load(const T* address) {
   if constexpr (requires { V::load(address); }) {
@@ -110,7 +110,7 @@ TILEWRIGHT_INLINE inline V load(const T* address) {
   }
 }
 
-/// Rounds as `write_element` does.
+/// Stores a vector as T, rounding as `write_element` does.
 template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
   if constexpr (Element<T>) {
@@ -128,7 +128,7 @@ TILEWRIGHT_INLINE inline void store(const V& value, T* address) {
   }
 }
 
-/// The first `count` elements, then zeros. Nothing past them is read.
+/// Loads `count` elements and zeroes the other lanes. Nothing past those elements is read.
 template <Vector V, Stored T>
 TILEWRIGHT_INLINE inline V load_first(const T* address, Index count) {
   if constexpr (requires { V::load_masked(address, count); }) {
@@ -170,10 +170,10 @@ TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power)
   }
 }
 
-// Arithmetic with plain numbers, and comparisons, which give 1 or 0.
+// Arithmetic between vectors and scalars, and comparisons, which give 1 or 0 in each lane.
 
 namespace detail {
-/// The number is tested first: Vector looks these operators up, and must not come back to itself.
+/// The scalar is tested first, because Vector looks up these operators and would otherwise recurse.
 template <class Plain, class V>
 concept NumberBeside = std::is_arithmetic_v<Plain> && Vector<V>;
 }  // namespace detail

@@ -3,7 +3,7 @@
 #include <cpuid.h>
 #include <immintrin.h>
 
-// What the targets past AVX2 need of the compiler and the CPU. The tests name a header that defines
+// Compiler and CPU support for the targets beyond AVX2. The tests substitute a header that defines
 // all this, and those targets' intrinsics, in plain C++, so that they run on any x86-64 machine.
 
 #ifdef TILEWRIGHT_X86_STAND_IN
@@ -24,7 +24,8 @@
 
 namespace tilewright::arch::detail {
 
-/// For what not every compiler's `__builtin_cpu_supports` knows. It is slow in a virtual machine.
+/// Reads CPUID leaf 7, for features that `__builtin_cpu_supports` lacks in some compilers. CPUID is
+/// slow in a virtual machine.
 struct ExtendedFeatures {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 

@@ -16,7 +16,7 @@ inline constexpr int max_rank = 8;
 /// Coordinates along the axes that come before a matrix's two, innermost first.
 using BatchIndex = std::array<Index, max_rank - 2>;
 
-/// A box of elements in one matrix of a batch.
+/// A rectangle of elements in one matrix of a batch.
 struct Place {
   BatchIndex batch{};
   Range rows;
@@ -41,7 +41,7 @@ class ArrayLayout {
       : ArrayLayout() {
     rank_ = static_cast<int>(shape.size());
     well_formed_ = rank_ <= max_rank && (strides.empty() || strides.size() == shape.size());
-    std::uint64_t contiguous = 1;  // Unsigned, as an absurd shape is only refused later.
+    std::uint64_t contiguous = 1;  // Unsigned, because an oversized shape is only rejected later.
     for (int axis = 0; well_formed_ && axis < rank_; ++axis) {
       const auto position = static_cast<std::size_t>(rank_ - 1 - axis);
       set(axis, shape[position],
@@ -57,7 +57,7 @@ class ArrayLayout {
                              std::array{Index{modes.stride}...});
         })) {}
 
-  /// False if it was given more than max_rank axes, or not one stride for each.
+  /// Returns false if the layout was given over max_rank axes, or not one stride for each.
   bool well_formed() const { return well_formed_; }
 
   int rank() const { return rank_; }
@@ -68,13 +68,13 @@ class ArrayLayout {
     return std::any_of(axes_.begin(), axes_.end(), [](Mode<> axis) { return axis.extent == 0; });
   }
 
-  /// Raises the rank if `axis` is past it.
+  /// Sets one axis, and raises the rank if needed to include it.
   void set(int axis, Index extent, Index stride) {
     axes_[static_cast<std::size_t>(axis)] = {extent, extent == 1 ? 0 : stride};
     rank_ = std::max(rank_, axis + 1);
   }
 
-  /// With a new axis of extent 1 at `axis`. A full layout becomes ill-formed.
+  /// Returns a copy with an axis of extent 1 inserted. Exceeding max_rank makes it ill-formed.
   ArrayLayout with_axis(int axis) const {
     ArrayLayout result = *this;
     result.rank_ = std::max(rank_, axis) + 1;
@@ -86,7 +86,7 @@ class ArrayLayout {
     return result;
   }
 
-  /// With `axis` left out.
+  /// Returns a copy with `axis` removed.
   ArrayLayout without_axis(int axis) const {
     ArrayLayout result = *this;
     for (int i = axis; i + 1 < max_rank; ++i) result.set(i, extent(i + 1), stride(i + 1));
@@ -95,7 +95,7 @@ class ArrayLayout {
     return result;
   }
 
-  /// With rows and columns swapped.
+  /// Returns a copy with rows and columns swapped.
   ArrayLayout transposed() const {
     ArrayLayout result = *this;
     result.set(0, extent(1), stride(1));
@@ -109,7 +109,7 @@ class ArrayLayout {
     return count;
   }
 
-  /// The coordinates of the `number`th matrix.
+  /// Returns the batch coordinates of matrix number `number`.
   BatchIndex batch_index(Index number) const {
     BatchIndex index{};
     for (int axis = 2; axis < rank_; ++axis) {
@@ -119,7 +119,7 @@ class ArrayLayout {
     return index;
   }
 
-  /// The number of the matrix that a larger batch's coordinates broadcast to.
+  /// Returns the number of the matrix at `index`, which may be from a larger, broadcast batch.
   Index batch_number(const BatchIndex& index) const {
     Index number = 0;
     for (int axis = rank_ - 1; axis >= 2; --axis) {
@@ -139,7 +139,7 @@ class ArrayLayout {
 
   Layout<Mode<>, Mode<>> matrix() const { return Layout(axes_[1], axes_[0]); }
 
-  /// Such as "[2, 3]".
+  /// Formats the shape for messages, as in "[2, 3]".
   [[gnu::cold]] std::string shape_text() const {
     std::string text;
     for (int axis = std::min(rank_, max_rank) - 1; axis >= 0; --axis) {
@@ -156,7 +156,7 @@ class ArrayLayout {
 
 namespace detail {
 
-/// With the extents that `extent(axis)` gives.
+/// Returns a contiguous layout whose extents are `extent(axis)`.
 template <class Extent>
 ArrayLayout contiguous_layout(int rank, const Extent& extent) {
   std::array<Index, max_rank> shape{};
@@ -167,7 +167,7 @@ ArrayLayout contiguous_layout(int rank, const Extent& extent) {
 
 }  // namespace detail
 
-/// A batch of matrices with any strides: what operators take. It owns nothing.
+/// A non-owning view of a batch of matrices with any strides. Operators take these.
 ///
 /// T is an element type, or void if the type is known only at run time; either may be const.
 template <class T>
@@ -211,13 +211,13 @@ class Array {
 
   Array transposed() const { return with_layout(layout_.transposed()); }
 
-  /// Requires that `dtype()` names U.
+  /// Returns a typed view. U must be the type that `dtype()` names.
   template <Stored U>
   Array<Like<U>> as() const {
     return {static_cast<Like<U>*>(data_), layout_};
   }
 
-  /// The elements at `place`. U must be what `dtype()` names.
+  /// Returns the elements at `place`. U must be the type that `dtype()` names.
   template <class U = T>
   Matrix<Like<U>> at(const Place& place) const {
     auto* first = static_cast<Like<U>*>(data_) + layout_.batch_offset(place.batch);
@@ -235,7 +235,7 @@ class Array {
     }
   }
 
-  /// Likewise, for any Number.
+  /// Like `visit`, but the run-time type may be any Number.
   template <class Function>
   void visit_numbers(const Place& place, const Function& function) const {
     if constexpr (typed) {
@@ -245,7 +245,7 @@ class Array {
     }
   }
 
-  /// The first element at `place`, of any Number.
+  /// Returns the first element at `place` as f32. The array may hold any Number.
   f32 first_at(const Place& place) const {
     return with_number(dtype_, [&]<class U>(U) {
       return read_element(Array<const void>(*this).template at<U>(place).data());

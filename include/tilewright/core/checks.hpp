@@ -48,11 +48,11 @@ constexpr bool admits(Kinds kinds, DType dtype) {
   return true;
 }
 
-/// What keys and values may be stored as.
+/// The types in which keys and values may be stored.
 template <class T>
 concept Cached = Stored<T> && admits(Kinds::cached, dtype_of<T>);
 
-/// Such as "a, b or c", with each type as `name` spells it.
+/// Lists the types that `kinds` admits, as in "a, b or c". `name` spells each type.
 template <class Name>
 std::string list_of(Kinds kinds, const Name& name) {
   std::string list;
@@ -130,7 +130,7 @@ inline Status check_apart(std::string_view written_name, const AnyArray& written
   return invalid_value(written_name, " overlaps ", name, "; they must be in separate memory");
 }
 
-/// Whether, from `first_axis` on, `array` broadcasts to `target`.
+/// Returns whether `array` broadcasts to `target`, ignoring the axes below `first_axis`.
 inline bool broadcasts(const ArrayLayout& array, const ArrayLayout& target, int first_axis = 0) {
   for (int axis = first_axis; axis < array.rank(); ++axis) {
     if (array.extent(axis) != 1 && array.extent(axis) != target.extent(axis)) return false;
@@ -142,7 +142,7 @@ inline bool same_shape(const ArrayLayout& first, const ArrayLayout& second) {
   return broadcasts(first, second) && broadcasts(second, first);
 }
 
-/// That it has the extents of `shape`.
+/// Checks that `array` is valid and has the rank and extents of `shape`.
 inline Status check_shaped(std::string_view name, const AnyArray& array, const ArrayLayout& shape,
                            Kinds kinds = Kinds::floats) {
   TILEWRIGHT_TRY(check_array(name, array, kinds));
@@ -161,12 +161,12 @@ inline Status check_head_size(std::string_view name, const AnyArray& array) {
                        "; a head's size must be at most ", most_head_size);
 }
 
-/// For keys or values.
+/// Checks an array of keys or values, and its scales if it has any.
 inline Status check_scaled(std::string_view name, const ScaledArray& array) {
   TILEWRIGHT_TRY(check_array(name, array.values, Kinds::cached));
   TILEWRIGHT_TRY(check_head_size(name, array.values));
   if (!array.scales) return {};
-  // Their name would take an allocation, so it is made only for an error.
+  // Building the scales' name allocates, so it is done only when there is an error.
   if (!check_array(name, *array.scales).ok())
     return check_array(std::string(name) + "'s scales", *array.scales);
   ArrayLayout rows = array.values.layout();
@@ -176,14 +176,14 @@ inline Status check_scaled(std::string_view name, const ScaledArray& array) {
                        "; they must broadcast to ", rows.shape_text());
 }
 
-/// An error says that it must be `shape`.
+/// Checks the rank. `shape` describes the expected shape in the error message.
 inline Status check_rank(std::string_view name, const ArrayLayout& layout, int rank,
                          std::string_view shape) {
   if (layout.rank() == rank) return {};
   return invalid_value(name, " has shape ", layout.shape_text(), "; it must be ", shape);
 }
 
-/// That `ends` never fall, from 0 to `extent`, which errors call `what`.
+/// Checks that `ends` never decrease and lie from 0 to `extent`, which errors call `what`.
 inline Status check_rising(std::string_view name, std::span<const Index> ends, Index extent,
                            std::string_view what) {
   Index last = 0;
@@ -196,11 +196,11 @@ inline Status check_rising(std::string_view name, std::span<const Index> ends, I
   return {};
 }
 
-/// An argument that an output must not overlap, if it is given. It is borrowed.
+/// A borrowed, optional input that an output must not overlap.
 struct NamedInput {
   std::string_view name;
   std::optional<AnyArray> array;
-  bool may_be_it = false;  ///< Whether it may be the output itself.
+  bool may_be_it = false;  ///< Whether the input may be the output itself (in place).
 };
 
 inline Status check_output(std::string_view name, const AnyArray& written,

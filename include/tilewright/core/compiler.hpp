@@ -1,16 +1,16 @@
 #pragma once
 
-/// For generic code on vectors. It has no target of its own, so it is fast only once it has been
-/// inlined into `Target::enter`. `flatten` carries that on to a user's lambda under clang, whose
-/// flattening is one level deep. Unoptimised, clang would also emit such a function by itself, with
-/// instructions that it has no target for.
+/// Marks generic vector code, which has no target attribute and so is fast only once inlined into
+/// `Target::enter`. clang flattens only one level deep, so `flatten` is repeated here to reach a
+/// user's lambda. Unoptimised builds omit both attributes, because clang would also emit the
+/// function by itself, with instructions that its target lacks.
 #if defined(__clang__) && defined(__OPTIMIZE__)
 #define TILEWRIGHT_INLINE __attribute__((always_inline, flatten))
 #else
 #define TILEWRIGHT_INLINE
 #endif
 
-/// Unrolls a loop of constant length whole, so that the arrays it indexes can live in registers.
+/// Fully unrolls a loop of constant length, so that the arrays it indexes can live in registers.
 #if defined(__clang__)
 #define TILEWRIGHT_UNROLL _Pragma("unroll")
 #else

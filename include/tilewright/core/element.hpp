@@ -64,7 +64,7 @@ struct f16 {
     if (word >= std::bit_cast<std::uint32_t>(0x1p-14F)) {
       return (word - rebias + 0xfff + (word >> 13 & 1)) >> 13;
     }
-    // The last place of 0.5 is the subnormals' spacing, so this addition does the rounding.
+    // One ulp of 0.5 equals the spacing of f16's subnormals, so this addition does the rounding.
     return std::bit_cast<std::uint32_t>(std::bit_cast<f32>(word) + 0.5F) & 0x7ff;
   }
 };
@@ -79,11 +79,11 @@ concept Byte = std::same_as<T, i8> || std::same_as<T, u8>;
 template <class T>
 concept Integer = Byte<T> || std::same_as<T, i32>;
 
-/// What an epilogue reads and writes.
+/// The types that an epilogue can read and write.
 template <class T>
 concept Number = Element<T> || Integer<T>;
 
-/// What an Array holds.
+/// The types that an Array can hold.
 template <class T>
 concept Stored = Number<T> || std::same_as<T, f8_e4m3> || std::same_as<T, f8_e5m2>;
 
@@ -119,7 +119,7 @@ constexpr decltype(auto) with_element(DType dtype, const Function& function) {
   return function(bf16{});
 }
 
-/// Likewise, of the Number.
+/// Calls `function` with a zero of the Number that `dtype` names.
 template <class Function>
 constexpr decltype(auto) with_number(DType dtype, const Function& function) {
   if (is_element(dtype)) return with_element(dtype, function);
@@ -128,7 +128,7 @@ constexpr decltype(auto) with_number(DType dtype, const Function& function) {
   return function(i32{});
 }
 
-/// Likewise, of whatever an Array holds.
+/// Calls `function` with a zero of the Stored type that `dtype` names.
 template <class Function>
 constexpr decltype(auto) with_stored(DType dtype, const Function& function) {
   if (dtype == DType::f8_e4m3) return function(f8_e4m3{});
@@ -158,7 +158,7 @@ void write_unaligned(void* address, const T& value) {
   std::memcpy(address, &value, sizeof value);
 }
 
-/// The range of T, as far as f32 holds it.
+/// The lowest and highest values of T that f32 represents exactly.
 template <Integer T>
 inline constexpr f32 lowest_of = std::numeric_limits<T>::min();
 template <Integer T>

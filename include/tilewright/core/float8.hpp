@@ -46,13 +46,13 @@ struct Float8 {
     if (word >= rebias + (1U << 23)) {
       return (word - rebias + (1U << (dropped - 1)) - 1 + (word >> dropped & 1)) >> dropped;
     }
-    // The last place of this is the subnormals' spacing, so the addition does the rounding.
+    // One ulp of `shifter` equals the subnormals' spacing, so the addition does the rounding.
     const auto shifter = std::bit_cast<float>(rebias + ((dropped + 1U) << 23));
     return std::bit_cast<std::uint32_t>(size + shifter) & 0x7f;
   }
 };
 
-using f8_e4m3 = Float8<3>;  ///< e4m3fn: it has no infinities.
+using f8_e4m3 = Float8<3>;  ///< This is e4m3fn, which has no infinities.
 using f8_e5m2 = Float8<2>;
 
 }  // namespace tilewright

@@ -7,7 +7,7 @@
 
 namespace tilewright {
 
-/// Every size, stride and offset.
+/// The type of every size, stride and offset.
 using Index = std::int64_t;
 
 /// An Index that is known at compile time.
@@ -31,7 +31,7 @@ namespace detail {
 
 constexpr double real(Index value) { return static_cast<double>(value); }
 
-/// An element of a standard container, whose own subscript is unsigned.
+/// Subscripts a standard container with a signed Index.
 constexpr decltype(auto) nth(auto&& container, Index number) {
   return container[static_cast<std::size_t>(number)];
 }
@@ -45,7 +45,7 @@ struct Range {
 
   constexpr Index end() const { return begin + size; }
 
-  /// At most `limit` indices, from `offset` into this range.
+  /// Returns the subrange that starts `offset` into this one and has at most `limit` indices.
   constexpr Range part(Index offset, Index limit) const {
     return {begin + offset, std::clamp<Index>(size - offset, 0, limit)};
   }
@@ -53,20 +53,20 @@ struct Range {
   friend constexpr bool operator==(const Range&, const Range&) = default;
 };
 
-/// The indices that are in both.
+/// Returns the indices that are in both ranges.
 constexpr Range intersection(Range x, Range y) {
   const Index begin = std::max(x.begin, y.begin);
   return {begin, std::max<Index>(std::min(x.end(), y.end()) - begin, 0)};
 }
 
-/// The shortest range that has the indices of both.
+/// Returns the shortest range that contains both.
 constexpr Range hull(Range x, Range y) {
   if (x.size == 0 || y.size == 0) return x.size == 0 ? y : x;
   const Index begin = std::min(x.begin, y.begin);
   return {begin, std::max(x.end(), y.end()) - begin};
 }
 
-/// Part number `part` of `size` indices that are dealt evenly into `parts`, the longer ones first.
+/// Splits `size` indices evenly into `parts`, longer ones first, and returns number `part`.
 constexpr Range even_part(Index size, Index parts, Index part) {
   const Index longer = size % parts;
   return {part * (size / parts) + std::min(part, longer), size / parts + (part < longer ? 1 : 0)};

@@ -10,20 +10,20 @@
 
 // How a host such as Python stops a call that is under way.
 //
-// The host puts an Interrupt in force on the calling thread, and executors carry it to the threads
-// that help. Every long loop calls `poll_interrupt`. Without an Interrupt, that never throws.
+// The host installs an Interrupt on the calling thread, and executors pass it to their worker
+// threads. Every long loop calls `poll_interrupt`, which never throws without an Interrupt.
 
 namespace tilewright::detail {
 
 /// Unwinds each worker of a call that has been stopped. The host catches it.
 struct Interrupted {};
 
-/// Whether one call is to stop. Construct it on the calling thread.
+/// Records whether one call has been asked to stop. Construct it on the calling thread.
 class Interrupt {
   using Clock = std::chrono::steady_clock;
 
  public:
-  /// Asking the host may cost milliseconds, as Python must take its lock.
+  /// The time between queries of the host. One may take milliseconds, as Python takes its lock.
   static constexpr std::chrono::milliseconds period{100};
 
   /// `ask_host` is called only on the calling thread, once in each `period` of a long call, until
@@ -32,7 +32,7 @@ class Interrupt {
 
   bool was_requested() const { return requested_.load(std::memory_order_relaxed); }
 
-  /// Likewise, but the calling thread first asks the host if that is due.
+  /// Like `was_requested`, but the calling thread first asks the host if a query is due.
   bool is_requested() {
     if (was_requested() || std::this_thread::get_id() != caller_) return was_requested();
     const Clock::time_point now = Clock::now();
@@ -47,7 +47,7 @@ class Interrupt {
  private:
   bool (*ask_host_)();
   std::thread::id caller_ = std::this_thread::get_id();
-  std::optional<Clock::time_point> due_;  // A short call never reads the clock.
+  std::optional<Clock::time_point> due_;  // Set lazily, so short calls never read the clock.
   std::atomic<bool> requested_{false};
 };
 
@@ -58,10 +58,10 @@ struct ThreadInterrupt {
 
 inline constinit thread_local ThreadInterrupt thread_interrupt;
 
-/// Null if this thread's call cannot be stopped.
+/// Returns this thread's Interrupt, or null if its call cannot be stopped.
 inline Interrupt* current_interrupt() { return thread_interrupt.in_force; }
 
-/// Puts an Interrupt, which may be null, in force on this thread.
+/// Installs an Interrupt, which may be null, on this thread until the scope ends.
 class InterruptScope {
  public:
   explicit InterruptScope(Interrupt* interrupt)
@@ -75,7 +75,7 @@ class InterruptScope {
   Interrupt* outer_;
 };
 
-/// For a thread that waits, and cannot leave by an exception.
+/// Polls without throwing, for a waiting thread that must not leave by an exception.
 inline bool is_interrupt_requested() {
   Interrupt* const interrupt = current_interrupt();
   return interrupt != nullptr && interrupt->is_requested();
@@ -89,7 +89,7 @@ inline bool is_interrupt_requested() {
 /// Throws Interrupted if this thread's call is to stop. `work` is about how many multiply-adds or
 /// bytes the loop has dealt with since it last polled, so that most polls are one subtraction.
 ///
-/// The host's code may run here, so hold no lock, and nothing that a matrix unit keeps.
+/// The host's code may run here, so the caller must hold no lock and no matrix unit state.
 inline void poll_interrupt(Index work = 0) {
   constexpr Index least_work = 4096;
   if ((thread_interrupt.work_until_check -= work + least_work) < 0) [[unlikely]]

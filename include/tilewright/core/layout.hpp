@@ -7,8 +7,8 @@
 
 #include "tilewright/core/index.hpp"
 
-// A layout maps coordinates to an offset: the sum of what each of its modes makes of one
-// coordinate. Extents and strides are Index or Int<N>; what is an Int costs nothing at run time.
+// A layout maps coordinates to an offset. Each mode maps one coordinate, and the results are added.
+// Extents and strides are Index or Int<N>; an Int costs nothing at run time.
 
 namespace tilewright {
 
@@ -30,7 +30,7 @@ struct Mode {
     return {size, stride};
   }
 
-  /// Forgets what was known at compile time.
+  /// Converts compile-time extents and strides to run-time ones.
   template <std::constructible_from<Extent> E, std::constructible_from<Stride> S>
   constexpr operator Mode<E, S>() const {
     return {extent, stride};

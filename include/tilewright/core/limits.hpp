@@ -3,7 +3,7 @@
 #include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
 
-// The sizes past which several operators refuse. docs/limits.md has them all.
+// Size limits that several operators share. docs/limits.md lists every limit.
 
 namespace tilewright::detail {
 
@@ -11,10 +11,10 @@ namespace tilewright::detail {
 /// any real array's, and leaves room to compute addresses without overflow.
 inline constexpr Index max_elements = Index{1} << 52;
 
-/// A head of this size still fits on the stack as f32.
+/// The largest head size. A head of this size still fits on the stack as f32.
 inline constexpr Index most_head_size = 8192;
 
-/// Of a layer, and of one token's choices. Tables have an entry for each.
+/// The most experts in a layer, or chosen by one token. Tables have an entry for each expert.
 inline constexpr Index most_experts = Index{1} << 16;
 
 inline Status check_expert_count(std::string_view name, Index count) {

@@ -7,7 +7,7 @@
 
 #include "tilewright/core/status.hpp"
 
-// Lists of parts that are chosen between, by name or by the planner.
+// Helpers for lists of parts, from which one is chosen by name or by the planner.
 
 namespace tilewright {
 
@@ -23,7 +23,7 @@ constexpr char upper(char letter) {
   return letter >= 'a' && letter <= 'z' ? static_cast<char>(letter - 'a' + 'A') : letter;
 }
 
-/// In any case.
+/// Compares two names, ignoring case.
 constexpr bool same_name(std::string_view x, std::string_view y) {
   return std::ranges::equal(x, y, {}, upper, upper);
 }
@@ -37,7 +37,7 @@ inline constexpr bool have_distinct_names = [] {
 template <class Part>
 inline constexpr Part default_part{};
 
-/// The position of the part called `name`, or -1 for "auto". An error calls the parts `kind`.
+/// Returns the position of the part called `name`, or -1 for "auto". Errors name it as `kind`.
 template <class Part>
 Result<int> find_named(std::span<const Part> parts, std::string_view name, std::string_view kind) {
   if (name == "auto") return -1;

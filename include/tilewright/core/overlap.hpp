@@ -20,8 +20,8 @@ inline Range address_span(const AnyArray& array, Index period = 0) {
   return span;
 }
 
-/// False only if the arrays share no byte. Slices of one buffer that interleave at the pitch of
-/// one of their axes, such as its left and right halves, are recognised as apart.
+/// Returns false only if the arrays share no byte. Slices of one buffer that interleave at the
+/// stride of one of their axes, such as its left and right halves, are recognised as disjoint.
 inline bool may_overlap(const AnyArray& first, const AnyArray& second) {
   const Range one = address_span(first);
   const Range other = address_span(second);
@@ -41,7 +41,7 @@ inline bool may_overlap(const AnyArray& first, const AnyArray& second) {
   return true;
 }
 
-/// False only if every element has an address of its own.
+/// Returns false only if every element has an address of its own.
 inline bool may_overlap_itself(const ArrayLayout& layout) {
   if (layout.empty()) return false;
   for (int axis = 0; axis < layout.rank(); ++axis) {

@@ -6,12 +6,12 @@
 
 namespace tilewright {
 
-/// Keys or values. It owns nothing.
+/// A non-owning view of keys or values, with optional scales.
 struct ScaledArray {
   AnyArray values;
 
-  /// Floats that each row is multiplied by, as quantised ones need. They broadcast to the values'
-  /// shape with 1 as its last size.
+  /// One float multiplier per row, as quantised values need. The scales must broadcast to the shape
+  /// of `values` with its last size set to 1.
   std::optional<AnyArray> scales{};
 
   ScaledArray() = default;

@@ -14,7 +14,7 @@ enum class StatusCode : std::uint8_t {
   invalid_value,
   invalid_type,
   out_of_memory,
-  comm_error,  ///< Another rank is lost, late, or made another call.
+  comm_error,  ///< Another rank was lost, timed out or made a different call.
 };
 
 namespace detail {
@@ -43,7 +43,7 @@ class [[nodiscard]] Status {
  public:
   Status() = default;
 
-  /// The message is `pieces`, which are strings and integers, joined.
+  /// Joins `pieces`, which are strings and integers, into the message.
   template <class... Pieces>
   [[gnu::cold, gnu::noinline]] explicit Status(StatusCode code, const Pieces&... pieces)
       : failure_(describe(code, {detail::MessagePiece(pieces)...})) {}
@@ -129,7 +129,7 @@ class [[nodiscard]] Result {
 
 }  // namespace tilewright
 
-/// Returns a failed Status from the enclosing function.
+/// Evaluates a Status and, if it is a failure, returns it from the enclosing function.
 #define TILEWRIGHT_TRY(...)                                                      \
   do {                                                                           \
     const ::tilewright::Status& tilewright_status = (__VA_ARGS__);               \

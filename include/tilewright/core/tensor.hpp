@@ -33,7 +33,7 @@ class Tensor {
   constexpr T* address(auto... coordinates) const { return data_ + layout_(coordinates...); }
   constexpr T& operator()(auto... coordinates) const { return *address(coordinates...); }
 
-  // The rest is for matrices.
+  // The remaining members are for tensors of rank 2.
 
   constexpr auto row_mode() const { return layout_.template mode<0>(); }
   constexpr auto column_mode() const { return layout_.template mode<1>(); }
@@ -49,13 +49,13 @@ class Tensor {
   constexpr auto slice_rows(Range rows) const { return slice(rows, {0, columns()}); }
   constexpr auto slice_columns(Range columns) const { return slice({0, rows()}, columns); }
 
-  /// Tile (row, column) of a grid of height×width tiles, cut short at the matrix's edges.
+  /// Returns tile (row, column) of a grid of height×width tiles, clipped to the matrix.
   constexpr auto tile(Index height, Index width, Index row, Index column) const {
     return slice(Range{0, rows()}.part(row * height, height),
                  Range{0, columns()}.part(column * width, width));
   }
 
-  /// A tile that lies whole inside the matrix, and so keeps its shape at compile time.
+  /// Returns a tile with a compile-time shape. It must lie entirely inside the matrix.
   template <Index Height, Index Width>
   constexpr auto tile(Index row, Index column) const {
     return view(address(row * Height, column * Width), row_mode().resized(Int<Height>{}),

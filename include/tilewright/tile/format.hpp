@@ -5,19 +5,18 @@
 #include "tilewright/arch/portable/vector.hpp"
 #include "tilewright/tile/panels.hpp"
 
-// What a weight format is made of. docs/new_format.md is a tutorial.
+// The building blocks of a weight format. docs/new_format.md is a tutorial.
 //
-// A weight is (level - zero) × scale + offset, where its level is its code, or what a table has for
-// its code. A format is a struct that holds one block of weights of 16 columns, with
+// A weight is (level - zero) × scale + offset. Its level is its code, or a table's entry for that
+// code. A format is a struct that holds one block of weights for 16 columns, with
 // - `name`, and `codes`, a Codes member;
 // - PerColumn members, or arrays of them, and `fields`, a tuple of the pointers to them;
-// - `scaling<V>(group, column)`, which gives one of the three structs below for a vector of
-// columns;
-// - perhaps `levels`, a std::array of 16 i8 or f32;
-// - perhaps `zero`, a constant that is taken off each level;
-// - perhaps `group` = 16, if `scaling` changes more often than every 32 weights.
+// - `scaling<V>(group, column)`, which returns one of the Scale structs for a vector of columns;
+// - optionally `levels`, a std::array of 16 i8 or f32;
+// - optionally `zero`, a constant that is subtracted from each level;
+// - optionally `group` = 16, if `scaling` changes more often than every 32 weights.
 //
-// Unless its levels are f32, it also multiplies quantised activations.
+// A format can also be multiplied by quantised activations, unless its levels are f32.
 
 namespace tilewright::tile::detail {
 template <class F, arch::Vector V>
@@ -26,13 +25,13 @@ class Unit;
 
 namespace tilewright::formats {
 
-/// Formats are decoded this many weights deep at a time.
+/// Formats are decoded in units of this many weights along K.
 inline constexpr Index unit_depth = 32;
 
 template <class T>
 using PerColumn = std::array<T, tile::panel_width>;
 
-/// A vector of a field, from `column` on, as f32.
+/// Loads one vector of `field`, starting at `column`, as f32.
 template <arch::Vector V, Number T>
 TILEWRIGHT_INLINE inline V load(const PerColumn<T>& field, Index column) {
   return arch::load<V>(field.data() + column);
@@ -55,7 +54,7 @@ struct ScaleAndOffset {
   V offset;
 };
 
-/// Depth codes of each column, arranged so that a shift and a mask give what an atom multiplies.
+/// Holds Depth codes per column, arranged so that a shift and a mask give an atom's operand.
 template <int Bits, Index Depth = unit_depth>
 class Codes {
   static_assert(Bits >= 1 && Bits <= 8 && Bits != 7, "A code has from 1 to 6 bits, or 8.");
@@ -65,7 +64,7 @@ class Codes {
   static constexpr int bits = Bits;
   static constexpr Index depth = Depth;
 
-  /// From Depth bytes, of which the low Bits count.
+  /// Sets a column's codes from Depth bytes, using the low Bits bits of each.
   void set(Index column, const u8* codes) {
     for (auto& unit : lines_) {
       std::array<std::uint32_t, Bits> words{};
@@ -96,37 +95,38 @@ class Codes {
   template <class F, arch::Vector V>
   friend class tile::detail::Unit;
 
-  /// Codes 4 × `number` and the next three of a unit, as the bytes of each lane.
+  /// Returns a unit's four codes from 4 × `number` on, as the bytes of each lane.
   template <arch::Vector V>
   TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
     return extract<V>(unit, number / 2, number % 2, column, 0, 0xffffffff, 0);
   }
 
-  /// Code 8 × `eight` + `rest` of a unit, as each lane, shifted left by `place`. That is 0, or
-  /// `place_of(rest)`, where it takes fewer operations.
+  /// Returns a unit's code 8 × `eight` + `rest` in each lane, shifted left by `place`. `place` is
+  /// either 0 or `place_of(rest)`, which takes fewer operations.
   template <arch::Vector V>
   TILEWRIGHT_INLINE V single(Index unit, Index eight, Index rest, Index column, int place) const {
     return extract<V>(unit, eight, rest / 4, column, static_cast<int>(rest % 4 * 8), 0xff, place);
   }
 
-  /// Where the code already is in its half of a lane.
+  /// Returns the code's stored bit position within its 16-bit half of a lane (4 and 8 bits only).
   static constexpr int place_of(Index rest) {
     return Bits == 4 || Bits == 8 ? static_cast<int>(rest % 2 * 8 + rest / 4 * Bits % 8) : 0;
   }
 
-  /// A code's low bits and its high bits each have a power of two of lines, as many as they are.
+  /// A code is split into low and high parts of power-of-two widths. Each bit takes one line.
   static constexpr int low_bits = static_cast<int>(std::bit_floor(unsigned{Bits}));
   static constexpr int high_bits = Bits - low_bits;
 
-  /// Where some of a quad's bits are.
+  /// The location of the low or high bits of a quad's four codes.
   struct Part {
     std::size_t line;
     int shift;
-    int low;  // In the code.
+    int low;  // The position of the part's lowest bit within the code.
     std::uint32_t mask;
   };
 
-  /// Of quad 2 × `pair` + `odd`. Apart, so that a loop over pairs has constant shifts for 4 bits.
+  /// Locates a part of quad 2 × `pair` + `odd`. The two are separate arguments so that, for 4-bit
+  /// codes, a loop over pairs has constant shifts.
   template <int Width, int Low>
   static constexpr Part part_of(Index pair, Index odd) {
     const auto first = static_cast<std::size_t>(pair) * 2 * Width;

@@ -5,7 +5,7 @@
 
 namespace tilewright::tile {
 
-/// The elements of one row that a vector stands for. `count` is an Int when it fills the vector.
+/// The elements of one row that a vector covers. `count` is an Int when they fill the vector.
 template <arch::Vector V, IndexLike Count>
 struct Lanes {
   using Vector = V;
@@ -14,7 +14,7 @@ struct Lanes {
   Index column;
   Count count;
 
-  /// Lanes past `count` hold zero.
+  /// Loads the elements from `matrix`. Lanes past `count` are zero.
   template <class T>
   TILEWRIGHT_INLINE V read(const RowMajor<T>& matrix) const {
     if constexpr (std::same_as<Count, Index>) {
@@ -63,7 +63,7 @@ struct Lanes {
   }
 };
 
-/// 0, 1, 2 and so on.
+/// Returns a vector whose lanes hold 0, 1, 2 and so on.
 template <arch::Vector V>
 TILEWRIGHT_INLINE inline V lane_numbers() {
   static constexpr auto numbers = [] {
@@ -88,7 +88,7 @@ TILEWRIGHT_INLINE inline void for_each_in_row(Index row, Range columns, const Fu
 template <class Target, class Out, class Function>
 void generate(const Out& out, const Function& function) {
   Target::enter([=]() TILEWRIGHT_INLINE {
-    // Copies that no store can alias, so that they stay in registers.
+    // No store can alias these local copies, so they stay in registers.
     const Out target = out;
     const Function value = function;
     for (Index row = 0; row < target.rows(); ++row) {
@@ -99,7 +99,7 @@ void generate(const Out& out, const Function& function) {
   });
 }
 
-/// A function for `generate` that reads a matrix, quickly also if each row is one repeated value.
+/// Returns a function for `generate` that reads `matrix`, with a fast path for column stride 0.
 template <class T>
 auto reader(const Matrix<const T>& matrix) {
   return [matrix]<class L>(const L& lanes) TILEWRIGHT_INLINE {

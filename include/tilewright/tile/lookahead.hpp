@@ -8,14 +8,14 @@
 
 namespace tilewright::tile {
 
-/// The cache lines under a view, which are evenly spaced runs of bytes. They are prefetched in
-/// bursts of one line from each of four streams, as memory delivers less to a single stream.
+/// The cache lines that a view covers, as evenly spaced runs of bytes. Each burst prefetches one
+/// line from each of four streams, because a single stream gets less memory bandwidth.
 class Lines {
  public:
   static constexpr Index streams = 4;
   static constexpr Index burst_bytes = streams * cache_line_bytes;
 
-  /// None, if the matrix has no contiguous axis.
+  /// Returns the lines of `matrix`, or none if it has no contiguous axis.
   template <class T>
   static Lines of(const Matrix<T>& matrix) {
     const Matrix<T> runs = matrix.column_stride() == 1 ? matrix : Matrix<T>(matrix.transposed());
@@ -24,7 +24,7 @@ class Lines {
             runs.row_stride() * bytes_of<T>};
   }
 
-  /// Packed panels: each is one run.
+  /// Returns the lines of packed panels. Each panel is one run.
   template <class T, Index Group>
   static Lines of(const Panels<T, Group>& panels) {
     return {panels.data(), ceil_div(panels.columns(), panel_width),
@@ -32,7 +32,7 @@ class Lines {
             panels.column_mode().outer.stride * bytes_of<T>};
   }
 
-  /// Some `quarters` of each of four matrices that lie as `first` does, at `others`.
+  /// Returns the given `quarters` of four matrices: `first`, and three of its layout at `others`.
   template <class T>
   static Lines of_four(const RowMajor<const T>& first, const std::array<const T*, 3>& others,
                        Range quarters) {
@@ -58,7 +58,7 @@ class Lines {
 
   Index bursts() const { return ceil_div(runs_, streams) * run_lines_; }
 
-  /// Prefetches the next burst into L2, or L1. False if that was the last.
+  /// Prefetches the next burst into L2, or L1 if IntoL1. Returns false if it was the last.
   template <bool IntoL1 = false>
   bool prefetch_burst() {
     TILEWRIGHT_UNROLL
@@ -70,7 +70,7 @@ class Lines {
     if (next_ != run_end_) [[likely]] {
       return true;
     }
-    // The last four runs may overlap those before, so that nothing outside is fetched.
+    // The last four runs may overlap earlier ones, so that nothing outside the view is fetched.
     runs_ -= streams;
     run_end_ += std::min(runs_, streams) * step_;
     next_ = run_end_ - run_lines_ * cache_line_bytes;
@@ -94,11 +94,11 @@ class Lines {
     run_end_ = next_ + run_lines_ * cache_line_bytes;
   }
 
-  // Addresses, not pointers, as they may stray a little outside the array.
+  // These are integers and not pointers, because they may go slightly outside the array.
   Index next_;
   Index run_end_;
 
-  Index step_;  // From one run to the next.
+  Index step_;  // The bytes from one run to the next.
   std::array<Index, streams - 1> apart_;
   Index runs_;
   Index run_lines_;
@@ -115,8 +115,8 @@ class Lookahead {
     bursts_ += lines.bursts();
   }
 
-  /// Call once, after the last `add`, with how many loops will share the work and their length.
-  /// Every loop then pauses at the same steps, which keeps its branches predictable.
+  /// Spreads the prefetches over `loops` loops of `steps` steps. Call it once, after the last
+  /// `add`. Every loop then pauses at the same steps, which keeps its branches predictable.
   void spread_over(Index loops, Index steps, Index granule) {
     interval_ = round_up(steps, granule);
     if (bursts_ == 0 || loops == 0 || steps == 0) return;
@@ -129,6 +129,7 @@ class Lookahead {
   /// The steps between two pauses: a multiple of the granule.
   Index interval() const { return interval_; }
 
+  /// Issues the prefetches that are due. A multiply calls this once in each interval.
   void pause() {
     for (Index burst = 0; burst < bursts_a_pause_; ++burst) {
       if (current_.prefetch_burst()) [[likely]] {

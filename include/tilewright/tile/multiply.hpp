@@ -10,23 +10,23 @@
 
 namespace tilewright::tile {
 
-/// What a multiply does with the sums that are there.
+/// What a multiply does with the sums already in its output.
 enum class Update : std::uint8_t {
-  overwrite,   ///< It never reads them.
-  accumulate,  ///< It adds its own sums to them, which keeps a long sum's error small.
-  resume,      ///< It goes on from them, so that how K is cut does not change the bits.
+  overwrite,   ///< Ignores them, and never reads them.
+  accumulate,  ///< Adds its own sums to them at the end, which keeps a long sum's error small.
+  resume,      ///< Starts from them, so that the result does not depend on how K is split.
 };
 
 namespace detail {
 
-/// For the K steps after the first.
+/// Returns the Update for the K steps after the first. `one_chain` keeps one order of summation.
 constexpr Update update_for(bool one_chain) {
   return one_chain ? Update::resume : Update::accumulate;
 }
 
-/// Cuts `rows` into the fewest groups of at most Tallest, as evenly as can be: a very short group
-/// could not keep the multipliers busy. Calls `function(range, Int<height>{})` for the range of
-/// rows in groups of each height.
+/// Splits `rows` as evenly as possible into the fewest groups of at most Tallest, because a very
+/// short group cannot keep the multipliers busy. Calls `function(range, Int<height>{})` once for
+/// each group height, with the rows that those groups cover.
 template <Index Tallest, class Function>
 void for_each_group_height(Index rows, const Function& function) {
   if (rows == 0) return;
@@ -41,12 +41,12 @@ void for_each_group_height(Index rows, const Function& function) {
   if (tall_rows < rows) call({tall_rows, rows - tall_rows}, height - 1);
 }
 
-/// Whether panels with this stride are each a stream, and not a view of a matrix.
+/// Whether panels with this stride type are packed, as opposed to a view of a row-major matrix.
 template <class Stride>
 inline constexpr bool is_packed = !std::same_as<Stride, Index>;
 
-/// With few rows, only a wider tile has enough independent sums to hide the atom's latency, and
-/// reads enough panels at once to draw all of memory's bandwidth.
+/// Returns a register tile's width in vectors. With few rows, the tile must be wider to have enough
+/// independent sums to hide the atom's latency, and enough streams to saturate memory.
 template <arch::Atom Atom, class Stride>
 constexpr Index vectors_for(Index rows) {
   const Index widening = rows == 1 ? 4 : 3 * rows <= Atom::rows ? 2 : 1;
@@ -55,13 +55,13 @@ constexpr Index vectors_for(Index rows) {
   return std::max(Atom::vectors, std::min(widening * Atom::vectors, most));
 }
 
-/// Whether the columns past the last whole tile take one more, and so one pass over A. Only
-/// AVX2 and AVX-512 have the masked loads for that.
+/// Returns whether the remainder of the columns is covered by one masked tile, and so by one pass
+/// over A. Only AVX2 and AVX-512 have the masked loads for that.
 constexpr bool masks_whole_tiles(Index lanes) { return lanes >= 8; }
 
 constexpr bool loads_whole_lines(Index lanes) { return lanes * bytes_of<f32> == cache_line_bytes; }
 
-/// As `__builtin_prefetch` numbers them.
+/// The values are the locality arguments of `__builtin_prefetch`.
 enum class CacheLevel : std::uint8_t { l2 = 2, l1 = 3 };
 
 template <CacheLevel Into>
@@ -71,15 +71,15 @@ TILEWRIGHT_INLINE inline void prefetch_beyond(const void* position, Index distan
   __builtin_prefetch(later, 0, static_cast<int>(Into));
 }
 
-/// Brings near what a stream will soon reach, if one load takes a whole cache line. Otherwise that
-/// seldom repays its instruction.
+/// Prefetches `distance` bytes ahead in a stream, but only if one vector load takes a whole cache
+/// line. With narrower vectors, the extra instruction seldom pays off.
 template <arch::Vector V, CacheLevel Into = CacheLevel::l2>
 TILEWRIGHT_INLINE inline void prefetch_stream(const void* position, Index distance) {
   if constexpr (loads_whole_lines(V::lanes)) prefetch_beyond<Into>(position, distance);
 }
 
-/// Only tiles that can keep the multipliers busy are worth unrolling, and a wide one that decodes
-/// groups has no registers left for it.
+/// Returns the steps along K in one loop iteration. Only tiles that can keep the multipliers busy
+/// are worth unrolling, and a wide tile that decodes groups has no registers to spare for it.
 template <arch::Atom Atom, Index Group>
 constexpr Index steps_for(Index rows) {
   const bool unrolls = 2 * rows >= Atom::rows && (Group == Atom::depth || Atom::vectors <= 2);
@@ -98,14 +98,14 @@ class RegisterTile {
   static constexpr Index height = Rows;
   static constexpr Index width = Vectors * V::lanes;
 
-  /// With a branch in `start`, g++ would keep some of such a tile's sums in memory.
+  /// Whether this is a full-size tile. If so, a branch in `start` would make g++ spill some sums.
   static constexpr bool fills_registers = Rows == Atom::rows && Vectors == Atom::vectors;
 
   TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, bool resumes) {
     TILEWRIGHT_UNROLL
     for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
     if (resumes) [[unlikely]] {
-      // Opaque, or its addresses would be kept for `write`, in registers that the loop needs.
+      // Without `opaque`, these addresses would be kept for `write` in registers the loop needs.
       add({arch::detail::opaque(out.data()), out.layout()});
     }
   }
@@ -118,7 +118,7 @@ class RegisterTile {
     multiply<turn>(strip, b, ahead.interval(), ahead);
   }
 
-  /// Turn steps at a time, with a pause for `ahead` before each `interval` of them.
+  /// Multiplies Turn steps per iteration, and lets `ahead` prefetch every `interval` steps.
   template <Index Turn, class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply(const RowMajor<const Operand>& strip,
                                   Panels<const T, Group, Stride> b, Index interval, auto& ahead) {
@@ -136,7 +136,7 @@ class RegisterTile {
     }
   }
 
-  /// Brings the sums' place near while they are being computed.
+  /// Prefetches the output while its sums are being computed.
   TILEWRIGHT_INLINE static void prefetch(const RowMajor<f32>& out) {
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) {
@@ -176,7 +176,7 @@ class RegisterTile {
     }
   }
 
-  /// Consumes the first `steps` of a's columns and b's rows, Turn at a time.
+  /// Multiplies `steps` columns of a by as many rows of b, Turn at a time, and advances both.
   template <Index Turn, class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply_steps(Left& a, Panels<const T, Group, Stride>& b, Index steps) {
     const auto* const end = a[0] + steps;
@@ -194,7 +194,7 @@ class RegisterTile {
     } while (a[0] != end);
   }
 
-  /// Few rows wait for packed weights.
+  /// Prefetches packed weights. With few rows, the multiply is bound by reading them.
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE static void prefetch_panels(const Panels<const T, Group, Stride>& b) {
     if constexpr (Rows == 2 && std::same_as<T, bf16> && Group == 2 &&
@@ -203,13 +203,13 @@ class RegisterTile {
       for (Index column = 0; column < width; column += panel_width)
         prefetch_beyond<CacheLevel::l1>(b.address(0, column), 512);
     } else if constexpr (Rows <= 4 && (Rows > 2 || sizeof(T) < sizeof(f32))) {
-      // The hardware keeps pace with one or two rows of f32.
+      // For one or two rows of f32, the hardware prefetcher is enough.
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) prefetch_stream<V>(b.address(0, v * V::lanes), 1024);
     }
   }
 
-  /// The first group of B's rows.
+  /// Multiplies the first Group rows of b by the columns of a from `first` on.
   template <class T, Index Group, class Stride>
   TILEWRIGHT_INLINE void multiply_group(const Left& a, Index first,
                                         const Panels<const T, Group, Stride>& b) {
@@ -237,7 +237,7 @@ class RegisterTile {
       return Codec<T, Group>::template raw<V>(group);
     } else if constexpr (Ragged && !is_packed<Stride>) {
       if (vector + 1 < Vectors) return Codec<T, Group>::template decode<V>(group, k);
-      // It may be the caller's, and unpadded.
+      // B may be the caller's own matrix, which has no padding to read.
       return arch::load_first<V>(group, b.columns() - vector * V::lanes);
     } else {
       return Codec<T, Group>::template decode<V>(group, k);
@@ -247,8 +247,9 @@ class RegisterTile {
   V sums_[Rows][Vectors];
 };
 
-/// Whether one narrow tile should run along B's rows, where the hardware prefetches for it. That is
-/// so if they would not stay for a second tile, as they all fall in one set of L1.
+/// Returns whether each tile of rows should sweep all of B's columns, so that the hardware
+/// prefetches along B's rows. That is better when those rows all map to one set of L1, and so would
+/// be evicted before a second tile could reuse them.
 template <arch::Vector V, class T, Index Group, class Stride>
 bool runs_along_rows(const Panels<const T, Group, Stride>& b) {
   if constexpr (is_packed<Stride> || loads_whole_lines(V::lanes)) {
@@ -259,7 +260,7 @@ bool runs_along_rows(const Panels<const T, Group, Stride>& b) {
   }
 }
 
-/// Covers the first `covered` of `columns`. All the rows pass over one tile's columns at a time.
+/// Multiplies the first `covered` of `columns`, passing all rows over each tile's width in turn.
 template <class Target, class Tile, class Left, class Right>
 void multiply_with(const Left& a, const Right& b, const RowMajor<f32>& sums, Update update,
                    Lookahead& ahead, Range columns, Index covered) {
@@ -294,7 +295,7 @@ inline constexpr Index tile_width = Atom::vectors* Atom::Target::Vector::lanes;
 
 /// sums = a × b, or sums += a × b.
 ///
-/// If b's rows do not fill its last group, a and b must both be padded to it with zeros. A
+/// If b's rows do not fill its last group, both a and b must be zero-padded to a whole group. A
 /// packed b is read to the end of its last vector, as `pack` writes it.
 template <arch::Atom Atom, class T, Index Group, class Stride>
 void multiply(const RowMajor<const typename Atom::Operand>& a,

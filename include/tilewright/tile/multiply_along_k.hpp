@@ -2,14 +2,14 @@
 
 #include "tilewright/tile/multiply.hpp"
 
-// The multiply whose vectors run along K: each sum is a dot product. It reads weights stored as
-// [N, K] where they lie, and wastes no lanes however few rows there are.
+// The multiply whose vectors run along K: each sum is a dot product. It reads weights stored as [N,
+// K] in place, and wastes no lanes however few rows there are.
 
 namespace tilewright::tile {
 namespace detail {
 
-/// Rows × Columns sums. `columns` has B's columns as its rows. Either operand may be short of the
-/// tile, which then repeats its last row.
+/// Computes Rows × Columns dot products. The rows of `columns` are B's columns. If either operand
+/// has fewer rows than the tile, its last row is repeated.
 template <arch::Atom Atom, Index Rows, Index Columns, class T>
 TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
                                        const RowMajor<const T>& columns, const RowMajor<f32>& out,
@@ -19,7 +19,7 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   TILEWRIGHT_UNROLL
   for (V& sum : sums) sum = V::splat(0);
 
-  // What follows a short row, such as a key, need not be ours.
+  // Short rows, such as keys, are not prefetched past: what follows may belong to something else.
   const Index distance = a.columns() >= 512 ? 640 : 0;
   for_each_in_row<V>(0, {0, a.columns()}, [&](auto lanes) TILEWRIGHT_INLINE {
     const auto read = [&](const auto& matrix, Index row) TILEWRIGHT_INLINE {
@@ -32,7 +32,7 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
         prefetch_stream<V, CacheLevel::l1>(
             columns.address(std::min(i, columns.rows() - 1), lanes.column), distance);
     }
-    // The shorter side stays in registers while the longer one passes.
+    // The tile's shorter side is held in registers while the longer side streams past.
     constexpr bool hold_a = Rows < Columns;
     constexpr Index shorter = std::min(Rows, Columns);
     V held[shorter];

@@ -3,14 +3,15 @@
 #include "tilewright/tile/multiply.hpp"
 #include "tilewright/tile/pack.hpp"
 
-// What the bf16 atoms have beside the register tile: a matrix unit, and wider weights to round.
+// Multiplies in bf16 that use a matrix unit, or that first round weights of another type.
 
 namespace tilewright::tile::detail {
 
-/// Fewer are bound by memory, of which the register tile reads more streams at once.
+/// Fewer rows are memory-bound, and the register tile reads more streams at once than the unit.
 inline constexpr Index fewest_matrix_unit_rows = 4;
 
-/// Rows and columns are whole tiles of `unit`, or one tile, and the depth whole steps, or one.
+/// Multiplies on a configured `unit`. M and N must each be whole tiles or a single partial one, and
+/// K whole steps or a single partial one.
 template <bool KeepsA, class MatrixUnit>
 [[gnu::flatten]] void sweep_on_matrix_unit(const MatrixUnit& unit, const RowMajor<const bf16> a,
                                            const Panels<const bf16, 2> b, const RowMajor<f32> sums,
@@ -32,7 +33,7 @@ template <bool KeepsA, class MatrixUnit>
   }
 }
 
-/// The matrix unit is set up anew for each edge.
+/// Splits M, N and K into whole tiles and a remainder, and configures the unit for each part.
 template <class MatrixUnit>
 void multiply_on_matrix_unit(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
                              const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
@@ -63,18 +64,18 @@ void multiply_on_matrix_unit(const RowMajor<const bf16>& a, const Panels<const b
   });
 }
 
-/// Which unit multiplies, where there are two. Their bits differ. The matrix unit's also depend on
-/// how K is cut, unless it is cut only at multiples of `matrix_unit_depth`.
+/// Selects the vector or matrix unit on a target that has both. They round differently. The matrix
+/// unit's result also depends on how K is split, except at multiples of `matrix_unit_depth`.
 enum class Bf16Unit : std::uint8_t { fastest, vectors, matrix };
 
 inline constexpr Index matrix_unit_depth = 32;
 
-/// For a product whose rows' bits must not depend on their number, the unit must not either.
+/// If a row's result must not depend on the number of rows, the choice of unit must not either.
 constexpr Bf16Unit unit_for(bool in_order) {
   return in_order ? Bf16Unit::matrix : Bf16Unit::fastest;
 }
 
-/// As `multiply`.
+/// Like `multiply`, but uses the atom's matrix unit if it has one and `unit` selects it.
 template <arch::Atom Atom>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b,
                    const RowMajor<f32>& sums, Update update, Bf16Unit unit, Lookahead& ahead) {
@@ -92,7 +93,7 @@ void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const bf16, 2>& b
   }
 }
 
-/// For fast maths on weights that were packed in another type. They are rounded into L1.
+/// This overload is for fast maths. It rounds weights packed in another type into a buffer in L1.
 template <arch::Atom Atom, Element T>
 void multiply_bf16(const RowMajor<const bf16>& a, const Panels<const T, 1>& b,
                    const RowMajor<f32>& sums, Update update, Bf16Unit unit, Lookahead& /*ahead*/) {

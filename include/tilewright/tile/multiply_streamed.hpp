@@ -7,8 +7,8 @@
 
 namespace tilewright::tile::detail {
 
-/// With one vector to a row nothing is broadcast twice, so the compiler may fold each broadcast
-/// into its multiply.
+/// The atom for tiles that are one vector wide. Each broadcast is then used only once, so this lets
+/// the compiler fold it into the multiply.
 template <class Target>
 struct FoldingAtom : arch::FloatAtom<Target> {
   using V = typename Target::Vector;
@@ -18,7 +18,7 @@ struct FoldingAtom : arch::FloatAtom<Target> {
   }
 };
 
-/// Prefetches Lines at the pace at which others are read.
+/// A minimal Lookahead, which prefetches one burst into L1 at each pause.
 struct InStep {
   Lines lines;
   bool more = lines.bursts() > 0;
@@ -28,8 +28,8 @@ struct InStep {
   }
 };
 
-/// A matrix whose pages lie apart, and each as `first` does. They are joined either across its
-/// columns or down its rows, so one of those two counts is 1.
+/// A matrix made of separate pages, each with the layout of `first`. The pages are either side by
+/// side (`across`) or stacked (`down`), so one of those two counts is 1.
 template <class T>
 struct PageGroup {
   RowMajor<const T> first;
@@ -40,8 +40,8 @@ struct PageGroup {
   RowMajor<const T> page(Index number) const { return {starts.data()[number], first.layout()}; }
 };
 
-/// Covers as much of the `columns` of page number `across` as tiles of Rows × Vectors can, and
-/// returns the rest. Their sums stay in registers down all the pages.
+/// Multiplies as many of the `columns` of page `across` as tiles of Rows × Vectors can cover, and
+/// returns the remainder. The sums stay in registers over all the stacked pages.
 template <class Target, Index Rows, Index Vectors, bool Ragged, class T>
 TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const PageGroup<T>& b,
                                            Index across, Range columns, const RowMajor<f32>& sums,
@@ -81,7 +81,7 @@ void multiply_streamed(const RowMajor<const f32>& a, const PageGroup<T>& b,
   InStep shared{later};
   for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
-      InStep ahead = shared;  // In registers.
+      InStep ahead = shared;  // A local copy can stay in registers.
       for (Index across = 0; across < b.across; ++across) {
         Range rest{0, b.first.columns()};
         const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {

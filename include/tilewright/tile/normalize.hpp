@@ -14,7 +14,7 @@ f32 mean_of(const InputRow& row, const Function& function) {
   f32 total = 0;
   for_each_piece(row.size(), [&](Range piece) {
     Target::enter([&total, function, x = row.floats<Target>(piece, buffer)]() TILEWRIGHT_INLINE {
-      V sums[2] = {V::splat(0), V::splat(0)};  // In turn, to hide the addition's latency.
+      V sums[2] = {V::splat(0), V::splat(0)};  // Two sums alternate to hide the addition's latency.
       for_each_in_row<V>(0, {0, x.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
         V term = function(lanes.read(x));
         if (lanes.count < V::lanes)
@@ -30,12 +30,12 @@ f32 mean_of(const InputRow& row, const Function& function) {
   return total / static_cast<f32>(row.size());
 }
 
-/// to = (from - mean) / √(variance + eps) × weight + bias, where the mean is taken to be 0 unless
-/// it `centres`. `to` may be `from`.
+/// Computes to = (from - mean) / √(variance + eps) × weight + bias. The mean is taken as 0 unless
+/// `centres` is set. `to` may be `from`.
 template <class Target>
 void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
                const std::optional<InputRow>& weight, const std::optional<InputRow>& bias) {
-  // The second pass takes the first's rounding off, which a small variance would magnify.
+  // A second pass corrects the first one's rounding error, which a small variance would magnify.
   f32 mean = 0;
   for (int pass = 0; centres && pass < 2; ++pass)
     mean += mean_of<Target>(from, [mean](const auto& x) TILEWRIGHT_INLINE { return x - mean; });
@@ -43,7 +43,7 @@ void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
       from, [mean](const auto& x) TILEWRIGHT_INLINE { return (x - mean) * (x - mean); });
   f32 factor = 1 / std::sqrt(variance + eps);
   if (std::isinf(variance)) [[unlikely]] {
-    // The squares have overflowed, which would make the whole row zero.
+    // The squares overflowed, which would zero the whole row, so sum them again scaled down.
     static constexpr f32 shrink = 0x1p-80F;
     factor = shrink / std::sqrt(mean_of<Target>(from, [mean](const auto& x) TILEWRIGHT_INLINE {
                return ((x - mean) * shrink) * ((x - mean) * shrink);

@@ -4,16 +4,16 @@
 #include "tilewright/tile/panels.hpp"
 #include "tilewright/tile/vector_math.hpp"
 
-// Copies into panels. Each writes whole vectors and groups, filled out with zeros, so the
-// destination must be padded; and each reads nothing outside its source. No value is rounded as
-// long as the destination's type is f32 or the source's own.
+// Copies into panels. Each copy writes whole vectors and groups, filled out with zeros, so the
+// destination must be padded. None reads outside its source. Values are not rounded if the
+// destination's type is f32 or the same as the source's.
 
 namespace tilewright::tile {
 namespace detail {
 
-// These take views by value: no store can alias a copy, so it stays in registers.
+// These functions take views by value: no store can alias a copy, so it stays in registers.
 
-/// A Codec that packs several rows into a lane does not round them.
+/// Reads a vector, and rounds it to T if Group > 1, because such a Codec does not round.
 template <class T, Index Group, class L, class Source>
 TILEWRIGHT_INLINE inline auto read_for(const L& lanes, const Source& source) {
   if constexpr (Group > 1 && !std::same_as<typename Source::Value, const T>) {
@@ -23,7 +23,7 @@ TILEWRIGHT_INLINE inline auto read_for(const L& lanes, const Source& source) {
   }
 }
 
-/// One group of rows of one vector's columns.
+/// Packs one group of rows, one vector wide.
 template <class Target, class L, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
                                          const Panels<T, Group, Stride>& out) {
@@ -48,8 +48,8 @@ TILEWRIGHT_INLINE inline void pack_group(L lanes, const Source& source,
   }
 }
 
-/// For a source with contiguous rows, or with no contiguous axis. It goes in bands of a few rows,
-/// so that it both reads and writes runs of whole cache lines.
+/// Packs a source with contiguous rows, or with no contiguous axis. It works in bands of a few
+/// rows, so that it both reads and writes runs of whole cache lines.
 template <class Target, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
                                            const Panels<T, Group, Stride> out) {
@@ -79,7 +79,7 @@ TILEWRIGHT_INLINE inline void pack_by_rows(const Source source,
   }
 }
 
-/// For a source with contiguous columns, which are the rows of `columns`.
+/// Packs a source with contiguous columns. `columns` is that source, transposed.
 template <arch::Vector V, class Source, class T, Index Group, class Stride>
 TILEWRIGHT_INLINE inline void pack_by_columns(const RowMajor<Source> columns,
                                               const Panels<T, Group, Stride> out) {
@@ -121,11 +121,11 @@ void pack(const Matrix<const Source>& source, const Panels<T, Group, Stride>& ou
 
 namespace detail {
 
-/// Copies packed panels of a narrower type, with their padding of columns.
+/// Converts packed panels of a narrower type to f32, including their padding columns.
 template <class Target, class Source, Index Group>
 void widen(const Panels<const Source, Group>& source, const Panels<f32, 1>& out) {
   using V = typename Target::Vector;
-  constexpr Index side_by_side = 4;  // Memory delivers less to a single stream.
+  constexpr Index side_by_side = 4;  // A single stream gets less memory bandwidth.
   Target::enter([=]() TILEWRIGHT_INLINE {
     for (Index first = 0; first < source.columns(); first += side_by_side * panel_width) {
       const Index end = std::min(first + side_by_side * panel_width, source.columns());

@@ -7,7 +7,7 @@
 
 namespace tilewright::tile {
 
-/// Columns to a panel: one cache line of f32, or of bf16 pairs.
+/// The columns in a panel. They fill one cache line of f32, or of bf16 pairs.
 inline constexpr Index panel_width = 16;
 
 /// Panels of 16 columns, each a stream along K. `Group` consecutive rows are interleaved, so that
@@ -16,8 +16,8 @@ template <class T, Index Group, IndexLike GroupStride = Int<panel_width * Group>
 using Panels = Tensor<T, Layout<Nested<Mode<Int<Group>, Int<1>>, Mode<Index, GroupStride>>,
                                 Nested<Mode<Int<panel_width>, Int<Group>>, Mode<>>>>;
 
-/// The Group in which T is packed ahead. Pairs of bf16 suit its dot-product instructions, and are
-/// also its cheapest way to f32: a shift for one row and a mask for the other.
+/// The Group in which weights of type T are prepacked. Pairs of bf16 suit the dot-product
+/// instructions, and are also the cheapest to widen: a shift for one row and a mask for the other.
 template <class T>
 inline constexpr Index packed_group = std::same_as<std::remove_const_t<T>, bf16> ? 2 : 1;
 
@@ -31,8 +31,8 @@ constexpr Panels<T, Group, Stride> panels(T* data, Index rows, Index columns, St
       nest(mode(Int<panel_width>{}, Int<Group>{}), mode(0, panel_stride)).resized(columns));
 }
 
-/// Panels are read side by side, so strides that are powers of two would have them compete for the
-/// same cache sets: in L1 always, and in L2 once a panel is longer than one of its ways.
+/// Returns a panel stride that avoids powers of two. Panels are read side by side, and would
+/// otherwise compete for cache sets: always in L1, and in L2 once a panel is longer than one way.
 template <class T, Index Group>
 constexpr Index panel_stride(Index rows) {
   const Index bytes = round_up(round_up(rows, Group) * panel_width * bytes_of<T>, 64);
@@ -43,7 +43,7 @@ constexpr Index panel_stride(Index rows) {
 
 }  // namespace detail
 
-/// Storage for `packed_panels`, which is padded to whole panels and groups.
+/// Returns the bytes that `packed_panels` needs, including padding to whole panels and groups.
 template <class T, Index Group>
 constexpr Index packed_bytes(Index rows, Index columns) {
   return ceil_div(columns, panel_width) * detail::panel_stride<T, Group>(rows) * bytes_of<T>;
@@ -55,7 +55,7 @@ constexpr Panels<T, Group> packed_panels(T* data, Index rows, Index columns) {
                                detail::panel_stride<T, Group>(rows));
 }
 
-/// A row-major matrix is panels too, with other strides and no padding.
+/// Views a row-major matrix as Panels, with different strides and no padding.
 template <class T>
 constexpr Panels<T, 1, Index> as_panels(const RowMajor<T>& matrix) {
   return detail::panels<1>(matrix.data(), matrix.rows(), matrix.columns(), matrix.row_stride(),
@@ -83,7 +83,7 @@ struct Codec<T, 1> {
 
 template <>
 struct Codec<bf16, 2> {
-  /// Both rows as they are stored.
+  /// Loads both rows as stored, with one pair in each lane.
   template <arch::Vector V>
   TILEWRIGHT_INLINE static V raw(const bf16* group) {
     return V::load(reinterpret_cast<const f32*>(group));

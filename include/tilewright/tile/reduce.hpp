@@ -9,7 +9,7 @@
 namespace tilewright::tile {
 namespace detail {
 
-/// Every lane of the result is the combination of all the lanes.
+/// Combines all the lanes, and returns the result in every lane.
 template <arch::Vector V, class Combine>
 TILEWRIGHT_INLINE inline V combine_lanes(V vector, const Combine& combine) {
   std::array<f32, 2 * V::lanes> twice;
@@ -32,7 +32,7 @@ void reduce_rows(const RowMajor<f32>& out, Index columns, const Value& value,
   using V = typename Target::Vector;
   Target::enter([=]() TILEWRIGHT_INLINE {
     for (Index row = 0; row < out.rows(); ++row) {
-      // Two chains take turns, which hides the latency of `combine`.
+      // Two accumulators alternate to hide the latency of `combine`.
       V current = V::splat(identity);
       V other = current;
       for_each_in_row<V>(row, {0, columns}, [&](const auto& lanes) TILEWRIGHT_INLINE {
@@ -51,8 +51,8 @@ void reduce_rows(const RowMajor<f32>& out, Index columns, const Value& value,
   });
 }
 
-/// Combines the values down each column, for `rows` rows. If `out` has that many rows, each gets
-/// the combination so far, which is an inclusive scan. If it has one, that gets the last.
+/// Combines `rows` values down each column. If `out` has that many rows, it receives the inclusive
+/// scan. If it has one row, it receives only the final result.
 template <class Target, class Value, class Combine>
 void scan_columns(const RowMajor<f32>& out, Index rows, const Value& value, const Combine& combine,
                   f32 identity) {

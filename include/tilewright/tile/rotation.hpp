@@ -10,8 +10,8 @@ class Rotation {
  public:
   static constexpr Index most_size = 2048;
 
-  /// `angles` has each pair's cosine, and then each pair's sine. A pair is two neighbours if it is
-  /// `interleaved`, and otherwise an element from each half.
+  /// `angles` holds all the pairs' cosines, and then their sines. A pair is two adjacent elements
+  /// if `interleaved` is set, and otherwise one element from each half.
   Rotation(const InputRow& angles, bool interleaved)
       : size_(angles.size()), interleaved_(interleaved) {
     angles.read<Target>({0, size_}, partners_);

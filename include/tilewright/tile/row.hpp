@@ -22,7 +22,7 @@ class AnyRow {
 
   AnyRow(T* data, DType dtype, Mode<> columns) : data_(data), dtype_(dtype), columns_(columns) {}
 
-  /// Row number `number` of all the matrices' rows.
+  /// Views row `number`, counting rows across all the matrices of the batch.
   AnyRow(const Array<T>& array, Index number)
       : AnyRow(array, array.layout().batch_index(number / array.rows()), number % array.rows()) {}
 
@@ -38,7 +38,7 @@ class AnyRow {
     return {address(columns.begin), dtype_, columns_.resized(columns.size)};
   }
 
-  /// If it is contiguous.
+  /// Prefetches the row if it is contiguous.
   void prefetch() const {
     const Index bytes = columns_.stride == 1 ? size() * element_bytes(dtype_) : 0;
     for (Index offset = 0; offset < bytes; offset += cache_line_bytes)
@@ -55,7 +55,7 @@ class AnyRow {
     });
   }
 
-  /// Likewise, but f32 that is contiguous already stays where it is.
+  /// Returns `columns` as f32: in place if they are contiguous f32, or else copied to `buffer`.
   template <class Target>
   RowMajor<const f32> floats(Range columns, f32* buffer) const {
     if (dtype_ == DType::f32 && columns_.stride == 1)
@@ -101,7 +101,7 @@ void for_each_piece(Index size, const Function& function) {
     function(Range{0, size}.part(first, row_piece));
 }
 
-/// Between rows of one type, it copies the bits.
+/// Copies a row, converting its type. Rows of the same type are copied bit for bit.
 template <class Target>
 void copy_row(const InputRow& from, const OutputRow& to) {
   if (from.dtype() == to.dtype()) {

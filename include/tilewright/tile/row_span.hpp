@@ -6,8 +6,8 @@
 
 namespace tilewright::tile::detail {
 
-/// Some columns of some rows of an Array, whose rows are numbered on from one of its matrices to
-/// the next. T is void, or const void.
+/// A range of rows and columns of an Array, with rows numbered consecutively across the matrices of
+/// its batch. T is void, or const void.
 template <class T>
 struct RowSpan {
   Array<T> array;
@@ -22,7 +22,7 @@ struct RowSpan {
     return {array, rows, columns};
   }
 
-  /// Counted from its own corner.
+  /// Returns a part of the span. The ranges are relative to its first row and column.
   RowSpan slice(Range own_rows, Range own_columns) const {
     return {array, rows.part(own_rows.begin, own_rows.size),
             columns.part(own_columns.begin, own_columns.size)};
@@ -30,7 +30,7 @@ struct RowSpan {
 
   AnyRow<T> row(Index number) const { return AnyRow<T>(array, rows.begin + number).slice(columns); }
 
-  /// Whether its elements follow one another in memory.
+  /// Returns whether the span's elements are contiguous in memory.
   bool is_flat() const {
     const ArrayLayout& layout = array.layout();
     Index pitch = 1;
@@ -40,12 +40,12 @@ struct RowSpan {
     return rows.size == 1 || columns.size == array.columns();
   }
 
-  /// As one row. Requires `is_flat()`.
+  /// Views the whole span as one row. Requires `is_flat()`.
   AnyRow<T> flat() const {
     return {row(0).address(0), array.dtype(), {rows.size * columns.size, 1}};
   }
 
-  /// As an array of two axes, if its rows are evenly spaced.
+  /// Views the span as an array of rank 2, if it lies within one matrix or is flat.
   std::optional<Array<T>> matrix() const {
     const ArrayLayout& layout = array.layout();
     const bool is_in_one = rows.size == 0 || rows.begin % array.rows() + rows.size <= array.rows();
@@ -56,8 +56,8 @@ struct RowSpan {
                     std::array{is_in_one ? layout.stride(1) : columns.size, layout.stride(0)}));
   }
 
-  /// The array in which it is at `place`, in any matrix. Requires a `matrix()`. By address, as that
-  /// array may begin outside the memory.
+  /// Returns an array in which this span appears at `place`, for any batch index. `matrix()` must
+  /// succeed. The origin is computed as an integer, because it may lie outside the allocation.
   Array<T> seen_at(const Place& place) const {
     const Array<T> own = *matrix();
     const std::array strides{own.layout().stride(1), own.layout().stride(0)};
@@ -67,7 +67,7 @@ struct RowSpan {
             ArrayLayout(std::array{place.rows.end(), place.columns.end()}, strides)};
   }
 
-  /// Calls `function(place, rows before it)` for its part of each matrix.
+  /// Calls `function(place, done)` for each matrix in the span; `done` counts the earlier rows.
   template <class Function>
   void for_each_place(const Function& function) const {
     for (Index done = 0; done < rows.size;) {
@@ -82,7 +82,7 @@ struct RowSpan {
 using InputSpan = RowSpan<const void>;
 using OutputSpan = RowSpan<void>;
 
-/// Between spans of one shape, with any strides and types.
+/// Copies between spans of the same shape, with any strides and types.
 template <class Target>
 void copy_rows(const InputSpan& from, const OutputSpan& to) {
   if (from.rows.size == 0 || from.columns.size == 0) return;

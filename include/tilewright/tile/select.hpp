@@ -9,13 +9,13 @@
 
 namespace tilewright::tile {
 
-/// The best entries that one row has seen, as a heap whose first is the worst of them. NaN ranks
-/// above every number, and of equal values the one with the lower label ranks higher.
+/// Keeps the best entries seen in one row, in a heap whose root is the worst of them. NaN ranks
+/// above every number, and ties go to the lower label.
 class Largest {
  public:
   Largest(f32* values, f32* labels, Index size) : values_(values), labels_(labels), size_(size) {}
 
-  /// Offers the one row of `candidates`. `label(column)` is asked only for those that may be kept.
+  /// Adds a row of `candidates`. `label(column)` is called only for those that may be kept.
   template <class Target, class Label>
   void offer(const RowMajor<const f32>& candidates, const Label& label) const {
     constexpr Index run = 64;
@@ -31,7 +31,7 @@ class Largest {
     }
   }
 
-  /// Puts the best first. It is no heap after that.
+  /// Sorts the entries, best first. They no longer form a heap afterwards.
   void sort() const {
     for (Index last = size_ - 1; last > 0; --last) {
       const Entry displaced = at(last);
@@ -71,7 +71,7 @@ class Largest {
     labels_[position] = entry.label;
   }
 
-  /// Replaces the worst of the first `count` entries.
+  /// Replaces the root of the heap of `count` entries by `entry`, and sifts it down.
   void sink(Entry entry, Index count) const {
     Index position = 0;
     for (Index child = 1; child < count; child = 2 * position + 1) {

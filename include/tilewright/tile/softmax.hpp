@@ -7,8 +7,8 @@
 
 namespace tilewright::tile::detail {
 
-/// e^x for x up to 0. Below e^-64 it is 0: no sum of weights would notice, and their products
-/// would be subnormal, which is a hundred times slower on some CPUs.
+/// Returns e^x for x up to 0. Results below e^-64 become 0: they are negligible in a sum of
+/// weights, and their products would be subnormal, which is a hundred times slower on some CPUs.
 template <Vector V>
 TILEWRIGHT_INLINE inline V softmax_weight(const V& x) {
   constexpr f32 shifter = 0x1.8p23F + 127;
@@ -18,8 +18,8 @@ TILEWRIGHT_INLINE inline V softmax_weight(const V& x) {
   return if_less(x, V::splat(-64), V::splat(0), fraction * shifted.template shift_left<23>());
 }
 
-/// The state of rows that have seen some of their scores. A row has its weighted sums, then its
-/// largest score, and then the total of its weights. Each weight is e^(score - the largest).
+/// The running softmax state of some rows. Each row holds its weighted sums, then its largest score
+/// so far, and then the total of its weights. Each weight is e^(score - largest score).
 ///
 /// A score of +∞ makes the sums NaN, as it does in a plain softmax. The total is then NaN only if a
 /// score was, so that the log-sum-exp is +∞.
@@ -38,7 +38,7 @@ struct SoftmaxRows {
     }
   }
 
-  /// Counts the scores, replaces them by their weights, and rescales the sums.
+  /// Adds `scores` to the state, replaces them by their weights, and rescales the sums.
   template <class Target>
   void update(const RowMajor<f32>& scores) const {
     for (Index first = 0; first < state.rows(); first += most_rows) {
@@ -49,8 +49,8 @@ struct SoftmaxRows {
     }
   }
 
-  /// Adds what the same rows have made of other scores. Merging into rows that have seen nothing
-  /// changes no bit.
+  /// Merges the state that the same rows reached on other scores. Merging into cleared rows changes
+  /// no bit.
   template <class Target>
   void merge(const SoftmaxRows& other) const {
     using V = typename Target::Vector;
@@ -68,7 +68,7 @@ struct SoftmaxRows {
     }
   }
 
-  /// Replaces the sums by their means, which are 0 in a row without weights.
+  /// Divides each row's sums by its total weight. A row with no weight becomes 0.
   template <class Target>
   void normalize() const {
     Target::enter([own = *this]() TILEWRIGHT_INLINE {
@@ -88,7 +88,7 @@ struct SoftmaxRows {
     });
   }
 
-  /// Each stage goes through all the rows, so that their chains of latencies overlap.
+  /// Updates up to `most_rows` rows. Each stage covers all the rows, so their latencies overlap.
   template <Vector V>
   TILEWRIGHT_INLINE void update_few(const RowMajor<f32>& scores) const {
     const Index rows = scores.rows();

@@ -10,7 +10,7 @@ enum class Diagonal : std::uint8_t { stored, unit };
 namespace tile {
 namespace detail {
 
-/// Forward substitution in Vectors vectors' columns. Each row's sums stay in registers.
+/// Does forward substitution on Vectors vectors of columns. Each row's sums stay in registers.
 template <Index Vectors, class L>
 TILEWRIGHT_INLINE inline void substitute(L lanes, const RowMajor<const f32> lower,
                                          const RowMajor<f32> b, Diagonal diagonal) {

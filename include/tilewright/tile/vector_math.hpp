@@ -20,7 +20,7 @@ inline constexpr f32 infinity = std::numeric_limits<f32>::infinity();
 inline constexpr f32 ln2_high = 0x1.62e4p-1F;
 inline constexpr f32 ln2_low = 1.4286068e-6F;
 
-/// Coefficients are highest power first.
+/// Evaluates a polynomial whose coefficients are given highest power first.
 template <Vector V, class... Rest>
 TILEWRIGHT_INLINE inline V polynomial(const V& x, f32 leading, Rest... rest) {
   V sum = V::splat(leading);
@@ -28,7 +28,7 @@ TILEWRIGHT_INLINE inline V polynomial(const V& x, f32 leading, Rest... rest) {
   return sum;
 }
 
-/// To the nearest whole number, for |x| below 2^22.
+/// Rounds to the nearest integer, for |x| below 2^22.
 template <Vector V>
 TILEWRIGHT_INLINE inline V round(const V& x) {
   return (x + 0x1.8p23F) - 0x1.8p23F;
@@ -110,7 +110,7 @@ template <Vector V>
 TILEWRIGHT_INLINE inline V log1p(const V& x) {
   const V sum = x + 1;
   const V lost_in_rounding = (x - (sum - 1)) / sum;
-  // That is NaN where the logarithm is infinite.
+  // The correction is NaN where the logarithm is infinite, and is dropped there.
   return log(sum) + if_equal(lost_in_rounding, lost_in_rounding, lost_in_rounding, V::splat(0));
 }
 
@@ -138,7 +138,7 @@ TILEWRIGHT_INLINE inline V erf(const V& x) {
 
 template <Vector V>
 TILEWRIGHT_INLINE inline V sigmoid(const V& x) {
-  const V decay = exp(x | V::splat(-0.0F));  // Of -|x|, so that it cannot overflow.
+  const V decay = exp(x | V::splat(-0.0F));  // This is e^-|x|, which cannot overflow.
   return if_less(x, V::splat(0), decay, V::splat(1)) / (decay + 1);
 }
 
@@ -165,7 +165,7 @@ TILEWRIGHT_INLINE inline V silu(const V& x) {
 /// x Φ(x), computed as relu(x) - |x| Φ(-|x|): one polynomial, and no cancellation in the tail.
 template <Vector V>
 TILEWRIGHT_INLINE inline V gelu(const V& x) {
-  const V size = at_most(abs(x), V::splat(12.3125F));  // Where the tail becomes 0.
+  const V size = at_most(abs(x), V::splat(12.3125F));  // The tail is 0 from here on.
   const V log2_tail = detail::polynomial(size, 1.7925566e-05F, -0.00064877135F, 0.007726175F,
                                          -0.05292866F, -0.45908204F, -1.151117F, -1.0F);
   return relu(x) - size * detail::bounded_exp2(log2_tail);
@@ -177,15 +177,15 @@ TILEWRIGHT_INLINE inline V gelu_tanh(const V& x) {
   return detail::gated(x, x * detail::polynomial(x * x, 0.071354814F, 1.5957692F));
 }
 
-/// Ties go to even.
+/// Rounds to the nearest integer, with ties to even.
 template <Vector V>
 TILEWRIGHT_INLINE inline V round_to_integer(const V& x) {
   const V size = abs(x);
-  const V whole = V::splat(0x1p23F);  // From here up, every value is.
+  const V whole = V::splat(0x1p23F);  // Every f32 from here up is an integer.
   return if_less(size, whole, detail::with_sign_of(x, size + whole - whole), x);
 }
 
-/// The nearest value that T holds.
+/// Rounds to the nearest value that T can represent.
 template <Element T, Vector V>
 TILEWRIGHT_INLINE inline V round_to(const V& x) {
   std::array<T, V::lanes> narrow;

@@ -10,9 +10,9 @@
 
 namespace tilewright::arch::detail {
 
-/// In assembly, as g++ 12's intrinsics do not declare all the memory that they touch.
+/// Wraps AMX in assembly, because g++ 12's intrinsics do not declare all the memory they touch.
 struct AmxInstructions {
-  /// Linux gives a process the tile registers only if it asks.
+  /// Asks Linux for permission to use the tile registers. Returns whether AMX can be used.
   static bool enable() {
     constexpr unsigned bf16_tile_int8 = 1U << 22 | 1U << 24 | 1U << 25;
     constexpr int request_permission = 0x1023;
@@ -35,7 +35,7 @@ struct AmxInstructions {
     asm volatile("tilezero %%tmm%c0" ::"i"(Tile));
   }
 
-  /// What Passes is not kept in L1.
+  /// Loads a tile. `Passes` hints that the data is streamed and should not be kept in L1.
   template <int Tile, bool Passes = false>
   static void load(const void* address, Index row_bytes) {
     if constexpr (Passes) {
@@ -53,7 +53,7 @@ struct AmxInstructions {
                  : "memory");
   }
 
-  /// Signed Left by unsigned Right.
+  /// Adds the product of the signed bytes in Left and the unsigned bytes in Right to Sums.
   template <int Sums, int Left, int Right>
   static void dot_bytes() {
     asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Left), "i"(Right));

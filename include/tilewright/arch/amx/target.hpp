@@ -7,7 +7,7 @@ namespace tilewright::arch {
 
 namespace detail {
 
-/// The Base atoms do what the tiles, which are the MatrixUnit, would be slow at.
+/// Each AMX atom uses the tiles as its MatrixUnit, and falls back on Base where they are slow.
 struct AmxBf16Atom : Avx512Bf16Atom {
   using Base = Avx512Bf16Atom;
   using MatrixUnit = AmxBf16Unit;

@@ -5,8 +5,8 @@
 
 namespace tilewright::arch::detail {
 
-/// The tile registers, set up for as long as it lives: 0-3 hold up to 32×32 sums, 4-5 their rows of
-/// A, and 6-7 their two panels of B. T is i8 or bf16.
+/// Configures the tile registers for its lifetime. Tiles 0-3 hold up to 32×32 sums, 4-5 the rows of
+/// A, and 6-7 two panels of B. T is i8 or bf16.
 template <class T>
 class AmxUnit {
  public:
@@ -15,7 +15,7 @@ class AmxUnit {
   static constexpr Index most_columns = 2 * tile_size;
   static constexpr Index most_depth = cache_line_bytes / bytes_of<T>;
 
-  /// One step has this shape. Its depth is whole lanes.
+  /// The arguments are the shape of one step. `depth` must fill whole 4-byte lanes.
   AmxUnit(Index rows, Index columns, Index depth) {
     AmxInstructions::read_configuration(&before_);
     Configuration shapes;
@@ -40,7 +40,8 @@ class AmxUnit {
   AmxUnit(const AmxUnit&) = delete;
   AmxUnit& operator=(const AmxUnit&) = delete;
 
-  /// Some libraries, such as ggml, configure a thread's tiles once, and fault if that is undone.
+  /// Restores the previous configuration, because some libraries, such as ggml, configure a
+  /// thread's tiles once and fault if that is undone.
   ~AmxUnit() {
     before_.palette[0] != 0 ? AmxInstructions::configure(&before_) : AmxInstructions::release();
   }
@@ -71,7 +72,7 @@ class AmxBf16Unit : public AmxUnit<bf16> {
     });
   }
 
-  /// One operand is to stay in L1, and the other passes it without taking its room.
+  /// Multiplies one step. A stays in L1 if KeepsA, and otherwise B; the other is streamed.
   template <bool KeepsA>
   void step(const bf16* a, Index row_stride, const bf16* b, Index panel_stride) const {
     Amx::load<4, !KeepsA>(a, row_stride * bytes_of<bf16>);
@@ -106,8 +107,8 @@ class AmxBf16Unit : public AmxUnit<bf16> {
   bool wide_;
 };
 
-/// Multiplies runs of 16 rows of bytes by two panels. Consecutive runs take turns at the tiles, so
-/// one can be multiplied while the one before is collected.
+/// Multiplies runs of 16 rows of bytes by two panels. Consecutive runs alternate between two sets
+/// of tiles, so that one can be multiplied while the previous one is stored.
 class AmxByteUnit : AmxUnit<i8> {
   using Amx = AmxInstructions;
 
@@ -120,12 +121,12 @@ class AmxByteUnit : AmxUnit<i8> {
       : AmxUnit(most_rows, most_columns, std::min(run, most_depth)),
         step_(std::min(run, most_depth)) {}
 
-  /// A last run is read to the end of its step, where the activations must be zeros.
+  /// Starts a run. A short last run is read to the end of its step, so pad A with zeros.
   void begin(Index number, const MatrixUnitOperands& operands) const {
     number % 2 == 0 ? multiply<0, 4>(operands) : multiply<2, 5>(operands);
   }
 
-  /// Stores a run's 16×32 dot products. The run after the next must not have begun.
+  /// Stores a run's 16×32 dot products. Call it before beginning run `number` + 2.
   template <Vector V>
   requires(V::lanes == tile_size) static void collect(Index number, V (&dots)[rows][2]) {
     number % 2 == 0 ? store<0>(dots) : store<2>(dots);

@@ -23,7 +23,7 @@ struct Avx2 {
   static constexpr Index tile_steps = 8;
   static constexpr detail::ByteTileShape byte_tile{4, 2};
 
-  /// F16C came before AVX2 from both makers, and clang cannot ask for it here.
+  /// F16C is not tested: Intel and AMD both had it before AVX2, and clang cannot query it here.
   static bool available() {
     __builtin_cpu_init();
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

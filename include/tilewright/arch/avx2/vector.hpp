@@ -33,7 +33,7 @@ struct alignas(32) Avx2Vector {
   TILEWRIGHT_AVX2 static V load(const f8_e5m2* address) {
     return _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), eight_bytes(address)));
   }
-  /// As an f16 with the top bit of its exponent clear. Only a NaN carries into that bit.
+  /// Converts through an f16 whose top exponent bit is clear. Only a NaN carries into that bit.
   TILEWRIGHT_AVX2 static V load(const f8_e4m3* address) {
     const __m128i placed = _mm_slli_epi16(_mm_cvtepi8_epi16(eight_bytes(address)), 7);
     const __m128i top = _mm_add_epi16(placed, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
@@ -44,7 +44,7 @@ struct alignas(32) Avx2Vector {
     return _mm256_maskload_ps(address,
                               _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), lane));
   }
-  /// Masks take whole pairs, so an odd last one is read apart.
+  /// The masked load works on pairs of elements, so an odd last element is read separately.
   template <Element T>
   requires(sizeof(T) == 2) TILEWRIGHT_AVX2 static V load_masked(const T* address, Index count) {
     const __m128i lane = _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7);
@@ -81,7 +81,8 @@ struct alignas(32) Avx2Vector {
   TILEWRIGHT_AVX2 friend V multiply_add(const V& x, const V& y, const V& z) {
     return _mm256_fmadd_ps(x.raw, y.raw, z.raw);
   }
-  /// Left to choose the instruction's form, g++ shuffles a full register tile around and spills.
+  /// Returns this + x × y. It is assembly because g++, left to choose the instruction's form, moves
+  /// a full register tile between registers and spills.
   TILEWRIGHT_AVX2 V plus_product(const V& x, const V& y) const {
     __m256 sum = raw;
     asm("vfmadd231ps {%2, %1, %0|%0, %1, %2}" : "+x"(sum) : "x"(x.raw), "x"(y.raw));
@@ -162,8 +163,9 @@ struct alignas(32) Avx2Vector {
                             indices.shift_left<28>().raw);
   }
 
-  // Sums of two neighbouring products: of unsigned by signed bytes in 16 bits, and of those in 32.
-  // The additions are assembly, or g++ would reorder them and spill the products.
+  // `byte_pairs` adds adjacent products of unsigned and signed bytes into 16 bits, and `half_pairs`
+  // adds adjacent products of 16-bit values into 32. The `plus_` functions are assembly, because
+  // g++ would otherwise reorder the additions and spill the products.
 
   TILEWRIGHT_AVX2 static V byte_pairs(const V& x, const V& y) {
     return _mm256_maddubs_epi16(x.words(), y.words());

@@ -64,7 +64,7 @@ struct Avx512Vnni : Avx512 {
 
 struct Avx512Bf16Atom;
 
-/// That, with the bf16 dot product: Cooper Lake, Zen 4 and later.
+/// AVX-512 VNNI with the bf16 dot product: Cooper Lake, Zen 4 and later.
 struct Avx512Bf16 : Avx512Vnni {
   template <class A, class B>
   using AtomFor = std::conditional_t<std::same_as<A, bf16> && std::same_as<B, bf16>, Avx512Bf16Atom,
@@ -74,7 +74,7 @@ struct Avx512Bf16 : Avx512Vnni {
 
   static bool available() { return Avx512Vnni::available() && TILEWRIGHT_CPU_HAS("avx512bf16"); }
 
-  /// Rounds one row, or two that are then interleaved, for the atom. Subnormals become zero.
+  /// Rounds one row to bf16, or two rows and interleaves them. Subnormals become zero.
   TILEWRIGHT_AVX512_BF16 static void store_rounded(const std::array<Vector, 1>& row, bf16* out) {
     const __m256bh rounded = _mm512_cvtneps_pbh(row[0].raw);
     std::memcpy(static_cast<void*>(out), &rounded, sizeof rounded);
@@ -94,8 +94,8 @@ struct Avx512Bf16 : Avx512Vnni {
   }
 };
 
-/// Two exact bf16 products a lane, added in f32. The instruction takes subnormal operands and sums
-/// as zero.
+/// Adds two exact bf16 products to each f32 lane. The instruction treats subnormal operands and
+/// sums as zero.
 struct Avx512Bf16Atom {
   using Target = Avx512Bf16;
   using Operand = bf16;

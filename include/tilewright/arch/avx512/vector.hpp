@@ -141,7 +141,7 @@ struct alignas(64) Avx512Vector {
     return _mm512_permutexvar_ps(indices.words(), load(table).raw);
   }
 
-  // As Avx2Vector's.
+  // The next five functions are explained in Avx2Vector.
   TILEWRIGHT_AVX512 V plus_product(const V& x, const V& y) const {
     __m512 sum = raw;
     TILEWRIGHT_ADD_PRODUCT(sum, x.raw, y.raw);
@@ -158,7 +158,7 @@ struct alignas(64) Avx512Vector {
   }
   TILEWRIGHT_AVX512 V plus_words(const V& x) const { return add_words(*this, x).pinned(); }
 
-  /// The same value, which the optimiser does not look into.
+  /// Returns the same value, hidden from the optimiser so that it cannot reorder additions.
   TILEWRIGHT_AVX512 V pinned() const {
     __m512 value = raw;
     TILEWRIGHT_PIN_VECTOR(value);

@@ -12,7 +12,7 @@
 #define TILEWRIGHT_NEON_I8MM __attribute__((target("dotprod,i8mm")))
 #define TILEWRIGHT_NEON_BF16 __attribute__((target("dotprod,i8mm,bf16")))
 #else
-// The assembler takes these only on top of Armv8.2, and a user's later -march must not be lowered.
+// The assembler needs Armv8.2 for these extensions, but a user's newer -march must not be lowered.
 #if defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_SVE) || \
     defined(__ARM_FEATURE_FP16_SCALAR_ARITHMETIC)
 #define TILEWRIGHT_NEON_AND(more) __attribute__((target(more)))
@@ -96,7 +96,7 @@ struct NeonMatrixAtom : DotAtom<NeonI8mm, PlainBytes<Neon>, NeonMixedDot> {
   };
 };
 
-/// Two exact bf16 products a lane. The instruction rounds to odd, and takes subnormals as zero.
+/// Adds two exact bf16 products to each lane. It rounds to odd, and treats subnormals as zero.
 struct NeonBf16Atom {
   using Target = NeonBf16;
   using Operand = bf16;
@@ -118,7 +118,7 @@ struct NeonBf16Atom {
 
 }  // namespace detail
 
-/// With the dot product of bytes: Neoverse N1, Cortex-A76 and later.
+/// NEON with the dot product of bytes: Neoverse N1, Cortex-A76 and later.
 struct NeonDot : Neon {
   template <int Largest>
   using ByteAtomFor =
@@ -134,7 +134,7 @@ struct NeonDot : Neon {
   }
 };
 
-/// That, with the matrix product of bytes: Neoverse V1 and N2, and later.
+/// NeonDot with the matrix product of bytes: Neoverse V1 and N2, and later.
 struct NeonI8mm : NeonDot {
   template <int Largest>
   using ByteAtomFor = detail::NeonMatrixAtom;
@@ -151,7 +151,7 @@ struct NeonI8mm : NeonDot {
   }
 };
 
-/// That, with the bf16 dot product.
+/// NeonI8mm with the bf16 dot product.
 struct NeonBf16 : NeonI8mm {
   template <class A, class B>
   using AtomFor = std::conditional_t<std::same_as<A, bf16> && std::same_as<B, bf16>,

@@ -9,7 +9,7 @@ namespace tilewright::arch {
 
 namespace detail {
 
-/// Of signed bytes.
+/// Emulates the dot product of signed bytes with widening multiplies.
 struct NeonWideningDot {
   using V = NeonVector;
 

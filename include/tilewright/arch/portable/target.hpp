@@ -11,7 +11,7 @@ struct Portable;
 
 namespace detail {
 
-/// A product of two bytes fits in 16 bits, which even the oldest vector units multiply.
+/// Emulates the dot product of bytes with 16-bit multiplies, which even the oldest SIMD has.
 struct PortableDot {
   using V = PortableVector;
   using Halves = std::int16_t __attribute__((vector_size(16)));
@@ -36,7 +36,7 @@ struct PortableDot {
 
 }  // namespace detail
 
-/// Any CPU. This is also the pattern for a target: every other one has these members.
+/// The target for any CPU. It is also the model for a new target, which needs the same members.
 struct Portable {
   using Vector = PortableVector;
 
@@ -54,7 +54,7 @@ struct Portable {
   static constexpr Index tile_rows = 4;
   static constexpr Index tile_vectors = 2;
 
-  /// Steps along K in one turn of its loop: 1, 2, 4 or 8. Small tiles need more, to hide the loop.
+  /// The unroll factor along K: 1, 2, 4 or 8. Small tiles need more, to hide the loop's overhead.
   static constexpr Index tile_steps = 1;
 
   static constexpr detail::ByteTileShape byte_tile{4, 4};

@@ -6,7 +6,7 @@
 
 namespace tilewright::arch {
 
-/// Four lanes in the compiler's own vector type: SSE2 on x86-64, and whatever else a CPU has.
+/// Four lanes in the compiler's generic vector type: SSE2 on x86-64, and native SIMD elsewhere.
 struct PortableVector {
   using V = PortableVector;
   using Floats = f32 __attribute__((vector_size(16)));
@@ -87,7 +87,7 @@ struct PortableVector {
     return {__builtin_convertvector(std::bit_cast<Integers>(x.raw), Floats)};
   }
   friend V floats_to_words(const V& x) {
-    // From 2^23 up, every value is whole. Below, adding that much does the rounding.
+    // Every f32 from 2^23 up is an integer. For smaller values, adding 2^23 does the rounding.
     const V size = of(x.words() & 0x7fffffff);
     const V shifter = if_less(size, splat(0x1p23F), splat(0x1p23F), splat(0)) | (x ^ size);
     return {std::bit_cast<Floats>(__builtin_convertvector((x + shifter - shifter).raw, Integers))};

@@ -4,12 +4,12 @@
 #include "tilewright/arch/byte_atom.hpp"
 #include "tilewright/tile/quantized/byte_rows.hpp"
 
-// One run's arithmetic, which every multiply of bytes shares so that all give the same bits.
+// The arithmetic of one run. Every multiply of bytes shares it, so that all give the same bits.
 
 namespace tilewright::tile::detail {
 
-/// Sets `dots` to, or adds to them, the products of Depth codes from `activations(row)` with
-/// `weights(step, vector)`, where a step is one part of a quad.
+/// Multiplies Depth codes from `activations(row)` by `weights(step, vector)`, where a step is one
+/// part of a quad. The result replaces `dots` if Begins, and is otherwise added to them.
 template <class Atom, Index Depth, bool Begins, arch::Vector V, Index Rows, Index Vectors>
 TILEWRIGHT_INLINE inline void multiply_run(V (&dots)[Rows][Vectors], const auto& activations,
                                            const auto& weights) {
@@ -43,15 +43,15 @@ TILEWRIGHT_INLINE inline void multiply_run(V (&dots)[Rows][Vectors], const auto&
   }
 }
 
-/// For a run of a vector of columns: a weight is code × scale + offset.
+/// The terms of one run for a vector of columns. A weight is code × scale + offset.
 template <arch::Vector V>
 struct ColumnTerms {
   V scale;
   V offset;
-  V sum;  ///< Of the weights.
+  V sum;  ///< The sum of the run's weights.
 };
 
-/// Adds one row's run to its `totals`.
+/// Applies the scales and offsets to one row's dot products, and adds them to `totals`.
 template <Finish Kind, arch::Vector V, Index Vectors>
 TILEWRIGHT_INLINE inline void finish_run(const V (&dots)[Vectors], const RunTerms& terms,
                                          const ColumnTerms<V> (&columns)[Vectors], f32* totals) {

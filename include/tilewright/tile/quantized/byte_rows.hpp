@@ -9,20 +9,20 @@
 
 namespace tilewright::tile::detail {
 
-/// How a run's dot product is added to its total. Each kind but the last does more than the one
-/// before, and gives the same bits where the further terms are zero, but for the first.
+/// How a run's dot product is added to its total. Each of the first three kinds handles more terms
+/// than the one before. Where the extra terms are zero, `general` gives the same bits as `affine`,
+/// but `symmetric` rounds differently.
 enum class Finish : std::uint8_t {
-  symmetric,  ///< The weights' zero is a constant, by which the activations' sum is multiplied
-              ///< ahead.
+  symmetric,  ///< The weights' zero is a constant, premultiplied into the activations' sum.
   affine,     ///< The weights have offsets.
-  general,    ///< So may the activations, and a run is of any length.
-  exact,      ///< Likewise, with scales of 1, and the total is an i32.
+  general,    ///< The activations may have offsets too, and a run may have any length.
+  exact,      ///< Like `general`, but the scales are 1 and the total is an i32.
 };
 
 /// Every term of an exact run of this length is below 2^24, and so exact in f32.
 inline constexpr Index longest_run = 256;
 
-/// How a multiply wants its activations.
+/// The form in which a multiply needs its activations.
 struct ByteForm {
   Finish finish;
   Index run;
@@ -30,17 +30,17 @@ struct ByteForm {
   f32 sum_factor = 1;
 };
 
-/// An activation is code × scale + offset.
+/// The terms of one run of activations. An activation is code × scale + offset.
 struct RunTerms {
   f32 scale;
-  f32 sum;  ///< Of the codes, × scale × the form's sum_factor.
+  f32 sum;  ///< The sum of the codes × scale × the form's sum_factor.
   f32 offset;
 };
 
 /// A view of rows that each hold their codes, and then their runs' terms.
 class ByteRows {
  public:
-  /// In whichever form.
+  /// Returns the most bytes that a row can need in any ByteForm.
   static constexpr Index most_row_bytes(Index depth) { return row_bytes_for(depth, 16, 2); }
 
   ByteRows(std::byte* memory, Index rows, Index depth, const ByteForm& form)
@@ -61,7 +61,7 @@ class ByteRows {
     return reinterpret_cast<RunTerms*>(terms_ + row * row_bytes_);
   }
 
-  /// `depth` begins at a run.
+  /// Returns a part of the rows. `depth` must begin at the start of a run.
   ByteRows slice(Range rows, Range depth) const {
     ByteRows part = *this;
     part.codes_ = codes(rows.begin) + depth.begin * form_.code_bytes;
@@ -73,7 +73,7 @@ class ByteRows {
   }
 
  private:
-  /// An odd number of cache lines, which goes round all the sets.
+  /// A row takes an odd number of cache lines, so that the rows spread over all the cache sets.
   static constexpr Index row_bytes_for(Index depth, Index run, Index code_bytes) {
     const Index bytes =
         round_up(depth, cache_line_bytes) * code_bytes + ceil_div(depth, run) * bytes_of<RunTerms>;
@@ -88,8 +88,8 @@ class ByteRows {
   Index depth_;
 };
 
-/// The scale that takes a row's largest magnitude to `largest_code`. If a value is not finite, nor
-/// is the scale. Use it inside `Target::enter`.
+/// Returns the scale that maps a row's largest magnitude to `largest_code`. The scale is not finite
+/// if any value is not. Use it inside `Target::enter`.
 template <arch::Vector V, class Row>
 TILEWRIGHT_INLINE inline f32 scale_for(const Row& row, f32 largest_code) {
   V largest = V::splat(0);
@@ -100,12 +100,12 @@ TILEWRIGHT_INLINE inline f32 scale_for(const Row& row, f32 largest_code) {
   return max_lanes(largest) / largest_code;
 }
 
-/// What to multiply values by for their codes. Those too small to have an inverse become zero.
+/// Returns 1 / scale, or 0 if the scale is too small to invert, so that its codes become zero.
 inline f32 inverse_of(f32 scale) {
   return scale >= std::numeric_limits<f32>::min() ? 1 / scale : 0;
 }
 
-/// Scales each 32 of `values` so that they round to codes, and sets their runs' scales.
+/// Scales each group of 32 `values` in place to the range of the codes, and sets its runs' scales.
 template <class Target>
 void quantize_row(f32* values, f32 largest_code, const ByteRows& row) {
   using V = typename Target::Vector;
@@ -123,8 +123,7 @@ void quantize_row(f32* values, f32 largest_code, const ByteRows& row) {
   });
 }
 
-/// Rounds `values` less `shift` to a row's codes, and sets its runs' sums. Their scales must be
-/// set.
+/// Rounds `values` - `shift` to a row's codes and sets its runs' sums. Set the scales first.
 template <class Target>
 void store_codes(const f32* values, f32 shift, const ByteRows& row) {
   using V = typename Target::Vector;

@@ -7,8 +7,8 @@
 
 namespace tilewright::tile::detail {
 
-/// Calls `function(first, rest, v, before_sum(...))` for vector v at depth first + rest, over one
-/// group of a unit. `rest` is below 8, and a constant once the loop is unrolled.
+/// Decodes one group of a unit, calling `function(first, rest, v, before_sum(...))` for vector v at
+/// each depth first + rest. `rest` is below 8, and is a constant once the loop is unrolled.
 template <class F, arch::Vector V, class Scaling, std::size_t Vectors, class Function>
 TILEWRIGHT_INLINE inline void for_each_level(const Unit<F, V>& unit, Index group,
                                              const std::array<Scaling, Vectors>& scalings,
@@ -35,7 +35,7 @@ TILEWRIGHT_INLINE inline auto scalings_of(const Unit<F, V>& unit, Index group) {
   return scalings;
 }
 
-/// To the weights' exact values, in whole panels.
+/// Decodes the weights to their exact f32 values, writing whole panels.
 template <formats::Format F, class Target>
 void decode_floats(const Encoded& weights, const Panels<f32, 1>& panels) {
   using V = typename Target::Vector;
@@ -59,7 +59,7 @@ void decode_floats(const Encoded& weights, const Panels<f32, 1>& panels) {
   });
 }
 
-/// One panel, to what an atom multiplies.
+/// Decodes one panel into an atom's byte operands, with each run's scale and offset.
 template <formats::Format F, class Operands>
 void decode_bytes(const Encoded& weights, Index run, BytePanel<Operands>& panel) {
   using V = typename Operands::Target::Vector;

@@ -13,18 +13,19 @@ struct FormatKernels {
   void (*decode_floats)(const Encoded&, const Panels<f32, 1>&);
   void (*stream_floats)(const RowMajor<const f32>&, const Encoded&, const RowMajor<f32>&, Update);
 
-  /// For batch-invariant mode. It is null if the levels are integers, as bytes are streamed then.
+  /// Used in batch-invariant mode. It is null for integer levels, which stream bytes instead.
   decltype(stream_floats) stream_floats_in_order = nullptr;
 
-  // These are null if its levels are not integers.
+  // The remaining functions are null if the format's levels are not integers.
 
-  /// `run` and `offsets` are the activations'. Only a `general` format takes more than a unit's
-  /// run, or offsets.
+  /// Returns the form for activations with this `run` length, with or without `offsets`. Only a
+  /// `general` format accepts offsets, or runs longer than a unit.
   ByteForm (*byte_form)(Index run, bool offsets) = nullptr;
   void (*multiply_bytes)(const ByteRows&, const Encoded&, const RowMajor<f32>&, Update,
                          Lookahead&) = nullptr;
 };
 
+/// A format's properties and functions, with its type erased. DecoderOf builds one.
 struct Decoder {
   std::string_view name;
   Index block_depth;
@@ -32,13 +33,13 @@ struct Decoder {
   Index group;
   bool multiplies_bytes;
   bool general;
-  bool zero_points;  ///< Among its shared scales.
-  u8 zero_code;      ///< If it shares scales, and has no zero points.
+  bool zero_points;  ///< Whether its shared scales come with zero points.
+  u8 zero_code;      ///< The code for zero, if it shares scales and has no zero points.
 
   FormatKernels (*kernels)(Isa);
   Index (*most_streamed_rows)(Isa, bool bytes);
 
-  // For one column of a block.
+  // These functions access one column of a block.
   void (*get_codes)(const std::byte* block, Index column, u8* codes);
   void (*set_codes)(std::byte* block, Index column, const u8* codes);
   void (*copy_column)(const std::byte* from, Index from_column, std::byte* to, Index to_column);
@@ -141,7 +142,7 @@ class DecoderOf {
                                  &copy_column};
 };
 
-/// Calling it compiles the format's kernels for every target.
+/// Returns the Decoder of F. Instantiating this compiles the format's kernels for every target.
 template <formats::Format F>
 const Decoder& decoder_of() {
   return DecoderOf<F>::value;

@@ -9,8 +9,8 @@ namespace tilewright::tile::detail {
 
 using formats::unit_depth;
 
-/// For a format that shares scales: where in a panel 16 weights of each column have their block and
-/// their group's scales, which any zero points follow.
+/// Locates 16 weights along K, for a format with shared scales. The fields are byte offsets within
+/// a panel, of the weights' block and of their group's scales. Any zero points follow the scales.
 struct Site {
   static constexpr Index depth = 16;
 
@@ -18,14 +18,14 @@ struct Site {
   i32 scales;
 };
 
-/// A K×N view of them. It begins at a panel, and its depth is whole units.
+/// A K×N view of quantised weights. It begins at a panel, and its depth is in whole units.
 struct Encoded {
-  const std::byte* data = nullptr;  ///< Where the first panel has depth 0.
+  const std::byte* data = nullptr;  ///< The address of depth 0 in the first panel.
   Index panel_bytes = 0;
   Index block_depth = unit_depth;
   Index block_bytes = 0;
   const Site* sites = nullptr;
-  DType scale_type = DType::f32;  ///< At the sites.
+  DType scale_type = DType::f32;  ///< The type of the scales that `sites` locate.
   Range depth;
   Index width = 0;
 
@@ -41,12 +41,12 @@ struct Encoded {
     return part;
   }
 
-  /// The block that holds depth k, counted from a panel's start.
+  /// Returns the byte offset, within a panel, of the block that holds depth k.
   Index block_offset(Index k) const {
     return sites != nullptr ? sites[k / Site::depth].block : k / block_depth * block_bytes;
   }
 
-  /// It may have any depth but 0.
+  /// Returns the cache lines to prefetch. The depth need not be whole units, but must not be 0.
   Lines lines() const {
     const Index begin = block_offset(depth.begin);
     const Index end = block_offset(depth.end() - 1) + block_bytes;
@@ -58,7 +58,7 @@ struct Encoded {
 template <class F>
 concept HasFloatCodes = decltype(F::codes)::factor > 0;
 
-// A format may have data members of the same names as its constants.
+// These test for static members, because a format may have data members with the same names.
 
 template <class F>
 concept HasLevels = std::is_pointer_v<decltype(&F::levels)>;
@@ -76,7 +76,7 @@ concept HasGroup = std::is_pointer_v<decltype(&F::group)>;
 template <class F>
 concept SharesZeroPoints = formats::detail::SharesScales<F> && F::zero_points;
 
-/// What follows from a format's members.
+/// Properties derived from a format's members.
 template <formats::Format F>
 struct Traits {
   using Codes = decltype(F::codes);
@@ -95,7 +95,7 @@ struct Traits {
     return 0;
   }();
 
-  /// An atom multiplies the levels less the lowest, which are from 0 to `largest`.
+  /// The lowest and highest levels. An atom multiplies level - lowest, from 0 to `largest`.
   static constexpr std::pair<int, int> range = [] {
     if constexpr (has_levels && multiplies_bytes) {
       const auto [low, high] = std::minmax_element(F::levels.begin(), F::levels.end());
@@ -105,7 +105,7 @@ struct Traits {
   }();
   static constexpr int largest = range.second - range.first;
 
-  /// What to add to those for the level less its zero.
+  /// Adding this to level - lowest gives level - zero.
   static constexpr int byte_offset = range.first - zero;
 
   static constexpr std::size_t field_bytes = std::apply(
@@ -118,7 +118,8 @@ struct Traits {
   static_assert(!has_levels || Codes::bits <= 4, "Levels are for codes of up to 4 bits.");
 };
 
-// A weight is `after_sum(scaling, before_sum(scaling, level))`, of which the outer one is linear.
+// A weight is `after_sum(scaling, before_sum(scaling, level))`. `after_sum` is linear, so it can be
+// applied once to a whole sum.
 
 template <class Scaling, arch::Vector V>
 TILEWRIGHT_INLINE inline V before_sum(const Scaling& scaling, const V& level) {
@@ -134,7 +135,7 @@ TILEWRIGHT_INLINE inline V after_sum(const Scaling& scaling, const V& sum) {
   return sum * scaling.scale;
 }
 
-/// The weight whose level, less the format's zero, is Level.
+/// Returns the weight for which level - zero equals Level.
 template <int Level, class Scaling>
 TILEWRIGHT_INLINE inline auto weight_at(const Scaling& scaling) {
   if constexpr (Level == 0 && requires { scaling.offset; }) {
@@ -144,18 +145,18 @@ TILEWRIGHT_INLINE inline auto weight_at(const Scaling& scaling) {
   }
 }
 
-/// One line of a panel, in f32.
+/// One row of a panel, as f32 vectors.
 template <arch::Vector V>
 using Line = std::array<V, panel_width / V::lanes>;
 
-/// 32 weights of each column of one panel.
+/// Decodes one unit: 32 weights along K for each column of one panel.
 template <class F, arch::Vector V>
 class Unit {
   using Is = Traits<F>;
   using Codes = typename Is::Codes;
 
  public:
-  /// `k` counts from the view's first.
+  /// `k` is relative to the start of the view.
   Unit(const Encoded& weights, Index panel, Index k)
       : panel_(weights.data + panel * weights.panel_bytes), scale_type_(weights.scale_type) {
     const auto position = static_cast<std::size_t>(weights.depth.begin + k);
@@ -168,7 +169,7 @@ class Unit {
     }
   }
 
-  /// For the unit that is `distance` bytes on.
+  /// Prefetches one unit's worth of bytes, `distance` bytes ahead.
   void prefetch(Index distance) const {
     constexpr Index share = bytes_of<F> * unit_depth / Codes::depth;
     constexpr Index bytes = share + (formats::detail::SharesScales<F> ? cache_line_bytes : 0);
@@ -178,7 +179,7 @@ class Unit {
       __builtin_prefetch(first + offset);
   }
 
-  /// Of the unit's first or second group.
+  /// Returns the scaling of the unit's group 0 or 1, for the vector at `column`.
   TILEWRIGHT_INLINE auto scaling(Index group, Index column) const {
     if constexpr (formats::detail::SharesScales<F>) {
       const std::byte* const scales = panel_ + sites_[group].scales;
@@ -198,7 +199,7 @@ class Unit {
     }
   }
 
-  /// Four levels less the lowest, as the bytes of each lane.
+  /// Returns level - lowest for the four weights of quad `number`, as the bytes of each lane.
   TILEWRIGHT_INLINE V quad(Index number, Index column) const {
     const V codes = block_->codes.template quad<V>(number_, number, column);
     if constexpr (Is::has_levels) {
@@ -209,7 +210,8 @@ class Unit {
     }
   }
 
-  /// `before_sum` of the levels less their zero at depth 8 × `eight` + `rest`, short of `factor`.
+  /// Sets `line` to `before_sum` of level - zero at depth 8 × `eight` + `rest`. The caller must
+  /// still apply `with_factor`.
   template <class Scalings>
   TILEWRIGHT_INLINE void terms(Index eight, Index rest, const Scalings& scalings,
                                Line<V>& line) const {
@@ -244,8 +246,8 @@ class Unit {
     return table;
   }
 
-  /// Set into the fraction of a power of two, a code is added to it. One exact subtraction then
-  /// takes off that power, the format's zero and a whole zero point.
+  /// Converts a code to f32 by ORing it into the mantissa of a power of two, which adds the two.
+  /// One exact subtraction then removes that power and the format's zero or integer zero point.
   template <class Scaling>
   TILEWRIGHT_INLINE V integer_term(Index eight, Index rest, Index column,
                                    const Scaling& scaling) const {

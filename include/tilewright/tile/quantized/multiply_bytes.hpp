@@ -4,30 +4,31 @@
 #include "tilewright/tile/multiply.hpp"
 #include "tilewright/tile/quantized/byte_dots.hpp"
 
-// The multiply of many rows of bytes. A register tile's width of B is staged in L1, in the form
-// that the atom takes, and every row passes it; so the multiply knows nothing of formats.
+// The multiply for many rows of bytes. One register tile's width of B is staged in L1, in the
+// atom's form, and every row reuses it. The multiply is therefore independent of the format.
 
 namespace tilewright::tile::detail {
 
+/// One staged panel of B: its codes in the atom's form, and the terms of each run.
 template <class Operands>
 struct alignas(cache_line_bytes) BytePanel {
   using V = typename Operands::Target::Vector;
 
-  /// Of a register tile.
+  /// The columns in a register tile.
   static constexpr Index tile_width = Operands::Target::byte_tile.vectors * V::lanes;
 
-  /// A tile's panels leave room in an L1 of 32 KiB.
+  /// The depth is chosen so that a register tile's panels leave room in an L1 of 32 KiB.
   static constexpr Index depth =
       Operands::parts == 1 ? 3 * longest_run : (16 << 10) / (tile_width * Operands::parts);
 
-  /// ColumnTerms.
+  /// The ColumnTerms of one run, for all the panel's columns.
   struct Run {
     f32 scale[panel_width];
     f32 offset[panel_width];
     f32 sum[panel_width];
   };
 
-  f32 steps[depth / 4 * Operands::parts][panel_width];  ///< Bits.
+  f32 steps[depth / 4 * Operands::parts][panel_width];  ///< These hold packed codes, not floats.
   Run runs[depth / 16];
 
   TILEWRIGHT_INLINE void set_quad(Index number, Index column, const V& codes) {
@@ -38,17 +39,17 @@ struct alignas(cache_line_bytes) BytePanel {
   }
 };
 
-/// Fills one panel from a depth of whole units and up to 16 columns: all but its runs' sums.
+/// Fills a panel, except its runs' sums, from a depth range of whole units and up to 16 columns.
 template <class Operands>
 using StageBytes = FunctionRef<void(Range, Range, BytePanel<Operands>&)>;
 
-/// Where a sweep's totals begin, and where they end up.
+/// Where a sweep reads its initial totals, and where it writes the final ones.
 struct Passage {
   RowMajor<const f32> from;
   RowMajor<f32> to;
 };
 
-/// Rows × a tile's width of totals, over one staged depth. Run is 0 if it is the form's.
+/// A register tile of Rows rows over one staged depth. If Run is 0, the ByteForm gives the run.
 template <class Atom, Index Rows, Finish Kind, Index Run>
 class ByteTile {
   using Panel = BytePanel<typename Atom::Operands>;
@@ -58,7 +59,7 @@ class ByteTile {
   static constexpr Index code_bytes = Atom::Operands::parts;
 
  public:
-  /// `rows` are whole tiles.
+  /// Multiplies `rows` of a by the staged panels. `rows.size` must be a multiple of Rows.
   static void sweep(const ByteRows& a, Range rows, const Panel* panels, const Passage& sums,
                     Lookahead& ahead) {
     if (rows.size == 0) return;
@@ -100,7 +101,7 @@ class ByteTile {
                         TILEWRIGHT_INLINE { lanes.write(lanes.read(from), to); });
   }
 
-  /// Of a line of the first panel.
+  /// Loads vector v of a tile's row, given that row's address in the first panel.
   TILEWRIGHT_INLINE static V vector_of(const void* line, Index v) {
     const Index column = v * V::lanes;
     return arch::load_bits<V>(static_cast<const std::byte*>(line) +
@@ -113,7 +114,7 @@ class ByteTile {
             bytes_of<Panel>, Run != 0 ? Run : a.form().run};
   }
 
-  /// Adds a run's dot products to the totals. `terms` are its first row's.
+  /// Adds a run's dot products to the totals. `terms` points to the first row's terms.
   TILEWRIGHT_INLINE static void finish(const V (&dots)[Rows][vectors], const RunTerms* terms,
                                        Index row_bytes, const typename Panel::Run& run,
                                        f32* totals) {
@@ -129,7 +130,7 @@ class ByteTile {
     }
   }
 
-  /// Into vector registers.
+  /// This overload is for atoms whose dot products are computed in vector registers.
   TILEWRIGHT_INLINE static void multiply(std::nullptr_t, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
     arch::detail::MatrixUnitOperands operands = first_run(a, panels);
@@ -143,7 +144,7 @@ class ByteTile {
         if constexpr (Run == 0) operands.depth = std::min(run, left);
         V dots[Rows][vectors];
         multiply_operands(operands, dots);
-        // Otherwise the optimiser keeps them in registers.
+        // Hiding the pointer stops the optimiser from keeping the totals in registers.
         if constexpr (arch::HasMatrixUnit<Atom> || !shape.holds_totals)
           totals = arch::detail::opaque(totals);
         finish(dots, terms++, operands.row_bytes, *column_terms++, totals);
@@ -152,8 +153,8 @@ class ByteTile {
     }
   }
 
-  /// On a unit with its own registers, whose results are long on their way: while one run is
-  /// multiplied, the one before is stored, and the one before that finished.
+  /// This overload is for a matrix unit with its own registers. Its latency is long, so the loop is
+  /// pipelined: while run n is multiplied, run n - 1 is stored and run n - 2 is finished.
   template <class Unit>
   TILEWRIGHT_INLINE static void multiply(const Unit& unit, const ByteRows& a, const Panel* panels,
                                          f32* totals, Lookahead& ahead) {
@@ -218,7 +219,7 @@ struct VectorAtomOf<Atom> {
 template <class Atom>
 using VectorAtom = typename VectorAtomOf<Atom>::Type;
 
-/// Sets the sums of a panel's runs, which only the activations' offsets multiply.
+/// Computes each run's sum of weights, which is needed only to apply the activations' offsets.
 template <class Atom>
 void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index run) {
   using V = typename Atom::Target::Vector;
@@ -249,7 +250,7 @@ void sum_columns(BytePanel<typename Atom::Operands>& panel, Index depth, Index r
 template <class Atom, Index Run>
 concept MatrixUnitFor = (Run == 0 ? longest_run : Run) >= Atom::MatrixUnit::shortest_run;
 
-/// All of a's rows, by a whole tile's width.
+/// Multiplies all the rows of a by one register tile's width of staged panels.
 template <class Atom, Finish Kind, Index Run>
 void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* panels,
                  const Passage& sums, Lookahead& ahead) {
@@ -266,7 +267,7 @@ void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* pa
       cover.template operator()<Atom, Atom::MatrixUnit::rows>();
   }
   if constexpr (tall > middle) {
-    // Single rows are slow, so a tall tile gives way where two middle ones leave fewer of them.
+    // Single rows are slow, so reserve two `middle` tiles if that leaves fewer single rows.
     const bool gives_way =
         rows.size >= 2 * middle && (rows.size - 2 * middle) % tall < rows.size % tall % middle;
     cover.template operator()<VectorAtom<Atom>, tall>(gives_way ? 2 * middle : 0);
@@ -275,11 +276,11 @@ void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* pa
   cover.template operator()<VectorAtom<Atom>, 1>();
 }
 
-/// The rows that pass one staging of B.
+/// The most rows that share one staged copy of B.
 inline constexpr Index most_byte_rows = 144;
 
-/// Up to `most_byte_rows` by up to a tile's width, over the whole depth. Between stagings the
-/// totals are kept here, as the rows of `sums` may all be in the same cache sets.
+/// Multiplies up to `most_byte_rows` rows by up to a tile's width, over the whole depth. Partial
+/// totals stay in a local buffer, because the rows of `sums` may all map to the same cache sets.
 template <class Atom, Finish Kind, Index Run>
 void multiply_byte_columns(const ByteRows& a, StageBytes<typename Atom::Operands> stage,
                            Range columns, const RowMajor<f32>& sums, Update update,
@@ -307,7 +308,7 @@ void multiply_byte_columns(const ByteRows& a, StageBytes<typename Atom::Operands
   for (Index k = 0; k < std::max<Index>(a.depth(), 1); k += Panel::depth, from = kept) {
     const Range depth = Range{0, a.depth()}.part(k, Panel::depth);
     for (Index i = 0; Panel & panel : panels) {
-      // Past the last column, any numbers will do.
+      // A panel past the last column repeats the first panel, and its results are discarded.
       const Range own = columns.part(panel_width * i++, panel_width);
       stage(depth, own.size > 0 ? own : columns.part(0, panel_width), panel);
       if constexpr (Kind >= Finish::general)
@@ -319,7 +320,7 @@ void multiply_byte_columns(const ByteRows& a, StageBytes<typename Atom::Operands
   copy_columns(kept, sums);
 }
 
-/// sums = a × b, or sums += a × b, where `stage` gives b. Each sum is one chain of runs.
+/// sums = a × b, or sums += a × b, where `stage` supplies b. Each sum adds its runs in order.
 template <class Atom, Finish Kind, Index Run>
 void multiply_bytes(const ByteRows& a, StageBytes<typename Atom::Operands> stage,
                     const RowMajor<f32>& sums, Update update, Lookahead& ahead) {

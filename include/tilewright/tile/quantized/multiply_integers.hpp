@@ -6,7 +6,7 @@
 
 namespace tilewright::tile::detail {
 
-/// 32 rows of up to 16 columns as quads, filled out with zeros.
+/// Rearranges up to 32 rows by 16 columns into quads, padded with zeros.
 template <arch::Vector V>
 TILEWRIGHT_INLINE inline void gather_quads(const Matrix<const u8>& b,
                                            u8 (&quads)[formats::unit_depth / 4][panel_width][4]) {
@@ -35,6 +35,7 @@ TILEWRIGHT_INLINE inline void gather_quads(const Matrix<const u8>& b,
   }
 }
 
+/// Stages b as one panel. Signed bytes are biased by 128, and the runs' offsets undo that.
 template <class Operands>
 void stage_integers(const Matrix<const u8>& b, bool is_signed, Index run,
                     BytePanel<Operands>& panel) {
@@ -58,8 +59,8 @@ void stage_integers(const Matrix<const u8>& b, bool is_signed, Index run,
   });
 }
 
-/// sums = a × b, or sums += a × b, where the sums' bits are i32 and wrap around. a's depth is b's,
-/// rounded up to a unit, and its form is exact.
+/// sums = a × b, or sums += a × b, where `sums` holds i32 bit patterns that wrap on overflow. a
+/// must have the form Finish::exact, and b's depth rounded up to a whole unit.
 template <class Atom>
 void multiply_integers(const ByteRows& a, const Matrix<const u8>& b, bool is_signed,
                        const RowMajor<f32>& sums, Update update, Lookahead& ahead) {

@@ -11,9 +11,10 @@ namespace tilewright::tile::detail {
 /// Up to this many rows are streamed on every target.
 inline constexpr Index most_single_rows = 2;
 
+/// Row limits for a multiply that decodes in registers.
 struct Streaming {
-  Index most_rows = most_single_rows;  ///< More gain from staging the decoded weights.
-  Index shared_rows = 1;  ///< As many share the decoding as there are registers for: 1, 2 or 4.
+  Index most_rows = most_single_rows;  ///< With more rows, staging decoded weights is faster.
+  Index shared_rows = 1;  ///< Rows that share one decoding, as registers allow: 1, 2 or 4.
 };
 
 template <class Target>
@@ -28,14 +29,14 @@ inline constexpr Streaming byte_streaming = [] {
   if (dots && Target::byte_tile.holds_totals)
     return Streaming{arch::kernel_profile(Target::Vector::lanes).streamed_rows_with_dots, 4};
   if (Target::Vector::lanes < 8) return Streaming{};
-  // The codes that have short bursts, of 5 and 6 bits, also take the longest to decode.
+  // Codes of 5 and 6 bits have short bursts and also decode slowest, so they stream fewer rows.
   return Streaming{
       std::min<Index>(Atom::burst + 1,
                       arch::kernel_profile(Target::Vector::lanes).streamed_rows_without_dots),
       2};
 }();
 
-/// The limit of one of those two, for levels up to Largest and a target that is known at run time.
+/// Returns `most_rows` of `byte_streaming` or `float_streaming` on `isa`, for levels up to Largest.
 template <int Largest>
 Index most_streamed_rows(Isa isa, bool bytes) {
   Index most = 0;
@@ -46,7 +47,7 @@ Index most_streamed_rows(Isa isa, bool bytes) {
   return most;
 }
 
-/// Count rows of A.
+/// Count consecutive rows of A.
 template <Index Count>
 struct StreamedRows {
   Index first;
@@ -54,8 +55,7 @@ struct StreamedRows {
   Index operator[](Index i) const { return first + i; }
 };
 
-/// Calls `function(lanes, i)` for each vector of each row of a panel of sums, whose totals begin at
-/// i.
+/// Calls `function(lanes, i)` for each vector in a panel of sums; i is its index in the totals.
 template <arch::Vector V, class Function>
 TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index panel,
                                              const Function& function) {
@@ -67,10 +67,10 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
   }
 }
 
-/// Calls `add(unit, rows, k, totals)` for each unit and some rows, to add to their lines of totals.
+/// Calls `add(unit, rows, k, totals)` for each unit and each group of rows, to add to their totals.
 ///
-/// Memory delivers less to a single stream, and is slow to pick up a new one. So the panels are
-/// dealt into a few runs of neighbours, which are read side by side.
+/// A single stream gets less memory bandwidth, and a new stream is slow to start. The panels are
+/// therefore split into a few ranges of consecutive panels, which are read side by side.
 template <class F, arch::Vector V, Streaming Limits, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
@@ -153,7 +153,7 @@ TILEWRIGHT_INLINE inline void add_float_group(const Unit<F, V>& unit, Index grou
   }
 }
 
-/// As `multiply` would add the group after `decode_floats`: each exact weight in its turn.
+/// Adds a group's exact weights one at a time, as `multiply` would after `decode_floats`.
 template <class F, arch::Vector V, Index Rows>
 TILEWRIGHT_INLINE inline void add_float_group_in_order(const Unit<F, V>& unit, Index group,
                                                        const RowMajor<const f32>& a,
@@ -177,7 +177,7 @@ TILEWRIGHT_INLINE inline void add_float_group_in_order(const Unit<F, V>& unit, I
   for (Index i = 0; i < Rows * vectors; ++i) sums[i].store(totals + i * V::lanes);
 }
 
-/// For up to the rows of `float_streaming`. Only InOrder has the bits of `multiply`.
+/// Multiplies up to `float_streaming`'s `most_rows`. Only InOrder matches `multiply` bit for bit.
 template <formats::Format F, class Target, bool InOrder = false>
 void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const RowMajor<f32>& sums,
                    Update update) {
@@ -199,7 +199,7 @@ void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const R
   });
 }
 
-/// The group begins at depth k of `a`.
+/// Adds one group's products to `totals`. The group begins at depth k of `a`.
 template <class Atom, Finish Kind, class F, arch::Vector V, Index Rows>
 TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group, const ByteRows& a,
                                              const StreamedRows<Rows>& rows, Index k, f32* totals) {
@@ -225,8 +225,8 @@ TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group
     finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
 }
 
-/// For up to the rows of `byte_streaming`, whose runs are the format's groups, with no offsets. The
-/// bits are those of `multiply_bytes`.
+/// Multiplies up to `byte_streaming`'s `most_rows`. The runs of a must be the format's groups, with
+/// no offsets. The result matches `multiply_bytes` bit for bit.
 template <formats::Format F, class Atom, Finish Kind>
 void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>& sums,
                   Update update) {
