@@ -11,14 +11,14 @@
 
 namespace tilewright::block::detail {
 
-/// What gives activations that are bytes their values. The arrays have a column for each group.
+/// The scales and zero points of quantised activations. The arrays have a column for each group.
 struct RowScales {
   AnyArray scales;
   std::optional<AnyArray> zero_points;
   Index group_size;
 };
 
-/// A of any type, as a product with quantised or integer weights reads it: in the weights' order
+/// Reads an A of any type for a product with quantised or integer weights: in the weights' order
 /// along K, and padded to their depth.
 class ActivationRows {
  public:
@@ -32,20 +32,20 @@ class ActivationRows {
     return values_.dtype() == DType::u8 || (scales_ && scales_->zero_points);
   }
 
-  /// The longest run over which a scale is constant. If it is below a unit, they cannot stay bytes.
+  /// The longest run along K with one scale. Below `unit_depth`, the values cannot stay bytes.
   Index run() const {
     if (!is_byte(values_.dtype())) return formats::unit_depth;
     if (!scales_ || scales_->group_size >= values_.columns()) return tile::detail::longest_run;
     return order_.empty() ? std::gcd(scales_->group_size, tile::detail::longest_run) : 1;
   }
 
-  /// How many rows its batch has, and which of those is the first of a matrix.
+  /// Rows are numbered consecutively through all the matrices of the batch.
   Index all_rows() const { return values_.layout().batch_count() * values_.rows(); }
   Index first_row(const BatchIndex& batch) const {
     return values_.layout().batch_number(batch) * values_.rows();
   }
 
-  /// The values that they stand for.
+  /// Writes part of one row to `out` as floats, dequantised if it has scales.
   template <class Target>
   void read(const BatchIndex& batch, Index row, Range depth, f32* out) const {
     read_stored<Target>(batch, row, depth, 0, out);
@@ -57,7 +57,7 @@ class ActivationRows {
     }
   }
 
-  /// Fills some of `all_rows()` in `out`. Floats get codes of up to `largest_code`.
+  /// Writes `rows` to `out` as bytes. Floats are quantised to codes of up to `largest_code`.
   template <class Target>
   void encode(Range rows, f32 largest_code, const tile::detail::ByteRows& out) const {
     const f32 shift = values_.dtype() == DType::u8 ? 128 : 0;
@@ -78,7 +78,7 @@ class ActivationRows {
                    });
   }
 
-  /// Fills some of `all_rows()` in `out`, whose rows are whole vectors, for Target's bf16 atom.
+  /// Rounds `rows` to bf16 for Target's bf16 atom. The rows of `out` are whole vectors.
   template <class Target>
   void round(Range rows, const RowMajor<bf16>& out) const {
     for_each_piece(rows, out.columns(),
@@ -107,7 +107,7 @@ class ActivationRows {
     return order_.data()[k];
   }
 
-  /// The scale and the zero point. Past the last column, they are the last's.
+  /// Returns the scale and zero point. Padding columns take those of the last column.
   std::pair<f32, f32> scaling_at(const BatchIndex& batch, Index row, Index column) const {
     if (!scales_) return {1, 0};
     const Place place{

@@ -15,7 +15,7 @@ enum class Staging : std::uint8_t {
   in_place,
   one_buffer,   ///< Packed when its step begins.
   two_buffers,  ///< Packed piece by piece during the step before.
-  shared_ring,  ///< Likewise, but once for all the workers that need it, by whichever is ahead.
+  shared_ring,  ///< As `two_buffers`, but packed once for all workers, by whichever is ahead.
 };
 
 inline constexpr Index max_stages = 16;
@@ -38,17 +38,17 @@ struct Blocking {
   /// room. A is left to the hardware, which follows long runs that are read at an even pace.
   bool prefetch = false;
 
-  /// Whether they prefetch the epilogue's arrays in any case.
+  /// Whether the epilogue's arrays are prefetched even without `prefetch`.
   bool prefetch_epilogue = false;
 
   /// Whether A is copied even if it could be read in place: its rows then share no cache sets.
   bool copy_a = false;
 
-  /// Whether sums stay out of an output that could hold them. There, their rows may share cache
-  /// sets, and another worker's prefetcher takes their lines away between K steps.
+  /// Whether sums stay in scratch memory even if the output could hold them. In the output, rows
+  /// may share cache sets, and another worker's prefetcher steals their lines between K steps.
   bool private_sums = false;
 
-  /// Whether the loop computes `Workload::transposed()`, of which the above then speaks.
+  /// Whether the loop computes `Workload::transposed()`. The fields above then refer to that.
   bool transposed = false;
 
   /// Whether each product is left to one worker, as too small to divide.
@@ -61,7 +61,7 @@ struct Blocking {
   bool repack_a = false;
   bool repack_b = false;
 
-  /// Whether a block's columns reach the epilogue together, as the multiply wants them all at once.
+  /// Whether the epilogue gets a block's full width at once, because the multiply needs it whole.
   bool finishes_whole = false;
 
   /// The block, in the caller's terms.
@@ -70,7 +70,7 @@ struct Blocking {
 
 namespace detail {
 
-/// What the loop sees of the caller's workload.
+/// Returns the workload as the main loop sees it, after repacking and transposing.
 inline Workload seen_by(const Blocking& blocking, Workload work) {
   if (blocking.repack_a) work.a = work.a.repacked();
   if (blocking.repack_b) work.b = work.b.repacked();
@@ -78,13 +78,13 @@ inline Workload seen_by(const Blocking& blocking, Workload work) {
   return blocking.transposed ? work.transposed() : work;
 }
 
-/// Whether B is packed in a type that the multiply must widen. Only such a one may be staged.
+/// Whether the multiply must widen a packed B. No other packed B may be staged.
 inline bool widens_packed_b(const Workload& work, const Machine& machine) {
   return work.b.storage == Storage::panels && !work.encoding && work.b.dtype != DType::f32 &&
          machine.operand == DType::f32;
 }
 
-/// The panels of B that one worker accounts for.
+/// The number of buffers for panels of B that each worker needs.
 inline Index panel_count(const Blocking& blocking) {
   if (blocking.staging == Staging::shared_ring) return blocking.stages.value_or(0);
   return blocking.staging == Staging::in_place     ? 0
@@ -95,7 +95,7 @@ inline Index panel_count(const Blocking& blocking) {
 // The sums that go through the epilogue together: few enough that the B which streams past
 // meanwhile does not push them, or the epilogue's prefetched arrays, out of L2.
 
-/// Transposed, these rows are the output's columns, and must fill its vectors.
+/// In a transposed product these rows are the output's columns, so they must fill whole vectors.
 inline Index finished_rows(const Blocking& blocking) {
   return blocking.transposed ? std::lcm(blocking.strip_rows, tile::panel_width)
                              : blocking.strip_rows;
@@ -118,7 +118,7 @@ inline Status check_stages(Index stages) {
   return invalid_value("stages is ", stages, "; it must be at most ", max_stages);
 }
 
-/// Why the main loop cannot follow the `blocking` of the policy `name`, if it cannot.
+/// Checks that the main loop can follow the `blocking` that the policy `name` chose.
 inline Status check_blocking(std::string_view name, const Blocking& blocking, const Workload& given,
                              const Machine& machine) {
   const bool packed = given.b.storage == Storage::panels;

@@ -7,8 +7,8 @@
 
 namespace tilewright::block::detail {
 
-/// For floating-point operands. B is packed ahead, or staged, or read where it lies; and so are
-/// the tail columns of one that is staged.
+/// The Multiplier for floating-point operands. B is prepacked, staged or read in place. The tail
+/// columns of a staged B are also read in place.
 template <arch::Atom Atom, Element A, class Source, class Copies>
 class FloatMultiplier final : public Multiplier {
   using B = std::remove_const_t<typename Source::Value>;
@@ -62,7 +62,7 @@ class FloatMultiplier final : public Multiplier {
         with(Atom{}, tile::Panels<const Operand, Atom::depth>(b_panel(step, staged_)), copied);
         if (copied.size == strip.columns.size) return;
         in_place = strip.columns.part(copied.size, strip.columns.size);
-        ahead = {};  // Each serves one multiply.
+        ahead = {};  // A Lookahead serves only one multiply.
       }
     }
     if constexpr (packed) {
@@ -121,7 +121,7 @@ class FloatMultiplier final : public Multiplier {
     };
   }
 
-  /// A copy is kept for as long as the same strip is asked for.
+  /// Returns a strip of A, in place or as a copy that is reused until the strip changes.
   template <class T>
   RowMajor<const T> a_strip(const Region& region) {
     const Place place = region.a_place();

@@ -15,7 +15,7 @@ struct PackedSource {
 
   tile::Panels<const T, tile::packed_group<T>> panels;
 
-  /// `place` must begin at a panel and a group.
+  /// `place` must begin on a panel boundary, and on a group boundary along K.
   auto at(const Place& place) const { return panels.slice(place.rows, place.columns); }
 };
 
@@ -45,8 +45,8 @@ struct Region {
   Place b_place() const { return {place.batch, depth, place.columns}; }
 };
 
-/// One block's sums, for each product. With one product, both view it. For integer operands, their
-/// bits are i32.
+/// One block's sums for each product. With one product, both entries view the same sums. Integer
+/// operands store i32 bits in them.
 using Sums = std::array<RowMajor<f32>, max_products>;
 
 /// One pass of a main loop.
@@ -58,7 +58,7 @@ struct Task {
 
   bool continues = false;  ///< Whether an earlier task has begun the sums.
   bool finishes = true;    ///< Whether they go on to the epilogue.
-  Index first_step = 0;    ///< The K steps before it come last.
+  Index first_step = 0;    ///< The K loop starts at this step and wraps around.
 };
 
 }  // namespace tilewright::block::detail

@@ -26,8 +26,8 @@ class MainLoop {
         layout_(layout),
         worker_context_(worker_context) {}
 
-  /// Does `task`. Near the end it calls `claim_next()` once, which gives the Task that this worker
-  /// will do next, or nothing.
+  /// Runs `task`. Before the last step it calls `claim_next()` once, which returns this worker's
+  /// next Task or null, so that the next tile of B can be fetched early.
   void run(const Task& task, FunctionRef<const Task*()> claim_next) {
     const Index count = steps_in(task) * products_;
     Step step = step_of(task, 0);
@@ -43,7 +43,7 @@ class MainLoop {
     sweep(task, step, &next, finishing);
   }
 
-  /// Finishes the block at `place` from the sums of its pieces.
+  /// Adds up the partial sums of the split block at `place`, and applies the epilogue.
   void reduce(const Place& place, const SumSlots& sums, Range slots) const {
     const Sums first = sums[slots.begin];
     const Region region{place, {}};
@@ -69,7 +69,7 @@ class MainLoop {
 
   bool sums_in_output() const { return sink_.holds_sums() && !blocking_.private_sums; }
 
-  /// K = 0 has one too, so that the output is written.
+  /// K = 0 still takes one step, so that the output is written.
   Index steps_in(const Task& task) const {
     return std::max<Index>(ceil_div(task.region.depth.size, blocking_.block.k), 1);
   }
@@ -96,6 +96,7 @@ class MainLoop {
     }
   }
 
+  /// Runs one K step over the block, strip by strip, and meanwhile fetches B for `next`.
   void sweep(const Task& task, const Step& step, const Step* next, bool finishing) {
     const Place& place = step.region.place;
     Progress progress{place.rows.size * place.columns.size};

@@ -2,7 +2,7 @@
 
 #include "tilewright/block/policies.hpp"
 
-// Policies that add one thing to another.
+// Pipeline policies that wrap another policy and add one feature.
 
 namespace tilewright::pipeline {
 
@@ -36,9 +36,10 @@ struct Padded {
   }
 };
 
-/// The last four have not been measured to win. One core does both of Pingpong's jobs; PreloadAsync
-/// would take more workers than B has panels; cores that share a cache gain from reading the same
-/// lines at once; and the copies that the loop makes anyway cure what Padded does, for less.
+/// The default policies. The last four run only on request, as they have not been measured to win.
+/// Pingpong packs and multiplies on the same core; PreloadAsync would need more workers than B has
+/// panels; ShuffleK stops cores that share a cache from reading the same lines at once; and the
+/// loop's own copies avoid aliasing more cheaply than Padded does.
 using Auto = OneOf<Small, FewRows, ResidentA, Preload, Decode, OnRequest<Pingpong>,
                    OnRequest<PreloadAsync<>>, OnRequest<ShuffleK<>>, OnRequest<Padded<>>>;
 

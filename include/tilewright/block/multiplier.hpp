@@ -11,7 +11,7 @@ namespace tilewright::block::detail {
 struct WorkerContext {
   std::byte* scratch;      ///< For this worker alone, as the ScratchLayout divides it.
   PanelRing* shared_ring;  ///< Null unless the launch has one.
-  Index group;             ///< Tells this product's panels from others' in the ring.
+  Index group;             ///< Distinguishes this GEMM's panels from other groups' in the ring.
   Tracer tracer;
   const Chore* chore = nullptr;
 };
@@ -38,11 +38,11 @@ class Multiplier {
   virtual void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
                         tile::Lookahead& ahead) = 0;
 
-  /// Queues a portion of the next step's B.
+  /// Queues a portion of the next step's B for prefetching.
   virtual void prefetch(const Step& /*next*/, Range /*portion*/, tile::Lookahead& /*ahead*/) const {
   }
 
-  /// Where B has more than one buffer, stages the next step's up to this portion.
+  /// Packs the next step's B up to portion `end`. It is called only if B has several buffers.
   virtual void prepare(const Step& /*next*/, Index /*end*/) {}
 
  protected:

@@ -5,8 +5,8 @@
 
 namespace tilewright::block::detail {
 
-/// Products with the rows that a PageReader has loaded. This adds what does not depend on the
-/// reader: the rows' scales, and zeros of A that must hide a row of B.
+/// Multiplies by the rows that a PageReader has loaded, and handles what all readers share: the
+/// rows' scales, and zeros in A that must mask a row of B.
 template <class Target>
 class PageProducts {
   using V = typename Target::Vector;
@@ -20,7 +20,7 @@ class PageProducts {
     reader_.load(loaded_, next);
     if (!loaded_.has_scales()) return;
     with_element(loaded_.scales.dtype, [&]<class T>(T) {
-      // A small page's scales are one cache line, for which the next copy would wait.
+      // A small page's scales are one cache line. Prefetch them, or the next copy would stall.
       next.scales.for_each_run<T>(next.rows, [](const Matrix<const T>& run, Index /*first*/) {
         __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
       });
@@ -47,9 +47,9 @@ class PageProducts {
   void multiply(RowMajor<const f32> a, Range part, const RowMajor<f32>& sums, bool adds,
                 bool skips_zeros) const {
     if (loaded_.has_scales()) a = scaled(a, part);
-    // An atom that takes pairs also reads the row after an odd number of them.
+    // An atom that takes pairs of rows reads one row too many if their number is odd.
     const bool repairs = skips_zeros || part.size % 2 != 0;
-    // In order, the product is one chain from zero, and only its end is added to the sums.
+    // With `in_order`, the product is summed from zero and only then added to the sums.
     const bool apart = adds && (repairs || scratch_.in_order);
     const RowMajor<f32> product = apart ? scratch_.product.slice_rows({0, a.rows()}) : sums;
     reader_.multiply(a, part, product,
@@ -62,12 +62,12 @@ class PageProducts {
   }
 
  private:
-  /// As a matrix whose rows are all the same.
+  /// Returns the part's scales as one row that broadcasts to every row.
   RowMajor<const f32> scales_of(Range part) const {
     return row_major(scratch_.scales.address(0, part.begin), 1, part.size, 0);
   }
 
-  /// A zero stays so, whatever its scale.
+  /// Returns `a` times the scales. A zero stays zero, even if its scale is not finite.
   RowMajor<const f32> scaled(const RowMajor<const f32>& a, Range part) const {
     const RowMajor<f32> copy = scratch_.scaled.slice({0, a.rows()}, {0, part.size});
     tile::generate<Target>(copy,
@@ -94,7 +94,7 @@ class PageProducts {
     return std::isnan(total);
   }
 
-  /// Computes each row that has a NaN again, from only the paged rows that count for it.
+  /// Recomputes each row that holds a NaN, leaving out the masked rows and any past the part.
   [[gnu::noinline]] void repair(const RowMajor<const f32>& a, Range part,
                                 const RowMajor<f32>& product, bool skips_zeros) const {
     const PagedMatrix& values = loaded_.values;

@@ -12,33 +12,33 @@
 
 namespace tilewright::block::detail {
 
-/// Up to this many rows of A read pages where they lie. More share a packed copy.
+/// Up to this many rows of A read the pages in place. More rows share a packed copy.
 constexpr Index most_streaming_rows(Index register_tile_rows) { return 2 * register_tile_rows; }
 
 /// Paged rows that follow each other in memory.
 struct StreamedRun {
   Range numbers;  ///< Counted from the first row that was loaded.
-  Index room;     ///< How many rows may be read from its first on: up to the end of its page.
+  Index room;     ///< The rows that may be read, from its first row to the end of the page.
   const void* first;
 };
 
-/// How many runs ahead those are prefetched.
+/// How many runs ahead the StreamingReader prefetches.
 inline constexpr Index runs_ahead = tile::Lines::streams;
 
 /// The sizes of the products with paged rows, and their scratch memory.
 struct PageScratch {
   Index rows;       ///< The most that are loaded at once.
-  Index columns;    ///< Of the paged rows.
+  Index columns;    ///< The width of a paged row.
   bool transposed;  ///< Whether B is their transpose.
   bool in_order;    ///< Whether each sum must be one chain, so that all readers give the same bits.
 
   StreamedRun* runs;
   std::byte* panels;
-  RowMajor<f32> gathered;  ///< A panel's worth of the paged rows.
-  RowMajor<f32> scales;    ///< One row, with those of the loaded rows.
-  RowMajor<f32> scaled;    ///< A, times those.
+  RowMajor<f32> gathered;  ///< Room to gather 16 paged rows.
+  RowMajor<f32> scales;    ///< The loaded rows' scales, as one row.
+  RowMajor<f32> scaled;    ///< A times the scales.
   RowMajor<f32> narrowed;  ///< A, in the atom's type.
-  RowMajor<f32> product;   ///< One that is checked before it is added to the sums.
+  RowMajor<f32> product;   ///< A product that is checked before it is added to the sums.
 
   PageScratch(Index most_rows, Index width, Index a_rows, bool turned, bool one_chain,
               tilewright::detail::ScratchAllocator& memory)
@@ -59,7 +59,7 @@ struct PageScratch {
 /// The part of a product with paged rows that knows their type and the atom.
 class PageReader {
  public:
-  /// `next` are the rows that will be loaded after these. Both are borrowed until then.
+  /// Loads `own`. `next` may be prefetched. Both are borrowed until the next load.
   virtual void load(const PagedRows& own, const PagedRows& next) = 0;
 
   /// Multiplies `a` by a part of the loaded rows, which begins at a panel. If B is their transpose,
@@ -71,7 +71,7 @@ class PageReader {
   ~PageReader() = default;
 };
 
-/// For many rows of A: the loaded rows are packed into panels, which they all pass.
+/// The reader for many rows of A. It packs the loaded rows into panels, which all of A shares.
 template <arch::Atom Atom, Stored T>
 class PackingReader final : public PageReader {
   using Operand = typename Atom::Operand;
@@ -109,7 +109,7 @@ class PackingReader final : public PageReader {
   void multiply(const RowMajor<const f32>& a, Range part, const RowMajor<f32>& sums,
                 tile::Update update) override {
     if (!scratch_.transposed) return multiply(a, panels_.slice_rows(part), sums, update);
-    // More columns cost less than the narrow register tiles that a ragged edge takes.
+    // Computing extra columns costs less than the narrow register tiles that a remainder needs.
     const Index granule = std::max(tile::tile_width<Atom> / 2, tile::panel_width);
     part.size = std::min({round_up(part.size, granule), sums.columns(),
                           round_up(loaded_, tile::panel_width) - part.begin});
@@ -133,7 +133,7 @@ class PackingReader final : public PageReader {
       const auto narrow = row_major(reinterpret_cast<Operand*>(scratch_.narrowed.data()), a.rows(),
                                     a.columns(), scratch_.narrowed.row_stride());
       tile::pack<typename Atom::Target>(Matrix<const f32>(a), tile::as_panels(narrow));
-      // A matrix unit's bits depend on where a part begins, which depends on the other rows.
+      // A matrix unit's rounding depends on where a part begins, and so on the other rows.
       using tile::detail::Bf16Unit;
       tile::detail::multiply_bf16<Atom>(narrow, b, sums, update,
                                         scratch_.in_order ? Bf16Unit::vectors : Bf16Unit::fastest,
@@ -146,7 +146,7 @@ class PackingReader final : public PageReader {
   Index loaded_ = 0;
 };
 
-/// For few rows of A: runs are multiplied where they lie, while later ones are prefetched.
+/// The reader for few rows of A. It multiplies runs in place while it prefetches later ones.
 template <class Target, Stored T>
 class StreamingReader final : public PageReader {
  public:
@@ -227,7 +227,7 @@ class StreamingReader final : public PageReader {
       count = joins ? group_size(i, own, part) : 1;
       if (own.size == 0) continue;
       if (by_columns_ && own.end() == part.end()) {
-        // Filling the last panel, as far as there is room, costs less than a ragged edge does.
+        // Filling the last panel, as far as the page allows, costs less than a remainder does.
         const Index width = std::min(round_up(part.size, tile::panel_width), most_columns);
         own.size = std::min(part.begin + width, runs_[i].numbers.begin + runs_[i].room) - own.begin;
       }
@@ -247,8 +247,8 @@ class StreamingReader final : public PageReader {
     }
   }
 
-  /// How many runs make a group: number `first`, of which the part has `own`, and those of its four
-  /// that follow and are as long.
+  /// Counts the runs in the group that starts at run `first`, whose rows in the part are `own`.
+  /// Later runs of the same set of four join it if they are equally long and fit the byte limit.
   Index group_size(Index first, Range own, Range part) const {
     const Index run_bytes = own.size * scratch_.columns * bytes_of<T>;
     const Index end = std::min(round_down(first, runs_ahead) + runs_ahead, own_);

@@ -14,8 +14,7 @@ struct PagedMatrix {
   Index column_stride() const { return layout.mode<1>().stride; }
   Mode<> page() const { return layout.mode<0>().inner; }
 
-  /// The first of `rows`, with as many of the rest as follow it in its page. T must be what `dtype`
-  /// names.
+  /// Returns the leading rows of `rows` that lie in one page. T must match `dtype`.
   template <class T>
   Matrix<const T> run(Range rows) const {
     const Index count = std::min(rows.size, rows_to_page_end(rows.begin));

@@ -24,7 +24,7 @@ struct PanelKey {
   friend bool operator==(const PanelKey&, const PanelKey&) = default;
 };
 
-/// One buffer of a ring. Its holders pack it between them, each claiming portions from the front.
+/// One buffer of a ring. The workers that hold it share the packing, claiming portions in order.
 class PanelSlot {
  public:
   /// Packs a portion of the tile into the buffer that it is given.
@@ -32,7 +32,7 @@ class PanelSlot {
 
   std::byte* memory() const { return memory_; }
 
-  /// Packs what nobody has claimed before `end`.
+  /// Claims and packs whatever is still unclaimed before `end`.
   void pack_up_to(Index end, Pack pack) {
     Index begin = claimed_.load(std::memory_order_relaxed);
     while (begin < end && !claimed_.compare_exchange_weak(begin, end, std::memory_order_relaxed)) {
@@ -80,8 +80,8 @@ class PanelRing {
     for (PanelSlot& slot : slots) slot.memory_ = std::exchange(memory, memory + panel_bytes);
   }
 
-  /// Lets go of `held`, if it is not null, and holds the slot for `key`. There must be as many
-  /// slots as can be held at once.
+  /// Releases `held`, if it is not null, and acquires the slot for `key`. The ring must have as
+  /// many slots as can be held at once.
   PanelSlot* exchange(PanelSlot* held, const PanelKey& key) {
     const std::lock_guard lock(mutex_);
     if (held != nullptr) --held->holders_;
@@ -119,7 +119,7 @@ class PanelRing {
 /// One worker's hold on a ring: the panel that it multiplies, and perhaps the next.
 class PanelHolder {
  public:
-  /// Of a shared ring, a worker claims a little at a time, so that others can join in.
+  /// In a shared ring, a worker claims an eighth of a panel at a time, so that others can help.
   PanelHolder(PanelRing& ring, bool shared)
       : ring_(ring), portion_(shared ? whole_portion / 8 : whole_portion) {}
   PanelHolder(const PanelHolder&) = delete;
@@ -130,7 +130,7 @@ class PanelHolder {
     ring_.release(next_);
   }
 
-  /// The packed panel, until the next `take`. After a `prepare`, it is the one prepared.
+  /// Returns the packed panel (the prepared one, if any), which is valid until the next `take`.
   std::byte* take(const PanelKey& key, PanelSlot::Pack pack, Tracer tracer) {
     if (next_ != nullptr) {
       ring_.release(std::exchange(current_, std::exchange(next_, nullptr)));
@@ -141,7 +141,7 @@ class PanelHolder {
     return current_->memory();
   }
 
-  /// Sees to it that the next panel is packed, or being packed, up to `end`.
+  /// Ensures that the next panel is packed, or being packed, up to `end`.
   void prepare(const PanelKey& key, Index end, PanelSlot::Pack pack) {
     if (next_ == nullptr) next_ = ring_.exchange(nullptr, key);
     next_->pack_up_to(end, pack);

@@ -15,11 +15,11 @@ struct Piece {
   auto of(const auto& tile) const { return tile.slice(rows, columns); }
 };
 
-/// A portion of a tile of B is a Range of this many equal parts.
+/// A tile of B is divided into this many equal parts. A portion is a Range of them.
 inline constexpr Index whole_portion = 1 << 16;
 
-/// It begins at a panel and a group, and keeps the tile's contiguous runs whole. Portions that
-/// cover the whole give pieces that cover the tile.
+/// Returns the piece of `tile` for a portion. It begins on a panel and group boundary, and keeps
+/// contiguous runs whole. Portions that cover the whole give pieces that cover the tile.
 template <class Tile>
 Piece piece_of(const Tile& tile, Range portion) {
   const auto cut = [&](Index extent, Index granule) {
@@ -34,13 +34,13 @@ Piece piece_of(const Tile& tile, Range portion) {
   return {cut(tile.rows(), 4), {0, tile.columns()}};
 }
 
-/// Deals the next tile of B out over a sweep, so that it is fetched in step with the arithmetic.
+/// Spreads the fetching of the next tile of B over a sweep, in step with the arithmetic.
 class Progress {
  public:
-  /// For a sweep over this many sums.
+  /// `sums` is the number of elements that the sweep covers.
   explicit Progress(Index sums) : total_(sums) {}
 
-  /// The portion that falls to `strip`.
+  /// Returns the portion to fetch during `strip`.
   Range advance(const Piece& strip) {
     done_ += strip.rows.size * strip.columns.size;
     const double share = static_cast<double>(done_) / static_cast<double>(total_);

@@ -5,8 +5,8 @@
 #include "tilewright/block/blocking.hpp"
 #include "tilewright/core/named.hpp"
 
-// A pipeline policy says how a block's operands reach the multiplies. Each takes every shape, type
-// and stride, and goes with every schedule; they differ in speed.
+// A pipeline policy says how a block's operands reach the multiplies. Every policy accepts any
+// shape, type, stride and schedule; they differ only in speed.
 
 namespace tilewright::pipeline {
 

@@ -17,7 +17,7 @@ inline Index panel_elements(const Machine& machine) {
   return bytes / element_bytes(machine.operand);
 }
 
-/// Whether B or the output is so large that it will have to come from afar.
+/// Whether B or the output is too large to stay in L2.
 inline bool outgrows_l2(const Workload& work, const Machine& machine) {
   const auto [m, n, k] = work.shape;
   const Index limit = machine.caches.l2_share() / std::max<Index>(work.batches, 1);
@@ -25,7 +25,7 @@ inline bool outgrows_l2(const Workload& work, const Machine& machine) {
          m * n * bytes_of<f32> > limit;
 }
 
-/// Up to this many rows pass over a packed B where it lies, a narrow block at a time.
+/// Up to this many rows read a packed B in place, one narrow block at a time.
 inline constexpr Index most_passing_rows = 160;
 
 /// A wide tile that widens B in registers spends a seventh of its time on that. With enough rows, a
@@ -90,7 +90,7 @@ struct FewRows {
     const auto [m, n, k] = work.shape;
     const GemmShape block = largest_block(work, machine);
     const Storage storage = work.b.storage;
-    // One pass over B reads it at an even pace, and the hardware prefetches that better than we do.
+    // A single pass reads B at an even pace, which the hardware prefetches better than software.
     const Index even_rows =
         storage != Storage::rows && machine.has_wide_tile() ? machine.tile_rows : 2;
     const bool even_pace = storage == Storage::columns || m <= even_rows;
@@ -100,13 +100,14 @@ struct FewRows {
             .staging = storage == Storage::scattered ? Staging::one_buffer : Staging::in_place,
             .prefetch = !even_pace && detail::outgrows_l2(work, machine),
             .copy_a = m > machine.tile_rows && block.k >= k && n >= 1024,
-            .private_sums = shallow_steps && k > 2 * block.k};  // Two passes repay no copy.
+            // Two passes are too few to repay a copy.
+            .private_sums = shallow_steps && k > 2 * block.k};
   }
 
  private:
   static constexpr Index most_rows = 66;
 
-  /// Rows so short that B is nearly as compact as a packed one.
+  /// Whether B's rows are so short that it is nearly as compact as a packed B.
   static bool is_narrow(const Workload& work) { return work.shape.n <= 128; }
 
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
@@ -114,8 +115,8 @@ struct FewRows {
     if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
     if (work.b.storage == Storage::rows) {
       if (is_narrow(work)) return {most_rows, 128, 1024};
-      // Each row is a stream, and long ones may all fall in the same cache sets. But a wide tile
-      // has many sums to read and write in each step.
+      // Each row of B is a stream, and long rows may share cache sets, so steps are shallow. A wide
+      // tile takes deeper steps, because it reads and writes many sums in each.
       const bool wide = machine.has_wide_tile();
       if (m > 2) return {most_rows, 2048, wide && m > 8 ? 48 : 16};
       return {most_rows, 4096, wide ? 8 : 4};
@@ -130,18 +131,18 @@ struct FewRows {
     }
     if (work.b.storage == Storage::panels && !machine.has_wide_tile() && m > 2 &&
         m <= machine.tile_rows && k > 2048) {
-      // The tile reads one panel at a time, and waits for it. Short pieces of several panels are
-      // prefetched faster than one long one.
+      // A narrow tile reads one panel at a time and is bound by memory. Short pieces of several
+      // panels are prefetched faster than one long panel.
       constexpr Index depth = 512;
       return {most_rows, (128 << 10) / (depth * element_bytes(work.b.dtype)), depth};
     }
-    // All of K if a panel of it fits in L2, so that the sums are finished in registers and A is
-    // copied once. Otherwise blocks are wide, to share the copies of A.
+    // A step takes all of K if a panel of it fits in L2, so that the sums are finished in registers
+    // and A is copied once. Otherwise blocks are wide, to share the copies of A.
     const Index deepest = machine.caches.l2_share() / (tile::panel_width * bytes_of<f32>);
     if (k > deepest) return {most_rows, 128, m <= 2 ? deepest : 512};
 
-    // A block is large enough to hide the cost of claiming it, and fills the widest register tile.
-    // One that is left to the hardware's prefetcher also has long streams.
+    // A block must be large enough to hide the cost of claiming it, and fill the widest register
+    // tile. A block that relies on the hardware prefetcher also needs long streams.
     const Index packed_bytes = m <= 2 ? 256 << 10 : 64 << 10;
     const Index bytes = work.b.storage == Storage::columns ? 512 << 10 : packed_bytes;
     const Index columns = ceil_div(bytes, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
@@ -213,7 +214,8 @@ struct Preload {
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
     const Index elements = detail::panel_elements(machine);
-    // With few rows, packing is much of the work. It is fastest on a page of each of B's rows.
+    // With few rows, packing is much of the work. It is fastest when it reads a whole memory page
+    // from each row of B.
     if (work.b.storage == Storage::rows && m < 256 && n >= 1024) {
       return {detail::most_block_rows, 1024, std::max<Index>(std::min(4 * m, elements / 1024), 64)};
     }
@@ -223,8 +225,8 @@ struct Preload {
       return {detail::most_block_rows, machine.tile_width, elements / machine.tile_width};
     }
     const Index depth = elements >= (256 << 10) || machine.has_wide_tile() ? 1024 : 512;
-    // A shallow product is bound by its output, which is written fastest in long runs. But a pair
-    // keeps the sums of its whole block.
+    // A shallow product is bound by its output, which is written fastest in long runs. Two products
+    // do not widen the block, because they keep all of its sums.
     const Index columns = elements / std::clamp<Index>(k, work.products == 1 ? 64 : depth, depth);
     const Index width = round_up(std::max<Index>(std::min(columns, n), 1), machine.tile_width);
     const Index deepest = std::clamp<Index>(elements / width, depth, 1024);
@@ -234,8 +236,8 @@ struct Preload {
   }
 };
 
-/// For quantised or integer weights, which the multiply decodes anew for each strip: so strips are
-/// tall, and as deep as lets them stay in L2. Any other B is as in FewRows.
+/// The policy for quantised or integer weights. They are decoded again for each strip, so strips
+/// are tall, and as deep as fits in L2. Any other B is handled as in FewRows.
 struct Decode {
   static constexpr std::string_view name = "decode";
 
@@ -265,8 +267,8 @@ struct Decode {
   }
 
  private:
-  /// Whether the weights are decoded in registers. Bytes that the caller made may have long runs,
-  /// which are worth staging.
+  /// Whether the weights are decoded in registers. Activations that the caller quantised may have
+  /// long runs with one scale, which make staging worthwhile.
   static bool streams(const Workload& work, const Machine& machine) {
     const bool bytes = work.multiplies_bytes();
     if (work.encoding->most_streamed_rows == nullptr || work.rounds_weights()) return false;
@@ -276,8 +278,8 @@ struct Decode {
                                 : work.encoding->most_streamed_rows(machine.isa, bytes));
   }
 
-  /// A block need only hide the cost of claiming it. If it is streamed, it must also have panels
-  /// enough for all the streams; and while memory bounds it, for long ones.
+  /// A block need only be wide enough to hide the cost of claiming it. A streamed block also needs
+  /// enough panels for all the streams, and long streams while it is bound by memory.
   static Index width_of_one_pass(Index rows, Index depth, bool streamed) {
     constexpr Index memory_bound_rows = 5;
     constexpr Index widest = 8192;
@@ -299,7 +301,7 @@ struct Pingpong {
 
 /// As Pingpong, but the panels are in a ring that all workers share, with Stages for each of them.
 /// A panel is packed once, by whichever workers come to it first, and there is no barrier. Stages
-/// past two keep it for a worker that lags.
+/// beyond two keep it available for a worker that lags.
 ///
 /// On a chip, Stages are L1's. The other numbers are for chips alone: the stages of L0A, L0B and
 /// L0C, and by how many steps the loads run ahead.

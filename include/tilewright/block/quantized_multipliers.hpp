@@ -10,8 +10,7 @@
 
 namespace tilewright::block::detail {
 
-/// Calls `function(piece, ahead)` for pieces of `b` that are staged in turn, with the next one
-/// queued.
+/// Calls `function(piece, ahead)` for each piece of `b`. `ahead` prefetches the next piece.
 template <class Function>
 void for_each_staging(const tile::detail::Encoded& b, Index deepest, Index width,
                       const Function& function) {
@@ -27,7 +26,7 @@ void for_each_staging(const tile::detail::Encoded& b, Index deepest, Index width
   }
 }
 
-/// Floating-point activations by quantised weights, which are decoded to their exact values.
+/// Multiplies float activations by quantised weights, which are decoded to their exact values.
 template <class Target>
 class DecodingMultiplier final : public Multiplier {
   using Atom = arch::FloatAtom<Target>;
@@ -61,7 +60,7 @@ class DecodingMultiplier final : public Multiplier {
   }
 
  private:
-  /// A register tile's width of B is decoded into L1, and every row passes it.
+  /// Decodes a register tile's width of B into L1 at a time, and multiplies every row by it.
   void multiply_staged(const RowMajor<const f32>& a, const tile::detail::Encoded& b,
                        const RowMajor<f32>& sums, tile::Update update) const {
     constexpr Index width = round_up(tile::tile_width<Atom>, tile::panel_width);
@@ -79,7 +78,7 @@ class DecodingMultiplier final : public Multiplier {
     });
   }
 
-  /// The copy is kept for as long as the same strip is asked for.
+  /// Returns a strip of A as f32. The copy is reused until the strip changes.
   RowMajor<const f32> a_strip(const Place& place) {
     const auto copy =
         layout_.a_strip<f32>(worker_context_.scratch, place.rows.size, place.columns.size);
@@ -98,8 +97,8 @@ class DecodingMultiplier final : public Multiplier {
   Place copied_a_;
 };
 
-/// For fast maths on a matrix unit. The launch has rounded all of A to bf16, and the weights are
-/// decoded and rounded into L1, where every row passes them.
+/// The Multiplier for fast maths on a matrix unit. The launch has rounded all of A to bf16. The
+/// weights are decoded and rounded into L1, where all rows share them.
 template <arch::HasMatrixUnit Atom>
 class RoundingMultiplier final : public Multiplier {
   static constexpr Index width = Atom::MatrixUnit::most_columns;
@@ -173,7 +172,7 @@ struct PreparedRows {
   }
 };
 
-/// Those by quantised weights.
+/// Multiplies PreparedRows by quantised weights.
 class ByteMultiplier final : public Multiplier {
  public:
   ByteMultiplier(const PreparedRows& a, const Products<QuantizedSource>& b, Isa isa, Tracer tracer)
@@ -200,7 +199,7 @@ class ByteMultiplier final : public Multiplier {
   Tracer tracer_;
 };
 
-/// Those by plain matrices of i8 or u8, into sums that are i32.
+/// Multiplies PreparedRows by plain matrices of i8 or u8, into i32 sums.
 template <class Atom>
 class IntegerMultiplier final : public Multiplier {
  public:
@@ -222,7 +221,7 @@ class IntegerMultiplier final : public Multiplier {
   }
 
  private:
-  /// Without the padding of its depth.
+  /// Returns the tile of B, without the padding along K.
   Matrix<const u8> b_tile(Region region, int product) const {
     region.depth = Range{0, b_[product].rows()}.part(region.depth.begin, region.depth.size);
     return b_[product].template at<u8>(region.b_place());

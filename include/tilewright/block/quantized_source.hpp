@@ -14,8 +14,8 @@ struct Quantized {};
 enum class ActivationFormat : std::uint8_t {
   automatic,  ///< Whichever the weights' format is usually run with.
   floating,   ///< They stay as they are.
-  int8,       ///< Each 32 of a row get a scale, and codes from -127 to 127.
-  int4,       ///< Likewise, from -7 to 7.
+  int8,       ///< Each 32 values of a row get a scale, and codes from -127 to 127.
+  int4,       ///< As `int8`, with codes from -7 to 7.
 };
 
 constexpr std::string_view name_of(ActivationFormat format) {
@@ -36,8 +36,8 @@ struct QuantizedSource {
   tile::detail::Encoded weights;
   const tile::detail::Decoder* decoder = nullptr;
   Index k = 0;
-  std::span<const i32> order;  ///< As ActivationRows takes it.
-  Index run = 0;               ///< The longest over which their scales are constant.
+  std::span<const i32> order;  ///< The column of A at each depth; see ActivationRows.
+  Index run = 0;               ///< The longest run along K with constant scales.
   ActivationFormat activations = ActivationFormat::automatic;
 
   tile::detail::Encoded at(const Place& place) const {

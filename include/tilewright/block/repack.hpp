@@ -49,7 +49,7 @@ class Repacked {
   }
 
  private:
-  /// An odd number of cache lines, which goes round all the sets.
+  /// Returns an odd number of cache lines, so that successive rows use all the cache sets.
   static Index stride_bytes(Index length, DType dtype) {
     return (ceil_div(length * element_bytes(dtype), cache_line_bytes) | 1) * cache_line_bytes;
   }

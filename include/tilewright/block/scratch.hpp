@@ -47,7 +47,7 @@ class ScratchLayout {
         (work.output_holds_sums ? 0 : work.products * sums_rows_ * sums_stride_ * bytes_of<f32>);
   }
 
-  /// A whole number of cache lines.
+  /// The total size, which is a whole number of cache lines.
   Index bytes() const { return bytes_; }
 
   /// The worker's own panels come first.
@@ -60,7 +60,7 @@ class ScratchLayout {
   const TailColumns& tail_columns() const { return tail_columns_; }
   tile::Update update() const { return update_; }
 
-  /// A shallower step keeps the block's panel stride, as its own may be longer.
+  /// Views a staged panel. A shallower step keeps the block's stride, as its own may be longer.
   template <class T, Index Group>
   tile::Panels<T, Group> b_panel(std::byte* memory, Index depth, Index columns) const {
     T* const data = reinterpret_cast<T*>(memory);
@@ -81,7 +81,7 @@ class ScratchLayout {
   }
 
  private:
-  /// Whole vectors, and never a stride that puts a strip's rows in the same cache sets.
+  /// Rounds up to whole vectors, avoiding strides that put a strip's rows in the same cache sets.
   static Index padded(Index columns) {
     const Index whole = round_up(columns, tile::panel_width);
     return whole % 512 == 0 ? whole + tile::panel_width : whole;

@@ -24,7 +24,7 @@ class SumSlots {
     return {product(0), product(sums_.columns() - 1)};
   }
 
-  /// Adds up `part` of one product's sums in these slots, in their order. `out` may be the first.
+  /// Adds up `part` of one product's sums over `slots`, in order. `out` may be the first slot.
   template <class Target>
   void add_up(Range slots, int product, const Piece& part, const RowMajor<f32>& out,
               bool integers) const {

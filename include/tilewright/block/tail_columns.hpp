@@ -4,8 +4,8 @@
 
 namespace tilewright::block::detail {
 
-/// Which columns past the last whole panel of a staged B are left to dot products. Those cost less
-/// than one more vector, which would be partly empty and may take a pass of its own over A.
+/// Decides which columns after the last whole panel of a staged B are computed as dot products.
+/// These cost less than one more vector, which would be partly empty and may add a pass over A.
 class TailColumns {
  public:
   TailColumns() = default;
@@ -20,7 +20,7 @@ class TailColumns {
     cheap_columns_ = machine.cpu->panels_without_tail * tile::panel_width;
   }
 
-  /// How many of a tile's columns they are.
+  /// Returns how many of a tile's last columns are computed as dot products.
   Index among(Index columns, Index depth) const {
     const Index rest = columns % tile::panel_width;
     return columns > cheap_columns_ && rest <= most_ && depth >= least_depth_ ? rest : 0;
@@ -28,7 +28,7 @@ class TailColumns {
 
  private:
   Index most_ = 0;
-  Index least_depth_ = 0;    ///< That repays summing the lanes.
+  Index least_depth_ = 0;    ///< The least depth that repays summing across lanes.
   Index cheap_columns_ = 0;  ///< A tile of up to this many columns has no tail.
 };
 

@@ -7,7 +7,7 @@
 #include "tilewright/runtime/caches.hpp"
 #include "tilewright/tile/multiply.hpp"
 
-// What a plan is made from.
+// The descriptions of a product and of a machine, from which a plan is made.
 
 namespace tilewright::block {
 
@@ -19,6 +19,7 @@ constexpr bool aliases_in_cache(Index stride_bytes) {
   return stride_bytes != 0 && stride_bytes % 2048 == 0;
 }
 
+/// An operand's type and memory layout.
 struct OperandForm {
   DType dtype = DType::f32;
   Storage storage = Storage::rows;
@@ -26,7 +27,7 @@ struct OperandForm {
   /// Whether its other axis has a stride that `aliases_in_cache`.
   bool aliased = false;
 
-  /// In its own batch, which may be smaller than the output's.
+  /// The operand's own batch count, which may be smaller than the output's.
   Index matrices = 1;
 
   OperandForm transposed() const {
@@ -43,20 +44,20 @@ struct OperandForm {
   friend bool operator==(const OperandForm&, const OperandForm&) = default;
 };
 
-/// Of a B that is quantised or of integers. Its multiply decodes it, so to a policy it is packed,
-/// of bytes; and its K is padded to a multiple of 32.
+/// Describes a quantised or integer B. The multiply decodes it, so a policy treats it as packed
+/// bytes. Its K is padded to a multiple of 32.
 struct Encoding {
   std::string_view format;
   double bytes_a_weight = 1;
 
-  /// Whether A is to be bytes, unless fast maths takes the product.
+  /// Whether A is multiplied as bytes, unless fast maths applies.
   bool multiplies_bytes = false;
   bool integer_sums = false;
 
   /// Whether A is given as floats.
   bool a_is_floats = false;
 
-  /// How many rows of bytes, or of floats, decode the weights in registers. Null if none do.
+  /// Returns the most rows of A for which weights are decoded in registers. Null if they never are.
   Index (*most_streamed_rows)(Isa, bool bytes) = nullptr;
 
   /// Whether the format can multiply bytes at all.
@@ -65,7 +66,7 @@ struct Encoding {
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
 
-/// All that a plan depends on, of a GEMM's arguments.
+/// Everything about a GEMM's arguments that a plan depends on.
 struct Workload {
   GemmShape shape;
   Index batches = 1;
@@ -100,14 +101,14 @@ struct Workload {
     return encoding && encoding->multiplies_bytes && !rounds_weights();
   }
 
-  /// What the multiply takes, on a target that has a unit for it.
+  /// The operand type of the multiply, on a target that supports it.
   DType multiplied() const {
     if (multiplies_bytes()) return DType::i8;
     const bool both_bf16 = !encoding && a.dtype == DType::bf16 && b.dtype == DType::bf16;
     return fast_math || both_bf16 ? DType::bf16 : DType::f32;
   }
 
-  /// Whether A is first turned into what is multiplied, once for all blocks.
+  /// Whether A is converted to bytes or bf16 in advance, once for all blocks.
   bool converts_a() const { return multiplies_bytes() || rounds_weights(); }
 
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
@@ -120,14 +121,14 @@ struct Workload {
     return 2 * size(shape.m, shape.n) * size(shape.k, batches) * products;
   }
 
-  /// Of both operands, each counted once.
+  /// The size of both operands, each counted once.
   double bytes_read() const {
     return size(shape.m, shape.k) * size(a.matrices, element_bytes(a.dtype)) +
            size(shape.k, shape.n) * size(b.matrices, products) *
                (encoding ? encoding->bytes_a_weight : size(1, element_bytes(b.dtype)));
   }
 
-  /// With the result too, taken to be of A's type.
+  /// Adds the size of the result, which is assumed to have A's type.
   double bytes_moved() const {
     return bytes_read() + size(shape.m, shape.n) * size(batches, element_bytes(a.dtype));
   }
@@ -138,10 +139,10 @@ struct Workload {
   static double size(Index x, Index y) { return static_cast<double>(x) * static_cast<double>(y); }
 };
 
-/// All that a plan depends on, of the machine.
+/// Everything about the machine that a plan depends on.
 struct Machine {
   DType operand = DType::f32;  ///< What the atom multiplies.
-  Index multiply_adds = 1;     ///< In one of its steps.
+  Index multiply_adds = 1;     ///< The multiply-adds in one step of the atom.
   Index tile_rows = 1;
   Index tile_width = 1;
   Caches caches;
@@ -149,8 +150,8 @@ struct Machine {
   Index lanes = 1;
   Isa isa = Isa::portable;
 
-  Isa atom_isa = Isa::portable;  ///< The first that has the same atom.
-  Index matrix_unit_rows = 1;    ///< Those that a matrix unit takes at once.
+  Isa atom_isa = Isa::portable;  ///< The first instruction set that has the same atom.
+  Index matrix_unit_rows = 1;    ///< The rows that a matrix unit takes at once.
 
   const arch::CpuProfile* cpu = &arch::cpu_profile({}, lanes);
 

@@ -10,15 +10,15 @@ namespace tilewright::dist {
 /// The [N, K] weights of one rank, which it borrows.
 class Weights {
  public:
-  /// Anything that a WeightView takes.
+  /// Accepts anything that converts to a WeightView.
   template <std::convertible_to<WeightView> Layer>
   Weights(const Layer& layer) : first_(layer) {}
 
   /// For two products, which the epilogue reads as `acc` and `acc2`.
   Weights(const WeightView& first, const WeightView& second) : first_(first), second_(second) {}
 
-  /// A matrix for each of its groups, which may be none. To the epilogue, the product is then
-  /// [groups, rows, columns].
+  /// Takes one matrix for each of the rank's groups, of which there may be none. The epilogue then
+  /// sees the product as [groups, rows, columns].
   Weights(std::span<const WeightView> groups) : groups_(groups) {}
   Weights(const std::vector<WeightView>& groups) : groups_(groups) {}
 
@@ -172,7 +172,7 @@ class ClusterGemm final : public ComputeBlock {
                          count(), "; they must agree");
   }
 
-  /// For each product, with the operand's rows. They are kept from one part of K to the next.
+  /// Each product's sums for all the operand's rows, kept from one part of K to the next.
   using PartialSums = std::array<RowMajor<f32>, max_products>;
 
   bool is_partial(const ClusterProduct& product) const {
@@ -191,7 +191,7 @@ class ClusterGemm final : public ComputeBlock {
     return {first, count() > 1 ? take() : first};
   }
 
-  /// Adds a tile of the slice that begins at row `first` of the operand, and gives the totals.
+  /// Adds a tile to the partial sums and returns the totals. `first` is its slice's first row.
   epilogue::Tile accumulate(epilogue::Tile tile, Index first, const PartialSums& partial,
                             bool begins) const {
     for (int number = 0; number < count(); ++number) {
@@ -208,7 +208,7 @@ class ClusterGemm final : public ComputeBlock {
     return tile;
   }
 
-  /// Calls `use` with a Slice for each group. Weights that cannot be cut wait for all of K.
+  /// Calls `use` with a Slice for each group. If K cannot be split, only its last part does so.
   template <class Use>
   void for_each_slice(const ClusterProduct& product, const PartialSums& partial,
                       const Use& use) const {
@@ -246,7 +246,7 @@ class ClusterGemm final : public ComputeBlock {
             product.is_whole ? product.columns : Range{0, product.columns.size}};
   }
 
-  /// If the sums are the result as they stand, and can be kept there.
+  /// Returns the result as a place to accumulate sums, if they need no epilogue or conversion.
   std::optional<RowMajor<f32>> sums_in_result(std::span<const Strip> strips,
                                               const ClusterProduct& product) const {
     if (strips.size() > 1 || !epilogue_.is_identity() || product.result.dtype() != DType::f32)
@@ -257,7 +257,7 @@ class ClusterGemm final : public ComputeBlock {
     return has_contiguous_rows(sums) ? std::optional(as_row_major(sums)) : std::nullopt;
   }
 
-  /// A tile of the slice that begins at row `first` of the operand.
+  /// Applies the epilogue to a tile, strip by strip. Its slice starts at operand row `first`.
   void write(const epilogue::Tile& tile, Index first, std::span<const Strip> strips,
              const ClusterProduct& product) const {
     const Range rows = tile.place.rows;
@@ -291,7 +291,7 @@ class ClusterGemm final : public ComputeBlock {
   DType dtype_ = DType::f32;
   bool cuts_along_k_ = false;
   GemmShape shape_;
-  AnyOutput product_;  ///< Only its shape.
+  AnyOutput product_;  ///< The whole product's shape, with no data.
   std::optional<Products> products_;
   bool far_ = false;
   typename Products::Prepared prepared_;

@@ -8,17 +8,17 @@ namespace tilewright::dist::detail {
 struct Strip {
   Index group;
   Range rows;        ///< In the operand.
-  Index in_product;  ///< The first of them in the whole product, of which the epilogue speaks.
-  Index in_result;   ///< Likewise, in the array that gets them.
+  Index in_product;  ///< The first row's index in the whole product, as the epilogue sees it.
+  Index in_result;   ///< The first row's index in the result array.
 };
 
 /// One cluster's product.
 struct ClusterProduct {
   AnyArray a;
-  bool is_new;                    ///< False if `a` is the last cluster's.
+  bool is_new;                    ///< False if `a` is the same as the previous cluster's.
   std::span<const Strip> strips;  ///< In the order of their groups, and of `a`.
-  /// The columns of `a` that are here since the last call. The results are due with the last of
-  /// them.
+  /// The columns of `a` that have arrived since the last call. The results must be written when the
+  /// last columns arrive.
   Range depth;
   Range columns;
   AnyOutput result;
@@ -32,16 +32,16 @@ class ComputeBlock {
   virtual bool is_grouped() const = 0;
   virtual Index groups() const = 0;
 
-  /// Call it first. `product` is all that it will compute, or has only its shape.
+  /// Must be called first. `product` is the whole product, and may have a shape but no data.
   virtual Status prepare(const AnyArray& x, const AnyArray& product, const Context& context) = 0;
 
-  /// That it neither reads nor writes an array that the call writes meanwhile.
+  /// Checks that the block neither reads nor writes `written`, which the call writes meanwhile.
   virtual Status check_untouched(std::string_view name, const AnyArray& written) const = 0;
 
   /// The type that it takes as `a`.
   virtual DType operand() const = 0;
 
-  /// Call it for each before any `run`. It gives the bytes of memory that this one needs.
+  /// Returns the workspace bytes for one cluster. Call it for every cluster before any `run`.
   virtual Result<Index> plan(const ClusterProduct& product) = 0;
   virtual void run(const ClusterProduct& product, const Workers& workers, std::byte* memory) = 0;
   virtual CallFacts facts() const = 0;
@@ -50,7 +50,8 @@ class ComputeBlock {
   ~ComputeBlock() = default;
 };
 
-/// The strips of a cluster at its site. They go to the stage if `staged`, and else to their place.
+/// Merges a cluster's runs into strips. With `staged`, results go to the staging buffer, and
+/// otherwise to their final rows.
 inline std::vector<Strip> strips_of(const Cluster& cluster, bool staged) {
   std::vector<Strip> strips;
   for (const Run& run : cluster.runs) {
@@ -75,7 +76,7 @@ inline Index tallest_at_site(const Clusters& clusters, int site) {
   return rows;
 }
 
-/// For a collective, which has no compute block.
+/// Describes a plain collective, which has no compute block.
 inline CallFacts facts_of_copy(const AnyArray& x) {
   const InputSpan all = InputSpan::whole(x);
   const auto bytes =

@@ -19,7 +19,8 @@ inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayL
                        out.shape_text());
 }
 
-/// That `written` is apart from the epilogue's arrays; but one that it loads `may_be_it`.
+/// Checks that `written` overlaps none of the epilogue's arrays. With `may_be_it`, it may be the
+/// very same array as one that the epilogue loads.
 template <class E>
 Status check_untouched(const E& epilogue, std::string_view name, const AnyArray& written,
                        bool may_be_it = false) {

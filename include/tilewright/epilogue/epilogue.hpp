@@ -16,7 +16,7 @@ inline constexpr int max_products = 2;
 
 namespace epilogue {
 
-/// A finished tile, and where in the output it belongs. With one product, both `sums` view it.
+/// A finished tile, and where in the output it belongs. With one product, both `sums` are the same.
 struct Tile {
   std::array<RowMajor<const f32>, max_products> sums;
   Place place;
@@ -47,13 +47,13 @@ struct Operand {
   /// reduction of the values that fall on it.
   std::optional<Reduction> reduction{};
 
-  /// Where that is accumulated. `with_reductions` sets it for the length of one call.
+  /// The reduction's running totals. `with_reductions` sets this during one call.
   mutable detail::Totals* totals = nullptr;
 };
 
 }  // namespace epilogue
 
-/// Beside these, it has `apply<Target>(tile, output)`, which evaluates it and writes the result.
+/// An epilogue also has `apply<Target>(tile, output)`, which evaluates it and writes the result.
 /// Integer sums come to it as f32, or as their bits if it has a member `takes_integer_sums`. An
 /// output whose type is known only at run time is of floats, unless it has `writes_integers`.
 template <class E>

@@ -3,8 +3,8 @@
 #include "tilewright/epilogue/tree.hpp"
 #include "tilewright/tile/vector_math.hpp"
 
-// The elementwise functions. On vectors, as in a user's lambda, each computes; on trees it builds a
-// node; and a Program knows it by name.
+// The element-wise functions. Each one computes when given vectors, as in a user's lambda, and
+// builds a node when given trees. A Program knows it by name.
 
 namespace tilewright {
 namespace epilogue {
@@ -25,7 +25,7 @@ struct Function {
     return tilewright::detail::map_node(compute, as_tree(terms)...);
   }
 
-  /// Numbers may stand beside vectors.
+  /// Computes on vectors. Any plain numbers among the terms are broadcast.
   template <VectorTerm... Terms>
   requires(sizeof...(Terms) == Arity && (arch::Vector<Terms> || ...)) TILEWRIGHT_INLINE auto
   operator()(const Terms&... terms) const {

@@ -101,7 +101,7 @@ class Program {
     return size_ == 0 || (size_ == 1 && steps_[0].kind == Kind::accumulator && products_ == 1);
   }
 
-  /// Views each array with the layout that `change(layout)` gives.
+  /// Replaces each array's layout with `change(layout)`.
   template <class Change>
   void change_layouts(const Change& change) {
     for (Operand& operand : std::span(&operands_.array[0], operand_count_)) {
@@ -131,7 +131,7 @@ class Program {
 
   struct Step {
     Kind kind;
-    std::uint8_t number;  // Of the product, the operand or the function.
+    std::uint8_t number;  // The index of the product, operand or function.
     Inputs inputs;
     f32 scalar;
   };

@@ -20,7 +20,7 @@ class Program::Evaluation {
     const std::size_t last = program_.size_ - 1;
     for (std::size_t i = 0; i < last; ++i) values_[i].view = evaluate(program_.steps_[i]);
 
-    // A function can write the result to its final place.
+    // A final function call writes straight to an f32 output.
     const Step& step = program_.steps_[last];
     if (step.kind == Kind::call && output.dtype() == DType::f32) {
       const Matrix<f32> out = output.at<f32>(piece_.place);

@@ -13,11 +13,11 @@ using epilogue::Reduction;
 
 namespace epilogue {
 
-/// Passes its child's value on. Before the tree is evaluated for a tile, the child is evaluated on
-/// its own, and is reduced.
+/// Passes its child's value on, and reduces it. The reduction evaluates the child separately,
+/// before the tree is evaluated for the tile.
 template <Tree Child>
 struct Reduce : Node<Reduce<Child>> {
-  /// The reduced array. Because the child is part of it, the tree finds both among its operands.
+  /// The reduced array. It holds the child, so that visiting the tree's operands finds both.
   struct Output : Operand {
     static constexpr bool reduces = true;
     Child child;

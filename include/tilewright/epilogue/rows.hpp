@@ -6,10 +6,10 @@
 
 namespace tilewright::epilogue::detail {
 
-/// An epilogue on the launch's target.
+/// Applies an epilogue with the launch's instruction set.
 using Apply = FunctionRef<void(const Tile&, const AnyOutput&)>;
 
-/// Gives the epilogue sums that belong at `to`, in as many tiles as that has matrices.
+/// Applies the epilogue to sums that belong at `to`, as one tile for each matrix that it spans.
 inline void write_rows(const std::array<RowMajor<const f32>, max_products>& sums,
                        const tile::detail::OutputSpan& to, Apply epilogue) {
   if (to.columns.size == 0) return;
@@ -19,7 +19,7 @@ inline void write_rows(const std::array<RowMajor<const f32>, max_products>& sums
   });
 }
 
-/// Likewise, as whole rows of `out` from `first` on.
+/// Applies the epilogue to sums that are whole rows of `out`, starting at row `first`.
 inline void write_rows(const RowMajor<const f32>& sums, Index first, const AnyOutput& out,
                        Apply epilogue) {
   write_rows({sums, sums}, {out, {first, sums.rows()}, {0, out.columns()}}, epilogue);

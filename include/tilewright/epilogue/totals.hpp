@@ -77,7 +77,7 @@ class Totals {
     }
   }
 
-  /// Counts the values of a finished tile.
+  /// Accumulates the values of a finished tile.
   template <class Target>
   [[gnu::noinline]] void add(const RowMajor<const f32>& values, const Place& place) const {
     constexpr Index most = 256;
@@ -111,7 +111,7 @@ class Totals {
     }
   }
 
-  /// Call it once all the workers are done.
+  /// Writes the totals to the array. Call it after all the workers are done.
   void write() const {
     const AnyArray& array = operand_->array;
     const AnyOutput out(const_cast<void*>(array.data()), array.dtype(), array.layout());
@@ -140,7 +140,7 @@ class Totals {
     return reduction_ == Reduction::sum ? 0 : reduction_ == Reduction::max ? -infinity : infinity;
   }
 
-  /// Adds each value to its total. That of the first value is number `first`.
+  /// Adds each value to its total. `first` is the index of the first value's total.
   void count(const RowMajor<const f32>& values, Index first) const {
     for (Index row = 0; row < values.rows(); ++row) {
       for (Index column = 0; column < values.columns(); ++column) {
@@ -151,7 +151,8 @@ class Totals {
     }
   }
 
-  /// NaN wins over every number. Adding 0 turns -0 into 0, as the order would decide between them.
+  /// Updates a maximum or minimum atomically. NaN wins over every number. Adding 0 turns -0 into 0,
+  /// because otherwise the order of arrival would decide between them.
   void keep_extreme(f32& total, f32 value) const {
     const std::atomic_ref shared(total);
     value = std::isnan(value) ? std::numeric_limits<f32>::quiet_NaN() : value + 0;
@@ -164,7 +165,7 @@ class Totals {
   const Operand* operand_ = nullptr;
   Reduction reduction_ = Reduction::sum;
   bool by_element_ = false;
-  ArrayLayout layout_;  ///< Of the totals. It broadcasts as the array does.
+  ArrayLayout layout_;  ///< The totals' layout, which broadcasts as the array does.
   std::byte* memory_ = nullptr;
 };
 

@@ -57,7 +57,8 @@ struct Accumulator : Node<Accumulator<Product>> {
   }
 };
 
-/// Padded, or g++ for AArch64 prints a note on how it is passed, in every file that includes this.
+/// A constant. Without the alignment, g++ for AArch64 prints a note on how it is passed, in every
+/// file that includes this.
 struct alignas(8) Scalar : Node<Scalar> {
   f32 value;
 
@@ -218,7 +219,7 @@ auto map_node(const Function& function, const Children&... children) {
   if constexpr (generic) {
     return epilogue::Map<Function, Children...>{{}, function, {children...}};
   } else {
-    return acc;  // So that no other error follows.
+    return acc;  // This avoids further errors after the static_assert.
   }
 }
 

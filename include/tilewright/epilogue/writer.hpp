@@ -11,7 +11,7 @@ struct Origin {
   Index group = 0;
   Index row = 0;
 
-  /// A place of the group's own, in the output.
+  /// Converts a place within the group to a place in the output.
   Place moved(Place place) const {
     place.batch[0] += group;
     place.rows.begin += row;
@@ -19,7 +19,7 @@ struct Origin {
   }
 };
 
-/// Where a block's finished tiles go: through an epilogue, into the output.
+/// Writes a block's finished tiles to the output, through an epilogue.
 template <Epilogue E, class D>
 class Writer {
  public:
@@ -35,7 +35,7 @@ class Writer {
   /// Whether the sums' bits are i32.
   bool integer_sums() const { return integer_sums_; }
 
-  /// The output's own name for a place that a main loop speaks of.
+  /// Converts a place in the main loop's coordinates to the output's.
   Place in_output(const Place& place) const {
     return origin_.moved(transposed_ ? place.transposed() : place);
   }
@@ -52,12 +52,12 @@ class Writer {
     return false;
   }
 
-  /// Requires `holds_sums()`.
+  /// Returns the output at `place`, to accumulate sums in. Requires `holds_sums()`.
   RowMajor<f32> sums_at(const Place& place) const {
     return as_row_major(AnyOutput(output_).at<f32>(in_output(place)));
   }
 
-  /// Queues what `write` will touch at `place`.
+  /// Queues prefetches of what `write` will touch at `place`.
   void prefetch(Place place, tile::Lookahead& ahead) const {
     place = in_output(place);
     const auto queue = [&](const auto& matrix) { ahead.add(tile::Lines::of(matrix)); };
@@ -67,7 +67,7 @@ class Writer {
     output_.visit_numbers(place, queue);
   }
 
-  /// It may overwrite the sums.
+  /// Applies the epilogue and writes the result. It may overwrite the sums.
   template <class Target>
   void write(const std::array<RowMajor<f32>, max_products>& sums, const Place& place) const {
     const Tile finished{{sums[0], sums[1]}, place};

@@ -17,7 +17,7 @@ struct Problem {
   GemmShape shape;
   DType dtype = DType::f16;
 
-  /// If not `dtype`; or for i8, if not i32, or f32 with an epilogue.
+  /// The default is `dtype`. For i8 it is i32, or f32 with an epilogue.
   std::optional<DType> out_dtype{};
 
   Index batches = 1;
@@ -35,19 +35,19 @@ struct Settings {
   const epilogue::Program* epilogue = nullptr;
 };
 
-/// How a product ran, with all that the Settings left open.
+/// How a product ran, including the choices that the Settings left open.
 struct Run {
   Report report;
   Choice choice;
   Tiling tiling;
 };
 
-/// From "row", "col", "zN" or "nZ". An error names `source` as where that came from.
+/// Parses "row", "col", "zN" or "nZ". An error names `source` as the argument.
 Result<tilewright::aicore::Format> parse_layout(std::string_view name, std::string_view source);
 
 DType result_type(DType operands, const Settings& settings);
 
-/// Checks and times it, with no arithmetic.
+/// Checks and times a product, without doing its arithmetic.
 Result<Run> simulate(const Problem& problem, const Settings& settings = {});
 
 /// Also computes out = epilogue(a × b), with shapes as in `ops::matmul`. On an error, nothing has
@@ -55,7 +55,7 @@ Result<Run> simulate(const Problem& problem, const Settings& settings = {});
 Result<Run> matmul(const AnyArray& a, const AnyArray& b, const AnyOutput& out,
                    const Settings& settings = {});
 
-/// Its cycles are the chip's, from the launch.
+/// Explains the plan. Its cycles are the chip's, counted from the launch.
 Result<Explanation> explain(const Problem& problem, const Settings& settings = {});
 
 struct Tuned {

@@ -26,39 +26,39 @@ struct ScoreOptions {
 Result<ArrayLayout> attention_shape(const ArrayLayout& query, const ArrayLayout& key,
                                     const ArrayLayout& value);
 
-/// For arrays of [..., heads, tokens, size].
+/// Computes attention for arrays of [..., heads, tokens, size].
 Status attention(const AnyArray& query, const AnyArray& key, const AnyArray& value,
                  const AnyOutput& out, const AttentionOptions& options = {},
                  const ScoreOptions& scores = {});
 
-/// For arrays of [tokens, heads, size].
+/// Computes attention for sequences of different lengths, in arrays of [tokens, heads, size].
 Status attention_varlen(const AnyArray& query, const AnyArray& key, const AnyArray& value,
                         const attention::Varlen& sequences, const AnyOutput& out,
                         const AttentionOptions& options = {}, const ScoreOptions& scores = {});
 
-/// For a query of [tokens, heads, size]. The cache is only read.
+/// Computes attention over a paged cache, which is only read. `query` is [tokens, heads, size].
 Status paged_attention(const AnyArray& query, const KVCache& cache,
                        const attention::Paged& sequences, const AnyOutput& out,
                        const AttentionOptions& options = {}, const ScoreOptions& scores = {});
 
-/// Likewise, for arrays that may be const, each [blocks, block size, heads, size].
+/// As above, for cache arrays that may be const, each [blocks, block size, heads, size].
 Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
                        const ScaledArray& value_cache, const attention::Paged& sequences,
                        const AnyOutput& out, const AttentionOptions& options = {},
                        const ScoreOptions& scores = {});
 
-/// The plan that `paged_attention` would make, for the options of the same step's other layers.
+/// Returns the plan that `paged_attention` would make, for a step's layers to share as an option.
 Result<AttentionPlan> plan_attention(const AnyArray& query, const KVCache& cache,
                                      const attention::Paged& sequences, const AnyOutput& out,
                                      const AttentionOptions& options = {});
 
-/// What some queries have made of some of their keys.
+/// The attention of some queries over a subset of their keys, with its log-sum-exp.
 struct PartialAttention {
   AnyArray out;
   AnyArray lse;
 };
 
-/// What they make of all those keys. `out` and `lse` may be one of the parts.
+/// Merges the parts into the attention over all their keys. `out` and `lse` may be those of a part.
 Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput& out,
                        const std::optional<AnyOutput>& lse = std::nullopt,
                        const Context& context = {});

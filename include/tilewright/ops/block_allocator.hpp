@@ -12,8 +12,8 @@ namespace tilewright::ops {
 
 /// Says which blocks of a pool hold which sequence. One serves the caches of all a model's layers.
 ///
-/// The caller names the sequences. After an error, which is out_of_memory if the pool is exhausted,
-/// every one is as it was. It is for one thread at a time.
+/// The caller chooses the sequences' ids. An error leaves every sequence unchanged, and is
+/// out_of_memory if the pool is exhausted. It is not thread-safe.
 class BlockAllocator {
  public:
   struct Copy {
@@ -22,7 +22,7 @@ class BlockAllocator {
   };
 
   struct Growth {
-    std::vector<Index> slots;  ///< Of the new tokens.
+    std::vector<Index> slots;  ///< The new tokens' slots.
 
     /// If the last block was shared, the sequence has got one of its own. Call `copy_block` on
     /// every cache before writing the new tokens.
@@ -44,7 +44,7 @@ class BlockAllocator {
   bool contains(Index sequence) const { return sequences_.contains(sequence); }
   Result<Index> length(Index sequence) const;
 
-  /// Its row of a block table, until it next changes.
+  /// Returns the sequence's row of a block table, valid until the sequence changes.
   Result<std::span<const Index>> blocks(Index sequence) const;
 
  private:
@@ -65,8 +65,8 @@ class BlockAllocator {
   Index num_blocks_;
   Index block_size_;
 
-  // They have only the blocks that were ever needed, so a large pool costs nothing ahead.
-  std::vector<Index> holders_;  // How many sequences have each.
+  // These list only the blocks that have been needed, so a large pool costs nothing up front.
+  std::vector<Index> holders_;  // The number of sequences that hold each block.
   std::vector<Index> free_;     // The last is taken first.
   std::unordered_map<Index, Sequence> sequences_;
 };

@@ -24,11 +24,11 @@ using tilewright::dist::Transfer;
 /// The sum of every rank's x, with the same bits on all. `out` has its type, and may be x.
 Status all_reduce(Team& team, const AnyArray& x, const AnyOutput& out, const Context& context = {});
 
-/// This rank's share of that sum.
+/// Gives this rank its share of the sum of every rank's x.
 Status reduce_scatter(Team& team, const AnyArray& x, const AnyOutput& out,
                       const Context& context = {});
 
-/// Every rank's x, one after another. They may differ in their first size.
+/// Concatenates every rank's x. Their sizes may differ along the first axis.
 Status all_gather(Team& team, const AnyArray& x, const Destination& out,
                   const Context& context = {});
 
@@ -37,8 +37,8 @@ Status all_to_all_v(Team& team, const AnyArray& x, std::span<const Index> counts
                     const Destination& out, const Context& context = {});
 
 /// What is done with each product's result, as in LinearOptions. In a reduction it is done once, to
-/// the sum. With groups it is done by the rank that has them, so that `bias` may be [groups, N] and
-/// the epilogue's arrays broadcast to [groups, rows, N].
+/// the sum. With groups it is done by the rank that owns the group, so that `bias` may be [groups,
+/// N] and the epilogue's arrays broadcast to [groups, rows, N].
 struct Options {
   std::optional<AnyArray> bias{};
   Activation activation = Activation::none;
@@ -50,13 +50,13 @@ struct Options {
   Execution execution{};
 };
 
-/// For results that are sent. Everything is borrowed.
+/// Options for operators that send their results to other ranks. Everything is borrowed.
 struct ScatterOptions {
   /// Applied to this rank's own product, before it is sent. With `second_w`, it must combine the
   /// two.
   const epilogue::Program* before = nullptr;
 
-  /// Applied last, once the results are home.
+  /// Applied last, on the rank that receives the results.
   const epilogue::Program* after = nullptr;
 
   std::optional<Normalized> normalized{};
@@ -67,7 +67,7 @@ Status matmul_reduce_scatter(Team& team, const AnyArray& x, const LinearWeights&
                              const AnyOutput& out, const Options& options = {},
                              const ScatterOptions& scatter = {});
 
-/// All of that sum.
+/// Gives every rank the whole of Σ x × wᵀ.
 Status matmul_all_reduce(Team& team, const AnyArray& x, const LinearWeights& w,
                          const AnyOutput& out, const Options& options = {},
                          const ScatterOptions& scatter = {});
@@ -83,14 +83,14 @@ Status all_to_all_grouped_matmul(Team& team, const AnyArray& x, const ExpertWeig
                                  std::span<const Index> counts, const Destination& out,
                                  const Options& options = {});
 
-/// The way back, with the same `counts`: x is in the order of that `out`, and `out` in that of its
-/// x.
+/// The return path of `all_to_all_grouped_matmul`, with the same `counts`. Here x is ordered as
+/// that operator's `out`, and `out` as its x.
 Status grouped_matmul_all_to_all(Team& team, const AnyArray& x, const ExpertWeights& w,
                                  std::span<const Index> counts, const AnyOutput& out,
                                  const Options& options = {}, const ScatterOptions& scatter = {});
 
-/// `ops::moe` of this rank's tokens. The weights and biases are those of its own experts, which
-/// follow the earlier ranks', and the ids count those of all.
+/// Computes `ops::moe` for this rank's tokens. The weights and biases are those of its own experts.
+/// The ids number all the ranks' experts, in rank order.
 Status moe(Team& team, const AnyArray& x, const MoeWeights& weights,
            const Matrix<const Index>& topk_ids, const AnyArray& topk_weights, const AnyOutput& out,
            const FfnOptions& options = {}, const Transfer& transfer = {});

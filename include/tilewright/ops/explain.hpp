@@ -23,7 +23,7 @@ struct WorkDivision {
 
   std::string reason{};
 
-  /// For each worker, in running order, if they all keep pace.
+  /// Each worker's steps in running order, assuming that all workers are equally fast.
   std::vector<std::vector<Step>> work{};
 
   /// The mean worker's work over the busiest's: 1 is perfect.
@@ -49,10 +49,10 @@ struct CallExplanation : WorkDivision {
   Choice choice;  ///< Its block is the tiling's rows, columns and step along the depth.
   schedule::Grid grid;
   Index workspace_bytes;
-  Index partial_result_bytes;  ///< The part of that which holds the states of split blocks.
+  Index partial_result_bytes;  ///< The part of the workspace that holds split blocks' states.
 };
 
-/// Runs nothing, so `execution.choice.workers` may be another machine's number.
+/// Explains a product without running it, so `execution.choice.workers` may be another machine's.
 Result<Explanation> explain(const ProductKind& kind, const Execution& execution = {});
 
 /// Calls a function once, and explains each tile program that it launches on this thread:

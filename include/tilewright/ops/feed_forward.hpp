@@ -13,15 +13,15 @@ struct FfnOptions {
   /// With a gate, silu gives SwiGLU, gelu GeGLU and relu ReGLU.
   Activation activation = Activation::silu;
 
-  /// In its place: a function of the gate's result and up's, as accumulators 0 and 1; or of up's
-  /// alone, if there is no gate.
+  /// Replaces `activation`. Its accumulators 0 and 1 are the gate and up products. Without a gate,
+  /// it reads only the up product.
   const epilogue::Program* gate_function = nullptr;
 
   std::optional<AnyArray> gate_bias{};
   std::optional<AnyArray> up_bias{};
   std::optional<AnyArray> down_bias{};
   std::optional<AnyArray> residual{};  ///< It is added last, and may be `out` itself.
-  std::optional<Norm> norm{};          ///< Of x.
+  std::optional<Norm> norm{};          ///< Applied to x first.
 
   ActivationFormat activations = ActivationFormat::automatic;
   Context context{};
@@ -46,10 +46,10 @@ class ExpertWeights {
   ExpertWeights(std::span<const LinearWeights> list) : list_(list) {}
   ExpertWeights(const std::vector<LinearWeights>& list) : list_(list) {}
 
-  /// That they are at least one, and all of one shape.
+  /// Checks that there is at least one expert, and that all have the same shape.
   Status check(std::string_view name) const;
 
-  /// Likewise, but there may be none.
+  /// As `check`, but allows no experts.
   Status check_shapes(std::string_view name) const;
 
   Index count() const { return plain_ ? plain_->layout().extent(2) : std::ssize(list_); }

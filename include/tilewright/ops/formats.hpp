@@ -2,11 +2,11 @@
 
 #include "tilewright/ops/weights.hpp"
 
-// Quantising weights, and loading those of checkpoints. A loader keeps every value exactly, and
-// none of the arrays. docs/quantisation.md has the layouts.
+// Quantising weights, and loading quantised checkpoints. A loader preserves every value exactly,
+// and keeps no reference to the arrays. docs/quantisation.md has the layouts.
 //
-// Where a group's size is 0, it is the one that the scales' shape implies: a power of two, or a
-// divisor of K. If those differ, it must be given.
+// A group size of 0 is inferred from the scales' shape, as a power of two or a divisor of K. If
+// those two differ, the size must be given.
 
 namespace tilewright::ops {
 
@@ -16,7 +16,7 @@ namespace tilewright::ops {
 Result<Weights> quantize(const AnyArray& weight, std::string_view format, Index group_size = 0,
                          const Context& context = {});
 
-/// The bytes of an [n, k] tensor of a GGUF file, whose `type` is such as "Q4_K".
+/// Packs the bytes of an [n, k] tensor from a GGUF file. `type` is a name such as "Q4_K".
 Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index n, Index k,
                           const Context& context = {});
 
@@ -59,8 +59,8 @@ struct GptqTensors {
   Index bits = 4;
   Index group_size = 0;
 
-  /// In "gptq" each word of zero points is stored less one in every code, with borrows, as
-  /// GPTQModel does. In "gptq_v2" they are as they are.
+  /// "gptq" subtracts one from every code in a word of zero points, with borrows, as GPTQModel
+  /// does. "gptq_v2" stores them unchanged.
   std::string_view checkpoint_format = "gptq";
 };
 
@@ -93,7 +93,7 @@ Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors,
 
 namespace detail {
 
-/// The size of the groups of which `k` columns have this many.
+/// Infers the group size from `k` columns and their number of groups.
 Result<Index> implied_group_size(Index k, Index groups);
 
 }  // namespace detail
@@ -101,8 +101,8 @@ Result<Index> implied_group_size(Index k, Index groups);
 /// [..., groups] for an x of [..., K], as a contiguous layout.
 Result<ArrayLayout> activation_scales_shape(const ArrayLayout& x, Index group_size);
 
-/// Makes of `x`, which is [..., K], what QuantizedActivations hold: `values` of i8 in x's shape,
-/// and `scales` of [..., groups]. A `group_size` of 0 or -1 is a whole row.
+/// Quantises `x`, which is [..., K], for QuantizedActivations: `values` of i8 in x's shape, and
+/// `scales` of [..., groups]. A `group_size` of 0 or -1 is a whole row.
 Status quantize_activations(const AnyArray& x, ActivationFormat format, Index group_size,
                             const Array<i8>& values, const Array<f32>& scales,
                             const Context& context = {});

@@ -30,7 +30,7 @@ struct MatrixProduct {
   AnyOutput out;
 };
 
-/// Unrelated products. Every a has the same type, and so has every b.
+/// Runs unrelated products in one launch. Every a must have the same type, and so must every b.
 Status grouped_matmul(std::span<const MatrixProduct> products, const GroupedOptions& options = {});
 
 }  // namespace tilewright::ops

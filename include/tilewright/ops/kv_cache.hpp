@@ -14,12 +14,12 @@ struct KVCache {
   AnyOutput keys;
   AnyOutput values;
 
-  /// As a ScaledArray's.
+  /// The scales, laid out as in a ScaledArray.
   std::optional<AnyOutput> key_scales{};
   std::optional<AnyOutput> value_scales{};
 
   /// Whether `write` chooses each row's scale, so that the row fills its type's range. If not, it
-  /// divides by those that are there.
+  /// divides by the existing scales.
   bool chooses_scales = false;
 
   /// Whether the values are a view of the keys, as in latent attention.
@@ -38,7 +38,7 @@ struct KVCache {
                std::span<const Index> slots, const std::optional<Rope>& rotation = std::nullopt,
                const Context& context = {}) const;
 
-  /// What some slots stand for.
+  /// Reads the keys and values in `slots`, dequantised.
   Status read(std::span<const Index> slots, const AnyOutput& key, const AnyOutput& value) const;
 
   Status copy_block(Index from, Index to) const;

@@ -14,7 +14,7 @@ struct LogitsOptions {
   /// After the bias, a logit becomes softcap × tanh(logit / softcap). 0 stands for none.
   std::optional<f32> softcap{};
 
-  std::optional<Norm> norm{};  ///< Of x.
+  std::optional<Norm> norm{};  ///< Applied to x first.
 
   /// For quantised weights.
   ActivationFormat activations = ActivationFormat::automatic;
@@ -26,7 +26,7 @@ struct LogitsOptions {
 Status linear_logsumexp(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                         const LogitsOptions& options = {});
 
-/// out = log Σ exp(logits) - logits[target], likewise. There is a target for each row of x, in
+/// out = log Σ exp(logits) - logits[target], for each row. There is a target for each row of x, in
 /// order. A row whose target is `ignore_index` gets 0.
 Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
                             std::span<const Index> targets, const AnyOutput& out,

@@ -17,7 +17,7 @@ enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoi
 
 Result<Activation> parse_activation(std::string_view name);
 
-/// From "auto", "float", "int8" or "int4".
+/// Parses "auto", "float", "int8" or "int4".
 Result<ActivationFormat> parse_activation_format(std::string_view name);
 
 using Execution = GemmOptions;
@@ -108,7 +108,7 @@ struct LinearOptions {
 
   std::optional<Requantization> requantization{};
 
-  std::optional<Norm> norm{};  ///< Of x, as it is packed.
+  std::optional<Norm> norm{};  ///< Applied to x while it is packed.
 
   /// Adds scale × (x × aᵀ) × bᵀ to the product, in the same launch.
   std::optional<Lora> lora{};
@@ -121,7 +121,7 @@ Result<ArrayLayout> linear_shape(const ArrayLayout& x, const ArrayLayout& w);
 Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
               const LinearOptions& options = {});
 
-/// Likewise, for activations that are quantised already. So must `w` be.
+/// As `linear`, for activations that are already quantised. `w` must be quantised too.
 Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, const AnyOutput& out,
                         const LinearOptions& options = {});
 

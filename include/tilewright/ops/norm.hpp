@@ -11,7 +11,7 @@ namespace tilewright::ops {
 struct Residual {
   AnyArray values;
 
-  /// Gets x + values, and is what is normalised. It may be either of them.
+  /// Receives x + values, which is then normalised. It may be the same array as either.
   AnyOutput sum;
 };
 

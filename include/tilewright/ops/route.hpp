@@ -15,10 +15,10 @@ struct RouteOptions {
   /// Whether a token's weights are divided by their sum.
   bool renormalize = true;
 
-  /// What they are then multiplied by.
+  /// The factor by which the weights are then multiplied.
   f32 scale = 1;
 
-  /// [experts]. It is added to the scores to choose by, and is no part of the weights.
+  /// [experts]. It is added to the scores when choosing experts, but not to the weights.
   std::optional<AnyArray> bias{};
 
   /// The experts are in this many equal groups, of which only the best `top_groups` are chosen

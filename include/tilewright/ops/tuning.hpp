@@ -14,29 +14,29 @@ Result<block::Storage> parse_layout(std::string_view name, std::string_view sour
 
 struct Tuned {
   Tuning::Row row;
-  double seconds;          ///< Of one call, with the row's choice.
-  double untuned_seconds;  ///< With the planner's.
+  double seconds;          ///< The time of one call with the row's choice.
+  double untuned_seconds;  ///< The time of one call with the planner's choice.
 };
 
 struct TuneOptions {
   Context context{};
 
-  /// The search stops after this long. With the last race it may take half as long again, and
-  /// always a few calls.
+  /// The search stops after this long. The final comparison may add half as much again, and always
+  /// takes a few calls.
   double seconds = 5;
 
-  /// Told now and then how much is done, from 0 to 1. It may throw, to give up.
+  /// Called periodically with the fraction done, from 0 to 1. It may throw to cancel.
   std::function<void(double)> progress{};
 };
 
 /// Times pipelines, schedules, blocks, swizzles and worker counts on random operands. It keeps the
-/// planner's own choice unless another is faster in a second, separate race.
+/// planner's own choice unless another is faster in a second, separate comparison.
 Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options = {});
 
-/// Likewise, for each kind of tile program that a function launches on this thread without forcing
-/// a choice. The function is called many times, and must make the same launches each time. The
-/// times are those of the whole call, and `options.seconds` is for each kind. The context is the
-/// call's own.
+/// Tunes each kind of tile program that a function launches on this thread without forcing a
+/// choice. The function is called many times, and must make the same launches each time. The times
+/// are those of the whole call, and `options.seconds` is for each kind. The context is the call's
+/// own.
 Result<std::vector<Tuned>> tune_call(FunctionRef<Status()> call, const TuneOptions& options = {});
 
 /// Adds these rows for this CPU to a file, which need not exist, in place of any for the same
@@ -46,15 +46,15 @@ Status save_tuning(const std::filesystem::path& path, std::span<const Tuned> row
 /// Why `save_tuning` would fail, as far as that can be known before a long search.
 Status check_can_save_tuning(const std::filesystem::path& path);
 
-/// The rows for this CPU. Those for others are checked too.
+/// Loads the rows for this CPU. Rows for other CPUs are checked too.
 Result<Tuning> load_tuning(const std::filesystem::path& path);
 
 /// The tuning that the ready operators use, which may be null. Give it to your own compositions
 /// and launches, for them to follow TILEWRIGHT_TUNING too.
 Result<const Tuning*> default_tuning();
 
-/// Makes it the ready operators' default, in place of TILEWRIGHT_TUNING's. Calls in progress may
-/// still use the last one, so each is kept until the process ends.
+/// Makes `tuning` the ready operators' default, in place of TILEWRIGHT_TUNING's. Calls in progress
+/// may still use the last one, so each is kept until the process ends.
 void use_tuning(Tuning tuning);
 
 }  // namespace tilewright::ops

@@ -20,13 +20,13 @@ class Weights {
   Index k() const;
   Index bytes() const;
 
-  /// f32 if they are quantised.
+  /// The element type, or f32 if the weights are quantised.
   DType dtype() const;
 
   /// The name of their type or format.
   std::string_view format() const;
 
-  /// Null if they are not.
+  /// Null if the weights are not quantised.
   const QuantizedWeights* quantized() const { return std::get_if<QuantizedWeights>(&packed_); }
 
   /// Writes the weights to `out`, which is [N, K].

@@ -7,7 +7,7 @@
 
 namespace tilewright::detail {
 
-/// What `function` returns, or an error if one of its standard containers could not grow.
+/// Returns `function()`, or an out-of-memory error if a standard container could not grow.
 template <class Function>
 auto catching_allocation(const Function& function) -> decltype(function()) {
   try {

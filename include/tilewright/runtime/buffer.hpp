@@ -26,7 +26,7 @@ class Buffer {
     Buffer buffer;
     if (bytes == 0) return buffer;
 
-    // Untouched slack costs only addresses, and lets the data begin at a huge page.
+    // Extra pages cost only address space, and let the data begin on a huge page boundary.
     const Index alignment = bytes >= huge_page_bytes ? huge_page_bytes : 1;
     const auto length = static_cast<std::size_t>(bytes) + static_cast<std::size_t>(alignment - 1);
     void* mapping =

@@ -8,7 +8,7 @@
 
 namespace tilewright {
 
-/// Data cache sizes in bytes. The defaults stand in where the system does not tell.
+/// Data cache sizes in bytes. The defaults apply where the system reports none.
 struct Caches {
   Index l1 = Index{32} << 10;
   Index l2 = Index{512} << 10;
@@ -22,7 +22,7 @@ struct Caches {
 
 namespace detail {
 
-/// The set bits of a mask such as "00000000,00000101".
+/// Counts the set bits of a mask such as "00000000,00000101".
 inline Index count_cpus(const std::string& mask) {
   Index count = 0;
   for (const char digit : mask) {

@@ -30,13 +30,13 @@ struct Context {
   /// A cap on the instruction set, in place of TILEWRIGHT_ISA.
   std::optional<Isa> isa{};
 
-  /// In place of `set_batch_invariant`.
+  /// Overrides `set_batch_invariant`.
   std::optional<bool> batch_invariant{};
 
-  /// In place of `set_fast_math`.
+  /// Overrides `set_fast_math`.
   std::optional<bool> fast_math{};
 
-  /// Borrowed. The workers of a product, an FFN or a MoE call it.
+  /// Borrowed. The workers of a product, an FFN or a MoE call it between tiles.
   const Chore* chore = nullptr;
 
   Result<Executor*> resolved_executor() const {

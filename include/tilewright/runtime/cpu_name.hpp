@@ -27,8 +27,8 @@ inline std::string read_cpu_name(const std::string& path = "/proc/cpuinfo") {
 
 }  // namespace detail
 
-/// With its family and model, as virtual machines give many CPUs one name. Tuning files are keyed
-/// by it, so its form must not change.
+/// Returns the CPU's name with its family and model, as virtual machines give many CPUs one name.
+/// Tuning files are keyed by it, so its form must not change.
 inline const std::string& cpu_name() {
   static const auto* const name = new std::string(detail::read_cpu_name());
   return *name;

@@ -9,8 +9,8 @@ namespace tilewright {
 
 using TaskRef = FunctionRef<void(int)>;
 
-/// What workers see to between one tile and the next, such as a transfer's progress. They call it
-/// often, and several at once.
+/// A callback that workers run between tiles, for example to advance a transfer. It is called
+/// often, and from several threads at once.
 using Chore = FunctionRef<void()>;
 
 /// The threads that operators run on. Derive from it to lend them your own.

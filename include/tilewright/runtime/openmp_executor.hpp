@@ -15,8 +15,8 @@ namespace tilewright {
 
 /// The host program's OpenMP threads.
 ///
-/// Inside a parallel region it keeps to the calling thread. So it does in the child of a fork,
-/// where GNU OpenMP would wait for ever for its parent's threads.
+/// It uses only the calling thread inside a parallel region, and also in the child of a fork, where
+/// GNU OpenMP would wait for ever for its parent's threads.
 class OpenMpExecutor final : public Executor {
  public:
   int concurrency() const override {
@@ -26,7 +26,7 @@ class OpenMpExecutor final : public Executor {
   void run(int count, TaskRef task) override {
     if (std::min(count, concurrency()) <= 1) return SerialExecutor{}.run(count, task);
     detail::FirstException failure;
-    // Always the whole team: a runtime that is asked for fewer threads ends the others.
+    // Always use the whole team, because a runtime that is asked for fewer threads ends the rest.
 #pragma omp parallel for schedule(static, 1)
     for (int index = 0; index < count; ++index) failure.guard(task, index);
     failure.rethrow();

@@ -6,15 +6,15 @@
 #include "tilewright/runtime/context.hpp"
 #include "tilewright/runtime/workspace.hpp"
 
-// Dealing out work that needs no plan, such as packing or a norm's rows.
+// Divides work that needs no plan among threads, such as packing or a norm's rows.
 
 namespace tilewright::detail {
 
 inline Index rows_of(const AnyArray& array) { return array.layout().batch_count() * array.rows(); }
 
-/// Deals `count` items, in multiples of `granule`, to as many threads as their `bytes` are worth.
-/// Each thread gets `scratch_bytes` of its own, which are found before any begins. A large share
-/// comes in several pieces, so that the call can be interrupted between them.
+/// Divides `count` items, in multiples of `granule`, among as many threads as their `bytes`
+/// justify. Each thread gets `scratch_bytes` of its own, allocated before any starts. A large share
+/// comes in several chunks, so that the call can be interrupted between them.
 inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
                              Index scratch_bytes, FunctionRef<void(Range, std::byte*)> function) {
   constexpr Index bytes_worth_a_task = Index{256} << 10;

@@ -13,8 +13,8 @@ inline Index odd_line_stride(Index columns, DType dtype) {
   return columns > 0 ? (ceil_div(columns, line) | 1) * line : 0;
 }
 
-/// Deals out a workspace in whole cache lines. Without one it only counts the bytes, and what it
-/// gives may be offset, but not followed.
+/// Allocates from a workspace in whole cache lines. Without a workspace it only counts the bytes,
+/// and its pointers may be offset but not dereferenced.
 class ScratchAllocator {
  public:
   explicit ScratchAllocator(std::byte* memory = nullptr)

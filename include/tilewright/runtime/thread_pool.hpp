@@ -87,8 +87,7 @@ inline SharedPool& shared_pool() {
   return *instance;
 }
 
-/// If it is not null, the default for this thread's calls: a host such as PyTorch lends its
-/// threads.
+/// Overrides this thread's default executor, so that a host such as PyTorch can lend its threads.
 inline thread_local Executor* lent_executor = nullptr;
 
 }  // namespace detail

@@ -20,7 +20,7 @@ constexpr std::string_view phase_name(Phase phase) {
 /// What one worker did during one call. It begins by waiting.
 class alignas(cache_line_bytes) Timeline {
  public:
-  /// In nanoseconds.
+  /// Returns the steady clock's time in nanoseconds.
   static Index now() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   }

@@ -22,8 +22,8 @@
 namespace tilewright {
 namespace detail {
 
-/// Each call is appended when it ends, and the file is whole JSON between calls. So it takes no
-/// memory, and outlasts a process that is killed.
+/// Writes the trace. Each call is appended when it ends, and the file is valid JSON between calls,
+/// so the trace takes no memory and survives if the process is killed.
 class TraceFile {
  public:
   /// Never destroyed, so that operators still work while the process exits.
@@ -32,7 +32,7 @@ class TraceFile {
     return *file;
   }
 
-  /// Whether calls are to be recorded, or why TILEWRIGHT_TRACE cannot be followed.
+  /// Returns whether calls are recorded, or the error from opening TILEWRIGHT_TRACE.
   Result<bool> wanted() const {
     if (misconfigured_) return from_environment_;
     return recording_ && generation_ == fork_generation();
@@ -74,7 +74,7 @@ class TraceFile {
     return std::exchange(cut_short_, {});
   }
 
-  /// One call. `arguments` are the members of a JSON object.
+  /// Appends one call's events. `arguments` are the members of a JSON object.
   [[gnu::cold]] void record(std::string_view name, const std::string& arguments, Index begin,
                             Index end, std::span<const Timeline> workers, const Timeline* link) {
     const std::lock_guard lock(mutex_);
@@ -109,7 +109,8 @@ class TraceFile {
     misconfigured_ = !from_environment_.ok();
   }
 
-  /// False if another process is writing it, as a child that inherits TILEWRIGHT_TRACE would find.
+  /// Opens and locks the file. Returns false if another process holds the lock, as happens to a
+  /// child that inherits TILEWRIGHT_TRACE.
   bool open_alone(int flags) {
     file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | flags, 0666);
     if (file_ < 0 || flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
@@ -117,7 +118,7 @@ class TraceFile {
     return false;
   }
 
-  /// Nobody gave this name, so it must be a new file's.
+  /// Opens `path` plus the process id. The user did not choose that name, so the file must be new.
   [[gnu::cold]] void open_beside(const std::string& path) {
     const std::string own = path + "." + std::to_string(process_);
     path_ = own;
@@ -125,7 +126,7 @@ class TraceFile {
       path_ = own + "-" + std::to_string(copy);
   }
 
-  /// Writes over the last ending.
+  /// Overwrites the closing brackets with `text`, and writes them again after it.
   bool append(std::string text) {
     text += ending;
     for (Index done = 0; done < std::ssize(text);) {
@@ -181,7 +182,8 @@ class TraceFile {
     return text.data();
   }
 
-  /// Without its closing brace. Times are in microseconds, written the same in every locale.
+  /// Returns one event, without its closing brace.
+  /// Times are in microseconds, written the same in every locale.
   std::string span_event(std::string_view name, Index track, Index begin, Index end) const {
     const std::lldiv_t start = std::lldiv(begin - origin_, 1000);
     const std::lldiv_t length = std::lldiv(end - begin, 1000);
@@ -213,7 +215,7 @@ class TraceFile {
 }  // namespace detail
 
 /// Records every later call, of any thread, in a file for ui.perfetto.dev. If another process is
-/// recording there, this one's number is added to the name.
+/// recording there, this one's id is added to the name.
 inline Status start_trace(const std::string& path) {
   return detail::TraceFile::instance().start(path, "the trace's path");
 }

@@ -13,7 +13,7 @@
 
 namespace tilewright::detail {
 
-/// A place to wait for a condition: it spins while an answer is likely soon, then sleeps.
+/// Waits for a condition, by spinning briefly and then sleeping.
 class Waiter {
  public:
   /// `ready` must read sequentially consistent atomics that are written before `notify`.
@@ -26,8 +26,8 @@ class Waiter {
     --sleepers_;
   }
 
-  /// Likewise, for a call's own thread while others finish its work. They learn of an interrupt
-  /// only through that thread, so it wakes now and then to ask.
+  /// As `wait`, for the calling thread while helpers finish its work. They learn of an interrupt
+  /// only through that thread, so it wakes periodically to poll.
   template <class Ready>
   void wait_for_helpers(const Ready& ready) {
     if (spin(ready)) return;
@@ -81,8 +81,8 @@ class WorkerThreads {
 
   unsigned generation() const { return generation_; }
 
-  /// Runs the tasks on the caller and `helpers` threads. False, with nothing run, if they are
-  /// helping someone already.
+  /// Runs the tasks on the caller and `helpers` threads. Returns false, with nothing run, if the
+  /// threads are busy with another call.
   bool try_run(int helpers, int count, TaskRef task) {
     if (busy_.test_and_set(std::memory_order_acquire)) return false;
     if (helpers != hired_) hire(helpers);
@@ -98,7 +98,7 @@ class WorkerThreads {
     work_posted_.notify();
 
     guarded(0);
-    work();  // Tasks that no helper has come for yet are not worth waiting for.
+    work();  // The caller runs any unclaimed tasks instead of waiting for a helper.
     work_done_.wait_for_helpers([this] { return unfinished_ == 0; });
     busy_.clear(std::memory_order_release);
     failure.rethrow();

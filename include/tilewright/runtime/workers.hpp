@@ -9,19 +9,19 @@ namespace tilewright::detail {
 struct Workers {
   Executor* executor;
   int count;
-  Timeline* timelines;  ///< One for each, or null.
+  Timeline* timelines;  ///< One for each worker, or null.
 
   const Chore* chore = nullptr;
 
-  /// One of them, for a launch of its own.
+  /// Returns a set of one worker, for a nested launch on the current thread.
   Workers alone(Tracer tracer) const { return {nullptr, 1, tracer.timeline, chore}; }
 
   Workers first(int some) const { return {executor, some, timelines, chore}; }
 
-  /// Calls `function(worker, tracer)` for each.
+  /// Calls `function(worker, tracer)` for each worker.
   template <class Function>
   void run(const Function& function) const {
-    // Captured by value, as each pointer that a worker follows is a miss in this core's cache.
+    // Capture by value, because each pointer that a worker follows is a cache miss on its core.
     const auto task = [function, timelines = timelines](int worker) {
       const Tracer tracer{timelines != nullptr ? timelines + worker : nullptr};
       function(worker, tracer);

@@ -35,7 +35,7 @@ template <class Function>
 /// needs more than it has before.
 template <class Purpose, class Function>
 Status with_kept_workspace(Index bytes, const Function& function) {
-  // Taken, not borrowed: a call from inside `function` must get other memory.
+  // The buffer is moved out, so that a call from inside `function` gets different memory.
   Buffer* const kept = kept_workspace<Purpose>();
   Buffer workspace = kept != nullptr ? std::move(*kept) : Buffer();
   if (workspace.size() < bytes) {
@@ -58,7 +58,7 @@ Status with_workspace(Index bytes, const Function& function) {
   return {};
 }
 
-/// Returns what `function` makes of a span of `count` uninitialised T.
+/// Calls `function` with a span of `count` uninitialised T, and returns its status.
 template <class T, class Function>
 Status with_table(Index count, const Function& function) {
   static_assert(std::is_trivially_destructible_v<T>);

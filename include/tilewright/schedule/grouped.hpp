@@ -10,7 +10,7 @@ namespace tilewright::schedule::detail {
 struct GroupLoad {
   Index group = 0;
   Index cost = 0;
-  Index workers = 1;  ///< How many it is to be divided for.
+  Index workers = 1;  ///< The number of workers to divide it among.
 };
 
 /// Puts the groups in running order, and says how finely each is to be divided.

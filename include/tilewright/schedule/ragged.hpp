@@ -83,7 +83,7 @@ class Ragged {
     return position == 0 ? std::optional(items()[static_cast<std::size_t>(share)]) : std::nullopt;
   }
 
-  /// In running order.
+  /// Returns the items in running order.
   std::span<const WorkItem> items() const { return items_; }
 
  private:

@@ -25,8 +25,8 @@ struct WorkItem {
   /// The slots of all the block's pieces, if it is split.
   Range slots{};
 
-  /// Piece number `piece` of a block whose pieces have the shared slots `all`. They may run in any
-  /// order: the last to finish adds the slots up in theirs, and applies the epilogue.
+  /// Returns piece number `piece` of a block whose pieces use the shared slots `all`. Pieces may
+  /// run in any order: the last to finish adds them up in slot order, and applies the epilogue.
   constexpr WorkItem split(Range steps, Range all, Index piece) const {
     return {batch, row, column, steps, all.begin + piece, all.size > 1 ? all : Range{}};
   }
@@ -51,14 +51,14 @@ struct Grid {
 
   constexpr Index blocks() const { return batches * rows * columns; }
 
-  /// The whole of the block that is `number`th in the swizzle's order.
+  /// Returns the whole block at position `number` in the swizzle's order.
   constexpr WorkItem block(Index number) const {
     const BlockCoordinate place = swizzle(number % (rows * columns), rows, columns);
     return {number / (rows * columns), place.row, place.column, {0, k_steps}};
   }
 };
 
-/// What a schedule makes of a Grid. A slot holds one block's sums.
+/// The shares and slots that a schedule needs for a Grid. A slot holds one block's sums.
 struct Outline {
   Index shares = 0;
   Index shared_slots = 0;

@@ -30,7 +30,7 @@ struct SingleCoreSplitK {
   }
 
  private:
-  /// The fewest that respect Span, rounded up so that the workers get the same number.
+  /// Returns the fewest runs of at most Span blocks, rounded up so that workers get equally many.
   static constexpr Index runs(const Grid& grid) {
     return std::min(round_up(ceil_div(grid.blocks(), Span), grid.workers), grid.blocks());
   }

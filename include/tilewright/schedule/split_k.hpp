@@ -35,12 +35,13 @@ struct SplitK {
  private:
   static constexpr Index most_waves = 8;
 
+  /// Divides a block's K steps into coarse pieces, followed by any fine ones.
   class Cut {
    public:
     constexpr explicit Cut(const Grid& grid)
         : steps_(grid.k_steps),
           coarse_(Parts > 0 ? std::min(Parts, grid.k_steps) : best_count(grid)) {
-      // Only full waves leave the finer pieces to be dealt evenly.
+      // The fine pieces divide evenly among the workers only if the coarse ones fill whole waves.
       const bool has_room = coarse_ * grid.blocks() % grid.workers == 0 &&
                             4 * coarse_ * grid.blocks() <= most_waves * grid.workers;
       if (Parts == 0 && coarse_ > 1 && has_room)
@@ -68,7 +69,7 @@ struct SplitK {
     Index best = 1;
     for (Index waves = 1; waves <= most_waves; ++waves) {
       const Index count = std::clamp<Index>(waves * grid.workers / grid.blocks(), 1, grid.k_steps);
-      // More pieces must gain 3% to repay their sums.
+      // More pieces must gain 3% to repay adding up their sums.
       if (33 * steps_of_busiest(count) < 32 * steps_of_busiest(best)) best = count;
     }
     return best;

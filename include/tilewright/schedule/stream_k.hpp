@@ -10,7 +10,7 @@
 namespace tilewright::schedule {
 namespace detail {
 
-/// Places the tail's shares among the whole blocks'. Cut says how the tail is dealt.
+/// Places the tail's shares among those of the whole blocks. Cut says how the tail is divided.
 template <class Cut, class Order>
 struct Hybrid {
   static constexpr auto swizzle = Order::value;
@@ -56,7 +56,7 @@ struct EvenSteps {
     const Range whole{block * grid.k_steps, grid.k_steps};
     if (whole.begin >= own.end()) return std::nullopt;
 
-    // From one piece to the next the share or the block rises, so their sum is a slot of its own.
+    // Each piece advances the share or the block, so share + block is a unique slot number.
     const Index first = even_part_of(steps, shares, whole.begin);
     const Index last = even_part_of(steps, shares, whole.end() - 1);
     const Index begin = std::max(own.begin, whole.begin);

@@ -18,7 +18,7 @@ struct BlockCoordinate {
   friend constexpr bool operator==(const BlockCoordinate&, const BlockCoordinate&) = default;
 };
 
-/// An order of blocks that keeps neighbours in time close in both operands, so that workers find
+/// An order of blocks that keeps consecutive blocks close in both operands, so that workers find
 /// each other's data in the shared cache.
 ///
 /// It walks bands that are `height` blocks thick: across a band first, then along it, and along the

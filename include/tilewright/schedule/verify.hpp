@@ -10,12 +10,13 @@
 namespace tilewright::schedule {
 namespace detail {
 
+/// Records a schedule's items, and checks them against its Outline.
 class Audit {
  public:
   Audit(const Grid& grid, const Outline& outline)
       : grid_(grid), outline_(outline), blocks_(static_cast<std::size_t>(grid.blocks())) {}
 
-  /// What is wrong with the next item, or null.
+  /// Records the next item. Returns what is wrong with it, or null.
   const char* add(const WorkItem& item) {
     if (!within(item.batch, grid_.batches) || !within(item.row, grid_.rows) ||
         !within(item.column, grid_.columns) || item.k_steps.begin < 0 || item.k_steps.size < 1 ||

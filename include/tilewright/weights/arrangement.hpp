@@ -8,20 +8,20 @@
 
 namespace tilewright::detail {
 
-/// Where the columns of groups of any size and order are stored, and how a multiply meets them.
+/// Maps quantisation groups of any size and order to storage, and to the multiply's order along K.
 ///
 /// A slot is the `granule` weights that a format decodes with one scale. A group fills whole slots,
 /// and what is left of it shares one with other groups' remainders, so no padding is stored. The
 /// multiply visits such a slot once for each group, with zeros as the others' activations.
 struct Arrangement {
-  /// A unit of the multiply's depth.
+  /// One unit of the multiply's depth: a stored block, and the scales to read it with.
   struct Visit {
     Index block;
-    std::array<i32, 2> groups;  ///< Of its halves.
+    std::array<i32, 2> groups;  ///< The group of each half of the block.
   };
 
   std::vector<i32> stored;  ///< The column at each place of the blocks, or -1.
-  std::vector<i32> order;   ///< Likewise, at each depth of the visits.
+  std::vector<i32> order;   ///< The column at each depth of the visits, or -1.
   std::vector<Visit> visits;
 
   /// `group_of` gives each column a group below `groups`.
@@ -38,7 +38,7 @@ struct Arrangement {
     }
     const auto whole = std::ssize(slots);
     while (!remainders.empty()) slots.push_back(fill_slot(remainders));
-    // The slots of a block are visited together, so they should have as many parts.
+    // A block's slots are visited together, so pair up slots with equally many parts.
     std::stable_sort(slots.begin() + whole, slots.end(),
                      [](const Slot& x, const Slot& y) { return x.size() < y.size(); });
 
@@ -65,7 +65,7 @@ struct Arrangement {
   using Slot = std::vector<Part>;
   using Remainders = std::multimap<Index, Part, std::greater<>>;
 
-  /// With the largest that fit. If none does, the smallest is cut.
+  /// Fills a slot with the largest remainders that fit. If none fits, the smallest is split.
   Slot fill_slot(Remainders& remainders) const {
     Slot slot;
     for (Index room = granule_; room > 0 && !remainders.empty(); room -= slot.back().size()) {

@@ -14,6 +14,7 @@ struct GroupedRow {
   u8* zero_points;    ///< For each group, as codes, if the format has any.
 };
 
+/// Packs weights row by row, as the Arrangement of their groups lays them out.
 class GroupedPacker {
   using Site = tile::detail::Site;
 
@@ -55,7 +56,7 @@ class GroupedPacker {
   }
 
  private:
-  /// A group's scales come just before its first block.
+  /// Lays out a panel. Each group's scales come just before its first block.
   void place_sites() {
     std::vector<tile::detail::Site>& sites = storage_.sites;
     const Index header_bytes =
@@ -92,7 +93,7 @@ class GroupedPacker {
     for (const i32* columns = arrangement_.stored.data(); const i32 block : blocks_) {
       std::array<u8, formats::unit_depth> codes;
       const bool whole = in_order_ && columns[codes.size() - 1] >= 0;
-      // Padding is zero, as activations that have offsets need it to be.
+      // Padding must decode to zero, because activations with offsets rely on that.
       for (std::size_t i = 0; !whole && i < codes.size(); ++i) {
         codes[i] = columns[i] >= 0 ? from.codes[columns[i]]
                                    : from.zero_points[arrangement_.visits.back().groups[1]];
@@ -112,7 +113,7 @@ class GroupedPacker {
   bool in_order_ = true;
 };
 
-/// Of rows and columns of weights that share scales. They are grouped afresh.
+/// Copies some rows and columns of weights that share scales, and arranges their groups again.
 inline Result<WeightStorage> slice_groups(const WeightStorage& from, Range rows, Range columns,
                                           const Context& context) {
   using tile::detail::Site;

@@ -74,7 +74,7 @@ class PackedWeights {
     return tile::packed_panels<group>(reinterpret_cast<T*>(buffer_.data()), k_, n_);
   }
 
-  /// `fill` is given a few of the N rows at a time, and their panels.
+  /// Allocates the weights, and calls `fill` with a few of the N rows at a time and their panels.
   static Result<PackedWeights> filled(
       Index n, Index k, const Context& context,
       FunctionRef<void(Range, const tile::Panels<T, group>&)> fill) {

@@ -36,7 +36,7 @@ class QuantizedWeights {
     });
   }
 
-  /// The loaders in tilewright/ops/formats.hpp make them too.
+  /// The loaders in tilewright/ops/formats.hpp use this constructor.
   QuantizedWeights(detail::WeightStorage storage, ActivationFormat activations)
       : storage_(std::make_shared<const detail::WeightStorage>(std::move(storage))),
         activations_(activations) {}
@@ -46,10 +46,10 @@ class QuantizedWeights {
   Index bytes() const { return storage_->bytes(); }
   std::string_view format() const { return storage_->decoder->name; }
 
-  /// What a product with these weights makes of floating-point activations.
+  /// The format to which a product with these weights converts floating-point activations.
   ActivationFormat activations() const { return activations_; }
 
-  /// The same weights, with another choice.
+  /// Returns the same weights with another activation format.
   Result<QuantizedWeights> with_activations(ActivationFormat activations) const {
     QuantizedWeights changed = *this;
     if (activations != ActivationFormat::automatic) changed.activations_ = activations;

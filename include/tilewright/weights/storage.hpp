@@ -11,7 +11,7 @@ namespace tilewright::detail {
 
 /// The memory of [N, K] quantised weights.
 struct WeightStorage {
-  /// It keeps a panel's offsets within 32 bits, whatever its groups.
+  /// This limit keeps offsets in a panel within 32 bits, whatever the groups.
   static constexpr Index most_depth = Index{1} << 21;
   static constexpr Index most_rows = Index{1} << 31;
   static constexpr Index most_weights = Index{1} << 36;
@@ -36,10 +36,10 @@ struct WeightStorage {
                          ", K from 0 to ", most_depth, ", and their product at most 2^36");
   }
 
-  /// As zeros.
+  /// Allocates zeroed panels.
   Status allocate(Index bytes_a_panel) {
-    // Panels that lie a power of two apart are read side by side, and must not compete for the same
-    // cache sets. Those of an odd number of lines do so only if they lie 64 apart.
+    // Panels are read side by side, so they must not compete for cache sets. With a stride of an
+    // odd number of cache lines, only panels that are 64 apart do so.
     const bool skews = bytes_a_panel >= 2048 && bytes_a_panel % (2 * cache_line_bytes) == 0;
     panel_bytes = bytes_a_panel + (skews ? cache_line_bytes : 0);
     Result<Buffer> allocated =
@@ -54,7 +54,7 @@ struct WeightStorage {
            std::ssize(sites) * bytes_of<tile::detail::Site>;
   }
 
-  /// The panel that has a row as its column `row % 16`.
+  /// Returns the panel that holds `row`, as its column `row % 16`.
   std::byte* panel_of(Index row) const {
     return buffer.data() + row / tile::panel_width * panel_bytes;
   }
@@ -75,7 +75,7 @@ struct WeightStorage {
   }
 };
 
-/// Of rows and columns of weights that have whole blocks. Blocks that it cuts are kept whole.
+/// Copies some rows and columns of block-format weights. A block that is cut is copied whole.
 inline Result<WeightStorage> slice_blocks(const WeightStorage& from, Range rows, Range columns,
                                           const Context& context) {
   const tile::detail::Decoder& decoder = *from.decoder;

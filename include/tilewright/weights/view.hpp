@@ -32,14 +32,14 @@ class WeightView {
   Index n() const { return rows_.size; }
   Index k() const { return k_; }
 
-  /// Those of its rows that are in `range`, such as the gate's half of a fused matrix.
+  /// Returns a view of the rows in `range`, such as the gate's half of a fused matrix.
   WeightView rows(Range range) const {
     WeightView part = *this;
     part.rows_ = intersection(rows_, {rows_.begin + range.begin, range.size});
     return part;
   }
 
-  /// Nothing if they are quantised.
+  /// Returns the element type, or nothing if the weights are quantised.
   std::optional<DType> dtype() const {
     if (const auto* plain = std::get_if<AnyArray>(&source_)) return plain->dtype();
     return quantized() != nullptr ? std::nullopt
@@ -55,7 +55,7 @@ class WeightView {
   template <class B, class Parts>
   friend class detail::SlicedGemm;
 
-  /// The packed ones are in DType's order.
+  /// The packed alternatives must stay in DType's order; `dtype()` relies on it.
   using Source = std::variant<block::detail::PackedSource<f32>, block::detail::PackedSource<f16>,
                               block::detail::PackedSource<bf16>, AnyArray, Quantization>;
 

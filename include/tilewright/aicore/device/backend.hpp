@@ -99,11 +99,11 @@ class Backend<A, B, Parts, Target> {
         });
       });
     } else {
-      return Status();  // So that no other error follows.
+      return Status();  // This avoids further errors after the static_assert.
     }
   }
 
-  /// A group's arguments last only during a call of `groups`, so its epilogue is asked for anew.
+  /// A group's arguments live only during a call of `groups`, so `apply` asks for them again.
   template <class Call>
   aicore::detail::Product product_of(const Call& call, GroupCalls<Call> groups, Index group) const {
     aicore::detail::Product product{

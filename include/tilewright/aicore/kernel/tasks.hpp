@@ -29,8 +29,8 @@ struct Reduction {
   std::vector<Tile> slots;
 };
 
-/// What GemmKernel runs in place of a CPU's main loop. A chip's loop looks ahead, and so is given
-/// all of a core's tasks at once.
+/// Collects tasks for GemmKernel in place of a CPU's main loop. A chip's loop looks ahead, so it
+/// needs all of a core's tasks at once.
 class TaskList {
  public:
   /// A worker's own slots begin at `own_memory`, after all shared ones.

@@ -27,7 +27,7 @@ inline void add_high_bits(const u8* bytes, int first, int width, u8* codes) {
   }
 }
 
-/// 32 codes: four bytes of fifth bits if there are any, then the nibbles.
+/// Reads 32 codes, stored as four bytes of fifth bits (if Bits is 5) and then the nibbles.
 template <int Bits>
 void read_codes(Codes<Bits>& codes, Index column, const u8* bytes) {
   std::array<u8, unit_depth> values;
@@ -109,9 +109,9 @@ struct Nested {
   void read(Index column, const u8* bytes) {
     at(scale, column) = read_unaligned<f16>(bytes);
     at(offset, column) = read_unaligned<f16>(bytes + 2);
-    at(offset, column).bits ^= 0x8000;  // The file's is taken off.
+    at(offset, column).bits ^= 0x8000;  // GGUF subtracts its offset, so negate it.
 
-    // The last four of each have their top bits in the bytes of the first four.
+    // The last four scales and offsets keep their top bits in the bytes of the first four.
     for (Index i = 0; i < 4; ++i) {
       const int first_scale = bytes[4 + i], first_offset = bytes[8 + i], rest = bytes[12 + i];
       at(scales[i], column) = static_cast<u8>(first_scale & 63);

@@ -17,8 +17,8 @@ struct GroupedIntegers : SharedScales<ZeroPoints> {
   Codes<Bits> codes;
 };
 
-/// Codes that are 8-bit floats. Two share the 16 bits of an f16, to which a few operations turn
-/// either.
+/// Codes that are 8-bit floats. They are stored in 16-bit pairs, and a few operations convert
+/// either one to an f16.
 template <class T>
 class FloatCodes {
   static constexpr bool e4m3 = std::same_as<T, f8_e4m3>;
@@ -40,7 +40,7 @@ class FloatCodes {
       codes[k] = static_cast<u8>(pairs_[k / 2][2 * column + k % 2] - raised);
   }
 
-  /// Weight 8 × `eight` + `rest` of each column.
+  /// Decodes weight 8 × `eight` + `rest` of each column.
   TILEWRIGHT_INLINE void line(Index eight, Index rest, PerColumn<f16>& values) const {
     using Halves = std::uint16_t __attribute__((vector_size(32)));
     using SignedHalves = std::int16_t __attribute__((vector_size(32)));
@@ -57,8 +57,8 @@ class FloatCodes {
   }
 
  private:
-  /// e4m3 is kept one higher. Its NaN then has a magnitude of 0, and lowering that as an f16
-  /// borrows all the way up to an f16's NaN.
+  /// An e4m3 code is stored plus one. Its NaN then has a magnitude of 0, and subtracting the one
+  /// from the f16 borrows through the exponent, which gives an f16 NaN.
   static constexpr int raised = e4m3 ? 1 : 0;
 
   u8 pairs_[depth / 2][2 * tile::panel_width];
