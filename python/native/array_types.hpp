@@ -3,7 +3,7 @@
 #include "errors.hpp"
 #include "tilewright/core/checks.hpp"
 
-// What the readers of each library's arrays share.
+// Helpers for reading the arrays of NumPy, torch and DLPack.
 
 namespace tilewright::python {
 
@@ -12,7 +12,7 @@ using tilewright::detail::Kinds;
 inline constexpr std::array all_dtypes{DType::f32, DType::f16, DType::bf16,    DType::i8,
                                        DType::u8,  DType::i32, DType::f8_e4m3, DType::f8_e5m2};
 
-/// As NumPy and torch spell it.
+/// Returns the type's name as NumPy and torch spell it.
 inline const char* long_name(DType dtype) {
   return std::array{"float32", "float16", "bfloat16",      "int8",
                     "uint8",   "int32",   "float8_e4m3fn", "float8_e5m2"}[static_cast<std::size_t>(
@@ -27,7 +27,7 @@ inline bool is_among(std::optional<DType> dtype, Kinds kinds) {
   raise(invalid_type(name, " has type ", type, "; it must be ", list_of(kinds, long_name)));
 }
 
-/// `extent(i)` and `stride(i)` are outermost first.
+/// Builds a layout from `extent(i)` and `stride(i)`, which count axes from the outermost.
 template <class Extent, class Stride>
 ArrayLayout layout_of(std::string_view name, Index rank, const Extent& extent,
                       const Stride& stride) {

@@ -18,7 +18,8 @@ namespace {
 // NumPy
 
 int numpy_type(DType dtype) {
-  // ml_dtypes' are filled in later, and not by an initialiser: importing lets other threads run.
+  // The numbers of ml_dtypes' types are filled in on first use. A static initialiser must not do
+  // it, as importing lets other threads run.
   static std::array<int, all_dtypes.size()> numbers{NPY_FLOAT, NPY_HALF,  NPY_NOTYPE, NPY_INT8,
                                                     NPY_UINT8, NPY_INT32, NPY_NOTYPE, NPY_NOTYPE};
   int& number = numbers[static_cast<std::size_t>(dtype)];
@@ -57,7 +58,7 @@ BorrowedArray borrow_numpy(nb::handle object, std::string_view name, Access acce
       });
   if (whole_elements) return {{PyArray_DATA(array), *dtype, layout}, nb::borrow(object)};
 
-  // A field of a packed record array: the one input that is copied.
+  // This is a field of a packed record array, which is the only kind of input that is copied.
   if (access == Access::write) {
     raise(invalid_value(name,
                         " has a stride that is not a whole number of elements; it must be one"));

@@ -13,7 +13,7 @@ namespace tilewright::python {
 enum class Access : std::uint8_t {
   read,
   write,
-  copy,  ///< Read into something that is plainly no part of autograd's graph.
+  copy,  ///< It is copied into something outside autograd's graph, so it may require a gradient.
 };
 
 /// A view, and whatever keeps its memory alive.
@@ -29,8 +29,8 @@ void import_array_libraries();
 BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read,
                      Kinds kinds = Kinds::floats);
 
-/// A DLPack object of any type as a read-only NumPy array of raw elements, with DLPack's code for
-/// the type and its lanes. NumPy's own import knows neither bfloat16 nor the 8-bit floats.
+/// Views a DLPack object of any type as a read-only NumPy array of raw elements, and returns that
+/// with DLPack's type code and lanes. NumPy's own import knows neither bfloat16 nor 8-bit floats.
 nb::tuple view_dlpack(nb::handle object, nb::handle name);
 
 /// The element type that a string, a NumPy type or a torch type names.
@@ -39,7 +39,7 @@ DType parse_dtype(nb::handle dtype, std::string_view name = "dtype", Kinds kinds
 /// A new contiguous array, to be filled and then passed to `as_result`.
 BorrowedArray new_array(nb::handle like, const ArrayLayout& shape, DType dtype);
 
-/// A filled `new_array`, as the kind of object that `like` is.
+/// Converts a filled `new_array` to the kind of object that `like` is.
 nb::object as_result(nb::handle like, BorrowedArray array);
 
 struct Indices {
@@ -50,7 +50,7 @@ struct Indices {
 /// Reads an integer array or sequence.
 Indices read_indices(nb::handle object, std::string_view name);
 
-/// A NumPy vector of int64.
+/// Copies the values into a new NumPy vector of int64.
 nb::object new_indices(std::span<const Index> values);
 
 inline ArrayLayout contiguous_like(const ArrayLayout& layout) {

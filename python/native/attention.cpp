@@ -33,14 +33,14 @@ class AttentionCall {
 
   const AttentionOptions& options() const { return options_; }
 
-  /// The query's, with another last size.
+  /// Returns the query's shape, with `value_size` as its last size.
   ArrayLayout shape_with(Index value_size) const {
     return tilewright::detail::contiguous_layout(query.layout().rank(), [&](int axis) {
       return axis == 0 ? value_size : query.layout().extent(axis);
     });
   }
 
-  /// What `operate(out, options, scores)` writes.
+  /// Returns the output that `operate(out, options, scores)` writes, and the lse if it is wanted.
   template <class Operate>
   nb::object run(const ArrayLayout& shape, const Operate& operate) {
     Output output(like_, query.dtype(), shape, option("out"), option("out_dtype"));
@@ -61,7 +61,7 @@ class AttentionCall {
   }
 
  private:
-  /// None if the function has no such argument.
+  /// Returns an option by name, or None if the Python function has no such argument.
   nb::handle option(const char* name) const {
     const nb::handle value = PyDict_GetItemString(given_.ptr(), name);
     return value.is_valid() ? value : Py_None;

@@ -36,7 +36,7 @@ Cache view(nb::handle keys, nb::handle values, nb::handle key_scales, nb::handle
                 keep(values, "value_cache", access, Kinds::cached)};
   const auto scales = [&](nb::handle object, std::string_view name) -> std::optional<AnyOutput> {
     if (object.is_none()) return std::nullopt;
-    // Those that differ from block to block are copied with their blocks.
+    // Scales that differ by block are copied with their blocks, so they need the cache's access.
     const bool by_block = borrow(object, name).view.layout().stride(3) != 0;
     return keep(object, name, by_block ? access : Access::read, Kinds::floats);
   };
@@ -71,7 +71,7 @@ nb::tuple read(const Cache& cache, nb::handle slot_mapping) {
   return nb::make_tuple(key.owner, value.owner);
 }
 
-/// The slots, and None or the blocks to copy from and to.
+/// Returns a tuple of the slots, and either None or the blocks to copy from and to.
 nb::tuple tuple_of(Result<BlockAllocator::Growth> result) {
   const auto [slots, copy] = unwrap(std::move(result));
   return nb::make_tuple(new_indices(slots),

@@ -14,7 +14,7 @@ struct Cache {
   std::vector<nb::object> arrays;
 };
 
-/// From a tuple of (positions, table, interleaved, offset). It lasts as long as `call`.
+/// Converts a tuple of (positions, table, interleaved, offset). The result borrows from `call`.
 inline ops::Rope rope_of(Call& call, const nb::tuple& given) {
   return {call.indices(given[0], "positions").values, call.array(given[1], "table"),
           flag_argument(given[2], "interleaved"), integer_argument(given[3], "offset")};

@@ -38,7 +38,7 @@ class Call {
     return AnyArray(array(object, name));
   }
 
-  /// From None, a tilewright.RMSNorm or a tilewright.LayerNorm.
+  /// Converts None, a tilewright.RMSNorm or a tilewright.LayerNorm.
   std::optional<Norm> norm(nb::handle object) {
     if (object.is_none()) return std::nullopt;
     if (!nb::hasattr(object, "_centres")) {
@@ -64,7 +64,7 @@ class Call {
     return row_major(values.data(), nb::cast<Index>(shape[0]), nb::cast<Index>(shape[1]));
   }
 
-  /// Traces an `epilogue` argument. Null if there is none.
+  /// Traces an `epilogue` argument into a Program. It returns null for None.
   const Program* program(nb::handle function, int products) {
     if (function.is_none()) return nullptr;
     const nb::object steps =
@@ -151,12 +151,12 @@ class Output {
 
   const AnyOutput& view() const { return array_.view; }
 
-  /// Once it has been written.
+  /// Returns the Python result. Call it once the output has been written.
   nb::object result() && {
     return out_.is_none() ? as_result(first_, std::move(array_)) : nb::borrow(out_);
   }
 
-  /// The result, which `operate(view())` writes without the GIL.
+  /// Calls `operate(view())` without the GIL, and returns the result that it wrote.
   template <class Operate>
   nb::object fill(const Operate& operate) && {
     check(without_gil([&] { return operate(view()); }));

@@ -26,7 +26,7 @@ std::optional<RuntimeSwizzle> swizzle_argument(nb::handle swizzle) {
                         of_rows ? Bands::rows : Bands::columns};
 }
 
-/// The batches' rows of blocks are numbered on from one to the next.
+/// Converts a plan to a dict. Rows of blocks are numbered consecutively across the batch.
 nb::dict plan_dict(const ops::WorkDivision& division, const Choice& choice, GemmShape shape,
                    const schedule::Grid& grid) {
   nb::list alternatives;

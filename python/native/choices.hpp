@@ -16,7 +16,7 @@ struct ChoiceArguments {
   nb::handle workers;
   nb::handle stages;
 
-  /// It lasts as long as they do.
+  /// Converts the arguments. The result borrows their strings.
   Choice choice() const;
 };
 
@@ -30,20 +30,20 @@ void def_with_choice(nb::module_& module, const char* name, Function function, c
              "stages"_a = nb::none(), doc);
 }
 
-/// Nothing for None.
+/// Converts three sizes, (m, n, k). It returns nothing for None.
 std::optional<GemmShape> tile_argument(nb::handle tile, std::string_view name);
 
-/// An error says that it must be `form`.
+/// Converts a pair of integers. An error quotes `form` as what was expected.
 std::pair<Index, Index> pair_argument(nb::handle pair, std::string_view name,
                                       std::string_view form);
 
-/// It lasts as long as `schedule` does.
+/// Converts a fused operator's choice. The result borrows the string of `schedule`.
 FusedChoice fused_choice(nb::handle schedule, nb::handle tile, nb::handle workers);
 
-/// With the arguments' names as keys.
+/// Returns a dict whose keys are the names of the keyword arguments.
 nb::dict dict_of(const Choice& choice);
 
-/// With the fields of a tilewright.Plan as keys.
+/// These return a dict whose keys are the fields of a tilewright.Plan.
 nb::dict dict_of(const ops::Explanation& explanation, GemmShape shape);
 nb::dict dict_of(const ops::CallExplanation& explanation);
 

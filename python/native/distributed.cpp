@@ -26,7 +26,7 @@ dist::Transfer transfer_of(const nb::dict& given) {
   return transfer;
 }
 
-/// The epilogue gets that many `products`.
+/// Converts the options. The epilogue is traced with `products` products.
 ops::dist::Options options_of(Call& call, const nb::dict& given, int products) {
   return {.bias = call.optional_array(given["bias"], "bias"),
           .activation = activation_of(given["activation"]),
@@ -43,8 +43,8 @@ Index rows_of(const ExpertArgument& w) {
   raise(invalid_value("w is an empty list; for no experts it must be an array of [0, N, K]"));
 }
 
-/// The outputs of results that are sent home. As in rms_norm, a norm with a residual gives the pair
-/// of the norm and the sum.
+/// Makes the outputs of a scatter, and runs it. As in rms_norm, a norm with a residual returns the
+/// pair of the norm and the sum.
 nb::object scatter(
     Call& call, nb::handle x, DType dtype, const ArrayLayout& shape, const nb::dict& given,
     FunctionRef<Status(const AnyOutput&, const std::optional<dist::Normalized>&)> operate) {
@@ -76,7 +76,7 @@ nb::object matmul_reduce(OpenTeam& open, nb::handle x, nb::handle w, bool for_al
                          const nb::dict& given) {
   comm::Team& team = *open;
   Call call;
-  Call other;  // For the second program.
+  Call other;  // A Call holds only one program, and this operator has two.
   const OneOrTwo operands(w, "w", given["before"], "`before`");
   const AnyArray input = call.array(x, "x");
   const ops::LinearWeights weights = call.weights(operands.first, "w");
@@ -117,7 +117,7 @@ nb::object grouped_matmul_all_to_all(OpenTeam& open, nb::handle x, nb::handle w,
                  });
 }
 
-/// The product, the gathered rows or None, and their counts.
+/// Runs a gather, and returns the product, the gathered rows or None, and their counts.
 nb::tuple with_gathered(nb::handle x, const AnyArray& input, Index columns, const nb::dict& given,
                         FunctionRef<Status(const dist::Destination&)> operate) {
   const nb::object out = given["out"];

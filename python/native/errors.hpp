@@ -14,13 +14,13 @@ inline PyObject* comm_error_type = nullptr;
 
 /// Raises a failed Status as ValueError, TypeError, MemoryError or CommError. Needs the GIL.
 [[noreturn]] inline void raise(const Status& status) {
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();  // It caused the failure.
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();  // A pending error is the cause.
 
   PyObject* type = status.code() == StatusCode::invalid_type    ? PyExc_TypeError
                    : status.code() == StatusCode::out_of_memory ? PyExc_MemoryError
                    : status.code() == StatusCode::comm_error    ? comm_error_type
                                                                 : PyExc_ValueError;
-  // It may quote a file, in any encoding.
+  // The message may quote a file in any encoding, so invalid UTF-8 is replaced.
   const std::string& message = status.message();
   PyErr_SetObject(
       type, nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace")).ptr());
@@ -48,7 +48,7 @@ inline std::string class_name(nb::handle object) { return text_of(object.type().
 
 // nanobind's own conversions would fail with the whole signature, and not name the argument.
 
-/// It lasts as long as `object`.
+/// Returns a view of a Python string, which lasts as long as `object`.
 inline std::string_view string_argument(nb::handle object, std::string_view name) {
   if (!nb::isinstance<nb::str>(object)) {
     raise(invalid_type(name, " is of type ", class_name(object), "; it must be a string"));
@@ -85,7 +85,7 @@ inline std::optional<float> optional_number(nb::handle object, std::string_view 
   return number_argument(object, name);
 }
 
-/// None is false. Text is refused, as any would count as true.
+/// Converts a flag. None is false. A string is refused, as even "false" would count as true.
 inline bool flag_argument(nb::handle object, std::string_view name) {
   const int truth = nb::isinstance<nb::str>(object) ? -1 : PyObject_IsTrue(object.ptr());
   if (truth >= 0) return truth != 0;

@@ -11,7 +11,7 @@
 namespace tilewright::python {
 namespace {
 
-/// `down` is the layout of the down weights.
+/// Makes the output for `input`. `down` is the layout of the down weights.
 Output output_for(nb::handle x, const AnyArray& input, const ArrayLayout& down,
                   const nb::dict& given) {
   ArrayLayout shape = input.layout();

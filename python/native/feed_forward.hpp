@@ -43,7 +43,7 @@ class ExpertArgument {
 
   ops::ExpertWeights weights() const { return whole_ ? ops::ExpertWeights(*whole_) : list_; }
 
-  /// Of each expert's matrix. An empty list does not say.
+  /// Returns the number of rows of each expert's matrix, or nothing for an empty list.
   std::optional<Index> rows() const {
     if (whole_) return whole_->rows();
     return list_.empty() ? std::nullopt : std::optional(list_[0].layout().extent(1));

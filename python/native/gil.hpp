@@ -12,8 +12,8 @@
 
 namespace tilewright::python {
 
-/// A daemon thread that asks for the GIL while the interpreter ends is unwound by force, which the
-/// frames above cannot bear. It sleeps until the process exits instead.
+/// Calls `take` to acquire the GIL. A daemon thread that does so while the interpreter exits is
+/// unwound by force, which its callers cannot survive, so it sleeps until the process exits.
 template <class Function>
 auto take_gil(const Function& take) noexcept {
   try {
@@ -31,15 +31,15 @@ auto with_gil(const Function& function) {
   return function();
 }
 
-/// Runs the handlers of the signals that have come, and says whether an exception is now set. Only
-/// the main thread runs handlers, so no other waits for the GIL.
+/// Runs the handlers of pending signals, and returns whether an exception is now set. Only the main
+/// thread runs handlers, so other threads return without waiting for the GIL.
 inline bool signal_handler_raised() {
   if (syscall(SYS_gettid) != getpid()) return false;
   return with_gil([] { return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0; });
 }
 
-/// Returns what `function` does. If a signal's handler raises meanwhile, as Ctrl-C's does, the
-/// operators in it stop, and that exception is raised here.
+/// Calls `function` without the GIL, and returns its result. If a signal's handler raises
+/// meanwhile, as Ctrl-C's does, the operators in it stop, and that exception is raised here.
 template <class Function>
 auto without_gil(const Function& function) {
   tilewright::detail::Interrupt interrupt(signal_handler_raised);
@@ -56,7 +56,8 @@ auto without_gil(const Function& function) {
   throw nb::python_error();
 }
 
-/// For a search that runs without the GIL. It calls `progress` unless that is None.
+/// Returns a callback for a search that runs without the GIL. It checks for signals, and calls
+/// `progress` unless that is None.
 inline auto progress_reporter(nb::handle progress) {
   return [progress](double done) {
     with_gil([&] {

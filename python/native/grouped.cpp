@@ -1,4 +1,4 @@
-// grouped_matmul.
+// The binding of grouped_matmul.
 
 #include "call.hpp"
 #include "choices.hpp"

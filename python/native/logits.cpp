@@ -14,7 +14,7 @@ struct LogitsCall {
   AnyArray x;
   ops::LinearWeights w;
   ops::LogitsOptions options;
-  ArrayLayout shape;  ///< Of the logits.
+  ArrayLayout shape;  ///< The shape of the logits.
 
   LogitsCall(nb::handle input, nb::handle weights, const nb::tuple& given)
       : x(call.array(input, "x")),
@@ -58,7 +58,7 @@ nb::tuple linear_topk(nb::handle x, nb::handle w, nb::handle k, const nb::tuple&
   const LogitsCall given(x, w, options);
   const Index count = integer_argument(k, "k");
   ArrayLayout shape = given.shape;
-  shape.set(0, std::clamp<Index>(count, 0, shape.extent(0)), 1);  // The operator refuses the rest.
+  shape.set(0, std::clamp<Index>(count, 0, shape.extent(0)), 1);  // The operator refuses a bad k.
   Output indices(x, DType::i32, contiguous_like(shape), nb::none(), nb::none());
   const nb::object values =
       Output(x, DType::f32, contiguous_like(shape), nb::none(), out_dtype)

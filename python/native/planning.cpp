@@ -1,4 +1,4 @@
-// What tilewright.explain, tune, load_tuning and trace stand on.
+// The native functions behind tilewright.explain, tune, load_tuning and trace.
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
@@ -19,7 +19,7 @@ namespace {
 using namespace nb::literals;
 using Path = std::filesystem::path;
 
-/// From (m, n, k, dtype, dtype_b, layout_b). dtype_b may name a quantised format.
+/// Converts (m, n, k, dtype, dtype_b, layout_b). dtype_b may name a quantised format.
 ProductKind kind_of(const nb::tuple& kind) {
   const DType a = parse_dtype(kind[3]);
   const std::string name(nb::isinstance<nb::str>(kind[4]) ? string_argument(kind[4], "dtype_b")

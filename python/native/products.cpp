@@ -1,4 +1,4 @@
-// matmul and linear.
+// The bindings of matmul and linear.
 
 #include <nanobind/stl/string_view.h>
 
@@ -50,7 +50,7 @@ std::optional<ops::Requantization> requantization_of(nb::handle scale, nb::handl
            zero_point.is_none() ? 0 : integer_argument(zero_point, "out_zero_point")}};
 }
 
-/// Nothing, unless `x` is a tilewright.QuantizedActivations.
+/// Converts `x` if it is a tilewright.QuantizedActivations, and otherwise returns nothing.
 std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle x) {
   if (PyObject_CheckBuffer(x.ptr()) != 0 || is_tensor(x) || !nb::hasattr(x, "zero_points"))
     return std::nullopt;

@@ -3,7 +3,7 @@
 namespace tilewright::python {
 namespace {
 
-/// Interned once, as looking an attribute up by a C string would be much of a tiny call's time.
+/// Attribute names, interned once, as a look-up by C string would be much of a tiny call's time.
 struct Names {
   static nb::handle intern(const char* name) {
     return own(PyUnicode_InternFromString(name)).release();
@@ -25,13 +25,13 @@ const Names& names() {
   return interned;
 }
 
-/// Null unless the program has imported torch.
+/// Returns the torch module, or null if the program has not imported it.
 nb::handle loaded_torch() {
   PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), names().torch.ptr());
   return module == Py_None ? nullptr : module;
 }
 
-/// A stand-in if this version lacks it.
+/// Returns torch's object for a type, or Ellipsis if this version of torch lacks it.
 nb::object torch_type(DType dtype) {
   return nb::getattr(loaded_torch(), names().dtypes[static_cast<std::size_t>(dtype)],
                      nb::ellipsis());
@@ -47,7 +47,7 @@ void* data_of(nb::handle tensor) {
   return PyLong_AsVoidPtr(call_method(tensor, names().data_ptr).ptr());
 }
 
-/// A trace would record the allocation of the result, and not what fills it.
+/// Raises under torch.jit.trace, which would record the result's allocation but not what fills it.
 void refuse_tracing() {
   if (is_true(call_method(nb::getattr(loaded_torch(), names().jit), names().is_tracing))) {
     raise(invalid_value("torch.jit.trace is recording, and cannot see these operators"));
@@ -73,7 +73,8 @@ void check_plain(nb::handle tensor, std::string_view name, Access access) {
   }
 }
 
-/// So that a backward pass that saved the tensor fails, and does not use the new values.
+/// Bumps the tensor's version, so that a backward pass that saved it fails and does not use the new
+/// values.
 void tell_autograd_of_write(nb::handle tensor) {
   if (is_true(tensor.attr("is_inference")())) return;
   const nb::object graph = loaded_torch().attr("autograd").attr("graph");

@@ -9,7 +9,7 @@ namespace tilewright::python {
 
 bool is_tensor(nb::handle object);
 
-/// Nothing, unless `type` is a torch type that operators take.
+/// Converts a torch type. It returns nothing unless the operators take that type.
 std::optional<DType> dtype_from_torch(nb::handle type);
 
 BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access, Kinds kinds);

@@ -26,11 +26,11 @@ struct OpenMp {
   }
 };
 
-/// Written once, before any thread is lent.
+/// It is written once, before any operator runs on torch's threads.
 OpenMp openmp;
 
-/// Looks where the dynamic linker did for `library`: at the global symbols, and then at its own
-/// dependencies. It loads nothing.
+/// Finds OpenMP's functions where the dynamic linker did for `library`: among the global symbols,
+/// and then in its own dependencies. It loads nothing.
 bool find_openmp(const char* library) {
   void* const handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   if (handle == nullptr) return false;
@@ -62,7 +62,7 @@ struct Region {
     for (int index = number; index < region.count; index += step)
       region.failure.guard(region.task, index);
 
-    // In the runtime's own barrier, the caller could not pass an interrupt on to the others.
+    // The caller waits here, as in the runtime's own barrier it could not pass on an interrupt.
     const int helpers = std::min(step, region.count) - 1;
     if (number == 0) {
       region.helpers_done.wait_for_helpers([&] { return region.finished_helpers == helpers; });
@@ -72,8 +72,8 @@ struct Region {
   }
 };
 
-/// Like OpenMpExecutor, it keeps to the calling thread inside a parallel region and in the child of
-/// a fork. For a torch without OpenMP, a pool of the same size stands in.
+/// Runs tasks on torch's OpenMP threads, or for a torch without OpenMP, on a pool of the same size.
+/// Like OpenMpExecutor, it uses only the calling thread in a parallel region or a forked child.
 class TorchExecutor final : public Executor {
  public:
   int exchange_threads(int threads) { return std::exchange(threads_, threads); }
@@ -92,7 +92,7 @@ class TorchExecutor final : public Executor {
       return pool->run(count, task);
     }
     Region region{count, task};
-    // Always the whole team: a runtime that is asked for fewer threads ends the others.
+    // Ask for the whole team, as a runtime that is asked for fewer threads ends the rest.
     openmp.parallel(&Region::work, &region, static_cast<unsigned>(threads_), 0);
     region.failure.rethrow();
   }
@@ -101,8 +101,8 @@ class TorchExecutor final : public Executor {
   int threads_ = 0;
 };
 
-/// Puts this thread's calls on `threads` of torch's, or with 0 back on our own pool. Returns the
-/// previous setting.
+/// Runs this thread's calls on `threads` of torch's threads, or with 0, on our own pool again.
+/// Returns the previous setting.
 int lend_threads(int threads) {
   thread_local TorchExecutor executor;
   tilewright::detail::lent_executor = threads > 0 ? &executor : nullptr;

@@ -12,7 +12,7 @@ namespace {
 
 using namespace nb::literals;
 
-/// One loader's arguments.
+/// Converts one loader's arguments, and keeps them alive.
 class Sources {
  public:
   AnyArray array(nb::handle object, std::string_view name, Kinds kinds) {
@@ -195,7 +195,7 @@ void bind_weights(nb::module_& module) {
       .def("rows", &rows, "ids"_a, "The rows that `ids` name, as a float32 NumPy array.")
       .def("__getitem__", &slice, "index"_a.none(),
            "w[a:b] and w[:, c:d] are packed copies, with the same values.")
-      // They never change, so a copy of a model can share them.
+      // Packed weights never change, so a copy of a model can share them.
       .def("__copy__", [](const nb::object& self) { return self; })
       .def("__deepcopy__", [](const nb::object& self, nb::handle /*memo*/) { return self; })
       .def("__repr__", [](const ops::Weights& weights) {

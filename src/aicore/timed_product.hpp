@@ -7,15 +7,15 @@ namespace tilewright::ops::aicore::detail {
 
 using tilewright::aicore::detail::Request;
 
-/// The CPU's, but GM has room for longer runs of blocks than a cache has.
+/// The CPU's schedules, but with longer runs of blocks, as GM has more room than a cache.
 using Schedules =
     schedule::OneOf<schedule::DataParallel<>, schedule::TailSplitK<>, schedule::StreamK<>,
                     schedule::SplitK<>, schedule::SingleCoreSplitK<32>>;
 
-/// For a product whose arrays have no memory.
+/// Builds the request for a product that is only timed, so its arrays have no memory.
 Result<Request> request_for(const Problem& problem, const Settings& settings);
 
-/// How it would run, with an empty report.
+/// Plans a product, and returns how it would run, with an empty report.
 Result<Run> resolve(const Problem& problem, const Settings& settings);
 
 Status check_types(DType operands, DType out, const Settings& settings);

@@ -5,7 +5,7 @@
 namespace tilewright::ops::aicore {
 namespace {
 
-/// Changes one thing at a time, of those that the caller left open, and keeps what is faster.
+/// A search that varies one open setting at a time, and keeps each change that is faster.
 class Search {
  public:
   Search(const Problem& problem, const Settings& given, Run first, double seconds,
@@ -52,7 +52,7 @@ class Search {
   }
 
  private:
-  /// The usual sizes, and those that cut an extent evenly for a few cores or for all.
+  /// Returns the sizes to try: the usual ones, and those that cut `extent` evenly for some cores.
   std::vector<Index> sizes_for(Index extent) const {
     std::vector<Index> sizes{128, 256, 64, 32, 512, 192, 96};
     const Index cores = *best_.choice.workers;
@@ -67,8 +67,8 @@ class Search {
     return distinct;
   }
 
-  /// Each block with the deepest step that fits, and then the best with shallower ones. Blocks that
-  /// would leave most cores idle, or be far more than they, come last.
+  /// Tries each block with the deepest step that fits, and then the best block with shallower
+  /// steps. Blocks that would leave most cores idle, or far outnumber the cores, are tried last.
   void vary_l1_tile() {
     std::vector<GemmShape> blocks;
     for (const Index m : sizes_for(problem_.shape.m)) {
@@ -88,7 +88,7 @@ class Search {
       attempt([&](Settings& next) { next.choice.block = block; });
   }
 
-  /// In proportion to what it loads, if blocks are not split.
+  /// Returns a number proportional to what the busiest core loads, if blocks are not split.
   Index bytes_of_busiest_core(GemmShape block) const {
     const Index blocks = problem_.batches * ceil_div(problem_.shape.m, block.m) *
                          ceil_div(problem_.shape.n, block.n);
@@ -102,7 +102,8 @@ class Search {
     }
   }
 
-  /// Whether it could run. It must gain 0.1%, so that the plainer wins a tie.
+  /// Simulates a change, and returns whether it could run. The change is kept only if it gains
+  /// 0.1%, so that the simpler setting wins a tie.
   bool attempt(FunctionRef<void(Settings&)> change) {
     if (progress_) progress_(std::min(elapsed() / seconds_, 1.0));
     if (elapsed() >= seconds_) return false;

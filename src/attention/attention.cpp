@@ -44,7 +44,8 @@ Status check_scores(const ScoreOptions& scores, Index sequences, Index heads, co
   return lse ? apart("lse", *lse) : Status();
 }
 
-/// Lengths that leave the new tokens out would shift every query. One of 0 is padding.
+/// Checks that each length counts the new tokens, as otherwise every query would be misaligned. A
+/// length of 0 is padding.
 Status check_new_tokens_count(const attention::Paged& sequences, Index tokens) {
   const auto& [table, lengths, starts] = sequences;
   TILEWRIGHT_TRY(attention::detail::check_starts("query_start_loc", starts, tokens));
@@ -57,7 +58,7 @@ Status check_new_tokens_count(const attention::Paged& sequences, Index tokens) {
   return {};
 }
 
-/// With the process's tuning, if they have none of their own.
+/// Returns the options with the process's tuning, if they have none of their own.
 Result<AttentionOptions> tuned(AttentionOptions options) {
   if (options.tuning != nullptr) return options;
   const Result<const Tuning*> tuning = default_tuning();

@@ -4,7 +4,7 @@
 
 #include "tilewright/runtime/allocation.hpp"
 
-// Whatever can fail to allocate does so before anything changes.
+// A call allocates what it needs before it changes any blocks, so a failure changes nothing.
 
 namespace tilewright::ops {
 
@@ -113,6 +113,7 @@ Result<BlockAllocator::Growth> BlockAllocator::grow(Index name, Sequence& sequen
   return growth;
 }
 
+/// Adds blocks that have never been used to the free list, until it has `count`.
 void BlockAllocator::list_as_free(Index count) {
   if (count <= std::ssize(free_)) return;
   const std::size_t unused = static_cast<std::size_t>(count) - free_.size();

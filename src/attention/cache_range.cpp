@@ -29,7 +29,7 @@ StoredRange range_of(const CacheWrite& side) {
     case DType::i8:
       return {-128.50002F, 127.5F, "-128 to 127"};  // -128.5 is a tie that goes to -128.
     case DType::f8_e4m3:
-      return {-464.00003F, 464.00003F, "-448 to 448"};  // Likewise, 464 goes to 448.
+      return {-464.00003F, 464.00003F, "-448 to 448"};  // 464 is a tie that goes to 448.
     case DType::f8_e5m2:
       return {-61440, 61440, "-57344 to 57344"};
     default:
@@ -52,7 +52,7 @@ f32 largest_in(const AnyArray& array, const Place& place) {
       V largest = V::splat(0);
       V zeros = V::splat(0);  // Zero times a number that is not finite is NaN.
       for (Index row = 0; row < matrix.rows(); ++row) {
-        V own = V::splat(0);  // Each row has its own chain, so that rows overlap in time.
+        V own = V::splat(0);  // A separate dependency chain lets rows overlap in time.
         V own_zeros = V::splat(0);
         tile::for_each_in_row<V>(row, {0, matrix.columns()},
                                  [&](const auto& lanes) TILEWRIGHT_INLINE {
@@ -76,7 +76,7 @@ class TokenCheck {
   TokenCheck(const CacheWrite& side, Index token, Index slot)
       : side_(side), range_(range_of(side)), token_(token), slot_(slot) {}
 
-  /// By a bound that takes one pass over the token, and holds for all but those near the limit.
+  /// Tests an upper bound, in one pass over the token. If it fails, `check_each` must decide.
   bool surely_fits() const {
     const AnyArray& x = side_.tokens;
     f32 bound = largest_in<Target>(x, {{token_}, {0, x.rows()}, {0, x.columns()}});
@@ -90,7 +90,7 @@ class TokenCheck {
     return true;
   }
 
-  /// By the arithmetic of the write itself.
+  /// Checks each element exactly, with the same arithmetic as the write.
   [[gnu::noinline]] Status check_each() const {
     Status status;
     for_each_head<Target>(side_.tokens, token_, side_.rope, [&](Index head, const f32* values) {
@@ -102,7 +102,7 @@ class TokenCheck {
  private:
   bool has_fixed_scales() const { return side_.scales && !side_.chooses_scales; }
 
-  /// Whether a value that is out of range is stored as NaN or infinity, and not as a number.
+  /// Whether `value` is NaN or infinite, and the cache would store it as such and not as a number.
   bool keeps(f32 value) const {
     if (std::isfinite(value)) return false;
     const DType dtype = side_.stored.dtype();
@@ -194,7 +194,7 @@ class TokenCheck {
   Index slot_;
 };
 
-/// Whether the cache holds every value of the tokens' type as it comes.
+/// Whether the cache can hold every value of the tokens' type, so that no check is needed.
 bool always_fits(const CacheWrite& side) {
   if (side.rope != nullptr || (side.scales && !side.chooses_scales)) return false;
   const DType from = side.tokens.dtype();

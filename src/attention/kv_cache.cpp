@@ -96,7 +96,7 @@ Status check_writable(const KVCache& cache) {
                            : check_output("value_cache", cache.values, {{"key_cache", cache.keys}});
 }
 
-/// Bit for bit, within one array of [blocks, ...].
+/// Copies block `from` to block `to` bit for bit, within one array of [blocks, ...].
 void copy_within(const AnyOutput& array, Index from, Index to) {
   const ArrayLayout& layout = array.layout();
   const Index size = element_bytes(array.dtype());
@@ -154,7 +154,7 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
        {"value", given_value, nullptr, values, value_scales, chooses_scales}}};
   TILEWRIGHT_TRY(detail::check_range(std::span(sides).first(value ? 2 : 1), slots, context));
 
-  // Slots are dealt into classes, so that no two threads write the same one.
+  // Slots are hashed into classes, each written by one thread, so no two write the same slot.
   constexpr Index classes = 64;
   const auto class_of = [](Index slot) { return slot / tile::panel_width * 37 % classes; };
   const Index bytes = count * heads() * (keys.columns() + values.columns()) * bytes_of<f32> / 16;

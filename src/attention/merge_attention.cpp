@@ -57,7 +57,7 @@ Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput&
         for (Index row = rows.begin; row < rows.end(); ++row) {
           merged.clear();
           for (const PartialAttention& part : parts) {
-            // A mean is a sum whose weights add up to 1.
+            // A part's output is already normalised, so it merges as a sum whose total weight is 1.
             tile::InputRow(part.out, row).read<Target>(size, next.state.data());
             tile::InputRow(as_column(part.lse), row).read<Target>({0, 1}, &next.largest(0));
             next.total(0) = 1;

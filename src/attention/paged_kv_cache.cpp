@@ -26,7 +26,8 @@ Status check_shape(const Shape& shape) {
   return check("num_blocks", shape.num_blocks, most_rows / shape.num_kv_heads / shape.block_size);
 }
 
-/// One head's part of a block is contiguous. If `transposed`, tokens are its innermost axis.
+/// Allocates an array in which one head's part of a block is contiguous. If `transposed`, tokens
+/// are its innermost axis.
 AnyOutput take(ScratchAllocator& memory, const Shape& shape, Index size, DType dtype,
                bool transposed) {
   const Index page = shape.block_size * size;
@@ -37,8 +38,8 @@ AnyOutput take(ScratchAllocator& memory, const Shape& shape, Index size, DType d
               std::array{block, transposed ? 1 : size, page, transposed ? shape.block_size : 1})};
 }
 
-/// Keys are transposed where blocks are whole panels: a block of them is then the B of the scores'
-/// product as it lies, and no sum goes across a vector's lanes.
+/// Lays out the cache. Keys are transposed if a block is whole panels: the scores' product then
+/// reads a block in place as its B, and no sum goes across a vector's lanes.
 KVCache lay_out(const Shape& shape, ScratchAllocator& memory) {
   const Index value_size = shape.value_dim.value_or(shape.head_dim);
   const bool transposed = !shape.latent && shape.block_size % tile::panel_width == 0;

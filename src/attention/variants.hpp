@@ -7,7 +7,7 @@
 
 namespace tilewright::ops::detail {
 
-/// Softcap and ALiBi.
+/// The variant that applies a softcap and ALiBi.
 struct Biased {
   const ScoreOptions& options;
 
@@ -32,7 +32,7 @@ struct Biased {
   }
 };
 
-/// Those, and a mask of T.
+/// The variant that applies a softcap, ALiBi and a mask of type T.
 template <class T>
 struct Masked {
   const ScoreOptions& options;

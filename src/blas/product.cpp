@@ -19,7 +19,8 @@ void for_each_element(const Matrix<const f32>& matrix, const Function& function)
   }
 }
 
-/// The ready operator refuses an operand that it cannot prove apart from `c`. BLAS takes any.
+/// Returns `operand`, or a copy of it if it may overlap `c`. BLAS allows an overlap, but the ready
+/// operator refuses one.
 Matrix<const f32> apart_from(const Matrix<f32>& c, const Matrix<const f32>& operand,
                              std::vector<f32>& storage) {
   if (!may_overlap(c, operand)) return operand;
@@ -35,7 +36,7 @@ void warn_once(const char* reason) {
     std::fprintf(stderr, "tilewright: sgemm falls back on a slow loop, because %s\n", reason);
 }
 
-/// False if it must be done by a loop. `a` and `b` then view the copies, if those could be made.
+/// Returns false if the caller must use a plain loop. `a` and `b` then view any copies made.
 bool try_ready_operator(f32 alpha, Matrix<const f32>& a, Matrix<const f32>& b, f32 beta,
                         const Matrix<f32>& c, std::array<std::vector<f32>, 2>& copies) {
   try {

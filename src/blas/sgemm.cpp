@@ -7,13 +7,13 @@
 
 #include "product.hpp"
 
-// The program's own handlers, or those of a BLAS beside this one. They are null if there is none.
+// These are the error handlers of the program, or of another BLAS. They are null if there is none.
 extern "C" {
 // NOLINTNEXTLINE(readability-identifier-naming)
 [[gnu::weak]] void xerbla_(const char* routine, const int* position, std::size_t routine_length);
 [[gnu::weak]] void cblas_xerbla(int position, const char* routine, const char* format, ...);
 
-// While Netlib's flag is set, its handlers take a position to be that in the transposed product.
+// While this flag is set, Netlib's handlers read a position as one in the transposed product.
 // NOLINTNEXTLINE(readability-identifier-naming)
 [[gnu::weak]] extern int RowMajorStrg;
 }
@@ -23,8 +23,8 @@ namespace {
 constexpr int row_major = 101;
 constexpr int column_major = 102;
 
-/// Whether it transposes, if it is valid. Conjugating real numbers changes nothing, so C is T, and
-/// OpenBLAS's R, which conjugates without transposing, is N.
+/// Returns whether the letter means a transpose, or nothing if it is invalid. Conjugating real
+/// numbers changes nothing, so C is T, and OpenBLAS's R, which only conjugates, is N.
 std::optional<bool> parse_transpose(char letter) {
   if (letter == 'N' || letter == 'n' || letter == 'R' || letter == 'r') return false;
   if (letter == 'T' || letter == 't' || letter == 'C' || letter == 'c') return true;
@@ -44,7 +44,7 @@ struct Operand {
   int leading;
   bool by_rows;
 
-  /// As in OpenBLAS, empty lines may lie 0 apart. Netlib asks for at least 1.
+  /// Checks the leading dimension. As in OpenBLAS, it may be 0 for empty lines; Netlib asks for 1.
   bool fits() const { return leading >= (by_rows ? columns : rows); }
 
   tw::Matrix<T> matrix() const {
@@ -54,7 +54,7 @@ struct Operand {
   }
 };
 
-/// Gives 0, or else the position among sgemm_'s arguments of the first that is wrong.
+/// Multiplies and returns 0, or returns the position of the first wrong argument of sgemm_.
 int gemm(bool by_rows, std::optional<bool> trans_a, std::optional<bool> trans_b, int m, int n,
          int k, float alpha, const float* a, int lda, const float* b, int ldb, float beta, float* c,
          int ldc) {

@@ -7,11 +7,11 @@ namespace {
 
 static_assert(TW_MAX_RANK == max_rank && std::same_as<std::int64_t, Index>);
 
-/// By the C header's numbers, which are fixed whatever becomes of DType's.
+/// The types, indexed by the C header's numbers, which stay fixed even if DType's change.
 constexpr std::array c_dtypes{DType::f32, DType::f16, DType::bf16,    DType::i8,
                               DType::u8,  DType::i32, DType::f8_e4m3, DType::f8_e5m2};
 
-/// Not a string, as reporting a failed allocation must not need another.
+/// This is a fixed array, so that reporting a failed allocation does not allocate.
 thread_local std::array<char, 1024> last_error{};
 
 tw_status fail(tw_status code, const char* message) {

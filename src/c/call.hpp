@@ -12,13 +12,13 @@ struct tw_weights {
 
 namespace tilewright::detail {
 
-/// Turns the arguments of one call from C into C++'s. It keeps the first that is wrong in
-/// `status()`, and gives a harmless stand-in for it, so that a caller checks once.
+/// Converts the arguments of one call from C. It records the first error in `status()`, and returns
+/// a harmless stand-in for a wrong argument, so that a caller checks only once.
 class Arguments {
  public:
   const Status& status() const { return status_; }
 
-  /// Whether it is not null, which it must not be.
+  /// Records an error if `pointer` is null, and returns whether it is valid.
   bool require(std::string_view name, const void* pointer);
 
   AnyArray array(std::string_view name, const tw_array* given);
@@ -31,7 +31,7 @@ class Arguments {
   ops::Activation activation(const char* name, ops::Activation otherwise = ops::Activation::none);
   ActivationFormat activations(const char* name);
 
-  /// Contiguous. It may be null if it is empty.
+  /// Views a contiguous matrix. `data` may be null if the matrix is empty.
   template <class T>
   Matrix<T> matrix(std::string_view name, T* data, Index rows, Index columns) {
     return row_major(data, has_elements(name, data, rows, columns) ? rows : 0, columns);

@@ -37,6 +37,7 @@ std::string trimmed(const std::string& cell) {
   return cell.substr(first, cell.find_last_not_of(" \t") + 1 - first);
 }
 
+/// Splits CSV text into records, and counts its lines.
 class Reader {
  public:
   Reader(std::string_view text, char separator) : rest_(text), separator_(separator) {}
@@ -101,7 +102,7 @@ class Reader {
   Index line_ = 1;
 };
 
-/// The header stays empty if there is none.
+/// Reads the records into `table`. Its header stays empty if no record has `known_column`.
 Status read_table(Reader reader, std::string_view known_column, CsvTable& table) {
   while (!reader.done()) {
     Result<CsvRecord> record = reader.record();

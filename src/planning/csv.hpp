@@ -10,13 +10,13 @@ namespace tilewright::ops::detail {
 
 struct CsvRecord {
   Index line = 0;
-  std::vector<std::string> cells;  ///< Without the spaces around them.
+  std::vector<std::string> cells;  ///< The cells, without the spaces around them.
 };
 
 struct CsvTable {
-  std::vector<CsvRecord> titles;  ///< What stands above the header.
+  std::vector<CsvRecord> titles;  ///< The records above the header.
   CsvRecord header;
-  std::vector<CsvRecord> rows;  ///< Without blank ones, or repeats of the header.
+  std::vector<CsvRecord> rows;  ///< Blank rows and repeats of the header are left out.
 
   /// The position of the column called `name` in any case, if there is one.
   std::optional<std::size_t> column(std::string_view name) const;
@@ -24,7 +24,7 @@ struct CsvTable {
   /// Adds an empty column at the end, unless there is one of that name.
   void add_column(std::string_view name);
 
-  /// In UTF-8, with commas.
+  /// Returns the table as UTF-8, separated by commas.
   std::string text() const;
 };
 

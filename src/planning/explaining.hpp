@@ -2,29 +2,29 @@
 
 #include "tilewright/ops/explain.hpp"
 
-// What the explanations for a CPU and for a chip share.
+// The code that explanations for a CPU and for a chip share.
 
 namespace tilewright::ops::detail {
 
 struct ItemWork {
   double end_cycle;
-  double work;  ///< What the balance is counted in.
+  double work;  ///< The amount of work, from which the balance is computed.
 };
 
-/// For a worker, an item and the cycle at which the worker begins it.
+/// Returns the ItemWork for a worker, an item and the cycle at which the worker begins it.
 using WorkOf = FunctionRef<ItemWork(Index, const schedule::WorkItem&, double)>;
 
-/// Who gets the shares after each worker's first. A product's are alike, so they go in turn.
+/// How shares after each worker's first are assigned. A product's are alike, so they go in turn.
 enum class Dealing : std::uint8_t { in_turn, to_the_first_free };
 
 /// Fills in the work, the balance and the cycles. Workers begin at `first_cycle`.
 Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
                  Dealing dealing, double first_cycle, WorkOf work_of, WorkDivision& division);
 
-/// The cycle at which a worker ends an item that it begins at another.
+/// Returns the cycle at which a worker ends an item, given the cycle at which it begins.
 using ItemEnd = FunctionRef<double(Index, const schedule::WorkItem&, double)>;
 
-/// Likewise for a product, and also its intensity.
+/// Fills in the same fields for a product, and also its arithmetic intensity.
 Status list_work(const kernel::detail::GemmRecipe& recipe,
                  const schedule::detail::AnySchedule& schedule, double first_cycle, ItemEnd end_of,
                  Explanation& explanation);

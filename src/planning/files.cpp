@@ -13,6 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Owns a file descriptor, and unlocks and closes it on destruction.
 class Descriptor {
  public:
   Descriptor(const fs::path& path, int flags)
@@ -37,7 +38,7 @@ Status failure(const fs::path& path, std::string_view verb) {
 }
 
 fs::path real_path(const fs::path& path) {
-  std::error_code ignored;  // The empty path that is left is refused when it is used.
+  std::error_code ignored;  // An error leaves an empty path, which is refused on use.
   return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
 }
 
@@ -88,7 +89,7 @@ Status replace_file(const fs::path& path, FunctionRef<Result<std::string>()> new
   TILEWRIGHT_TRY(check_replaceable(path));
   const fs::path target = real_path(path);
 
-  // The folder is locked, as the file is about to be another one.
+  // The folder is locked and not the file, because the rename replaces the file.
   const Descriptor folder(target.parent_path(), O_RDONLY | O_DIRECTORY);
   if (folder < 0) return failure(path, "written");
   while (flock(folder, LOCK_EX) != 0) {

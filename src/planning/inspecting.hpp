@@ -15,7 +15,8 @@ inline Status inspect(tilewright::detail::Inspector& inspector, FunctionRef<Stat
   return call();
 }
 
-/// What a launch has settled on. A ragged schedule goes by the name that asks for its cuts.
+/// Returns a launch's decisions. A ragged schedule is named stream_k if it splits blocks, and
+/// otherwise data_parallel, as a caller would ask for it.
 inline Choice choice_of(const tilewright::detail::LaunchRecord& launch) {
   const Tiling& tiling = launch.plan.tiling;
   const bool splits = launch.schedule.outline(launch.grid).shared_slots > 0;

@@ -8,7 +8,7 @@
 namespace tilewright::ops {
 namespace {
 
-/// A list that only grows, so that calls need no lock.
+/// A node in the list of tunings. None is ever freed, so calls can use them without a lock.
 struct KeptTuning {
   Tuning tuning;
   const KeptTuning* earlier;
@@ -24,7 +24,7 @@ Result<const Tuning*> tuning_from_environment() {
   return new Tuning(std::move(*loaded));
 }
 
-/// A few weights of the format say all that the planner needs to know of it.
+/// Builds the request for quantised weights. A small sample describes the format to the planner.
 Result<tilewright::detail::PlanRequest> quantized_request(const ProductKind& kind,
                                                           block::Workload work,
                                                           const Execution& execution) {

@@ -9,7 +9,7 @@ namespace tilewright::ops::detail {
 /// What the ready products of floats are composed of.
 using Parts = tilewright::detail::Composition<>::With<FastMath>::Type;
 
-/// With the process's tuning, if it has none of its own.
+/// Returns `execution` with the process's tuning, if it has none of its own.
 Result<Execution> with_default_tuning(const Execution& execution);
 
 /// What the ready operators would ask the planner for contiguous operands of this kind, with a

@@ -6,16 +6,16 @@
 
 namespace tilewright::ops::detail {
 
-/// The mean time of a call, over enough of them to be measurable.
+/// Returns the mean time of a call, over enough calls to be measurable.
 Result<double> seconds_of(FunctionRef<Status()> call);
 
-/// A hill climb from the planner's choice. Each challenger alternates with the leader, so that a
-/// machine's changing speed falls on both.
+/// A hill climb from the planner's choice. Each challenger is timed alternately with the leader, so
+/// that changes in the machine's speed affect both.
 class Search {
  public:
   using Timer = FunctionRef<Result<double>(const Choice&)>;
 
-  /// A choice to time, and all that it then settles on. Two that settle alike are timed once.
+  /// A choice to time, and the full choice that it resolves to. Equal ones are timed only once.
   struct Entry {
     Choice choice;
     Choice settled;
@@ -32,18 +32,18 @@ class Search {
   const Entry& leader() const { return leader_; }
   bool is_over() const { return spent() >= 1; }
 
-  /// Makes it the leader if it is faster.
+  /// Times `entry`, and makes it the leader if it is faster.
   Status challenge(const Entry& entry);
 
-  /// Calls `round`, which challenges the leader, until that changes nothing. It gives the row with
-  /// the winner, if that also beats the start in a last, separate race; or else with the start.
+  /// Calls `round`, which challenges the leader, until the leader stays the same. It returns `row`
+  /// with the winner if that also beats the start in a final timing, and otherwise with the start.
   Result<Tuned> climb(FunctionRef<Status()> round, Tuning::Row row);
 
  private:
   using Clock = std::chrono::steady_clock;
 
   struct Duel {
-    double ratio;  ///< Of the challenger's time to the holder's.
+    double ratio;  ///< The challenger's time divided by the holder's.
     double holder_seconds;
   };
 
@@ -62,7 +62,7 @@ class Search {
   Clock::time_point began_ = Clock::now();
 };
 
-/// Double or half, in multiples of `granule`.
+/// Doubles or halves `size`, and rounds it up to a multiple of `granule`.
 constexpr Index moved(Index size, bool up, Index granule) {
   return round_up(up ? 2 * size : ceil_div(size, 2), granule);
 }

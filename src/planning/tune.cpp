@@ -68,7 +68,7 @@ Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options) {
   Result<detail::Trial> trial = detail::Trial::of(kind, options.context);
   TILEWRIGHT_TRY(trial.status());
 
-  ProductKind named = kind;  // A format has several spellings, and rows have the library's own.
+  ProductKind named = kind;  // A format has several spellings; rows use the canonical one.
   if (request->work.encoding)
     named = {kind.shape, kind.a, DType::f32, kind.b_storage,
              std::string(request->work.encoding->format)};

@@ -33,7 +33,8 @@ class LaunchTuner {
     return Tuning(std::move(rows));
   }
 
-  /// What the launch makes of a choice. It runs, as the rest of the call may need its results.
+  /// Returns what the launch resolves a choice to. The launch really runs, as the rest of the call
+  /// may need its results.
   Result<Choice> settle(const Choice& choice) const {
     const Tuning tuning = with(choice);
     Choice settled;
@@ -58,7 +59,7 @@ class LaunchTuner {
       return settled.ok() ? search.challenge({choice, *settled}) : Status();
     };
     for (const bool up : {true, false}) {
-      // An FFN's own step is a fraction of what it computes at once, so depths may leap.
+      // An FFN's default step is a fraction of what it computes at once, so try larger jumps too.
       for (const Index leap : {1, 4}) {
         TILEWRIGHT_TRY(challenge([&](Choice& next, const Choice& now) {
           next.block->k = detail::moved(now.block->k * (up ? leap : 1), up, 64);
@@ -74,7 +75,7 @@ class LaunchTuner {
         next.workers = std::min<Index>(detail::moved(*now.workers, up, 1), row_.threads);
       }));
     }
-    // In batch-invariant mode, the operator knows best where it may split.
+    // In batch-invariant mode the schedule is left to the operator, which knows where it may split.
     if (row_.batch_invariant) return {};
     for (const auto& part : schedule::Auto::schedules) {
       if (part.on_request()) continue;
@@ -89,7 +90,7 @@ class LaunchTuner {
   std::vector<Tuning::Row> earlier_;
 };
 
-/// A row without a choice, for each kind of launch whose caller forces nothing.
+/// Returns a row with an empty choice for each kind of launch whose caller forces nothing.
 Result<std::vector<Tuning::Row>> open_launches(FunctionRef<Status()> call) {
   std::vector<Tuning::Row> rows;
   bool any = false;

@@ -26,7 +26,7 @@ constexpr Index format_version = 2;
 constexpr std::array<std::string_view, 4> later_columns{"batch_invariant", "fast_math", "operator",
                                                         "batches"};
 constexpr Index most_bytes = Index{8} << 20;
-constexpr std::size_t most_cell_bytes = 256;  // In a column that is read.
+constexpr std::size_t most_cell_bytes = 256;  // The limit applies only to columns that are read.
 
 template <class T, std::size_t Size>
 using Names = std::array<std::pair<std::string_view, T>, Size>;
@@ -58,7 +58,7 @@ std::string name_in(const Names<T, Size>& names, T value) {
 
 using Cells = std::vector<std::pair<std::string_view, std::string>>;
 
-/// By column, in a new file's order. The times are only for the reader.
+/// Returns a row's cells by column, in a new file's order. The times are written but never read.
 Cells cells_of(const Tuned& tuned) {
   using std::to_string;
   const auto& [isa, threads, kind, choice, source, batch_invariant, fast_math, program] = tuned.row;
@@ -157,7 +157,7 @@ class RowReader {
     return 1;
   }
 
-  /// An empty cell gives 0.
+  /// Reads a number that may be left out. An empty cell gives 0.
   Index optional_number(std::string_view column, Index most = Index{1} << 40) {
     return text(column, true).empty() ? 0 : number(column, most);
   }
@@ -167,7 +167,7 @@ class RowReader {
     return checked(value_named(names, text(column), column));
   }
 
-  /// The library's own copy of the name, which lasts.
+  /// Reads a part's name, and returns the library's own copy of it, which never dangles.
   template <class Part, std::size_t Size>
   std::string_view part(std::string_view column, const std::array<Part, Size>& parts) {
     const int number = checked(tilewright::detail::find_named<Part>(parts, text(column), column));
@@ -257,7 +257,7 @@ Result<StoredRow> read_row(const CsvTable& table, const CsvRecord& record) {
   return stored;
 }
 
-/// One for each of the table's rows.
+/// Parses each of the table's rows.
 Result<std::vector<StoredRow>> read_rows(const CsvTable& table, const fs::path& path) {
   const auto source = [&](const CsvRecord& record) {
     return path.string() + ", line " + std::to_string(record.line);
@@ -284,7 +284,7 @@ Result<CsvTable> read_table(const fs::path& path) {
   return table.ok() ? table : invalid_value(path.string(), ", ", table.status().message());
 }
 
-/// An empty file, such as mktemp makes, is as good as none.
+/// Reads the table, or starts a new one if the file is missing or empty, as mktemp leaves it.
 Result<CsvTable> table_to_extend(const fs::path& path) {
   std::error_code error;
   if (fs::exists(path, error) && fs::file_size(path, error) > 0) return read_table(path);

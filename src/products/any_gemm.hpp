@@ -15,7 +15,8 @@ Status any_gemm(const Left& a, const AnyArray& b, const AnyArray* second_b, cons
 Status any_gemm(const Left& a, const Weights& b, const Weights* second_b, const AnyOutput& out,
                 const epilogue::Program& program, const Execution& execution);
 
-/// With an `out` of i32, `program` must only add up to two arrays of i32.
+/// Multiplies matrices of bytes. With an `out` of i32, `program` must do nothing but add up to two
+/// arrays of i32.
 Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second_b,
                     const AnyOutput& out, const epilogue::Program& program,
                     const Execution& execution);
@@ -28,7 +29,7 @@ Status quantized_gemm(const QuantizedActivations& a, const QuantizedWeights& b,
                       const QuantizedWeights* second_b, const AnyOutput& out,
                       const epilogue::Program& program, const Execution& execution);
 
-/// By rows if `b` is a batch, else by depth.
+/// Runs a grouped product. `ends` divides the rows if `b` is a batch, and otherwise the depth.
 Status any_grouped_gemm(const AnyArray& a, const AnyArray& b, std::span<const Index> ends,
                         const AnyOutput& out, const epilogue::Program& program,
                         const Execution& execution);

@@ -15,13 +15,13 @@ using ops::detail::Parts;
 using ops::detail::ProgramBuilder;
 using ops::detail::view_of;
 
-/// A vector's elements are its rows.
+/// Views a vector as one column, so that its elements are rows. Other arrays are unchanged.
 template <class T>
 tilewright::Array<T> with_rows(const tilewright::Array<T>& array) {
   return array.layout().rank() == 1 ? array.with_layout(array.layout().with_axis(0)) : array;
 }
 
-/// So that the ranks can divide it evenly, where it has one long axis.
+/// Drops axes of size 1, so that the ranks can divide an array with one long axis evenly.
 template <class T>
 tilewright::Array<T> squeezed(const tilewright::Array<T>& array) {
   ArrayLayout layout = array.layout();

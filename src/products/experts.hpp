@@ -6,7 +6,7 @@
 
 namespace tilewright::ops::detail {
 
-/// With the process's tuning.
+/// Converts the options to settings, with the process's tuning.
 inline Result<FeedForwardSettings> settings_of(const FfnOptions& options) {
   const Result<const Tuning*> tuning = default_tuning();
   TILEWRIGHT_TRY(tuning.status());
@@ -18,7 +18,7 @@ class MoeCall {
  public:
   MoeCall(const MoeWeights& weights, const FfnOptions& options);
 
-  /// The rest requires that it is ok.
+  /// The other members may be used only if this is ok.
   const Status& status() const { return status_; }
 
   Experts<FunctionRef<FeedForwardWeights(Index)>> experts() const {

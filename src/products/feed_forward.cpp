@@ -15,7 +15,8 @@ using tilewright::detail::check_matrix;
 using tilewright::detail::check_vector;
 using tilewright::detail::with_norm;
 
-/// With `experts`, each bias has a row for each.
+/// Builds the program for the biases and the activation. With `experts`, each bias has a row for
+/// each expert.
 Status build_gate(Program& program, const FfnOptions& options, bool gated, Index size,
                   std::optional<Index> experts) {
   if (options.gate_bias && !gated) return invalid_value("gate_bias is given, but there is no gate");

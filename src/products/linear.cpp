@@ -71,7 +71,7 @@ Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& o
   return {};
 }
 
-/// `x` is a Left or QuantizedActivations.
+/// Multiplies by quantised weights. `x` is a Left or QuantizedActivations.
 Status run_quantized(const auto& x, const ProductCall& call, const QuantizedWeights& w,
                      ActivationFormat activations, const LinearOptions& options) {
   const Result<QuantizedWeights> first = w.with_activations(activations);

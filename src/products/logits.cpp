@@ -13,7 +13,7 @@ struct LogitsReduction {
   std::string_view name;
   FunctionRef<Tile(LogitsWorker&, const Item&)> begin;
 
-  /// Counts the logits of some columns, which it may overwrite.
+  /// Updates the state with the logits of some columns, which it may overwrite.
   FunctionRef<void(LogitsWorker&, const Item&, const Tile& state, const Tile& logits, Range)>
       update;
 
@@ -21,7 +21,8 @@ struct LogitsReduction {
   FunctionRef<void(LogitsWorker&, const Item&, const Tile& state)> finish;
 };
 
-/// That `out` has x's rows, and `columns` for each; or with none given, no axis for them.
+/// Checks the arguments. `out` must have x's rows, each with `columns` values, or else no last
+/// axis.
 Status check_reduced(std::string_view name, const AnyArray& out, std::optional<Index> columns,
                      tilewright::detail::Kinds kinds, const AnyArray& x, const LinearWeights& w,
                      const LogitsOptions& options) {
@@ -49,7 +50,7 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
   const TransposedWeights<void> head(layer);
   const Index tokens = view(x).height();
 
-  // A tile of logits has about this many, so that few rows still stream long runs of the weights.
+  // A tile of logits has about this many elements, so a few rows still stream long runs of weights.
   // In batch-invariant mode, neither its width nor the cuts between workers depend on the rows.
   constexpr Index tile_elements = 256 << 10;
   const bool invariant = options.context.resolved_batch_invariant();
@@ -134,7 +135,7 @@ Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
   const View<void> losses = column_of(out);
   TILEWRIGHT_TRY(check_targets(targets, losses.height(), w.layout().extent(1), ignore_index));
 
-  // The state is a softmax's, and then the target's logit, which is 0 until it has been seen.
+  // The state is a softmax's two columns, and then the target's logit, which is 0 until it is seen.
   const auto softmax = [](const Tile& state) { return OnlineSoftmax(state.columns({0, 2})); };
   const auto picked = [](const Tile& state) { return state.columns({2, 1}); };
   const auto begin = [&](LogitsWorker& worker, const Item& item) {
@@ -153,7 +154,7 @@ Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
     worker.assign(picked(into), picked(into) + picked(from));
   };
   const auto finish = [&](LogitsWorker& worker, const Item& item, const Tile& state) {
-    // The two logits cancel first, which keeps a small loss precise.
+    // Subtracting the two logits first keeps a small loss precise.
     const OnlineSoftmax all = softmax(state);
     const Tile own = worker.evaluate((all.largest() - picked(state)) + log(all.total()));
     for (Index row = 0; row < own.height(); ++row) {

@@ -4,7 +4,7 @@
 
 namespace tilewright::ops::detail {
 
-/// `linear` with `options.lora`, once x, w, out and the epilogue's shapes have been checked.
+/// Runs `linear` with `options.lora`. The caller has checked x, w, out and the epilogue's shapes.
 Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                    const epilogue::Program& epilogue, const LinearOptions& options);
 

@@ -28,7 +28,7 @@ inline Status check_pair(std::string_view name, std::string_view first_type,
 /// the caller gave them to the one in which a Gemm takes them.
 struct ProductCall {
   AnyArray a;
-  std::array<std::optional<AnyArray>, 2> beside_a;  ///< Its scales and zero points.
+  std::array<std::optional<AnyArray>, 2> beside_a;  ///< The scales and zero points of `a`.
   AnyOutput out;
   epilogue::Program program;
 

@@ -4,7 +4,7 @@
 
 namespace tilewright::ops::detail {
 
-/// In Activation's order, after `none`.
+/// The activations' names, in the order of Activation after `none`.
 inline constexpr std::array activation_names{relu.name, gelu.name,    gelu_tanh.name,
                                              silu.name, sigmoid.name, tanh.name};
 
@@ -16,7 +16,7 @@ inline epilogue::Program::Value activated(epilogue::Program& program,
                       std::array{value});
 }
 
-/// Adds the terms that are asked for, and no step at all if none is.
+/// Builds an epilogue from the terms that are asked for. With none, it adds no step at all.
 class ProgramBuilder {
   using Program = epilogue::Program;
 

@@ -21,7 +21,7 @@ struct IntegerSum {
 
   template <class Target>
   void apply(const epilogue::Tile& finished, const AnyOutput& output) const {
-    // Vectors of f32 carry the bits. The terms are c and the bias, or fewer.
+    // The integers' bits travel in vectors of f32. There are at most two terms: c and the bias.
     static constexpr f32 zero = 0;
     const auto term = [&](std::size_t i) {
       if (i < terms.operands().size())

@@ -5,7 +5,7 @@
 
 namespace tilewright::ops::detail {
 
-/// As the FFN, MoE and distributed compositions take them.
+/// Returns the view of the weights that the FFN, MoE and distributed compositions take.
 inline WeightView view_of(const LinearWeights& weights) {
   const Weights* packed = weights.packed();
   if (packed == nullptr) return weights.plain();

@@ -10,7 +10,8 @@ namespace tilewright::ops::detail {
 
 using tilewright::detail::most_head_size;
 
-/// For an `x` of [..., heads, size]. A token whose slot is negative may have any position.
+/// Checks a rotation of an `x` of [..., heads, size]. A token whose slot is negative may have any
+/// position.
 Status check_rope(const Rope& rope, const AnyArray& x, std::span<const Index> slots = {});
 
 /// Calls `use(head, values)` with each of a token's heads as f32, rotated if there is a `rope`.

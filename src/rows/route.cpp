@@ -56,7 +56,7 @@ void choose(std::span<Index> candidates, Index count, std::span<const f32> merit
 
 struct RoutingTables {
   std::span<f32> scores;
-  std::span<f32> merits;  ///< What the experts are chosen by.
+  std::span<f32> merits;  ///< The values by which the experts are ranked.
   std::span<f32> bias;
   std::span<f32> group_merits;
   std::span<Index> groups;
@@ -72,7 +72,7 @@ struct RoutingTables {
                                            options.top_groups.value_or(options.groups))) {}
 };
 
-/// One thread's, for one token after another.
+/// Routes one token after another. Each thread has its own.
 template <class Target>
 class Router : RoutingTables {
  public:
@@ -93,7 +93,8 @@ class Router : RoutingTables {
   }
 
  private:
-  /// Without a bias, experts are ranked by their logits, which do not saturate.
+  /// Computes the scores. Without a bias, experts are ranked by their logits, which do not
+  /// saturate.
   void score(const tile::InputRow& logits) {
     logits.read<Target>({0, logits.size()}, merits.data());
     const auto row = [&](std::span<f32> values) {
@@ -114,6 +115,7 @@ class Router : RoutingTables {
       merits[i] = ordered(options_.bias ? scores[i] + bias[i] : merits[i]);
   }
 
+  /// Ranks NaN as +∞, so that sorting has a valid order.
   static f32 ordered(f32 merit) {
     if (std::isnan(merit)) return tile::detail::infinity;
     return merit;

@@ -4,14 +4,14 @@
 #include "tilewright/runtime/row_shares.hpp"
 #include "tilewright/tile/row.hpp"
 
-// What the operators that go row by row share.
+// Helpers for the operators that work row by row.
 
 namespace tilewright::ops::detail {
 
 using tilewright::detail::for_each_share_on_target;
 using tilewright::detail::rows_of;
 
-/// For floats with at least `rank` dimensions, which an error describes as `shape`.
+/// Checks for floats with at least `rank` dimensions. An error quotes `shape` as the right form.
 inline Status check_rows(std::string_view name, const AnyArray& array, int rank,
                          std::string_view shape) {
   TILEWRIGHT_TRY(tilewright::detail::check_array(name, array));

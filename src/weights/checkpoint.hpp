@@ -2,10 +2,11 @@
 
 #include "loading.hpp"
 
-// What the loaders of formats whose scales are a tensor of their own share.
+// Helpers for the loaders of formats that keep their scales in a separate tensor.
 
 namespace tilewright::ops::detail {
 
+/// Describes a checkpoint's quantised matrix of `n` rows, for packing.
 struct Checkpoint {
   CodeType codes;
   ActivationFormat activations;
@@ -14,7 +15,7 @@ struct Checkpoint {
   AnyArray scales;  ///< It broadcasts to [blocks of rows, groups].
   Index block_rows = 1;
 
-  /// `zero_code(row, group)` is an integer format's zero point, as a code.
+  /// Packs the weights. `zero_code(row, group)` gives an integer format's zero point, as a code.
   Result<Weights> pack(FunctionRef<void(Index, u8*)> read_codes,
                        std::optional<FunctionRef<Index(Index, Index)>> zero_code,
                        const Context& context) const;
@@ -23,7 +24,8 @@ struct Checkpoint {
   Status check_finite() const;
 };
 
-/// Checkpoints give a `size` of -1 for a whole row. With 0, it is the one that `groups` implies.
+/// Checks and returns a checkpoint's grouping. A `size` of -1 means a whole row, and 0 means the
+/// size that `groups` implies.
 Result<Grouping> grouping_of(Index n, Index k, Index groups, Index size,
                              std::span<const Index> g_idx = {});
 
@@ -40,7 +42,7 @@ inline Index integer_at(const AnyArray& array, Index row, Index column) {
   return static_cast<Index>(array.first_at({{}, {row, 1}, {column, 1}}));
 }
 
-/// A vector has one for each row.
+/// Views a vector as one column, with a value for each row. Other arrays are unchanged.
 inline AnyArray as_column(const AnyArray& array) {
   return array.layout().rank() == 1 ? array.with_layout(array.layout().with_axis(0)) : array;
 }

@@ -9,7 +9,7 @@ using formats::detail::GroupedIntegers;
 using tile::detail::decoder_of;
 using tilewright::detail::nth;
 
-/// About the depth that is multiplied: as if each group is padded to a multiple of `granule`.
+/// Estimates the depth that is multiplied, if each group is padded to a multiple of `granule`.
 Index padded_depth(const Grouping& grouping, Index granule) {
   std::vector<Index> sizes(static_cast<std::size_t>(grouping.groups));
   for (Index column = 0; column < grouping.k; ++column) ++nth(sizes, grouping.of(column));

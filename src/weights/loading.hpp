@@ -13,7 +13,7 @@ using tilewright::detail::GroupedRow;
 using tilewright::detail::Kinds;
 using tilewright::detail::same_name;
 
-/// Gives the GGUF block of a row that begins at column k. It may build it in the buffer.
+/// Returns the GGUF block of `row` that begins at column `k`. It may build the block in `buffer`.
 using GgufBlocks = FunctionRef<const u8*(Index row, Index k, u8* buffer)>;
 
 Result<Weights> pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBlocks blocks,
@@ -23,8 +23,8 @@ Result<Weights> pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBl
 struct Grouping {
   Index k;
   Index groups;
-  Index size;                      ///< Of the groups, if they are consecutive columns.
-  std::span<const Index> g_idx{};  ///< Borrowed, if they are not.
+  Index size;                      ///< The size of a group, if groups are consecutive columns.
+  std::span<const Index> g_idx{};  ///< Otherwise, each column's group. It is borrowed.
 
   static Grouping even(Index k, Index size) {
     size = std::clamp<Index>(size, 1, std::max<Index>(k, 1));
@@ -59,7 +59,7 @@ inline Status check_is_matrix(std::string_view name, const AnyArray& array, Kind
   return tilewright::detail::check_rank(name, array.layout(), 2, shape);
 }
 
-/// Of an array of at most two dimensions, which broadcasts.
+/// Returns the address of an element, in an array of at most two dimensions that may broadcast.
 inline const std::byte* address_in(const AnyArray& array, Index row, Index column) {
   return static_cast<const std::byte*>(array.data()) +
          array.layout().matrix()(row, column) * element_bytes(array.dtype());

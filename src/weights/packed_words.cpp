@@ -31,7 +31,7 @@ Status check_words(std::string_view name, const AnyArray& array, Index rows, Ind
   return check_matrix(name, array, rows, columns, Kinds::any);
 }
 
-/// They are [n, groups] if each row is a `row_of_groups`, and otherwise the transpose.
+/// Checks that the scales are [n, groups] if `row_of_groups`, and otherwise [groups, n].
 Status check_scales(std::string_view name, const AnyArray& scales, bool row_of_groups, Index n) {
   TILEWRIGHT_TRY(check_array(name, scales));
   if (scales.layout().rank() == 2 && (row_of_groups ? scales.rows() : scales.columns()) == n)
@@ -41,14 +41,14 @@ Status check_scales(std::string_view name, const AnyArray& scales, bool row_of_g
                        row_of_groups ? size + ", groups]" : "groups, " + size + "]");
 }
 
-/// Code number `position` of a word plus `added`, counted from its low bits.
+/// Adds `added` to a word, and returns its code number `position`, counted from the low bits.
 u8 code_in(const AnyArray& words, Index row, Index column, Index position, Index bits,
            std::uint32_t added = 0) {
   const std::uint32_t word = read_unaligned<std::uint32_t>(address_in(words, row, column)) + added;
   return static_cast<u8>(word >> (position * bits) & ((1U << bits) - 1));
 }
 
-/// `count` codes that are packed along a row of words.
+/// Unpacks `count` codes from a row of words.
 void unpack_row(const AnyArray& words, Index row, Index bits, Index count, u8* codes) {
   const Matrix<const i32> matrix = words.at<i32>({{}, {row, 1}, {0, words.columns()}});
   for (Index k = 0, column = 0; k < count; ++column) {
@@ -102,7 +102,7 @@ Result<Weights> pack_awq(const AwqTensors& tensors, const Context& context) {
   const Result<Grouping> grouping = grouping_of(n, k, groups, tensors.group_size);
   TILEWRIGHT_TRY(grouping.status());
 
-  // A word has the even rows of its eight first.
+  // A word holds the codes of eight rows: first the even ones, and then the odd.
   const auto code = [](const AnyArray& words, Index line, Index row) {
     return code_in(words, line, row / 8, row % 8 / 2 + row % 2 * 4, 4);
   };
@@ -141,7 +141,7 @@ Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors, const 
   } else if (zero_point) {
     TILEWRIGHT_TRY(check_like_scales("weight_zero_point", *zero_point, scale));
   }
-  // Without an order, a checkpoint may still have a g_idx of -1.
+  // A checkpoint without act-order may still have a g_idx, filled with -1.
   const bool ordered =
       std::any_of(g_idx.begin(), g_idx.end(), [](Index group) { return group != -1; });
   const Result<Grouping> grouping =

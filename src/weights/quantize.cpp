@@ -1,4 +1,4 @@
-// Round-to-nearest quantisers. Those of GGUF's formats give the bytes that its own do.
+// Round-to-nearest quantisers. For GGUF's formats, they give the same bytes as GGUF's own.
 
 #include "loading.hpp"
 #include "tilewright/weights/formats/gguf.hpp"
@@ -18,7 +18,7 @@ void read_row(const AnyArray& weight, Index row, Range columns, f32* out) {
   });
 }
 
-/// The first of the largest magnitude.
+/// Returns the first value of the largest magnitude, with its sign.
 f32 extreme(Values values) {
   f32 found = 0;
   for (const f32 value : values) found = std::abs(value) > std::abs(found) ? value : found;
@@ -29,7 +29,7 @@ f32 inverse_of(f32 scale) {
   return std::copysign(tile::detail::inverse_of(std::abs(scale)), scale);
 }
 
-/// For sizes below 2^22. Ties go to even.
+/// Rounds to the nearest integer, with ties to even. The magnitude must be below 2^22.
 int nearest(f32 value) { return static_cast<int>(value + 0x1.8p23F - 0x1.8p23F); }
 
 /// The power of two that brings a block's largest magnitude into the top binade of a small float.
@@ -56,7 +56,7 @@ void q4_0_block(Values values, u8* bytes) {
   write_element(reinterpret_cast<f16*>(bytes), scale);
   const auto code = [inverse = inverse_of(scale)](f32 value) {
     const volatile f32 scaled =
-        value * inverse;  // Rounded here, even where a compiler would fuse it.
+        value * inverse;  // `volatile` stops the compiler fusing this with the addition.
     return std::min(static_cast<int>(scaled + 8.5F), 15);
   };
   join_nibbles(values, code, bytes + 2);

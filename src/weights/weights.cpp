@@ -3,7 +3,7 @@
 namespace tilewright::ops {
 namespace {
 
-/// `out` has as many rows.
+/// Unpacks some rows of the weights into `out`, which must have as many rows.
 Status read(const Weights& weights, Range rows, const Matrix<f32>& out) {
   if (out.columns() == 0) return {};
   if (weights.quantized() != nullptr) return weights.quantized()->read(rows, out);

@@ -8,7 +8,7 @@ namespace tilewright {
 
 class AttentionPlan;
 
-/// Its arrays are borrowed.
+/// The options of one call of attention. Their arrays are borrowed.
 struct AttentionOptions {
   std::optional<f32> scale{};  ///< By default, 1 / √(head size).
 
@@ -20,7 +20,7 @@ struct AttentionOptions {
 
   attention::Window window{};
 
-  /// [heads]: for each, a score that takes weight and has no value.
+  /// One score for each head, which takes weight in the softmax but has no value.
   std::optional<AnyArray> sinks{};
 
   /// Gets the logarithm of each row's sum of e^score, with its sink. It is f32, and has the
@@ -30,7 +30,7 @@ struct AttentionOptions {
   Context context{};
   FusedChoice choice{};
 
-  /// Borrowed. With one, `choice` must leave everything open.
+  /// A borrowed plan. If it is given, `choice` must leave everything open.
   const AttentionPlan* plan = nullptr;
 
   /// Borrowed. It is used if there is no plan, and `choice` leaves everything open. For a ready
@@ -40,7 +40,7 @@ struct AttentionOptions {
 
 namespace detail {
 
-/// Heads and tokens change places.
+/// Returns a view with the axes of heads and tokens swapped.
 template <class T>
 Array<T> swap_heads(const Array<T>& array) {
   ArrayLayout layout = array.layout();
@@ -75,7 +75,8 @@ struct AttentionArguments {
     return check_written("lse", *options.lse);
   }
 
-  /// Requires that `check()` passed.
+  /// Converts the arrays to the kernel's form, with heads before tokens. `check()` must have
+  /// passed.
   attention::detail::Call call(std::span<const attention::Sequence> sequences) const {
     const auto turned = [&](const auto& array) { return tokens_first ? swap_heads(array) : array; };
     const auto turned_scaled = [&](const ScaledArray& array) {

@@ -9,9 +9,10 @@ namespace tilewright::attention::detail {
 /// a block of that sequence's queries, its columns are key heads, and its depth is keys. Storage is
 /// the type of the keys and values, or void for any.
 ///
-/// Strips of the block pass each tile of keys: a product gives their scores, the online softmax
-/// turns those into weights, and a second product adds the weighted values. A strip leaves out the
-/// keys at either end that none of its rows sees, and a tile that no strip needs is not read.
+/// Each tile of keys meets the block's rows a strip at a time: a product gives their scores, the
+/// online softmax turns those into weights, and a second product adds the weighted values. A strip
+/// skips the keys at either end that none of its rows sees, and a tile that no strip needs is not
+/// read.
 template <class Storage, class Worker>
 class Block {
  public:
@@ -52,7 +53,7 @@ class Block {
  private:
   /// A tile of one key head's keys.
   struct KeyTile {
-    Index head = 0;  ///< Counted from the item's first.
+    Index head = 0;  ///< It is counted from the item's first key head.
     Range keys{};
   };
 
@@ -80,8 +81,8 @@ class Block {
   /// The rows of the worker's tiles that belong to one of the item's key heads.
   Range rows_of(Index head) const { return {head * numbers_.size, numbers_.size}; }
 
-  /// The same rows of an array that has a matrix for each query head. The view goes through the
-  /// heads of the group, and then on to the next token.
+  /// Views the block's rows for one key head, in an array that has a matrix for each query head.
+  /// The rows go through the group's query heads for one token, and then on to the next token.
   template <class T>
   View<T> view_of(const Array<T>& array, Index head) const {
     const ArrayLayout& given = array.layout();
@@ -96,7 +97,7 @@ class Block {
   }
 
   void load_queries() {
-    // Queries that will be rounded to bf16 are exact only as they are, so their scores are scaled.
+    // Scaled queries would lose precision when rounded to bf16, so their scores are scaled.
     const f32 factor = keys_.rounds() ? 1 : call_.scale;
     QueryRow* row = rows_.data();
     for (Index head = 0; head < item_.columns.size; ++head) {
@@ -112,12 +113,14 @@ class Block {
     }
   }
 
-  /// The outer pieces of a block reach to the sequence's ends, so a plan is right for any window.
+  /// Returns the item's keys. A block's first and last pieces extend to the ends of the sequence,
+  /// so that a plan is correct for any window.
   Range own_keys() const {
     const Index begin = item_.is_first ? 0 : item_.depth.begin;
     return {begin, (item_.is_last ? sequence_.keys.size : item_.depth.end()) - begin};
   }
 
+  /// Extends `keys` back to the start of a panel.
   static Range from_a_panel(Range keys) {
     const Index lead = keys.size > 0 ? keys.begin % tile::panel_width : 0;
     return {keys.begin - lead, keys.size + lead};
@@ -194,7 +197,7 @@ class Block {
   PagedView<Storage> first_keys_;
   PagedView<Storage> first_values_;
 
-  std::span<QueryRow> rows_;  ///< For each of the item's key heads in turn.
+  std::span<QueryRow> rows_;  ///< The queries of each of the item's key heads in turn.
   Tile queries_;
   Tile scores_;
   PageBuffer keys_;

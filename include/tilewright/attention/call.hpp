@@ -26,7 +26,7 @@ struct Call {
   /// How many query heads share a key head. They are rows of one product, token by token.
   Index group() const { return heads() / std::max<Index>(key_heads(), 1); }
 
-  /// The rows of that product, for one sequence.
+  /// Returns the number of rows of that product, for one sequence.
   Index rows_of(Index sequence) const { return sequences.data()[sequence].queries.size * group(); }
 
   /// Row `number` of that product, for one key head.
@@ -44,17 +44,17 @@ struct Call {
 
 /// The sizes of attention's blocks and tiles.
 struct Blocking {
-  Index rows = 1;   ///< Queries to a block, for each of its key heads.
-  Index heads = 1;  ///< Key heads to a block. They take turns at each tile.
-  Index keys = 1;   ///< To a tile: a multiple of 16.
+  Index rows = 1;   ///< Queries in a block, for each of its key heads.
+  Index heads = 1;  ///< Key heads in a block. They take turns at each tile.
+  Index keys = 1;   ///< Keys in a tile: a multiple of 16.
 
-  /// A block's queries pass a tile in strips of this many, so that their scores stay in L1.
+  /// A block's queries meet a tile in strips of this many, so that their scores stay in L1.
   Index strip_rows = 1;
 
   bool batch_invariant = false;
 
-  /// In that mode, the keys are taken in segments of this many tiles. Each has a softmax of its
-  /// own, and they are merged in order, so that the bits are the same if other workers take some.
+  /// In batch-invariant mode, keys are taken in segments of this many tiles. Each has its own
+  /// softmax, and those are merged in order, so the bits do not depend on which workers take them.
   Index segment_tiles() const { return batch_invariant ? ceil_div(512, keys) : 0; }
 };
 

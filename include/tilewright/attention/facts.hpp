@@ -17,7 +17,8 @@ inline double distinct_bytes(const AnyArray& array) {
   return bytes;
 }
 
-/// The operations are those that the window leaves. The workers count what a mask leaves of them.
+/// Fills in the facts of a call. The operations are those within the window; the workers count how
+/// many of them a mask leaves.
 inline void describe(const Call& call, tilewright::detail::CallFacts& facts) {
   const AnyArray& keys = call.keys.values;
   const AnyArray& values = call.values.values;

@@ -23,7 +23,8 @@ inline Status check_starts(std::string_view name, std::span<const Index> starts,
   return tilewright::detail::check_rising(name, starts, tokens, "number of tokens");
 }
 
-/// With no keys yet. Rows past the last are one more, so that they are written too.
+/// Returns the sequences with their queries, but no keys yet. Any rows past the last sequence form
+/// an extra one, so that their output is written too.
 inline Sequences packed_queries(std::string_view name, std::span<const Index> starts,
                                 const ArrayLayout& query) {
   TILEWRIGHT_TRY(check_rank("query", query, 3, "[tokens, heads, size]"));
@@ -90,7 +91,7 @@ struct Paged {
 
   /// A row for each sequence. What lies past its length is not read.
   Matrix<const Index> block_table;
-  std::span<const Index> seq_lens;  ///< Its keys, with those of the new tokens.
+  std::span<const Index> seq_lens;  ///< Each sequence's number of keys, with the new tokens'.
   std::span<const Index> query_start_loc;
 
   Sequences sequences(const ArrayLayout& query, const ArrayLayout& key,

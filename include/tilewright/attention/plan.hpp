@@ -14,14 +14,15 @@ class AttentionPlan {
   int workers() const { return recipe_.workers; }
   FusedChoice::Tile tile() const { return {recipe_.blocking.rows, recipe_.blocking.keys}; }
 
-  /// How many key heads an item has, from its own on.
+  /// How many consecutive key heads an item covers.
   Index item_heads() const { return recipe_.blocking.heads; }
 
-  /// For the call that it was made with.
+  /// The size of the workspace, for the call that the plan was made with.
   Index workspace_bytes() const { return workspace_bytes_; }
 
-  /// In running order. An item's batch is a sequence, its column its first key head, and its row a
-  /// tile of each head's queries, token by token. Its K steps are tiles of keys.
+  /// Returns the items in running order. An item's batch is a sequence, its column its first key
+  /// head, and its row a tile of each head's queries, token by token. Its K steps are tiles of
+  /// keys.
   std::span<const schedule::WorkItem> work() const { return work_; }
 
  private:

@@ -20,7 +20,7 @@ struct Recipe {
   /// The shares of the tallest whole block, and of the tallest that is split.
   std::array<Index, 2> samples{};
 
-  /// A kind of launch is one product's rows, the keys and the head size, for so many products.
+  /// Identifies the launch by one product's rows, keys and head size, and the number of products.
   ProgramKind kind(const Call& call) const {
     return {"attention",
             {tiling.rows.size, tiling.depth.size, call.queries.columns()},
@@ -90,11 +90,13 @@ class Planner {
     return tilewright::detail::product_cycles(rows, real(keys) * real(sizes_), machine_.lanes);
   }
 
-  /// `sharers` is the number of workers that may share a block, or 0 if none may be split.
+  /// Chooses the sizes of blocks and tiles. `sharers` is the number of workers that may share a
+  /// block, or 0 if none may be split.
   Blocking blocking(const tilewright::detail::FusedPlan& settled, const Tiling& tiling,
                     Index sharers, bool invariant) const {
     // A tile, its copy, and a block's queries and sums share L2. A narrow register tile is slow
-    // enough to be fed from beyond it, and gains more from copying each tile less often.
+    // enough to be fed from beyond L2, and gains more from larger blocks, which copy tiles less
+    // often.
     const Index room = machine_.caches.l2_share() * (machine_.has_wide_tile() ? 1 : 4);
     const Index fitting = room / (sizes_ * bytes_of<f32>);
     const Index strip_rows = round_up(24, machine_.matrix_unit_rows);
@@ -107,7 +109,8 @@ class Planner {
     const Index tallest = tiling.rows.size;
     size.rows = std::min(settled.rows.value_or(rows_for(size, tallest, settled.workers)), tallest);
     if (!settled.depth && tallest <= block::detail::most_streaming_rows(machine_.tile_rows)) {
-      // No copy has to fit in the cache. But a row's bits depend on the size of its tiles.
+      // Keys are read in place, so no copy has to fit in the cache. But a row's bits depend on the
+      // tile's size, so batch-invariant mode keeps the usual one.
       const Index packed_keys = std::exchange(size.keys, 512);
       if (sharers > 0) group_heads(size, sharers);
       if (invariant) size.keys = packed_keys;
@@ -117,9 +120,9 @@ class Planner {
     return size;
   }
 
-  /// One head's keys may be short pieces far apart, which memory delivers at as little as half
-  /// speed. Those of its neighbours lie between them, so neighbours then take turns at short tiles.
-  /// Enough tiles are left for every worker.
+  /// Puts neighbouring key heads in one block, where they take turns at short tiles. One head's
+  /// keys may be short pieces far apart, which memory delivers at as little as half speed, and its
+  /// neighbours' keys fill the gaps. Enough tiles are left for every worker.
   void group_heads(Blocking& size, Index workers) const {
     constexpr Index long_piece_bytes = 8 << 10;
     const ArrayLayout& keys = call_.keys.values.layout();
@@ -135,9 +138,9 @@ class Planner {
     };
     if (keys.stride(2) <= 0) return;
     if (keys.stride(0) == 1 && keys.stride(2) < keys.stride(1)) {
-      group(long_piece_bytes / head_bytes, 64, workers);  // A piece is one key.
+      group(long_piece_bytes / head_bytes, 64, workers);  // Each piece is one key.
     } else if (keys.stride(2) <= long_piece_bytes / bytes) {
-      // It is a page, or a whole short sequence. More heads or shorter tiles gain nothing.
+      // Each piece is a page, or a whole short sequence. More heads or shorter tiles gain nothing.
       group(8, 256, 2 * workers);
     }
   }
@@ -152,7 +155,7 @@ class Planner {
     return tiles * call_.key_heads();
   }
 
-  /// A block gets fewer rows than fit, if there would be too few blocks to go round.
+  /// Returns the rows of a block: fewer than would fit, if the workers would have too few blocks.
   Index rows_for(const Blocking& size, Index tallest, Index workers) const {
     Index all = 0;
     for (const Sequence& sequence : call_.sequences) all += sequence.queries.size * call_.heads();
@@ -165,7 +168,7 @@ class Planner {
     return intersection(tiling.rows.range({item.row, 1}), {0, call_.rows_of(item.batch)});
   }
 
-  /// Each has the tiles that its first and last rows see.
+  /// Lists the blocks. Each spans the tiles of keys that its first and last rows see.
   std::vector<schedule::RaggedBlock> blocks(const Tiling& tiling, bool invariant) const {
     // In batch-invariant mode each segment of a split block needs a slot, so it must be short.
     constexpr Index most_segmented_rows = 32;
@@ -195,7 +198,7 @@ class Planner {
   const Call& call_;
   const Scorer& scorer_;
   const block::Machine& machine_;
-  Index sizes_;  ///< Of a key and a value together.
+  Index sizes_;  ///< The sizes of a key and a value, added together.
 };
 
 }  // namespace tilewright::attention::detail

@@ -20,8 +20,8 @@ inline Range keys_of(QueryRows rows) {
   return keys;
 }
 
-/// A variant on a target. It is called once for each strip, through virtual functions, so that the
-/// body is compiled once for all the variants.
+/// The interface to a variant that is compiled for a target. It is called through virtual
+/// functions, once for each strip, so that the body is compiled once for all the variants.
 class Scorer {
  public:
   /// Whether `adjust` might change any of these rows' scores of these keys.
@@ -29,7 +29,7 @@ class Scorer {
 
   virtual Range keys(const Query& query, Range window) const = 0;
 
-  /// From the first of `keys` that any of the rows sees, to the last.
+  /// Returns the range from the first of `keys` that any of the rows sees, to the last.
   virtual Range visible(QueryRows rows, Range keys) const = 0;
 
   /// Applies the hooks to the scores of `keys`. Hidden ones become -∞.
@@ -48,6 +48,7 @@ decltype(auto) hooks_for(const Variant& variant, const Query& query) {
   }
 }
 
+/// Implements Scorer with a variant's hooks.
 template <class Variant, class Target>
 class VariantScorer final : public Scorer {
   using V = typename Target::Vector;
@@ -111,7 +112,8 @@ class VariantScorer final : public Scorer {
             (query.position - lanes.column) - tile::lane_numbers<V>(), lanes};
   }
 
-  /// Looks inwards from both ends of `own`, as far as `seen`.
+  /// Extends `seen` to the keys of `own` that the mask shows. It searches inwards from both ends,
+  /// and stops at `seen`.
   TILEWRIGHT_INLINE void widen(Range& seen, const Query& query, Range own) const {
     const auto& hooks = hooks_for(variant_, query);
     const auto shows = [&](Range keys) TILEWRIGHT_INLINE {

@@ -6,10 +6,10 @@
 
 namespace tilewright::attention {
 
-/// Where a query stands among the keys, if they are not as many.
+/// How queries are aligned with the keys, if their numbers differ.
 enum class Align : std::uint8_t {
-  top_left,      ///< The first query at the first key.
-  bottom_right,  ///< The last at the last.
+  top_left,      ///< The first query is at the first key.
+  bottom_right,  ///< The last query is at the last key.
 };
 
 /// How many keys a query sees before and after its own position. -1 means all.
@@ -17,7 +17,7 @@ struct Window {
   Index left = -1;
   Index right = -1;
 
-  /// Of `count` keys.
+  /// Returns those of `count` keys that a query at `position` sees.
   constexpr Range keys(Index position, Index count) const {
     const Index begin = left < 0 || left >= position ? 0 : position - left;
     const Index end = right < 0 || right >= count - position ? count : position + right + 1;

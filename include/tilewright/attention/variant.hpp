@@ -18,9 +18,9 @@ namespace tilewright::attention {
 struct Query {
   Index sequence;
   Index head;
-  Index index;       ///< In its sequence.
+  Index index;       ///< Its number within its sequence.
   Index position;    ///< The key that it is aligned with.
-  BatchIndex batch;  ///< Its matrix among the query's: the head, then any batch axes.
+  BatchIndex batch;  ///< Its matrix in the query array: the head, then any batch axes.
 };
 
 /// One vector of a query's scores.
@@ -29,11 +29,11 @@ struct Site {
   using Vector = typename Lanes::Vector;
 
   const Query& query;
-  Vector key;       ///< Each lane's number in the sequence. It is exact below 2^24.
-  Vector distance;  ///< The query's position less that.
+  Vector key;       ///< Each lane's key, counted in the sequence. It is exact below 2^24.
+  Vector distance;  ///< The query's position minus `key`.
   Lanes lanes;
 
-  /// Of a matrix with one row, and a column for each key.
+  /// Reads these keys' elements from a matrix with one row, and a column for each key.
   TILEWRIGHT_INLINE Vector read(const auto& by_key) const { return lanes.read(by_key); }
 };
 
@@ -42,8 +42,8 @@ struct Plain {};
 
 namespace detail {
 
-// Hooks are found by name, so that one with wrong parameters is an error and is not passed over: a
-// name that both bases have is ambiguous.
+// Hooks are detected by name, so that one with wrong parameters is an error and is not ignored. If
+// T has a hook, its name is ambiguous in BesideNames<T>.
 struct HookNames {
   int score;
   int mask;

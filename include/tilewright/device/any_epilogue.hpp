@@ -32,7 +32,7 @@ class AnyEpilogue {
   bool is_identity() const { return identity_; }
   void for_each_operand(const auto& visit) const { visit_(epilogue_, visit); }
 
-  /// It is an Epilogue, and also a function of a tile and an output.
+  /// The epilogue bound to an instruction set. It can also be called with a tile and an output.
   struct OnTarget {
     const AnyEpilogue& erased;
     Isa isa;

@@ -7,7 +7,7 @@
 namespace tilewright {
 namespace attention::detail {
 
-/// Plans the launch, and runs it if `runs`. It gives the size of the workspace. It does not depend
+/// Plans the launch, runs it if `runs`, and returns the size of the workspace. It does not depend
 /// on the variant, and so is compiled once for them all.
 template <class Storage, class TargetList>
 Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scorer,
@@ -39,8 +39,8 @@ Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scor
 /// three are bf16 and the target has a bf16 atom, the softmax's weights are rounded to bf16 for it.
 ///
 /// The layout, which is attention::Dense, Varlen or Paged, says what shapes the arrays have. Any
-/// strides will do. Query heads are dealt in turn to the key heads, an equal number to each. A row
-/// that sees no key is zero, and a key that it does not see has no effect on it.
+/// strides will do. Each key head serves an equal number of consecutive query heads. A row that
+/// sees no key is zero, and a key that it does not see has no effect on it.
 ///
 /// Storage is the type of the keys and values: an Element, i8 or a Float8; or void, if it is known
 /// only at run time. An Attention has no changing state.
@@ -81,10 +81,10 @@ class Attention {
     return std::move(*made);
   }
 
-  /// Why `run` would refuse these arguments, if it would.
+  /// Returns the error with which `run` would refuse these arguments, if any.
   Status can_implement(const auto&... arguments) const { return plan(arguments...).status(); }
 
-  /// On an error, nothing has been written.
+  /// Computes attention into `out`. On an error, nothing has been written.
   template <class Layout = attention::Dense>
   Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
              const AnyOutput& out, const Layout& layout = {}) const {

@@ -8,8 +8,8 @@
 
 namespace tilewright::detail {
 
-/// What the trace says of one call. An operator that is no plain product gives its first one's
-/// shape.
+/// What the trace records about one call. An operator with several products gives the shape of its
+/// first.
 struct CallFacts {
   std::string_view name;
   GemmShape shape;
@@ -20,23 +20,23 @@ struct CallFacts {
   std::string_view schedule;
   double operations;
   double bytes;
-  const Timeline* link = nullptr;  ///< Of transfers between hosts, if there are any.
+  const Timeline* link = nullptr;  ///< The timeline of transfers between hosts, if any.
   std::string_view isa{};
 
-  /// The narrowest type that it multiplies, which says what unit's peak bounds it.
+  /// The narrowest type that it multiplies, which decides which unit's peak rate bounds it.
   DType multiplied = DType::f32;
 
   /// Whether the operations and bytes are upper bounds, and the workers count what they really do.
   bool is_counted = false;
 
-  /// Leaves out the share that the workers have skipped.
+  /// Scales the operations and bytes down to the `counted` operations that the workers really did.
   void keep(double counted) {
     if (!is_counted || counted >= operations) return;
     bytes *= counted / operations;
     operations = counted;
   }
 
-  /// The members of a JSON object.
+  /// Returns the facts as the members of a JSON object, without the braces.
   [[gnu::cold, gnu::noinline]] std::string json(Index workers) const {
     std::string text;
     const auto word = [&](const char* key, std::string_view value) {

@@ -14,7 +14,8 @@ struct Choice {
   std::string_view pipeline = "auto";
   std::string_view schedule = "auto";
 
-  /// An output block and the depth of its K steps. With one, every thread is used that gets work.
+  /// The size of an output block, and the depth of its K steps. If it is given, the planner uses
+  /// every thread that can get work.
   std::optional<GemmShape> block{};
 
   std::optional<RuntimeSwizzle> swizzle{};
@@ -22,7 +23,7 @@ struct Choice {
   /// How many workers to plan for. They need not be the executor's number.
   std::optional<Index> workers{};
 
-  /// For a pipeline that has a ring.
+  /// The number of stages, for a pipeline that has a ring of panels.
   std::optional<Index> stages{};
 
   friend bool operator==(const Choice&, const Choice&) = default;

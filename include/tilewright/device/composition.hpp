@@ -75,7 +75,7 @@ auto with_pipelines(const P& part, const Function& function) {
   }
 }
 
-/// Likewise, as Schedules.
+/// Calls `function` with the schedules that `part` stands for, as Schedules.
 template <class S, class Function>
 auto with_schedules(const S& part, const Function& function) {
   if constexpr (ScheduleList<S>) {
@@ -85,7 +85,7 @@ auto with_schedules(const S& part, const Function& function) {
   }
 }
 
-/// Null if a part has state, on which its plans might depend.
+/// Returns the plan cache for these parts, or null if one has state that its plans might depend on.
 template <class P, class S>
 PlanCache* plan_cache() {
   using Planned = typename pipeline::detail::Planned<P>::Type;
@@ -99,7 +99,7 @@ PlanCache* plan_cache() {
   }
 }
 
-/// A request for all the workers, on the best of the composition's targets.
+/// Builds the planner's request, for all the workers and the best of the composition's targets.
 template <class Parts, class A, class B>
 Result<PlanRequest> request_for(block::Workload work, const GemmOptions& options,
                                 Pipelines pipelines, Schedules schedules) {

@@ -22,18 +22,18 @@ struct FusedChoice {
 
 namespace detail {
 
-/// What is settled before one of those operators cuts its work.
+/// The decisions that attention, FFN and MoE make before they cut their work into tiles.
 struct FusedPlan {
   std::string_view schedule;
   int workers;
   bool forces_workers;  ///< Whether every worker must get work, however little there is.
 
-  // Those of the tile's sizes that the operator is not free to choose.
+  // The tile's sizes, where the caller or a tuning has fixed them.
   std::optional<Index> rows;
   std::optional<Index> depth;
 
-  /// From the caller's choice, or else a tuned one, for a call that one worker would need `cycles`
-  /// for. A tile's depth must be a multiple of `granule`.
+  /// Resolves the caller's choice, or else a tuned one. `cycles` is the call's time on one worker.
+  /// A tile's depth must be a multiple of `granule`.
   static Result<FusedPlan> of(const FusedChoice& given, const LaunchOptions& launch, Isa isa,
                               Index granule, double cycles) {
     constexpr Index largest = 1 << 14;

@@ -54,7 +54,7 @@ class Gemm {
         });
   }
 
-  /// Why `run` would refuse these arguments, if it would.
+  /// Returns the error with which `run` would refuse these arguments, if any.
   template <class E = Identity>
   Status can_implement(const auto& a, const auto& b, const auto& out,
                        const E& epilogue = {}) const {

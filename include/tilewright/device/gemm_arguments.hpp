@@ -60,7 +60,7 @@ inline ArrayLayout shape_of(const block::detail::QuantizedSource& source) {
   return ArrayLayout(std::array{source.k, source.weights.columns()});
 }
 
-/// Whether one copy of A serves both.
+/// Whether one prepared copy of A can serve both weights.
 inline bool want_the_same_a(const block::detail::QuantizedSource& first,
                             const block::detail::QuantizedSource& second) {
   return first.decoder == second.decoder && first.activations == second.activations &&
@@ -68,7 +68,7 @@ inline bool want_the_same_a(const block::detail::QuantizedSource& first,
          std::ranges::equal(first.order, second.order);
 }
 
-/// Two products share one copy of A.
+/// Checks that the weights of two products can share one copy of A.
 inline Status check_alike(const block::detail::QuantizedSource& first,
                           const block::detail::QuantizedSource& second) {
   if (want_the_same_a(first, second)) return {};
@@ -97,12 +97,13 @@ struct GemmArguments : Operands {
   Array<D> out;
   const E& epilogue;
 
-  /// For one group of several. Then `a` and `b` are its own matrices, and `out` is everyone's.
+  /// Set for one group of several. `a` and `b` are then its own, but `out` is the whole output.
   std::optional<epilogue::detail::Origin> origin{};
 
   std::optional<AnyPrologue> prologue{};
 
-  /// With `row_groups`, b and the epilogue have a batch of that size, which `out` lacks.
+  /// Checks the arguments. With `row_groups`, b and the epilogue have a batch of that size, which
+  /// `out` lacks.
   Status check(Reductions reductions, std::optional<Index> row_groups = std::nullopt) const {
     ArrayLayout whole = out.layout();
     if (row_groups) whole.set(2, *row_groups, 0);
@@ -134,7 +135,7 @@ struct GemmArguments : Operands {
     return {};
   }
 
-  /// Requires that `check()` passed.
+  /// Describes the product for the planner. `check()` must have passed.
   block::Workload workload() const {
     block::Workload work{{a.rows(), out.columns(), a.columns()},
                          origin ? 1 : out.layout().batch_count(),
@@ -151,7 +152,7 @@ struct GemmArguments : Operands {
     return work;
   }
 
-  /// As the operands', after the prologue of the same rows.
+  /// Applies any prologue to this worker's share of A's rows, and then prepares the operands.
   template <class Parts>
   void prepare(const kernel::detail::GemmRecipe& recipe, std::byte* shared, Index worker,
                Index workers) const {
@@ -249,7 +250,7 @@ auto operands_of(const Left& a, const block::detail::Products<Source>& b) {
   }
 }
 
-/// Gives `function` the arguments in their inner form, or fails to compile with one sentence.
+/// Calls `function` with the GemmArguments. A wrong type fails to compile, with a short message.
 template <class A, class B, class D, class Outcome, class Left, class Right, class Out, class E,
           class Function>
 Outcome with_arguments(const Left& a, const Right& b, const Out& out, const E& epilogue,

@@ -25,7 +25,7 @@ class GemmMemory : public kernel::detail::LaunchMemory {
   using PanelSlot = block::detail::PanelSlot;
 
  public:
-  /// Also gives each job its shares and its place.
+  /// Lays out the workspace, and gives each job its shares and its offset.
   GemmMemory(std::span<GemmJob> jobs, int most_workers) : LaunchMemory(most_workers) {
     Index stages = 0;
     for (GemmJob& job : jobs) {
@@ -40,7 +40,7 @@ class GemmMemory : public kernel::detail::LaunchMemory {
     panels_offset_ = reserve(ring_slots_ * panel_bytes_);
   }
 
-  /// Starts the ring's life in the workspace. It has no slots if no job uses it.
+  /// Constructs the ring in the workspace. It has no slots if no job uses it.
   block::detail::PanelRing make_ring(std::byte* workspace) const {
     static_assert(std::is_trivially_destructible_v<PanelSlot>);
     auto* const slots = reinterpret_cast<PanelSlot*>(workspace + slots_offset_);

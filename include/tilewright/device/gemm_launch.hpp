@@ -11,7 +11,7 @@
 
 namespace tilewright::detail {
 
-/// Several groups are described by the first, which is the largest.
+/// Describes a launch for the trace. Several groups take the shape of the first, the largest.
 inline CallFacts facts_of(std::span<const GemmJob> jobs, bool grouped) {
   const kernel::detail::GemmRecipe& first = jobs.front().recipe;
   const block::Workload& work = first.work;
@@ -33,7 +33,7 @@ inline CallFacts facts_of(std::span<const GemmJob> jobs, bool grouped) {
   return facts;
 }
 
-/// Calls its second argument with the arguments of a group.
+/// Given a group's number and a callback, calls that with the group's arguments.
 template <class Call>
 using GroupCalls = FunctionRef<void(Index, FunctionRef<void(const Call&)>)>;
 
@@ -46,7 +46,7 @@ class GemmLaunch {
              Schedules schedules, const typename Parts::Pipeline& pipeline)
       : jobs_(jobs), memory_(memory), groups_(groups), schedules_(schedules), pipeline_(pipeline) {}
 
-  /// Without a `workspace`, the calling thread's own is used.
+  /// Runs the jobs. Without a `workspace`, the calling thread's own is used.
   Status run(const Context& context, bool grouped, std::byte* workspace) const {
     return with_workers(
         context, memory_.workers(), memory_.bytes(), workspace,
@@ -54,7 +54,7 @@ class GemmLaunch {
         [&](const Workers& workers, std::byte* memory) { run_on(workers, memory, false); });
   }
 
-  /// With `prepared`, `memory` still has the copies of the operands that the jobs need.
+  /// Runs the jobs on `workers`. If `prepared`, `memory` already holds the operands' copies.
   void run_on(const Workers& workers, std::byte* memory, bool prepared) const {
     double prepared_elements = 0;
     for (const GemmJob& job : jobs_) {
@@ -115,7 +115,7 @@ class GemmLaunch {
         });
   }
 
-  /// Fewer are prepared by the caller alone, in less time than it takes to hand them over.
+  /// The calling thread prepares up to this many elements alone, as sharing them is slower.
   static constexpr double elements_worth_sharing = 16384;
   static constexpr double elements_a_piece = 1 << 22;
 

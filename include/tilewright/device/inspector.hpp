@@ -20,26 +20,25 @@ struct LaunchRecord {
   Schedules candidates;
   const arch::Prices& prices;
 
-  /// Asks the body about any item of the grid.
+  /// Returns the body's cost for any item of the grid.
   FunctionRef<kernel::detail::Tally(const schedule::WorkItem&)> price;
 };
 
-/// While one is in force on a thread, it is shown each launch of a tile program on that thread.
+/// Observes each launch of a tile program on the thread where it is installed.
 struct Inspector {
   std::optional<FunctionRef<Status(const LaunchRecord&)>> observe{};
-  bool runs = true;                ///< If not, the launches only plan.
-  const Tuning* tuning = nullptr;  ///< In place of each launch's own.
+  bool runs = true;                ///< If false, launches are planned but not run.
+  const Tuning* tuning = nullptr;  ///< If set, it overrides each launch's own tuning.
 
   // What `tuned_choice` found for the launch that is being planned.
-  bool is_open = false;  ///< Whether its caller left the choice to it.
+  bool is_open = false;  ///< Whether the launch's caller forced no choice.
   const Tuning::Row* row = nullptr;
 };
 
 inline constinit thread_local Inspector* inspector = nullptr;
 
-/// The choice that has been measured for a launch whose caller forces nothing. The sizes of its
-/// block are 0 where they are left open. In batch-invariant mode the depth always is, because the
-/// bits depend on it.
+/// Returns the tuned choice for a launch whose caller forces nothing. A size of 0 in its block is
+/// left open. In batch-invariant mode the depth is always open, because the bits depend on it.
 inline Choice tuned_choice(const ProgramKind& kind, const Tuning* tuning, const Context& context,
                            Isa isa, int threads) {
   if (inspector != nullptr && inspector->tuning != nullptr) tuning = inspector->tuning;

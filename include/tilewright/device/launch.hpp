@@ -25,7 +25,7 @@ InOrder(Compute, Commit) -> InOrder<Compute, Commit>;
 
 namespace detail {
 
-/// The composition that has each of these parts. One that is a whole composition replaces it.
+/// Applies each part in turn to a composition. A part that is a whole composition replaces it.
 template <class Parts, class... More>
 struct Composed {
   using Type = Parts;
@@ -74,13 +74,13 @@ Status launch(const detail::Scheduling auto& schedule, const Tiling& tiling, con
   return detail::process_launch<Parts...>(schedule, tiling, body, options, true).status();
 }
 
-/// With the schedule that the cost model expects to end soonest.
+/// Launches with the schedule that the cost model expects to finish soonest.
 template <class... Parts>
 Status launch(const Tiling& tiling, const auto& body, const LaunchOptions& options = {}) {
   return launch<Parts...>(schedule::Auto{}, tiling, body, options);
 }
 
-/// What `launch` would do with these arguments, or why it would refuse them. It writes nothing.
+/// Returns what `launch` would do with these arguments, or why it would refuse. It writes nothing.
 template <class... Parts>
 Result<LaunchPlan> plan_launch(const detail::Scheduling auto& schedule, const Tiling& tiling,
                                const auto& body, const LaunchOptions& options = {}) {

@@ -8,8 +8,8 @@
 
 namespace tilewright {
 
-/// How a tile program runs. Nothing here changes its result by more than rounding, but
-/// `activations`. Everything is borrowed.
+/// How a tile program runs. Only `activations` changes its result by more than rounding. Everything
+/// is borrowed.
 struct LaunchOptions {
   Context context{};
 
@@ -19,20 +19,20 @@ struct LaunchOptions {
   /// How many workers to plan for. They need not be the executor's number.
   std::optional<Index> workers{};
 
-  /// It is used if `schedule` and `workers` are left open.
+  /// Tuned choices, which are used if `schedule` and `workers` are left open.
   const Tuning* tuning = nullptr;
 
-  /// What floats become in products with quantised weights.
+  /// The format that float activations take in products with quantised weights.
   ActivationFormat activations = ActivationFormat::automatic;
 
   /// What traces and tuning files call the launch. Its shape and batches are by default the
   /// tiling's.
   ProgramKind kind{};
 
-  /// If there are any, the body is asked only about these shares, and only for the sizes of its
+  /// If this is not empty, planning calls the body only for these shares, and only to size its
   /// memory and products. That is much quicker, but other mistakes in the body are not found before
-  /// it runs. Among them must be the whole block that needs the most memory, and likewise the
-  /// piece of a split one.
+  /// it runs. They must include the whole block that needs the most memory, and the piece of a
+  /// split block that does.
   std::span<const Index> samples{};
 
   /// Corrects what a trace says of the call. It is called only if there is a trace.
@@ -41,7 +41,7 @@ struct LaunchOptions {
 
 /// What a launch has decided, and what it has learnt by asking the body.
 struct LaunchPlan {
-  Tiling tiling;  ///< With the blocks that were chosen.
+  Tiling tiling;  ///< The tiling, with the block sizes that were chosen.
   std::string_view schedule{};
   int workers = 0;
 
@@ -49,11 +49,11 @@ struct LaunchPlan {
   bool shares_products = false;
 
   Index workspace_bytes = 0;
-  Index partial_result_bytes = 0;  ///< The part of that which holds the states of split blocks.
+  Index partial_result_bytes = 0;  ///< The part of the workspace for the states of split blocks.
 
   // These count only the items that the body was asked about.
   double operations = 0;  ///< Twice the multiply-adds of its products and solves.
-  double bytes = 0;       ///< Of the weights that it reads, each once, and of what it stores.
+  double bytes = 0;       ///< The weights that it reads, each once, and what it stores.
 };
 
 }  // namespace tilewright

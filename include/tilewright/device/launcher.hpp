@@ -47,7 +47,7 @@ class Launcher {
   }
 
  private:
-  /// Settles the target, the workers, the blocks and the schedule.
+  /// Chooses the target, the workers, the blocks and the schedule.
   Status choose() {
     TILEWRIGHT_TRY(plan_.tiling.check());
     TILEWRIGHT_TRY(kind_.check());
@@ -75,7 +75,7 @@ class Launcher {
       prices.reset();
     job_.grid = plan_.tiling.grid(workers);
     schedule_ = left.data();
-    // The body is not priced where that could change nothing.
+    // Pricing the body is skipped where it could not change the choice.
     if (workers > 1 && (left.size() > 1 || schedule_->outline(job_.grid).shares < workers))
       choose_cheapest(left, prices ? *prices : price(left, workers));
 
@@ -90,7 +90,8 @@ class Launcher {
     return {};
   }
 
-  /// A tuned block applies to the axes that the tiling lets the launch cut.
+  /// Returns the caller's choice, or else the tuned one. A tuned block resizes only the axes that
+  /// have a positive `least`.
   Choice given_or_tuned(int threads) {
     if (options_.schedule != "auto" || options_.workers)
       return {.schedule = options_.schedule, .workers = options_.workers};
@@ -125,7 +126,8 @@ class Launcher {
     return Access::tally(worker);
   }
 
-  /// A lone schedule is priced by its own items, as it may leave out some blocks of the grid.
+  /// Prices the blocks. If only one schedule is left, its own items are priced, as it may leave out
+  /// some blocks of the grid.
   BlockPrices price(Schedules left, Index workers) {
     const schedule::Grid grid = plan_.tiling.grid(workers);
     BlockPrices prices(grid, cpu_prices());
@@ -138,13 +140,14 @@ class Launcher {
         const kernel::detail::Tally& tally = call(body_, worker, item);
         prices.add(item, tally, Access::state_bytes(worker));
       });
-      // The rest could change nothing once every worker is wanted, and has whole blocks to do.
+      // The rest cannot change the choice once every worker is needed and has whole blocks to do.
       const bool wants_all = useful_workers(prices.total(), static_cast<int>(workers)) == workers;
       if (wants_all && shares >= workers && (!prices.can_split() || workers == 1)) break;
     }
     return prices;
   }
 
+  /// Picks the fastest schedule, or decides that the workers should share each product.
   void choose_cheapest(Schedules left, const BlockPrices& prices) {
     const bool may_split = prices.can_split() && !is_invariant();
     double least = std::numeric_limits<double>::infinity();
@@ -168,8 +171,8 @@ class Launcher {
         LaunchProducts<Parts>{{{.context = options_.context}, options_.activations, workers}});
   }
 
-  /// Asks the body about its items, so that whatever it would refuse is refused before any write,
-  /// and divides the workspace by what it needs.
+  /// Calls the body for its items without touching memory, so that any error is found before a
+  /// write, and lays out the workspace for what it needs.
   Status plan_items() {
     begin_products(plan_.shares_products ? plan_.workers : 1);
     const std::span<const Index> samples = options_.samples;
@@ -186,7 +189,7 @@ class Launcher {
     scratch_bytes_ = Access::scratch_bytes(worker);
     staged_bytes_ = worker.staged_.most_used();
 
-    // A ring needs a slot for each worker, and one for each other that may be waiting to commit.
+    // The commit ring has a slot for each worker, and one for each other worker's waiting result.
     if (commit_)
       job_.outline.shared_slots =
           std::max<Index>(2 * std::min(job_.grid.workers, job_.outline.shares) - 1, 0);
@@ -211,7 +214,7 @@ class Launcher {
     return tally;
   }
 
-  /// That the body is ready for the way in which the schedule has cut this item's block.
+  /// Checks that the body supports the way in which the schedule has cut this item's block.
   Status check_cut(const schedule::WorkItem& item, Index position,
                    const kernel::detail::Tally& tally) const {
     const auto refuse = [&](std::string_view why) {
@@ -228,6 +231,7 @@ class Launcher {
     return {};
   }
 
+  /// Divides one worker's memory into its regions. Planning calls it to measure them.
   void attach(Worker<Parts>& worker, ScratchAllocator& memory, const kernel::detail::Items* items,
               Tracer tracer) const {
     const kernel::detail::StateSlots slots{
@@ -259,7 +263,7 @@ class Launcher {
         on_workers);
   }
 
-  /// Calls a body for the one item of a share, with its state in a slot of the ring.
+  /// Returns a function that calls a body for a share's one item, with its state in a ring slot.
   auto in_slot(Worker<Parts>& worker, bool commits) const {
     return [this, &worker, commits](Index share, Index slot) {
       if (const auto item = schedule_->item(job_.grid, share, 0))
@@ -267,6 +271,7 @@ class Launcher {
     };
   }
 
+  /// Reports the planned launch to an inspector.
   Status show(Inspector& to) {
     if (!to.observe) return {};
     Worker<Parts> worker(Pass::price, isa_, *products_);

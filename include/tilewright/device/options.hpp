@@ -17,7 +17,7 @@ struct GemmOptions {
   /// process's: see `ops::use_tuning`.
   const Tuning* tuning = nullptr;
 
-  /// Borrowed. What only a chip of tilewright/aicore.hpp has; a CPU ignores it.
+  /// Borrowed options for a chip of tilewright/aicore.hpp. A CPU ignores them.
   const aicore::Options* on_chip = nullptr;
 };
 

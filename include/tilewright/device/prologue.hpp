@@ -6,8 +6,8 @@
 
 namespace tilewright {
 
-/// What each row of A goes through as it is packed, once for all the blocks. Beside `check`, which
-/// is given A and the output, it has `apply<Target>(from, to)` for an InputRow and an OutputRow.
+/// A function that each row of A goes through as it is packed, once for all the blocks. It has
+/// `check(a, out)`, and `apply<Target>(from, to)` for an InputRow and an OutputRow.
 template <class P>
 concept Prologue = requires(const P& prologue, const AnyArray& array, const tile::InputRow& from,
                             const tile::OutputRow& to) {
@@ -87,7 +87,7 @@ struct Prologued {
   }
 };
 
-/// Nothing but `a`, if the optional `norm` is empty.
+/// Attaches the optional `norm` to `a` as its prologue, if there is one.
 Prologued<void> with_norm(const AnyArray& a, const auto& norm) {
   return {a, norm ? std::optional(AnyPrologue(*norm)) : std::nullopt};
 }
@@ -114,8 +114,8 @@ const Array<const T>& without_prologue(const Prologued<T>& a) {
 
 }  // namespace detail
 
-/// As the A of a Gemm or the x of an Ffn: a Tensor or an Array of floats, whose rows first go
-/// through `prologue`. That must outlive the call.
+/// Wraps a Tensor or an Array of floats, as the A of a Gemm or the x of an Ffn, so that its rows
+/// first go through `prologue`. The prologue must outlive the call.
 template <class Left, Prologue P>
 auto with_prologue(const Left& a, const P& prologue) {
   using T = std::remove_const_t<typename Left::Value>;

@@ -10,12 +10,12 @@ using TileSink = FunctionRef<void(const epilogue::Tile&)>;
 /// The product of `a` with a part of a layer's weights.
 struct Slice {
   const WeightView& weights;
-  Range columns;  ///< Of the product, and so rows of the weights.
+  Range columns;  ///< The product's columns, which are rows of the weights.
   Range depth;
-  AnyArray a;  ///< Of f32; or of bf16, if the weights are.
+  AnyArray a;  ///< It is f32, or may be bf16 if the weights are.
 
-  /// If packed weights begin within a panel, the columns before it back to the panel's start are
-  /// overwritten too.
+  /// If packed weights begin within a panel, the columns before `sums` are overwritten too, back to
+  /// the start of that panel.
   RowMajor<f32> sums;
   bool adds = false;
 
@@ -62,7 +62,7 @@ class SlicedGemm {
   using Quantization = block::detail::QuantizedSource;
 
  public:
-  /// What the copy of A as bytes in some memory was last made for. Clear it when A changes.
+  /// Records which job and weights the quantised copy of A was made for. Clear it when A changes.
   struct Prepared {
     const GemmJob* job = nullptr;
     Quantization weights;
@@ -93,7 +93,7 @@ class SlicedGemm {
     return refuse_type(name, weights);
   }
 
-  /// That the weights can be cut so, and that the sums overlap neither operand.
+  /// Checks that the weights can be cut as the slice asks, and that the sums overlap no operand.
   Status check_slice(const Slice& slice) const {
     const WeightView& weights = slice.weights;
     if (weights.quantized() != nullptr)
@@ -114,14 +114,14 @@ class SlicedGemm {
                          " of packed weights; they can be cut only at multiples of 32");
   }
 
-  /// For sums that have no room before them.
+  /// Checks that packed weights begin at a panel, for sums that have no spare columns before them.
   static Status check_first_row(std::string_view name, const WeightView& weights) {
     if (lead_of(weights, {}) == 0) return {};
     return invalid_value(name, " begins at row ", weights.rows_.begin,
                          " of packed weights; it must begin at a multiple of 16");
   }
 
-  /// Whether they can be the weights of one slice's two products.
+  /// Checks that the two weights can serve as one slice's two products.
   static Status check_pair(const WeightView& first, const WeightView& second) {
     if (first.source_.index() != second.source_.index() || first.format() != second.format()) {
       return invalid_type("the second w is ", second.format(), "; it must be ", first.format(),
@@ -131,7 +131,7 @@ class SlicedGemm {
     return check_alike(*first.quantized(), *second.quantized());
   }
 
-  /// Not if its columns are stored in another order, as an act-order checkpoint's are.
+  /// Returns false if the weights' columns are stored permuted, as an act-order checkpoint's are.
   static bool can_cut_along_k(const WeightView& weights) {
     return weights.quantized() == nullptr || weights.quantized()->order.empty();
   }
@@ -143,7 +143,7 @@ class SlicedGemm {
            real(tile::panel_width * std::max<Index>(weights.k(), 1));
   }
 
-  /// Call it for every slice before `run`. It gives the bytes of memory that this one needs.
+  /// Plans a slice, and returns the bytes of memory that it needs. Call it for each before `run`.
   template <class Kind = B>
   Result<Index> plan(const Slice& slice) {
     std::optional<Result<Index>> bytes;
@@ -165,7 +165,7 @@ class SlicedGemm {
     return narrowest;
   }
 
-  /// False, with nothing done, if no slice of its shape has been planned.
+  /// Runs a slice. It returns false, and does nothing, if no slice of its shape has been planned.
   template <class Kind = B>
   bool run(const Slice& slice, const Workers& workers, std::byte* memory, Prepared& last) const {
     const Planned* found = nullptr;
@@ -179,7 +179,7 @@ class SlicedGemm {
                    want_the_same_a(last.weights, call.b[0]);
         last = {&planned.job, call.b[0]};
       } else {
-        last = {};  // Its scratch is where the bytes were.
+        last = {};  // This product's scratch memory overwrites the quantised copy of A.
       }
       const auto only = [&](Index /*group*/, FunctionRef<void(const Call&)> use) { use(call); };
       GemmLaunch<Parts, Call>({&planned.job, 1}, planned.memory, only, schedule::Auto::schedules,
@@ -189,7 +189,7 @@ class SlicedGemm {
     return found != nullptr;
   }
 
-  /// Packed weights are read from the start of a panel, which is so many columns earlier.
+  /// Returns how far `columns` begins past the start of its panel, or 0 for unpacked weights.
   static Index lead_of(const WeightView& weights, Range columns) {
     if (std::holds_alternative<AnyArray>(weights.source_)) return 0;
     return (weights.rows_.begin + columns.begin) % tile::panel_width;

@@ -18,14 +18,14 @@ class TransposedWeights {
   Index height() const { return depth_.size; }
   Index width() const { return columns_.size; }
 
-  /// Nothing if they are quantised.
+  /// Returns the element type, or nothing if the weights are quantised.
   std::optional<DType> dtype() const { return weights_.dtype(); }
 
-  /// Some of the layer's outputs. Packed weights are read fastest from a multiple of 16.
+  /// Selects some of the layer's outputs. Packed weights are read fastest from a multiple of 16.
   TransposedWeights columns(Range part) const { return with(&TransposedWeights::columns_, part); }
 
-  /// Some of its inputs. Packed weights can be cut only at multiples of 32, and those of an
-  /// act-order checkpoint not at all.
+  /// Selects some of the layer's inputs. Packed weights can be cut only at multiples of 32, and
+  /// those of an act-order checkpoint not at all.
   TransposedWeights rows(Range part) const { return with(&TransposedWeights::depth_, part); }
 
  private:

@@ -12,8 +12,8 @@
 namespace tilewright {
 namespace detail {
 
-/// The largest size in the bin of `size`. Sizes up to 16 have their own, and each doubling after
-/// that has four.
+/// Returns the largest size in the bin of `size`. Each size up to 16 has its own bin, and each
+/// doubling after that has four bins.
 constexpr Index bin_of(Index size) {
   if (size <= 16) return size;
   return round_up(size,
@@ -29,15 +29,15 @@ struct ProductKind {
   DType b = DType::f32;
   block::Storage b_storage = block::Storage::rows;
 
-  /// Of a packed B that is quantised, such as "q4_k"; `b` then counts for nothing. Its activations
-  /// are int8 if it can multiply those, and otherwise floats.
+  /// The format of a packed B that is quantised, such as "q4_k"; `b` is then ignored. The
+  /// activations are int8 if the format can multiply those, and otherwise floats.
   std::string format{};
 
   friend bool operator==(const ProductKind&, const ProductKind&) = default;
 };
 
-/// What a launch of a tile program is known by, in traces and in tuning files. Its words are
-/// borrowed, and must be of letters, digits and underscores.
+/// Identifies a launch of a tile program, in traces and in tuning files. Its strings are borrowed,
+/// and must be of letters, digits and underscores.
 struct ProgramKind {
   std::string_view name = "tile_program";
   GemmShape shape{};
@@ -67,7 +67,7 @@ struct ProgramKind {
   }
 };
 
-/// A ProgramKind that owns its words.
+/// A ProgramKind that owns its strings.
 struct StoredProgramKind {
   std::string name;
   GemmShape shape;
@@ -88,18 +88,18 @@ struct StoredProgramKind {
 /// `ops::load_tuning` reads them from a file.
 class Tuning {
  public:
-  /// It applies to every M in the bin of its own, and for floats on later targets with the same
-  /// atom.
+  /// One measured choice. It applies to every M in the same bin, and for floats, also on later
+  /// targets that use the same atom.
   struct Row {
     Isa isa;
     int threads;
     ProductKind kind;
     Choice choice;       ///< Its names must outlive the Tuning, as a plan's do.
-    std::string source;  ///< Such as a file and a line, for errors and explanations.
+    std::string source;  ///< Where it came from, such as a file and a line, for messages.
 
-    // It applies only in the modes in which it was measured.
+    // A row applies only in the modes in which it was measured.
     bool batch_invariant = false;
-    bool fast_math = false;  ///< Only if that changes the product.
+    bool fast_math = false;  ///< True only if fast maths changes the product.
 
     /// If the row is for a tile program, this takes the place of `kind`. Its choice has only a
     /// schedule, workers and a block, whose sizes are 0 where they are left open.
@@ -110,7 +110,7 @@ class Tuning {
 
   Index size() const { return std::ssize(rows_); }
 
-  /// Never 0, and the same only for copies.
+  /// Returns a non-zero number that only copies of this Tuning share.
   Index id() const { return id_; }
 
   /// The last row that applies, or null.
@@ -139,7 +139,7 @@ class Tuning {
     return last != rows_.rend() ? &*last : nullptr;
   }
 
-  /// Likewise, for a tile program.
+  /// The last row that applies to a tile program, or null.
   const Row* find(const ProgramKind& kind, Isa isa, int threads, bool batch_invariant,
                   bool fast_math) const {
     const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const Row& row) {

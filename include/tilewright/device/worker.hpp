@@ -8,10 +8,10 @@ namespace tilewright {
 
 /// How `Worker::stage` makes its copy.
 struct StageOptions {
-  /// The type of the weights that it will meet. If they and the view are bf16, the copy is too.
+  /// The type of the weights that it will multiply. If they and the view are bf16, so is the copy.
   std::optional<DType> weights{};
 
-  std::optional<IndexList> rows{};  ///< To take only these of the view's rows.
+  std::optional<IndexList> rows{};  ///< If given, only these rows of the view are copied.
 
   /// Any Prologue, such as a Norm, for each row. It is borrowed.
   std::optional<detail::AnyPrologue> prologue{};
@@ -63,7 +63,7 @@ struct LaunchProducts {
   Index staged_bytes = 0;
   Index other_bytes = 0;
 
-  /// The types of the first, for a trace.
+  /// The operand types of the first product, for a trace.
   std::string_view a = "none";
   std::string_view b = "none";
 };
@@ -101,7 +101,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     return sums;
   }
 
-  /// Likewise, for paged rows that have been fetched.
+  /// A new tile with a × b, where `b` is paged rows that have been fetched.
   Tile matmul(const Tile& a, const PageBuffer::Part& b) {
     const Tile sums = this->tile(a.height(), round_up(b.width(), tile::panel_width));
     update(b.buffer.is_transposed() ? sums : sums.columns({0, b.width()}), a, b, false);
@@ -115,7 +115,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
   void matmul_add(const Tile& sums, const auto& a, const auto& b) { update(sums, a, b, true); }
 
   /// Copies rows that will be the left operand of several products, so that they are converted,
-  /// and quantised for quantised weights, only once. It ends the life of any rows staged before.
+  /// and quantised for quantised weights, only once. It invalidates any rows staged before.
   template <class T>
   Staged stage(const View<T>& from, const StageOptions& options = {}) {
     const Index rows = options.rows ? options.rows->size : from.height();
@@ -160,7 +160,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     });
   }
 
-  // Every right operand is a slice of [N, K] weights to the GEMM.
+  // `right_of` presents every right operand to the GEMM as a slice of [N, K] weights.
 
   template <class Kind>
   static const TransposedWeights<Kind>& right_of(const TransposedWeights<Kind>& b) {
@@ -242,7 +242,8 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     scratch_.release_to(used);
   }
 
-  /// A layer's weights are taken to come from memory, as they do within a model.
+  /// Prices, plans or runs a product. If `is_layer`, `b` is assumed to come from memory and not
+  /// from cache, as a layer's weights do within a model.
   template <class A, class Kind>
   void multiply(const Tile& sums, const A& a, const TransposedWeights<Kind>& b, bool is_layer,
                 bool adds) {
@@ -287,7 +288,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     tally_.product_cycles += cycles;
     tally_.products += 1;
     tally_.operations += 2 * real(rows) * weights;
-    // Other blocks of rows may find the same b in cache.
+    // Only the first block of rows counts b's bytes, as the others may find it in cache.
     if (this->work_.row == 0 && !std::same_as<Kind, Array<const f32>>)
       tally_.bytes += weights * Gemm::bytes_a_weight(b.weights_);
   }
@@ -295,8 +296,8 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
   detail::LaunchProducts<Parts>& products_;
   DType narrowest_operand_ = DType::f32;
 
-  detail::Workers team_{};       ///< Those that share each product; usually only this worker.
-  std::byte* memory_ = nullptr;  ///< For the products.
+  detail::Workers team_{};       ///< The workers that share each product; usually only this one.
+  std::byte* memory_ = nullptr;  ///< The products' workspace.
 
   kernel::detail::Region staged_{2};
   Index stagings_ = 0;

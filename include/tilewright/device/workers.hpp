@@ -6,12 +6,12 @@
 #include "tilewright/runtime/workers.hpp"
 #include "tilewright/runtime/workspace.hpp"
 
-// What the launch of every operator does: threads, workspace and trace.
+// The set-up that every operator's launch shares: threads, workspace and trace.
 
 namespace tilewright::detail {
 
-/// Calls `body(workers, memory)`, with `bytes` of the calling thread's own if there is no
-/// `workspace`. `facts()` is asked only for a trace.
+/// Calls `body(workers, memory)`. Without a `workspace`, the memory is `bytes` of the calling
+/// thread's own. `facts()` is called only if the call is traced.
 template <class Body>
 Status with_workers(const Context& context, int count, Index bytes, std::byte* workspace,
                     FunctionRef<CallFacts()> facts, const Body& body) {

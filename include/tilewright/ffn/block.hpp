@@ -21,7 +21,7 @@ struct FeedForwardSettings {
   Context context{};
   FusedChoice choice{};
 
-  /// For quantised weights. With int8 or int4, all must be of integers.
+  /// The activations' format for quantised weights. For int8 or int4, all must be integer formats.
   ActivationFormat activations = ActivationFormat::automatic;
 
   /// Borrowed. It is used if `choice` leaves everything open.
@@ -33,14 +33,14 @@ namespace detail {
 /// The sizes of a feed-forward network, and of its tiles.
 struct FeedForwardBlocking {
   Index input_size = 0;
-  Index inner_size = 0;  ///< The intermediate's.
+  Index inner_size = 0;  ///< The size of the intermediate.
   Index output_size = 0;
   bool gated = false;
-  DType operand = DType::f32;  ///< What the products take as A.
+  DType operand = DType::f32;  ///< The type in which the products take A.
 
-  Index rows = 1;   ///< Tokens to a block.
-  Index step = 1;   ///< Columns of the intermediate to a step, by which a block may be split.
-  Index width = 1;  ///< The most that are computed at once: whole steps.
+  Index rows = 1;   ///< Tokens in a block.
+  Index step = 1;   ///< Columns of the intermediate in a step. A block is split only between steps.
+  Index width = 1;  ///< The most columns that are computed at once, in whole steps.
 
   Index steps() const { return std::max<Index>(ceil_div(inner_size, step), 1); }
 };
@@ -73,7 +73,7 @@ class FeedForwardCall {
 
   explicit FeedForwardCall(const Arguments& arguments) : given_(arguments) {}
 
-  /// All but the other experts' weights.
+  /// Checks the arguments and the first expert's weights. `check_expert` checks the others.
   Status check() {
     const auto& [x, prologue, experts, weights, out, gate, epilogue, options] = given_;
     TILEWRIGHT_TRY(check_array("x", x));
@@ -126,12 +126,12 @@ class FeedForwardCall {
   const Blocking& size() const { return size_; }
   Index tokens() const { return rows_of(given_.x); }
 
-  /// Of one worker, for a block and one column of the intermediate.
+  /// Estimates one worker's time for `rows` tokens and one column of the intermediate.
   double cycles(Index rows) const {
     return product_cycles(rows, real(weights_a_column()), machine_.lanes);
   }
 
-  /// Once every expert that is used has been checked. Blocks have up to `tallest` rows.
+  /// Chooses tiles for blocks of up to `tallest` rows. Every expert in use must be checked first.
   ///
   /// In batch-invariant mode the steps depend on the weights' shape alone, and each is summed on
   /// its own. Their number is a multiple of `step_multiple`, unless they would then be narrow.
@@ -150,7 +150,7 @@ class FeedForwardCall {
       const Index steps = round_up(ceil_div(inner, 1024), step_multiple);
       size_.step = size_.width = std::max<Index>(round_up(ceil_div(inner, steps), 64), 256);
     } else {
-      // Quantised weights like whole runs, and the gate's and up's sums should stay in L2.
+      // Quantised weights prefer steps of whole runs. The gate's and up's sums should stay in L2.
       const Index fitting = machine_.caches.l2_share() / (4 * size_.rows * bytes_of<f32>);
       size_.step = inner >= 4 * Index{plan.workers} * tile::detail::longest_run
                        ? tile::detail::longest_run
@@ -160,7 +160,7 @@ class FeedForwardCall {
     }
   }
 
-  /// Cuts the tokens into a multiple of so many blocks, unless that would leave them short.
+  /// Makes the number of blocks of tokens a multiple of `multiple`, unless they would be too short.
   void cut_tokens(Index multiple) {
     constexpr Index fewest_rows = 32;
     const Index blocks = round_up(ceil_div(tokens(), size_.rows), multiple);
@@ -168,14 +168,14 @@ class FeedForwardCall {
     size_.rows = std::min(size_.rows, round_up(ceil_div(tokens(), blocks), machine_.row_granule()));
   }
 
-  /// The depth is the intermediate's axis, over which the down product sums.
+  /// Returns the tiling. Its depth is the intermediate's axis, over which the down product sums.
   Tiling tiling(Index experts, Index rows) const {
     return {.batches = size_.output_size > 0 ? experts : 0,
             .rows = {rows, size_.rows},
             .depth = {size_.inner_size, size_.step}};
   }
 
-  /// For `rows` in all. It lacks the workers, which are settled with its help.
+  /// Returns the options for a launch of `rows` rows in all. The caller then chooses the workers.
   LaunchOptions launch_options(std::string_view name, Index rows) const {
     return {.context = given_.options.context,
             .tuning = given_.options.tuning,
@@ -187,7 +187,7 @@ class FeedForwardCall {
                      given_.weights(0).up.format()}};
   }
 
-  /// The item's tokens. `chosen` names them, unless they are the item's rows of x.
+  /// Stages the item's tokens: the rows of x that `chosen` names, or else the item's own rows.
   Staged stage(auto& worker, const Item& item, std::optional<IndexList> chosen) const {
     const View<const void> x = view(given_.x);
     return worker.stage(
@@ -222,8 +222,8 @@ class FeedForwardCall {
   }
 
  private:
-  /// Enough that reading the weights again for each block is a small part of its time, or nearly so
-  /// if the tokens then stay in L2.
+  /// Returns the height of the tallest block. It is enough that rereading the weights for each
+  /// block takes a small part of the time, or somewhat less if the tokens then stay in L2.
   Index most_rows() const {
     constexpr Index plenty = 528;
     if (!divisible_) return plenty / 4;

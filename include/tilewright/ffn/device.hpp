@@ -28,7 +28,7 @@ class Ffn {
   Ffn() = default;
   explicit Ffn(const FeedForwardSettings& options) : options_(options) {}
 
-  /// On an error, nothing has been written.
+  /// Computes the network into `out`. On an error, nothing has been written.
   template <class Gate = detail::DefaultGate, Epilogue E = Identity>
   Status run(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
              const Gate& gate = {}, const E& epilogue = {}) const {
@@ -43,7 +43,7 @@ class Ffn {
     return process(x, weights, out, gate, epilogue, false);
   }
 
-  /// Why `run` would refuse these arguments, if it would.
+  /// Returns the error with which `run` would refuse these arguments, if any.
   template <class Gate = detail::DefaultGate, Epilogue E = Identity>
   Status can_implement(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
                        const Gate& gate = {}, const E& epilogue = {}) const {
@@ -51,7 +51,7 @@ class Ffn {
   }
 
  private:
-  /// Its pieces are added up in the order in which one worker would add the steps.
+  /// Splits a block at every step, so that the pieces are added in the order one worker would use.
   using EveryStep = schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>;
 
   Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
@@ -75,8 +75,8 @@ class Ffn {
     TILEWRIGHT_TRY(settled.status());
     options.workers = settled->workers;
     options.schedule = settled->schedule;
-    // So that two or four workers get equal shares. A step costs a microsecond or two, which counts
-    // for one token of a small network.
+    // Two or four workers should get equal numbers of steps. A small network has fewer, as each
+    // costs a microsecond or two, which matters for one token.
     const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;
     call.choose_tiles(*settled, call.tokens(), step_multiple);
     const bool by_steps =
@@ -109,8 +109,8 @@ class Ffn {
     return call.size().output_size > 0 ? ceil_div(call.tokens(), call.size().rows) : 0;
   }
 
-  /// For batch-invariant mode, where K may be cut only at every step. It evens out the blocks, and
-  /// says whether there are too few of them, so that their steps should be dealt out.
+  /// Evens out the blocks, and returns whether there are so few that the workers should share their
+  /// steps. It is for batch-invariant mode, where a split block must be cut at every step.
   bool deals_steps(Call& call, const detail::FusedPlan& settled) const {
     const Index workers = settled.workers;
     const Index steps = call.size().steps();

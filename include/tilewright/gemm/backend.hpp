@@ -29,7 +29,7 @@ class Backend {
     return recipe_for(call.workload());
   }
 
-  /// As `recipe`, for a plan that is needed only during `use`.
+  /// Calls `use` with a plan that lasts only for that call. It may be this thread's last plan.
   template <class Call>
   Status with_plan(const Call& call, FunctionRef<Status(const GemmPlan&)> use) const {
     return with_plan_for(call.workload(), use);
@@ -54,7 +54,7 @@ class Backend {
     return refuse_target(recipe);
   }
 
-  /// Without a `workspace`, the calling thread's own is used.
+  /// Runs planned jobs. Without a `workspace`, the calling thread's own is used.
   template <class Call>
   Status launch(std::span<const GemmJob> jobs, const GemmMemory& memory, GroupCalls<Call> groups,
                 bool grouped, std::byte* workspace) const {

@@ -31,7 +31,7 @@ class GroupedGemm {
   /// On an error, nothing has been written.
   Status run(const auto&... arguments) const { return run_in({}, arguments...); }
 
-  /// With `workspace_size` bytes of the caller's, aligned to 64.
+  /// Runs in the caller's workspace, which must have `workspace_size` bytes and be aligned to 64.
   Status run_in(std::span<std::byte> workspace, const auto&... arguments) const {
     return process({workspace, nullptr}, arguments...);
   }
@@ -43,7 +43,7 @@ class GroupedGemm {
     return bytes;
   }
 
-  /// Why `run` would refuse these arguments, if it would.
+  /// Returns the error with which `run` would refuse these arguments, if any.
   Status can_implement(const auto&... arguments) const {
     return workspace_size(arguments...).status();
   }

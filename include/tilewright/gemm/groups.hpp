@@ -106,7 +106,8 @@ inline void zero_rows(const AnyOutput& out, Range rows) {
   });
 }
 
-/// No product may write what another touches. `visit(group, f)` calls f with its arguments.
+/// Checks that no product writes memory that another uses. `visit(group, f)` calls f with that
+/// group's arguments.
 template <class Visit>
 Status check_products_apart(Index count, const Visit& visit, std::span<Range> written) {
   for (Index group = 0; group < count; ++group) {

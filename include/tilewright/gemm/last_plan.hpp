@@ -5,12 +5,12 @@
 
 namespace tilewright::detail {
 
-/// One thread's last plan for one composition, for calls that take microseconds. A repeated call
-/// then neither fits a decision to its shape, nor makes the workers fetch a plan from this core.
+/// Caches one thread's last plan for one composition, for calls that take microseconds. A repeated
+/// call then skips fitting a decision to its shape, and the plan stays in the workers' caches.
 class LastPlan {
  public:
-  /// Returns what `use` makes of the plan for `work`. `make` gives its recipe, and must depend on
-  /// nothing but `work` and `options`.
+  /// Returns `use(plan)` for the plan of `work`. On a miss, `make` gives the recipe, which must
+  /// depend on nothing but `work` and `options`.
   template <class Make, class Use>
   Status with(const block::Workload& work, const GemmOptions& options, const Make& make,
               const Use& use) {
@@ -30,7 +30,7 @@ class LastPlan {
     return use(*plan_);
   }
 
-  /// Not for forced choices, nor for a call from inside the one that is using it.
+  /// Whether `with` may be called: not with a forced choice, nor from inside a call that uses it.
   bool serves(const GemmOptions& options) const { return !in_use_ && options.choice == Choice{}; }
 
  private:
@@ -53,7 +53,7 @@ class LastPlan {
     bool& in_use;
   };
 
-  bool in_use_ = false;  // On another line than the plan, which stays in the workers' caches.
+  bool in_use_ = false;  // It is kept off the plan's cache lines, which the workers cache.
   block::Workload work_;
   Setting setting_;
   alignas(cache_line_bytes) std::optional<GemmPlan> plan_;

@@ -17,7 +17,7 @@ inline Status refuse_target(const kernel::detail::GemmRecipe& recipe) {
 /// types and contiguous axes, from any thread. The same inputs and plan give the same bits.
 class GemmPlan {
  public:
-  /// `Gemm::plan` makes them.
+  /// Use `Gemm::plan` to make one.
   explicit GemmPlan(const kernel::detail::GemmRecipe& recipe)
       : job_(recipe), memory_({&job_, 1}, recipe.workers()) {}
 
@@ -37,7 +37,7 @@ class GemmPlan {
     return recipe().slot_bytes(recipe().outline.shared_slots + workers() * recipe().own_slots());
   }
 
-  /// What makes the same plan again for these operands.
+  /// Returns the Choice that reproduces this plan for the same operands.
   Choice choice() const {
     return {pipeline(),     schedule(),     block(),
             grid().swizzle, grid().workers, recipe().blocking.stages};
@@ -51,7 +51,7 @@ class GemmPlan {
 
   Status check_serves(block::Workload work, detail::Schedules schedules) const {
     const block::Workload& planned = recipe().work;
-    work.a.aliased = planned.a.aliased;  // Any stride is right, if not as fast.
+    work.a.aliased = planned.a.aliased;  // A plan is correct for any stride, if not as fast.
     work.b.aliased = planned.b.aliased;
     if (work.rounds_weights()) work.a.dtype = DType::bf16;
     if (work.batch_invariant != planned.batch_invariant) {

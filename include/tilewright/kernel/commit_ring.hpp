@@ -11,8 +11,8 @@
 
 namespace tilewright::kernel::detail {
 
-/// Lets workers compute shares in any order, and has the results committed in theirs, one at a
-/// time. So sums to which several shares add have the same bits in every run.
+/// Lets workers compute shares in any order, but commits the results one at a time, in the order of
+/// the shares. Sums to which several shares add therefore have the same bits in every run.
 ///
 /// Each share is computed into a slot of a ring, and committed by whoever finishes the last one
 /// before it, or else by its own worker. Shares are claimed in order, so a worker that waits for a
@@ -21,11 +21,11 @@ class CommitRing {
  public:
   using Step = FunctionRef<void(Index share, Index slot)>;
 
-  /// `finished` has a flag for each slot, and each is 0.
+  /// `finished` points to one flag for each slot. All must start at 0.
   CommitRing(Index shares, Index slots, Index* finished)
       : shares_(shares), slots_(slots), finished_(finished) {}
 
-  /// One worker's part. If `compute` throws, the others stop too.
+  /// Runs one worker's loop. If `compute` throws, the other workers stop too.
   void run(Step compute, Step commit, tilewright::detail::Tracer tracer) {
     try {
       for (Index share = unclaimed_++; share < shares_; share = unclaimed_++) {
@@ -46,7 +46,8 @@ class CommitRing {
   }
 
  private:
-  /// The lock is not held during a commit, so that nobody waits for one.
+  /// Marks a share as computed, and commits all that are now due. The lock is released during a
+  /// commit, so that no other worker waits for it.
   void finish(Index share, Step commit) {
     std::unique_lock lock(mutex_);
     finished_[share % slots_] = 1;

@@ -14,8 +14,8 @@ using Finished = FunctionRef<void(const Place&)>;
 /// One worker's part in one product. It turns its items into tasks for its main loop, and finishes
 /// the split blocks of which it does the last piece.
 ///
-/// A tile program's body gets one item at a time. This takes the next before it has finished the
-/// last, so that the main loop can prefetch across blocks.
+/// Unlike a tile program, it claims the next item before it has finished the current one, so that
+/// the main loop can prefetch across blocks.
 class GemmKernel {
  public:
   /// Everything is borrowed. `batch` gives the axes of the product's batch.
@@ -28,7 +28,7 @@ class GemmKernel {
 
   template <class MainLoop>
   void run(MainLoop& main_loop, Finished finished) {
-    std::array<Turn, 2> turns;  // This one and the next.
+    std::array<Turn, 2> turns;  // The current item and the next.
     bool more = advance(turns[0]);
     std::size_t now = 0;
     while (more) {

@@ -46,12 +46,12 @@ struct GemmRecipe {
   schedule::Grid grid;
   schedule::Outline outline;
 
-  /// The name of the chip that it is for, in place of `isa`.
+  /// The name of the chip that it was planned for, if any. That replaces `isa`.
   std::string_view chip{};
 
   int workers() const { return static_cast<int>(std::min(grid.workers, outline.shares)); }
 
-  /// Whether an operand is copied whole before any multiply, beside what a prologue writes.
+  /// Whether an operand is copied whole before any multiply. A prologue's copy does not count.
   bool prepares() const { return blocking.repack_a || blocking.repack_b || work.converts_a(); }
 
   double prepared_elements() const {
@@ -66,7 +66,7 @@ struct GemmRecipe {
     return detail::extent_of(item, work.shape, blocking.output_block());
   }
 
-  /// None, if the sums are carried in the output.
+  /// Returns how many slots of partial sums each worker needs: 0 if the output carries the sums.
   Index own_slots() const {
     return block::detail::seen_by(blocking, work).output_holds_sums ? 0 : outline.own_slots;
   }
@@ -75,7 +75,7 @@ struct GemmRecipe {
     return block::detail::SumSlots::bytes(slots, blocking.block, work.products);
   }
 
-  /// For each worker: the main loop's scratch, then its own slots.
+  /// Returns the size of one worker's memory: the main loop's scratch, then its own slots.
   Index worker_bytes() const {
     return scratch.bytes() + round_up(slot_bytes(own_slots()), cache_line_bytes);
   }

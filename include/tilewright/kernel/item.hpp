@@ -9,7 +9,8 @@ namespace tilewright {
 struct Axis {
   Index size = 1;
 
-  /// Of a block; or along the depth, of a step. The last may be shorter. 0 leaves the axis whole.
+  /// The size of a block, or of a step along the depth. The last may be shorter. 0 leaves the axis
+  /// whole.
   Index block = 0;
 
   /// If it is positive, the launch may choose smaller blocks, down to this size, to give the
@@ -60,11 +61,11 @@ struct Item {
   /// Whether the worker's state already holds the depth before this piece.
   bool continues;
 
-  /// Whether it is its block's first piece, and its last. A whole block is both.
+  /// Whether this is its block's first piece, and whether it is the last. A whole block is both.
   bool is_first;
   bool is_last;
 
-  /// With a `ragged` schedule, each block has a depth of its own.
+  /// Converts a schedule's item to ranges of elements. If `ragged`, each block has its own depth.
   static constexpr Item of(const schedule::WorkItem& work, const Tiling& tiling, bool ragged) {
     const Range depth = tiling.depth.range(work.k_steps);
     const bool is_split = work.slots.size > 0;

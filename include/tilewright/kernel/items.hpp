@@ -6,18 +6,18 @@
 #include "tilewright/runtime/workers.hpp"
 #include "tilewright/schedule/one_of.hpp"
 
-// The loop of every launch: workers claim shares, take their items in turn, and meet again where a
-// block was split.
+// The loop of every launch: workers claim shares and process their items. The last worker to finish
+// a piece of a split block combines the pieces.
 
 namespace tilewright::kernel::detail {
 
 /// Hands out the shares that follow each worker's first.
 class ShareQueue {
  public:
-  /// All the workers of a CPU claim from one queue.
+  /// Returns a queue that all the workers of a CPU claim from.
   static ShareQueue for_workers(int workers) { return {workers, 1, workers > 1}; }
 
-  /// A chip's core has a queue of its own, as share s belongs to core s mod `cores`.
+  /// Returns the private queue of one core of a chip, where share s belongs to core s mod `cores`.
   static ShareQueue in_turn(Index first, Index cores) { return {first + cores, cores, false}; }
 
   Index claim() {
@@ -42,7 +42,7 @@ class Items {
         Index share, ShareQueue& queue)
       : job_(job), schedule_(schedule), workspace_(workspace), share_(share), queue_(queue) {}
 
-  /// Gives nothing once the worker has claimed a share that is not this job's.
+  /// Returns the next item, or nothing once the worker has claimed a share beyond this job's.
   std::optional<schedule::WorkItem> next() {
     for (; share_ < job_.shares.end(); share_ = queue_.claim(), position_ = 0) {
       if (auto item = schedule_.item(job_.grid, share_in_job(), position_++)) return item;
@@ -56,8 +56,8 @@ class Items {
 
   std::byte* slots() const { return workspace_ + job_.slots_offset(); }
 
-  /// Counts one piece of a split block as done. If it was the last, the worker now sees what the
-  /// others have left in their slots.
+  /// Counts one piece of a split block as done, and returns whether it was the last. If so, the
+  /// other workers' writes to their slots are now visible.
   bool is_last_to_arrive(Range slots) const {
     const std::atomic_ref arrived(job_.arrivals(workspace_)[slots.begin]);
     return arrived.fetch_add(1, std::memory_order_acq_rel) + 1 == slots.size;
@@ -73,7 +73,7 @@ class Items {
 };
 
 /// Calls `kernel(job, items, scratch, tracer)` on each worker, for each job of which it claims a
-/// share. The kernel takes all its items, or else the launch has one job.
+/// share. Unless the launch has only one job, the kernel must consume all its items.
 template <std::derived_from<Job> AnyJob, class Kernel>
 void run_jobs(std::span<const AnyJob> jobs, const LaunchMemory& memory,
               const schedule::detail::AnySchedule* schedules,

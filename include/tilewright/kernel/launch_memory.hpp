@@ -12,17 +12,18 @@ namespace tilewright::kernel::detail {
 struct Job {
   schedule::Grid grid{};
   schedule::Outline outline{};
-  int schedule_number = 0;  ///< In the launch's list of schedules.
+  int schedule_number = 0;  ///< A position in the launch's list of schedules.
 
-  Index slot_bytes = 0;    ///< For the partial result of one piece of a split block.
-  Index common_bytes = 0;  ///< For whatever else its workers share.
-  Index worker_bytes = 0;  ///< For each worker alone. It is a whole number of cache lines.
+  Index slot_bytes = 0;    ///< The size of the partial result of one piece of a split block.
+  Index common_bytes = 0;  ///< The size of whatever else its workers share.
+  Index worker_bytes = 0;  ///< The size of each worker's own memory, in whole cache lines.
 
   // LaunchMemory::add fills these in.
   Range shares{};
   Index offset = 0;
 
-  // Its part of the workspace has a count of arrivals for each slot, the slots, and the rest.
+  // The job's part of the workspace holds an arrival counter for each slot, then the slots, and
+  // then the common memory.
   Index slots_offset() const { return offset + whole_lines(bytes_of<Index>); }
   Index common_offset() const { return slots_offset() + whole_lines(slot_bytes); }
 
@@ -30,7 +31,7 @@ struct Job {
     return reinterpret_cast<Index*>(workspace + offset);
   }
 
-  /// Call it before any worker starts.
+  /// Zeroes the arrival counters. Call it before any worker starts.
   void clear_arrivals(std::byte* workspace) const {
     std::fill_n(arrivals(workspace), outline.shared_slots, 0);
   }

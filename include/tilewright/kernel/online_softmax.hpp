@@ -28,7 +28,7 @@ class OnlineSoftmax {
     detail::within({0, 2}, state.width(), "columns");
   }
 
-  /// As a state of the worker's item, with `sums` columns of weighted sums.
+  /// Makes a softmax in a state of the worker's item, with `sums` columns of weighted sums.
   static OnlineSoftmax begin(auto& worker, const Item& item, Index sums = 0) {
     const OnlineSoftmax softmax(worker.state(item.rows.size, sums + 2));
     if (!item.continues) softmax.clear(worker);
@@ -43,12 +43,12 @@ class OnlineSoftmax {
   /// The softmax of some of its rows.
   OnlineSoftmax rows(Range part) const { return OnlineSoftmax(state_.rows(part)); }
 
-  /// Makes it that of rows which have seen no score.
+  /// Resets it, as if no score had been seen.
   void clear(auto& worker) const {
     worker.call([](auto /*target*/, const RowMajor<f32>& own) { Rows{own}.clear(); }, state_);
   }
 
-  /// Counts a tile of scores, replaces them by their weights, and rescales the sums. The caller
+  /// Takes in a tile of scores, replaces them by their weights, and rescales the sums. The caller
   /// then adds the weighted values to `sums()`, if it has any. A score of -∞ has no weight.
   void update(auto& worker, const Tile& scores) const {
     if (scores.height() != state_.height()) refuse("scores", scores);
@@ -57,7 +57,7 @@ class OnlineSoftmax {
                 scores, state_);
   }
 
-  /// Counts what the same rows have made of other scores.
+  /// Merges in `other`, which is a softmax of the same rows over different scores.
   void merge(auto& worker, const OnlineSoftmax& other) const {
     if (other.state_.height() != state_.height() || other.state_.width() != state_.width())
       refuse("another", other.state_);
@@ -77,7 +77,7 @@ class OnlineSoftmax {
     return sums();
   }
 
-  /// A tree. It is -∞ for a row without weights.
+  /// Returns an expression for each row's log-sum-exp. That is -∞ for a row without weights.
   auto log_sum_exp() const { return largest() + log(total()); }
 
  private:

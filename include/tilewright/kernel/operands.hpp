@@ -14,6 +14,7 @@ namespace tilewright::kernel::detail {
 
 using UseMultiplier = FunctionRef<void(block::detail::Multiplier&)>;
 
+/// Returns which of a matrix's axes is contiguous, if either is.
 inline block::Storage storage_of(const ArrayLayout& layout) {
   if (layout.stride(0) == 1) return block::Storage::rows;
   if (layout.stride(1) == 1 || layout.extent(1) <= 1) return block::Storage::columns;
@@ -28,7 +29,7 @@ inline block::OperandForm form_of(const AnyArray& array) {
           layout.batch_count()};
 }
 
-/// Source is an Array or a PackedSource.
+/// The operands of a product of floats. Source, the type of B, is an Array or a PackedSource.
 template <Element A, class Source>
 struct FloatOperands {
   using B = std::remove_const_t<typename Source::Value>;
@@ -63,7 +64,7 @@ struct FloatOperands {
   }
 
  private:
-  /// With the copies that `recipe` has in `shared`, each of which is shown to `visit`.
+  /// Returns operands that point to the repacked copies in `shared`, and calls `visit` on each.
   FloatOperands repacked(const GemmRecipe& recipe, std::byte* shared,
                          FunctionRef<void(const block::detail::Repacked&)> visit) const {
     FloatOperands result = *this;

@@ -11,8 +11,8 @@ struct PageBufferOptions {
   Index rows;    ///< The most paged rows that are fetched at once.
   Index a_rows;  ///< The most rows of `a` in one product.
 
-  /// About how many rows of `a` pass each fetch in all. A few read the pages where they lie, and
-  /// more share a packed copy.
+  /// Roughly how many rows of `a` in all are multiplied by each fetch. A few rows read the pages in
+  /// place, and more share a packed copy.
   Index passing_rows;
 
   /// If this and the pages are both bf16, `a` may be rounded to bf16 for the CPU's bf16 units.
@@ -32,14 +32,15 @@ class PageBuffer {
     Index height() const { return buffer.is_transposed() ? buffer.scratch_.columns : rows.size; }
     Index width() const { return buffer.is_transposed() ? rows.size : buffer.scratch_.columns; }
 
-    /// With this, a zero of `a` hides its row of `b`, even if that holds NaN or ∞.
+    /// Returns a part in which a zero of `a` masks out its row of `b`, even if that holds NaN or ∞.
     Part hidden_by_zeros(bool hidden = true) const { return {buffer, rows, hidden}; }
   };
 
   PageBuffer(const PageBuffer&) = delete;
   PageBuffer& operator=(const PageBuffer&) = delete;
 
-  /// It is counted from the first fetched row, and must begin at a multiple of 16.
+  /// Returns some of the fetched rows. `rows` counts from the first of them, and must begin at a
+  /// multiple of 16.
   Part part(Range rows) const { return {*this, detail::within(rows, loaded_.rows.size, "rows")}; }
   Part whole() const { return part({0, loaded_.rows.size}); }
 
@@ -83,19 +84,19 @@ class PageOperations : public TileTransfers<TargetList> {
   using Phase = tilewright::detail::Phase;
 
  public:
-  /// A buffer for views with the type, width and strides of this one.
+  /// Makes a buffer for views with the type, width and strides of `like`.
   template <class T>
   PageBuffer page_buffer(const PagedView<T>& like, const PageBufferOptions& options) {
     return make_buffer<T>(like.own_.values, options, false);
   }
 
-  /// Likewise, but `b` is the transpose of the fetched rows, as it is of attention's keys.
+  /// Makes a buffer whose `b` is the transpose of the fetched rows, as attention's keys need.
   template <class T>
   PageBuffer page_buffer(const Transposed<PagedView<T>>& like, const PageBufferOptions& options) {
     return make_buffer<T>(like.original.own_.values, options, true);
   }
 
-  /// Replaces the buffer's rows. `next` are those that will follow, and are prefetched meanwhile.
+  /// Replaces the buffer's rows. `next` are the rows of the next fetch, which are prefetched.
   template <class T>
   void fetch(PageBuffer& buffer, const PagedView<T>& rows, const PagedView<T>& next) {
     this->require_live(buffer.memory_);
@@ -128,6 +129,7 @@ class PageOperations : public TileTransfers<TargetList> {
   }
   ~PageOperations() = default;
 
+  /// Sets `sums` to a × b, or adds that if `adds`, where `b` is fetched rows.
   void multiply_pages(const Tile& sums, const Tile& a, const PageBuffer::Part& b, bool adds) {
     const PageBuffer& buffer = b.buffer;
     if (this->pass_ == detail::Pass::plan) check_product(sums, a, b, adds);

@@ -20,12 +20,12 @@ class PagedView {
                 "PagedView<T> takes f32, f16, bf16, i8, f8_e4m3, f8_e5m2 or void.");
 
  public:
-  /// The rows of the array's matrix at the coordinates `matrix`, innermost first.
+  /// Views the rows of the array's matrix at the coordinates `matrix`, innermost first.
   explicit PagedView(const ScaledArray& array, const BatchIndex& matrix = {})
       : PagedView(array, matrix, {&first_page, 1}, 1) {}
 
-  /// The array's outermost axis counts pages, and `matrix` has 0 for it. The view has the rows of
-  /// these pages, end to end.
+  /// Views the rows of `pages`, end to end. The pool's outermost axis counts pages, and `matrix`
+  /// must have 0 for that axis.
   PagedView(const ScaledArray& pool, const BatchIndex& matrix, IndexList pages)
       : PagedView(pool, matrix, pages, pool.values.layout().rank() - 1) {}
 
@@ -39,8 +39,8 @@ class PagedView {
     return slice;
   }
 
-  /// The same rows of the matrix that is so many further along the innermost batch axis, such as
-  /// those of a later head.
+  /// Returns the same rows of the matrix that is `distance` further along the innermost batch axis,
+  /// such as those of a later head.
   PagedView neighbour(Index distance) const {
     PagedView other = *this;
     other.neighbours_ -= detail::within({distance, 1}, neighbours_, "matrices").begin;
@@ -99,7 +99,7 @@ class PagedView {
            detail::broadcasts(scales.layout(), pool.values.layout(), 1);
   }
 
-  /// That the pages of its rows are in the array.
+  /// Checks that every page that holds one of its rows is in the pool.
   Status check_pages() const {
     const auto& [page, pages, extent] = own_.values.layout.template mode<0>();
     for (Index row = own_.rows.begin; row < own_.rows.end();
@@ -112,8 +112,8 @@ class PagedView {
 
   block::detail::PagedRows own_;
   Index pool_pages_;
-  Index neighbours_ = 1;                    ///< With itself.
-  std::array<Index, 2> neighbour_bytes_{};  ///< To the next one's values, and scales.
+  Index neighbours_ = 1;                    ///< The matrices from this one to the last.
+  std::array<Index, 2> neighbour_bytes_{};  ///< The strides to the next matrix's values and scales.
 };
 
 template <class T>

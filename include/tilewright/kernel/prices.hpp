@@ -2,8 +2,8 @@
 
 #include "tilewright/core/index.hpp"
 
-// Rough prices of a worker's operations, in cycles. They serve before a product has been planned,
-// to choose how many workers a launch needs and how to divide it among them.
+// Rough costs of a worker's operations, in cycles. A launch uses them before any product has been
+// planned, to choose its number of workers and to divide the work among them.
 
 namespace tilewright::detail {
 
@@ -17,12 +17,12 @@ constexpr double fetch_cycles(double elements, Index lanes) {
   return multiply_cycles(12 * elements, lanes);
 }
 
-/// For `rows` rows and so many weights.
+/// Returns the cost of fetching `weights` elements of B, and multiplying `rows` rows by them.
 constexpr double product_cycles(Index rows, double weights, Index lanes) {
   return multiply_cycles(real(rows) * weights, lanes) + fetch_cycles(weights, lanes);
 }
 
-/// For one element-wise pass over a tile.
+/// Returns the cost of one element-wise pass over a tile.
 constexpr double pass_cycles(Index rows, Index columns) {
   return real(rows) * (10 + 0.5 * real(columns));
 }

@@ -7,7 +7,7 @@
 
 namespace tilewright::kernel::detail {
 
-/// A's rows in the shared workspace. No run is cut by a K step.
+/// A's rows as bytes, in the shared workspace. No run of one scale crosses the end of a K step.
 class SharedRows {
  public:
   SharedRows(const block::detail::ActivationRows& source, const GemmRecipe& recipe,
@@ -36,7 +36,8 @@ class SharedRows {
   block::detail::PreparedRows rows_;
 };
 
-/// A is floats, or bytes with scales. With two products, the weights have one format and order.
+/// Operands with quantised weights. A is floats, or bytes with scales. With two products, both
+/// weights must have the same format and order of columns.
 struct QuantizedOperands {
   static constexpr bool packed = true;
 
@@ -101,7 +102,8 @@ struct QuantizedOperands {
  private:
   block::detail::ActivationRows rows() const { return {a, a_scales, b[0].order}; }
 
-  /// They take the room of the bytes, and are an odd number of cache lines apart.
+  /// Calls `function(atom, rows)` with the memory for A's rows rounded to bf16. They use the space
+  /// reserved for A's bytes, and are an odd number of cache lines apart.
   template <class Parts, class Function>
   void with_rounded_rows(const GemmRecipe& recipe, std::byte* shared,
                          const Function& function) const {
@@ -115,7 +117,8 @@ struct QuantizedOperands {
     });
   }
 
-  /// Bytes that the integer multiply cannot take go back to floats, which is as exact.
+  /// Whether to multiply in integers. Quantised activations that the integer multiply cannot take
+  /// are converted to floats, which is just as exact.
   bool multiplies_bytes() const {
     const tile::detail::Decoder& decoder = *b[0].decoder;
     if (!a_scales) return b[0].activations != ActivationFormat::floating;
@@ -134,7 +137,7 @@ struct QuantizedOperands {
   }
 };
 
-/// Matrices of i8 or u8.
+/// Operands that are plain matrices of i8 or u8.
 struct IntegerOperands {
   static constexpr bool packed = false;
 

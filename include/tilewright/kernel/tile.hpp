@@ -43,7 +43,7 @@ class Tile : public epilogue::Node<Tile> {
  public:
   Tile(const Tile&) = default;
 
-  /// It could make a handle outlive its step. Use `worker.assign(tile, value)`.
+  /// Assignment could make a handle outlive its step. Use `worker.assign(tile, value)`.
   Tile& operator=(const Tile&) = delete;
 
   Index height() const { return elements_.rows(); }
@@ -77,7 +77,7 @@ class Tile : public epilogue::Node<Tile> {
 
   RowMajor<f32> elements_;
 
-  /// Names its allocation while the launch plans. It is 0 if that cannot have been freed.
+  /// Identifies its allocation in the planning pass, to catch use after free. 0 is not checked.
   Index serial_;
 };
 
@@ -122,8 +122,8 @@ class View {
   tile::detail::RowSpan<Erased> span_;
 };
 
-/// All of a Tensor, an Array or a contiguous container, which must outlive the view. A vector is
-/// one row.
+/// Views all of a Tensor, an Array or a contiguous container, which must outlive the view. A vector
+/// is one row.
 template <class Source>
 auto view(Source&& source) {
   return View(detail::as_array(source));
@@ -145,7 +145,7 @@ Transposed<View<T>> transposed(const View<T>& view) {
   return {view};
 }
 
-/// Borrowed numbers of rows or columns, for a gather or a scatter.
+/// A borrowed list of row or column indices, for a gather or a scatter.
 struct IndexList {
   const Index* data;
   Index size;
@@ -167,7 +167,7 @@ struct IndexList {
 
 namespace detail {
 
-/// What the worker sees of tiles and views, and a body does not.
+/// Gives the worker access to the internals of tiles and views, which a body must not use.
 struct TileAccess {
   static Tile tile(const RowMajor<f32>& elements, Index serial = 0) { return {elements, serial}; }
   static Index serial(const Tile& tile) { return tile.serial_; }

@@ -29,7 +29,7 @@ class TileOperations : public WorkerMemory {
     return result;
   }
 
-  /// A state whose elements are `initial`, unless the item continues.
+  /// Returns a state, which is filled with `initial` unless the item continues.
   Tile state(Index rows, Index columns, f32 initial) {
     const Tile result = state(rows, columns);
     if (!continues_) assign(result, initial);
@@ -56,8 +56,8 @@ class TileOperations : public WorkerMemory {
     });
   }
 
-  /// One column, with the combination of each row. `combine` is an associative and commutative
-  /// function of two vectors, such as `tw::add`, and `identity` changes nothing under it.
+  /// Reduces each row, and returns one column. `combine` is an associative and commutative function
+  /// of two vectors, such as `tw::add`, and `identity` changes nothing under it.
   template <epilogue::Tree Value, class Combine>
   Tile row_reduce(const Value& value, const Combine& combine, f32 identity) {
     const Shape shape = shape_of(value);
@@ -69,20 +69,20 @@ class TileOperations : public WorkerMemory {
     return result;
   }
 
-  /// One row, with the combination of each column from the top down.
+  /// Reduces each column from the top down, and returns one row.
   template <epilogue::Tree Value, class Combine>
   Tile column_reduce(const Value& value, const Combine& combine, f32 identity) {
     return scan_into(tile(1, shape_of(value).columns, identity), value, combine, identity);
   }
 
-  /// A tile of the same shape, in which each element is combined with all those above it.
+  /// Returns a tile of the same shape, in which each element is combined with all those above it.
   template <epilogue::Tree Value, class Combine>
   Tile column_scan(const Value& value, const Combine& combine, f32 identity) {
     const Shape shape = shape_of(value);
     return scan_into(tile(shape.rows, shape.columns), value, combine, identity);
   }
 
-  /// Likewise, with all those to its left.
+  /// Returns a tile of the same shape, in which each element is combined with all to its left.
   template <epilogue::Tree Value, class Combine>
   Tile row_scan(const Value& value, const Combine& combine, f32 identity) {
     return transpose(column_scan(transpose(as_tile(value)), combine, identity));
@@ -120,7 +120,7 @@ class TileOperations : public WorkerMemory {
     });
   }
 
-  /// One column, with element `columns[row] - first` of each row, or 0 if the tile has no such one.
+  /// Returns one column, with element `columns[row] - first` of each row, or 0 if out of range.
   Tile gather_columns(const Tile& from, IndexList columns, Index first = 0) {
     require_live(from);
     require(columns.size == from.height(), "gather_columns is given ", columns.size,
@@ -133,8 +133,8 @@ class TileOperations : public WorkerMemory {
     return result;
   }
 
-  /// Keeps in each row of `values` the largest of those and of that row's `candidates`, in no
-  /// useful order, and their labels in `labels`. Start with values of -∞ and labels of +∞. NaN
+  /// Updates each row of `values` to the largest among itself and that row of `candidates`,
+  /// unsorted, and keeps their labels in `labels`. Start with values of -∞ and labels of +∞. NaN
   /// ranks above every number, and of equal values the lower label is kept.
   ///
   /// `candidate_labels` is a Tile of the candidates' shape; or an Index, from which the columns are
@@ -163,7 +163,7 @@ class TileOperations : public WorkerMemory {
     });
   }
 
-  /// Puts what `keep_largest` has kept in falling order. No more candidates may follow.
+  /// Sorts what `keep_largest` has kept into descending order. No more candidates may follow.
   void sort_largest(const Tile& values, const Tile& labels) {
     require_live(values);
     require_shape("the tile of labels", labels, {values.height(), values.width()});
@@ -196,7 +196,7 @@ class TileOperations : public WorkerMemory {
     return tilewright::detail::TileAccess::elements(tile);
   }
 
-  /// Counts a pass over so many elements, and calls `function(target)` if the launch is running.
+  /// Adds the cost of a pass over `shape`, and calls `function(target)` if the launch is running.
   template <class Function>
   void compute(Shape shape, const Function& function, std::optional<Phase> phase = std::nullopt) {
     tally_.cycles += tilewright::detail::pass_cycles(shape.rows, shape.columns);

@@ -89,8 +89,8 @@ class TileTransfers : public TileOperations<TargetList> {
     });
   }
 
-  /// Likewise for an intermediate, which has no whole array: the epilogue sees the tiles at
-  /// `place`, as `acc` and `acc2`. `to` is a Tile, which may be one of those, or a `buffer`.
+  /// Applies an epilogue to an intermediate, which is part of no array. The epilogue sees the two
+  /// tiles at `place`, as `acc` and `acc2`. `to` is a Tile, perhaps one of those, or a `buffer`.
   template <class To, Epilogue E>
   void apply(const To& to, const Tile& first, const Tile& second, const Place& place,
              const E& epilogue) {
@@ -159,9 +159,9 @@ class TileTransfers : public TileOperations<TargetList> {
     return Access::span(own);
   }
 
-  /// Calls `function(the view's part of a matrix, those rows of the tile, ahead)`. Rows may lie too
-  /// far apart for the hardware to prefetch them, and `ahead` is the bytes to a row that comes
-  /// soon.
+  /// Calls `function(the view's part of a matrix, those rows of the tile, ahead)` for each matrix.
+  /// `ahead` is a prefetch distance in bytes, as rows may lie too far apart for the hardware to
+  /// prefetch them.
   template <class T, class Function>
   static void for_each_matrix(const View<T>& view, const Tile& tile, const Function& function) {
     constexpr Index rows_ahead = 4;
@@ -198,7 +198,7 @@ class TileTransfers : public TileOperations<TargetList> {
     this->tally_.bytes += real(to.height() * to.width() * element_bytes(to.dtype()));
   }
 
-  /// That the epilogue's arrays have elements at `place`.
+  /// Checks that the epilogue's arrays have elements at `place`.
   template <class E>
   static void check_reach(const E& epilogue, const Place& place, int products) {
     require(epilogue.status());

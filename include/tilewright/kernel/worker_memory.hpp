@@ -17,14 +17,14 @@ namespace detail {
 enum class Pass : std::uint8_t {
   price,  ///< Estimates the time, from which the launch chooses its workers and schedule.
   plan,   ///< Checks every operation, plans the products and sizes the scratch memory.
-  size,   ///< In place of that, only sizes the scratch memory, from a few samples.
+  size,   ///< Replaces `plan` if there are samples, and only sizes the scratch memory.
   run,
 };
 
 using tilewright::detail::Refusal;
 
-/// One part of a worker's memory, dealt out as a stack. Until it is given memory it only measures,
-/// with addresses that must not be followed.
+/// A stack allocator for one part of a worker's memory. Until it is given memory it only measures,
+/// and returns addresses that must not be dereferenced.
 class Region {
  public:
   /// Each region that measures needs its own `number`, so that their addresses differ.
@@ -47,7 +47,7 @@ class Region {
     while (!live_.empty() && live_.back().end > used) live_.pop_back();
   }
 
-  /// Names what was taken last, so that `is_live` can tell whether it has been released.
+  /// Returns a serial number for the last allocation, by which `is_live` tells if it was released.
   Index name_last() { return live_.emplace_back(Allocation{++serials_, used_}).serial; }
   bool is_live(Index serial) const {
     return std::ranges::binary_search(live_, serial, {}, &Allocation::serial);
@@ -77,10 +77,10 @@ class Region {
   std::vector<Allocation> live_;
 };
 
-/// What the operations of one item add up to.
+/// The total costs and counts of one item's operations.
 struct Tally {
   double cycles = 0;
-  double product_cycles = 0;  ///< The part of those that several workers could share.
+  double product_cycles = 0;  ///< The part of `cycles` in products, which workers could share.
   double products = 0;
   double operations = 0;
   double bytes = 0;
@@ -93,7 +93,7 @@ struct Tally {
 struct StateSlots {
   std::byte* own = nullptr;  ///< First the slot for whole blocks, then those that are carried.
   Index own_bytes = 0;
-  const Items* shared = nullptr;  ///< It has the slots of split blocks.
+  const Items* shared = nullptr;  ///< It holds the slots of split blocks.
   Index shared_bytes = 0;
 };
 
@@ -115,7 +115,7 @@ class WorkerMemory {
     return Access::tile(elements, pass_ == detail::Pass::plan ? scratch_.name_last() : 0);
   }
 
-  /// Likewise of any element type, to be stored to and then multiplied.
+  /// Returns new scratch memory of any element type, to be stored to and then multiplied.
   View<void> buffer(Index rows, Index columns, DType dtype) {
     return View<void>(take_matrix(scratch_, rows, columns, dtype));
   }
@@ -167,8 +167,8 @@ class WorkerMemory {
       const Index pitch = is_running() ? slots_.shared_bytes : Index{1} << 44;
       return Access::tile({own.data() + distance * pitch / bytes_of<f32>, own.layout()});
     };
-    // Every merge has the same shapes, so one is enough to check. It is checked even if this block
-    // is whole, so that a mistake in it does not wait for other sizes.
+    // Every merge has the same shapes, so checking one is enough. It is checked even if this block
+    // is whole, so that a mistake shows at once, and not only at sizes that split the block.
     if (pass_ == detail::Pass::plan || is_sizing()) {
       for ([[maybe_unused]] const Range once : steps({0, 1}, 1)) merge(in_slot(1), in_slot(2));
     }
@@ -186,7 +186,7 @@ class WorkerMemory {
     return true;
   }
 
-  /// The pieces of a range, for a loop. The tiles that one turn makes are freed at its end.
+  /// The pieces of a range, for a loop. The tiles that an iteration makes are freed at its end.
   class Steps {
    public:
     Steps begin() const { return {scratch_, range_, size_}; }
@@ -236,7 +236,7 @@ class WorkerMemory {
       throw detail::Refusal(status);
   }
 
-  /// Its rows are an odd number of cache lines apart, so that they share no cache sets.
+  /// Allocates a matrix whose rows are an odd number of cache lines apart, to avoid set conflicts.
   static AnyOutput take_matrix(detail::Region& region, Index rows, Index columns, DType dtype) {
     const Index stride = padded_stride(rows, columns, dtype);
     return {region.take(rows * stride * element_bytes(dtype)), dtype,
@@ -276,14 +276,14 @@ class WorkerMemory {
   }
 
   detail::StateSlots slots_;
-  std::vector<std::vector<Index>> lists_;  ///< Until the launch runs, and has its workspace.
+  std::vector<std::vector<Index>> lists_;  ///< Backs `list` in passes with no workspace.
   RowMajor<f32> last_state_;
   bool completes_ = true;
 };
 
 namespace detail {
 
-/// What a launch does with a worker, and a body does not.
+/// Gives a launch access to the internals of a worker, which a body must not use.
 struct WorkerAccess {
   static void attach(WorkerMemory& worker, const Region& scratch, const StateSlots& slots,
                      tilewright::detail::Tracer tracer) {
@@ -292,8 +292,8 @@ struct WorkerAccess {
     worker.tracer_ = tracer;
   }
 
-  /// Readies the worker for an item. Its state is where the schedule says; or for an InOrder, in
-  /// the shared slot that is `given`.
+  /// Prepares the worker for an item. Its state is in the slot that the schedule names, or for an
+  /// InOrder, in the shared slot `given`.
   static void begin(WorkerMemory& worker, const schedule::WorkItem& work, const Item& item,
                     std::optional<Index> given) {
     worker.work_ = work;
@@ -318,7 +318,7 @@ struct WorkerAccess {
   static const Tally& tally(const WorkerMemory& worker) { return worker.tally_; }
   static Index scratch_bytes(const WorkerMemory& worker) { return worker.scratch_.most_used(); }
 
-  /// Of the last item.
+  /// Returns the size of the last item's states.
   static Index state_bytes(const WorkerMemory& worker) { return worker.state_.used(); }
 };
 

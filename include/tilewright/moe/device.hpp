@@ -11,7 +11,7 @@ template <class Function>
 struct Experts {
   Index count;
 
-  /// From an expert's number to its FeedForwardWeights. It is called several times, on any worker.
+  /// Returns an expert's FeedForwardWeights by its number. It is called repeatedly, on any worker.
   Function weights;
 
   std::optional<AnyArray> down_bias{};  ///< [count, output size]
@@ -22,7 +22,7 @@ Experts(Index, Function, Bias...) -> Experts<Function>;
 
 /// Where each token goes. Both are [tokens, choices].
 struct Routes {
-  Matrix<const Index> ids;  ///< -1, and the number of experts, stand for none.
+  Matrix<const Index> ids;  ///< An id of -1, or of the number of experts, means no expert.
   AnyArray weights;
 };
 
@@ -55,8 +55,8 @@ inline Status check_expert_ids(const Matrix<const Index>& ids, Index experts) {
 /// out = epilogue(Σ weight × the expert's FFN of x), over each token's routes.
 ///
 /// No permuted copy of the tokens or the results is made, and the same inputs give the same bits.
-/// The rest is as in Ffn, but that the gate's arrays may have a matrix for each expert, and that
-/// blocks are dealt out largest first.
+/// The rest is as in Ffn, except that the gate's arrays may have a matrix for each expert, and that
+/// the largest blocks are scheduled first.
 template <class B, class Parts = detail::Composition<>>
 class Moe {
   static_assert(detail::FeedForwardType<B>, "Moe<B> takes f32, f16, bf16, Quantized or void.");
@@ -85,7 +85,7 @@ class Moe {
     return process(false, x, experts, routes, out, epilogues...);
   }
 
-  /// Why `run` would refuse these arguments, if it would.
+  /// Returns the error with which `run` would refuse these arguments, if any.
   Status can_implement(const auto& x, const auto& experts, const Routes& routes,
                        const AnyOutput& out, const auto&... epilogues) const {
     return process(false, x, experts, routes, out, epilogues...).status();
@@ -125,7 +125,8 @@ class Moe {
     Index experts_used = 0;
     double cycles = 0;
     for (Index expert = 0; expert < experts.count; ++expert) {
-      // The tiles depend on the formats, and in batch-invariant mode must not on the routes.
+      // The tiles depend on the checked experts' formats. In batch-invariant mode they must not
+      // depend on the routes, so unused experts are checked too.
       if (rows.count(expert) == 0 && !options_.context.resolved_batch_invariant()) continue;
       if (const Status status = call.check_expert(expert); !status.ok())
         return Status(status.code(), "in expert ", expert, ", ", status.message());
@@ -223,7 +224,8 @@ class Moe {
         "out", out, {{"topk_weights", routes.weights}, {"down_bias", experts.down_bias}});
   }
 
-  /// In batch-invariant mode, a token's results are added in the order of its experts.
+  /// Schedules the experts' blocks. In batch-invariant mode they stay in order, so that a token's
+  /// results are added in the order of its experts.
   schedule::Ragged deal(const Call& call, const ExpertRows& rows, Index experts,
                         const detail::FusedPlan& settled, bool splits) const {
     constexpr Index cycles_worth_a_piece = 100000;

@@ -14,10 +14,10 @@ class ExpertRows {
  public:
   struct Route {
     Index token;
-    Index choice;  ///< Which of the token's.
+    Index choice;  ///< Which of the token's choices it is.
   };
 
-  /// `ids` is [tokens, choices]. Those that name none of the experts are left out.
+  /// `ids` is [tokens, choices]. Ids that name no expert are left out.
   ExpertRows(const Matrix<const Index>& ids, Index experts)
       : ends_(static_cast<std::size_t>(experts) + 1) {
     const auto for_each_route = [&](const auto& function) {
@@ -41,14 +41,14 @@ class ExpertRows {
 
   Index count(Index expert) const { return nth(ends_, expert) - begin(expert); }
 
-  /// Row `row` of all the experts' rows.
+  /// Returns the route at `row`, where the experts' rows are numbered end to end.
   Route operator[](Index row) const { return {nth(tokens_, row), nth(choices_, row)}; }
 
-  /// Of all those rows.
+  /// The token and the choice of every row.
   std::span<const Index> tokens() const { return tokens_; }
   std::span<const Index> choices() const { return choices_; }
 
-  /// The rows of block number `block`, of the expert's fewest equal ones that have at most `most`.
+  /// Cuts the expert's rows evenly into the fewest blocks of at most `most`, and returns one.
   Range block(Index expert, Index block, Index most) const {
     const Range own = even_part(count(expert), ceil_div(count(expert), most), block);
     return {begin(expert) + own.begin, own.size};

@@ -7,7 +7,7 @@
 #include "tilewright/kernel/worker_memory.hpp"
 #include "tilewright/tile/panels.hpp"
 
-// What a launch works out from the prices of a tile program's body.
+// The estimates that a launch derives from pricing a tile program's body.
 
 namespace tilewright::detail {
 
@@ -48,7 +48,7 @@ class BlockPrices {
   /// Whether the body combines the pieces of every block.
   bool can_split() const { return can_split_; }
 
-  /// A piece of a block is taken to cost its share of the steps.
+  /// Estimates a schedule's time. A piece of a block costs in proportion to its number of steps.
   double cycles(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid) const {
     return makespan(schedule, grid, *prices_, [&](const schedule::WorkItem& item) {
       return nth(cycles_, number_of(item)) * real(item.k_steps.size) / real(grid.k_steps) +
@@ -56,7 +56,7 @@ class BlockPrices {
     });
   }
 
-  /// If one thread calls the body, and hands each product to all the workers.
+  /// Estimates the time if one thread calls the body, and all the workers share each product.
   double cycles_sharing_products(Index workers) const {
     if (products_ == 0) return std::numeric_limits<double>::infinity();
     return total_ - product_cycles_ + product_cycles_ / real(workers) +

@@ -24,7 +24,7 @@ class CostModel {
                     [&](const schedule::WorkItem& item) { return item_cycles(item, grid); });
   }
 
-  /// One item, from its first fetch to its epilogue.
+  /// Estimates the time of one item, from its first fetch to its epilogue.
   double item_cycles(const schedule::WorkItem& item, const schedule::Grid& grid) const {
     const GemmShape size =
         kernel::detail::extent_of(item, given_.shape, blocking_.output_block()).shape();
@@ -58,7 +58,8 @@ class CostModel {
       const double copy = real(shape.n) * real(shape.k) * per_copy();
       return overlapped(multiply, a) + fetch_and_copy_cycles(b, copy);
     }
-    // Only the first rows' pass over B finds it far away, unless there is no other.
+    // Only the first rows' pass over B has to fetch it. That fetch overlaps the multiply if B is
+    // prefetched or stored by columns, or if there is only one pass.
     const bool even = blocking_.prefetch || shape.m <= machine_.tile_rows ||
                       work_.b.storage == block::Storage::columns;
     return even ? overlapped(multiply, a + b) : overlapped(multiply, a) + b;
@@ -68,7 +69,8 @@ class CostModel {
     return std::max(x, y) + prices_.exposed * std::min(x, y);
   }
 
-  /// Whole lines are copied while the next ones arrive. That is unmeasured with a matrix unit.
+  /// With loads of whole cache lines, copying overlaps fetching. That has not been measured with a
+  /// matrix unit, so there the two are added.
   double fetch_and_copy_cycles(double fetch, double copy) const {
     if (!tile::detail::loads_whole_lines(machine_.lanes) || machine_.has_matrix_unit())
       return fetch + copy;
@@ -110,8 +112,8 @@ class CostModel {
            dot_products(tail_columns);
   }
 
-  /// What the columns past the last whole register tile cost. Too few vectors cannot hide the
-  /// atom's latency. Only AVX-512's masks are free.
+  /// Returns the cost of the `rest` columns past the last whole register tile, in columns of a
+  /// whole tile. Too few vectors cannot hide the atom's latency, and only AVX-512's masks are free.
   double as_whole_columns(Index rest) const {
     const Index columns = round_up(rest, machine_.lanes);
     if (!tile::detail::masks_whole_tiles(machine_.lanes) || rest == 0) return 2 * real(columns);
@@ -120,7 +122,8 @@ class CostModel {
                     masking * real(columns));
   }
 
-  /// For `lines` × `depth` of an operand of `all_lines` × `all_depth`, whose `form` is that of A.
+  /// Estimates the time to fetch `lines` × `depth` of an operand of `all_lines` × `all_depth`.
+  /// `form` is oriented as A's is, so B's must be transposed.
   double fetch_cycles(const block::OperandForm& form, Index lines, Index depth, Index all_lines,
                       Index all_depth, Index steps) const {
     const double size = real(element_bytes(form.dtype));

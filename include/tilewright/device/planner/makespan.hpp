@@ -12,13 +12,13 @@ namespace tilewright::detail {
 /// One worker's time for an item.
 using ItemCycles = FunctionRef<double(const schedule::WorkItem&)>;
 
-/// As many workers, up to `most`, as each have enough to do to repay handing it over.
+/// Returns how many workers, up to `most`, would each get enough work to repay the handover.
 inline int useful_workers(double cycles, int most) {
   constexpr double cycles_worth_a_worker = 6000;
   return static_cast<int>(std::clamp(cycles / cycles_worth_a_worker, 1.0, real(most)));
 }
 
-/// A share's first two items stand for all of them, which are counted by bisection.
+/// Estimates a share's time from its first two items and their number, found by bisection.
 inline double share_cycles(const schedule::detail::AnySchedule& schedule,
                            const schedule::Grid& grid, Index share, ItemCycles item_cycles) {
   constexpr Index sampled_items = 2;
@@ -38,8 +38,8 @@ inline double share_cycles(const schedule::detail::AnySchedule& schedule,
   return cycles * real(count) / sampled_items;
 }
 
-/// The cycles until the last worker is done, if they take the shares in turn. Of many workers or
-/// many waves, it looks at a sample.
+/// Estimates the cycles until the last worker is done, if they take the shares in turn. With many
+/// workers or many waves, it prices only a sample.
 inline double makespan(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
                        const arch::Prices& prices, ItemCycles item_cycles) {
   constexpr Index sampled_workers = 12;

@@ -11,15 +11,16 @@
 
 namespace tilewright::detail {
 
-/// The size of the fewest, most equal pieces of `extent`, in multiples of `granule`, that do not
-/// exceed `limit`.
+/// Cuts `extent` as evenly as possible into the fewest pieces of at most `limit`, and returns their
+/// size. If there are several, that is a multiple of `granule`.
 constexpr Index even_piece(Index extent, Index limit, Index granule) {
   if (extent <= limit) return std::max<Index>(extent, 1);
   const Index largest = std::max(granule, round_down(limit, granule));
   return round_up(ceil_div(extent, ceil_div(extent, largest)), granule);
 }
 
-/// What K steps of up to `limit` are multiples of. Encoded weights like whole runs.
+/// Returns what a K step of up to `limit` must be a multiple of. Quantised weights prefer whole
+/// runs.
 inline Index depth_granule(const block::Workload& work, Index limit) {
   if (work.encoding)
     return limit < tile::detail::longest_run ? formats::unit_depth : tile::detail::longest_run;
@@ -32,7 +33,7 @@ inline Index even_depth(const block::Workload& work, Index limit) {
   return even_piece(work.shape.k, limit, depth_granule(work, limit));
 }
 
-/// A bound on one worker's time for the whole workload, from operands in cache.
+/// Returns a lower bound on one worker's time for the whole workload, with operands in cache.
 inline double least_cycles(const block::Workload& work, const block::Machine& machine) {
   constexpr double bytes_a_cycle = 24;
   const auto [m, n, k] = work.shape;
@@ -43,11 +44,12 @@ inline double least_cycles(const block::Workload& work, const block::Machine& ma
                   traffic * real(work.batches * work.products) / bytes_a_cycle);
 }
 
-/// The block, no larger than the pipeline's, with which `workers` finish soonest if each takes
-/// whole blocks. `work` is what the loop sees.
+/// Returns the block, no larger than the pipeline's, with which `workers` finish soonest if each
+/// takes whole blocks. `work` is the workload as the main loop sees it.
 inline GemmShape partition(const block::Workload& work, const block::Machine& machine,
                            const block::Blocking& blocking, Index workers) {
-  // Fetching a block's share of B costs about as much as this many more rows, and of A, columns.
+  // Fetching a block's B costs about as much as `fetch_b` more rows, and its A `fetch_a` more
+  // columns.
   constexpr double fetch_b = 16;
   constexpr double fetch_a = 6;
   constexpr double narrow_tile_penalty = 1.06;
@@ -86,8 +88,8 @@ inline GemmShape partition(const block::Workload& work, const block::Machine& ma
   return best;
 }
 
-/// The order in which one wave of blocks reads the fewest different bytes, and then the one that
-/// reads the operands the fewest times. Workers that share panels go down one column together.
+/// Returns the order in which one wave of blocks reads the fewest distinct bytes, in the direction
+/// that rereads the operands least. Workers that share panels go down one column together.
 inline RuntimeSwizzle best_swizzle(const block::Workload& work, const block::Blocking& blocking,
                                    const schedule::Grid& grid) {
   if (grid.rows <= 1 || grid.columns <= 1) return {};

@@ -8,8 +8,8 @@ namespace tilewright::detail {
 
 /// The planner's recent decisions for one composition. It has a fixed size and never allocates.
 ///
-/// A thread that finds an entry in use plans afresh, so nobody waits, in the child of a fork
-/// either.
+/// A thread that finds an entry in use plans afresh. So no thread ever waits, even in the child of
+/// a fork.
 class PlanCache {
  public:
   static constexpr std::size_t capacity = 1024;
@@ -25,7 +25,8 @@ class PlanCache {
     friend bool operator==(const Key&, const Key&) = default;
   };
 
-  /// `decide` must be a function of `key` alone. A failure is not kept.
+  /// Returns the cached decision, or calls `decide`, which must depend on `key` alone. A failure is
+  /// not cached.
   template <class Decide>
   Result<Candidate> get(const Key& key, const Decide& decide) {
     const std::size_t first = position_of(key);
@@ -64,7 +65,7 @@ class PlanCache {
   /// other.
   static constexpr std::size_t ways = 8;
 
-  /// In an empty entry, or else in each in turn.
+  /// Stores a decision in an empty way, or else evicts the ways in rotation.
   void keep(std::size_t first, const Key& key, const Candidate& candidate) {
     for (std::size_t way = 0; way <= ways; ++way) {
       Entry& entry = entries_[(first + (way < ways ? way : evictions_++ % ways)) % capacity];

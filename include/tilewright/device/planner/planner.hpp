@@ -56,7 +56,7 @@ struct Candidate {
   block::Blocking blocking;
   int workers = 1;
   RuntimeSwizzle swizzle;
-  GemmShape shape;  ///< What its block was cut for.
+  GemmShape shape;  ///< The shape that its block was chosen for.
   double cycles = 0;
 };
 
@@ -75,14 +75,14 @@ class Planner {
         pipelines_(pipelines),
         schedules_(schedules) {}
 
-  /// Fails, with the last reason, if there is none.
+  /// Visits each candidate. If there is none, it returns the reason why the last was refused.
   Status for_each_candidate(Visitor visit) const {
     if (forced_.pipeline >= 0) return try_pipeline(forced_.pipeline, visit);
     std::optional<Status> outcome;
     for (int number = 0; number < std::ssize(pipelines_); ++number) {
       if (!pipeline(number).suits(work_, machine_)) continue;
       Status status = try_pipeline(number, visit);
-      // What is too small to divide is not worth more planning either.
+      // A product that is too small to divide is not worth trying more pipelines for.
       if (status.ok() && pipeline(number).blocking(work_, machine_).undivided) return {};
       if (!outcome || !outcome->ok()) outcome = std::move(status);
     }
@@ -121,7 +121,7 @@ class Planner {
       blocking.block = blocking.transposed ? block.transposed() : block;
       TILEWRIGHT_TRY(check_fit(name, blocking));
     }
-    // A policy's own block is only a limit: `partition` gives it the granules that it needs.
+    // A policy's own block is only an upper limit, so check the rounded one from `partition`.
     block::Blocking checked = blocking;
     if (!forced_.block && std::min({blocking.block.m, blocking.block.n, blocking.block.k}) > 0) {
       checked.block = partition(block::detail::seen_by(blocking, work_), machine_, blocking, 1);
@@ -136,7 +136,8 @@ class Planner {
     return try_schedules(candidate, visit);
   }
 
-  /// Dot products sum in another order, and B in the caller's layout goes through another atom.
+  /// For batch-invariant mode, packs B wherever reading it in place would change the bits: dot
+  /// products sum in another order, and an unpacked B goes through another atom.
   void keep_one_order_of_sums(block::Blocking& blocking) const {
     const block::Storage storage = block::detail::seen_by(blocking, work_).b.storage;
     if (blocking.staging == block::Staging::in_place && storage != block::Storage::panels &&
@@ -145,7 +146,7 @@ class Planner {
     }
   }
 
-  /// A panel that is in no cache when it is used would have been copied for nothing.
+  /// Refuses a block whose panels do not fit in the caches, as packing them would be wasted.
   Status check_fit(std::string_view name, const block::Blocking& blocking) const {
     const bool shared = blocking.staging == block::Staging::shared_ring;
     const Index workers = shared ? most_workers_ : 1;
@@ -191,14 +192,14 @@ class Planner {
       if (std::exchange(tried, block) != block) try_depths(largest, block, splits ? 8 : 1, visit);
     };
 
-    // Blocks for more workers even out their pace. With K split, those for fewer will do.
+    // Smaller blocks even out the workers' pace. If K is split, larger blocks may do as well.
     cut_for(workers);
     for (Index team = workers; splits && team > 1;) cut_for(team = ceil_div(team, 4));
     for (Index finer = 2; !splits && workers > 1 && finer <= 4; finer *= 2)
       cut_for(finer * workers);
   }
 
-  /// Shallower K steps can be dealt more evenly.
+  /// Tries the block with shallower K steps too, as those can be shared out more evenly.
   void try_depths(Candidate candidate, GemmShape block, Index most_cuts, Visitor visit) const {
     constexpr Index shallowest = 64;
     candidate.blocking.block = block;

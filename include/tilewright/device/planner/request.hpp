@@ -4,8 +4,8 @@
 
 namespace tilewright::detail {
 
-/// All that the planner is told. It decides for a bin of shapes, and `recipe` fits that to this
-/// one, so that a changing number of rows costs neither planning nor padded arithmetic.
+/// The planner's whole input. The planner decides for a bin of shapes, and `recipe` fits that to
+/// the exact shape, so a changing number of rows costs neither planning nor padded arithmetic.
 struct PlanRequest {
   block::Workload work;
   block::Machine machine;
@@ -18,7 +18,7 @@ struct PlanRequest {
   /// Whether K is a count of tokens too, and so is binned. Then there must be no tuning.
   bool depth_varies = false;
 
-  /// The largest workload in this one's bin. A forced block leaves nothing to fit.
+  /// Returns the largest workload in this one's bin. With a forced block, the shape is not binned.
   block::Workload binned() const {
     block::Workload largest = work;
     largest.a.matrices = largest.b.matrices = 1;
@@ -29,7 +29,7 @@ struct PlanRequest {
     return largest;
   }
 
-  /// The row that decides, if any. It yields to any choice of the caller's.
+  /// Returns the tuned row that applies, or null. Any choice of the caller's overrides the tuning.
   const Tuning::Row* tuned() const {
     if (tuning == nullptr || forced != Forced{} || most_workers != machine.threads) return nullptr;
     const Tuning::Row* row = tuning->find(work, machine);
@@ -51,7 +51,7 @@ struct PlanRequest {
     return status.ok() ? status : invalid_value(row->source, ": ", status.message());
   }
 
-  /// The cheapest. A later candidate must be 1% cheaper, so that the plainer wins a near tie.
+  /// Returns the cheapest candidate. A later one must gain 1%, so the simpler wins a near tie.
   Result<Candidate> decide() const {
     std::optional<Candidate> best;
     TILEWRIGHT_TRY(for_each_candidate([&](const Candidate& candidate) {
@@ -60,7 +60,7 @@ struct PlanRequest {
     return *best;
   }
 
-  /// `cache` may be null.
+  /// Decides, or looks the decision up in `cache`, which may be null, and fits it to this shape.
   Result<kernel::detail::GemmRecipe> recipe(PlanCache* cache) const {
     const Result<Candidate> decided =
         cache == nullptr ? decide()
@@ -71,7 +71,7 @@ struct PlanRequest {
     return fit(*decided);
   }
 
-  /// Keeps the number of blocks, and shares the real rows out among them.
+  /// Fits a candidate to the exact shape. It keeps the number of blocks, and evens out their rows.
   Result<kernel::detail::GemmRecipe> fit(const Candidate& candidate) const {
     block::Blocking blocking = candidate.blocking;
     Index& rows = blocking.transposed ? blocking.block.n : blocking.block.m;
