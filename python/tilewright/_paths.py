@@ -6,7 +6,7 @@ from tilewright import _native
 
 
 def _installed(name: str) -> str:
-    # Beside the extension, which an editable install keeps apart from the Python sources.
+    # The files are beside the extension, which an editable install keeps apart from the sources.
     path = Path(str(_native.__file__)).with_name(name)
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing; install the package with pip to have it")

@@ -33,7 +33,7 @@ class _Loader:
 
 
 class _Finder:
-    """It stays in `sys.meta_path`: taking it out would disturb another thread's search."""
+    """An import hook that stays in `sys.meta_path`, as removing it could disturb other threads."""
 
     waiting = True
 
@@ -54,7 +54,7 @@ class _Finder:
 
 
 def register_with_torch() -> None:
-    """Now if torch is loaded, or else when it is."""
+    """Registers the operators now if torch is loaded, and otherwise when it is imported."""
     if sys.modules.get("torch") is not None:
         _register()
     else:

@@ -28,17 +28,17 @@ class Options:
 
     chip: str = "atlas-a2"
     cores: int | None = None
-    """Cube cores: 20 on the A2 and 32 on the 950."""
+    """The number of cube cores. The default is 20 on the A2 and 32 on the 950."""
 
     layout_a: str | None = None
-    """In GM: "row", "col", "zN" or "nZ". It is that of `matmul`'s array, or else "row"."""
+    """A's layout in GM: "row", "col", "zN" or "nZ". The default is the array's own, or "row"."""
 
     layout_b: str | None = None
     l1_tile: tuple[int, int, int] | None = None
     """An output block and the depth of one load: (128, 256, 256) for 16-bit types."""
 
     l0_tile: tuple[int, int, int] | None = None
-    """One multiply: (128, 256, 64) for that L1 tile."""
+    """The size of one multiply: (128, 256, 64) for that L1 tile."""
 
     swizzle: int | tuple[int, int] | None = (3, 0)
     pipeline: str = "pingpong"
@@ -51,7 +51,7 @@ class Options:
     padding: bool | None = None
     hf32: bool = False
     stages: int | None = None
-    """Of L1. Each buffer has from 1 to 4."""
+    """The number of stages in L1. Each buffer has from 1 to 4."""
 
     l0a_stages: int | None = None
     l0b_stages: int | None = None
@@ -61,7 +61,7 @@ class Options:
     """A function written with `tilewright.expr`, for the vector cores."""
 
     calibration: dict[str, float] | None = None
-    """Other values for some of CALIBRATION."""
+    """Values that override some of CALIBRATION."""
 
 
 class Span(NamedTuple):
@@ -71,12 +71,12 @@ class Span(NamedTuple):
     """The cube core."""
 
     member: int
-    """0 for that core itself, and 1 or 2 for its vector cores."""
+    """0 for the cube core itself, and 1 or 2 for its vector cores."""
 
     pipe: str
     name: str
     begin: float
-    """In microseconds from the launch."""
+    """The start time, in microseconds from the launch."""
 
     end: float
 
@@ -87,7 +87,7 @@ class Run:
 
     shape: tuple[int, int, int]
     options: Options
-    """With the model's choice for all that was left to it."""
+    """The options, with the model's choices filled in for those that were left open."""
 
     _report: _native._ChipReport = field(compare=False)
 
@@ -112,12 +112,12 @@ class Run:
 
     @property
     def bytes_read(self) -> int:
-        """By all cores, through L2."""
+        """The bytes that all the cores read through L2."""
         return round(self._report.bytes_read)
 
     @property
     def bytes_from_gm(self) -> int:
-        """The part of those that L2 lacked."""
+        """The bytes that missed L2 and were read from GM."""
         return round(self._report.bytes_from_gm)
 
     @cached_property
@@ -125,7 +125,7 @@ class Run:
         return [Span(*span) for span in self._report.spans()]
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """For ui.perfetto.dev."""
+        """Saves a trace that ui.perfetto.dev can open."""
         Path(path).write_bytes(self._report.trace())
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -201,7 +201,7 @@ def matmul(
 class Tuned:
     best: Run
     untuned_microseconds: float
-    """With "pingpong" and "data_parallel", unless others were given."""
+    """The time with "pingpong" and "data_parallel", or with the options that were given."""
 
     finished: bool
     """False if the time ran out first."""

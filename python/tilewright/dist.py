@@ -55,7 +55,7 @@ def matmul_reduce_scatter(
     cluster: tuple[int, int] | None = None,
     comm_workers: int = 0,
 ) -> Any:
-    """This rank's rows of `matmul_all_reduce`, which are dealt as by numpy.array_split."""
+    """Returns this rank's rows of `matmul_all_reduce`, divided as by numpy.array_split."""
     return _native._matmul_reduce(team._native, x, w, False, locals())
 
 
@@ -172,10 +172,12 @@ def grouped_matmul_all_to_all(
     cluster: tuple[int, int] | None = None,
     comm_workers: int = 0,
 ) -> Any:
-    """The way back from `all_to_all_grouped_matmul`, with the `counts` that this rank gave that.
+    """Multiplies rows by this rank's experts, and sends them back to the ranks they came from.
 
-    x is in the order of its result, and the result in the order of its x. `bias`, `activation` and
-    `epilogue` apply before the transfer; `residual`, `after` and `norm` once the rows are home.
+    It reverses the transfer of `all_to_all_grouped_matmul`, and takes the `counts` that this rank
+    gave to that call. x is ordered like that call's result, and the result like that call's x.
+    `bias`, `activation` and `epilogue` apply before the transfer, and `residual`, `after` and
+    `norm` apply after it.
     """
     return _native._grouped_matmul_all_to_all(team._native, x, _experts(w, "w"), locals())
 

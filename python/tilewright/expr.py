@@ -103,7 +103,7 @@ class Expr:
         return _call("abs", self)
 
     def __pow__(self, power: float) -> Expr:
-        """By multiplication, so `power` is a whole number, or 0.5."""
+        """Raises to a power, which must be a whole number or 0.5."""
         if not isinstance(power, numbers.Real) or (power != 0.5 and power % 1 != 0):
             raise ValueError(f"the power is {power!r}; it must be a whole number or 0.5")
         if power == 0.5:
@@ -168,7 +168,7 @@ def per_row(vector: Any) -> Expr:
 
 
 _stores: ContextVar[list[Expr]] = ContextVar("stores")
-"""Those of the epilogue that is being traced, which count even if nothing uses their value."""
+"""The stores of the epilogue being traced, which are kept even if nothing uses their value."""
 
 
 def store(x: Any, out: Any) -> Expr:

@@ -38,10 +38,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: Sequence[str] | None) -> int:
     options = _parser().parse_args(arguments)
-    if options.run in (tune.run, profile.run):  # They would overwrite that trace, and time it.
+    # These two would overwrite that trace, and tracing would slow what they time.
+    if options.run in (tune.run, profile.run):
         os.environ.pop("TILEWRIGHT_TRACE", None)
     if arguments is None and options.run in (generate.run, tune.run):
-        # They read a model's files with transformers, which would spend seconds on loading torch.
+        # These read a model's files with transformers, which would spend seconds loading torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     return options.run(options) or 0
 
@@ -56,7 +57,7 @@ def _discard_output() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Without `arguments`, it takes the process's, and has the process to itself."""
+    """Runs the command. Without `arguments`, it reads sys.argv and assumes it owns the process."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

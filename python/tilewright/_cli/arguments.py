@@ -31,7 +31,7 @@ def shape(text: str) -> Shape:
 
 
 def shapes(words: Sequence[str]) -> list[Shape]:
-    """Each word is one, unless they are the three sizes of a single shape."""
+    """Parses each word as a shape, unless the words are the three sizes of a single shape."""
     try:
         return [shape(" ".join(words))] if "".join(words).isdecimal() else [*map(shape, words)]
     except argparse.ArgumentTypeError as error:
@@ -46,7 +46,7 @@ def one_shape(words: Sequence[str]) -> Shape:
 
 
 def tile(text: str) -> tuple[int, ...]:
-    """A product's has three sizes, and another operator's two."""
+    """Parses a tile, which has three sizes for a product and two for any other operator."""
     sizes = re.split("[x×, ]", text)
     return tuple(map(positive, sizes)) if len(sizes) == 2 else shape(text)
 
@@ -76,7 +76,7 @@ def declare_operands(parser: argparse.ArgumentParser, *, chips: bool = False) ->
 def operands(
     options: argparse.Namespace, dtype: str | None = None, layout: str = "row"
 ) -> dict[str, Any]:
-    """As `explain` and `tune` take them."""
+    """Returns the description of the operands that `explain` and `tune` take."""
     dtype = options.dtype or dtype or ("f16" if getattr(options, "chip", None) else "f32")
     layout = options.layout_b or layout
     return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
@@ -99,7 +99,7 @@ def declare_operator(parser: argparse.ArgumentParser) -> None:
 
 
 def sample_call(options: argparse.Namespace, size: Shape) -> SampleCall | None:
-    """None for a product."""
+    """Returns the call that the options describe, or None if the operator is a plain product."""
     given = {}
     for operator, names in _OPERATORS_FLAGS.items():
         for name in (name for name in names if getattr(options, name) is not None):
@@ -133,7 +133,7 @@ def declare_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def choice(options: argparse.Namespace) -> dict[str, Any]:
-    """As `explain` and the operators take it."""
+    """Returns the forced choice as keyword arguments for `explain` and the operators."""
     names = ["workers", "tile", "schedule"]
     if options.operator is None:
         names += ["pipeline", "swizzle", "stages"]

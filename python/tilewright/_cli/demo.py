@@ -9,7 +9,7 @@ EXAMPLE = "tilewright demo"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    """It has no arguments of its own."""
+    """Declares nothing, because this command has no arguments of its own."""
 
 
 def run(options: argparse.Namespace) -> None:

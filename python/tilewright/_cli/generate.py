@@ -101,7 +101,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _as_one_rank(options: argparse.Namespace, path: Path) -> list[str]:
-    """This command again, on files that are fetched and prompts that are encoded already."""
+    """Returns the command for one rank, which uses the fetched files and the encoded prompts."""
     words = [*launch.own_command(), "generate"]
     done = dict.fromkeys(("ranks", "run", "prompt", "system"))
     for name, value in (vars(options) | done | {"model": path, "encoded_prompts": True}).items():

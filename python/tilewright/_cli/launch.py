@@ -42,7 +42,7 @@ def _places(ranks: int, binds: bool) -> Iterator[supervisor.Place]:
 
 
 def _run_supervisor(job: supervisor.Job) -> int:
-    """Returns its exit code, or minus the signal that ended it."""
+    """Runs the supervisor, and returns its exit code or minus the signal that ended it."""
     reader, writer = os.pipe()
 
     def send(data: bytes) -> None:
@@ -52,7 +52,7 @@ def _run_supervisor(job: supervisor.Job) -> int:
                 rest = rest[os.write(writer, rest) :]
 
     try:
-        # In a session of its own, it survives a SIGKILL to the launcher's whole process group.
+        # In its own session, the supervisor survives a SIGKILL to the launcher's process group.
         process = subprocess.Popen(
             [*supervisor_command(), str(reader)], pass_fds=[reader], start_new_session=True
         )
@@ -62,7 +62,7 @@ def _run_supervisor(job: supervisor.Job) -> int:
     finally:
         os.close(reader)
     try:
-        # A signal must not be forwarded in the middle of the job, so it is held until then.
+        # Signals are held until the job is written, so that none lands in the middle of it.
         held: list[int] = []
         with supervisor.catching_signals(held.append):
             send(supervisor.encode_job(job))
@@ -90,7 +90,8 @@ def start(command: list[str], count: int, *, binds: bool = True, input: bytes | 
     if count > _MOST_RANKS:
         raise ValueError(f"there are {count} ranks; there must be at most {_MOST_RANKS}")
     job = [os.fsencode(word) for word in command], list(_places(count, binds)), input
-    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # That would discard the exit codes.
+    # Ignoring SIGCHLD would discard the exit codes.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     earlier = supervisor.descendants()
     with supervisor.adopting_orphans():

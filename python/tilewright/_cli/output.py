@@ -9,12 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-# The control characters but for tab and newline, and the surrogates that stand for broken bytes.
+# Control characters other than tab and newline, and the surrogates that stand for invalid bytes.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """For a file's name or contents, whose escape codes a terminal would obey."""
+    """Makes a file's name or contents safe to print, since a terminal would obey escape codes."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 

@@ -37,7 +37,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def _product(options: argparse.Namespace, shape: Shape) -> tuple[Contender, list[int]]:
-    """Also gives how many copies of the weights its calls go round, and the bytes of one."""
+    """Returns the product's call, the number of weight copies it cycles through, and their size."""
     m, n, k = shape
     operands, choice = arguments.operands(options), arguments.choice(options)
     tw.explain(m, n, k, **operands, **choice)  # Refuses what it can before memory is filled.
@@ -87,7 +87,10 @@ def _new_trace_file() -> Path:
 
 
 def _judge(path: Path, *weights: int) -> list[tuple[profiling.Calls, profiling.Verdict]]:
-    """A shared machine can be slow for a while, so ceilings that are beaten are measured again."""
+    """Judges each kind of call in a trace.
+
+    A shared machine can be slow for a while, so a peak rate that a call beats is measured again.
+    """
     kinds, rooflines = profiling.read_trace(path), [Roofline() for _ in range(_ATTEMPTS)]
 
     def verdict(calls: profiling.Calls) -> profiling.Verdict:
@@ -101,7 +104,7 @@ def _judge(path: Path, *weights: int) -> list[tuple[profiling.Calls, profiling.V
 
 
 def _defaults(options: argparse.Namespace) -> argparse.Namespace:
-    """The options, had the first subject been all that was given."""
+    """Returns the options as they would be if only the first subject had been given."""
     parser = argparse.ArgumentParser()
     declare(parser)
     return argparse.Namespace(**vars(options) | vars(parser.parse_args(options.subject[:1])))

@@ -106,7 +106,7 @@ def _print_summary(run: aicore.Run) -> None:
 
 
 def _bar(stretches: list[Stretch], start: float, end: float) -> str:
-    """Each character is the darker, the more of its time is busy."""
+    """Draws a timeline as text, in which a darker character means a busier interval."""
     step = (end - start) / _WIDTH
     busy = [0.0] * (_WIDTH + 1)
     for stretch in stretches:

@@ -15,7 +15,7 @@ from tilewright._tools.sample_calls import SampleCall
 # `generate` decodes up to 8 sequences at once by default, and takes prompts 256 tokens at a time.
 _USUAL_TOKENS = (1, 8, 256)
 
-# More tokens than this are taken for a part of a prompt, of which the head sees only the last.
+# A step with more tokens is taken to be part of a prompt, whose last token alone reaches the head.
 _MOST_SEQUENCES = 64
 
 
@@ -24,11 +24,15 @@ class Product(NamedTuple):
     operands: dict[str, Any]
     modes: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     call: SampleCall | None = None
-    """If it is another operator than a product."""
+    """The call to tune, if the operator is not a plain product."""
 
 
 def products_of_model(options: argparse.Namespace) -> list[Product]:
-    """As `generate` runs them, if it runs this model and the user asks for no other operands."""
+    """Lists a model's products.
+
+    They are those that `generate` runs, if it supports the model and the user asks for no other
+    operands.
+    """
     tokens = options.tokens or _USUAL_TOKENS
     is_gguf = options.model.endswith(".gguf") and not Path(options.model).is_dir()
     path = None if is_gguf else config_shapes.find_config(options.model)
@@ -58,7 +62,7 @@ def products_of_model(options: argparse.Namespace) -> list[Product]:
 def _as_generate_runs(
     options: argparse.Namespace, config_file: Path | None, stated_type: str, tokens: tuple[int, ...]
 ) -> list[Product]:
-    """Without the weights at hand, they are taken to be of the type that the config states."""
+    """Lists what `generate` runs. Absent weights are assumed to have the config's type."""
     from tilewright._models import checkpoint, folder, products, source
 
     types: Mapping[str, str]

@@ -16,17 +16,17 @@ from tilewright._models.sampling import Floats, Rules
 class Sequence:
     prompt: list[int]
     limit: int
-    """The most tokens that it may have, with its prompt."""
+    """The most tokens that the sequence may have, including its prompt."""
 
     choose: Callable[[Floats], int]
     generated: list[int] = field(default_factory=list)
     cached: int = 0
     ending: str | None = None
-    """Once it has ended: "stop" or "length"."""
+    """Why the sequence ended: "stop" or "length". It is None until then."""
 
     @property
     def answer(self) -> list[int]:
-        """Without the token that stopped it."""
+        """The generated tokens, without the stop token."""
         return self.generated[:-1] if self.ending == "stop" else self.generated
 
     def next_tokens(self, most: int) -> list[int]:
@@ -49,11 +49,11 @@ class Batcher:
     rules: Rules = field(default_factory=Rules)
     batch: int = 8
     chunk: int = 256
-    """The most tokens of prompts in one step, so that those who are decoding do not wait long."""
+    """The most prompt tokens in one step, so that decoding sequences do not wait long."""
 
     cache: str = "f16"
     prefill: Pace = field(default_factory=Pace)
-    """Of the steps that had a part of a prompt; `decode` has the others."""
+    """The pace of the steps that included part of a prompt. `decode` covers the other steps."""
 
     decode: Pace = field(default_factory=Pace)
 

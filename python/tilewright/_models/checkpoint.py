@@ -23,7 +23,7 @@ class Experts:
     intermediate: int
     renormalize: bool
     layers: Container[int]
-    """The layers that have them. The others have a dense FFN."""
+    """The layers that have experts. The others have a dense FFN."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,16 @@ class Checkpoint:
     text: Text
     rules: Rules
     shapes: Mapping[str, Shape]
-    """By transformers' names. Each expert has tensors of its own, and a tied head has none."""
+    """Each tensor's shape, by its name in transformers.
+
+    Each expert has its own tensors, and a tied head has none.
+    """
 
     types: Mapping[str, str]
-    """Likewise; each is f32, f16, bf16 or a GGUF type in lower case."""
+    """Each tensor's type, by the same names: f32, f16, bf16 or a GGUF type in lower case."""
 
     read: Callable[[str, slice], Stored]
-    """Reads just these rows, and keeps none of the file in memory."""
+    """Reads the given rows of a tensor, and keeps none of the file in memory."""
 
 
 def check_architecture(name: object) -> None:
@@ -101,7 +104,7 @@ def _mlp_weights(name: str, hidden: int, intermediate: int) -> Iterator[tuple[st
 
 
 def modules(config: Config) -> Iterator[tuple[str, Shape]]:
-    """The modules that the decoder reads, but for the head, with the shapes of their weights."""
+    """Lists the modules that the decoder reads, except the head, with their weights' shapes."""
     hidden, queries, keys = (
         config.hidden,
         config.heads * config.head_dim,

@@ -8,7 +8,7 @@ _DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 def find_config(model: str) -> Path:
-    """From a file, a folder, or a name on the hub."""
+    """Finds a model's config from a file, a folder or a name on the hub."""
     path = Path(model, "config.json") if Path(model).is_dir() else Path(model)
     if not path.exists() and not model.startswith((".", "/")) and path.suffix != ".json":
         return _download(model)
@@ -40,7 +40,7 @@ def weight_type(config: dict[str, Any]) -> str:
 
 
 def layer_shapes(config: dict[str, Any]) -> list[tuple[int, int]]:
-    """Each different (N, K) of the attention, the FFN, the experts and the output."""
+    """Lists each distinct (N, K) of the attention, the FFN, the experts and the output layer."""
 
     def size(*names: str, default: int | None = None) -> int:
         value = next((config[name] for name in names if config.get(name) is not None), default)

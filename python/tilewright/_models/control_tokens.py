@@ -35,12 +35,12 @@ def encode_as_typed(
     mark = next(unused)
     stand_ins = {ord(first): next(unused) for first in {one[0] for one in spellings.values()}}
     originals = {ord(stand_in): code for code, stand_in in stand_ins.items()}
-    # A normaliser can make a control token of other characters, so any in the real text count.
+    # A normaliser can turn other characters into a control token, so check the real text too.
     found = [
         one for one in tokenizer.encode(text, add_special_tokens=False).ids if one in spellings
     ]
     whole = "|".join(map(re.escape, spellings.values()))
-    # First every character that could begin a control token, and then only those that do.
+    # First replace every character that could begin a control token, then only those that do.
     for typed in (".+", whole):
         masked = render(
             {

@@ -41,7 +41,7 @@ def _read_prompt(source: str | Path | None) -> str:
 
 
 def encode(checkpoint: Checkpoint, options: argparse.Namespace) -> list[list[int]]:
-    """The prompts' tokens. It makes every check that needs no weights."""
+    """Returns the prompts' tokens, after making every check that needs no weights."""
     if options.encoded_prompts:
         return list(json.load(sys.stdin))
     _sampler(checkpoint.rules, options)
@@ -68,7 +68,7 @@ def encode(checkpoint: Checkpoint, options: argparse.Namespace) -> list[list[int
 
 
 def _limit(checkpoint: Checkpoint, length: int, options: argparse.Namespace) -> int:
-    """The most tokens of a sequence whose prompt has `length`."""
+    """Returns the most tokens that a sequence may have if its prompt has `length` tokens."""
     limit, rules = length + (options.max_tokens or _USUAL_MAX_TOKENS), checkpoint.rules
     if options.max_tokens is None:
         stated = length + rules.max_new_tokens if rules.max_new_tokens else rules.max_length
@@ -77,7 +77,7 @@ def _limit(checkpoint: Checkpoint, length: int, options: argparse.Namespace) -> 
 
 
 def _sampler(rules: Rules, options: argparse.Namespace) -> Sampler:
-    """The model's own settings, but for those that the user gives."""
+    """Returns the model's own sampling settings, overridden by any that the user gives."""
     if options.temperature > 0 and rules.sampling_refusal:
         raise ValueError(f"{rules.sampling_refusal}, which generate does not apply in sampling")
     given = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -87,7 +87,11 @@ def _sampler(rules: Rules, options: argparse.Namespace) -> Sampler:
 def _sequences(
     checkpoint: Checkpoint, prompts: list[list[int]], seed: int, options: argparse.Namespace
 ) -> Iterator[Sequence]:
-    """A random stream depends on no other prompt, but each copy of a prompt has its own."""
+    """Makes a sequence for each prompt.
+
+    Its random stream does not depend on the other prompts, but each copy of a prompt gets a
+    different stream.
+    """
     sampler, copies = _sampler(checkpoint.rules, options), Counter[tuple[int, ...]]()
     for prompt in prompts:
         copies[tuple(prompt)] += 1
@@ -119,7 +123,7 @@ def _check_same_command(team: tw.dist.Team, options: argparse.Namespace) -> None
 def _shared_prompts(
     team: tw.dist.Team, checkpoint: Checkpoint, options: argparse.Namespace
 ) -> list[list[int]]:
-    """The first rank reads them, as a launcher gives it alone the standard input."""
+    """Reads the prompts on the first rank, which alone has standard input, and shares them."""
     own = encode(checkpoint, options) if team.rank == 0 else []
     lengths = _from_first_rank(team, [len(prompt) for prompt in own])
     tokens = iter(_from_first_rank(team, [token for prompt in own for token in prompt]))
@@ -127,7 +131,7 @@ def _shared_prompts(
 
 
 def _tokens_of(sequence: Sequence, steps: Iterator[None]) -> Iterator[int]:
-    """Those of its answer, as they come."""
+    """Yields the tokens of a sequence's answer as they are generated."""
     shown = 0
     while True:
         yield from sequence.answer[shown:]
@@ -166,7 +170,7 @@ def answer(checkpoint: Checkpoint, options: argparse.Namespace) -> None:
             try:
                 _stream(steps, sequences, checkpoint.text)
             except BrokenPipeError:
-                if team.size > 1:  # The others would take this rank for lost, so it ends with them.
+                if team.size > 1:  # The other ranks would treat this one as lost if it left early.
                     deque(steps, 0)
                 raise
         deque(steps, 0)

@@ -7,12 +7,12 @@ from typing import Any
 
 
 def decode(data: bytes, name: object) -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that Windows programs write, with any line ending."""
+    """Decodes UTF-8, or the UTF-16 or UTF-32 that Windows writes, with any line ending."""
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError as error:
         raise ValueError(f"{name} is not Unicode text; save it as UTF-8 ({error})") from None
-    if "\0" in text:  # Such as UTF-16 without a byte order mark.
+    if "\0" in text:  # UTF-16 without a byte order mark has such characters.
         raise ValueError(f"{name} has a NUL in it, and so is not text; save it as UTF-8")
     return text
 

@@ -28,7 +28,7 @@ OPTIONAL_FILES = (ADAPTER, _GENERATION, *_BESIDE_THE_TOKENIZER)
 
 @contextlib.contextmanager
 def _reading(what: object) -> Iterator[Any]:
-    """Gives transformers, and turns its errors, which have no common base, into one line."""
+    """Yields the transformers module, and turns any error that it raises into one line."""
     with quietly():
         import transformers
 
@@ -50,21 +50,21 @@ def refuse_adapter(folder: Path) -> None:
 
 
 def read_config(path: Path) -> tuple[Config, Any]:
-    """Ours, and transformers' own."""
+    """Returns our config and transformers' own config object."""
     stated = read_json(path)
     check_architecture(stated.get("model_type"))
     with _reading(path) as transformers:
         resolved = transformers.CONFIG_MAPPING[stated["model_type"]].from_dict(
             copy.deepcopy(stated)
         )
-        resolved.standardize_rope_params()  # As a model does, once every key has been set.
+        resolved.standardize_rope_params()  # A model does this too, once every key has been set.
         filled, generation_keys = resolved.to_dict(), vars(transformers.GenerationConfig())
     values = Settings("the model's config.json", stated | filled, filled.keys() - stated.keys())
     return config_of(values, generation_keys), resolved
 
 
 def _rules(folder: Path, stated: Mapping[str, Any], vocabulary: int) -> Rules:
-    """config.json counts only where there is no generation_config.json."""
+    """Reads the sampling rules from generation_config.json, or from config.json without it."""
     if (folder / _GENERATION).exists():
         name, values = _GENERATION, read_json(folder / _GENERATION)
     else:
@@ -75,7 +75,7 @@ def _rules(folder: Path, stated: Mapping[str, Any], vocabulary: int) -> Rules:
 
 
 def _load_tokenizer(folder: Path, resolved: Any) -> Any:
-    """From copies in plain UTF-8, as transformers takes a byte order mark for text or damage."""
+    """Loads the tokenizer from plain UTF-8 copies, as transformers misreads a byte order mark."""
     names = [name for name in _BESIDE_THE_TOKENIZER if (folder / name).exists()]
     sides = {name: read_json(folder / name) for name in names if name.endswith(".json")}
     if "fast_tokenizer_files" in sides.get("tokenizer_config.json", ()):
@@ -99,12 +99,15 @@ def _load_tokenizer(folder: Path, resolved: Any) -> Any:
                     scratch, config=resolved, trust_remote_code=False
                 )
         except ValueError:
-            read_json(folder / "tokenizer.json")  # If it is no JSON, this says so more plainly.
+            read_json(folder / "tokenizer.json")  # This gives a clearer error for invalid JSON.
             raise
 
 
 def _speller(tokenizer: Any) -> Callable[[int, bool], bytes]:
-    """The decoder's text for one token. Bytes bypass it, as it drops those near a broken one."""
+    """Returns a function that spells one token with the tokenizer's decoder.
+
+    Byte tokens bypass the decoder, because it drops the bytes near an invalid one.
+    """
     decode = tokenizer.decoder.decode if tokenizer.decoder else " ".join
     added, anchor = tokenizer.get_added_tokens_decoder(), len(decode(["a"]))
     is_byte_level, has_bytes = decode(["a", "Ã©"]) == "aé", decode(["a", "<0x41>"]) == "aA"

@@ -43,7 +43,7 @@ _NEUTRAL_IN_CONFIG: dict[str, tuple[Any, ...]] = {
     "bias": (False,),
 }
 
-# transformers reads each of these for some kinds of RoPE, and passes over it for the others.
+# transformers reads each of these for some kinds of RoPE, and ignores it for the others.
 _ROPE_KEYS = (
     *("type", "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
@@ -52,7 +52,7 @@ _ROPE_KEYS = (
 
 _HARMLESS_IN_GENERATION = (
     *_BOOKKEEPING,
-    # --temperature says whether to sample, and how boldly.
+    # --temperature decides whether to sample, and at what temperature.
     *("do_sample", "temperature"),
     # Only beam search reads these.
     *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
@@ -125,7 +125,7 @@ def config_of(values: Settings, generation_keys: Iterable[str]) -> Config:
 
 
 def biased_modules(resolved: Any) -> tuple[str, ...]:
-    """The ends of the names of the modules that transformers gives a bias."""
+    """Returns the name suffixes of the modules to which transformers gives a bias."""
     if resolved.model_type == "qwen2":
         return "q_proj", "k_proj", "v_proj"
     in_attention = ("q_proj", "k_proj", "v_proj", "o_proj") if resolved.attention_bias else ()
@@ -134,7 +134,7 @@ def biased_modules(resolved: Any) -> tuple[str, ...]:
 
 
 def _refuse_sliding_windows(values: Settings, architecture: str, context: int) -> None:
-    """A window that spans the whole context hides nothing."""
+    """Refuses a sliding window, unless it spans the whole context and so hides nothing."""
     kinds, window = set(values.get("layer_types", ())), values.size("sliding_window", context)
     if kinds - {"full_attention", "sliding_attention"}:
         values.refuse("layer_types", "generate supports only full_attention")
@@ -156,7 +156,7 @@ def _experts(values: Settings, layers: int) -> Experts:
 
 
 def _rotation(values: Settings, head_dim: int, context: int) -> tuple[rope.Frequencies, float]:
-    """The frequencies, and the scale of the table."""
+    """Returns RoPE's frequencies and the scale of its table."""
     kind, theta = values.get("rope_type"), values.positive("rope_theta")
     if kind not in ("default", "linear", "dynamic", "llama3", "yarn"):
         raise ValueError(
@@ -194,7 +194,7 @@ def _rotation(values: Settings, head_dim: int, context: int) -> tuple[rope.Frequ
 
 
 def rules_of(values: Settings, vocabulary: int) -> Rules:
-    """From the keys of a `GenerationConfig`."""
+    """Builds the sampling rules from the keys of a `GenerationConfig`."""
 
     def is_tokens(value: Any) -> bool:
         return isinstance(value, list) and all(map(is_count, value))

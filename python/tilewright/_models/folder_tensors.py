@@ -34,7 +34,7 @@ class Tensor(NamedTuple):
 def weight_files(
     folder: Path, config: Mapping[str, Any], exists: Callable[[str], bool]
 ) -> list[str]:
-    """Those that transformers loads: one whole file comes before an index of shards."""
+    """Lists the files that transformers loads. It prefers a single file to an index of shards."""
     named = config.get("transformers_weights")
     candidates = [named] if named else [_WHOLE, _INDEX]
     if (first := next(filter(exists, candidates), None)) is None:
@@ -82,7 +82,7 @@ def find_tensors(folder: Path, config: Mapping[str, Any], *, tied: bool) -> dict
             if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise ValueError(f"{tensor.name} is both in {other.file} and in {tensor.file}")
 
-    # transformers ties the two only if one is missing or they are equal.
+    # transformers ties the embedding and the head only if one is missing or they are equal.
     if not tied and HEAD not in tensors:
         raise ValueError(f"the model has no tensor {HEAD}, and its embeddings are not tied")
     if tied and HEAD in tensors:

@@ -41,7 +41,7 @@ def harmless_keys(values: Settings) -> list[str]:
 
 
 def _size_in_every_layer(values: Settings, name: str, default: int | None = None) -> int:
-    """Some sizes may be given for each layer."""
+    """Reads a size that a file may give either once or for each layer."""
     sizes = values.get(name)
     if not isinstance(sizes, tuple):
         return values.size(name, default)
@@ -51,7 +51,7 @@ def _size_in_every_layer(values: Settings, name: str, default: int | None = None
 
 
 def config_of(values: Settings, shapes: Mapping[str, Shape]) -> Config:
-    """`shapes` are by the file's own names."""
+    """Builds the config. The keys of `shapes` are the file's own tensor names."""
     if values.get("general.type") == "adapter":
         raise ValueError(f"{values.file} is an adapter; merge it into its model, and give that")
     if values.count("split.count") > 1:
@@ -114,7 +114,7 @@ def config_of(values: Settings, shapes: Mapping[str, Shape]) -> Config:
 def _rotation(
     values: Settings, prefix: str, head_dim: int, context: int
 ) -> tuple[rope.Frequencies, float]:
-    """The frequencies, and the scale of the table. A factor without a type is a linear one."""
+    """Returns RoPE's frequencies and its table's scale. Scaling without a type is linear."""
     values.expect(f"{prefix}.scaling.type", "linear", "yarn", "none")
     kind, theta = values.get(f"{prefix}.scaling.type"), values.positive(f"{prefix}.freq_base", 1e4)
     older_factor = values.number(f"{prefix}.scale_linear", 0)
@@ -131,7 +131,7 @@ def rules_of(values: Settings, stops: frozenset[int]) -> Rules:
         return int(values.checked(name, default, lambda one: isinstance(one, int), "an integer"))
 
     prefix = "general.sampling"
-    # Another order changes only samples, unless it leaves out or postpones the penalty.
+    # Another order of samplers affects only sampling, unless it omits or postpones the penalty.
     order = values.get(f"{prefix}.sequence", _USUAL_SAMPLERS)
     values.expect(f"{prefix}.xtc_probability", 0)
     values.expect(f"{prefix}.mirostat", 0)

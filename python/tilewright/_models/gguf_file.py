@@ -40,7 +40,10 @@ _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.)")
 
 
 def _renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A tensor that is no weight or bias of a known module is refused."""
+    """Gives the tensors transformers' names.
+
+    Only known modules' weights and biases are accepted.
+    """
     renamed = {}
     for own, tensor in tensors.items():
         module, _, role = _NUMBER.sub("{}", own).rpartition(".")
@@ -79,7 +82,7 @@ def _read(path: Path, tensor: Tensor, rows: slice) -> Stored:
 
 
 def _check_types(tensors: dict[str, Tensor]) -> None:
-    """Before anything is packed. Packing no rows of a type says whether it can be."""
+    """Checks each type before any weight is packed, by packing zero rows of it."""
     for name, (shape, kind, _, _) in tensors.items():
         if kind in _FLOATS:
             continue
@@ -92,7 +95,7 @@ def _check_types(tensors: dict[str, Tensor]) -> None:
 
 
 def _with_rope_factors(config: Config, path: Path, factors: Tensor) -> Config:
-    """Llama 3's scaling comes as a divisor for each frequency."""
+    """Applies Llama 3's RoPE scaling, which the file stores as a divisor for each frequency."""
     if factors.shape != config.frequencies.shape:
         raise ValueError(
             f"the model's rope_freqs.weight has shape {list(factors.shape)}; "
@@ -122,7 +125,7 @@ def open_gguf(path: Path) -> Checkpoint:
         config = _with_rope_factors(config, path, factors)
     tensors = _renamed(stored)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    # llama.cpp applies the biases that are there, of these modules.
+    # llama.cpp applies a bias to these modules whenever the file has one.
     biased = "_proj" if is_llama else ("q_proj", "k_proj", "v_proj")
     check_tensors(
         config,

@@ -49,7 +49,8 @@ class _Reader:
     def tensor(self) -> Tensor:
         shape = self.numbers("Q", *self.numbers("I"))[::-1]
         (number,), (offset,) = self.numbers("I"), self.numbers("Q")
-        if number not in GGML_QUANT_SIZES:  # It is newer than the package, and is refused later.
+        # A type that is newer than the gguf package is refused later.
+        if number not in GGML_QUANT_SIZES:
             return Tensor(shape, f"number {number}", offset, 0)
         columns, block_bytes = GGML_QUANT_SIZES[number]
         kind = GGMLQuantizationType(number).name

@@ -106,7 +106,10 @@ def _byte_pairs(numbers: dict[str, int], values: Settings) -> Any:
 
 
 def _sentence_pieces(numbers: dict[str, int], values: Settings) -> Any:
-    """The file has no merges: any two pieces merge into a third, the best-scored first."""
+    """Builds a SentencePiece tokenizer, for which the file lists no merges.
+
+    Any two pieces that spell a third are merged, starting with the best score.
+    """
     scores = for_each_token(values, "scores", max(numbers.values()) + 1, 0)
     merges = [
         (piece[:cut], piece[cut:])
@@ -123,7 +126,7 @@ def _sentence_pieces(numbers: dict[str, int], values: Settings) -> Any:
 
 
 def _add_whole_tokens(tokenizer: Any, vocabulary: Vocabulary, name: str) -> None:
-    """Those that are found in a text before it is cut. Phi-3's take the spaces after them."""
+    """Adds the tokens that are matched before a text is split. Phi-3's absorb trailing spaces."""
     is_phi_3 = re.search("phi-?3", name.lower()) is not None
     specials = TokenType.CONTROL, TokenType.UNKNOWN
     whole = {
@@ -131,7 +134,7 @@ def _add_whole_tokens(tokenizer: Any, vocabulary: Vocabulary, name: str) -> None
         for number, kind in enumerate(vocabulary.kinds)
         if kind in specials or kind == TokenType.USER_DEFINED
     }
-    whole.pop(None, None)  # A piece that stands twice has only its last number.
+    whole.pop(None, None)  # A piece that appears twice keeps only its last id.
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -162,7 +165,7 @@ def _speller(vocabulary: Vocabulary, model: str) -> Callable[[int, bool], bytes]
 
 
 def text_of(values: Settings) -> tuple[Text, frozenset[int]]:
-    """With the tokens that end an answer."""
+    """Returns the file's tokenizer and the tokens that end an answer."""
     model, makers = (
         values.get("tokenizer.ggml.model"),
         {"gpt2": _byte_pairs, "llama": _sentence_pieces},
@@ -170,7 +173,7 @@ def text_of(values: Settings) -> tuple[Text, frozenset[int]]:
     if model not in makers:
         raise ValueError(f"the model's tokenizer is '{model}'; it must be gpt2 or llama")
     vocabulary = read_vocabulary(values, model)
-    # No text spells a piece that is empty or is no UTF-8, so each gets a name that none has.
+    # No text spells a piece that is empty or invalid UTF-8, so each gets a unique placeholder.
     broken = re.compile("[\ud800-\udfff]|^\\Z").search
     pieces = [f"[piece {n}]" if broken(one) else one for n, one in enumerate(vocabulary.pieces)]
     tokenizer = makers[model]({piece: number for number, piece in enumerate(pieces)}, values)

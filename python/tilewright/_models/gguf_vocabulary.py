@@ -48,11 +48,11 @@ _SHOWN = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
 @dataclass(frozen=True)
 class Vocabulary:
     pieces: list[str]
-    """Bytes that are no UTF-8 are in them as surrogate escapes."""
+    """Each token's text. Bytes that are not valid UTF-8 appear as surrogate escapes."""
 
     kinds: list[int]
     roles: dict[str, int]
-    """Tokens by the names in their keys, such as bos."""
+    """The special tokens' ids, by the role that their key names, such as bos."""
 
     stops: frozenset[int]
 
@@ -64,7 +64,7 @@ def read_vocabulary(values: Settings, model: str) -> Vocabulary:
     numbers = {piece: number for number, piece in enumerate(pieces)}
     kinds = list(for_each_token(values, "token_type", len(pieces), TokenType.NORMAL))
 
-    # A number past the vocabulary counts for nothing.
+    # An id beyond the vocabulary is ignored.
     roles = {role: one for role, one in _DEFAULT_ROLES[model].items() if one < len(pieces)}
     for name in (*_OTHER_ROLES, *_FILLING, *_OLDER_ROLES):
         if (number := values.count(f"tokenizer.ggml.{name}_token_id", len(pieces))) < len(pieces):

@@ -21,7 +21,7 @@ BLOCK_SIZE = 32
 
 @dataclass(frozen=True)
 class Step:
-    """The next tokens of some sequences, end to end."""
+    """The next tokens of several sequences, concatenated."""
 
     tokens: Integers
     positions: Integers
@@ -138,7 +138,7 @@ class Model:
         return attend
 
     def _feed_forward(self, layer: Layer, x: Floats, out: Floats) -> Any:
-        """This rank's term of the next x."""
+        """Returns this rank's part of the layer's output. The ranks' parts add up to the next x."""
         residual = x if self._team.rank == 0 else None
         experts = self.config.experts
         if layer.router is None or experts is None:

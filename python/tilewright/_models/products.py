@@ -1,4 +1,4 @@
-"""Which products the decoder runs, and in which modes. `tilewright tune` asks too."""
+"""Which products the decoder runs, and in which modes. `tilewright tune` also uses this."""
 
 import contextlib
 import itertools
@@ -18,7 +18,10 @@ class Linear(NamedTuple):
 
 
 def joined_projections(types: Mapping[str, str], attention: str) -> list[str]:
-    """Such as ["qk", "v"]: neighbours make one product, unless their types or biases differ."""
+    """Groups q, k and v into products, such as ["qk", "v"].
+
+    Neighbouring projections share a product unless their types differ or only one has a bias.
+    """
 
     def form(part: str) -> tuple[str, bool]:
         return types[f"{attention}.{part}_proj.weight"], f"{attention}.{part}_proj.bias" in types
@@ -32,7 +35,7 @@ def vocabulary_parts(tokens: range) -> list[range]:
 
 
 def linears(config: Config, types: Mapping[str, str], format: str | None) -> Iterator[Linear]:
-    """The weights of one rank's calls of `linear`, if it is alone."""
+    """Yields the weights that the decoder passes to `linear` when it runs on one rank."""
     rows = {"q": config.heads * config.head_dim} | dict.fromkeys(
         "kv", config.kv_heads * config.head_dim
     )
@@ -54,16 +57,16 @@ def linears(config: Config, types: Mapping[str, str], format: str | None) -> Ite
 class FeedForward(NamedTuple):
     intermediate: int
     format: str
-    """Of the up projection."""
+    """The format of the up projection."""
 
     experts: tuple[int, int] | None = None
-    """How many there are, and how many each token takes."""
+    """The number of experts, and the number that each token is routed to."""
 
 
 def feed_forwards(
     config: Config, types: Mapping[str, str], format: str | None
 ) -> Iterator[FeedForward]:
-    """Likewise, of its calls of `ffn` and `moe`."""
+    """Yields the weights that the decoder passes to `ffn` and `moe` when it runs on one rank."""
     for number in range(config.layers):
         mlp = f"model.layers.{number}.mlp"
         if experts := config.experts_of(number):

@@ -23,7 +23,7 @@ def _slowed(frequencies: Frequencies, factor: float, shares: Frequencies) -> Fre
 def llama3(
     head_dim: int, theta: float, factor: float, trained: int, low: float, high: float
 ) -> Frequencies:
-    """`low` and `high` count a pair's turns over the `trained` context."""
+    """Applies Llama 3's scaling. `low` and `high` count a pair's turns in the `trained` context."""
     frequencies = plain(head_dim, theta)
     return _slowed(frequencies, factor, (high - trained * frequencies / math.tau) / (high - low))
 
@@ -38,7 +38,7 @@ def yarn(
     beta_slow: float = 1,
     truncate: bool = True,
 ) -> Frequencies:
-    """The betas count a pair's turns over the `trained` context."""
+    """Applies YaRN's scaling. The betas count a pair's turns in the `trained` context."""
     turns = np.array([beta_fast, beta_slow])
     first, last = head_dim * np.log(trained / math.tau / turns) / (2 * math.log(theta))
     if truncate:

@@ -1,4 +1,4 @@
-"""From a sequence's logits to its next token."""
+"""Chooses a sequence's next token from its logits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Sampler:
-    """Greedy at temperature 0. `top_k` of 0 keeps every token."""
+    """The sampling settings. Temperature 0 is greedy, and a `top_k` of 0 keeps every token."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -21,7 +21,7 @@ class Sampler:
     """Whether `top_p` and `min_p` see the logits before the temperature does, as in llama.cpp."""
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        best = int(logits.argmax())  # It is a NaN, if there is one.
+        best = int(logits.argmax())  # argmax finds a NaN if there is one.
         if not np.isfinite(logits[best]):
             raise ValueError(
                 "the logits are not finite; the weights are damaged, or every token is banned"
@@ -31,7 +31,7 @@ class Sampler:
 
         def weights(tokens: NDArray[np.intp], temperature: float) -> NDArray[np.float64]:
             below: NDArray[np.float64] = logits[tokens].astype(float) - float(logits[best])
-            with np.errstate(over="ignore"):  # To -∞, for a tiny temperature.
+            with np.errstate(over="ignore"):  # A tiny temperature makes logits overflow to -∞.
                 return np.exp(below / temperature)
 
         kept = np.arange(len(logits))
@@ -56,7 +56,7 @@ class Rules:
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     sequence_bias: Mapping[tuple[int, ...], float] = field(default_factory=dict)
-    """What is added to the logit of a sequence's last token, once the others have come."""
+    """For each run of tokens, the bias added to its last token's logit once the others appear."""
 
     repetition_penalty: float = 1.0
     penalty_window: int = 0
@@ -65,17 +65,17 @@ class Rules:
     no_repeat_ngram_size: int = 0
     min_length: int = 0
     min_new_tokens: int | None = None
-    """In place of `min_length`, which counts the prompt too."""
+    """If set, this replaces `min_length`, which also counts the prompt."""
 
     max_length: int | None = None
     max_new_tokens: int | None = None
-    """In place of `max_length`, likewise."""
+    """If set, this replaces `max_length`, which also counts the prompt."""
 
     sampler: Sampler = Sampler()
     """The defaults for sampling. Its temperature is always the user's."""
 
     sampling_refusal: str | None = None
-    """Why only greedy answers can be given, if so."""
+    """The reason why only greedy decoding is possible, or None if sampling is too."""
 
     def adjust(self, logits: Floats, prompt: list[int], generated: list[int]) -> None:
         """Applies the biases, the penalty and the bans in place."""

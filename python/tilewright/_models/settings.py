@@ -1,4 +1,4 @@
-"""The keys of one of a model's files, of which none may be passed over."""
+"""The keys of one of a model's files, none of which may be silently ignored."""
 
 import math
 import reprlib
@@ -64,7 +64,7 @@ class Settings:
         return bool(self.checked(name, default, lambda one: one in (False, True), "true or false"))
 
     def expect(self, name: str, *values: Any) -> None:
-        """The key must be absent or have one of these values, as any other asks for more."""
+        """Refuses a key that is present with any other value, as other values are unsupported."""
         if self.get(name, values[0]) not in values:
             self.refuse(name, f"generate supports only {' or '.join(map(repr, values))}")
 
@@ -72,7 +72,7 @@ class Settings:
         raise ValueError(f"{self.file} has {name} {reprlib.repr(self._values.get(name))}; {why}")
 
     def refuse_unread(self, harmless: Iterable[str], advice: str = "remove it") -> None:
-        """`harmless` are shell patterns for the keys that cannot change an answer."""
+        """Refuses any unread key, except those that match the shell patterns in `harmless`."""
         patterns = list(harmless)
         for name in sorted(self._values.keys() - self._read):
             if not any(fnmatchcase(name, pattern) for pattern in patterns):

@@ -14,13 +14,13 @@ def _fetch(model: str, name: str) -> Path:
 
     try:
         return Path(hf_hub_download(model, name))
-    except Exception as error:  # Its errors have no common base across versions.
+    except Exception as error:  # The hub's errors have no common base across versions.
         cause = f"{type(error).__name__} for {name}"
         raise ValueError(f"'{model}' is no file, and could not be fetched ({cause})") from error
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The hub's answer, if it was reached."""
+    """Returns the hub's HTTP status, if the hub was reached."""
     if error is None:
         return None
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -28,7 +28,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def _fetch_folder(model: str) -> Path:
-    """Each file by its name, as some mirrors of the hub do not list them."""
+    """Fetches each file by name, because some mirrors of the hub do not list a model's files."""
     try:
         config = _fetch(model, "config.json")
     except ValueError as error:
@@ -38,7 +38,7 @@ def _fetch_folder(model: str) -> Path:
             adapter = _fetch(model, folder.ADAPTER)
         except ValueError:
             raise error from None
-        return adapter.parent  # Opening it says that it is only an adapter.
+        return adapter.parent  # Opening this folder reports that it is only an adapter.
 
     # The weights come last. Once they are here, the model also opens without a network.
     means_absent = (404, None) if any(config.parent.glob("*.safetensors")) else (404,)
@@ -65,7 +65,7 @@ def _fetch_folder(model: str) -> Path:
 
 
 def locate(model: str) -> Path:
-    """A folder or a file; or on the hub, OWNER/NAME or OWNER/NAME/FILE.gguf."""
+    """Finds a model from a local folder or file, or a hub's OWNER/NAME or OWNER/NAME/FILE.gguf."""
     if Path(model).exists():
         return Path(model)
     parts = model.split("/")
@@ -86,5 +86,5 @@ def open_checkpoint(path: Path) -> Checkpoint:
         return open_gguf(path)
     except (ValueError, OSError, MemoryError, ImportError):
         raise
-    except Exception as error:  # A value of the wrong kind, which may be anywhere.
+    except Exception as error:  # Any key may hold a value of the wrong type.
         raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None

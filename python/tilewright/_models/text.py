@@ -1,4 +1,4 @@
-"""From a prompt to tokens, and back."""
+"""Converts a prompt to tokens, and tokens back to text."""
 
 import codecs
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 from tilewright._models.control_tokens import encode_as_typed
 
 NO_PIECE = "for a character that has no piece"
-"""As a tokenizer's unknown token, it makes such a character an error."""
+"""Used as a tokenizer's unknown token, so that a character without a piece is an error."""
 
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
@@ -21,7 +21,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 def byte_level_bytes(piece: str) -> bytes:
-    """Byte-level BPE spells each byte as a visible character. Other characters are themselves."""
+    """Undoes byte-level BPE's spelling of bytes as visible characters. Others stay as they are."""
     return b"".join(
         bytes([_BYTE_OF[one]]) if one in _BYTE_OF else one.encode(errors="surrogateescape")
         for one in piece
@@ -36,7 +36,7 @@ def fallback_byte(piece: str) -> bytes | None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For calls of transformers, whose advice is about its own models, and quotes files raw."""
+    """Silences transformers, whose warnings concern its own models and quote files unescaped."""
     before = logging.root.manager.disable
     logging.disable()
     try:
@@ -50,14 +50,14 @@ def quietly() -> Iterator[None]:
 @dataclass(frozen=True)
 class Text:
     tokenizer: Any
-    """Of the library `tokenizers`."""
+    """A tokenizer from the `tokenizers` library."""
 
     spell: Callable[[int, bool], bytes]
     """A token's bytes, given whether it begins the text. A control token has none."""
 
     chat_template: str | None
     specials: Mapping[str, str]
-    """Such as bos_token, for the template."""
+    """The special tokens that the template can use, such as bos_token."""
 
     controls: frozenset[str] = frozenset()
     """Added tokens that count as control tokens, though they are not marked as special."""
@@ -66,7 +66,11 @@ class Text:
     """The start and end tokens that go around a chat, if its template leaves them out."""
 
     def encode(self, prompt: str, *, raw: bool = False, system: str | None = None) -> list[int]:
-        """Unless it is `raw`, the prompt goes through the template, and holds no control token."""
+        """Encodes a prompt.
+
+        Unless it is `raw`, the template is applied and typed control tokens are treated as plain
+        text.
+        """
         turns = {
             role: said for role, said in (("system", system), ("user", prompt)) if said is not None
         }
@@ -97,7 +101,7 @@ class Text:
             raise ValueError(f"the model's tokenizer cannot encode a prompt: {cause}") from None
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Gives the text that each token completes. Bytes that are no character become U+FFFD."""
+        """Yields the text that each token completes. Invalid bytes become U+FFFD."""
         decoder, first = codecs.getincrementaldecoder("utf-8")("replace"), True
         for token in tokens:
             yield decoder.decode(self.spell(token, first))
@@ -129,7 +133,7 @@ class Text:
     def _as_chat(self, turns: Mapping[str, str]) -> str:
         messages = [{"role": role, "content": said} for role, said in turns.items()]
         with quietly():
-            # It renders in Jinja's sandbox, as the template comes with the model.
+            # The template comes with the model, so it is rendered in Jinja's sandbox.
             from transformers.utils.chat_template_utils import render_jinja_template
 
             try:
@@ -139,7 +143,7 @@ class Text:
                     add_generation_prompt=True,
                     **self.specials,
                 )
-            except Exception as error:  # It is a program.
+            except Exception as error:  # A template is a program, and may raise anything.
                 raise ValueError(
                     f"the model's chat template failed, which --raw skips: {error}"
                 ) from None

@@ -17,13 +17,13 @@ FLOATS: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": 
 
 
 def share(size: int, parts: int, part: int, granule: int = 1) -> range:
-    """Part `part` of `size` things, dealt in whole granules."""
+    """Returns share number `part` of `size` items, which are divided in whole granules."""
     granules = -(-size // granule)
     return range(*(min(size, granule * -(-granules * end // parts)) for end in (part, part + 1)))
 
 
 def own_heads(config: Config, ranks: int, rank: int) -> tuple[range, range]:
-    """Query heads and KV heads. With more ranks than KV heads, several have a copy of one."""
+    """Returns a rank's query heads and KV heads. Ranks share KV heads if there are too few."""
     group = config.heads // config.kv_heads
     if ranks <= config.kv_heads:
         kv = share(config.kv_heads, ranks, rank)
@@ -38,16 +38,16 @@ def own_heads(config: Config, ranks: int, rank: int) -> tuple[range, range]:
 class Layer:
     attention_norm: tw.RMSNorm
     qkv: list[tuple[tw.PackedWeights, Floats | None, slice]]
-    """Weights, bias and columns of the result: one product, unless their types differ."""
+    """The weights, bias and output columns of each product. One suffices unless types differ."""
 
     head_norms: Floats | None
-    """For queries and for keys."""
+    """The weights of the per-head norms of the queries and of the keys."""
 
     output: tw.PackedWeights
     output_bias: Floats | None
     ffn_norm: tw.RMSNorm
     ffn: dict[str, Any]
-    """Arguments of `ffn`; or with a router, of `moe`."""
+    """The arguments of `ffn`, or of `moe` if the layer has a router."""
 
     router: tw.PackedWeights | None
 
@@ -137,7 +137,11 @@ class Loader:
         return {role: value for role, value in weights.items() if value is not None}
 
     def _columns(self, name: str, own: range) -> tw.PackedWeights:
-        """It is quantised whole, so that the values do not depend on the number of ranks."""
+        """Returns some of a weight's columns.
+
+        The whole weight is quantised first, so that the values do not depend on the number of
+        ranks.
+        """
         whole = _packed(self._read(f"{name}.weight"), self._format)
         return self._kept(whole if len(own) == whole.shape[1] else whole[:, own.start : own.stop])
 
@@ -160,7 +164,7 @@ class Loader:
 
 
 def _packed(stored: Stored, format: str | None) -> Any:
-    """With no format, the values are kept exactly."""
+    """Packs a weight. Without a format, its values are kept exactly."""
     data = stored.data
     if stored.gguf_type is not None:
         exact = tw.pack_gguf(data, stored.gguf_type, (len(data), stored.columns))

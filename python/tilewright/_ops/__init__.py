@@ -1,1 +1,1 @@
-"""The Python fronts of the operators. `tilewright` exports their public names."""
+"""The operators' Python wrappers. `tilewright` exports their public names."""

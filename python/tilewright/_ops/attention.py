@@ -123,9 +123,10 @@ def plan_attention(
     tile: tuple[int, int] | None = None,
     workers: int | None = None,
 ) -> AttentionPlan:
-    """The `plan` for one step's `paged_attention`, in every layer with these lengths and heads.
+    """Makes the `plan` that `paged_attention` can share between the layers of one step.
 
-    It is right for any window, but balanced only for its own.
+    The layers must have these lengths and heads. The plan gives correct results for any window, but
+    is balanced only for the one given here.
     """
     tables = block_table, seq_lens, query_start_loc
     return _native._plan_attention(query, pool_of(cache), tables, locals())
@@ -134,5 +135,5 @@ def plan_attention(
 def merge_attention(
     outs: Iterable[Any], lses: Iterable[Any], *, out: Any = None, out_dtype: Any = None
 ) -> tuple[Any, Any]:
-    """(out, lse) over all the keys, from those over parts of them. Give sinks to one part only."""
+    """Merges (out, lse) pairs for parts of the keys into one. Give sinks to one part only."""
     return _native._merge_attention(tuple(outs), tuple(lses), out, out_dtype)

@@ -72,7 +72,7 @@ class PagedKVCache:
 
     @property
     def nbytes(self) -> int:
-        """The memory that it owns."""
+        """The bytes of memory that the cache owns."""
         return self._pool.nbytes
 
     def write(
@@ -137,7 +137,8 @@ class BlockAllocator:
             raise ValueError(
                 f"the caches have (num_blocks, block_size) of {sorted(pools)}; they must have one"
             )
-        for cache in self._caches:  # So that a copy on write cannot be refused.
+        # Checking now means that a later copy on write cannot be refused.
+        for cache in self._caches:
             cache.copy_block(0, 0)
         self._blocks = _native._Allocator.make(*pools.pop())
 
@@ -150,7 +151,7 @@ class BlockAllocator:
         return self._blocks.add(sequence, tokens)[0]
 
     def extend(self, sequence: int, tokens: int = 1) -> NDArray[np.int64]:
-        """Returns the slots of more tokens. A last block that is shared is copied first."""
+        """Extends a sequence, and returns the new tokens' slots. A shared last block is copied."""
         slots, copy = self._blocks.extend(sequence, tokens)
         if copy is not None:
             for cache in self._caches:
@@ -166,7 +167,7 @@ class BlockAllocator:
         self._blocks.free(sequence)
 
     def block_table(self, sequences: Iterable[int]) -> NDArray[np.int64]:
-        """A row for each, padded with -1."""
+        """Returns a row of block numbers for each sequence, padded with -1."""
         rows = [self._blocks.blocks(sequence) for sequence in sequences]
         table = np.full((len(rows), max(map(len, rows), default=0)), -1, np.int64)
         for row, blocks in zip(table, rows, strict=True):

@@ -7,10 +7,10 @@ import numpy as np
 
 from tilewright import _native
 
-# By DLPack's code. These names end in the size.
+# Type names by DLPack's type code. The size in bits is appended to each.
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 
-# By DLPack's code and lanes, for elements of one byte. A pair of 4-bit floats is taken as uint8.
+# One-byte types, by DLPack's type code and lanes. A pair of 4-bit floats is taken as uint8.
 _BYTE_TYPES = {
     (6, 1): "bool",
     (10, 1): "float8_e4m3fn",
@@ -46,7 +46,7 @@ def as_known_array(value: Any, name: str) -> Any:
 
 
 def type_name(array: Any) -> str:
-    """Such as "bool", for NumPy and torch alike."""
+    """Returns the name of the element type, such as "bool", for NumPy and torch alike."""
     return str(getattr(array, "dtype", "")).removeprefix("torch.")
 
 

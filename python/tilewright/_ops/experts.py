@@ -34,7 +34,7 @@ class PackedExperts(Sequence[PackedWeights]):
 
     @property
     def dtype(self) -> str:
-        """The first's; "f32" if there is none."""
+        """The first expert's type, or "f32" if there are no experts."""
         return self._experts[0].dtype if self._experts else "f32"
 
     def dequantize(self) -> NDArray[np.float32]:

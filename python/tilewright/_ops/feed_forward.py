@@ -43,12 +43,12 @@ def _experts(weights: Any, name: str) -> Any:
     if isinstance(weights, _native.PackedWeights):
         raise TypeError(f"{name} is one packed matrix; it must have one for each expert")
     if isinstance(weights, PackedExperts) and not weights:
-        return weights.dequantize()  # It keeps the shape.
+        return weights.dequantize()  # Dequantising keeps the shape.
     return tuple(weights) if isinstance(weights, Sequence) else weights
 
 
 def _by_token(routes: Any, x: Any) -> Any:
-    """With x's leading axes as one."""
+    """Reshapes an array so that the leading axes that it shares with x become one axis."""
     shape, tokens = tuple(getattr(routes, "shape", ())), tuple(getattr(x, "shape", ()))[:-1]
     if len(shape) in (0, 2) or shape[:-1] != tokens:
         return routes

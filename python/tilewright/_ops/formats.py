@@ -29,7 +29,7 @@ def _integer(value: Any, name: str) -> int:
 
 
 def _optional(value: Any, name: str) -> int:
-    """The native side says 0 for None."""
+    """Converts an optional positive integer for the native side, which uses 0 for None."""
     if value is not None and _integer(value, name) == 0:
         raise ValueError(f"{name} is 0; it must be positive, or None")
     return 0 if value is None else _integer(value, name)
@@ -60,7 +60,7 @@ def _scales(scales: Any) -> Any:
 
 
 def _widened_scales(scales: Any) -> Any:
-    """Likewise, for scales that may be copied. Those in e8m0 become float32, which is exact."""
+    """Converts scales that may be copied. Those in e8m0 become float32, which is exact."""
     scales = as_known_array(scales, "scales")
     if type_name(scales) != "float8_e8m0fnu":
         return _scales(scales)

@@ -10,10 +10,10 @@ from tilewright._ops.rows import LayerNorm, RMSNorm
 
 class TopK(NamedTuple):
     values: Any
-    """[..., k], largest first."""
+    """The largest logits as [..., k], in descending order."""
 
     indices: Any
-    """[..., k]: their columns."""
+    """The columns of those logits, as [..., k]."""
 
 
 def linear_logsumexp(

@@ -19,7 +19,7 @@ _R = TypeVar("_R")
 def _or_refuse(
     team: "_native._Team", function: Callable[_P, _R], /, *arguments: _P.args, **options: _P.kwargs
 ) -> _R:
-    """Makes an error in this rank's arguments known to the others, who would else wait for it."""
+    """Reports an error in this rank's arguments to the other ranks, which would otherwise wait."""
     begun = team.calls
     try:
         return function(*arguments, **options)
@@ -126,7 +126,7 @@ class Team:
 
     @collective
     def reduce_scatter(self, x: Any, *, out: Any = None) -> Any:
-        """This rank's rows of that sum, which are dealt as by numpy.array_split."""
+        """Returns this rank's rows of the ranks' sum. Rows are divided as by numpy.array_split."""
         return self._native.reduce(x, out, False)
 
     @collective
@@ -167,7 +167,7 @@ def _name_if_sent_as_bytes(dtype: Any) -> str | None:
 
 
 def _as_bytes(array: Any) -> Any:
-    """A view, with a new last axis."""
+    """Returns a view of the bytes, with a new last axis for each element's bytes."""
     byte = np.uint8 if isinstance(array, np.ndarray) else sys.modules["torch"].uint8
     return array[..., None].view(byte)
 
@@ -177,7 +177,7 @@ _open: "weakref.WeakSet[Team]" = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """While MPI still runs."""
+    """Closes every team while MPI is still running."""
     for team in list(_open):
         if not team._turn.locked():
             team.close()

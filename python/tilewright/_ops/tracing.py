@@ -36,7 +36,7 @@ def trace(function: Callable[..., Any], products: int) -> list[Step]:
 
 
 def _in_order(pending: list[Expr]) -> list[Expr]:
-    """Every node under these once, after its inputs."""
+    """Lists each node that these depend on once, after its inputs."""
     nodes: dict[int, Expr] = {}
     while pending:
         node = pending[-1]
@@ -49,5 +49,5 @@ def _in_order(pending: list[Expr]) -> list[Expr]:
 
 
 def _key(node: Expr) -> int:
-    """An array that appears twice is loaded once."""
+    """Identifies a node, so that an array that appears twice is loaded only once."""
     return id(node._payload if node._operation == "load" else node)

@@ -1,1 +1,1 @@
-"""What plans, measures, draws and launches: the work behind the commands."""
+"""The planning, measuring, drawing and launching behind the commands."""

@@ -17,7 +17,10 @@ Stretch = tuple[float, float]
 
 
 def busy_stretches(run: "Run", resolution: float) -> dict[tuple[int, str], list[Stretch]]:
-    """By cube core and lane. Gaps shorter than `resolution` of the whole time are closed."""
+    """Returns the busy intervals of each cube core and lane.
+
+    Gaps shorter than `resolution`, as a share of the whole time, are closed.
+    """
     lanes: dict[tuple[int, str], list[Stretch]] = {}
     gap = resolution * run.microseconds
     for core, member, pipe, _, begin, end in sorted(run.spans, key=lambda span: span.begin):

@@ -1,4 +1,4 @@
-"""`aicore.Run.plot`."""
+"""Draws the picture for `aicore.Run.plot`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -33,7 +33,7 @@ def _draw_run(axes: Axes, run: "Run") -> None:
 
 
 def draw(runs: Sequence["Run"]) -> Figure:
-    """Of one product, side by side."""
+    """Draws several runs of one product side by side."""
     first = runs[0]
     figure = Figure(figsize=(11, 2 + 0.24 * (first.options.cores or 1)), layout="constrained")
     shape = "×".join(map(str, first.shape))

@@ -18,7 +18,7 @@ class Comparison:
     numpy_seconds: float
     speedup: float
     error: float
-    """The largest difference from float64, over the largest element."""
+    """The largest difference from float64, divided by the largest element."""
 
     numpy_error: float
 

@@ -6,6 +6,8 @@ from typing import Any
 
 
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
-    """As the suffix says, or else as PNG. Unless it is told the format, matplotlib would add a
-    suffix, and so write a file that was not named."""
+    """Saves a figure in the format that the suffix names, or else as PNG.
+
+    Without an explicit format, matplotlib would add a suffix and so write a different file.
+    """
     figure.savefig(path, format=Path(path).suffix.removeprefix(".") or "png", dpi=110)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 Core = list[int]
-"""The CPUs that are its hardware threads."""
+"""The CPUs that are one core's hardware threads."""
 
 Node = list[Core]
 _T = TypeVar("_T")
@@ -24,13 +24,17 @@ def read_nodes(cpus: Iterable[int], folder: Path = Path("/sys/devices/system/cpu
 
 
 def _split(items: Sequence[_T], parts: int) -> list[Sequence[_T]]:
-    """Into runs of nearly equal length. If they are too few, each part has one that it shares."""
+    """Splits items into runs of nearly equal length. If there are too few, parts share an item."""
     starts = [part * len(items) // parts for part in range(parts + 1)]
     return [items[starts[part] : max(starts[part + 1], starts[part] + 1)] for part in range(parts)]
 
 
 def deal(nodes: list[Node], ranks: int) -> list[list[int]]:
-    """No rank spans nodes unless they outnumber the ranks, and none shares a core needlessly."""
+    """Assigns CPUs to the ranks.
+
+    A rank spans NUMA nodes only if there are more nodes than ranks, and shares a core only if it
+    must.
+    """
     if ranks <= len(nodes):
         return [
             [cpu for node in own for core in node for cpu in core] for own in _split(nodes, ranks)

@@ -1,4 +1,4 @@
-"""`Plan.plot`."""
+"""Draws the picture for `Plan.plot`."""
 
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ Box = tuple[float, float, float, float]
 
 
 def _draw_boxes(axes: Axes, boxes: list[tuple[int, Box]], *, numbered: bool) -> None:
-    """Each in its worker's colour."""
+    """Draws each box in its worker's colour."""
     palette = colormaps["tab20"]
     axes.add_collection(
         PolyCollection(

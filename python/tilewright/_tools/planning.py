@@ -34,20 +34,20 @@ class Plan(Choice):
 
     reason: str
     balance: float
-    """The mean worker's multiplications over the busiest's: 1 is perfect."""
+    """The mean worker's multiplications divided by the busiest worker's. 1 is perfect."""
 
     workspace_bytes: int
-    """For the partial sums of tiles that are cut along K."""
+    """The memory for the partial sums of tiles that are cut along K."""
 
     scratch_bytes: int
-    """For all else: packed panels, copies and each worker's running sums."""
+    """The memory for everything else: packed panels, copies and each worker's running sums."""
 
     arithmetic_intensity: float
     """Operations for each byte of the operands and the result."""
 
     cycles: float
     alternatives: list[tuple[Choice, float]] = field(repr=False)
-    """What the planner weighed, with its cycles, cheapest first."""
+    """The choices that the planner considered, each with its cycles, cheapest first."""
 
     work: list[list[tuple[int, int, int, int]]] = field(repr=False)
     """For each worker, in running order: (tile_row, tile_column, k_begin, k_end), in tiles."""
@@ -56,7 +56,11 @@ class Plan(Choice):
     """The cycles at which each item of `work` begins and ends."""
 
     operator: str = "gemm"
-    """For any other, `tile` is its rows, columns and depth, and `grid` counts all batches' rows."""
+    """The operator's name.
+
+    Unless it is "gemm", `tile` is its rows, columns and depth, and `grid` counts the rows of all
+    batches.
+    """
 
     def plot(self, path: FilePath) -> None:
         """Saves a picture of the tiles, coloured by worker, beside each worker's timeline."""
@@ -66,7 +70,7 @@ class Plan(Choice):
 
 
 def chip_operands(dtype: Any, dtype_b: Any, layout_b: str) -> dict[str, Any]:
-    """A CPU's description of the operands, as a chip takes it."""
+    """Converts the description of a CPU product's operands to the form that a chip takes."""
     if dtype_b is not None and dtype_b != dtype:
         raise ValueError(f"dtype_b is {dtype_b}; on a chip it must be {dtype}, as dtype is")
     return {"dtype": dtype, "layout_b": "zN" if layout_b == "packed" else layout_b}
@@ -144,7 +148,10 @@ class Tuned(Choice):
     untuned_seconds: float
 
     operator: str = "gemm"
-    """For any other, a size of `tile` is 0, and `workers` is 0, where the planner's own is kept."""
+    """The operator's name.
+
+    Unless it is "gemm", a 0 in `tile` or `workers` means that the planner's own value is kept.
+    """
 
 
 def tune(

@@ -22,24 +22,24 @@ class Calls:
     facts: dict[str, Any]
     count: int
     seconds: float
-    """Of the mean call."""
+    """The mean time of one call."""
 
     phases: dict[str, float]
-    """The share of the workers' time that each takes."""
+    """The share of the workers' time that each phase takes."""
 
 
 @dataclass(frozen=True)
 class Verdict:
     bound: str
-    """By "compute", "memory", "epilogue" or "imbalance"."""
+    """What bounds the calls: "compute", "memory", "epilogue" or "imbalance"."""
 
     reason: str
     share_of_limit: float | None
-    """None if the limit does not apply, as the calls were faster than this machine is now."""
+    """The limit as a share of the measured time, or None if the calls beat the limit."""
 
 
 def read_trace(path: Path) -> list[Calls]:
-    """Those that took the most time come first."""
+    """Returns each kind of call in a trace, starting with those that took the most time."""
     try:
         return _gather(json.loads(path.read_bytes())["traceEvents"])
     except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
@@ -47,7 +47,7 @@ def read_trace(path: Path) -> list[Calls]:
 
 
 def _gather(events: list[dict[str, Any]]) -> list[Calls]:
-    """In the file, a call's phases follow it."""
+    """Groups the events by kind of call. In the file, a call's phases follow the call."""
     durations: dict[str, list[float]] = defaultdict(list)
     phases: dict[str, Counter[str]] = {}
     key = ""
@@ -82,7 +82,8 @@ def judge(calls: Calls, limit: Limit) -> Verdict:
     }
     if calls.facts["schedule"] == "clusters":
         losses["imbalance"] = (losses["imbalance"][0], "waiting for ranks or adding their terms up")
-    elif calls.facts["workers"] == 1:  # It waits for nobody: that time is the launch's own.
+    # A single worker waits for nobody, so that time is launch overhead.
+    elif calls.facts["workers"] == 1:
         losses["compute"] = (losses.pop("imbalance")[0], "starting and ending so short a call")
     bound, (share, doing) = max(losses.items(), key=lambda loss: loss[1])
     if share > 0.2:

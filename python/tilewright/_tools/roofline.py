@@ -26,10 +26,10 @@ class Level:
 
     name: str
     nearer_bytes: float
-    """How much the caches before it can hold, which it need not deliver."""
+    """How much the nearer caches can hold, which this level need not deliver."""
 
     rate: Callable[[], float]
-    """In bytes a second. It is measured only if a call needs this level."""
+    """Returns the level's bytes a second. It is measured only if a call needs this level."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,12 @@ class Limit:
 
 
 def limit_of(facts: dict[str, Any], peak: float, levels: list[Level], footprint: float) -> Limit:
-    """`footprint` is how many bytes are used in all before the call's come round again. The caches
-    can have kept no greater share of the call's bytes than they can hold of those."""
+    """Returns a call's limit.
+
+    `footprint` is the total number of bytes that are used before the call's own are used again. The
+    share of the footprint that the caches can hold bounds the share of the call's bytes that they
+    have kept.
+    """
     moving, source = 0.0, "L1"
     for level in levels:
         if footprint > level.nearer_bytes:
@@ -62,7 +66,7 @@ class Roofline:
         self._memory_rate = cache(_memory_rate)
 
     def limit(self, facts: dict[str, Any], weight_copies: int = 1, weight_bytes: int = 0) -> Limit:
-        """For a call that was repeated, going round `weight_copies` of its weights."""
+        """Returns the limit of a call that cycles through `weight_copies` of its weights."""
         workers, sizes = facts["workers"], tw.info()["caches"]
         cores = min(workers, _instances("topology/thread_siblings_list") or workers)
         l1, l2 = cores * sizes["l1"], cores * sizes["l2"]
@@ -84,7 +88,7 @@ class Roofline:
 
 @cache
 def _instances(sharers: str) -> int:
-    """How many cores or caches there are, by the lists of the CPUs that share one. 0 if unknown."""
+    """Counts the cores or caches from the lists of CPUs that share one. Returns 0 if unknown."""
     files = Path("/sys/devices/system/cpu").glob(f"cpu[0-9]*/{sharers}")
     return len({file.read_text() for file in files})
 
@@ -100,7 +104,7 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def _best_rate(run: Callable[[], float], seconds: float) -> float:
-    """`run` returns how much it has done."""
+    """Returns the best rate of `run`, which returns the amount of work that it has done."""
     best, end = 0.0, time.perf_counter() + seconds
     while True:
         start = time.perf_counter()

@@ -32,7 +32,7 @@ class SampleCall:
     shape: Shape
     dtype: str = "f32"
     dtype_b: str = "f32"
-    """Of the keys and values, or of the weights."""
+    """The type of the keys and values, or of the weights."""
 
     sequences: int = 1
     heads: int = 32
@@ -42,10 +42,10 @@ class SampleCall:
     top_k: int = 2
 
     def prepare(self, *, timed: bool, **choice: Any) -> tuple[Callable[[], object], int]:
-        """Gives the call, and how many copies of its operands it goes round.
+        """Returns the call, and the number of copies of its operands that it cycles through.
 
-        If it is to be `timed`, those that outgrow L2 have enough copies to come from memory, as
-        they do in a model.
+        If the call is to be `timed`, operands that outgrow L2 get enough copies to come from
+        memory, as they do in a model.
         """
         make = self._attention if self.operator == "attention" else self._feed_forward
         calls = make(timed, choice)

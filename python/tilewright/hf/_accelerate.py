@@ -20,7 +20,7 @@ from tilewright.hf._report import Report
 from tilewright.hf._stored import FLOAT_TYPES
 from tilewright.torch import threads
 
-# They are tiny, and a rounding error in one picks another expert.
+# Routers are tiny, and a rounding error in one would pick another expert.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
@@ -55,7 +55,7 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
 
 
 def _check(model: Any, weights: str | None) -> None:
-    """Before anything is changed."""
+    """Checks the arguments before anything is changed."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
     if weights is not None:
@@ -135,7 +135,10 @@ def _pack_linears(model: Any, format: str | None, report: Report) -> None:
 
 
 def _pack(weights: list[tuple[Any, Order]], format: str | None) -> tuple[list[Any], str]:
-    """Packs all in `format` if it can hold them, and else as they are. The string says which."""
+    """Packs all the weights in `format` if it can hold them, and otherwise as they are.
+
+    The returned string says which format was used.
+    """
     try:
         packed, note = [PackedParameter.pack(each, format, order) for each, order in weights], ""
     except ValueError as error:
@@ -145,7 +148,7 @@ def _pack(weights: list[tuple[Any, Order]], format: str | None) -> tuple[list[An
 
 
 def _install(owners: list[Any], name: str, packed: Any) -> None:
-    """In place if torch allows, so that whoever holds the parameter still holds the model's."""
+    """Installs a parameter, in place if torch allows, so that references to it stay valid."""
     try:
         replace_in_place(getattr(owners[0], name), packed)
     except RuntimeError:
@@ -172,7 +175,7 @@ def _pack_shared(model: Any, names: list[str], format: str | None, report: Repor
 
 
 def _pack_experts(module: Any, format: str | None) -> str | None:
-    """Says what it has become, if anything."""
+    """Packs and fuses a module of experts. Returns a description, or None if it is unchanged."""
     names = ("gate_up_proj", "down_proj")
     weights = [module._parameters.get(name) for name in names]
     if not (all(map(_is_plain_parameter, weights)) and _stock.is_unobserved(module)):
@@ -196,7 +199,7 @@ def _has_packed(module: Any, child: str) -> bool:
 
 
 def _fuse(module: Any) -> str | None:
-    """Says what it has become, if anything."""
+    """Fuses a module that is recognised. Returns a description, or None if it is unchanged."""
     if is_like(module, "llama", "LlamaRMSNorm") or is_like(module, "gpt_oss", "GptOssRMSNorm"):
         fuse(module, _fused.RMSNorm)
         return "RMS norm"
@@ -227,7 +230,7 @@ def _fuse(module: Any) -> str | None:
 
 
 def _set_attention(model: Any, report: Report) -> None:
-    """For all of a model's parts or for none, as transformers sets it."""
+    """Sets our attention for all of a model's parts or for none, as transformers does."""
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     why = next(filter(None, map(_recognize.why_attention_stays, parts)), None)
     if not parts:

@@ -22,7 +22,7 @@ _NAMES = ("silu", "relu", "gelu", "gelu_tanh")
 
 
 def register() -> None:
-    """Registers those that this version of transformers has, and that nobody has patched."""
+    """Registers the activations that this version of transformers has, unless they are patched."""
     for package, class_name, name, function in _KNOWN:
         if kind := getattr(package, class_name, None):
             code = _stock.code_of(kind, (functional, function))
@@ -31,7 +31,7 @@ def register() -> None:
 
 
 def activation_of(module: Any) -> str | None:
-    """Our name for it, or None if it must be called."""
+    """Returns our name for an activation module, or None if the module must be called."""
     name = _stock.role_of(module)
     if name not in _NAMES:
         return None

@@ -45,7 +45,8 @@ def attend(
     causal = False
     if attention_mask is None and length > 1:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if dropout or query.dtype is torch.float64:  # Our operator has neither.
+    # Our operator supports neither dropout nor float64.
+    if dropout or query.dtype is torch.float64:
         inputs, common = (module, query, key, value), {"dropout": dropout, "scaling": scaling}
         if softcap is None and s_aux is None:
             bias = {} if position_bias is None else {"position_bias": position_bias}
@@ -79,7 +80,7 @@ def attend(
 
 
 def _eager_attention(module: Any) -> Any:
-    """The model's own, which unlike "sdpa" has its softcap or sinks."""
+    """Returns the model's own eager attention, which unlike "sdpa" has its softcap or sinks."""
     for kind in type(module).__mro__:
         if eager := getattr(sys.modules[kind.__module__], "eager_attention_forward", None):
             return eager
@@ -90,7 +91,7 @@ def _eager_attention(module: Any) -> Any:
 
 
 def _additive(mask: Any, causal: bool, query: Any, key: Any) -> Any:
-    """A mask of "sdpa" as one of "eager"."""
+    """Converts a mask for "sdpa" to the additive mask that "eager" takes."""
     if causal:
         mask = query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()
     if mask is None or mask.dtype != torch.bool:

@@ -19,7 +19,7 @@ class _Room(NamedTuple):
     values: weakref.ref[Any]
     tokens: int
     inference_mode: bool
-    """Tensors that were made in it cannot be written outside it."""
+    """Whether the tensors were made in inference mode, outside which they cannot be written."""
 
 
 _rooms: weakref.WeakKeyDictionary[Any, _Room] = weakref.WeakKeyDictionary()
@@ -30,7 +30,7 @@ _stock_updates = _stock.snapshot(_UPDATES) if _stock.are_original(_UPDATES) else
 
 
 def is_dynamic(cache: Any) -> bool:
-    """Whether `append` serves it, or there is none."""
+    """Whether the cache is None or one that `append` supports."""
     if cache is None:
         return True
     plain = type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
@@ -56,7 +56,8 @@ def append(cache: Any, index: int, key: Any, value: Any) -> Any:
         return cache.update(key, value, index)
     keys, values = layer.keys, layer.values
     if keys.shape[:2] != key.shape[:2] or keys.dtype != key.dtype:
-        return cache.update(key, value, index)  # It promotes or refuses; we would broadcast.
+        # The stock code promotes or refuses such tensors, where ours would broadcast them.
+        return cache.update(key, value, index)
 
     needed, mode = keys.shape[2] + key.shape[2], torch.is_inference_mode_enabled()
     room = _rooms.get(layer)

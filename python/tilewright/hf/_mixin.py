@@ -16,7 +16,7 @@ class Fused(nn.Module):  # type: ignore[misc]
     """The base of the mixins."""
 
     role: ClassVar[str]
-    """What a parent knows it as. See `_stock.role_of`."""
+    """The kind of module that a parent treats this one as. See `_stock.role_of`."""
 
 
 _stock_classes: dict[type, type] = {}
@@ -30,7 +30,7 @@ def _fused_class(mixin: type, stock: type) -> type:
 
 
 def stock_class(module: Any) -> type:
-    """The class that it had before `fuse`."""
+    """Returns the class that the module had before `fuse`."""
     return _stock_classes.get(type(module), type(module))
 
 

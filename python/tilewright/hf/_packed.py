@@ -35,7 +35,7 @@ def _operand(weight: Any, order: Order) -> Any:
 
 
 class Packed(Fused):
-    """A module with packed parameters. An embedding needs no more, as they look up their rows."""
+    """A module with packed parameters. This suffices for an embedding, as they look up rows."""
 
     role = "embedding"
 
@@ -97,7 +97,10 @@ def linear_terms(module: Any) -> tuple[Any, Any] | None:
 
 
 class Experts(Packed):
-    """The base of the experts, which have the orders of `gate_up_proj` and `down_proj`."""
+    """The base of the expert modules.
+
+    `orders` has the layouts of `gate_up_proj` and `down_proj`.
+    """
 
     role = "experts"
     orders: ClassVar[tuple[Order, Order]]
@@ -105,7 +108,7 @@ class Experts(Packed):
     """The attributes that tell transformers' shared implementations what the experts compute."""
 
     def weights(self) -> tuple[Any, Any] | None:
-        """None if only the stock code can run them."""
+        """Returns the experts' two weights, or None if only the stock code can run them."""
         own, parameters = self.__dict__, self._parameters
         implementation = getattr(own.get("config"), "_experts_implementation", None)
         if not runs_stock_code(self) or implementation not in _STOCK_EXPERTS:
@@ -119,7 +122,7 @@ class Experts(Packed):
 
 
 class MixtralExperts(Experts):
-    """Those of Mixtral, Qwen-MoE and their like."""
+    """The experts of Mixtral, Qwen-MoE and similar models."""
 
     orders = "rows", "rows"
     flags: ClassVar = {

@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _eager(function: _Function) -> _Function:
-    """Keeps `torch.compile` out of it, also where it runs between two graphs."""
+    """Keeps `torch.compile` out of a function, even where it runs between two graphs."""
     return cast(_Function, torch.compiler.disable(function))
 
 
@@ -141,7 +141,7 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
         return values.__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
-        """It shares the weight, as a stock tensor's copy does."""
+        """Returns a copy that shares the weight, as a stock tensor's copy does."""
         return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -199,7 +199,7 @@ def _of_stored(stored: Stored, order: Order) -> Any:
 
 
 def _foreign_attributes(parameter: Any) -> dict[str, Any]:
-    """Those that other libraries have set, as transformers does on weights that it has loaded."""
+    """Returns the attributes that other libraries have set, as transformers does on loading."""
     return {name: value for name, value in vars(parameter).items() if name not in _OWN_ATTRIBUTES}
 
 
@@ -298,7 +298,8 @@ def _embedding(weight: Any, ids: Any, *_: Any, **_options: Any) -> Any:
     return torch.ops.tilewright.embedding(ids, weight.handle, out_dtype=weight.dtype)
 
 
-# These need no unpacking, so a stock `forward` stays fast. Each returns None where it cannot serve.
+# These operators need no unpacking, so a stock `forward` stays fast. Each returns None for a call
+# that it cannot handle.
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.t.default: _transpose,

@@ -21,9 +21,9 @@ from tilewright.hf._mixin import stock_class
 _LLAMA_SHAPED = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
 
 ROTARY = ("apply_rotary_pos_emb", "rotate_half")
-"""The functions beside their attention's class that a fused layer stands in for."""
+"""The functions in an attention class's module that a fused layer replaces."""
 
-# They have no "sdpa" only for want of softcap or sinks.
+# These families lack "sdpa" only because it has no softcap or sinks.
 _BEYOND_SDPA = ("gemma2", "gpt_oss")
 
 
@@ -101,7 +101,7 @@ def reads_weight(parent: Any, child: str) -> bool:
 
 
 def why_attention_stays(model: Any) -> str | None:
-    """None if this transformers model computes the same with our attention as with its own."""
+    """Returns why a model must keep its own attention, or None if ours computes the same."""
     if not model._can_set_attn_implementation():
         return "it does not use transformers' AttentionInterface"
     if not (model._supports_sdpa or model.config.model_type in _BEYOND_SDPA):

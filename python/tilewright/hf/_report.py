@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """By each module's name: what it became, or why it was left. Print it for a summary."""
+    """What each module became or why it was left, by module name. Print it for a summary."""
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)

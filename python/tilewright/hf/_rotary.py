@@ -14,7 +14,7 @@ from tilewright import _native
 class Rotation(NamedTuple):
     cos: Any
     sin: Any
-    """Both are copies, which show whether a hook has written to the model's between two layers."""
+    """`cos` and `sin` are copies, to detect a hook that changes the model's between two layers."""
     sizes: tuple[int, int, int]
     positions: Any
     table: Any
@@ -24,7 +24,7 @@ _latest: Rotation | None = None
 
 
 def rotation(embeddings: Any, batch: int, length: int, size: int) -> Rotation | None:
-    """For cosines and sines of [B or 1, L, D] whose two halves are equal, and otherwise None."""
+    """Returns the rotation for cosines and sines of [B or 1, L, D] with equal halves, or None."""
     global _latest
     if embeddings is None:
         return None
@@ -45,5 +45,5 @@ def rotation(embeddings: Any, batch: int, length: int, size: int) -> Rotation | 
 
 
 def rotate(x: Any, rotation: Rotation) -> Any:
-    """`tw.rope` for positions that are broadcast already, which is most of a small call's time."""
+    """`tw.rope` without broadcasting the positions, which takes most of a small call's time."""
     return _native._rope(x, (rotation.positions, rotation.table, False, 0), None, None)

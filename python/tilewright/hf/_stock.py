@@ -29,7 +29,7 @@ _roles: dict[type, tuple[str, Definitions]] = {}
 
 
 def _home(function: Any) -> str:
-    """Where it was written. Unlike `__module__`, `functools.wraps` does not copy this."""
+    """Returns a function's defining module. `functools.wraps` copies `__module__`, but not this."""
     return str(function.__globals__.get("__name__")) if isinstance(function, FunctionType) else ""
 
 
@@ -60,7 +60,7 @@ def code_of(kind: type, *functions: Name) -> list[Name]:
 
 
 def globals_of(kind: type, *names: str) -> list[Name]:
-    """Those names in the file that defines the class."""
+    """Returns those names as attributes of the Python module that defines the class."""
     return [(sys.modules[kind.__module__], name) for name in names]
 
 
@@ -103,7 +103,7 @@ def is_unobserved(module: Any) -> bool:
 
 
 def role_of(module: Any) -> str | None:
-    """What a parent may compute in place of calling it, or None if it must be called."""
+    """Returns what a parent may compute in place of the module, or None if it must be called."""
     known = _roles.get(type(module))
     if known is None or _global_forward_hooks or _global_forward_pre_hooks:
         return None

@@ -24,7 +24,7 @@ _opened: "weakref.WeakSet[Stored]" = weakref.WeakSet()
 
 
 def _fits_bfloat16(weight: Any) -> bool:
-    """A few rows at a time, so that it needs little memory and most often stops at once."""
+    """Whether bfloat16 holds every value. Testing a few rows at a time saves memory and time."""
     parts = weight.split(256) if weight.ndim == 2 else weight
     return not any((part.view(torch.int32) & 0xFFFF).any() for part in parts)
 
@@ -149,7 +149,7 @@ class Stored:
         )
 
     def _repack(self, matrix: Any) -> Any:
-        """Keeps every value, because rounding to the format again would undo a small change."""
+        """Packs the values exactly, as rounding to the format again would undo a small change."""
         if self.packed is not None:
             unwritten = self._unpack(self.packed, self._packed_as).to(matrix.dtype)
             if torch.equal(unwritten, matrix):

@@ -26,7 +26,8 @@ class _Key(np.ndarray[Any, Any]):
     checksum: int
 
 
-_LEAST_KEY = 1 << 62  # No weight is so large, so a handle that became floats can be told.
+# No weight is this large, so a handle that was converted to floats can be detected.
+_LEAST_KEY = 1 << 62
 _POSITION_BITS = 20
 _keys: weakref.WeakValueDictionary[int, _Key] = weakref.WeakValueDictionary()
 
@@ -55,7 +56,7 @@ def handle_of_source(
     if 0 in shape:  # There would be no element to hold the key.
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     size = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    # It is random, so that a handle of another process names nothing here.
+    # The key is random, so that a handle from another process finds nothing here.
     number = (_LEAST_KEY + secrets.randbits(61)) >> _POSITION_BITS
     values = np.arange(size, dtype=np.int64) % (1 << _POSITION_BITS) + (number << _POSITION_BITS)
     key = values.view(_Key)

@@ -88,7 +88,7 @@ def embedding(ids: Any, w: Any, *, out_dtype: Any = None) -> Any:
 
 
 def paged_attention(query: Any, key_cache: Any, value_cache: Any, *tables: Any, **rest: Any) -> Any:
-    # Not `from_arrays`, which would count as a write to the tensors.
+    # `from_arrays` is avoided, because it would count as a write to the tensors.
     cache = tw.PagedKVCache.__new__(tw.PagedKVCache)
     scales = rest.pop("key_scale", None), rest.pop("value_scale", None)
     cache._pool = _native._Cache.view(key_cache, value_cache, *scales, False)

@@ -27,7 +27,11 @@ def _needs_gradient(given: Any) -> bool:
 
 
 def _autograd_kernel(name: str) -> Callable[..., Any]:
-    """Only here are all gradients in sight: `torch.func` and compilers hide them from the rest."""
+    """Makes the autograd kernel.
+
+    Only this kernel sees all gradients, because `torch.func` and compilers hide them from the
+    others.
+    """
     operator = getattr(torch.ops.tilewright, name).default
 
     def refuse_gradients(*args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ def threads() -> Iterator[None]:
 
 
 def on_torch_threads(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`function` inside `threads()`, without the microseconds that a context manager takes."""
+    """Wraps `function` as if in `threads()`, without the microseconds of a context manager."""
 
     def lent(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         previous = _native._lend_threads(torch.get_num_threads())

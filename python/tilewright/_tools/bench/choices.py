@@ -18,7 +18,7 @@ _LAYOUTS = {"row": "[K,N]", "col": "[N,K]", "packed": "packed"}
 
 
 def _solver(problem: Problem) -> Callable[..., Entry]:
-    """Makes entries for one problem, from a label and a choice."""
+    """Returns a function that makes an entry for this problem from a label and a choice."""
     weights = [tw.pack(b.T) if problem.prepack else b.T for b in problem.copies]
 
     def solve(label: str, **choice: Any) -> Entry:
@@ -41,7 +41,7 @@ def _batch_invariant(contender: Contender) -> Contender:
 
 
 def _auto_beside(part: str, names: tuple[str, ...], shape: Shape, layout: str) -> Heat:
-    """A forced choice that gives the same work as an earlier one shares its samples."""
+    """Pairs the planner's choice with forced ones. Choices with the same work share samples."""
     label = f"{name_of(shape)} {_LAYOUTS[layout]}"
 
     def work(choice: dict[str, Any]) -> object:
@@ -66,7 +66,7 @@ def _auto_beside(part: str, names: tuple[str, ...], shape: Shape, layout: str) -
 
 
 def _ragged_wave(full_waves: int, k: int) -> Heat:
-    """Tiles that leave the last wave half empty, beside enough to fill it: perfect balance."""
+    """Compares a half-empty last wave with a full one, which is perfectly balanced."""
     workers, tile = tw.get_num_threads(), (132, 256, 256)
     tiles, filled = full_waves * workers + (workers + 1) // 2, (full_waves + 1) * workers
     label = f"{tiles} tile(s) {k} deep"

@@ -17,7 +17,7 @@ LINEAR_SHAPES: list[Shape] = [
 
 
 class Task(Protocol):
-    """What the problems of every suite have."""
+    """The interface that every suite's problems share."""
 
     @property
     def shape(self) -> Shape: ...
@@ -37,7 +37,7 @@ class Entry:
     problem: Task
     contender: Contender
     variants: Sequence[Contender] = ()
-    """Our other ways, which stand beside it in place of the peers."""
+    """Our other ways to solve the problem, which the table shows in place of the peers."""
 
 
 @dataclass(frozen=True)

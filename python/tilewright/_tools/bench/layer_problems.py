@@ -14,23 +14,23 @@ def _sample(size: int) -> list[int]:
 
 
 def agrees(result: Array, exact: Array, dtype: str) -> bool:
-    """Peers round their intermediates to the operands' type too."""
+    """Compares two results, allowing for peers that round intermediates to the operands' type."""
     eps = 2.0**-14 if dtype == "f32" else 4 * float(ml_dtypes.finfo(ml_dtypes.bfloat16).eps)
     return bool(np.all(np.abs(result.astype(np.float64) - exact) <= eps * np.abs(exact).max()))
 
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """Causal and aligned bottom-right. Each sequence has arrays of [heads, tokens, size]."""
+    """Causal attention, aligned bottom-right. Each sequence has arrays of [heads, tokens, size]."""
 
     queries: list[Array]
     keys: list[Array]
     values: list[Array]
     copies: int = 1
-    """How many of the keys and values a contender goes round, so that they come from memory."""
+    """How many copies of the keys and values are cycled through, so that they come from memory."""
 
     stored_bytes: int | None = None
-    """Of the keys and values, if they are kept in another type."""
+    """The size of the keys and values, if they are stored in another type."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -43,7 +43,7 @@ class AttentionProblem:
 
     @property
     def operations(self) -> int:
-        """Those that are not masked."""
+        """The number of operations that are not masked."""
         pairs = zip(self.queries, self.keys, strict=True)
         return sum(2 * query.size * (2 * key.shape[1] - query.shape[1] + 1) for query, key in pairs)
 
@@ -100,7 +100,7 @@ class ExpertsProblem:
 
     @property
     def turns(self) -> list[Array]:
-        """The ids of each call."""
+        """Returns the expert ids for each call."""
         experts, choices = len(self.down), self.ids.shape[1]
         return [(self.ids + shift) % experts for shift in range(0, experts, choices)]
 

@@ -64,7 +64,8 @@ def _paged(
         return cache
 
     caches = [filled()]
-    if caches[0].dtype != problem.dtype:  # It is judged by what it holds.
+    # The reference must use the rounded values that the cache holds.
+    if caches[0].dtype != problem.dtype:
         keys, values = zip(*(caches[0].read(own) for own in slots), strict=True)
         held = [[array.swapaxes(0, 1) for array in side] for side in (keys, values)]
         problem = AttentionProblem(problem.queries, held[0], held[1], stored_bytes=caches[0].nbytes)
@@ -163,7 +164,7 @@ def ffn(shapes: list[Shape] | None) -> Iterator[Heat]:
 
 
 def moe(shapes: list[Shape] | None) -> Iterator[Heat]:
-    """64 packed experts, top 8. Skewed, the i-th is chosen about 1 / i as readily as the first."""
+    """64 packed experts, top 8. Skewed routing picks the i-th about 1 / i as often as the first."""
 
     def prepare(label: str, shape: Shape, dtype: str, skewed: bool) -> list[Entry]:
         m, inner, size = shape

@@ -1,5 +1,8 @@
-"""The machine's two ceilings. They race with the operators, as they too change from minute to
-minute on a shared host."""
+"""The machine's peak arithmetic rate and read bandwidth.
+
+They are timed in turn with the operators, because on a shared host they also change from minute to
+minute.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -25,7 +28,7 @@ class Ceiling:
 
 
 def peak(dtype: str) -> Ceiling:
-    """The multiply instruction that serves `dtype`, on registers, or on tiles in L1."""
+    """The peak rate of the multiply instruction for `dtype`, on registers or on tiles in L1."""
     rounds, isa = 400 * tw.get_num_threads(), tw.info()["isa"]
     run = repeating(lambda _: _native._multiply_at_peak(dtype, rounds, isa))
     return Ceiling(Contender("peak", run), _native._multiply_at_peak(dtype, rounds, isa))

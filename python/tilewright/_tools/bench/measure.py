@@ -20,10 +20,10 @@ class Row:
     """Each peer's fastest way, or else our variants."""
 
     peak: float
-    """Operations a second."""
+    """The peak rate, in operations a second."""
 
     bandwidth: float
-    """Bytes a second."""
+    """The read bandwidth, in bytes a second."""
 
     @property
     def share_of_peak(self) -> float:
@@ -39,7 +39,7 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        """Over the fastest peer."""
+        """Our speed divided by the fastest peer's."""
         if not self.peers:
             return None
         return min(timing.seconds for timing in self.peers.values()) / self.ours.seconds

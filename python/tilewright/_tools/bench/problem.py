@@ -29,7 +29,7 @@ def aligned_copy(array: Array, dtype: Any = None) -> Array:
 
 
 def poisoned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An output, of which an element that is not written fails the check."""
+    """Makes an output in which any element that is left unwritten fails the check."""
     out = aligned(shape, dtype)
     out[...] = np.nan
     return out
@@ -65,7 +65,7 @@ class QuantizedWeights:
 
     format: str
     nbytes: int
-    """In its checkpoint."""
+    """The size of the weights in their checkpoint format."""
 
     copies: int
     quantizes_activations: bool
@@ -82,7 +82,7 @@ class Problem:
     bias: Array | None = None
     residual: Array | None = None
     quantized: QuantizedWeights | None = None
-    """If so, `copies` is their one dequantised copy."""
+    """Set if B is quantised. `copies` then holds a single dequantised copy."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -128,7 +128,7 @@ class Problem:
 def gemm_problem(
     shape: tuple[int, int, int], *, transposed: bool, prepack: bool = False
 ) -> Problem:
-    """In f32. A large B that few rows stream through comes from memory."""
+    """Makes an f32 product. With few rows and a large B, B is made to come from memory."""
     m, n, k = shape
     streams_b = m <= 128 and 16 * m <= n and 4 * n * k > tw.info()["caches"]["l2"]
     copies = right_operands(n, k, dtype="f32", transposed=transposed, cold=streams_b)

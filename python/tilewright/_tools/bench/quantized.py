@@ -40,7 +40,7 @@ def _scales(*shape: int) -> Array:
 
 
 def _gguf(name: str, bits: int, depth: int, size: int, *scales_at: int) -> tuple[str, Format]:
-    """Blocks of `size` random bytes, but for their scales."""
+    """Makes GGUF blocks of `size` bytes, which are random except for their scales."""
 
     def source(n: int, k: int) -> Source:
         blocks = _bytes(n * k // depth, size)

@@ -1,4 +1,4 @@
-"""Times contenders in turn, so that a machine's changing moods fall on all of them alike."""
+"""Times contenders in turn, so that changes in the machine's speed affect them all alike."""
 
 import math
 import statistics
@@ -31,20 +31,20 @@ class Timing:
 class Contender:
     name: str
     run: Callable[[int, int], Any]
-    """(copy, count): makes `count` calls on that copy of the weights."""
+    """A function of (copy, count) that makes `count` calls on that copy of the weights."""
 
     copies: int = 1
     result: Callable[[], Any] | None = None
     """The last call's output, as a NumPy array."""
 
     twin: "Contender | None" = None
-    """One that does the very same work, and whose samples stand for this one's."""
+    """Another contender that does exactly the same work, and whose samples this one shares."""
 
     samples: list[float] = field(default_factory=list)
     _next_copy: int = 0
 
     def time(self, calls: int) -> float:
-        """The mean time of that many calls, which go round the copies."""
+        """Returns the mean time of a number of calls, which cycle through the copies."""
         start = time.perf_counter()
         if self.copies == 1:
             self.run(0, calls)
@@ -58,7 +58,7 @@ class Contender:
         wait_until_idle()
         estimate = self.samples[-1] if self.samples else self.time(1)
         calls = math.ceil(SAMPLE_SECONDS / estimate)
-        if estimate < SAMPLE_SECONDS:  # Waking its threads would count for too much.
+        if estimate < SAMPLE_SECONDS:  # Waking the threads would otherwise distort the estimate.
             calls = math.ceil(SAMPLE_SECONDS / self.time(math.ceil(calls / 4)))
         self.samples.append(self.time(calls))
 
@@ -68,7 +68,7 @@ class Contender:
 
 
 def repeating(call: Callable[[int], Any]) -> Callable[[int, int], None]:
-    """A Contender's `run`, from one call on one copy."""
+    """Makes a Contender's `run` from a function that makes one call on one copy."""
 
     def run(copy: int, count: int) -> None:
         for _ in range(count):
@@ -87,7 +87,7 @@ def wait_until_idle() -> None:
 
 
 def race(ours: Sequence[Contender], others: Sequence[Contender], rounds: int) -> None:
-    """Samples everyone `rounds` times. One that is slow and far behind leaves after one."""
+    """Times each contender `rounds` times. One that is slow and far behind is timed only once."""
     running = [contender for contender in (*ours, *others) if contender.twin is None]
     for number in range(rounds):
         turn = number % len(running)

@@ -64,7 +64,7 @@ def _epilogue_targets(rows: list[Row]) -> Iterator[Target]:
     yield from worst(
         "Built-in beside the bare product", speeds("built-in", "bare"), 1 / 1.04, SHARE
     )
-    for way in ("tw.expr", "C++ lambda"):  # "As fast", within what a median can tell.
+    for way in ("tw.expr", "C++ lambda"):  # "As fast" allows for the precision of a median.
         yield from worst(f"{way} beside the built-in", speeds(way, "built-in"), 0.99, SHARE)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def _import_package(init: Path) -> None:
-    """Imports it from that file, even if sys.path leads to another copy or to none."""
+    """Imports the package from that file, even if sys.path leads to another copy or to none."""
     found = importlib.util.find_spec("tilewright")
     if found and found.origin and Path(found.origin).resolve() == init.resolve():
         return  # The usual import also finds the parts that an editable install keeps elsewhere.

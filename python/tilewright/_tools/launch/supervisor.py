@@ -58,7 +58,7 @@ def adopting_orphans() -> Iterator[None]:
 
 
 def descendants(spared: Collection[int] = ()) -> list[int]:
-    """Those that still run, parents first, without the `spared` and their descendants."""
+    """Lists the running descendants, parents first, except the `spared` and their descendants."""
     children: dict[int, list[int]] = {}
     ended = set()
     for folder in Path("/proc").glob("[0-9]*"):
@@ -75,7 +75,7 @@ def descendants(spared: Collection[int] = ()) -> list[int]:
 
 
 def _send(number: int, processes: list[int]) -> bool:
-    """Returns whether there was any process that this user may signal."""
+    """Signals the processes, and returns whether this user was allowed to signal any."""
     forbidden = 0
     for process in processes:
         try:
@@ -88,7 +88,7 @@ def _send(number: int, processes: list[int]) -> bool:
 
 
 def kill_descendants(spared: Collection[int] = ()) -> None:
-    """Repeats until none is left, since one may fork between the listing and the signal."""
+    """Kills descendants until none is left, since one may fork between listing and signalling."""
     while _send(signal.SIGKILL, descendants(spared)):
         time.sleep(_POLL_SECONDS)
 
@@ -101,7 +101,7 @@ def _is_in_a_team(process: int) -> bool:
 
 
 def _file_in_memory() -> int:
-    """Some builds of Python, such as conda's, lack os.memfd_create."""
+    """Makes a file in memory. Some builds of Python, such as conda's, lack os.memfd_create."""
     if (descriptor := int(_libc.memfd_create(b"input", 0))) < 0:
         raise OSError(ctypes.get_errno(), "could not make a file for the ranks' input")
     return descriptor
@@ -204,19 +204,22 @@ class _Supervisor:
         return code
 
     def _report_failure(self) -> int:
-        """Returns its exit code, or 0. A rank that a signal ended is the likeliest cause."""
+        """Reports a failed rank, and returns its exit code, or 0 if no rank failed.
+
+        A rank that was ended by a signal is preferred, because it is the likeliest cause.
+        """
         failures = [(rank.returncode, i) for i, rank in enumerate(self._ranks) if rank.returncode]
         status, number = min(failures, default=(0, 0))
         if status < 0:
             _report(f"rank {number} was ended: {signal.strsignal(-status)}")
             return 128 - status
-        if status not in (0, 128 + signal.SIGPIPE):  # A reader that has gone is no fault to report.
+        if status not in (0, 128 + signal.SIGPIPE):  # A closed output pipe is not worth reporting.
             _report(f"rank {number} exited with {status}")
         return status
 
 
 def _read_job(pipe: int) -> Job:
-    """Reads its size first, so as to take none of the signals that follow."""
+    """Reads the job's size and then the job, so as not to consume the signals that follow."""
 
     def read(size: int) -> bytearray:
         data = bytearray()

@@ -13,13 +13,13 @@ from tilewright._tools.bench.problem import Array
 
 
 def _spans(counts: Sequence[int]) -> list[tuple[int, slice]]:
-    """Each group that has rows, and those."""
+    """Returns the index and the slice of rows of each group that is not empty."""
     ends = itertools.accumulate(counts)
     return [(i, slice(end - counts[i], end)) for i, end in enumerate(ends) if counts[i]]
 
 
 class Unfused:
-    """Our own. It can record its calls, so that each kind can be timed alone."""
+    """Our own unfused calls. They can be recorded, so that each kind can be timed alone."""
 
     name = "unfused"
 
@@ -60,7 +60,7 @@ class Unfused:
         return self._call(self.products, tw.moe, x, gate_up, down, ids, np.ones(ids.shape, "f"))
 
     def combine(self, rows: Any, shares: Any) -> Any:
-        """[tokens, choices, size] by [tokens, choices]."""
+        """Sums [tokens, choices, size] over the choices, weighted by [tokens, choices]."""
         return tw.matmul(shares[:, None], rows, out_dtype=rows.dtype)[:, 0]
 
     def all_reduce(self, x: Any) -> Any:
@@ -117,7 +117,7 @@ class Mpi(Unfused):
 
 
 class Gloo(Unfused):
-    """PyTorch's products and collectives, in one of its ways."""
+    """PyTorch's products and gloo's collectives, in one of the ways that they can be called."""
 
     name = "PyTorch + gloo"
 
@@ -172,7 +172,7 @@ class Gloo(Unfused):
         return out
 
     def all_gather(self, x: Any, sizes: list[int]) -> Any:
-        if len(x) < sizes[0]:  # It takes only equal shares.
+        if len(x) < sizes[0]:  # The collective accepts only shares of equal size.
             x = self._torch.nn.functional.pad(x, (0, 0, 0, 1))
         out = x.new_empty(2 * sizes[0], x.shape[1])
         self._dist.all_gather_into_tensor(out, x)

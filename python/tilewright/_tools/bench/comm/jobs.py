@@ -26,7 +26,7 @@ class Job:
     cases: list[Case]
     rounds: int
     threads: int
-    """Of each rank."""
+    """The number of threads in each rank."""
 
     peers: bool
     under_mpirun: bool
@@ -40,7 +40,7 @@ class Job:
 
 
 def _mpirun(transport: str) -> list[str] | None:
-    """Open MPI's, with nothing but loopback."""
+    """Returns Open MPI's mpirun command, restricted to loopback, or None if it is missing."""
     if (path := shutil.which("mpirun.openmpi")) is None:
         return None
     settings = {
@@ -54,7 +54,7 @@ def _mpirun(transport: str) -> list[str] | None:
 
 
 def _own_network() -> list[str] | None:
-    """What runs a command in a new network namespace, if that can be made and shaped."""
+    """Returns a command prefix for a new network namespace, if one can be made and rate-limited."""
     set_up = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 1mb limit 1mb"
     rights = [] if os.geteuid() == 0 else ["--map-root-user"]
     command = ["unshare", "--net", *rights, "sh", "-c", f'{set_up} && exec "$@"', "sh"]

@@ -21,18 +21,18 @@ HIDDEN, EXPERTS, CHOICES, INNER = 4096, 16, 2, 1024
 class Work:
     x: Array
     shapes: list[tuple[int, ...]]
-    """Of this rank's weights."""
+    """The shapes of this rank's weights."""
 
     fused: Callable[..., Any]
-    """(x, *weights)"""
+    """The fused call, which takes (x, *weights)."""
 
     unfused: Callable[..., Any]
-    """(backend, x, *weights)"""
+    """The same work as separate calls, which takes (backend, x, *weights)."""
 
 
 @lru_cache(maxsize=1)
 def weights_for(rank: int, dtype: str, *shapes: tuple[int, ...]) -> list[list[tuple[Array, Any]]]:
-    """Copies of them, plain and packed; enough that they come from memory."""
+    """Makes enough plain and packed copies of the weights that they come from memory."""
     made = [random(*shape, dtype=dtype, scale=(2 + rank) * shape[-1] ** -0.5) for shape in shapes]
     count = -(-2 * cold_bytes() // sum(own.nbytes for own in made)) if made else 1
     return [[(aligned_copy(own), tw.pack(own)) for own in made] for _ in range(count)]
@@ -47,7 +47,7 @@ def _input(team: tw.dist.Team, rows: int, columns: int, dtype: str) -> Array:
 
 
 def all_reduce(team: tw.dist.Team, size: int, dtype: str) -> Work:
-    """Of `size` KiB. A backend may add in place."""
+    """Makes an all-reduce of `size` KiB. A backend may add in place."""
     x = np.zeros((size, 256), "f")
     return Work(
         x + _input(team, size, 256, dtype), [], team.all_reduce, lambda on, x: on.all_reduce(x)

@@ -28,7 +28,7 @@ from tilewright._tools.bench.race import Contender, race, repeating
 
 @dataclass
 class _Together(Contender):
-    """Its time is the slower rank's. So both ranks decide alike how many calls to make."""
+    """A contender whose time is the slower rank's, so that both ranks make equally many calls."""
 
     judges: Any = None
 
@@ -61,7 +61,7 @@ class _Rank:
                 self.versions[mpi.name] = mpi.version
 
     def close(self) -> None:
-        if self._torch is not None:  # Or its threads may abort the exit.
+        if self._torch is not None:  # Otherwise torch's threads may abort the process as it exits.
             self._torch.torch.distributed.destroy_process_group()
 
     def _contender(self, name: str, calls: list[Callable[[], Any]]) -> Contender:
@@ -79,7 +79,7 @@ class _Rank:
     def _calls(
         self, work: Work, dtype: str, on: backends.Unfused | None
     ) -> list[Callable[[], Any]]:
-        """One for each copy of the weights. Without a backend they are fused."""
+        """Returns a call for each copy of the weights. Without a backend, the calls are fused."""
         copies = operators.weights_for(self.team.rank, dtype, *work.shapes)
         if on is None:
             return [functools.partial(work.fused, work.x, *(w for _, w in own)) for own in copies]
@@ -90,7 +90,7 @@ class _Rank:
         ]
 
     def _checked(self, work: Work, dtype: str, others: list[backends.Unfused]) -> list[Contender]:
-        """The fused call first. Each must agree with it."""
+        """Returns the contenders, the fused call first, after checking that the others match it."""
         fused = self._calls(work, dtype, None)
         contenders, result = [self._contender(FUSED, fused)], fused[0]().astype(np.float64)
         for on in others:
@@ -117,7 +117,7 @@ class _Rank:
         yield self._race(SHARED, (operator, size, dtype), self._checked(work, dtype, others))
 
     def _alone(self, work: Work, dtype: str) -> list[Contender]:
-        """The products and the transfers of the unfused calls."""
+        """Returns one contender for the unfused calls' products, and one for their transfers."""
         on = backends.Unfused(self.team)
         products: list[Callable[[], Any]] = []
         for call in self._calls(work, dtype, on):
@@ -130,7 +130,7 @@ class _Rank:
         ]
 
     def _shape(self, rate: float | None, sent: int = 0) -> None:
-        """Limits this namespace's loopback to `rate` bytes a second. Little may pass in a burst."""
+        """Limits this namespace's loopback to `rate` bytes a second, with only small bursts."""
         self._judges.barrier()
         burst = min(max(sent // 32, 3200), 1 << 18)
         words = "pfifo" if rate is None else f"tbf rate {rate:.0f}bps burst {burst} limit 64mb"

@@ -24,14 +24,14 @@ class Row:
     link: str
     operator: str
     size: int
-    """Tokens of both ranks together; for a plain all-reduce, KiB."""
+    """The tokens of both ranks together, or the KiB of a plain all-reduce."""
 
     dtype: str
     samples: dict[str, list[float]]
     """Each contender's seconds in each round. Ratios are taken within a round."""
 
     rate: float | None = None
-    """Of a shaped link, in bytes a second for both directions together."""
+    """The rate of a limited link, in bytes a second for both directions together."""
 
     @property
     def label(self) -> str:

@@ -58,7 +58,7 @@ def _generate(job: Job) -> list[Speeds]:
             ]
         ):
             pass
-        # Tokens that are decoded while others are still in their prompts are not credited.
+        # Tokens that are decoded while other sequences are still in their prompts are not counted.
         speeds.append(
             {
                 "prefill": batch * prompt / batcher.prefill.seconds,

@@ -18,11 +18,11 @@ from tilewright._tools.launch import module_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCHES = [1, 1, 1, 8]
-"""In each round. A short run is repeated, as a moment's noise weighs more in it."""
+"""The batch sizes of a round. The short run is repeated, because noise affects it more."""
 
 Run = Callable[[], list[Speeds]]
 Heat = tuple[str, dict[str, Run], dict[str, Run]]
-"""A front; our runs, by their weights; and the peers of them all."""
+"""The front end's name, our runs by weight format, and the peers that all those runs share."""
 
 
 def _output_of(command: Sequence[object]) -> list[str]:
@@ -87,7 +87,7 @@ def _heats(job: Job, only: str, llama: Path | None, stock: bool, scratch: Path) 
 
 
 def _race(heat: Heat, rounds: int) -> list[Row]:
-    """A peer that is under 70% of the best peer in every row of the first round runs no more."""
+    """Runs the rounds. A peer is dropped if all its first round is under 70% of the best peer's."""
     front, ours, peers = heat
     cells = [(batch, phase) for batch in sorted(set(BATCHES)) for phase in ("prefill", "decode")]
     runs: dict[str, list[tuple[int, Speeds]]] = {name: [] for name in ours | peers}
@@ -126,7 +126,7 @@ def _race(heat: Heat, rounds: int) -> list[Row]:
 def run_model(
     model: str, *, prompt: int, rounds: int, only: str, llama_folders: list[Path] | None
 ) -> ModelReport:
-    """Without `llama_folders`, there are no peers. A quarter as many tokens as `prompt` are new."""
+    """Runs the suite, generating `prompt` / 4 tokens. Without `llama_folders` it has no peers."""
     try:
         from tilewright._models.source import locate
     except ModuleNotFoundError as error:

@@ -10,7 +10,7 @@ from tilewright._models.folder import open_folder
 
 
 def write_gguf(folder: Path, path: Path, weights: str) -> None:
-    """As llama.cpp's own tools would: the vocabulary's matrices keep at least 8 bits."""
+    """Writes the file as llama.cpp would, with at least 8 bits for the embedding and the head."""
     checkpoint = open_folder(folder)
     config, tokens = checkpoint.config, json.loads(checkpoint.text.tokenizer.to_str())
     if config.architecture != "llama" or tokens["model"].get("byte_fallback"):

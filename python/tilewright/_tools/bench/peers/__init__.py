@@ -14,20 +14,22 @@ class Peer(Protocol):
     version: str
 
     def contenders(self, problem: Any) -> Iterator[Contender]:
-        """For the kind of problem that its suites have."""
+        """Yields each way in which this peer can solve a problem from one of its suites."""
 
 
 def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Peer]:
-    """The suite's that are found, each set to `threads`. `folders` are searched first."""
-    for override in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # It would pick slower kernels.
+    """Returns the suite's installed peers, each set to `threads`. `folders` are searched first."""
+    # These variables would make OpenBLAS pick slower kernels.
+    for override in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(override, None)
-    os.environ.setdefault("KMP_BLOCKTIME", "5")  # Still spinning between calls, but not for 200 ms.
+    # OpenMP's threads still spin between calls, but for 5 ms and not 200.
+    os.environ.setdefault("KMP_BLOCKTIME", "5")
     if suite == "quant":
         return [peer] if (peer := ggml.find(threads, folders)) else []
     if suite in layers.SUITES:
         return [rival] if (rival := layers.find(suite, pytorch.find(threads))) else []
     found: list[Peer | None] = [
-        pytorch.find(threads),  # First, so that the others share its OpenMP runtime.
+        pytorch.find(threads),  # PyTorch loads first, so that the others share its OpenMP runtime.
         *blas.find(threads, folders),
         onednn.find(threads, folders),
     ]

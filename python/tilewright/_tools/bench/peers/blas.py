@@ -81,7 +81,7 @@ def _guide_blis(library: ctypes.CDLL) -> None:
 
     if kernels() != "generic":
         return
-    # By number, because BLIS 0.9 takes no names.
+    # The kernels are chosen by number, because BLIS 0.9 does not accept names.
     for isa, name, number in (("avx512", "skx", "0"), ("avx2", "haswell", "3")):
         if isa in _native.info()["available_isas"] and kernels(BLIS_ARCH_TYPE=number) == name:
             os.environ["BLIS_ARCH_TYPE"] = number

@@ -47,7 +47,7 @@ class _Tensors:
         return int(_call(self._library.ggml_new_tensor_2d, self.context, type, columns, rows))
 
     def allocate(self, kind: int) -> None:
-        """In huge pages, as our weights are."""
+        """Allocates the tensors in huge pages, as our own weights are."""
         library = self._library
         self.buffer = _call(library.ggml_backend_alloc_ctx_tensors_from_buft, self.context, kind)
         base = _call(library.ggml_backend_buffer_get_base, self.buffer)
@@ -144,6 +144,6 @@ class Ggml:
 
 
 def find(threads: int, folders: Sequence[Path]) -> Ggml | None:
-    """Only in `folders`: a distribution's build may lack this CPU's instructions."""
+    """Looks for ggml only in `folders`, as a distribution's build may not suit this CPU."""
     library = load([str(folder.absolute() / "libggml-cpu.so") for folder in folders], [])
     return Ggml(library, threads) if library else None

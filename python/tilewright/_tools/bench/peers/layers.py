@@ -83,7 +83,8 @@ class TransformersExperts(_OnTorch):
         self._config, self._layer = transformers.Qwen3MoeConfig, modeling_qwen3_moe.Qwen3MoeExperts
 
     def contenders(self, problem: ExpertsProblem) -> Iterator[Contender]:
-        gathered = problem.ids.size * 3 * problem.down[0].nbytes  # batched_mm copies each route's.
+        # batched_mm copies an expert's weights for each route.
+        gathered = problem.ids.size * 3 * problem.down[0].nbytes
         aligned = all(size % 8 == 0 for size in problem.down.shape[1:])
         for path, runs in (
             ("eager", True),

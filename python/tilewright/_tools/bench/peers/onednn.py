@@ -47,7 +47,10 @@ class OneDnn:
         self._stream = self._create("stream", self._engine, _IN_ORDER)
 
     def contenders(self, problem: Problem) -> Iterator[Contender]:
-        """On a CPU without units for 16-bit products, it may still take such weights with f32."""
+        """Yields oneDNN's methods.
+
+        Without 16-bit units, it may still take 16-bit weights with f32.
+        """
         activations = [problem.a]
         if problem.dtype != "f32":
             activations.append(aligned_copy(problem.a, np.float32))
