@@ -129,7 +129,7 @@ def test_the_commands_take_an_operator(words, path, capsys):
         main([command, *words, *more, "--json"])
         return json.loads(capsys.readouterr().out)
 
-    assert run("explain", "--workers", "5", "--tile", "4x32")["workers"] == 5
+    assert run("explain", "--workers", "5", "--tile", "1x32")["workers"] == 5
     assert run("tune", "--seconds", "0.05", "-o", str(path))["rows"][0]["operator"] == name
     trace = str(path.with_suffix(".json"))
     assert run("profile", "-o", trace)["calls"][0]["operator"] == name

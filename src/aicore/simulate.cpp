@@ -61,12 +61,12 @@ Result<Planned> run_timed(const Problem& problem, const Settings& settings) {
 
 /// Adds each work item's times to the explanation. Without an epilogue, FIX has exactly one
 /// operation for each item, so its spans say when the items end.
-Status list_work(const Planned& timed, double cycles_a_microsecond, Explanation& explanation) {
+Status list_work(const Planned& timed, double cycles_per_microsecond, Explanation& explanation) {
   const Report& report = timed.run.report;
   std::vector<std::deque<double>> ends(static_cast<std::size_t>(report.cores));
   for (const model::Span& span : report.spans) {
     if (span.port.pipe == model::Pipe::fix)
-      model::detail::nth(ends, span.port.cube()).push_back(span.end * cycles_a_microsecond);
+      model::detail::nth(ends, span.port.cube()).push_back(span.end * cycles_per_microsecond);
   }
   const kernel::detail::GemmRecipe& recipe = timed.job.recipe;
   const auto next_end = [&](Index core, const schedule::WorkItem& /*item*/, double /*begin*/) {
@@ -77,7 +77,7 @@ Status list_work(const Planned& timed, double cycles_a_microsecond, Explanation&
   };
   return ops::detail::list_work(
       recipe, model::detail::nth(detail::Schedules::schedules, recipe.schedule_number),
-      report.launch_microseconds * cycles_a_microsecond, next_end, explanation);
+      report.launch_microseconds * cycles_per_microsecond, next_end, explanation);
 }
 
 }  // namespace
@@ -164,13 +164,13 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
     TILEWRIGHT_TRY(request.status());
     const auto ranked = request->rank_candidates();
     TILEWRIGHT_TRY(ranked.status());
-    const double cycles_a_microsecond = 1000 * request->chip().gigahertz;
+    const double cycles_per_microsecond = 1000 * request->chip().gigahertz;
     std::vector<Explanation::Alternative> alternatives;
     for (const model::detail::Candidate& candidate : *ranked) {
       GemmJob job{};
       TILEWRIGHT_TRY(request->plan({&job, 1}, candidate).status());
       alternatives.push_back(
-          {GemmPlan(job.recipe).choice(), candidate.microseconds * cycles_a_microsecond});
+          {GemmPlan(job.recipe).choice(), candidate.microseconds * cycles_per_microsecond});
     }
 
     Settings best = settings;
@@ -178,8 +178,8 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
     const Result<Planned> timed = run_timed(problem, best);
     TILEWRIGHT_TRY(timed.status());
     Explanation explanation{{.alternatives = alternatives}, GemmPlan(timed->job.recipe)};
-    TILEWRIGHT_TRY(list_work(*timed, cycles_a_microsecond, explanation));
-    explanation.cycles = timed->run.report.microseconds * cycles_a_microsecond;
+    TILEWRIGHT_TRY(list_work(*timed, cycles_per_microsecond, explanation));
+    explanation.cycles = timed->run.report.microseconds * cycles_per_microsecond;
     explanation.reason = ops::detail::reason_for_parts(settings.choice, explanation) +
                          " On this model of " + std::string(request->chip().name) + " it takes " +
                          std::to_string(std::lround(timed->run.report.microseconds)) +

@@ -7,8 +7,8 @@ namespace tilewright::ops {
 namespace {
 
 using detail::ProductCall;
-using tilewright::detail::check_apart;
 using tilewright::detail::check_array;
+using tilewright::detail::check_disjoint;
 using tilewright::detail::Kinds;
 
 const QuantizedWeights* quantized(const LinearWeights& w) {
@@ -64,7 +64,7 @@ Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& o
   if (options.requantization || !is_element(call.out.dtype()))
     TILEWRIGHT_TRY(add_requantization(call.program, options.requantization, call.out.dtype()));
   TILEWRIGHT_TRY(call.check(*shape));
-  TILEWRIGHT_TRY(check_apart("out", call.out, "x", call.a));
+  TILEWRIGHT_TRY(check_disjoint("out", call.out, "x", call.a));
 
   if (call.a.layout().rank() == 1) call.restore_axis(1);
   call.fold_batches();
@@ -127,7 +127,7 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                             call.program, options.execution);
   }
   TILEWRIGHT_TRY(check_array("w", w.plain()));
-  TILEWRIGHT_TRY(check_apart("out", out, "w", w.plain()));
+  TILEWRIGHT_TRY(check_disjoint("out", out, "w", w.plain()));
   const AnyArray second_b = second ? second->plain().transposed() : AnyArray();
   return detail::any_gemm(a, w.plain().transposed(), second ? &second_b : nullptr, call.out,
                           call.program, options.execution);

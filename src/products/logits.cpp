@@ -177,7 +177,7 @@ Status linear_topk(const AnyArray& x, const LinearWeights& w, Index k, const Any
     return invalid_type("indices is ", name_of(indices.dtype()), "; it must be i32");
   TILEWRIGHT_TRY(check_reduced("values", values, k, Kinds::floats, x, w, options));
   TILEWRIGHT_TRY(check_reduced("indices", indices, k, Kinds::integers, x, w, options));
-  TILEWRIGHT_TRY(tilewright::detail::check_apart("values", values, "indices", indices));
+  TILEWRIGHT_TRY(tilewright::detail::check_disjoint("values", values, "indices", indices));
 
   const auto best = [k](const Tile& state) { return state.columns({0, k}); };
   const auto labels = [k](const Tile& state) { return state.columns({k, k}); };

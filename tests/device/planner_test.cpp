@@ -56,9 +56,9 @@ void for_many_workloads(
   const auto size = [&] { return draws.up_to(Index{1} << draws.up_to(14)) - 1; };
   const auto storage = [&](Index kinds) { return static_cast<Storage>(draws.up_to(kinds) - 1); };
   for (int trial = 0; trial < 3000 && !::testing::Test::HasFailure(); ++trial) {
-    const block::Machine machine = draws.among(std::array{narrow, wide, tiny});
+    const block::Machine machine = draws.count(std::array{narrow, wide, tiny});
     const auto dtype = [&] {
-      return machine.operand == DType::bf16 ? DType::bf16 : draws.among(all_dtypes);
+      return machine.operand == DType::bf16 ? DType::bf16 : draws.count(all_dtypes);
     };
     const int products = trial % 5 == 0 ? 2 : 1;
     check({{size(), size(), size()},
@@ -98,14 +98,14 @@ TEST(Planner, LeavesTailColumnsOnlyWhereAVectorCostsMore) {
   const auto on = [](const block::Machine& machine) {
     return block::detail::TailColumns(workload({512, 64, 512}, Storage::columns), machine);
   };
-  EXPECT_EQ(on(narrow).among(17, 512), 1);
-  EXPECT_EQ(on(zen).among(33, 512), 1);
-  EXPECT_EQ(on(ice_lake).among(33, 512), 0);
+  EXPECT_EQ(on(narrow).count(17, 512), 1);
+  EXPECT_EQ(on(zen).count(33, 512), 1);
+  EXPECT_EQ(on(ice_lake).count(33, 512), 0);
   for (const block::Machine& machine : {narrow, zen, ice_lake}) {
-    EXPECT_EQ(on(machine).among(49, 512), 1);
-    EXPECT_EQ(on(machine).among(54, 512), 6);
-    EXPECT_EQ(on(machine).among(55, 512), 0);
-    EXPECT_EQ(on(machine).among(49, 64), 0);
+    EXPECT_EQ(on(machine).count(49, 512), 1);
+    EXPECT_EQ(on(machine).count(54, 512), 6);
+    EXPECT_EQ(on(machine).count(55, 512), 0);
+    EXPECT_EQ(on(machine).count(49, 64), 0);
   }
 }
 

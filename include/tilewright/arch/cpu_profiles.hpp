@@ -29,7 +29,7 @@ struct Prices {
   // Costs per sum that is kept as a partial result, fetched from another core, or transposed.
   double per_kept_sum = 0.15;
   double per_fetched_sum = 0.5;
-  double per_turned_sum = 1.2;
+  double per_transposed_sum = 1.2;
 
   // Costs per copied element of B, by how B is stored.
   double per_copy_of_panels = 0.15;
@@ -42,19 +42,19 @@ struct Prices {
   double per_copy_of_a = 0.3;
 
   // Costs of multiplying. Each pass over a tile's sums is priced as this many extra steps along K.
-  double steps_a_pass = 17;
-  double steps_a_dot_product = 50;
+  double steps_per_pass = 17;
+  double steps_per_dot_product = 50;
   double dot_product_slowdown = 1.7;
 
   // The rate of a matrix unit that is fed from L2, and its cost per pass.
   double matrix_unit_rate = 256;
-  double steps_a_matrix_unit_pass = 64;
+  double steps_per_matrix_unit_pass = 64;
 
-  // Costs per byte fetched from each level. Starting a contiguous run costs `bytes_a_run` bytes.
+  // Costs per byte fetched from each level. Starting a contiguous run costs `bytes_per_run` bytes.
   double per_byte_in_l2 = 0.005;
   double per_byte_in_l3 = 0.015;
   double per_byte_in_memory = 0.16;
-  double bytes_a_run = 550;
+  double bytes_per_run = 550;
 
   // The fraction of an evenly paced fetch that is not hidden behind the multiplies.
   double exposed = 0.45;

@@ -175,15 +175,15 @@ TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power)
 namespace detail {
 /// The scalar is tested first, because Vector looks up these operators and would otherwise recurse.
 template <class Plain, class V>
-concept NumberBeside = std::is_arithmetic_v<Plain> && Vector<V>;
+concept ScalarOperand = std::is_arithmetic_v<Plain> && Vector<V>;
 }  // namespace detail
 
 #define TILEWRIGHT_WITH_NUMBERS(op)                             \
-  template <class V, detail::NumberBeside<V> Plain>             \
+  template <class V, detail::ScalarOperand<V> Plain>            \
   TILEWRIGHT_INLINE inline V operator op(const V& x, Plain y) { \
     return x op V::splat(static_cast<f32>(y));                  \
   }                                                             \
-  template <class V, detail::NumberBeside<V> Plain>             \
+  template <class V, detail::ScalarOperand<V> Plain>            \
   TILEWRIGHT_INLINE inline V operator op(Plain x, const V& y) { \
     return V::splat(static_cast<f32>(x)) op y;                  \
   }

@@ -71,7 +71,7 @@ struct AttentionArguments {
     TILEWRIGHT_TRY(check_options());
     TILEWRIGHT_TRY(check_written("out", out));
     if (!options.lse) return {};
-    TILEWRIGHT_TRY(check_apart("lse", *options.lse, "out", out));
+    TILEWRIGHT_TRY(check_disjoint("lse", *options.lse, "out", out));
     return check_written("lse", *options.lse);
   }
 

@@ -121,13 +121,13 @@ class Block {
   }
 
   /// Extends `keys` back to the start of a panel.
-  static Range from_a_panel(Range keys) {
+  static Range from_panel_start(Range keys) {
     const Index lead = keys.size > 0 ? keys.begin % tile::panel_width : 0;
     return {keys.begin - lead, keys.size + lead};
   }
 
   void attend_to_tiles(const OnlineSoftmax& softmax, const OnlineSoftmax& segment) {
-    const Range needed = from_a_panel(intersection(own_keys(), keys_of(rows_)));
+    const Range needed = from_panel_start(intersection(own_keys(), keys_of(rows_)));
     const auto tile_at = [&, heads = item_.columns.size](Index turn) {
       const Index number = needed.begin / size_.keys + turn / heads;
       return KeyTile{turn % heads, intersection(needed, {number * size_.keys, size_.keys})};
@@ -152,7 +152,7 @@ class Block {
     bool is_fetched = false;
     for (const Range strip : worker_.steps(rows_of(tile.head), size_.strip_rows)) {
       const QueryRows rows(rows_.data() + strip.begin, rows_.data() + strip.end());
-      const Range seen = from_a_panel(scorer_.visible(rows, tile.keys));
+      const Range seen = from_panel_start(scorer_.visible(rows, tile.keys));
       if (seen.size == 0) continue;
       if (!std::exchange(is_fetched, true)) {
         worker_.fetch(keys_, tile_of(first_keys_, tile), tile_of(first_keys_, next));

@@ -71,7 +71,7 @@ struct Blocking {
 namespace detail {
 
 /// Returns the workload as the main loop sees it, after repacking and transposing.
-inline Workload seen_by(const Blocking& blocking, Workload work) {
+inline Workload loop_workload(const Blocking& blocking, Workload work) {
   if (blocking.repack_a) work.a = work.a.repacked();
   if (blocking.repack_b) work.b = work.b.repacked();
   if (blocking.private_sums) work.output_holds_sums = false;
@@ -154,7 +154,7 @@ inline Status check_blocking(std::string_view name, const Blocking& blocking, co
                          " rows to a strip; it must be at least 1");
   }
   if (blocking.staging == Staging::in_place &&
-      seen_by(blocking, given).b.storage == Storage::scattered) {
+      loop_workload(blocking, given).b.storage == Storage::scattered) {
     return invalid_value("b has no contiguous axis; pipeline '", name,
                          "' must copy it, but reads it in place");
   }

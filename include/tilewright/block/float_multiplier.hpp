@@ -92,7 +92,7 @@ class FloatMultiplier final : public Multiplier {
   Range copied_columns(const Step& step) const {
     const Index all = step.region.place.columns.size;
     if (!std::same_as<Copies, tile::Copies>) return {0, all};
-    return {0, all - layout_.tail_columns().among(all, step.region.depth.size)};
+    return {0, all - layout_.tail_columns().count(all, step.region.depth.size)};
   }
 
   auto b_tile(const Step& step) const { return b_[step.product].at(step.region.b_place()); }

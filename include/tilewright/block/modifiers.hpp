@@ -28,7 +28,7 @@ struct Padded {
     const Blocking repacking{.block = {},
                              .repack_a = !work.encoding && work.a != work.a.repacked(),
                              .repack_b = work.b != work.b.repacked()};
-    Blocking blocking = Base{}.blocking(block::detail::seen_by(repacking, work), machine);
+    Blocking blocking = Base{}.blocking(block::detail::loop_workload(repacking, work), machine);
     blocking.repack_a = repacking.repack_a;
     blocking.repack_b = repacking.repack_b;
     if (blocking.repack_a && !blocking.transposed) blocking.copy_a = false;

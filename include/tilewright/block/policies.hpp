@@ -21,7 +21,7 @@ inline Index panel_elements(const Machine& machine) {
 inline bool outgrows_l2(const Workload& work, const Machine& machine) {
   const auto [m, n, k] = work.shape;
   const Index limit = machine.caches.l2_share() / std::max<Index>(work.batches, 1);
-  return work.b_is_far || n * k * element_bytes(work.b.dtype) > limit ||
+  return work.b_exceeds_l2 || n * k * element_bytes(work.b.dtype) > limit ||
          m * n * bytes_of<f32> > limit;
 }
 

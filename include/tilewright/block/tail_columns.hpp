@@ -20,8 +20,11 @@ class TailColumns {
     cheap_columns_ = machine.cpu->panels_without_tail * tile::panel_width;
   }
 
+  /// The most that any tile has.
+  Index most() const { return most_; }
+
   /// Returns how many of a tile's last columns are computed as dot products.
-  Index among(Index columns, Index depth) const {
+  Index count(Index columns, Index depth) const {
     const Index rest = columns % tile::panel_width;
     return columns > cheap_columns_ && rest <= most_ && depth >= least_depth_ ? rest : 0;
   }

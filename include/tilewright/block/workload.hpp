@@ -48,7 +48,7 @@ struct OperandForm {
 /// bytes. Its K is padded to a multiple of 32.
 struct Encoding {
   std::string_view format;
-  double bytes_a_weight = 1;
+  double bytes_per_weight = 1;
 
   /// Whether A is multiplied as bytes, unless fast maths applies.
   bool multiplies_bytes = false;
@@ -87,7 +87,7 @@ struct Workload {
   std::optional<DType> prologue{};
 
   /// Whether B is a part of weights that outgrow L2, however small it is itself.
-  bool b_is_far = false;
+  bool b_exceeds_l2 = false;
 
   /// Whether a matrix unit would repay decoding quantised weights to bf16. In batch-invariant mode
   /// the answer must not depend on the number of rows.
@@ -125,7 +125,7 @@ struct Workload {
   double bytes_read() const {
     return size(shape.m, shape.k) * size(a.matrices, element_bytes(a.dtype)) +
            size(shape.k, shape.n) * size(b.matrices, products) *
-               (encoding ? encoding->bytes_a_weight : size(1, element_bytes(b.dtype)));
+               (encoding ? encoding->bytes_per_weight : size(1, element_bytes(b.dtype)));
   }
 
   /// Adds the size of the result, which is assumed to have A's type.

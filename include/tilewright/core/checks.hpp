@@ -124,8 +124,8 @@ inline Status check_writable(std::string_view name, const AnyArray& array) {
                        "element of an output must have its own");
 }
 
-inline Status check_apart(std::string_view written_name, const AnyArray& written,
-                          std::string_view name, const AnyArray& array) {
+inline Status check_disjoint(std::string_view written_name, const AnyArray& written,
+                             std::string_view name, const AnyArray& array) {
   if (!may_overlap(written, array)) return {};
   return invalid_value(written_name, " overlaps ", name, "; they must be in separate memory");
 }
@@ -200,15 +200,15 @@ inline Status check_rising(std::string_view name, std::span<const Index> ends, I
 struct NamedInput {
   std::string_view name;
   std::optional<AnyArray> array;
-  bool may_be_it = false;  ///< Whether the input may be the output itself (in place).
+  bool may_be_output = false;  ///< Whether the input may be the output itself (in place).
 };
 
 inline Status check_output(std::string_view name, const AnyArray& written,
                            std::initializer_list<NamedInput> inputs) {
   TILEWRIGHT_TRY(check_writable(name, written));
   for (const NamedInput& input : inputs) {
-    if (input.array && !(input.may_be_it && same_elements(*input.array, written)))
-      TILEWRIGHT_TRY(check_apart(name, written, input.name, *input.array));
+    if (input.array && !(input.may_be_output && same_elements(*input.array, written)))
+      TILEWRIGHT_TRY(check_disjoint(name, written, input.name, *input.array));
   }
   return {};
 }

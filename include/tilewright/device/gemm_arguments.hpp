@@ -61,8 +61,8 @@ inline ArrayLayout shape_of(const block::detail::QuantizedSource& source) {
 }
 
 /// Whether one prepared copy of A can serve both weights.
-inline bool want_the_same_a(const block::detail::QuantizedSource& first,
-                            const block::detail::QuantizedSource& second) {
+inline bool share_activations(const block::detail::QuantizedSource& first,
+                              const block::detail::QuantizedSource& second) {
   return first.decoder == second.decoder && first.activations == second.activations &&
          first.weights.rows() == second.weights.rows() &&
          std::ranges::equal(first.order, second.order);
@@ -71,7 +71,7 @@ inline bool want_the_same_a(const block::detail::QuantizedSource& first,
 /// Checks that the weights of two products can share one copy of A.
 inline Status check_alike(const block::detail::QuantizedSource& first,
                           const block::detail::QuantizedSource& second) {
-  if (want_the_same_a(first, second)) return {};
+  if (share_activations(first, second)) return {};
   if (first.decoder != second.decoder || first.activations != second.activations) {
     return invalid_type(
         "the second weights are ", second.decoder->name, "; they must be ", first.decoder->name,
@@ -125,7 +125,7 @@ struct GemmArguments : Operands {
     }
     TILEWRIGHT_TRY(check_writable("out", out));
     for (const auto& input : strided)
-      TILEWRIGHT_TRY(check_apart("out", out, input.name, input.array));
+      TILEWRIGHT_TRY(check_disjoint("out", out, input.name, input.array));
     if (prologue) TILEWRIGHT_TRY(prologue->check(a, out));
     TILEWRIGHT_TRY(check_epilogue(epilogue, out, whole, strided, reductions));
     if (std::max(epilogue.products(), 1) != b.count) {

@@ -85,7 +85,8 @@ class GemmLaunch {
     for (const GemmJob& job : jobs_) {
       if (job.shares.size == 0 || job.recipe.prepared_elements() == 0) continue;
       // A large share is prepared in pieces, so that the call can be interrupted between them.
-      const auto pieces = 1 + static_cast<Index>(job.recipe.prepared_elements() / elements_a_piece);
+      const auto pieces =
+          1 + static_cast<Index>(job.recipe.prepared_elements() / elements_per_piece);
       groups_(job.group, [&](const Call& call) {
         for (Index piece = 0; piece < pieces; ++piece) {
           if (piece > 0) check_interrupt();
@@ -117,7 +118,7 @@ class GemmLaunch {
 
   /// The calling thread prepares up to this many elements alone, as sharing them is slower.
   static constexpr double elements_worth_sharing = 16384;
-  static constexpr double elements_a_piece = 1 << 22;
+  static constexpr double elements_per_piece = 1 << 22;
 
   std::span<const GemmJob> jobs_;
   const GemmMemory& memory_;

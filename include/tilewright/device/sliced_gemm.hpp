@@ -81,7 +81,7 @@ class SlicedGemm {
       if (plain->layout().rank() != 2)
         return invalid_value(name, " has shape ", plain->layout().shape_text(),
                              "; it must be a matrix");
-      TILEWRIGHT_TRY(check_apart("out", out, name, *plain));
+      TILEWRIGHT_TRY(check_disjoint("out", out, name, *plain));
     }
     TILEWRIGHT_TRY(check_activations(name, weights, activations));
     const Quantization* quantized = weights.quantized();
@@ -98,10 +98,10 @@ class SlicedGemm {
     const WeightView& weights = slice.weights;
     if (weights.quantized() != nullptr)
       TILEWRIGHT_TRY(check_activations("b", weights, activations_));
-    TILEWRIGHT_TRY(check_apart("the tile of sums", slice.sums, "a", slice.a));
+    TILEWRIGHT_TRY(check_disjoint("the tile of sums", slice.sums, "a", slice.a));
     if (const auto* plain = std::get_if<AnyArray>(&weights.source_)) {
       TILEWRIGHT_TRY(check_type("b", plain->dtype(), Kinds::floats));
-      return check_apart("the tile of sums", slice.sums, "b", *plain);
+      return check_disjoint("the tile of sums", slice.sums, "b", *plain);
     }
     const Range depth = slice.depth;
     if (depth.size == weights.k()) return {};
@@ -116,7 +116,7 @@ class SlicedGemm {
 
   /// Checks that packed weights begin at a panel, for sums that have no spare columns before them.
   static Status check_first_row(std::string_view name, const WeightView& weights) {
-    if (lead_of(weights, {}) == 0) return {};
+    if (columns_before(weights, {}) == 0) return {};
     return invalid_value(name, " begins at row ", weights.rows_.begin,
                          " of packed weights; it must begin at a multiple of 16");
   }
@@ -136,7 +136,7 @@ class SlicedGemm {
     return weights.quantized() == nullptr || weights.quantized()->order.empty();
   }
 
-  static double bytes_a_weight(const WeightView& weights) {
+  static double bytes_per_weight(const WeightView& weights) {
     const Quantization* quantized = weights.quantized();
     if (quantized == nullptr) return real(element_bytes(*weights.dtype()));
     return real(quantized->weights.panel_bytes) /
@@ -176,7 +176,7 @@ class SlicedGemm {
       bool prepared = false;
       if constexpr (Call::quantized) {
         prepared = last.job == &planned.job && last.weights.run == call.b[0].run &&
-                   want_the_same_a(last.weights, call.b[0]);
+                   share_activations(last.weights, call.b[0]);
         last = {&planned.job, call.b[0]};
       } else {
         last = {};  // This product's scratch memory overwrites the quantised copy of A.
@@ -190,7 +190,7 @@ class SlicedGemm {
   }
 
   /// Returns how far `columns` begins past the start of its panel, or 0 for unpacked weights.
-  static Index lead_of(const WeightView& weights, Range columns) {
+  static Index columns_before(const WeightView& weights, Range columns) {
     if (std::holds_alternative<AnyArray>(weights.source_)) return 0;
     return (weights.rows_.begin + columns.begin) % tile::panel_width;
   }
@@ -214,7 +214,7 @@ class SlicedGemm {
 
   static block::Workload workload_of(const auto& call, const Slice& slice) {
     block::Workload work = call.workload();
-    work.b_is_far = slice.far;
+    work.b_exceeds_l2 = slice.far;
     return work;
   }
 
@@ -250,7 +250,7 @@ class SlicedGemm {
   template <class Kind, class Function>
   void with_call(const Slice& slice, const Function& function) const {
     const WeightView& first = slice.weights;
-    const Index lead = lead_of(first, slice.columns);
+    const Index lead = columns_before(first, slice.columns);
     const Array<f32> out = row_major(slice.sums.data() - lead, slice.sums.rows(),
                                      slice.columns.size + lead, slice.sums.row_stride());
     // A split block's pieces would each overwrite the output, and batch-invariant mode needs the

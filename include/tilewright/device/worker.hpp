@@ -95,7 +95,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
                   "matmul's a must be a Tile or a View, perhaps transposed, or Staged. Evaluate an "
                   "expression first.");
     const auto right = right_of(b);
-    const Index lead = Gemm::lead_of(right.weights_, right.columns_);
+    const Index lead = Gemm::columns_before(right.weights_, right.columns_);
     const Tile sums = this->tile(a.height(), lead + b.width()).columns({lead, b.width()});
     multiply(sums, a, right, detail::is_weights<B>, false);
     return sums;
@@ -234,7 +234,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
   void update(const Tile& sums, const A& a, const B& b, bool adds) {
     Base::require_shape("the tile of sums", sums, {a.height(), b.width()});
     const auto right = right_of(b);
-    if (Gemm::lead_of(right.weights_, right.columns_) == 0)
+    if (Gemm::columns_before(right.weights_, right.columns_) == 0)
       return multiply(sums, a, right, detail::is_weights<B>, adds);
     // Weights that begin within a panel would overwrite the columns before the sums.
     const Index used = scratch_.used();
@@ -290,7 +290,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     tally_.operations += 2 * real(rows) * weights;
     // Only the first block of rows counts b's bytes, as the others may find it in cache.
     if (this->work_.row == 0 && !std::same_as<Kind, Array<const f32>>)
-      tally_.bytes += weights * Gemm::bytes_a_weight(b.weights_);
+      tally_.bytes += weights * Gemm::bytes_per_weight(b.weights_);
   }
 
   detail::LaunchProducts<Parts>& products_;

@@ -140,8 +140,8 @@ class ClusterGemm final : public ComputeBlock {
   double weight_bytes() const {
     double bytes = 0;
     for (const WeightView& view : weights_.groups())
-      bytes +=
-          tilewright::detail::real(count() * view.n() * view.k()) * Products::bytes_a_weight(view);
+      bytes += tilewright::detail::real(count() * view.n() * view.k()) *
+               Products::bytes_per_weight(view);
     return bytes;
   }
 
@@ -278,7 +278,7 @@ class ClusterGemm final : public ComputeBlock {
         epilogue_.on(isa_)(
             part, product.is_whole
                       ? to.array
-                      : to.slice({done, place.rows.size}, {0, columns.size}).seen_at(place));
+                      : to.slice({done, place.rows.size}, {0, columns.size}).placed_at(place));
       });
     }
   }

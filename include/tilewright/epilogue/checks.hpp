@@ -19,16 +19,16 @@ inline Status check_operand_shape(const epilogue::Operand& operand, const ArrayL
                        out.shape_text());
 }
 
-/// Checks that `written` overlaps none of the epilogue's arrays. With `may_be_it`, it may be the
-/// very same array as one that the epilogue loads.
+/// Checks that `written` overlaps none of the epilogue's arrays. With `may_be_output`, it may be
+/// the very same array as one that the epilogue loads.
 template <class E>
 Status check_untouched(const E& epilogue, std::string_view name, const AnyArray& written,
-                       bool may_be_it = false) {
+                       bool may_be_output = false) {
   Status status;
   epilogue.for_each_operand([&](const epilogue::Operand& operand) {
     if (status.ok())
       status = check_output(name, written,
-                            {{operand.name, operand.array, may_be_it && !operand.written}});
+                            {{operand.name, operand.array, may_be_output && !operand.written}});
   });
   return status;
 }
@@ -49,13 +49,13 @@ Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout&
     TILEWRIGHT_TRY(check_operand_shape(operand, written ? out.layout() : whole));
     // Each element is read before it is written, so an input may be the output itself.
     if (!written)
-      return same_elements(array, out) ? Status() : check_apart("out", out, name, array);
+      return same_elements(array, out) ? Status() : check_disjoint("out", out, name, array);
 
     TILEWRIGHT_TRY(check_writable(name, array));
     for (const epilogue::Operand& input : inputs) {
-      TILEWRIGHT_TRY(check_apart(name, array, input.name, input.array));
+      TILEWRIGHT_TRY(check_disjoint(name, array, input.name, input.array));
     }
-    return check_apart(name, array, "out", out);
+    return check_disjoint(name, array, "out", out);
   };
 
   Status status = epilogue.status();
@@ -69,7 +69,7 @@ Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout&
     if (stored.written) {
       epilogue.for_each_operand([&](const epilogue::Operand& other) {
         if (other_position++ != position && status.ok()) {
-          status = check_apart(stored.name, stored.array, other.name, other.array);
+          status = check_disjoint(stored.name, stored.array, other.name, other.array);
         }
       });
     }

@@ -128,7 +128,7 @@ class FeedForwardCall {
 
   /// Estimates one worker's time for `rows` tokens and one column of the intermediate.
   double cycles(Index rows) const {
-    return product_cycles(rows, real(weights_a_column()), machine_.lanes);
+    return product_cycles(rows, real(weights_per_column()), machine_.lanes);
   }
 
   /// Chooses tiles for blocks of up to `tallest` rows. Every expert in use must be checked first.
@@ -232,7 +232,7 @@ class FeedForwardCall {
     return fitting >= plenty / 3 ? std::min(fitting, plenty) : plenty;
   }
 
-  Index weights_a_column() const {
+  Index weights_per_column() const {
     return size_.input_size * (size_.gated ? 2 : 1) + size_.output_size;
   }
 
@@ -253,7 +253,7 @@ class FeedForwardCall {
                                "; in the activation it must only be read, and broadcast to ",
                                shape.shape_text());
       }
-      if (status.ok()) status = check_apart("out", given_.out, operand.name, operand.array);
+      if (status.ok()) status = check_disjoint("out", given_.out, operand.name, operand.array);
     });
     return status;
   }

@@ -80,7 +80,7 @@ class Ffn {
     const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;
     call.choose_tiles(*settled, call.tokens(), step_multiple);
     const bool by_steps =
-        options_.context.resolved_batch_invariant() && deals_steps(call, *settled);
+        options_.context.resolved_batch_invariant() && splits_by_steps(call, *settled);
 
     const auto body = [&](auto& worker, const Item& item) {
       const Tile sums = worker.state(item.rows.size, call.size().output_size);
@@ -111,7 +111,7 @@ class Ffn {
 
   /// Evens out the blocks, and returns whether there are so few that the workers should share their
   /// steps. It is for batch-invariant mode, where a split block must be cut at every step.
-  bool deals_steps(Call& call, const detail::FusedPlan& settled) const {
+  bool splits_by_steps(Call& call, const detail::FusedPlan& settled) const {
     const Index workers = settled.workers;
     const Index steps = call.size().steps();
     if (settled.schedule != "auto" || !std::same_as<typename Parts::Schedule, schedule::Auto>)

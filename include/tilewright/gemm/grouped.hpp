@@ -108,7 +108,7 @@ class GroupedGemm {
         }));
       };
       TILEWRIGHT_TRY(detail::with_table<Range>(count, [&](std::span<Range> written) {
-        return detail::check_products_apart(count, visit, written);
+        return detail::check_products_disjoint(count, visit, written);
       }));
       return launch<Call>(purpose, count, visit);
     });

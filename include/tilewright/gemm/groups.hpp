@@ -109,7 +109,7 @@ inline void zero_rows(const AnyOutput& out, Range rows) {
 /// Checks that no product writes memory that another uses. `visit(group, f)` calls f with that
 /// group's arguments.
 template <class Visit>
-Status check_products_apart(Index count, const Visit& visit, std::span<Range> written) {
+Status check_products_disjoint(Index count, const Visit& visit, std::span<Range> written) {
   for (Index group = 0; group < count; ++group) {
     Range& all = written.data()[group] = {};
     visit(group, [&](const auto& call) {

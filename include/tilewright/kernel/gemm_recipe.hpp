@@ -68,7 +68,7 @@ struct GemmRecipe {
 
   /// Returns how many slots of partial sums each worker needs: 0 if the output carries the sums.
   Index own_slots() const {
-    return block::detail::seen_by(blocking, work).output_holds_sums ? 0 : outline.own_slots;
+    return block::detail::loop_workload(blocking, work).output_holds_sums ? 0 : outline.own_slots;
   }
 
   Index slot_bytes(Index slots) const {

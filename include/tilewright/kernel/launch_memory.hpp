@@ -37,8 +37,8 @@ struct Job {
   }
 
  private:
-  Index whole_lines(Index bytes_a_slot) const {
-    return round_up(outline.shared_slots * bytes_a_slot, cache_line_bytes);
+  Index whole_lines(Index bytes_per_slot) const {
+    return round_up(outline.shared_slots * bytes_per_slot, cache_line_bytes);
   }
 };
 

@@ -103,7 +103,7 @@ class TileTransfers : public TileOperations<TargetList> {
     compute(shape, [&]<class Target>(Target) {
       if (shape.rows == 0 || shape.columns == 0) return;
       epilogue.template apply<Target>({{elements(first), elements(second)}, place},
-                                      span.seen_at(place));
+                                      span.placed_at(place));
     });
   }
 

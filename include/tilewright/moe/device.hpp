@@ -153,7 +153,7 @@ class Moe {
     const Tiling tiling = call.tiling(experts.count, tallest);
     const auto annotate = [&](detail::CallFacts& facts) {
       facts.matrices = experts_used;
-      facts.schedule = "stream_k";
+      facts.schedule = schedule.outline({}).shared_slots > 0 ? "stream_k" : "data_parallel";
     };
     options.workers = settled->workers;
     options.annotate = annotate;

@@ -18,14 +18,15 @@ inline Index rows_of(const AnyArray& array) { return array.layout().batch_count(
 inline Status for_each_share(const Context& context, Index count, Index granule, Index bytes,
                              Index scratch_bytes, FunctionRef<void(Range, std::byte*)> function) {
   constexpr Index bytes_worth_a_task = Index{256} << 10;
-  constexpr Index bytes_a_piece = Index{2} << 20;
+  constexpr Index bytes_per_piece = Index{2} << 20;
   const Result<Executor*> executor = context.resolved_executor();
   TILEWRIGHT_TRY(executor.status());
   const Index tasks =
       std::clamp<Index>(bytes / bytes_worth_a_task, 1, std::max(1, (*executor)->concurrency()));
   const Index share = round_up(ceil_div(count, tasks), granule);
-  const Index piece =
-      bytes <= bytes_a_piece ? share : round_up(ceil_div(count, bytes / bytes_a_piece), granule);
+  const Index piece = bytes <= bytes_per_piece
+                          ? share
+                          : round_up(ceil_div(count, bytes / bytes_per_piece), granule);
   const Index pitch = round_up(scratch_bytes, cache_line_bytes);
   const auto deal = [&](std::byte* scratch) {
     (*executor)->run(static_cast<int>(tasks), [&](int task) {

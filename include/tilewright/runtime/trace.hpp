@@ -48,7 +48,7 @@ class TraceFile {
                            "'; stop it, or unset TILEWRIGHT_TRACE");
     }
     path_ = path;
-    if (!open_alone(0)) open_beside(path);
+    if (!open_locked(0)) open_numbered(path);
     end_ = 0;
     named_tracks_.clear();
     origin_ = Timeline::now();
@@ -111,7 +111,7 @@ class TraceFile {
 
   /// Opens and locks the file. Returns false if another process holds the lock, as happens to a
   /// child that inherits TILEWRIGHT_TRACE.
-  bool open_alone(int flags) {
+  bool open_locked(int flags) {
     file_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | flags, 0666);
     if (file_ < 0 || flock(file_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
     ::close(std::exchange(file_, -1));
@@ -119,10 +119,10 @@ class TraceFile {
   }
 
   /// Opens `path` plus the process id. The user did not choose that name, so the file must be new.
-  [[gnu::cold]] void open_beside(const std::string& path) {
+  [[gnu::cold]] void open_numbered(const std::string& path) {
     const std::string own = path + "." + std::to_string(process_);
     path_ = own;
-    for (Index copy = 2; !open_alone(O_EXCL) || (file_ < 0 && errno == EEXIST); ++copy)
+    for (Index copy = 2; !open_locked(O_EXCL) || (file_ < 0 && errno == EEXIST); ++copy)
       path_ = own + "-" + std::to_string(copy);
   }
 

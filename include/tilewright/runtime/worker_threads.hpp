@@ -77,7 +77,7 @@ class WorkerThreads {
   explicit WorkerThreads(unsigned generation) : generation_(generation) {}
   WorkerThreads(const WorkerThreads&) = delete;
   WorkerThreads& operator=(const WorkerThreads&) = delete;
-  ~WorkerThreads() { dismiss(); }
+  ~WorkerThreads() { stop(); }
 
   unsigned generation() const { return generation_; }
 
@@ -85,7 +85,7 @@ class WorkerThreads {
   /// threads are busy with another call.
   bool try_run(int helpers, int count, TaskRef task) {
     if (busy_.test_and_set(std::memory_order_acquire)) return false;
-    if (helpers != hired_) hire(helpers);
+    if (helpers != started_) start(helpers);
 
     FirstException failure;
     const auto guarded = [&failure, task, interrupt = current_interrupt()](int index) {
@@ -116,9 +116,9 @@ class WorkerThreads {
     }
   }
 
-  void hire(int helpers) {
-    dismiss();
-    hired_ = helpers;
+  void start(int helpers) {
+    stop();
+    started_ = helpers;
     try {
       for (int i = 0; i < helpers; ++i) threads_.emplace_back([this] { serve(); });
     } catch (const std::exception&) {
@@ -127,31 +127,31 @@ class WorkerThreads {
   }
 
   void serve() {
-    while (!dismissed_) {
-      work_posted_.wait([this] { return unclaimed_ > 0 || dismissed_; });
+    while (!stopping_) {
+      work_posted_.wait([this] { return unclaimed_ > 0 || stopping_; });
       work();
     }
   }
 
-  void dismiss() {
-    dismissed_ = true;
+  void stop() {
+    stopping_ = true;
     work_posted_.notify();
     for (std::thread& thread : threads_) thread.join();
     threads_.clear();
-    dismissed_ = false;
+    stopping_ = false;
   }
 
   static constexpr auto no_task = [](int) {};
 
   const unsigned generation_;
   std::atomic_flag busy_;
-  int hired_ = 0;
+  int started_ = 0;
   std::vector<std::thread> threads_;
   Waiter work_posted_;
   Waiter work_done_;
 
   alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<bool> dismissed_{false};
+  std::atomic<bool> stopping_{false};
   TaskRef task_{no_task};
   alignas(64) std::atomic<int> unfinished_{0};
 };

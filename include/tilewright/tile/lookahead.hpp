@@ -120,9 +120,9 @@ class Lookahead {
   void spread_over(Index loops, Index steps, Index granule) {
     interval_ = round_up(steps, granule);
     if (bursts_ == 0 || loops == 0 || steps == 0) return;
-    const Index bursts_a_loop = ceil_div(bursts_, loops);
-    interval_ = std::max(granule, round_down(steps / bursts_a_loop, granule));
-    bursts_a_pause_ = ceil_div(bursts_a_loop, ceil_div(steps, interval_));
+    const Index bursts_per_loop = ceil_div(bursts_, loops);
+    interval_ = std::max(granule, round_down(steps / bursts_per_loop, granule));
+    bursts_per_pause_ = ceil_div(bursts_per_loop, ceil_div(steps, interval_));
     current_ = queue_[next_++];
   }
 
@@ -131,12 +131,12 @@ class Lookahead {
 
   /// Issues the prefetches that are due. A multiply calls this once in each interval.
   void pause() {
-    for (Index burst = 0; burst < bursts_a_pause_; ++burst) {
+    for (Index burst = 0; burst < bursts_per_pause_; ++burst) {
       if (current_.prefetch_burst()) [[likely]] {
         continue;
       }
       if (next_ == size_) {
-        bursts_a_pause_ = 0;
+        bursts_per_pause_ = 0;
       } else {
         current_ = queue_[next_++];
       }
@@ -146,7 +146,7 @@ class Lookahead {
  private:
   Lines current_;
   Index interval_ = 0;
-  Index bursts_a_pause_ = 0;
+  Index bursts_per_pause_ = 0;
   Index bursts_ = 0;
   std::size_t next_ = 0;
   std::size_t size_ = 0;

@@ -19,7 +19,7 @@ struct FoldingAtom : arch::FloatAtom<Target> {
 };
 
 /// A minimal Lookahead, which prefetches one burst into L1 at each pause.
-struct InStep {
+struct PacedPrefetch {
   Lines lines;
   bool more = lines.bursts() > 0;
 
@@ -43,14 +43,16 @@ struct PageGroup {
 /// Multiplies as many of the `columns` of page `across` as tiles of Rows × Vectors can cover, and
 /// returns the remainder. The sums stay in registers over all the stacked pages.
 template <class Target, Index Rows, Index Vectors, bool Ragged, class T>
-TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const PageGroup<T>& b,
-                                           Index across, Range columns, const RowMajor<f32>& sums,
-                                           Update update, Index passes, InStep& ahead) {
+TILEWRIGHT_INLINE inline Range multiply_page_columns(const RowMajor<const f32>& a,
+                                                     const PageGroup<T>& b, Index across,
+                                                     Range columns, const RowMajor<f32>& sums,
+                                                     Update update, Index passes,
+                                                     PacedPrefetch& ahead) {
   using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
   using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
-  constexpr Index steps_a_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
-  constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_a_burst, 8);
-  static_assert(steps_a_burst % turn == 0);
+  constexpr Index steps_per_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
+  constexpr Index turn = Ragged ? 1 : std::min<Index>(steps_per_burst, 8);
+  static_assert(steps_per_burst % turn == 0);
   const Index depth = b.first.rows();
   for (; columns.size >= (Ragged ? 1 : Tile::width);
        columns = columns.part(Tile::width, columns.size)) {
@@ -63,7 +65,7 @@ TILEWRIGHT_INLINE inline Range stream_past(const RowMajor<const f32>& a, const P
       for (Index down = 0; down < b.down; ++down) {
         tile.template multiply<turn>(a.slice({row, Rows}, {down * depth, depth}),
                                      as_panels(b.page(across + down).slice_columns(own)),
-                                     passes * steps_a_burst, ahead);
+                                     passes * steps_per_burst, ahead);
       }
       tile.write(out, update);
     }
@@ -78,14 +80,14 @@ void multiply_streamed(const RowMajor<const f32>& a, const PageGroup<T>& b,
   constexpr Index tallest = 4;
   constexpr Index lanes = Target::Vector::lanes;
   const Index passes = ceil_div(a.rows(), tallest);
-  InStep shared{later};
+  PacedPrefetch shared{later};
   for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
-      InStep ahead = shared;  // A local copy can stay in registers.
+      PacedPrefetch ahead = shared;  // A local copy can stay in registers.
       for (Index across = 0; across < b.across; ++across) {
         Range rest{0, b.first.columns()};
         const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {
-          rest = stream_past<Target, Rows, Vectors, Ragged>(
+          rest = multiply_page_columns<Target, Rows, Vectors, Ragged>(
               a.slice_rows(rows), b, across, rest, sums.slice_rows(rows), update, passes, ahead);
         };
         cover.template operator()<Target::tile_vectors, false>();

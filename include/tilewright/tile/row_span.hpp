@@ -58,7 +58,7 @@ struct RowSpan {
 
   /// Returns an array in which this span appears at `place`, for any batch index. `matrix()` must
   /// succeed. The origin is computed as an integer, because it may lie outside the allocation.
-  Array<T> seen_at(const Place& place) const {
+  Array<T> placed_at(const Place& place) const {
     const Array<T> own = *matrix();
     const std::array strides{own.layout().stride(1), own.layout().stride(0)};
     const Index before = place.rows.begin * strides[0] + place.columns.begin * strides[1];

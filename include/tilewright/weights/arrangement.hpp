@@ -42,10 +42,10 @@ struct Arrangement {
     std::stable_sort(slots.begin() + whole, slots.end(),
                      [](const Slot& x, const Slot& y) { return x.size() < y.size(); });
 
-    const auto to_a_block = static_cast<std::size_t>(formats::unit_depth / granule);
-    if (slots.size() % to_a_block != 0) slots.push_back({{slots.back().back().group, {}}});
-    for (std::size_t i = 0; i < slots.size(); i += to_a_block)
-      add_block(std::span(slots).subspan(i, to_a_block));
+    const auto slots_per_block = static_cast<std::size_t>(formats::unit_depth / granule);
+    if (slots.size() % slots_per_block != 0) slots.push_back({{slots.back().back().group, {}}});
+    for (std::size_t i = 0; i < slots.size(); i += slots_per_block)
+      add_block(std::span(slots).subspan(i, slots_per_block));
   }
 
  private:

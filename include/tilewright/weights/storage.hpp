@@ -37,11 +37,11 @@ struct WeightStorage {
   }
 
   /// Allocates zeroed panels.
-  Status allocate(Index bytes_a_panel) {
+  Status allocate(Index bytes_per_panel) {
     // Panels are read side by side, so they must not compete for cache sets. With a stride of an
     // odd number of cache lines, only panels that are 64 apart do so.
-    const bool skews = bytes_a_panel >= 2048 && bytes_a_panel % (2 * cache_line_bytes) == 0;
-    panel_bytes = bytes_a_panel + (skews ? cache_line_bytes : 0);
+    const bool skews = bytes_per_panel >= 2048 && bytes_per_panel % (2 * cache_line_bytes) == 0;
+    panel_bytes = bytes_per_panel + (skews ? cache_line_bytes : 0);
     Result<Buffer> allocated =
         Buffer::allocate(ceil_div(n, tile::panel_width) * panel_bytes, "packed weights");
     TILEWRIGHT_TRY(allocated.status());

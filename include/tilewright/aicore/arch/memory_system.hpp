@@ -111,10 +111,10 @@ class MemorySystem {
     const double waste =
         access.aligned ? run_overhead : run_overhead / calibration_.unaligned_speed;
     const double read_misses = access.writes ? 0 : flow.missing;
-    const double cycles_a_byte =
+    const double cycles_per_byte =
         (read_misses / calibration_.gm_core_rate + (1 - read_misses) / calibration_.l2_core_rate) *
         waste * access.effort * (1 + calibration_.contention * (flow.readers - 1));
-    flow.wanted_rate = 1 / std::max(cycles_a_byte, flow.least_cycles / access.bytes);
+    flow.wanted_rate = 1 / std::max(cycles_per_byte, flow.least_cycles / access.bytes);
     flow.gm_load = flow.wanted_rate * run_overhead * flow.missing / flow.readers;
     flow.l2_load = flow.wanted_rate * waste;
   }

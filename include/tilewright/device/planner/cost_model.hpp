@@ -14,7 +14,7 @@ class CostModel {
   CostModel(const block::Workload& work, const block::Machine& machine,
             const block::Blocking& blocking)
       : given_(work),
-        work_(block::detail::seen_by(blocking, work)),
+        work_(block::detail::loop_workload(blocking, work)),
         machine_(machine),
         blocking_(blocking),
         prices_(machine.cpu->prices) {}
@@ -39,8 +39,9 @@ class CostModel {
     } else if (item.k_steps.size < grid.k_steps) {
       cycles += sums * prices_.per_kept_sum;
     }
-    return cycles +
-           (blocking_.transposed && item.k_steps.begin == 0 ? sums * prices_.per_turned_sum : 0);
+    return cycles + (blocking_.transposed && item.k_steps.begin == 0
+                         ? sums * prices_.per_transposed_sum
+                         : 0);
   }
 
  private:
@@ -92,7 +93,7 @@ class CostModel {
     const double rate = 2 * real(unpacked ? machine_.lanes : machine_.multiply_adds);
     const auto dot_products = [&](Index columns) {
       return real(shape.m) * real(columns) *
-             (real(shape.k) + prices_.steps_a_dot_product * real(steps)) *
+             (real(shape.k) + prices_.steps_per_dot_product * real(steps)) *
              prices_.dot_product_slowdown / rate;
     };
     if (unpacked && work_.b.storage == block::Storage::columns) return dot_products(shape.n);
@@ -100,15 +101,15 @@ class CostModel {
         (work_.batch_invariant || shape.m >= tile::detail::fewest_matrix_unit_rows)) {
       return real(round_up(shape.m, machine_.matrix_unit_rows / 2)) *
              real(round_up(shape.n, tile::panel_width)) *
-             (real(shape.k) + prices_.steps_a_matrix_unit_pass * real(steps)) /
+             (real(shape.k) + prices_.steps_per_matrix_unit_pass * real(steps)) /
              prices_.matrix_unit_rate;
     }
     const Index tail_columns =
-        block::detail::TailColumns(work_, machine_).among(shape.n, blocking_.block.k);
+        block::detail::TailColumns(work_, machine_).count(shape.n, blocking_.block.k);
     const Index n = shape.n - tail_columns;
     const double columns =
         real(round_down(n, machine_.tile_width)) + as_whole_columns(n % machine_.tile_width);
-    return real(shape.m) * columns * (real(shape.k) + prices_.steps_a_pass * real(steps)) / rate +
+    return real(shape.m) * columns * (real(shape.k) + prices_.steps_per_pass * real(steps)) / rate +
            dot_products(tail_columns);
   }
 
@@ -135,7 +136,7 @@ class CostModel {
     if (form.storage == block::Storage::rows && blocking_.block.k < all_depth) runs = lines * steps;
     if (form.storage == block::Storage::columns && lines < all_lines) runs = depth;
     const bool in_memory = whole > real(machine_.caches.l3) / 16;
-    return (bytes + prices_.bytes_a_run * real(runs)) *
+    return (bytes + prices_.bytes_per_run * real(runs)) *
            (in_memory ? prices_.per_byte_in_memory : prices_.per_byte_in_l3);
   }
 

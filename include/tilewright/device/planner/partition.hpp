@@ -35,13 +35,13 @@ inline Index even_depth(const block::Workload& work, Index limit) {
 
 /// Returns a lower bound on one worker's time for the whole workload, with operands in cache.
 inline double least_cycles(const block::Workload& work, const block::Machine& machine) {
-  constexpr double bytes_a_cycle = 24;
+  constexpr double bytes_per_cycle = 24;
   const auto [m, n, k] = work.shape;
   const double traffic = real(k) * real(n) * real(element_bytes(work.b.dtype)) +
                          real(m) * real(k) * real(element_bytes(work.a.dtype)) +
                          real(m) * real(n) * bytes_of<f32>;
   return std::max(work.operations() / real(4 * machine.multiply_adds),
-                  traffic * real(work.batches * work.products) / bytes_a_cycle);
+                  traffic * real(work.batches * work.products) / bytes_per_cycle);
 }
 
 /// Returns the block, no larger than the pipeline's, with which `workers` finish soonest if each

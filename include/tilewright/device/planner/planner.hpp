@@ -124,7 +124,8 @@ class Planner {
     // A policy's own block is only an upper limit, so check the rounded one from `partition`.
     block::Blocking checked = blocking;
     if (!forced_.block && std::min({blocking.block.m, blocking.block.n, blocking.block.k}) > 0) {
-      checked.block = partition(block::detail::seen_by(blocking, work_), machine_, blocking, 1);
+      checked.block =
+          partition(block::detail::loop_workload(blocking, work_), machine_, blocking, 1);
     }
     TILEWRIGHT_TRY(block::detail::check_blocking(name, checked, work_, machine_));
 
@@ -139,7 +140,7 @@ class Planner {
   /// For batch-invariant mode, packs B wherever reading it in place would change the bits: dot
   /// products sum in another order, and an unpacked B goes through another atom.
   void keep_one_order_of_sums(block::Blocking& blocking) const {
-    const block::Storage storage = block::detail::seen_by(blocking, work_).b.storage;
+    const block::Storage storage = block::detail::loop_workload(blocking, work_).b.storage;
     if (blocking.staging == block::Staging::in_place && storage != block::Storage::panels &&
         (storage == block::Storage::columns || machine_.operand != DType::f32)) {
       blocking.staging = block::Staging::one_buffer;
@@ -183,7 +184,7 @@ class Planner {
 
   void try_blocks(const Candidate& largest, Visitor visit) const {
     if (forced_.block) return visit(priced(largest));
-    const block::Workload work = block::detail::seen_by(largest.blocking, work_);
+    const block::Workload work = block::detail::loop_workload(largest.blocking, work_);
     const Index workers = largest.blocking.undivided ? 1 : largest.workers;
     const bool splits = schedule(largest.schedule).splits_k() && largest.workers > 1;
     GemmShape tried;
@@ -214,7 +215,7 @@ class Planner {
   Candidate priced(Candidate candidate) const {
     block::Blocking& blocking = candidate.blocking;
     const Index b_bytes = blocking.block.n * blocking.block.k *
-                          element_bytes(block::detail::seen_by(blocking, work_).b.dtype);
+                          element_bytes(block::detail::loop_workload(blocking, work_).b.dtype);
     blocking.prefetch = blocking.prefetch && b_bytes < machine_.caches.l2_share();
 
     const auto& chosen = schedule(candidate.schedule);

@@ -24,6 +24,11 @@ struct PlanRequest {
     largest.a.matrices = largest.b.matrices = 1;
     if (forced.block) return largest;
     largest.shape.m = bin_of(work.shape.m);
+    // If the operands change places, a few rows past whole panels become dot products. They then
+    // cost much less than the rest of their bin, and so have a bin of their own.
+    if (const block::detail::TailColumns tail(work, machine);
+        tail.count(work.shape.m, work.shape.k) > 0)
+      largest.shape.m = round_down(work.shape.m, tile::panel_width) + tail.most();
     if (depth_varies) largest.shape.k = bin_of(work.shape.k);
     largest.batches = bin_of(work.batches);
     return largest;
@@ -91,15 +96,16 @@ struct PlanRequest {
     if (work.batch_invariant && outline.shared_slots > 0) {
       return refuse_to_split(schedule.name());
     }
-    return kernel::detail::GemmRecipe{machine.isa,
-                                      work,
-                                      pipelines.data()[candidate.pipeline].name(),
-                                      blocking,
-                                      {block::detail::seen_by(blocking, work), blocking, machine},
-                                      schedule.name(),
-                                      candidate.schedule,
-                                      grid,
-                                      outline};
+    return kernel::detail::GemmRecipe{
+        machine.isa,
+        work,
+        pipelines.data()[candidate.pipeline].name(),
+        blocking,
+        {block::detail::loop_workload(blocking, work), blocking, machine},
+        schedule.name(),
+        candidate.schedule,
+        grid,
+        outline};
   }
 };
 
