@@ -99,7 +99,7 @@ class Call {
     if (operation == "store")
       return program_.store(inputs[0], array(payload, stored, Access::write, terms_), stored);
     if (operation == "reduce") {
-      constexpr std::string_view reduced = "the array that the epilogue reduces to";
+      constexpr std::string_view reduced = "a reduction's output";
       return program_.reduce(inputs[0], array(payload[0], reduced, Access::write),
                              static_cast<epilogue::Reduction>(nb::cast<int>(payload[1])), reduced);
     }

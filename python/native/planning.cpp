@@ -69,8 +69,9 @@ nb::list explain_call(const nb::callable& function, bool runs) {
   return plans;
 }
 
-nb::list tune_call(const nb::callable& function, const Path& path, double seconds,
+nb::list tune_call(const nb::callable& function, const Path& path, nb::handle time,
                    nb::handle progress) {
+  const double seconds = number_argument(time, "seconds");
   check(without_gil([&] { return ops::check_can_save_tuning(path); }));
   const auto report = [&](double done) {
     if (!progress.is_none()) progress(done);

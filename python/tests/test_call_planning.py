@@ -116,6 +116,7 @@ def test_one_file_holds_products_and_programs(path):
     "words",
     [
         "50x200x32 --operator attention --heads 4 --kv-heads 2 --causal --dtype bf16",
+        "1x200x32 --operator attention --sequences 3 --heads 4 --dtype-b int8",
         "9x256x256 --operator ffn --dtype-b q4_k",
         "20x64x64 --operator moe --experts 5 --top-k 3",
     ],

@@ -181,3 +181,9 @@ def test_wrong_reductions_are_refused():
     assert not out.any()
     with pytest.raises(ValueError, match="must be element-wise"):
         tw.aicore.matmul(A, B, epilogue=lambda x: expr.reduce_rows(x, ROW.copy()))
+
+
+def test_groups_reduce_apart():
+    b, sums = random(2, 9, 70), np.empty((2, 70), np.float32)
+    out = tw.grouped_matmul(A, b, [8, 21], epilogue=lambda x: expr.reduce_columns(x, sums))
+    np.testing.assert_allclose(sums, [out[:8].sum(0), out[8:].sum(0)], atol=1e-5)

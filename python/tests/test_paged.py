@@ -326,3 +326,9 @@ def test_a_fork_shares_its_prefix_until_it_grows():
         blocks.add(7)
     with pytest.raises(ValueError, match="there is no sequence 9"):
         blocks.free(9)
+
+
+def test_padding_needs_no_pages():
+    pool = np.zeros((0, 16, 1, 8), np.float32)
+    query, table = np.ones((2, 1, 8), np.float32), np.zeros((0, 0), np.int32)
+    assert not tw.paged_attention(query, (pool, pool), table, np.zeros(0, np.int32), [0]).any()

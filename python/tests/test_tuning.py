@@ -187,3 +187,19 @@ def test_a_models_config_gives_its_layers(tmp_path):
     rows = json.loads(run.stdout)["rows"]
     assert [(row["dtype_b"], row["layout_b"]) for row in rows] == [("bf16", "packed")] * 10
     assert len((tmp_path / "new.csv").read_text().splitlines()) == 11
+
+
+def test_a_tuned_row_does_not_depend_on_earlier_calls(path):
+    path.unlink()
+    tw.tune(20, 512, 512, path, layout_b="col", seconds=0.01)
+    header, row = (line.split(",") for line in path.read_text().splitlines())
+    row[header.index("schedule")] = "tail_split_k"
+    path.write_text(f"{','.join(header)}\n{','.join(row)}\n")
+    for order in ((20, 22), (22, 20)):
+        tw.load_tuning(path)
+        with tw.trace(path.with_suffix(".json")):
+            for m in order:
+                tw.linear(random(m, 512), random(512, 512))
+        events = json.loads(path.with_suffix(".json").read_text())["traceEvents"]
+        used = {e["args"]["m"]: e["args"]["schedule"] for e in events if e["name"] == "gemm"}
+        assert used[20] == "tail_split_k" != used[22]

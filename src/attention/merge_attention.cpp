@@ -63,7 +63,7 @@ Status merge_attention(std::span<const PartialAttention> parts, const AnyOutput&
             next.total(0) = 1;
             merged.merge<Target>(next);
           }
-          merged.normalize<Target>();
+          merged.write_means<Target>(merged.sums(0));
           tile::OutputRow(out, row).write<Target>(size, merged.state.data());
           const f32 total = merged.largest(0) + std::log(merged.total(0));
           if (lse) tile::OutputRow(as_column(*lse), row).write<Target>({0, 1}, &total);

@@ -7,35 +7,19 @@ namespace {
 using tilewright::detail::Inspector;
 using tilewright::detail::LaunchRecord;
 
-/// The cost model's price of an item, with that of merging it if it is a piece of a split block.
-double cycles_of(const LaunchRecord& launch, const schedule::WorkItem& item) {
-  return launch.price(item).cycles + (item.slots.size > 0 ? launch.prices.per_program_piece : 0);
-}
-
-/// The schedules that the launch might have chosen for the same blocks and workers.
 void list_schedules(const LaunchRecord& launch, CallExplanation& explanation) {
-  const auto first = launch.schedule.outline(launch.grid).shares > 0
-                         ? launch.schedule.item(launch.grid, 0, 0)
-                         : std::nullopt;
-  const bool may_split =
-      first && launch.price(*first).combines && !launch.context.resolved_batch_invariant();
-  for (const auto& candidate : launch.candidates) {
-    const bool is_chosen = &candidate == &launch.schedule;
-    if (!is_chosen && (candidate.on_request() || (candidate.splits_k() && !may_split))) continue;
-    Choice choice = explanation.choice;
-    if (!is_chosen) choice.schedule = candidate.name();
-    explanation.alternatives.push_back(
-        {choice,
-         tilewright::detail::makespan(candidate, launch.grid, launch.prices,
-                                      [&](const auto& item) { return cycles_of(launch, item); })});
+  auto& list = explanation.alternatives;
+  if (launch.rivals.empty()) list.push_back({explanation.choice, explanation.cycles});
+  for (const auto& [name, cycles] : launch.rivals) {
+    list.push_back({explanation.choice, cycles});
+    list.back().choice.schedule = name;
   }
-  std::ranges::stable_sort(explanation.alternatives, {}, &WorkDivision::Alternative::cycles);
+  std::ranges::stable_sort(list, {}, &WorkDivision::Alternative::cycles);
 }
 
-std::string reason_for_launch(const LaunchRecord& launch, const Inspector& inspector,
-                              const CallExplanation& explanation) {
-  if (inspector.row != nullptr) return "It was tuned: " + inspector.row->source + ".";
-  std::string text = inspector.is_open ? "" : "The caller made some of the choices. ";
+std::string reason_for_launch(const LaunchRecord& launch, const CallExplanation& explanation) {
+  if (launch.source.row != nullptr) return "It was tuned: " + launch.source.row->source + ".";
+  const std::string text = launch.source.is_open ? "" : "The caller made some of the choices. ";
   if (launch.plan.shares_products)
     return text + "There are too few blocks, so the workers share each product.";
   if (launch.schedule.is_ragged())
@@ -44,7 +28,7 @@ std::string reason_for_launch(const LaunchRecord& launch, const Inspector& inspe
          std::to_string(explanation.alternatives.size()) + " schedule(s) that suit the body.";
 }
 
-Result<CallExplanation> explain_launch(const LaunchRecord& launch, const Inspector& inspector) {
+Result<CallExplanation> explain_launch(const LaunchRecord& launch) {
   CallExplanation explanation{
       {},          StoredProgramKind::of(launch.kind), detail::choice_of(launch),
       launch.grid, launch.plan.workspace_bytes,        launch.plan.partial_result_bytes};
@@ -54,13 +38,13 @@ Result<CallExplanation> explain_launch(const LaunchRecord& launch, const Inspect
     const kernel::detail::Tally tally = launch.price(item);
     operations += tally.operations;
     bytes += tally.bytes;
-    return detail::ItemWork{begin + cycles_of(launch, item), tally.cycles};
+    return detail::ItemWork{begin + tally.cycles, tally.cycles};
   };
   TILEWRIGHT_TRY(detail::list_work(launch.schedule, launch.grid, detail::Dealing::to_the_first_free,
                                    0, work_of, explanation));
   explanation.arithmetic_intensity = operations / std::max(bytes, 1.0);
   list_schedules(launch, explanation);
-  explanation.reason = reason_for_launch(launch, inspector, explanation);
+  explanation.reason = reason_for_launch(launch, explanation);
   return explanation;
 }
 
@@ -70,7 +54,7 @@ Result<std::vector<CallExplanation>> explain_call(FunctionRef<Status()> call, bo
   std::vector<CallExplanation> all;
   Inspector inspector{.runs = runs};
   const auto observe = [&](const LaunchRecord& launch) {
-    Result<CallExplanation> explanation = explain_launch(launch, inspector);
+    Result<CallExplanation> explanation = explain_launch(launch);
     if (explanation.ok()) all.push_back(std::move(*explanation));
     return explanation.status();
   };

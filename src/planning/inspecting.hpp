@@ -1,28 +1,21 @@
 #pragma once
 
+#include "tilewright/core/scope_exit.hpp"
 #include "tilewright/device/inspector.hpp"
 #include "tilewright/ops/explain.hpp"
 
 namespace tilewright::ops::detail {
 
 /// Calls a function with an Inspector in force on this thread.
-inline Status inspect(tilewright::detail::Inspector& inspector, FunctionRef<Status()> call) {
-  struct Scope {
-    tilewright::detail::Inspector* outer;
-    ~Scope() { tilewright::detail::inspector = outer; }
-  };
-  const Scope scope{std::exchange(tilewright::detail::inspector, &inspector)};
+inline Status inspect(const tilewright::detail::Inspector& inspector, FunctionRef<Status()> call) {
+  const auto* const outer = std::exchange(tilewright::detail::inspector, &inspector);
+  const tilewright::detail::ScopeExit restore([outer] { tilewright::detail::inspector = outer; });
   return call();
 }
 
-/// Returns a launch's decisions. A ragged schedule is named stream_k if it splits blocks, and
-/// otherwise data_parallel, as a caller would ask for it.
 inline Choice choice_of(const tilewright::detail::LaunchRecord& launch) {
   const Tiling& tiling = launch.plan.tiling;
-  const bool splits = launch.schedule.outline(launch.grid).shared_slots > 0;
-  return {.schedule = !launch.schedule.is_ragged() ? launch.plan.schedule
-                      : splits                     ? "stream_k"
-                                                   : "data_parallel",
+  return {.schedule = launch.plan.schedule,
           .block = GemmShape{tiling.rows.step(), tiling.columns.step(), tiling.depth.step()},
           .swizzle = launch.grid.swizzle,
           .workers = launch.plan.workers};

@@ -102,7 +102,7 @@ Result<std::vector<Tuning::Row>> open_launches(FunctionRef<Status()> call) {
     const auto is_same = [&](const Tuning::Row& row) {
       return row.program->view().is_like(launch.kind);
     };
-    if (inspector.is_open && std::min({m, n, k, launch.kind.batches}) > 0 &&
+    if (launch.source.is_open && std::min({m, n, k, launch.kind.batches}) > 0 &&
         std::ranges::none_of(rows, is_same)) {
       rows.push_back({launch.isa,
                       *launch.context.resolved_threads(),

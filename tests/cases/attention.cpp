@@ -20,22 +20,22 @@ class AttentionCase : public Case {
       : Case(setting),
         key_heads(draws.up_to(2)),
         heads(key_heads * draws.up_to(3)),
-        size(draws.count(std::array{draws.up_to(40), draws.up_to(40), Index{64}, Index{80}})),
+        size(draws.among(std::array{draws.up_to(40), draws.up_to(40), Index{64}, Index{80}})),
         value_size(draws.one_in(2) ? size : draws.up_to(40)),
-        dtype(draws.count(all_dtypes)),
+        dtype(draws.among(all_dtypes)),
         query(input(draws.random(queries, heads * size, draws.one_in(4) ? DType::f32 : dtype))),
         key(input(draws.random(keys, key_heads * size, dtype))),
         value(input(draws.random(keys, key_heads * value_size, dtype))),
         sinks_(draws.one_in(3) ? &input(draws.random(1, heads, DType::f32)) : nullptr),
         options_{.scale = draws.one_in(2) ? 1 : 0.25F,
                  .causal = draws.one_in(2),
-                 .align = draws.count(
+                 .align = draws.among(
                      std::array{attention::Align::top_left, attention::Align::bottom_right}),
                  .window = {draws.one_in(3) ? draws.up_to(30) - 1 : -1,
                             draws.one_in(4) ? draws.up_to(9) - 1 : -1},
                  .choice = draw_fused_choice(draws, setting, 16)},
         softcap_(draws.one_in(4) ? 3 : 0) {
-    gives(queries, heads * value_size, draws.count(all_dtypes));
+    gives(queries, heads * value_size, draws.among(all_dtypes));
   }
 
   virtual Keys keys_of(Index row) const = 0;
@@ -189,7 +189,7 @@ class PagedCase final : public AttentionCase {
   PagedCase(Draws& draws, const Context& setting)
       : PagedCase(draws, setting,
                   {draws.size(4), draws.size(longest / 2), draws.up_to(6),
-                   draws.count(std::array<Index, 4>{1, 7, 16, 16})}) {}
+                   draws.among(std::array<Index, 4>{1, 7, 16, 16})}) {}
 
  private:
   struct Sizes {
@@ -259,7 +259,7 @@ class MergeCase final : public Case {
   MergeCase(Draws& draws, const Context& setting)
       : Case(setting),
         size_(draws.one_in(8) ? 4000 : draws.size(70)),
-        first_(input(draws.random(size_ > 70 ? 17 : draws.size(20), size_, draws.count(all_dtypes)),
+        first_(input(draws.random(size_ > 70 ? 17 : draws.size(20), size_, draws.among(all_dtypes)),
                      Use::may_be_out)),
         second_(input(draws.random(first_.rows(), size_, first_.array().dtype()), Use::may_be_out)),
         first_lse_(input(draws.random(1, first_.rows(), DType::f32))),
@@ -291,8 +291,8 @@ class CacheCase final : public Case {
  public:
   CacheCase(Draws& draws, const Context& setting)
       : Case(setting),
-        shape_{draws.up_to(3), draws.count(std::array<Index, 2>{5, 16}), draws.up_to(3),
-               draws.one_in(8) ? 512 : draws.up_to(40), draws.count(all_dtypes)},
+        shape_{draws.up_to(3), draws.among(std::array<Index, 2>{5, 16}), draws.up_to(3),
+               draws.one_in(8) ? 512 : draws.up_to(40), draws.among(all_dtypes)},
         key_(
             input(draws.random(draws.size(40), shape_.num_kv_heads * shape_.head_dim, shape_.dtype),
                   Use::unshared)),

@@ -36,7 +36,7 @@ class CollectiveCase final : public Case {
   CollectiveCase(Draws& draws, const Context& setting, Collective kind)
       : Case(setting),
         kind_(kind),
-        x_(input(draws.random(2 * draws.size(15), 77, draws.count(all_dtypes)),
+        x_(input(draws.random(2 * draws.size(15), 77, draws.among(all_dtypes)),
                  kind == Collective::all_reduce ? Use::may_be_out : Use::apart)),
         other_(draws.random(x_.rows(), x_.columns(), x_.array().dtype())) {
     const Index rows = kind == Collective::reduce_scatter ? half() : x_.rows();
@@ -76,14 +76,14 @@ class ReducingCase final : public LayerCase {
       : LayerCase(setting),
         everywhere_(everywhere),
         shape_{draws.size(30), draws.size(150), draws.size(70)},
-        x_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        w_(layer(draws, shape_.n, shape_.k, draws.count(all_dtypes))),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
         bias_(input(draws.random(1, shape_.n, DType::f32))),
         other_x_(draws.random(shape_.m, draws.size(40), x_.array().dtype())),
         other_values_(draws.random(shape_.n, other_x_.columns(), DType::bf16)),
         other_w_(draws, other_values_),
         transfer_(draw_transfer(draws)) {
-    gives(rows_of(0), shape_.n, draws.count(all_dtypes));
+    gives(rows_of(0), shape_.n, draws.among(all_dtypes));
   }
 
  private:
@@ -127,11 +127,11 @@ class GatheringCase final : public LayerCase {
   GatheringCase(Draws& draws, const Context& setting)
       : LayerCase(setting),
         shape_{draws.size(20), draws.size(50), draws.size(200)},
-        x_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        w_(layer(draws, shape_.n, shape_.k, draws.count(all_dtypes))),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
         other_x_(draws.random(draws.size(20), shape_.k, x_.array().dtype())),
         transfer_(draw_transfer(draws)) {
-    gives(shape_.m + other_x_.rows(), shape_.n, draws.count(all_dtypes));
+    gives(shape_.m + other_x_.rows(), shape_.n, draws.among(all_dtypes));
   }
 
  private:
@@ -162,12 +162,12 @@ class AllToAllCase final : public LayerCase {
   AllToAllCase(Draws& draws, const Context& setting)
       : LayerCase(setting),
         sent_{draws.size(15), draws.size(15)},
-        x_(input(draws.random(sent_[0] + sent_[1], 70, draws.count(all_dtypes)))),
-        w_(layer(draws, 45, 70, draws.count(all_dtypes))),
+        x_(input(draws.random(sent_[0] + sent_[1], 70, draws.among(all_dtypes)))),
+        w_(layer(draws, 45, 70, draws.among(all_dtypes))),
         counts_(index_list("counts", 2)),
         transfer_(draw_transfer(draws)) {
     std::ranges::copy(sent_, counts_.begin());
-    gives(2 * sent_[0], 45, draws.count(all_dtypes));
+    gives(2 * sent_[0], 45, draws.among(all_dtypes));
   }
 
  private:
@@ -196,10 +196,10 @@ class ReturningCase final : public LayerCase {
   ReturningCase(Draws& draws, const Context& setting)
       : LayerCase(setting),
         each_(draws.size(15)),
-        x_(input(draws.random(2 * each_, draws.size(70), draws.count(all_dtypes)))),
-        w_(layer(draws, 75, x_.columns(), draws.count(all_dtypes))),
+        x_(input(draws.random(2 * each_, draws.size(70), draws.among(all_dtypes)))),
+        w_(layer(draws, 75, x_.columns(), draws.among(all_dtypes))),
         transfer_(draw_transfer(draws)) {
-    gives(2 * each_, 75, draws.count(all_dtypes));
+    gives(2 * each_, 75, draws.among(all_dtypes));
   }
 
  private:

@@ -11,13 +11,13 @@ class ExpertCase : public LayerCase {
   ExpertCase(Draws& draws, const Context& setting, Index ranks)
       : LayerCase(setting),
         size(draws.one_in(3) ? 32 : draws.size(50)),
-        x(input(draws.random(draws.size(30), size, draws.count(all_dtypes)))),
-        residual(input(draws.random(x.rows(), size, draws.count(all_dtypes)), Use::may_be_out)),
-        weights(input(draws.random(x.rows(), draws.size(3), draws.count(all_dtypes)))),
+        x(input(draws.random(draws.size(30), size, draws.among(all_dtypes)))),
+        residual(input(draws.random(x.rows(), size, draws.among(all_dtypes)), Use::may_be_out)),
+        weights(input(draws.random(x.rows(), draws.size(3), draws.among(all_dtypes)))),
         ids_(index_list("topk_ids", x.rows() * weights.columns())),
         choice_(draw_fused_choice(draws, setting, 32)) {
     const Index inner = draws.one_in(3) ? 96 : draws.size(80);
-    const DType dtype = draws.one_in(2) ? x.array().dtype() : draws.count(all_dtypes);
+    const DType dtype = draws.one_in(2) ? x.array().dtype() : draws.among(all_dtypes);
     for (Index count = ranks * draws.up_to(3); count > 0; --count) {
       const Expert& made = experts_.emplace_back(expert(draws, size, inner, size, dtype));
       gates_.push_back(made.gate.weights());

@@ -10,12 +10,12 @@ class FfnCase final : public LayerCase {
       : LayerCase(setting),
         shape_{draws.size(50), draws.size(50), draws.one_in(3) ? 32 : draws.size(50)},
         inner_(draws.one_in(3) ? 128 : draws.size(130)),
-        dtype_(draws.count(all_dtypes)),
+        dtype_(draws.among(all_dtypes)),
         x_(input(draws.random(shape_.m, shape_.k, dtype_))),
         network_(expert(draws, shape_.k, inner_, shape_.n, draws.one_in(2) ? dtype_ : DType::bf16)),
         bias_(input(draws.random(1, shape_.n, DType::f32))),
         residual_(
-            input(draws.random(shape_.m, shape_.n, draws.count(all_dtypes)), Use::may_be_out)),
+            input(draws.random(shape_.m, shape_.n, draws.among(all_dtypes)), Use::may_be_out)),
         norm_(draws.one_in(3) ? std::optional(Norm{NormKind::layer}) : std::nullopt),
         choice_(draw_fused_choice(draws, setting, 32)) {
     gives(shape_.m, shape_.n, residual_.array().dtype());

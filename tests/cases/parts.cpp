@@ -29,7 +29,7 @@ void draw_ends(Draws& draws, std::span<Index> ends, Index total) {
 
 Choice draw_choice(Draws& draws, const Context& setting) {
   if (setting.resolved_batch_invariant() || draws.one_in(3)) return {};
-  return {.schedule = draws.count(std::array{"data_parallel", "split_k", "tail_split_k", "stream_k",
+  return {.schedule = draws.among(std::array{"data_parallel", "split_k", "tail_split_k", "stream_k",
                                              "single_core_split_k"}),
           .block = GemmShape{draws.up_to(20), 16 * draws.up_to(3), 32 * draws.up_to(2)},
           .workers = draws.up_to(9)};
@@ -37,7 +37,7 @@ Choice draw_choice(Draws& draws, const Context& setting) {
 
 FusedChoice draw_fused_choice(Draws& draws, const Context& setting, Index granule) {
   if (setting.resolved_batch_invariant() || draws.one_in(3)) return {};
-  return {draws.count(std::array{"auto", "data_parallel", "stream_k", "stream_k"}),
+  return {draws.among(std::array{"auto", "data_parallel", "stream_k", "stream_k"}),
           FusedChoice::Tile{draws.up_to(40), granule * draws.up_to(2)}, draws.up_to(9)};
 }
 
@@ -56,7 +56,7 @@ AnyOutput shaped(const TestMatrix& matrix, std::initializer_list<Index> rows,
 
 Layer::Layer(Draws& draws, const TestMatrix& plain)
     : Layer(plain,
-            draws.count(std::array{"plain", "plain", "plain", "packed", "packed", "packed", "int8",
+            draws.among(std::array{"plain", "plain", "plain", "packed", "packed", "packed", "int8",
                                    "int4", "fp8", plain.columns() % 32 == 0 ? "q4_0" : "packed"})) {
 }
 

@@ -13,10 +13,10 @@ class MatmulCase final : public Case {
       : Case(setting),
         batch_(draws.up_to(2)),
         shape_{draws.size(24), draws.size(70), draws.size(90)},
-        a_(input(draws.random(batch_ * shape_.m, shape_.k, draws.count(all_dtypes)))),
-        b_(input(draws.random(shape_.n, shape_.k, draws.count(all_dtypes)))),
-        c_(input(draws.random(a_.rows(), shape_.n, draws.count(all_dtypes)), Use::may_be_out)),
-        bias_(input(draws.random(1, shape_.n, draws.count(all_dtypes)))),
+        a_(input(draws.random(batch_ * shape_.m, shape_.k, draws.among(all_dtypes)))),
+        b_(input(draws.random(shape_.n, shape_.k, draws.among(all_dtypes)))),
+        c_(input(draws.random(a_.rows(), shape_.n, draws.among(all_dtypes)), Use::may_be_out)),
+        bias_(input(draws.random(1, shape_.n, draws.among(all_dtypes)))),
         choice_(draw_choice(draws, setting)) {
     gives(a_.rows(), shape_.n, c_.array().dtype());
   }
@@ -54,11 +54,11 @@ class LinearCase final : public LayerCase {
   LinearCase(Draws& draws, const Context& setting)
       : LayerCase(setting),
         shape_{draws.size(40), draws.size(70), draws.one_in(3) ? 64 : draws.size(90)},
-        x_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        w_(layer(draws, shape_.n, shape_.k, draws.count(all_dtypes))),
-        bias_(input(draws.random(1, shape_.n, draws.count(all_dtypes)))),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
+        bias_(input(draws.random(1, shape_.n, draws.among(all_dtypes)))),
         residual_(
-            input(draws.random(shape_.m, shape_.n, draws.count(all_dtypes)), Use::may_be_out)),
+            input(draws.random(shape_.m, shape_.n, draws.among(all_dtypes)), Use::may_be_out)),
         norm_(draws.one_in(3) ? std::optional(Norm{}) : std::nullopt),
         choice_(draw_choice(draws, setting)) {
     gives(shape_.m, shape_.n, residual_.array().dtype());
@@ -96,12 +96,12 @@ class LoraCase final : public LayerCase {
       : LayerCase(setting),
         shape_{draws.size(40), draws.size(150), draws.one_in(3) ? 64 : draws.size(90)},
         rank_(draws.size(20)),
-        x_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        w_(layer(draws, shape_.n, shape_.k, draws.count(all_dtypes))),
-        a_(layer(draws, rank_, shape_.k, draws.count(all_dtypes))),
-        b_(layer(draws, shape_.n, rank_, draws.count(all_dtypes))),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
+        a_(layer(draws, rank_, shape_.k, draws.among(all_dtypes))),
+        b_(layer(draws, shape_.n, rank_, draws.among(all_dtypes))),
         residual_(
-            input(draws.random(shape_.m, shape_.n, draws.count(all_dtypes)), Use::may_be_out)),
+            input(draws.random(shape_.m, shape_.n, draws.among(all_dtypes)), Use::may_be_out)),
         workers_(draws.up_to(3)) {
     gives(shape_.m, shape_.n, residual_.array().dtype());
   }
@@ -135,12 +135,12 @@ class CrossEntropyCase final : public LayerCase {
   CrossEntropyCase(Draws& draws, const Context& setting)
       : LayerCase(setting),
         shape_{draws.size(20), draws.up_to(70), draws.one_in(3) ? 64 : draws.size(50)},
-        x_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        w_(layer(draws, shape_.n, shape_.k, draws.count(all_dtypes))),
-        bias_(input(draws.random(1, shape_.n, draws.count(all_dtypes)))),
+        x_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        w_(layer(draws, shape_.n, shape_.k, draws.among(all_dtypes))),
+        bias_(input(draws.random(1, shape_.n, draws.among(all_dtypes)))),
         targets_(index_list("targets", shape_.m)) {
     for (Index& target : targets_) target = draws.up_to(shape_.n) - 1;
-    gives(shape_.m, 1, draws.count(all_dtypes));
+    gives(shape_.m, 1, draws.among(all_dtypes));
   }
 
  private:
@@ -177,13 +177,13 @@ class GroupedCase final : public Case {
       : Case(setting),
         groups_(draws.size(5)),
         shape_{draws.size(50), draws.size(40), draws.size(70)},
-        a_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        b_(input(draws.random(groups_ * shape_.n, shape_.k, draws.count(all_dtypes)))),
+        a_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        b_(input(draws.random(groups_ * shape_.n, shape_.k, draws.among(all_dtypes)))),
         bias_(input(draws.random(groups_, shape_.n, DType::f32))),
         offs_(index_list("offs", groups_)),
         choice_(draw_choice(draws, setting)) {
     draw_ends(draws, offs_, shape_.m);
-    gives(shape_.m, shape_.n, draws.count(all_dtypes));
+    gives(shape_.m, shape_.n, draws.among(all_dtypes));
   }
 
  private:
@@ -216,12 +216,12 @@ class DepthGroupsCase final : public Case {
   DepthGroupsCase(Draws& draws, const Context& setting)
       : Case(setting),
         shape_{draws.size(20), draws.size(40), draws.size(90)},
-        a_(input(draws.random(shape_.m, shape_.k, draws.count(all_dtypes)))),
-        b_(input(draws.random(shape_.n, shape_.k, draws.count(all_dtypes)))),
+        a_(input(draws.random(shape_.m, shape_.k, draws.among(all_dtypes)))),
+        b_(input(draws.random(shape_.n, shape_.k, draws.among(all_dtypes)))),
         offs_(index_list("offs", draws.size(4))),
         choice_(draw_choice(draws, setting)) {
     draw_ends(draws, offs_, shape_.k);
-    gives(std::ssize(offs_) * shape_.m, shape_.n, draws.count(all_dtypes));
+    gives(std::ssize(offs_) * shape_.m, shape_.n, draws.among(all_dtypes));
   }
 
  private:
@@ -253,12 +253,12 @@ class ListCase final : public Case {
       : Case(setting), choice_(draw_choice(draws, setting)) {
     const Index m = draws.size(30);
     const Index n = draws.size(40);
-    const DType dtype = draws.count(all_dtypes);
+    const DType dtype = draws.among(all_dtypes);
     for (const Index k : {draws.size(70), draws.size(20)}) {
       input(draws.random(m, k, dtype));
       input(draws.random(n, k, dtype));
     }
-    gives(m, 2 * n, draws.count(all_dtypes));
+    gives(m, 2 * n, draws.among(all_dtypes));
   }
 
  private:
@@ -284,12 +284,12 @@ class QuantizedLinearCase final : public Case {
  public:
   QuantizedLinearCase(Draws& draws, const Context& setting)
       : Case(setting),
-        x_(input(draws.random(draws.size(most_rows), draws.size(deepest), draws.count(all_dtypes)),
+        x_(input(draws.random(draws.size(most_rows), draws.size(deepest), draws.among(all_dtypes)),
                  Use::unshared)),
         values_(draws.random(draws.size(70), x_.columns(), DType::f32)),
         w_(values_, draws.one_in(2) ? "int8" : "int4"),
         choice_(draw_choice(draws, setting)) {
-    gives(x_.rows(), values_.rows(), draws.count(all_dtypes));
+    gives(x_.rows(), values_.rows(), draws.among(all_dtypes));
   }
 
  private:

@@ -14,10 +14,10 @@ class NormCase final : public Case {
       : Case(setting),
         kind_(kind),
         size_(draws.one_in(8) ? 4999 : draws.size(200)),
-        x_(input(draws.random(size_ > 200 ? 14 : draws.size(20), size_, draws.count(all_dtypes)),
+        x_(input(draws.random(size_ > 200 ? 14 : draws.size(20), size_, draws.among(all_dtypes)),
                  Use::may_be_out)),
-        weight_(input(draws.random(1, size_, draws.count(all_dtypes)))),
-        bias_(input(draws.random(1, size_, draws.count(all_dtypes)))) {
+        weight_(input(draws.random(1, size_, draws.among(all_dtypes)))),
+        bias_(input(draws.random(1, size_, draws.among(all_dtypes)))) {
     gives(x_.rows(), size_, x_.array().dtype());
   }
 
@@ -46,8 +46,8 @@ class ResidualNormCase final : public Case {
  public:
   ResidualNormCase(Draws& draws, const Context& setting)
       : Case(setting),
-        x_(input(draws.random(draws.size(20), 45, draws.count(all_dtypes)))),
-        residual_(input(draws.random(x_.rows(), 45, draws.count(all_dtypes)))) {
+        x_(input(draws.random(draws.size(20), 45, draws.among(all_dtypes)))),
+        residual_(input(draws.random(x_.rows(), 45, draws.among(all_dtypes)))) {
     gives(x_.rows(), 90, DType::f32);
   }
 
@@ -77,9 +77,9 @@ class RopeCase final : public Case {
         size_(offset_ + 2 * pairs_ + draws.up_to(3) - 1),
         interleaved_(draws.one_in(2)),
         x_(input(
-            draws.random(heads_ > 3 ? 14 : draws.size(20), heads_ * size_, draws.count(all_dtypes)),
+            draws.random(heads_ > 3 ? 14 : draws.size(20), heads_ * size_, draws.among(all_dtypes)),
             Use::may_be_out)),
-        table_(input(draws.random(draws.up_to(9), 2 * pairs_, draws.count(all_dtypes)))),
+        table_(input(draws.random(draws.up_to(9), 2 * pairs_, draws.among(all_dtypes)))),
         positions_(index_list("positions", x_.rows())) {
     for (Index& position : positions_) position = draws.up_to(table_.rows()) - 1;
     gives(x_.rows(), x_.columns(), x_.array().dtype());
@@ -121,10 +121,10 @@ class RouteCase final : public Case {
  public:
   RouteCase(Draws& draws, const Context& setting)
       : Case(setting),
-        experts_(draws.count(std::array{draws.up_to(9), draws.up_to(70), Index{512}})),
+        experts_(draws.among(std::array{draws.up_to(9), draws.up_to(70), Index{512}})),
         top_k_(draws.up_to(std::min(experts_, most_choices))),
         sigmoid_(draws.one_in(2)),
-        logits_(input(draws.random(draws.size(most_tokens), experts_, draws.count(all_dtypes)))) {
+        logits_(input(draws.random(draws.size(most_tokens), experts_, draws.among(all_dtypes)))) {
     gives(logits_.rows(), top_k_, DType::f32);
   }
 

@@ -53,8 +53,8 @@ void check_products(Isa isa, Index page_rows, Index rows, bool scaled) {
     const PagedView<f32> all = pool.view(scaled);
     PageBuffer keys = worker.page_buffer(transposed(all), {fetched.size, rows, rows});
     PageBuffer values = worker.page_buffer(all, {fetched.size, rows, rows});
-    worker.fetch(keys, all.rows(fetched), all.rows({0, 20}));
-    worker.fetch(values, all.rows(fetched));
+    worker.fetch(keys, {fetched}, {{0, 20}});
+    worker.fetch(values, {fetched});
     worker.store(view(scores.matrix()),
                  worker.matmul(worker.load(view(queries.matrix())), keys.part(part)));
     worker.store(view(sums.matrix()),
@@ -84,7 +84,7 @@ TEST(Pages, AZeroHidesARowOnlyIfAsked) {
     ASSERT_OK(run_on_pages(Isa::portable, [&](PagesWorker& worker) {
       const PagedView<f32> all(values.matrix());
       PageBuffer buffer = worker.page_buffer(all, {4, 1, 1});
-      worker.fetch(buffer, all);
+      worker.fetch(buffer, {{0, 4}});
       const Tile weights = worker.tile(1, 4, 1);
       worker.assign(weights.columns({1, 1}), 0);
       const Tile sums = worker.tile(1, 2, 10);
@@ -102,23 +102,25 @@ TEST(Pages, MistakesAreRefused) {
                            FunctionRef<void(PagesWorker&, PageBuffer&)> mistake) {
     const auto body = [&](PagesWorker& worker) {
       PageBuffer buffer = worker.page_buffer(all, {32, 2, 2});
-      worker.fetch(buffer, all.rows({0, 32}));
+      worker.fetch(buffer, {{0, 32}});
       mistake(worker, buffer);
     };
     EXPECT_TRUE(fails_with(run_on_pages(Isa::portable, body), words));
   };
-  refuses("the buffer was made for 32", [&](auto& w, auto& b) { w.fetch(b, all.rows({0, 33})); });
+  refuses("the buffer was made for 32", [&](auto& w, auto& b) { w.fetch(b, {{0, 33}}); });
   refuses("a multiple of 16", [](auto& w, auto& b) { w.matmul(w.tile(1, 4), b.part({3, 4})); });
   refuses("a has 3 rows", [](auto& w, auto& b) { w.matmul(w.tile(3, 32), b.whole()); });
   refuses("it must be 1x32", [](auto& w, auto& b) { w.matmul(w.tile(1, 31), b.whole()); });
-  refuses("1 pages from 12", [&](auto& w, auto& b) {
+  refuses("1 matrices from number 1, of 1", [](auto& w, auto& b) { w.fetch(b, {{0, 1}, 1}); });
+  refuses("before any fetch", [&](auto& w, auto&) { w.page_buffer(all, {1, 1, 1}).whole(); });
+  refuses("entry 0 of a list of pages is 12", [&](auto& w, auto&) {
     const std::array<Index, 1> beyond{12};
-    w.fetch(b,
-            PagedView<f32>(array(pool.values.matrix().data(), {12, 16, Pool::width}), {}, beyond));
+    const PagedView<f32> wrong(array(pool.values.matrix().data(), {12, 16, Pool::width}), {},
+                               beyond);
+    PageBuffer buffer = w.page_buffer(wrong, {16, 1, 1});
+    w.fetch(buffer, {{0, 1}});
   });
-  refuses("the type, width and strides", [&](auto& w, auto& b) {
-    w.fetch(b, PagedView<f32>(pool.scales.matrix()).rows({0, 1}));
-  });
+  static_assert(!std::is_constructible_v<PagedView<f32>, AnyArray, BatchIndex, std::vector<Index>>);
 }
 
 TEST(RaggedSchedule, GivesEachBlockItsOwnDepth) {
@@ -150,6 +152,37 @@ TEST(RaggedSchedule, GivesEachBlockItsOwnDepth) {
       return Expected{double((end - 10 * block) * (10 * block + end - 1)) / 2};
     }));
   }
+}
+
+TEST(RaggedSchedule, BlocksMustFitTheTilingOnce) {
+  const auto launch_with = [](std::initializer_list<schedule::RaggedBlock> blocks, Index batches) {
+    return launch(schedule::Ragged(blocks, {2, 0}), {.batches = batches, .depth = {4, 1}},
+                  [](PagesWorker& /*worker*/, const Item& /*item*/) {});
+  };
+  EXPECT_TRUE(fails_with(launch_with({{{1, 0, 0, {0, 1}}, 1}}, 1), "within the tiling's 1x1x1"));
+  EXPECT_TRUE(fails_with(launch_with({{{0, 0, 0, {0, 1}}, 1}}, 0), "within the tiling's 0x1x1"));
+  EXPECT_TRUE(fails_with(launch_with({{{0, 0, 0, {2, 3}}, 1, false}}, 1), "has steps 2 to 5"));
+  EXPECT_TRUE(
+      fails_with(launch_with({{{0, 0, 0, {0, 1}}, 1}, {{0, 0, 0, {3, 1}}, 1}}, 1), "listed twice"));
+}
+
+TEST(TunedLaunches, IgnoreAScheduleThatTheyLack) {
+  const Tuning tuning({{Isa::portable,
+                        2,
+                        {},
+                        {.schedule = "split_k", .block = GemmShape{0, 20, 0}, .workers = 2},
+                        "",
+                        false,
+                        false,
+                        StoredProgramKind{"own", {1, 100, 1}, 1, "", ""}}});
+  ShuffledExecutor two(2);
+  const Result<LaunchPlan> plan = plan_launch(
+      schedule::OneOf<schedule::DataParallel<>, schedule::StreamK<>>{},
+      {.columns = {.size = 100, .least = 24}}, [](PagesWorker& /*worker*/, const Item& /*item*/) {},
+      {.context = {&two, Isa::portable}, .tuning = &tuning, .kind = {"own"}});
+  ASSERT_OK(plan.status());
+  EXPECT_EQ(plan->schedule, "data_parallel");
+  EXPECT_EQ(plan->tiling.columns.block, 32);
 }
 
 TEST(Samples, OnlyTheyAreAskedAboutAndTheyMustNeedTheMost) {

@@ -56,9 +56,9 @@ void for_many_workloads(
   const auto size = [&] { return draws.up_to(Index{1} << draws.up_to(14)) - 1; };
   const auto storage = [&](Index kinds) { return static_cast<Storage>(draws.up_to(kinds) - 1); };
   for (int trial = 0; trial < 3000 && !::testing::Test::HasFailure(); ++trial) {
-    const block::Machine machine = draws.count(std::array{narrow, wide, tiny});
+    const block::Machine machine = draws.among(std::array{narrow, wide, tiny});
     const auto dtype = [&] {
-      return machine.operand == DType::bf16 ? DType::bf16 : draws.count(all_dtypes);
+      return machine.operand == DType::bf16 ? DType::bf16 : draws.among(all_dtypes);
     };
     const int products = trial % 5 == 0 ? 2 : 1;
     check({{size(), size(), size()},

@@ -89,6 +89,9 @@ TEST(Reductions, ServeAnFfnAndATileProgram) {
         });
   };
   EXPECT_TRUE(fails_with(program(), "within tw::with_reductions"));
+  const auto throwing = []() -> Status { throw std::runtime_error("stopped"); };
+  EXPECT_THROW(static_cast<void>(with_reductions(tree, false, throwing)), std::runtime_error);
+  EXPECT_TRUE(fails_with(program(), "within tw::with_reductions"));
   ASSERT_OK(with_reductions(tree, false, program));
   EXPECT_EQ(sums, std::vector<f32>(3, 8));
 }

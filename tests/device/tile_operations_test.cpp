@@ -174,7 +174,7 @@ TEST(TileOperations, AnOnlineSoftmaxGivesTheMeansOfAWholeOne) {
       w.matmul_add(own.sums(), weights, view(values.matrix()).rows(keys));
     }
     first.merge(w, second);
-    return first.finish(w);
+    return first.means(w);
   };
   expect_tile(5, 3, compute, [&](Index i, Index j) {
     double sum = 0;

@@ -10,7 +10,7 @@ namespace {
 /// Makes a checkpoint's parts as they are asked for, but for a few. It owns them.
 class Forger {
  public:
-  explicit Forger(Draws& draws) : draws_(draws), odds_(draws.count(std::array{8, 20, 1000})) {}
+  explicit Forger(Draws& draws) : draws_(draws), odds_(draws.among(std::array{8, 20, 1000})) {}
 
   bool has_erred() const { return erred_; }
   bool coin() { return draws_.one_in(2); }
@@ -68,7 +68,7 @@ class Forger {
 
 Result<ops::Weights> forged_gguf(Draws& draws, Forger& forge) {
   using Type = std::tuple<const char*, Index, Index>;
-  const auto [name, depth, bytes] = draws.count(std::array<Type, 11>{{{"Q4_0", 32, 18},
+  const auto [name, depth, bytes] = draws.among(std::array<Type, 11>{{{"Q4_0", 32, 18},
                                                                       {"Q4_1", 32, 20},
                                                                       {"Q5_0", 32, 22},
                                                                       {"Q5_1", 32, 24},
@@ -88,11 +88,11 @@ Result<ops::Weights> forged_gguf(Draws& draws, Forger& forge) {
 Result<ops::Weights> forged_checkpoint(Draws& draws, Forger& forge) {
   const Index n = 8 * draws.up_to(3);
   const Index k = 32 * draws.up_to(4);
-  const Index group = draws.count(std::array<Index, 5>{7, 16, 32, 48, 128});
+  const Index group = draws.among(std::array<Index, 5>{7, 16, 32, 48, 128});
   const Index groups = ceil_div(k, group);
-  const Index bits = draws.count(std::array{4, 8});
+  const Index bits = draws.among(std::array{4, 8});
   const Index per_word = 32 / bits;
-  const DType floats = draws.count(all_dtypes);
+  const DType floats = draws.among(all_dtypes);
   const auto blocks = [&](std::optional<DType> zeros) {
     return ops::BlockScales{
         forge.tensor(n / 2, groups, floats),

@@ -52,12 +52,12 @@ class FuzzedTuningFile : public ::testing::Test {
         break;
       case 4:
         text.insert(draws.one_in(4) ? 0 : at,
-                    draws.count(std::array{"\"", "\"\"", ",", ";", "\t", "\r", "\n", " ", "sep=",
+                    draws.among(std::array{"\"", "\"\"", ",", ";", "\t", "\r", "\n", " ", "sep=",
                                            "\xFF\xFE", "\xFE\xFF", "\xEF\xBB\xBF", "\xC2\xA0"}));
         break;
       case 5:
         text.replace(cell, length,
-                     draws.count(std::array{"", "auto", "small", "padded", "tail_split_k", "amx",
+                     draws.among(std::array{"", "auto", "small", "padded", "tail_split_k", "amx",
                                             "packed", "bf16", "1e3", "1e400", "-1e3", "e", "nan",
                                             "4.000", "1.024", ".", "0x10"}));
         break;

@@ -27,7 +27,7 @@ class EveryOperator : public ::testing::TestWithParam<std::tuple<Operator, Isa>>
   void expect_right(Draws& draws) {
     const auto call = draw(draws);
     const TestMatrix out = call->output(draws);
-    pool_.resize(draws.count(std::array{1, 2, 5}));
+    pool_.resize(draws.among(std::array{1, 2, 5}));
     ASSERT_OK(call->run(out, &pool_));
     EXPECT_TRUE(call->gave(out));
   }

@@ -14,7 +14,7 @@ class Products : public ::testing::TestWithParam<std::tuple<Isa, std::string>> {
     for (unsigned trial = 0; trial < trials && !HasFailure(); ++trial) {
       Draws draws(trial);
       const GemmShape shape = draws.shape();
-      pool_.resize(draws.count(std::array{1, 2, 5}));
+      pool_.resize(draws.among(std::array{1, 2, 5}));
       SCOPED_TRACE(::testing::Message()
                    << "trial " << trial << ": " << shape.m << "x" << shape.n << "x" << shape.k);
       check(draws, shape, all_dtypes[trial % 3], all_dtypes[trial / 3 % 3]);
@@ -45,7 +45,7 @@ TEST_P(Products, OfAnyTypesAndStrides) {
     const TestMatrix a = draws.random(shape.m, shape.k, a_type);
     const TestMatrix b = draws.random(shape.k, shape.n, b_type);
     const TestMatrix out =
-        draws.matrix(shape.m, shape.n, draws.count(std::array{DType::f32, a_type}));
+        draws.matrix(shape.m, shape.n, draws.among(std::array{DType::f32, a_type}));
     ASSERT_OK(ops::matmul(a.array(), b.array(), out.array(), {.execution = execution()}));
     EXPECT_TRUE(is_product(out, a, b));
   });
@@ -57,10 +57,10 @@ TEST_P(Products, WithPackedWeightsAndAFusedEpilogue) {
     const TestMatrix b = draws.random(shape.k, shape.n, b_type);
     const TestMatrix bias = draws.random(1, shape.n, b_type);
     const TestMatrix residual = draws.random(shape.m, shape.n, a_type);
-    const TestMatrix out = draws.matrix(shape.m, shape.n, draws.count(all_dtypes));
+    const TestMatrix out = draws.matrix(shape.m, shape.n, draws.among(all_dtypes));
     const Result<ops::Weights> packed = ops::pack(b.array().transposed(), execution().context);
     const auto w =
-        draws.count(std::array<ops::LinearWeights, 3>{*packed, *packed, b.array().transposed()});
+        draws.among(std::array<ops::LinearWeights, 3>{*packed, *packed, b.array().transposed()});
     ASSERT_OK(ops::linear(x.array(), w, out.array(),
                           {.bias = bias.array(),
                            .activation = ops::Activation::relu,
@@ -83,7 +83,7 @@ TEST_P(Products, OfTwoOperandsAtOnce) {
                        draws.random(shape.k, shape.n, b_type)};
     const std::array packed{ops::pack(b[0].array().transposed()),
                             ops::pack(b[1].array().transposed())};
-    const bool use_packed = draws.count(std::array{true, false});
+    const bool use_packed = draws.among(std::array{true, false});
     const auto w = [&](std::size_t i) {
       return use_packed ? ops::LinearWeights(*packed[i]) : b[i].array().transposed();
     };

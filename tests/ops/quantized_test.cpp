@@ -97,7 +97,7 @@ class LowPrecision : public ::testing::TestWithParam<std::tuple<Isa, std::string
  protected:
   /// Rows that stream, that fill register tiles, and that fill a matrix unit.
   static Index rows(Draws& draws) {
-    return draws.up_to(2) + draws.count(std::array{0, 2, 4, 9, 17});
+    return draws.up_to(2) + draws.among(std::array{0, 2, 4, 9, 17});
   }
 
   ops::Execution execution(Draws& draws) {
@@ -126,7 +126,7 @@ INSTANTIATE_TEST_SUITE_P(Ops, LowPrecision,
 TEST_P(LowPrecision, WeightsMultiplyAsTheirValues) {
   Draws draws(static_cast<unsigned>(std::get<1>(GetParam()).size()));
   for (const Format& format : all_formats()) {
-    const Index k = round_up(draws.up_to(draws.count(std::array{70, 600})), format.depth);
+    const Index k = round_up(draws.up_to(draws.among(std::array{70, 600})), format.depth);
     const Result<ops::Weights> weights = format.make(draws.up_to(k > 256 ? 20 : 90), k);
     ASSERT_OK(weights.status());
     const TestMatrix b = values_of(*weights);
@@ -136,7 +136,7 @@ TEST_P(LowPrecision, WeightsMultiplyAsTheirValues) {
       const Index m = rows(draws);
       SCOPED_TRACE(::testing::Message() << format.name << ", mode " << int(mode) << ", " << m << "x"
                                         << b.columns() << "x" << k);
-      const DType dtype = draws.count(all_dtypes);
+      const DType dtype = draws.among(all_dtypes);
       const TestMatrix x =
           mode == ActivationFormat::floating
               ? draws.random(m, k, dtype)
@@ -159,7 +159,7 @@ TEST_P(LowPrecision, FastMathRoundsManyRowsAndTheWeightsOnlyForAMatrixUnit) {
     const Result<ops::Weights> weights = format.make(draws.up_to(k > 256 ? 20 : 70), k);
     SCOPED_TRACE(::testing::Message()
                  << format.name << ", " << m << "x" << weights->n() << "x" << k);
-    const TestMatrix x = draws.random(m, k, draws.count(all_dtypes));
+    const TestMatrix x = draws.random(m, k, draws.among(all_dtypes));
     const TestMatrix out = draws.matrix(m, weights->n(), DType::f32);
     ops::Execution fast = execution(draws);
     fast.context.fast_math = true;
@@ -177,7 +177,7 @@ TEST_P(LowPrecision, ActivationsMayHaveScalesAndZeroPoints) {
     SCOPED_TRACE(trial);
     Draws draws(trial);
     const auto [m, n, k] = GemmShape{rows(draws), draws.up_to(70), 256 + draws.up_to(80)};
-    const Index group = draws.count(std::array<Index, 3>{32, 128, k});
+    const Index group = draws.among(std::array<Index, 3>{32, 128, k});
     const ByteMatrix codes(m, k, trial % 2 == 0 ? DType::u8 : DType::i8, trial);
     const ByteMatrix zero_points(m, ceil_div(k, group), codes.array().dtype(), trial + 1);
     const TestMatrix scales = draws.random(m, ceil_div(k, group), DType::bf16);

@@ -45,10 +45,10 @@ TEST_P(Schedules, AreRightAndGiveTheSameBitsInAnyOrder) {
         .pipeline = pipelines[trial % pipelines.size()].name(),
         .schedule = std::get<1>(GetParam()),
         .block = GemmShape{draws.up_to(20), 16 * draws.up_to(3), 2 * draws.up_to(16)},
-        .workers = draws.up_to(draws.count(std::array{4, 20, 256}))};
+        .workers = draws.up_to(draws.among(std::array{4, 20, 256}))};
     SCOPED_TRACE(::testing::Message() << "trial " << trial << ", " << choice.pipeline);
-    const DType b_type = draws.count(all_dtypes);
-    const TestMatrix x = draws.random(shape.m, shape.k, draws.count(all_dtypes));
+    const DType b_type = draws.among(all_dtypes);
+    const TestMatrix x = draws.random(shape.m, shape.k, draws.among(all_dtypes));
     const std::array b{draws.random(shape.k, shape.n, b_type),
                        draws.random(shape.k, shape.n, b_type)};
     const std::array packed{ops::pack(b[0].array().transposed()),
@@ -61,7 +61,7 @@ TEST_P(Schedules, AreRightAndGiveTheSameBitsInAnyOrder) {
     // The bare product, one with a bias and an activation, or the difference of two.
     const Index kind = draws.up_to(3);
     const TestMatrix bias = draws.random(1, shape.n, DType::f32);
-    const DType out_type = kind == 1 ? DType::f32 : draws.count(all_dtypes);
+    const DType out_type = kind == 1 ? DType::f32 : draws.among(all_dtypes);
     const auto run_on = [&](Executor& executor) {
       ops::LinearOptions options{.execution = {{&executor, std::get<0>(GetParam())}, choice}};
       if (kind == 2)
@@ -93,8 +93,8 @@ TEST_P(Schedules, AreRightForManyRowsOfPacked16BitWeights) {
   Draws draws(1);
   for (const char* pipeline : {"preload", "pingpong", "preload_async", "shuffle_k", "padded"}) {
     SCOPED_TRACE(pipeline);
-    const TestMatrix x = draws.random(163, 43, draws.count(all_dtypes));
-    const TestMatrix b = draws.random(43, 55, draws.count(std::array{DType::bf16, DType::f16}));
+    const TestMatrix x = draws.random(163, 43, draws.among(all_dtypes));
+    const TestMatrix b = draws.random(43, 55, draws.among(std::array{DType::bf16, DType::f16}));
     const Result<ops::Weights> w = ops::pack(b.array().transposed());
     const Result<ops::Weights> other = ops::pack(draws.random(55, 43, b.array().dtype()).array());
     ops::LinearOptions options{
@@ -115,7 +115,7 @@ TEST(BatchInvariance, ARowsBitsDependOnNeitherOtherRowsNorThreads) {
       SCOPED_TRACE(::testing::Message() << name_of(isa) << ", trial " << trial);
       Draws draws(trial);
       const GemmShape shape =
-          draws.count(std::array<GemmShape, 3>{{{170, 21, 41}, {35, 9, 1201}, {37, 150, 70}}});
+          draws.among(std::array<GemmShape, 3>{{{170, 21, 41}, {35, 9, 1201}, {37, 150, 70}}});
       const TestMatrix x = draws.random(shape.m, shape.k, all_dtypes[trial % 3]);
       const TestMatrix w =
           draws.random(shape.n, shape.k, all_dtypes[trial % 4 == 3 ? 0 : trial % 3]);
@@ -134,7 +134,7 @@ TEST(BatchInvariance, ARowsBitsDependOnNeitherOtherRowsNorThreads) {
       };
       const TestMatrix all = multiply({0, shape.m}, 3);
       for (const Index rows : {1, 2, 5, 18}) {
-        EXPECT_TRUE(same_bits(all, 11, multiply({11, rows}, draws.count(std::array{1, 2, 64}))))
+        EXPECT_TRUE(same_bits(all, 11, multiply({11, rows}, draws.among(std::array{1, 2, 64}))))
             << rows;
       }
     }

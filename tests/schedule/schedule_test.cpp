@@ -28,13 +28,13 @@ Index steps_of(const std::vector<WorkItem>& items) {
 void for_many_grids(const std::function<void(const Grid&)>& check) {
   test::Draws draws(1);
   for (Index trial = 0; trial < 256 * 12 && !::testing::Test::HasFailure(); ++trial) {
-    const Index side = draws.count(std::array{2, 6, 24});
+    const Index side = draws.among(std::array{2, 6, 24});
     const Grid grid{draws.up_to(2),
                     draws.up_to(side),
                     draws.up_to(side),
-                    draws.up_to(draws.count(std::array{3, 12, 300 / static_cast<int>(side)})),
+                    draws.up_to(draws.among(std::array{3, 12, 300 / static_cast<int>(side)})),
                     1 + trial % 256,
-                    {draws.up_to(9), draws.count(std::array{Bands::rows, Bands::columns})}};
+                    {draws.up_to(9), draws.among(std::array{Bands::rows, Bands::columns})}};
     SCOPED_TRACE(::testing::Message() << "trial " << trial);
     check(grid);
   }

@@ -27,13 +27,13 @@ class Block {
         sequence_(call.sequences.data()[item.batch]),
         group_(call.group()),
         numbers_(intersection(item.rows, {0, sequence_.queries.size * group_})),
-        first_keys_(pages_of(call.keys)),
-        first_values_(pages_of(call.values)),
+        heads_per_view_(sequence_.queries.size == 1 && numbers_.size == group_ ? item.columns.size
+                                                                               : 1),
         rows_(worker.template list<QueryRow>(item.columns.size * numbers_.size)),
         queries_(worker.tile(std::ssize(rows_), call.queries.columns())),
         scores_(worker.tile(size.strip_rows, size.keys)),
-        keys_(worker.page_buffer(transposed(first_keys_), buffer_options())),
-        values_(worker.page_buffer(first_values_, buffer_options())) {}
+        keys_(worker.page_buffer(transposed(pages_of(call.keys)), buffer_options())),
+        values_(worker.page_buffer(pages_of(call.values), buffer_options())) {}
 
   void run() {
     const OnlineSoftmax softmax(worker_.state(std::ssize(rows_), call_.out.columns() + 2));
@@ -47,16 +47,14 @@ class Block {
     const auto merge = [&](const Tile& into, const Tile& from) {
       OnlineSoftmax(into).merge(worker_, OnlineSoftmax(from));
     };
-    if (worker_.combine(softmax.state(), merge)) finish(softmax);
+    if (!worker_.combine(softmax.state(), merge)) return;
+    if (!worker_.is_sizing()) return finish(softmax);
+    // No item of this height makes more tiles than these in `finish`.
+    worker_.tile(2 * std::ssize(rows_), 1);
+    worker_.tile(std::min(finished_rows, std::ssize(rows_)), call_.out.columns());
   }
 
  private:
-  /// A tile of one key head's keys.
-  struct KeyTile {
-    Index head = 0;  ///< It is counted from the item's first key head.
-    Range keys{};
-  };
-
   PageBufferOptions buffer_options() const {
     return {.rows = size_.keys,
             .a_rows = size_.strip_rows,
@@ -74,34 +72,34 @@ class Block {
         .rows(sequence_.keys);
   }
 
-  static PagedView<Storage> tile_of(const PagedView<Storage>& first, const KeyTile& tile) {
-    return first.neighbour(tile.head).rows(tile.keys.size > 0 ? tile.keys : Range{});
+  /// The rows of the worker's tiles that belong to some of the item's key heads.
+  Range rows_of(Range heads) const {
+    return {heads.begin * numbers_.size, heads.size * numbers_.size};
   }
 
-  /// The rows of the worker's tiles that belong to one of the item's key heads.
-  Range rows_of(Index head) const { return {head * numbers_.size, numbers_.size}; }
-
-  /// Views the block's rows for one key head, in an array that has a matrix for each query head.
-  /// The rows go through the group's query heads for one token, and then on to the next token.
+  /// Views the same rows in an array that has a matrix for each query head. They go through the
+  /// query heads of one token, and then on to the next token.
   template <class T>
-  View<T> view_of(const Array<T>& array, Index head) const {
+  View<T> view_of(const Array<T>& array, Range heads) const {
     const ArrayLayout& given = array.layout();
     BatchIndex matrix = sequence_.batch;
-    matrix[0] = (item_.columns.begin + head) * group_;
+    matrix[0] = (item_.columns.begin + heads.begin) * group_;
     ArrayLayout layout;
     layout.set(0, given.extent(0), given.stride(0));
-    if (group_ > 1) layout.set(1, group_, given.stride(2));
+    if (heads.size * group_ > 1) layout.set(1, heads.size * group_, given.stride(2));
     layout.set(layout.rank(), sequence_.queries.size, given.stride(1));
-    const tile::AnyRow<T> first(array, matrix, sequence_.queries.begin);
-    return View<T>({first.address(0), array.dtype(), layout}).rows(numbers_);
+    return View<T>(array.from(matrix, sequence_.queries.begin, layout))
+        .rows({numbers_.begin, heads.size * numbers_.size});
   }
 
   void load_queries() {
     // Scaled queries would lose precision when rounded to bf16, so their scores are scaled.
     const f32 factor = keys_.rounds() ? 1 : call_.scale;
+    for (const Range heads : worker_.steps({0, item_.columns.size}, heads_per_view_))
+      worker_.load_into(queries_.rows(rows_of(heads)), view_of(call_.queries, heads), factor);
+
     QueryRow* row = rows_.data();
     for (Index head = 0; head < item_.columns.size; ++head) {
-      worker_.load_into(queries_.rows(rows_of(head)), view_of(call_.queries, head), factor);
       Index token = numbers_.begin / group_;
       for (Index i = 0, member = numbers_.begin % group_; i < numbers_.size; ++i) {
         *row++ = call_.query(item_.batch, (item_.columns.begin + head) * group_ + member, token,
@@ -130,35 +128,36 @@ class Block {
     const Range needed = from_panel_start(intersection(own_keys(), keys_of(rows_)));
     const auto tile_at = [&, heads = item_.columns.size](Index turn) {
       const Index number = needed.begin / size_.keys + turn / heads;
-      return KeyTile{turn % heads, intersection(needed, {number * size_.keys, size_.keys})};
+      const Range keys = intersection(needed, {number * size_.keys, size_.keys});
+      return PageSlice{keys.size > 0 ? keys : Range{}, turn % heads};
     };
     const Index segment_keys = size_.segment_tiles() * size_.keys;
     // Merging the first segment into empty rows would change no bit, so it is summed in place.
     const OnlineSoftmax* current = &softmax;
-    KeyTile next = tile_at(0);
-    for (Index turn = 1; next.keys.size > 0; ++turn) {
-      const KeyTile tile = std::exchange(next, tile_at(turn));
+    PageSlice next = tile_at(0);
+    for (Index turn = 1; next.rows.size > 0; ++turn) {
+      const PageSlice tile = std::exchange(next, tile_at(turn));
       attend_to_tile(tile, next, *current);
-      const bool has_more = next.keys.size > 0;
+      const bool has_more = next.rows.size > 0;
       if (segment_keys == 0 ||
-          (has_more && next.keys.begin / segment_keys == tile.keys.begin / segment_keys))
+          (has_more && next.rows.begin / segment_keys == tile.rows.begin / segment_keys))
         continue;
       if (std::exchange(current, &segment) == &segment) softmax.merge(worker_, segment);
       if (has_more) segment.clear(worker_);
     }
   }
 
-  void attend_to_tile(const KeyTile& tile, const KeyTile& next, const OnlineSoftmax& softmax) {
+  void attend_to_tile(const PageSlice& tile, const PageSlice& next, const OnlineSoftmax& softmax) {
     bool is_fetched = false;
-    for (const Range strip : worker_.steps(rows_of(tile.head), size_.strip_rows)) {
+    for (const Range strip : worker_.steps(rows_of({tile.matrix, 1}), size_.strip_rows)) {
       const QueryRows rows(rows_.data() + strip.begin, rows_.data() + strip.end());
-      const Range seen = from_panel_start(scorer_.visible(rows, tile.keys));
+      const Range seen = from_panel_start(scorer_.visible(rows, tile.rows));
       if (seen.size == 0) continue;
       if (!std::exchange(is_fetched, true)) {
-        worker_.fetch(keys_, tile_of(first_keys_, tile), tile_of(first_keys_, next));
-        worker_.fetch(values_, tile_of(first_values_, tile), tile_of(first_values_, next));
+        worker_.fetch(keys_, tile, next);
+        worker_.fetch(values_, tile, next);
       }
-      const Range part{seen.begin - tile.keys.begin, seen.size};
+      const Range part{seen.begin - tile.rows.begin, seen.size};
       const Tile room = scores_.rows({0, strip.size});
       worker_.matmul_into(room, queries_.rows(strip), keys_.part(part));
 
@@ -177,14 +176,18 @@ class Block {
   }
 
   void finish(const OnlineSoftmax& softmax) {
-    for (const Range head : worker_.steps({0, item_.columns.size}, 1)) {
-      const OnlineSoftmax own = softmax.rows(rows_of(head.begin));
+    for (const Range heads : worker_.steps({0, item_.columns.size}, heads_per_view_)) {
+      const OnlineSoftmax own = softmax.rows(rows_of(heads));
       // A sink is one more score, whose value is zero.
-      if (call_.sinks) own.update(worker_, worker_.load(view_of(*call_.sinks, head.begin)));
-      if (call_.lse) worker_.store(view_of(*call_.lse, head.begin), own.log_sum_exp());
-      if (!worker_.is_sizing()) worker_.store(view_of(call_.out, head.begin), own.finish(worker_));
+      if (call_.sinks) own.update(worker_, worker_.load(view_of(*call_.sinks, heads)));
+      if (call_.lse) worker_.store(view_of(*call_.lse, heads), own.log_sum_exp());
+      const View<void> out = view_of(call_.out, heads);
+      for (const Range rows : worker_.steps({0, out.height()}, finished_rows))
+        worker_.store(out.rows(rows), own.rows(rows).means(worker_));
     }
   }
+
+  static constexpr Index finished_rows = 32;  // Their means stay in L1 on their way out.
 
   const Call& call_;
   const Blocking& size_;
@@ -194,8 +197,9 @@ class Block {
   const Sequence& sequence_;
   Index group_;
   Range numbers_;  ///< The block's rows among those of its sequence.
-  PagedView<Storage> first_keys_;
-  PagedView<Storage> first_values_;
+
+  /// The heads of a single token are rows of one matrix, and so are loaded and stored together.
+  Index heads_per_view_;
 
   std::span<QueryRow> rows_;  ///< The queries of each of the item's key heads in turn.
   Tile queries_;

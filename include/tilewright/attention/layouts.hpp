@@ -111,8 +111,8 @@ struct Paged {
       Sequence& sequence = tilewright::detail::nth(*all, i);
       sequence.keys = {0, seq_lens.data()[i]};
       sequence.blocks = block_table.slice_rows({i, 1});
-      sequence.is_paged = true;
     }
+    for (Sequence& sequence : *all) sequence.is_paged = true;
     return all;
   }
 

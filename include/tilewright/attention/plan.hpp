@@ -34,6 +34,7 @@ class AttentionPlan {
         workspace_bytes_(workspace_bytes),
         sizes_(sizes_of(call)),
         work_(recipe.schedule.items().begin(), recipe.schedule.items().end()) {
+    recipe_.source = {};  // The plan may outlive a tuning.
     for (schedule::WorkItem& item : work_) item.column *= item_heads();
     for (const attention::Sequence& sequence : call.sequences)
       lengths_.push_back(lengths_of(sequence));

@@ -16,6 +16,7 @@ struct Recipe {
   Blocking blocking;
   schedule::Ragged schedule;
   int workers = 0;
+  tilewright::detail::ChoiceSource source;
 
   /// The shares of the tallest whole block, and of the tallest that is split.
   std::array<Index, 2> samples{};
@@ -57,6 +58,7 @@ class Planner {
         {.context = options.context, .tuning = options.tuning, .kind = recipe.kind(call_)},
         machine_.isa, tile::panel_width, cycles);
     TILEWRIGHT_TRY(settled.status());
+    recipe.source = settled->source;
     const Result<bool> splits = settled->may_split(options.context);
     TILEWRIGHT_TRY(splits.status());
 

@@ -13,7 +13,7 @@ struct WorkerContext {
   PanelRing* shared_ring;  ///< Null unless the launch has one.
   Index group;             ///< Distinguishes this GEMM's panels from other groups' in the ring.
   Tracer tracer;
-  const Chore* chore = nullptr;
+  const ProgressCallback* chore = nullptr;
 };
 
 /// One K step of one product.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/core/scaled_array.hpp"
+#include "tilewright/core/status.hpp"
 
 namespace tilewright::block::detail {
 
@@ -41,6 +42,34 @@ struct PagedRows {
   Range rows;
 
   bool has_scales() const { return scales.data != nullptr; }
+};
+
+/// Paged rows, and the same rows of the matrices that follow theirs along one axis.
+struct PagedSource : PagedRows {
+  Index matrices = 1;
+  Index value_stride = 0;  ///< In bytes, from one matrix to the next.
+  Index scale_stride = 0;
+  Index pool_pages = 1;
+
+  /// Points `to`, which has the same layouts, at some rows of one of the matrices.
+  void select(Range part, Index matrix, PagedRows& to) const {
+    to.rows = {rows.begin + part.begin, part.size};
+    to.values.data = static_cast<const std::byte*>(values.data) + matrix * value_stride;
+    to.scales.data = static_cast<const std::byte*>(scales.data) + matrix * scale_stride;
+  }
+
+  /// Checks that every page that holds one of these rows is in the pool.
+  Status check_pages(Range part) const {
+    const auto& [page, table, extent] = values.layout.mode<0>();
+    for (Index row = rows.begin + part.begin; row < rows.begin + part.end();
+         row += values.rows_to_page_end(row)) {
+      const Index number = table.table[row / page.extent * table.table_stride];
+      if (number >= 0 && number < pool_pages) continue;
+      return invalid_value("entry ", row / page.extent, " of a list of pages is ", number,
+                           "; it must be at least 0 and less than the pool's ", pool_pages);
+    }
+    return {};
+  }
 };
 
 }  // namespace tilewright::block::detail

@@ -3,6 +3,7 @@
 #include "tilewright/comm/agreement.hpp"
 #include "tilewright/comm/launcher_watch.hpp"
 #include "tilewright/comm/symmetric_memory.hpp"
+#include "tilewright/core/scope_exit.hpp"
 #include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/thread_pool.hpp"
 
@@ -26,18 +27,7 @@ struct TeamOptions {
 
 namespace detail {
 
-/// Calls a function when the scope ends, whether by a return or by an exception.
-template <class Function>
-class ScopeExit {
- public:
-  explicit ScopeExit(Function function) : function_(function) {}
-  ScopeExit(const ScopeExit&) = delete;
-  ScopeExit& operator=(const ScopeExit&) = delete;
-  ~ScopeExit() { function_(); }
-
- private:
-  Function function_;
-};
+using tilewright::detail::ScopeExit;
 
 /// Divides a team's symmetric memory and flags. The user's come first, then those of the two
 /// channels, and then those of the Agreement.

@@ -209,6 +209,18 @@ class Array {
     return result;
   }
 
+  /// Returns the array that begins at this row of this matrix, and has the given layout.
+  Array from(const BatchIndex& batch, Index row, const ArrayLayout& layout) const {
+    Array result = with_layout(layout);
+    const Index offset = layout_.batch_offset(batch) + row * layout_.stride(1);
+    if constexpr (typed) {
+      result.data_ += offset;
+    } else {
+      result.data_ = static_cast<Like<std::byte>*>(data_) + offset * element_bytes(dtype_);
+    }
+    return result;
+  }
+
   Array transposed() const { return with_layout(layout_.transposed()); }
 
   /// Returns a typed view. U must be the type that `dtype()` names.

@@ -17,17 +17,15 @@ Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scor
     Block<Storage, Worker>(call, recipe.blocking, scorer, worker, item).run();
   };
   const bool splits = recipe.schedule.outline({}).shared_slots > 0;
-  const auto annotate = [&](tilewright::detail::CallFacts& facts) {
-    describe(call, facts);
-    facts.schedule = splits ? "stream_k" : "data_parallel";
-  };
+  const auto annotate = [&](tilewright::detail::CallFacts& facts) { describe(call, facts); };
   const Result<LaunchPlan> plan = tilewright::detail::process_launch<TargetList>(
       recipe.schedule, recipe.tiling, body,
       {.context = context,
        .workers = recipe.workers,
        .kind = recipe.kind(call),
        .samples = std::span(recipe.samples).first(splits ? 2 : 1),
-       .annotate = annotate},
+       .annotate = annotate,
+       .source = recipe.source},
       runs);
   TILEWRIGHT_TRY(plan.status());
   return plan->workspace_bytes;

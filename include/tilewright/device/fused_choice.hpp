@@ -32,10 +32,17 @@ struct FusedPlan {
   std::optional<Index> rows;
   std::optional<Index> depth;
 
+  ChoiceSource source;
+
+  /// The schedules that a caller may name for ragged blocks.
+  using RaggedSchedules = tilewright::schedule::OneOf<tilewright::schedule::DataParallel<>,
+                                                      tilewright::schedule::StreamK<>>;
+
   /// Resolves the caller's choice, or else a tuned one. `cycles` is the call's time on one worker.
   /// A tile's depth must be a multiple of `granule`.
   static Result<FusedPlan> of(const FusedChoice& given, const LaunchOptions& launch, Isa isa,
-                              Index granule, double cycles) {
+                              Index granule, double cycles,
+                              Schedules schedules = RaggedSchedules::schedules) {
     constexpr Index largest = 1 << 14;
     if (const auto& tile = given.tile;
         tile && (std::min(tile->rows, tile->depth) < 1 ||
@@ -48,11 +55,12 @@ struct FusedPlan {
     TILEWRIGHT_TRY(threads.status());
     const FusedChoice::Tile tile = given.tile.value_or(FusedChoice::Tile{0, 0});
     const bool is_open = given.schedule == "auto" && !given.tile && !given.workers;
-    const Choice choice =
-        is_open ? tuned_choice(launch.kind, launch.tuning, launch.context, isa, *threads)
-                : Choice{.schedule = given.schedule,
-                         .block = GemmShape{tile.rows, 0, tile.depth},
-                         .workers = given.workers};
+    ChoiceSource source;
+    const Choice choice = is_open
+                              ? tuned_choice(launch.kind, launch, isa, *threads, schedules, source)
+                              : Choice{.schedule = given.schedule,
+                                       .block = GemmShape{tile.rows, 0, tile.depth},
+                                       .workers = given.workers};
     if (choice.workers) TILEWRIGHT_TRY(check_workers(*choice.workers));
     const auto size = [&](Index own) {
       return own > 0 ? std::optional(std::min(own, largest)) : std::nullopt;
@@ -60,7 +68,10 @@ struct FusedPlan {
     return FusedPlan{
         choice.schedule,
         choice.workers ? static_cast<int>(*choice.workers) : useful_workers(cycles, *threads),
-        given.workers.has_value(), size(choice.block->m), size(round_up(choice.block->k, granule))};
+        given.workers.has_value(),
+        size(choice.block->m),
+        size(round_up(choice.block->k, granule)),
+        source};
   }
 
   /// Whether ragged blocks may be cut anywhere along their depth.

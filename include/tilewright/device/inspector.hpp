@@ -14,11 +14,13 @@ struct LaunchRecord {
   ProgramKind kind;
   const Context& context;
   Isa isa;
+  ChoiceSource source;
   const LaunchPlan& plan;
   const schedule::Grid& grid;
   const schedule::detail::AnySchedule& schedule;
-  Schedules candidates;
-  const arch::Prices& prices;
+
+  /// If the launch had several schedules, those that suit the body, with their modelled cycles.
+  std::span<const std::pair<std::string_view, double>> rivals;
 
   /// Returns the body's cost for any item of the grid.
   FunctionRef<kernel::detail::Tally(const schedule::WorkItem&)> price;
@@ -29,30 +31,28 @@ struct Inspector {
   std::optional<FunctionRef<Status(const LaunchRecord&)>> observe{};
   bool runs = true;                ///< If false, launches are planned but not run.
   const Tuning* tuning = nullptr;  ///< If set, it overrides each launch's own tuning.
-
-  // What `tuned_choice` found for the launch that is being planned.
-  bool is_open = false;  ///< Whether the launch's caller forced no choice.
-  const Tuning::Row* row = nullptr;
 };
 
-inline constinit thread_local Inspector* inspector = nullptr;
+inline constinit thread_local const Inspector* inspector = nullptr;
 
 /// Returns the tuned choice for a launch whose caller forces nothing. A size of 0 in its block is
 /// left open. In batch-invariant mode the depth is always open, because the bits depend on it.
-inline Choice tuned_choice(const ProgramKind& kind, const Tuning* tuning, const Context& context,
-                           Isa isa, int threads) {
-  if (inspector != nullptr && inspector->tuning != nullptr) tuning = inspector->tuning;
-  const bool invariant = context.resolved_batch_invariant();
-  const Tuning::Row* const row =
-      tuning != nullptr ? tuning->find(kind, isa, threads, invariant, context.resolved_fast_math())
-                        : nullptr;
-  if (inspector != nullptr) {
-    inspector->is_open = true;
-    inspector->row = row;
-  }
-  Choice choice = row != nullptr ? row->choice : Choice{};
+/// A row may have been measured for another composition, so its schedule counts only if it is among
+/// `schedules`.
+inline Choice tuned_choice(const ProgramKind& kind, const LaunchOptions& options, Isa isa,
+                           int threads, Schedules schedules, ChoiceSource& source) {
+  const Tuning* const tuning =
+      inspector != nullptr && inspector->tuning != nullptr ? inspector->tuning : options.tuning;
+  const bool invariant = options.context.resolved_batch_invariant();
+  source = {true, tuning == nullptr ? nullptr
+                                    : tuning->find(kind, isa, threads, invariant,
+                                                   options.context.resolved_fast_math())};
+  Choice choice = source.row != nullptr ? source.row->choice : Choice{};
   choice.block = choice.block.value_or(GemmShape{});
   if (invariant) choice.block->k = 0;
+  const auto is_named = [&](const auto& schedule) { return schedule.name() == choice.schedule; };
+  if (invariant || std::none_of(schedules.begin(), schedules.end(), is_named))
+    choice.schedule = "auto";
   return choice;
 }
 

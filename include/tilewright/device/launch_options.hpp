@@ -7,6 +7,15 @@
 #include "tilewright/runtime/context.hpp"
 
 namespace tilewright {
+namespace detail {
+
+/// Who made a launch's choices.
+struct ChoiceSource {
+  bool is_open = false;              ///< Whether the user forced none of them.
+  const Tuning::Row* row = nullptr;  ///< The tuned row that was followed, if any.
+};
+
+}  // namespace detail
 
 /// How a tile program runs. Only `activations` changes its result by more than rounding. Everything
 /// is borrowed.
@@ -37,6 +46,9 @@ struct LaunchOptions {
 
   /// Corrects what a trace says of the call. It is called only if there is a trace.
   std::optional<FunctionRef<void(detail::CallFacts&)>> annotate{};
+
+  /// An operator that settles `workers` for itself says here how, for `explain_call`.
+  detail::ChoiceSource source{};
 };
 
 /// What a launch has decided, and what it has learnt by asking the body.

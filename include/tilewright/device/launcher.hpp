@@ -1,43 +1,34 @@
 #pragma once
 
-#include "tilewright/device/inspector.hpp"
-#include "tilewright/device/planner/block_prices.hpp"
-#include "tilewright/device/worker.hpp"
+#include "tilewright/device/launch_chooser.hpp"
 #include "tilewright/kernel/commit_ring.hpp"
 
 namespace tilewright::detail {
 
 /// Plans and runs one tile program. It is compiled once for all the bodies of a composition.
 template <class Parts>
-class Launcher {
+class Launcher : LaunchChooser<Parts> {
+  using Base = LaunchChooser<Parts>;
+  using Base::body_, Base::call, Base::isa_, Base::job_, Base::kind_, Base::options_, Base::plan_,
+      Base::schedule_;
   using Access = kernel::detail::WorkerAccess;
-  using AnySchedule = schedule::detail::AnySchedule;
   using Pass = kernel::detail::Pass;
 
  public:
-  using Body = FunctionRef<void(Worker<Parts>&, const Item&)>;
+  using Body = typename Base::Body;
 
   /// Everything is borrowed. `commit` is an InOrder's second body.
   Launcher(Schedules schedules, const Tiling& tiling, const LaunchOptions& options, Body body,
            std::optional<Body> commit)
-      : candidates_(schedules),
-        options_(options),
-        body_(body),
-        commit_(commit),
-        kind_(options.kind),
-        plan_{tiling} {
-    if (kind_.shape == GemmShape{})
-      kind_.shape = {tiling.rows.size, tiling.columns.size, tiling.depth.size};
-    if (kind_.batches == 0) kind_.batches = tiling.batches;
-  }
+      : Base(schedules, tiling, options, body), commit_(commit) {}
 
   /// Plans, and goes on to run if `runs`.
   Result<LaunchPlan> process(bool runs) {
     return catching_allocation([&]() -> Result<LaunchPlan> {
       try {
-        TILEWRIGHT_TRY(choose());
+        TILEWRIGHT_TRY(this->choose());
         TILEWRIGHT_TRY(plan_items());
-        if (runs && inspector != nullptr) TILEWRIGHT_TRY(show(*inspector));
+        if (runs && inspector != nullptr) TILEWRIGHT_TRY(this->report(*inspector));
         if (runs && (inspector == nullptr || inspector->runs)) TILEWRIGHT_TRY(run());
         return plan_;
       } catch (const Refusal& refusal) {
@@ -47,134 +38,10 @@ class Launcher {
   }
 
  private:
-  /// Chooses the target, the workers, the blocks and the schedule.
-  Status choose() {
-    TILEWRIGHT_TRY(plan_.tiling.check());
-    TILEWRIGHT_TRY(kind_.check());
-    const Result<Isa> isa = Parts::TargetList::choose(options_.context.isa);
-    TILEWRIGHT_TRY(isa.status());
-    isa_ = *isa;
-    const Result<int> threads = options_.context.resolved_threads();
-    TILEWRIGHT_TRY(threads.status());
-    const Choice choice = given_or_tuned(*threads);
-    if (choice.workers) TILEWRIGHT_TRY(check_workers(*choice.workers));
-    const Result<int> named = find_named(candidates_, choice.schedule, "schedule");
-    TILEWRIGHT_TRY(named.status());
-    const Schedules left =
-        *named < 0 ? candidates_ : candidates_.subspan(static_cast<std::size_t>(*named), 1);
-
-    Index workers = choice.workers.value_or(*threads);
-    std::optional<BlockPrices> prices;
-    if (!choice.workers) {
-      prices = price(left, workers);
-      workers = useful_workers(prices->total(), *threads);
-    }
-    const Tiling given = std::exchange(plan_.tiling, balanced(plan_.tiling, workers));
-    if (given.rows.step() != plan_.tiling.rows.step() ||
-        given.columns.step() != plan_.tiling.columns.step())
-      prices.reset();
-    job_.grid = plan_.tiling.grid(workers);
-    schedule_ = left.data();
-    // Pricing the body is skipped where it could not change the choice.
-    if (workers > 1 && (left.size() > 1 || schedule_->outline(job_.grid).shares < workers))
-      choose_cheapest(left, prices ? *prices : price(left, workers));
-
-    if (const auto& swizzle = schedule_->swizzle()) job_.grid.swizzle = *swizzle;
-    job_.outline = schedule_->outline(job_.grid);
-    if (is_invariant() && (schedule_->splits_k() || job_.outline.shared_slots > 0) &&
-        (!schedule_->has_fixed_cuts() || left.size() > 1))
-      return refuse_to_split(schedule_->name());
-    plan_.schedule = schedule_->name();
-    plan_.workers =
-        static_cast<int>(plan_.shares_products ? workers : std::min(workers, job_.outline.shares));
-    return {};
-  }
-
-  /// Returns the caller's choice, or else the tuned one. A tuned block resizes only the axes that
-  /// have a positive `least`.
-  Choice given_or_tuned(int threads) {
-    if (options_.schedule != "auto" || options_.workers)
-      return {.schedule = options_.schedule, .workers = options_.workers};
-    Choice choice = tuned_choice(kind_, options_.tuning, options_.context, isa_, threads);
-    if (candidates_.size() == 1) choice.schedule = "auto";
-    const auto cut = [](Axis& axis, Index block) {
-      if (axis.least > 0 && block > 0)
-        axis = {axis.size, std::min(std::max(block, axis.least), axis.step())};
-    };
-    cut(plan_.tiling.rows, choice.block->m);
-    cut(plan_.tiling.columns, round_up(choice.block->n, tile::panel_width));
-    return choice;
-  }
-
-  bool is_invariant() const { return options_.context.resolved_batch_invariant(); }
-
-  const arch::Prices& cpu_prices() const {
-    Index lanes = 1;
-    Parts::TargetList::dispatch(isa_, [&]<class Target>(Target) { lanes = Target::Vector::lanes; });
-    return arch::cpu_profile(arch::this_cpu(), lanes).prices;
-  }
-
-  /// Calls a body for an item. An InOrder's state is in the shared `slot`.
-  const kernel::detail::Tally& call(Body body, Worker<Parts>& worker,
-                                    const schedule::WorkItem& work, std::optional<Index> slot = {},
-                                    bool commits = false) const {
-    Item item = Item::of(work, plan_.tiling, schedule_->is_ragged());
-    if (slot) item.continues = commits;
-    Access::begin(worker, work, item, slot);
-    body(worker, item);
-    poll_interrupt();
-    return Access::tally(worker);
-  }
-
-  /// Prices the blocks. If only one schedule is left, its own items are priced, as it may leave out
-  /// some blocks of the grid.
-  BlockPrices price(Schedules left, Index workers) {
-    const schedule::Grid grid = plan_.tiling.grid(workers);
-    BlockPrices prices(grid, cpu_prices());
-    begin_products(1);
-    Worker<Parts> worker(Pass::price, isa_, *products_);
-    schedule_ = left.size() == 1 ? left.data() : schedule::Auto::schedules.data();
-    const Index shares = schedule_->outline(grid).shares;
-    for (Index share = 0; share < shares; ++share) {
-      schedule::for_each_item(*schedule_, grid, share, [&](const schedule::WorkItem& item) {
-        const kernel::detail::Tally& tally = call(body_, worker, item);
-        prices.add(item, tally, Access::state_bytes(worker));
-      });
-      // The rest cannot change the choice once every worker is needed and has whole blocks to do.
-      const bool wants_all = useful_workers(prices.total(), static_cast<int>(workers)) == workers;
-      if (wants_all && shares >= workers && (!prices.can_split() || workers == 1)) break;
-    }
-    return prices;
-  }
-
-  /// Picks the fastest schedule, or decides that the workers should share each product.
-  void choose_cheapest(Schedules left, const BlockPrices& prices) {
-    const bool may_split = prices.can_split() && !is_invariant();
-    double least = std::numeric_limits<double>::infinity();
-    for (const AnySchedule& candidate : left) {
-      const bool is_eligible = !candidate.on_request() && (may_split || !candidate.splits_k());
-      if (!is_eligible && left.size() > 1) continue;
-      if (const double cycles = prices.cycles(candidate, job_.grid); cycles < least) {
-        least = cycles;
-        schedule_ = &candidate;
-      }
-    }
-    if (std::isinf(least)) schedule_ = left.data();
-    plan_.shares_products = !may_split &&
-                            schedule_->outline(job_.grid).shares < job_.grid.workers &&
-                            prices.cycles_sharing_products(job_.grid.workers) < least;
-    if (plan_.shares_products) job_.grid.workers = 1;
-  }
-
-  void begin_products(int workers) {
-    products_.emplace(
-        LaunchProducts<Parts>{{{.context = options_.context}, options_.activations, workers}});
-  }
-
   /// Calls the body for its items without touching memory, so that any error is found before a
   /// write, and lays out the workspace for what it needs.
   Status plan_items() {
-    begin_products(plan_.shares_products ? plan_.workers : 1);
+    products_.emplace(this->products_for(plan_.shares_products ? plan_.workers : 1));
     const std::span<const Index> samples = options_.samples;
     Worker<Parts> worker(samples.empty() ? Pass::plan : Pass::size, isa_, *products_);
     for (Index i = 0; i < (samples.empty() ? job_.outline.shares : std::ssize(samples)); ++i) {
@@ -271,18 +138,6 @@ class Launcher {
     };
   }
 
-  /// Reports the planned launch to an inspector.
-  Status show(Inspector& to) {
-    if (!to.observe) return {};
-    Worker<Parts> worker(Pass::price, isa_, *products_);
-    const auto price = [&](const schedule::WorkItem& item) { return call(body_, worker, item); };
-    Status status = (*to.observe)({kind_, options_.context, isa_, plan_, job_.grid, *schedule_,
-                                   candidates_, cpu_prices(), price});
-    to.is_open = false;
-    to.row = nullptr;
-    return status;
-  }
-
   CallFacts facts() const {
     CallFacts told{kind_.name, kind_.shape,    kind_.batches,    products_->a, products_->b,
                    kind_.name, plan_.schedule, plan_.operations, plan_.bytes};
@@ -292,16 +147,7 @@ class Launcher {
     return told;
   }
 
-  Schedules candidates_;
-  const LaunchOptions& options_;
-  Body body_;
   std::optional<Body> commit_;
-  ProgramKind kind_;
-
-  LaunchPlan plan_;
-  Isa isa_ = Isa::portable;
-  const AnySchedule* schedule_ = nullptr;
-  kernel::detail::Job job_;
   kernel::detail::LaunchMemory memory_;
   std::optional<LaunchProducts<Parts>> products_;
 

@@ -58,12 +58,12 @@ struct ProgramKind {
     return {};
   }
 
-  /// Whether one tuned choice serves both. M, N and the batches only need to be in the same bins.
+  /// Whether one tuned choice serves both. Their sizes only need to be in the same bins.
   bool is_like(const ProgramKind& other) const {
     using detail::bin_of;
-    return name == other.name && a == other.a && b == other.b && shape.k == other.shape.k &&
-           bin_of(shape.m) == bin_of(other.shape.m) && bin_of(shape.n) == bin_of(other.shape.n) &&
-           bin_of(batches) == bin_of(other.batches);
+    return name == other.name && a == other.a && b == other.b &&
+           bin_of(shape.k) == bin_of(other.shape.k) && bin_of(shape.m) == bin_of(other.shape.m) &&
+           bin_of(shape.n) == bin_of(other.shape.n) && bin_of(batches) == bin_of(other.batches);
   }
 };
 

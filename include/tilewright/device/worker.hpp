@@ -41,6 +41,8 @@ namespace detail {
 
 template <class Parts>
 class Launcher;
+template <class Parts>
+class LaunchChooser;
 
 template <class X>
 inline constexpr bool is_operand = std::same_as<X, Tile>;
@@ -152,6 +154,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
 
  private:
   friend class detail::Launcher<Parts>;
+  friend class detail::LaunchChooser<Parts>;
 
   Worker(Pass pass, Isa isa, detail::LaunchProducts<Parts>& products)
       : Base(pass, isa, products.gemm.is_batch_invariant()), products_(products) {

@@ -207,8 +207,8 @@ class Exchange {
   Context context_;
   Isa isa_ = Isa::portable;
   Computing computing_;
-  ProgressCallback progress_{transport(), context_.chore};
-  Chore chore_{progress_};
+  TransportPoller progress_{transport(), context_.chore};
+  ProgressCallback chore_{progress_};
   std::string name_;
   std::string statement_;
 };

@@ -20,10 +20,10 @@ struct CommStep {
 
 /// Polls the transport from the computing workers, at most every 200 µs, because MPI advances
 /// transfers only while it is being called.
-class ProgressCallback {
+class TransportPoller {
  public:
   /// `other` is the user's own callback, which is called every time. It may be null.
-  ProgressCallback(comm::detail::Transport& transport, const Chore* other)
+  TransportPoller(comm::detail::Transport& transport, const ProgressCallback* other)
       : transport_(transport), other_(other) {}
 
   void operator()() const {
@@ -38,7 +38,7 @@ class ProgressCallback {
 
  private:
   comm::detail::Transport& transport_;
-  const Chore* other_;
+  const ProgressCallback* other_;
   std::thread::id caller_ = std::this_thread::get_id();
   mutable std::atomic<Index> due_{0};
 };

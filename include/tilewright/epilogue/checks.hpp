@@ -44,9 +44,9 @@ Status check_epilogue(const E& epilogue, const AnyArray& out, const ArrayLayout&
   const auto check = [&](const epilogue::Operand& operand) -> Status {
     const auto& [name, array, written, reduction, totals] = operand;
     if (reduction && reductions == Reductions::refused)
-      return invalid_value("the epilogue reduces to ", name,
-                           "; in this operator it must be element-wise");
-    TILEWRIGHT_TRY(check_operand_shape(operand, written ? out.layout() : whole));
+      return invalid_value(
+          "the epilogue has a reduction; in this operator it must be element-wise");
+    TILEWRIGHT_TRY(check_operand_shape(operand, written && !reduction ? out.layout() : whole));
     // Each element is read before it is written, so an input may be the output itself.
     if (!written)
       return same_elements(array, out) ? Status() : check_disjoint("out", out, name, array);

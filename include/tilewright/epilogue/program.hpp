@@ -42,7 +42,7 @@ class Program {
 
   /// Reduces `value` to an extra output, as `tw::reduce` does, and passes it on.
   Value reduce(Value value, const AnyOutput& array, Reduction reduction,
-               std::string_view name = "the reduced array") {
+               std::string_view name = "a reduction's output") {
     return add(Kind::store, remember({name, array, true, reduction}), {checked(value)});
   }
 

@@ -126,7 +126,10 @@ void Program::apply(const Tile& tile, const AnyOutput& output) const {
   const Index slot_floats = round_down(scratch_floats / static_cast<Index>(size_), 16);
   const Range all_rows{0, tile.place.rows.size};
   const Range all_columns{0, tile.place.columns.size};
-  const Index width = std::min(round_up(all_columns.size, 16), slot_floats);
+  Index width = std::min(round_up(all_columns.size, 16), slot_floats);
+  for (const Operand& operand : operands()) {
+    if (operand.reduction) width = std::min(width, operand.totals->best_width());
+  }
   const Index height = slot_floats / width;
 
   for (Index row = 0; row < all_rows.size; row += height) {

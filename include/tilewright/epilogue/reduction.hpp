@@ -2,6 +2,7 @@
 
 #include "tilewright/core/checks.hpp"
 #include "tilewright/core/function_ref.hpp"
+#include "tilewright/core/scope_exit.hpp"
 #include "tilewright/epilogue/totals.hpp"
 #include "tilewright/runtime/workspace.hpp"
 
@@ -28,7 +29,7 @@ struct Reduce : Node<Reduce<Child>> {
       alignas(cache_line_bytes) f32 buffer[most];
       const Range rows{0, finished.place.rows.size};
       const Range columns{0, finished.place.columns.size};
-      const Index width = std::clamp<Index>(columns.size, 1, 512);
+      const Index width = std::clamp<Index>(columns.size, 1, totals->best_width());
       for (Index row = 0; row < rows.size; row += most / width) {
         for (Index column = 0; column < columns.size; column += width) {
           const Tile piece =
@@ -60,7 +61,7 @@ struct Reduce : Node<Reduce<Child>> {
 /// reduction of the values that fall on it, and the tree goes on with `value`.
 template <epilogue::Tree Child>
 [[nodiscard]] auto reduce(const Child& value, const AnyOutput& array, Reduction reduction) {
-  return epilogue::Reduce<Child>{{}, {{"the reduced array", array, true, reduction}, value}};
+  return epilogue::Reduce<Child>{{}, {{"a reduction's output", array, true, reduction}, value}};
 }
 
 // These two take a Tensor, an Array or a contiguous container, which must outlive the tree.
@@ -107,11 +108,12 @@ inline Status with_totals(ForEachOperand for_each_operand, bool batch_invariant,
       operand.totals = new (memory) Totals(operand, batch_invariant, memory + header_bytes);
       memory += header_bytes + Totals::bytes(operand);
     });
-    status = run();
-    for_each_reduction([&](const epilogue::Operand& operand) {
-      if (status.ok() && writes) operand.totals->write();
-      operand.totals = nullptr;
+    const ScopeExit forget_totals([&] {
+      for_each_reduction([](const epilogue::Operand& operand) { operand.totals = nullptr; });
     });
+    status = run();
+    if (status.ok() && writes)
+      for_each_reduction([](const epilogue::Operand& operand) { operand.totals->write(); });
   }));
   return status;
 }

@@ -77,6 +77,10 @@ class Totals {
     }
   }
 
+  /// The widest piece of a tile to give `add`. Each total that a piece touches costs an atomic
+  /// addition, so a reduction down the columns wants tall pieces, and one along the rows wide ones.
+  Index best_width() const { return layout_.stride(0) == 0 ? 2048 : 48; }
+
   /// Accumulates the values of a finished tile.
   template <class Target>
   [[gnu::noinline]] void add(const RowMajor<const f32>& values, const Place& place) const {
@@ -118,10 +122,12 @@ class Totals {
     for (Index batch = 0, number = 0; batch < layout_.batch_count(); ++batch) {
       out.visit({layout_.batch_index(batch), {0, out.rows()}, {0, out.columns()}},
                 [&](const auto& matrix) {
-                  for (Index i = 0; i < out.rows() * out.columns(); ++i, ++number) {
-                    write_element(
-                        matrix.address(i / out.columns(), i % out.columns()),
-                        reduction_ == Reduction::sum ? sums()[number].value() : extremes()[number]);
+                  for (Index row = 0; row < out.rows(); ++row) {
+                    for (Index column = 0; column < out.columns(); ++column, ++number) {
+                      write_element(matrix.address(row, column), reduction_ == Reduction::sum
+                                                                     ? sums()[number].value()
+                                                                     : extremes()[number]);
+                    }
                   }
                 });
     }

@@ -70,11 +70,15 @@ class Ffn {
     TILEWRIGHT_TRY(call.check());
     LaunchOptions options = call.launch_options("ffn", call.tokens());
     const Result<detail::FusedPlan> settled =
-        detail::FusedPlan::of(options_.choice, options, call.isa(), formats::unit_depth,
-                              call.cycles(call.tokens()) * detail::real(call.size().inner_size));
+        detail::with_schedules(schedule_, [&](detail::Schedules schedules) {
+          return detail::FusedPlan::of(
+              options_.choice, options, call.isa(), formats::unit_depth,
+              call.cycles(call.tokens()) * detail::real(call.size().inner_size), schedules);
+        });
     TILEWRIGHT_TRY(settled.status());
     options.workers = settled->workers;
     options.schedule = settled->schedule;
+    options.source = settled->source;
     // Two or four workers should get equal numbers of steps. A small network has fewer, as each
     // costs a microsecond or two, which matters for one token.
     const Index step_multiple = call.size().inner_size < 2048 ? 2 : 4;

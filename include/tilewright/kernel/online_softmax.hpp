@@ -21,8 +21,6 @@ auto softmax_weight(const X& x) {
 /// scores: any number of weighted sums, then the largest score so far, and then the total of the
 /// weights relative to that.
 class OnlineSoftmax {
-  using Rows = tile::detail::SoftmaxRows;
-
  public:
   explicit OnlineSoftmax(const Tile& state) : state_(state) {
     detail::within({0, 2}, state.width(), "columns");
@@ -44,49 +42,24 @@ class OnlineSoftmax {
   OnlineSoftmax rows(Range part) const { return OnlineSoftmax(state_.rows(part)); }
 
   /// Resets it, as if no score had been seen.
-  void clear(auto& worker) const {
-    worker.call([](auto /*target*/, const RowMajor<f32>& own) { Rows{own}.clear(); }, state_);
-  }
+  void clear(auto& worker) const { worker.softmax_clear(state_); }
 
   /// Takes in a tile of scores, replaces them by their weights, and rescales the sums. The caller
   /// then adds the weighted values to `sums()`, if it has any. A score of -∞ has no weight.
-  void update(auto& worker, const Tile& scores) const {
-    if (scores.height() != state_.height()) refuse("scores", scores);
-    worker.call([]<class Target>(Target, const RowMajor<f32>& given,
-                                 const RowMajor<f32>& own) { Rows{own}.update<Target>(given); },
-                scores, state_);
-  }
+  void update(auto& worker, const Tile& scores) const { worker.softmax_update(state_, scores); }
 
   /// Merges in `other`, which is a softmax of the same rows over different scores.
   void merge(auto& worker, const OnlineSoftmax& other) const {
-    if (other.state_.height() != state_.height() || other.state_.width() != state_.width())
-      refuse("another", other.state_);
-    worker.call(
-        []<class Target>(Target, const RowMajor<f32>& own, const RowMajor<f32>& theirs) {
-          Rows{own}.merge<Target>({theirs});
-        },
-        state_, other.state_);
+    worker.softmax_merge(state_, other.state_);
   }
 
-  /// Divides the sums by the total, and returns them. A row without weights gives 0. No more scores
-  /// may follow.
-  Tile finish(auto& worker) const {
-    worker.call(
-        []<class Target>(Target, const RowMajor<f32>& own) { Rows{own}.normalize<Target>(); },
-        state_);
-    return sums();
-  }
+  /// Returns a new tile with the sums divided by the total. A row without weights gives 0.
+  Tile means(auto& worker) const { return worker.softmax_means(state_); }
 
   /// Returns an expression for each row's log-sum-exp. That is -∞ for a row without weights.
   auto log_sum_exp() const { return largest() + log(total()); }
 
  private:
-  [[noreturn, gnu::cold]] void refuse(std::string_view name, const Tile& given) const {
-    throw detail::Refusal(invalid_value("a softmax of ", state_.height(), "x", state_.width(),
-                                        " is given ", name, " of ", given.height(), "x",
-                                        given.width(), "; their shapes do not agree"));
-  }
-
   Tile state_;
 };
 

@@ -19,8 +19,17 @@ struct PageBufferOptions {
   DType a_type = DType::f32;
 };
 
-/// Holds the paged rows that a worker has fetched, as the `b` of several products. It lasts as long
-/// as a tile that is made at the same place.
+/// Rows of a PagedView to fetch.
+struct PageSlice {
+  Range rows{};
+
+  /// To take them from the matrix that is so much further along the innermost batch axis, such as
+  /// a later head's.
+  Index matrix = 0;
+};
+
+/// Holds the rows of one PagedView that a worker has fetched, as the `b` of several products. It
+/// lasts as long as a tile that is made at the same place.
 class PageBuffer {
  public:
   /// Some of the fetched rows, as an operand.
@@ -41,7 +50,12 @@ class PageBuffer {
 
   /// Returns some of the fetched rows. `rows` counts from the first of them, and must begin at a
   /// multiple of 16.
-  Part part(Range rows) const { return {*this, detail::within(rows, loaded_.rows.size, "rows")}; }
+  Part part(Range rows) const {
+    if (!is_fetched_)
+      throw detail::Refusal(invalid_value("a page buffer is used before any fetch"));
+    return {*this, detail::within(rows, loaded_.rows.size, "fetched rows")};
+  }
+
   Part whole() const { return part({0, loaded_.rows.size}); }
 
   bool is_transposed() const { return scratch_.transposed; }
@@ -54,9 +68,14 @@ class PageBuffer {
   friend class kernel::PageOperations;
 
   /// `make_reader(*this)` constructs the reader in its storage.
-  PageBuffer(const block::detail::PageScratch& scratch, const block::detail::PagedMatrix& like,
+  PageBuffer(const block::detail::PageScratch& scratch, const block::detail::PagedSource& source,
              Index a_rows, const Tile& memory, const auto& make_reader)
-      : scratch_(scratch), loaded_{like, {}, {}}, a_rows_(a_rows), memory_(memory) {
+      : scratch_(scratch),
+        source_(source),
+        loaded_(source),
+        next_(source),
+        a_rows_(a_rows),
+        memory_(memory) {
     make_reader(*this);
   }
 
@@ -67,9 +86,12 @@ class PageBuffer {
   }
 
   block::detail::PageScratch scratch_;
+  block::detail::PagedSource source_;
   block::detail::PagedRows loaded_;
+  block::detail::PagedRows next_;
   Index a_rows_;
   Tile memory_;
+  bool is_fetched_ = false;
   bool rounds_ = false;
   block::detail::PageReader* reader_ = nullptr;
   std::array<Index, 16> storage_;
@@ -84,40 +106,32 @@ class PageOperations : public TileTransfers<TargetList> {
   using Phase = tilewright::detail::Phase;
 
  public:
-  /// Makes a buffer for views with the type, width and strides of `like`.
+  /// Makes a buffer for the rows of a view.
   template <class T>
-  PageBuffer page_buffer(const PagedView<T>& like, const PageBufferOptions& options) {
-    return make_buffer<T>(like.own_.values, options, false);
+  PageBuffer page_buffer(const PagedView<T>& view, const PageBufferOptions& options) {
+    return make_buffer<T>(view.own_, options, false);
   }
 
   /// Makes a buffer whose `b` is the transpose of the fetched rows, as attention's keys need.
   template <class T>
-  PageBuffer page_buffer(const Transposed<PagedView<T>>& like, const PageBufferOptions& options) {
-    return make_buffer<T>(like.original.own_.values, options, true);
+  PageBuffer page_buffer(const Transposed<PagedView<T>>& view, const PageBufferOptions& options) {
+    return make_buffer<T>(view.original.own_, options, true);
   }
 
   /// Replaces the buffer's rows. `next` are the rows of the next fetch, which are prefetched.
-  template <class T>
-  void fetch(PageBuffer& buffer, const PagedView<T>& rows, const PagedView<T>& next) {
+  void fetch(PageBuffer& buffer, const PageSlice& slice, const PageSlice& next = {}) {
     this->require_live(buffer.memory_);
-    if (this->pass_ == detail::Pass::plan) {
-      for (const PagedView<T>* view : {&rows, &next}) check_view(buffer, *view);
-      require(rows.own_.has_scales() == next.own_.has_scales() &&
-                  rows.own_.scales.dtype == next.own_.scales.dtype,
-              "the next rows must have scales of the same type as those that are fetched");
-    }
-    require(rows.height() <= buffer.scratch_.rows, rows.height(),
+    require(slice.rows.size <= buffer.scratch_.rows, slice.rows.size,
             " rows are fetched; the buffer was made for ", buffer.scratch_.rows);
-    buffer.loaded_ = rows.own_;
-    const double elements = real(rows.height()) * real(rows.width());
-    this->tally_.cycles += tilewright::detail::fetch_cycles(elements, this->lanes_);
-    this->tally_.bytes += elements * real(element_bytes(rows.dtype()));
-    with_products(buffer, Phase::pack, [&](const auto& products) { products.load(next.own_); });
-  }
-
-  template <class T>
-  void fetch(PageBuffer& buffer, const PagedView<T>& rows) {
-    fetch(buffer, rows, rows.rows({}));
+    select(buffer.source_, slice, buffer.loaded_);
+    select(buffer.source_, next, buffer.next_);
+    buffer.is_fetched_ = true;
+    if (!this->is_running()) {
+      const double elements = real(slice.rows.size) * real(buffer.scratch_.columns);
+      this->tally_.cycles += tilewright::detail::fetch_cycles(elements, lanes_);
+      this->tally_.bytes += elements * real(element_bytes(buffer.source_.values.dtype));
+    }
+    with_products(buffer, Phase::pack, [&](const auto& products) { products.load(buffer.next_); });
   }
 
  protected:
@@ -154,10 +168,11 @@ class PageOperations : public TileTransfers<TargetList> {
 
  private:
   template <class T>
-  PageBuffer make_buffer(const block::detail::PagedMatrix& like, const PageBufferOptions& options,
+  PageBuffer make_buffer(const block::detail::PagedSource& source, const PageBufferOptions& options,
                          bool transposed) {
     using namespace block::detail;
     using tilewright::detail::Kinds;
+    const PagedMatrix& like = source.values;
     constexpr Index most = Index{1} << 20;
     require(std::min(options.rows, options.a_rows) >= 0 &&
                 std::max({options.rows, options.a_rows, like.columns()}) <= most,
@@ -177,7 +192,7 @@ class PageOperations : public TileTransfers<TargetList> {
     scratch_in(counted);
     const Tile memory = this->tile(1, counted.bytes() / bytes_of<f32>);
     tilewright::detail::ScratchAllocator own(reinterpret_cast<std::byte*>(elements(memory).data()));
-    return {scratch_in(own), like, options.a_rows, memory, [&](PageBuffer& buffer) {
+    return {scratch_in(own), source, options.a_rows, memory, [&](PageBuffer& buffer) {
               TargetList::dispatch(this->isa_, [&]<class Target>(Target) {
                 if constexpr (std::is_void_v<T>) {
                   with_stored(like.dtype, [&]<class U>(U) {
@@ -221,15 +236,12 @@ class PageOperations : public TileTransfers<TargetList> {
     });
   }
 
-  template <class T>
-  static void check_view(const PageBuffer& buffer, const PagedView<T>& view) {
-    const auto form = [](const block::detail::PagedMatrix& matrix) {
-      return std::tuple(matrix.dtype, matrix.columns(), matrix.column_stride(),
-                        matrix.page().stride);
-    };
-    require(form(view.own_.values) == form(buffer.loaded_.values),
-            "a fetched view must have the type, width and strides that its buffer was made for");
-    require(view.check_pages());
+  void select(const block::detail::PagedSource& source, const PageSlice& slice,
+              block::detail::PagedRows& to) const {
+    using tilewright::detail::within;
+    source.select(within(slice.rows, source.rows.size, "rows"),
+                  within({slice.matrix, 1}, source.matrices, "matrices").begin, to);
+    if (this->pass_ == detail::Pass::plan) require(source.check_pages(slice.rows));
   }
 
   void check_product(const Tile& sums, const Tile& a, const PageBuffer::Part& b, bool adds) const {

@@ -29,6 +29,12 @@ class PagedView {
   PagedView(const ScaledArray& pool, const BatchIndex& matrix, IndexList pages)
       : PagedView(pool, matrix, pages, pool.values.layout().rank() - 1) {}
 
+  /// The list of pages is borrowed, so it must not be a temporary container.
+  template <std::ranges::range Pages>
+  requires(!std::ranges::borrowed_range<Pages>)
+      PagedView(const ScaledArray& pool, const BatchIndex& matrix, Pages&& pages)
+  = delete;
+
   Index height() const { return own_.rows.size; }
   Index width() const { return own_.values.columns(); }
   DType dtype() const { return own_.values.dtype; }
@@ -37,19 +43,6 @@ class PagedView {
     PagedView slice = *this;
     slice.own_.rows = {own_.rows.begin + detail::within(part, height(), "rows").begin, part.size};
     return slice;
-  }
-
-  /// Returns the same rows of the matrix that is `distance` further along the innermost batch axis,
-  /// such as those of a later head.
-  PagedView neighbour(Index distance) const {
-    PagedView other = *this;
-    other.neighbours_ -= detail::within({distance, 1}, neighbours_, "matrices").begin;
-    const auto move = [&](block::detail::PagedMatrix& matrix, Index bytes) {
-      matrix.data = static_cast<const std::byte*>(matrix.data) + distance * bytes;
-    };
-    move(other.own_.values, neighbour_bytes_[0]);
-    move(other.own_.scales, neighbour_bytes_[1]);
-    return other;
   }
 
  private:
@@ -63,7 +56,7 @@ class PagedView {
     if (page_axis < 1 || page_axis >= max_rank || shape.rank() < 2)
       throw detail::Refusal(invalid_value("a paged view's array has shape ", shape.shape_text(),
                                           "; it must be [..., rows, columns]"));
-    pool_pages_ = page_axis > 1 ? shape.extent(page_axis) : 1;
+    own_.pool_pages = page_axis > 1 ? shape.extent(page_axis) : 1;
     for (int axis = 2; axis < shape.rank(); ++axis) {
       if (shape.extent(axis) != 1 && (axis != page_axis || detail::nth(matrix, axis - 2) != 0))
         detail::within({detail::nth(matrix, axis - 2), 1},
@@ -87,8 +80,9 @@ class PagedView {
       const auto bytes = [](const AnyArray& array) {
         return array.layout().stride(2) * element_bytes(array.dtype());
       };
-      neighbours_ = shape.extent(2) > 1 ? shape.extent(2) - matrix[0] : 1;
-      neighbour_bytes_ = {bytes(pool.values), pool.scales ? bytes(*pool.scales) : 0};
+      own_.matrices = shape.extent(2) > 1 ? shape.extent(2) - matrix[0] : 1;
+      own_.value_stride = bytes(pool.values);
+      own_.scale_stride = pool.scales ? bytes(*pool.scales) : 0;
     }
     own_.rows = {0, pages.size * page_rows};
   }
@@ -99,21 +93,7 @@ class PagedView {
            detail::broadcasts(scales.layout(), pool.values.layout(), 1);
   }
 
-  /// Checks that every page that holds one of its rows is in the pool.
-  Status check_pages() const {
-    const auto& [page, pages, extent] = own_.values.layout.template mode<0>();
-    for (Index row = own_.rows.begin; row < own_.rows.end();
-         row += own_.values.rows_to_page_end(row)) {
-      const Index number = pages.table[row / page.extent * pages.table_stride];
-      TILEWRIGHT_TRY(detail::check_within("pages", {number, 1}, pool_pages_));
-    }
-    return {};
-  }
-
-  block::detail::PagedRows own_;
-  Index pool_pages_;
-  Index neighbours_ = 1;                    ///< The matrices from this one to the last.
-  std::array<Index, 2> neighbour_bytes_{};  ///< The strides to the next matrix's values and scales.
+  block::detail::PagedSource own_;
 };
 
 template <class T>

@@ -8,6 +8,7 @@
 #include "tilewright/tile/pack.hpp"
 #include "tilewright/tile/reduce.hpp"
 #include "tilewright/tile/select.hpp"
+#include "tilewright/tile/softmax.hpp"
 #include "tilewright/tile/solve.hpp"
 
 namespace tilewright::kernel {
@@ -16,6 +17,7 @@ namespace tilewright::kernel {
 /// Tile or a tree of them. Its shape is that to which its leaves broadcast.
 template <class TargetList>
 class TileOperations : public WorkerMemory {
+  using Softmax = tile::detail::SoftmaxRows;
   static constexpr f32 infinity = std::numeric_limits<f32>::infinity();
 
  public:
@@ -169,6 +171,34 @@ class TileOperations : public WorkerMemory {
     require_shape("the tile of labels", labels, {values.height(), values.width()});
     for (Index row = 0; is_running() && row < values.height(); ++row)
       largest(values, labels, row).sort();
+  }
+
+  // The steps of an OnlineSoftmax, which describes them and their state.
+
+  void softmax_clear(const Tile& state) {
+    call([](auto /*target*/, const RowMajor<f32>& own) { Softmax{own}.clear(); }, state);
+  }
+
+  void softmax_update(const Tile& state, const Tile& scores) {
+    require_shape("the tile of scores", scores, {state.height(), scores.width()});
+    call([]<class Target>(Target, const RowMajor<f32>& given,
+                          const RowMajor<f32>& own) { Softmax{own}.update<Target>(given); },
+         scores, state);
+  }
+
+  void softmax_merge(const Tile& state, const Tile& other) {
+    require_shape("the other softmax", other, {state.height(), state.width()});
+    call([]<class Target>(Target, const RowMajor<f32>& own,
+                          const RowMajor<f32>& theirs) { Softmax{own}.merge<Target>({theirs}); },
+         state, other);
+  }
+
+  Tile softmax_means(const Tile& state) {
+    const Tile means = tile(state.height(), state.width() - 2);
+    call([]<class Target>(Target, const RowMajor<f32>& out,
+                          const RowMajor<f32>& own) { Softmax{own}.write_means<Target>(out); },
+         means, state);
+    return means;
   }
 
   /// Calls a tile-level routine of your own, as `routine(target, elements...)`, with a

@@ -151,12 +151,10 @@ class Moe {
     call.choose_tiles(*settled, tallest);
     const auto schedule = deal(call, rows, experts.count, *settled, *splits);
     const Tiling tiling = call.tiling(experts.count, tallest);
-    const auto annotate = [&](detail::CallFacts& facts) {
-      facts.matrices = experts_used;
-      facts.schedule = schedule.outline({}).shared_slots > 0 ? "stream_k" : "data_parallel";
-    };
+    const auto annotate = [&](detail::CallFacts& facts) { facts.matrices = experts_used; };
     options.workers = settled->workers;
     options.annotate = annotate;
+    options.source = settled->source;
     const Index columns = call.size().output_size;
     const Index sums_bytes = call.tokens() * columns * bytes_of<f32>;
     if (!runs) {

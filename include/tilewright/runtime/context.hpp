@@ -37,7 +37,7 @@ struct Context {
   std::optional<bool> fast_math{};
 
   /// Borrowed. The workers of a product, an FFN or a MoE call it between tiles.
-  const Chore* chore = nullptr;
+  const ProgressCallback* chore = nullptr;
 
   Result<Executor*> resolved_executor() const {
     return executor != nullptr ? executor : default_executor();

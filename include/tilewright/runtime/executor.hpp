@@ -11,7 +11,7 @@ using TaskRef = FunctionRef<void(int)>;
 
 /// A callback that workers run between tiles, for example to advance a transfer. It is called
 /// often, and from several threads at once.
-using Chore = FunctionRef<void()>;
+using ProgressCallback = FunctionRef<void()>;
 
 /// The threads that operators run on. Derive from it to lend them your own.
 class Executor {

@@ -11,7 +11,7 @@ struct Workers {
   int count;
   Timeline* timelines;  ///< One for each worker, or null.
 
-  const Chore* chore = nullptr;
+  const ProgressCallback* chore = nullptr;
 
   /// Returns a set of one worker, for a nested launch on the current thread.
   Workers alone(Tracer tracer) const { return {nullptr, 1, tracer.timeline, chore}; }

@@ -41,7 +41,7 @@ class AnySchedule {
   bool on_request() const { return on_request_; }
 
   Outline outline(const Grid& grid) const {
-    return grid.blocks() == 0 ? Outline{} : outline_(schedule_, grid);
+    return grid.blocks() == 0 && !is_ragged_ ? Outline{} : outline_(schedule_, grid);
   }
 
   std::optional<WorkItem> item(const Grid& grid, Index share, Index position) const {

@@ -53,7 +53,8 @@ class Ragged {
     for (const detail::GroupLoad& load : loads) {
       const RaggedBlock& block = blocks.data()[load.group];
       const Range all = block.whole.k_steps;
-      const Index wanted = std::min({load.workers, all.size, load.cost / cuts.least_piece_cycles});
+      const Index wanted = std::min(
+          {load.workers, all.size, load.cost / std::max<Index>(cuts.least_piece_cycles, 1)});
       if (wanted <= 1 || !block.divisible) {
         items_.push_back(block.whole);
       } else if (const Index segment = cuts.segment; segment > 0) {

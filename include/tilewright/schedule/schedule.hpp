@@ -51,6 +51,13 @@ struct Grid {
 
   constexpr Index blocks() const { return batches * rows * columns; }
 
+  constexpr bool holds(const WorkItem& item) const {
+    return std::min({item.batch, item.row, item.column, item.k_steps.begin, item.k_steps.size}) >=
+               0 &&
+           item.batch < batches && item.row < rows && item.column < columns &&
+           item.k_steps.size <= k_steps - item.k_steps.begin;
+  }
+
   /// Returns the whole block at position `number` in the swizzle's order.
   constexpr WorkItem block(Index number) const {
     const BlockCoordinate place = swizzle(number % (rows * columns), rows, columns);

@@ -68,12 +68,17 @@ struct SoftmaxRows {
     }
   }
 
-  /// Divides each row's sums by its total weight. A row with no weight becomes 0.
+  /// Writes the sums divided by their totals, or 0 in a row without weights. `out` may be the sums.
   template <class Target>
-  void normalize() const {
-    Target::enter([own = *this]() TILEWRIGHT_INLINE {
-      for (Index row = 0; row < own.state.rows(); ++row)
-        own.rescale<typename Target::Vector>(row, own.total(row) == 0 ? 0 : 1 / own.total(row));
+  void write_means(const RowMajor<f32>& out) const {
+    Target::enter([own = *this, out]() TILEWRIGHT_INLINE {
+      for (Index row = 0; row < out.rows(); ++row) {
+        const f32 factor = own.total(row) == 0 ? 0 : 1 / own.total(row);
+        for_each_in_row<typename Target::Vector>(row, {0, out.columns()},
+                                                 [&](const auto& lanes) TILEWRIGHT_INLINE {
+                                                   lanes.write(lanes.read(own.state) * factor, out);
+                                                 });
+      }
     });
   }
 

@@ -78,7 +78,8 @@ def operands(
 ) -> dict[str, Any]:
     """Returns the description of the operands that `explain` and `tune` take."""
     dtype = options.dtype or dtype or ("f16" if getattr(options, "chip", None) else "f32")
-    layout = options.layout_b or layout
+    is_format = options.dtype_b not in (None, *DTYPES) and not getattr(options, "chip", None)
+    layout = options.layout_b or ("packed" if is_format else layout)
     return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
 
 
@@ -114,6 +115,8 @@ def sample_call(options: argparse.Namespace, size: Shape) -> SampleCall | None:
     if getattr(options, "pipeline", "auto") != "auto":
         raise ValueError("--pipeline is for a product, and not for --operator")
     types = operands(options)
+    if types["dtype"] not in DTYPES:
+        raise ValueError(f"--dtype {types['dtype']} is for a --chip, and not for --operator")
     return SampleCall(options.operator, size, types["dtype"], types["dtype_b"], **given)
 
 

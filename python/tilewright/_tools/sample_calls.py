@@ -20,7 +20,7 @@ OPERATORS = ("attention", "ffn", "moe")
 def sample_weights(n: int, k: int, format: str) -> tw.PackedWeights:
     """Packed [N, K] weights in a type, a format of `quantize` or a GGUF type."""
     if format in DTYPES:
-        return tw.pack(random(n, k, dtype=format, scale=k**-0.5))
+        return tw.pack(np.broadcast_to(random(k, dtype=format, scale=k**-0.5), (n, k)))
     return _native._sample_weights(format, n, k)
 
 
@@ -55,7 +55,7 @@ class SampleCall:
     def _attention(self, timed: bool, choice: dict[str, Any]) -> list[Callable[[], object]]:
         queries, keys, size = self.shape
         if self.dtype_b not in DTYPES:
-            raise ValueError(f"the keys' type is {self.dtype_b}; it must be f32, f16 or bf16")
+            return self._paged_attention(timed, choice)
 
         def heads(count: int, tokens: int, dtype: str) -> Any:
             shape = (self.sequences, count, tokens, size)
@@ -69,16 +69,42 @@ class SampleCall:
             return [partial(call, key, key)]
         return [partial(call, key.copy(), key.copy()) for _ in range(_copies(2 * key.nbytes))]
 
+    def _paged_attention(self, timed: bool, choice: dict[str, Any]) -> list[Callable[[], object]]:
+        """Only a cache has the types of one byte."""
+        queries, keys, size = self.shape
+        kv_heads, page = self.kv_heads or self.heads, 16
+        table = np.arange(self.sequences * math.ceil(keys / page)).reshape(self.sequences, -1)
+        slots = np.arange(table.size * page)
+
+        def cache() -> tw.PagedKVCache:
+            own = tw.PagedKVCache(table.size, page, kv_heads, size, dtype=self.dtype_b)
+            if timed:
+                rows = random(len(slots), kv_heads, size)
+                own.write(rows, rows, slots)
+            return own
+
+        query = random(self.sequences * queries, self.heads, size, dtype=self.dtype)
+        tables = table, np.full(self.sequences, keys), np.arange(self.sequences + 1) * queries
+        options = choice | {"causal": self.causal, "out": np.empty_like(query)}
+        copies = _copies(2 * len(slots) * kv_heads * size) if timed else 1
+        return [
+            partial(tw.paged_attention, query, cache(), *tables, **options) for _ in range(copies)
+        ]
+
     def _feed_forward(self, timed: bool, choice: dict[str, Any]) -> list[Callable[[], object]]:
         tokens, inner, size = self.shape
 
         def layers() -> list[tw.PackedWeights]:
-            shapes = [(inner, size), (inner, size), (size, inner)]
-            return [sample_weights(n, k, self.dtype_b) for n, k in shapes]
+            gate = sample_weights(inner, size, self.dtype_b)
+            up = sample_weights(inner, size, self.dtype_b) if timed else gate
+            return [gate, up, sample_weights(size, inner, self.dtype_b)]
 
         sets = [layers()]
-        if timed:
-            sets += [layers() for _ in range(_copies(sum(one.nbytes for one in sets[0])) - 1)]
+        if timed:  # Past this many, experts share their weights, which no cache can tell.
+            nbytes = sum(one.nbytes for one in sets[0])
+            enough = math.ceil(cold_bytes() / nbytes)
+            count = _copies(nbytes) if self.operator == "ffn" else min(enough, self.experts)
+            sets += [layers() for _ in range(count - 1)]
         x = random(tokens, size, dtype=self.dtype)
         choice = choice | {"out": np.empty_like(x)}
         if self.operator == "ffn":

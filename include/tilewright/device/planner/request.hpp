@@ -24,11 +24,12 @@ struct PlanRequest {
     largest.a.matrices = largest.b.matrices = 1;
     if (forced.block) return largest;
     largest.shape.m = bin_of(work.shape.m);
-    // If the operands change places, a few rows past whole panels become dot products. They then
-    // cost much less than the rest of their bin, and so have a bin of their own.
-    if (const block::detail::TailColumns tail(work, machine);
-        tail.count(work.shape.m, work.shape.k) > 0)
-      largest.shape.m = round_down(work.shape.m, tile::panel_width) + tail.most();
+    // If the operands change places, a few rows past whole wide register tiles become dot products,
+    // and spare a pass. They then cost much less than the rest of their bin, and so have their own.
+    const block::detail::TailColumns tail(work, machine);
+    const Index whole_tiles = round_down(work.shape.m - 1, machine.tile_width);
+    if (machine.has_wide_tile() && whole_tiles > 0 && work.shape.m <= whole_tiles + tail.most())
+      largest.shape.m = std::min(largest.shape.m, whole_tiles + tail.most());
     if (depth_varies) largest.shape.k = bin_of(work.shape.k);
     largest.batches = bin_of(work.batches);
     return largest;
