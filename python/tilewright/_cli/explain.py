@@ -27,7 +27,8 @@ def _plan(options: argparse.Namespace) -> tw.Plan:
     if sample := arguments.sample_call(options, shape):
         call, _ = sample.prepare(timed=False, **choice)
         return tw.explain_call(call, run=False)[0]
-    return tw.explain(*shape, chip=options.chip, **arguments.operands(options), **choice)
+    m, n, k = shape
+    return tw.explain(m, n, k, chip=options.chip, **arguments.operands(options), **choice)
 
 
 def run(options: argparse.Namespace) -> None:

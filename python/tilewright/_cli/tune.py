@@ -163,7 +163,8 @@ def _tune_cpu(options: argparse.Namespace, products: list[Product]) -> None:
     def tune(product: Product, progress: _Progress) -> tw.Tuned:
         search: dict[str, Any] = {"path": path, "seconds": options.seconds, "progress": progress}
         if product.call is None:
-            return tw.tune(*product.shape, **product.operands, **search)
+            m, n, k = product.shape
+            return tw.tune(m, n, k, **product.operands, **search)
         return tw.tune_call(product.call.prepare(timed=True)[0], **search)[0]
 
     rows = list(zip(products, _search(products, tune), strict=True))

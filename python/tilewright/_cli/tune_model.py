@@ -86,7 +86,9 @@ def _as_generate_runs(
             products.feed_forwards(config, types, options.weights)
         ):
             shape = (m, inner, config.hidden)
-            routing = {"experts": experts[0], "top_k": experts[1]} if experts else {}
+            routing: dict[str, Any] = (
+                {"experts": experts[0], "top_k": experts[1]} if experts else {}
+            )
             call = SampleCall("moe" if experts else "ffn", shape, "f32", format, **routing)
             found.append(Product(shape, {"dtype": "f32", "dtype_b": format}, running, call))
     return found

@@ -188,7 +188,9 @@ def tune_call(
     those of the whole call, and `seconds` is for each kind.
     """
     found = _native._tune_call(_function(function), path, seconds, progress)
-    return [Tuned(**row | {"workers": row["workers"] or 0}) for row in found]
+    for row in found:
+        row["workers"] = row["workers"] or 0
+    return [Tuned(**row) for row in found]
 
 
 @contextmanager

@@ -20,7 +20,9 @@ OPERATORS = ("attention", "ffn", "moe")
 def sample_weights(n: int, k: int, format: str) -> tw.PackedWeights:
     """Packed [N, K] weights in a type, a format of `quantize` or a GGUF type."""
     if format in DTYPES:
-        return tw.pack(np.broadcast_to(random(k, dtype=format, scale=k**-0.5), (n, k)))
+        row = random(k, dtype=format, scale=k**-0.5)
+        packed: tw.PackedWeights = tw.pack(np.broadcast_to(row, (n, k)))
+        return packed
     return _native._sample_weights(format, n, k)
 
 
@@ -63,7 +65,11 @@ class SampleCall:
 
         query = heads(self.heads, queries, self.dtype)
         key = heads(self.kv_heads or self.heads, keys, self.dtype_b)
-        options = {"is_causal": self.causal, "causal_align": "bottom_right", "enable_gqa": True}
+        options: dict[str, Any] = {
+            "is_causal": self.causal,
+            "causal_align": "bottom_right",
+            "enable_gqa": True,
+        }
         call = partial(tw.attention, query, out=np.empty_like(query), **options, **choice)
         if not timed:
             return [partial(call, key, key)]
@@ -85,7 +91,7 @@ class SampleCall:
 
         query = random(self.sequences * queries, self.heads, size, dtype=self.dtype)
         tables = table, np.full(self.sequences, keys), np.arange(self.sequences + 1) * queries
-        options = choice | {"causal": self.causal, "out": np.empty_like(query)}
+        options: dict[str, Any] = choice | {"causal": self.causal, "out": np.empty_like(query)}
         copies = _copies(2 * len(slots) * kv_heads * size) if timed else 1
         return [
             partial(tw.paged_attention, query, cache(), *tables, **options) for _ in range(copies)
