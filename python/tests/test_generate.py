@@ -216,9 +216,11 @@ def test_tune_measures_the_products_that_generate_runs(kind, copied, generate, t
     tw.load_tuning(file)
     try:
         with tw.trace(trace := tmp_path / "trace.json"):
-            generate(model, "--raw", *more, prompts=["#"])
+            plans = tw.explain_call(lambda: generate(model, "--raw", *more, prompts=["#"]))
     finally:
         tw.load_tuning(None)
+    assert {plan.operator for plan in plans if "was tuned" in plan.reason} >= {"moe"}
+    assert {plan.operator for plan in plans if "was tuned" not in plan.reason} == {"attention"}
     calls = [
         event["args"]
         for event in json.loads(trace.read_text())["traceEvents"]
@@ -226,7 +228,7 @@ def test_tune_measures_the_products_that_generate_runs(kind, copied, generate, t
     ]
     assert {call["pipeline"] for call in calls} == {"pingpong"}
     assert {(call["n"], call["k"]) for call in calls} == {
-        (int(row["n"]), int(row["k"])) for row in rows
+        (int(row["n"]), int(row["k"])) for row in rows if not row["operator"]
     }
 
 

@@ -37,6 +37,7 @@ SAVED_AGAIN = {
     "old Mac": VERSION_1.replace("\n", "\r").rstrip().encode(),
     "Unicode text": VERSION_1.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "semicolons": ("sep=;\n" + VERSION_1.replace(",", ";").replace("4096", "4.096")).encode(),
+    "no-break spaces": VERSION_1.replace(" ", "\N{NO-BREAK SPACE}").encode(),
     "quoted": edit_rows(lambda cells: [f'"{cell}"' for cell in cells]).encode(),
     "reordered": edit_rows(lambda cells: ["note", *reversed(cells)]).encode(),
     "title and gaps": ("Réglages,,\n\n" + VERSION_1.replace("\n", ",\n,,\n")).encode("cp1252"),

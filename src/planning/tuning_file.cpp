@@ -121,7 +121,7 @@ std::optional<Index> whole_number(std::string text) {
     if (text.size() - mark == 4) return std::nullopt;
     text.resize(mark);
   }
-  for (const std::string_view gap : {",", ".", " ", "'", "\xC2\xA0", "\xE2\x80\xAF"}) {
+  for (const std::string_view gap : {",", ".", " ", "'", "\xE2\x80\xAF"}) {
     for (std::size_t group = 3 + gap.size();
          text.size() > group && text.compare(text.size() - group, gap.size(), gap) == 0;
          group += 3) {
@@ -142,6 +142,9 @@ class RowReader {
   std::string text(std::string_view column, bool may_be_empty = false) {
     const std::size_t position = table_.column(column).value_or(record_.cells.size());
     std::string cell = position < record_.cells.size() ? record_.cells[position] : "";
+    // A pasted name may have no-break spaces, and would otherwise be taken for another CPU's.
+    for (std::size_t at = 0; (at = cell.find("\xC2\xA0", at)) != std::string::npos;)
+      cell.replace(at, 2, " ");
     if (cell.empty() && !may_be_empty) fail(invalid_value(column, " is missing"));
     if (cell.size() <= most_cell_bytes) return cell;
     fail(invalid_value(column, " has ", cell.size(), " bytes; it must have at most ",

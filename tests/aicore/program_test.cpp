@@ -15,6 +15,10 @@ using test::TestMatrix;
 
 constexpr const Chip& a2 = arch::AtlasA2::chip;
 
+TEST(Chips, HaveNoLimitOnGlobalMemory) {
+  EXPECT_EQ(arch::AtlasA2::chip.capacity(Memory::global), std::numeric_limits<Index>::max());
+}
+
 TEST(Fractals, PutElementsWhereTheirNamesSay) {
   // The matrix has 2×3 fractals of f16. The element is at (1, 2) in the fractal at (1, 1).
   EXPECT_EQ(layout_of(Format::zZ, DType::f16, 32, 48)(17, 18), 4 * 256 + 1 * 16 + 2);
