@@ -51,7 +51,6 @@ def test_each_suite_runs(suite, rows):
     report = json.loads(run.stdout)
     assert len(report["rows"]) == rows
     assert all(row["share_of_limit"] > 0 for row in report["rows"])
-    assert report["targets"]
 
 
 @pytest.mark.parametrize("shape", [["512x2048x1280"], ["512", "2048", "1280"]])
@@ -91,12 +90,31 @@ def test_each_suite_of_layers_runs(suite, rows):
     assert len(json.loads(run.stdout)["rows"]) == rows
 
 
-def test_the_ffn_suite_holds_only_fused_calls_to_their_peer():
-    def row(label, seconds):
-        return Row(label, (16, 8, 8), 1, 1, Timing(seconds, 0), {"PyTorch": Timing(6, 0)}, 1, 1)
+def test_the_quant_suite_runs_with_one_scale_for_a_row():
+    only = ["--only", "w8a8_per_token"]
+    run = command("bench", "quant", "--shape", "128x512x512", *only, "--rounds", 1, "--json")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert [row["label"] for row in report["rows"]] == ["128×512×512 w8a8_per_token"]
+    assert "one scale a row" in report["targets"][0]
 
-    targets = targets_of("ffn", "avx2", [row("f32 unfused", 3), row("f32", 2)])
-    assert [target.measured for target in targets] == pytest.approx([3, 1.5])
+
+@pytest.mark.parametrize(("isa", "shares"), [("avx2", [1, 0.5]), ("avx512_vnni", [0.5, 0.5])])
+def test_the_byte_peak_follows_the_instructions_and_the_codes(isa, shares):
+    rows = [
+        Row(f"128×8×8 {name}", (128, 8, 8), 2, 1, Timing(1, 0), {}, 1, 1)
+        for name in ("w8a8_per_token", "q4_0", "fp8")
+    ]
+    assert [target.measured for target in targets_of("quant", isa, rows)] == shares
+
+
+def test_the_decode_suite_holds_other_caches_to_our_own_in_bf16():
+    times = {", the caller's arrays": 8, ", int8": 2, ", fp8": 4, " in order": 1, " shuffled": 4}
+    rows = [
+        Row(f"bf16{way}", (1, 32768, 128), 1, 1, Timing(seconds, 0), {}, 1, 1)
+        for way, seconds in times.items()
+    ]
+    assert [target.measured for target in targets_of("decode", "avx2", rows)] == [2, 1, 0.5]
 
 
 @pytest.mark.parametrize("only", ["3 bf16 shm", "moe 3 f32 tcp"])

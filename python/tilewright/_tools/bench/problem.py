@@ -73,6 +73,14 @@ class QuantizedWeights:
 
 
 @dataclass(frozen=True)
+class ScaledRows:
+    """A matrix of int8 with one f32 scale for each row."""
+
+    codes: Array
+    scales: Array
+
+
+@dataclass(frozen=True)
 class Problem:
     """a @ b for any b of `copies`; with `bias` and `residual`, gelu(a @ b + bias) + residual."""
 
@@ -83,6 +91,9 @@ class Problem:
     residual: Array | None = None
     quantized: QuantizedWeights | None = None
     """Set if B is quantised. `copies` then holds a single dequantised copy."""
+
+    integers: tuple[ScaledRows, ScaledRows] | None = None
+    """A, and B as [N, K], if both are given as int8. `a` then holds A dequantised."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -102,7 +113,8 @@ class Problem:
 
     @property
     def bytes_read(self) -> int:
-        return self.a.nbytes + (self.quantized or self.copies[0]).nbytes
+        a = self.integers[0].codes if self.integers else self.a
+        return a.nbytes + (self.quantized or self.copies[0]).nbytes
 
     def new_output(self, dtype: Any = None) -> Array:
         return poisoned(self.shape[:2], dtype or self.a.dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import ml_dtypes
@@ -10,7 +10,15 @@ import numpy as np
 
 import tilewright as tw
 from tilewright._tools.bench.heat import LINEAR_SHAPES, Entry, Heat, Shape, name_of
-from tilewright._tools.bench.problem import Array, Problem, QuantizedWeights, cold_bytes, random
+from tilewright._tools.bench.problem import (
+    Array,
+    Problem,
+    QuantizedWeights,
+    ScaledRows,
+    aligned_copy,
+    cold_bytes,
+    random,
+)
 from tilewright._tools.bench.race import Contender, repeating
 
 
@@ -19,6 +27,7 @@ class Source:
     pack: Callable[[], tw.PackedWeights]
     nbytes: int
     gguf: Array | None = None
+    rows: ScaledRows | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,16 @@ class Format:
 
     bits: int
     activations: str = "int8"
+    """The argument of `linear`, or "per token" for int8 that the caller has quantised."""
+
+
+def byte_peak_multiple(bits: int, isa: str) -> int:
+    """The peak rate of multiplying codes of that many bits by bytes, divided by the f32 peak.
+
+    Without a dot-product instruction, 8-bit codes must first be widened to 16 bits.
+    """
+    has_dot_product = isa not in ("portable", "neon", "avx2", "avx512")
+    return 4 if has_dot_product or bits <= 6 else 2
 
 
 def _bytes(*shape: int) -> Array:
@@ -57,7 +76,8 @@ def _gguf(name: str, bits: int, depth: int, size: int, *scales_at: int) -> tuple
 
 def _int8(n: int, k: int) -> Source:
     codes, scales = _bytes(n, k).view(np.int8), _scales(n).astype(np.float32)
-    return Source(lambda: tw.pack_int8(codes, scales), codes.nbytes + scales.nbytes)
+    nbytes = codes.nbytes + scales.nbytes
+    return Source(lambda: tw.pack_int8(codes, scales), nbytes, rows=ScaledRows(codes, scales))
 
 
 def _int4(n: int, k: int) -> Source:
@@ -100,6 +120,7 @@ FORMATS: dict[str, Format] = dict(
         _gguf("q6_k", 6, 256, 210, 208),
         _gguf("q8_0", 8, 32, 34, 0),
         ("w8a8", Format(_int8, 1, 8)),
+        ("w8a8_per_token", Format(_int8, 1, 8, "per token")),
         ("w4a8", Format(_int4, 8, 4)),
         ("w8a16", Format(_int8, 1, 8, "float")),
         ("w4a16", Format(_int4, 8, 4, "float")),
@@ -120,12 +141,19 @@ def prepare(name: str, shape: Shape, x: Array | None = None) -> list[Entry]:
     m, n, k = shape
     source, packed, values = _weights(name, n, k)
     activations = FORMATS[name].activations
-    weights = QuantizedWeights(
-        name, source.nbytes, len(packed), activations != "float", source.gguf
-    )
+    weights = QuantizedWeights(name, source.nbytes, len(packed), activations == "int8", source.gguf)
     problem = Problem(random(m, k) if x is None else x, [values.T], quantized=weights)
-    a, out = problem.a, problem.new_output()
-    run = repeating(lambda copy: tw.linear(a, packed[copy], activations=activations, out=out))
+    out = problem.new_output()
+    if activations == "per token":
+        assert source.rows is not None
+        given = tw.quantize_activations(problem.a, group_size=-1)
+        tokens = ScaledRows(aligned_copy(given.values), given.scales.reshape(m))
+        exact = tokens.codes * tokens.scales[:, None]
+        problem = replace(problem, a=exact, integers=(tokens, source.rows))
+        linear = partial(tw.linear, tw.QuantizedActivations(tokens.codes, tokens.scales), out=out)
+    else:
+        linear = partial(tw.linear, problem.a, activations=activations, out=out)
+    run = repeating(lambda copy: linear(packed[copy]))
     return [Entry(problem, Contender(f"{name_of(shape)} {name}", run, len(packed), lambda: out))]
 
 

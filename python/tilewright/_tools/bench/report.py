@@ -16,7 +16,7 @@ _SHAPES = {
 
 
 def _quant_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    """A line for each format and weight, with the ratio to ggml in brackets."""
+    """A line for each format and weight, with the ratio to the peer in brackets."""
     heights = list(dict.fromkeys(row.shape[0] for row in rows))
     lines: dict[str, dict[int, Row]] = {}
     for row in rows:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
-from tilewright._tools.bench.comm.backends import Gloo, Unfused
+from tilewright._tools.bench.comm.backends import Unfused
 from tilewright._tools.bench.race import Timing
 from tilewright._tools.bench.targets import RATIO, SHARE, Target, worst
 
@@ -40,6 +40,14 @@ class Row:
     def speedup(self, other: str) -> float:
         pairs = zip(self.samples[other], self.samples[FUSED], strict=True)
         return median(theirs / ours for theirs, ours in pairs)
+
+    @property
+    def beside_steps(self) -> float:
+        """The fused call's speed beside that of computing and communicating in turn."""
+        if self.link == SHARED:
+            return self.speedup(Unfused.name)
+        rounds = zip(*(self.samples[name] for name in (FUSED, *ALONE)), strict=True)
+        return float(median(sum(alone) / fused for fused, *alone in rounds))
 
     @property
     def hidden(self) -> float:
@@ -108,21 +116,11 @@ class CommReport:
             )
 
     def targets(self) -> Iterator[Target]:
-        def speedups(rows: list[Row], other: str) -> list[float]:
-            return [row.speedup(other) for row in rows if other in row.samples]
-
-        fused = [row for row in self.on(SHARED) if row.operator != "all_reduce"]
-        small = [row for row in self.on(SHARED) if (row.operator, row.size) == ("all_reduce", 4)]
-        yield from worst(
-            "Worst row beside PyTorch with gloo", speedups(fused, Gloo.name), 1.3, RATIO
-        )
-        yield from worst(
-            "Worst row beside our unfused calls", speedups(fused, Unfused.name), 1, RATIO
-        )
-        yield from worst("A 4 KiB all-reduce beside gloo", speedups(small, Gloo.name), 20, RATIO)
-        for size in sorted({row.size for row in self.on(SHAPED)}):
-            hidden = (row.hidden for row in self.on(SHAPED) if row.size == size)
-            yield from worst(f"Least hidden on the slow link, M = {size}", hidden, 0.85, SHARE)
+        for link in (SHARED, UNSHAPED, SHAPED):
+            fused = (row.beside_steps for row in self.on(link) if row.operator != "all_reduce")
+            yield from worst(f"Worst beside the two steps in turn, {link}", fused, 1, RATIO)
+        hidden = (row.hidden for row in self.on(SHAPED) if row.size >= 1024)
+        yield from worst("Least hidden on the slow link, from 1024 tokens", hidden, 0.85, SHARE)
 
     def as_json(self) -> dict[str, Any]:
         return {"suite": self.suite, **asdict(self), "targets": list(map(str, self.targets()))}

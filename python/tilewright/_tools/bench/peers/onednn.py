@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from tilewright._tools.bench.peers.library import load, native_loop
-from tilewright._tools.bench.problem import Array, Problem, aligned, aligned_copy
+from tilewright._tools.bench.problem import Array, Problem, ScaledRows, aligned, aligned_copy
 from tilewright._tools.bench.race import Contender
 
 # From dnnl_types.h.
 _CPU = _IN_ORDER = _ANY_FORMAT = 1
-_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
-_SOURCE, _DESTINATION, _WEIGHTS, _BIAS, _SECOND_POST_OP_INPUT = 1, 17, 33, 41, 2 * 32768 | 2
+_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "int8": 5}
+_SOURCE, _DESTINATION, _WEIGHTS, _BIAS, _SCALES_OF = 1, 17, 33, 41, 4096
+_SECOND_POST_OP_INPUT = 2 * 32768 | 2
 _QUERY_WEIGHTS, _QUERY_IMPLEMENTATION = 131, 8
 _GELU_ERF, _ADD = 0x31, 0x1FFF0
 
@@ -51,6 +52,10 @@ class OneDnn:
 
         Without 16-bit units, it may still take 16-bit weights with f32.
         """
+        if problem.quantized is not None:
+            if problem.integers is not None:
+                yield from self._integer_matmul(problem, *problem.integers)
+            return
         activations = [problem.a]
         if problem.dtype != "f32":
             activations.append(aligned_copy(problem.a, np.float32))
@@ -67,12 +72,44 @@ class OneDnn:
         if problem.bias is not None and problem.residual is not None:
             arrays |= {_BIAS: problem.bias[None], _SECOND_POST_OP_INPUT: problem.residual}
             attributes = self._gelu_then_add(problem.residual)
+        return self._contender(arrays, problem.copies, attributes, prepack=problem.prepack)
+
+    def _integer_matmul(
+        self, problem: Problem, a: ScaledRows, b: ScaledRows
+    ) -> Iterator[Contender]:
+        """Yields nothing if the result is wrong: without VNNI, oneDNN's sums may saturate.
+
+        Not all its kernels take a scale for each token, so those are applied outside its time.
+        """
+        assert problem.quantized is not None
+        out, attributes = problem.new_output(), self._create("primitive_attr")
+        arrays = {_SOURCE: a.codes, _DESTINATION: out, _SCALES_OF | _WEIGHTS: b.scales}
+        self._call("primitive_attr_set_scales_mask", attributes, _WEIGHTS, 1 << 1)  # Along N.
+        copies = [b.codes.T] * problem.quantized.copies
+        try:
+            contender = self._contender(arrays, copies, attributes, prepack=True)
+        except _UnsupportedError:
+            return
+        contender.result = lambda: out * a.scales[:, None]
+        contender.run(0, 1)
+        if problem.is_solved_by(contender.result()):
+            yield contender
+
+    def _contender(
+        self,
+        arrays: dict[int, Array],
+        copies: list[Array],
+        attributes: c_void_p | None,
+        *,
+        prepack: bool,
+    ) -> Contender:
+        """`arrays` has every argument but the weights, by its role."""
         forms = {role: self._form_of(array) for role, array in arrays.items()}
         plan = self._create(
             "matmul_primitive_desc",
             self._engine,
             forms[_SOURCE],
-            self._form_of(problem.copies[0], free=problem.prepack),
+            self._form_of(copies[0], free=prepack),
             forms.get(_BIAS),
             forms[_DESTINATION],
             attributes,
@@ -83,7 +120,7 @@ class OneDnn:
             raise _UnsupportedError
 
         form = c_void_p(self._library.dnnl_primitive_desc_query_md(plan, _QUERY_WEIGHTS, 0))
-        weights = [self._reorder(b, form) if problem.prepack else b for b in problem.copies]
+        weights = [self._reorder(b, form) if prepack else b for b in copies]
         shared = {role: self._memory(forms[role], array) for role, array in arrays.items()}
         primitive = self._create("primitive", plan)
         calls = [
@@ -91,7 +128,7 @@ class OneDnn:
         ]
         run = native_loop(self._library.dnnl_primitive_execute, calls)
         weakref.finalize(run, self._release, primitive, arrays, weights)
-        return Contender(self.name, run, len(calls), lambda: out)
+        return Contender(self.name, run, len(calls), lambda: arrays[_DESTINATION])
 
     def _gelu_then_add(self, residual: Array) -> c_void_p:
         operations, attributes = self._create("post_ops"), self._create("primitive_attr")
