@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from write_performance import DOCS
 
 from tilewright._tools.bench.comm.jobs import run_comm
+from tilewright._tools.bench.selection import Selection
 
 TRACKS = {
     "compute": ("#7fb2dd", ("pack", "multiply", "epilogue")),
@@ -21,9 +22,8 @@ TRACKS = {
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder) / "trace.json"
-        report = run_comm(
-            rounds=3, peers=False, only="matmul_all_reduce 1024 f32 tcp", trace=str(trace)
-        )
+        only = Selection(["matmul_all_reduce 1024 f32 tcp"])
+        report = run_comm(rounds=3, peers=False, only=only, trace=str(trace))
         if report.notes:
             print(*report.notes, file=sys.stderr)
             return

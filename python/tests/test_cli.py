@@ -91,7 +91,7 @@ def test_each_suite_of_layers_runs(suite, rows):
 
 
 def test_the_quant_suite_runs_with_one_scale_for_a_row():
-    only = ["--only", "w8a8_per_token"]
+    only = ["--only", "w8a8", "--only", "PER_TOKEN"]
     run = command("bench", "quant", "--shape", "128x512x512", *only, "--rounds", 1, "--json")
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
@@ -178,6 +178,9 @@ def test_blis_is_told_of_kernels_only_on_a_cpu_that_it_does_not_know(
         (["bench", "sorting"], {}, "invalid choice"),
         (["bench", "gemm", "--shape", "4x4"], {}, "must be MxNxK"),
         (["bench", "gemm", "--no-peers", "--only", "zebra"], {}, "no row"),
+        (["bench", "model", "--only", "0.6b", "--only", "8b"], {}, "has '0.6b' and '8b' in"),
+        (["bench", "model", "--ik-llama-bench", "."], {}, "is no program"),
+        (["bench", "model", "--model", __file__], {}, "is no little-endian GGUF file"),
         (["explain", "4x4x4", "--schedule", "fast"], {}, "schedule is 'fast'"),
         (["tune"], {}, "nothing to tune"),
         (["tune", "4x4x4", "-o", "/no/such/folder.csv"], {}, "cannot be written"),

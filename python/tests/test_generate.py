@@ -368,7 +368,7 @@ def test_the_model_suite_runs(saved, capsys):
     )
     reports = json.loads("[" + capsys.readouterr().out.replace("}\n{", "},{") + "]")
     speeds = [row["samples"]["Tilewright"][0] for report in reports for row in report["rows"]]
-    assert len(speeds) == 8
+    assert len(speeds) == 7
     assert min(speeds) > 0
 
 

@@ -1,4 +1,5 @@
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
@@ -9,8 +10,11 @@ from tilewright._cli.output import print_json, print_table, printable
 from tilewright._tools import host
 from tilewright._tools.bench import peers
 from tilewright._tools.bench.comm.jobs import run_comm
-from tilewright._tools.bench.model.suite import MODEL, run_model
+from tilewright._tools.bench.model.engines import find_engines
+from tilewright._tools.bench.model.scaling import run_scaling
+from tilewright._tools.bench.model.suite import ModelSuite
 from tilewright._tools.bench.run import run_suite
+from tilewright._tools.bench.selection import Selection
 from tilewright._tools.bench.suites import SUITES, SUITES_WITH_PEERS
 
 JOB = "time a suite beside the installed peers"
@@ -25,18 +29,32 @@ def _folder(text: str) -> Path:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=[*SUITES, "comm", "model"])
+    add("suite", choices=[*SUITES, "comm", "model", "scaling"])
     add("--shape", type=shape, action="append", metavar="MxNxK", help="in place of the suite's")
     add(
         "--tokens",
         type=positive,
         action="append",
         default=[],
-        help="likewise, for comm; for model, of the prompt",
+        help="likewise, for comm; for model and scaling, of the prompt",
     )
-    add("--only", default="", metavar="TEXT", help="only the rows whose label contains this")
-    add("--model", help=f"for model: a name on the hub, or a folder (default: {MODEL})")
-    add("--rounds", type=positive, default=9, help="samples of each contender (default: 9)")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only the rows whose label contains this; if given several times, all of them",
+    )
+    add(
+        "--model",
+        help="for model and scaling: a GGUF file, a folder or a name on the hub "
+        "(default: Qwen3's shapes with random weights)",
+    )
+    add(
+        "--rounds",
+        type=positive,
+        help="samples of each contender (default: 9, or 3 for model and scaling)",
+    )
     add("--threads", type=positive, help="for every contender (default: the CPUs allowed)")
     add("--no-peers", action="store_true", help="time only Tilewright and the limits")
     add(
@@ -47,13 +65,26 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="look here first for OpenBLAS, BLIS, MKL and oneDNN, and only here for llama.cpp",
     )
+    add(
+        "--ik-llama-bench",
+        type=Path,
+        metavar="PROGRAM",
+        help="for model: the llama-bench of ik_llama.cpp, which is then a peer",
+    )
 
 
-def _run_comm(options: argparse.Namespace) -> None:
-    if options.shape:
-        raise ValueError("the comm suite takes --tokens, and no --shape")
+def _progress() -> Callable[[str], object]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    return (lambda text: console.print(printable(text))) if console.is_terminal else lambda _: None
+
+
+def _print_peers(versions: dict[str, str]) -> None:
+    print("Peers:", ", ".join(map(" ".join, versions.items())) or "none")
+
+
+def _run_comm(options: argparse.Namespace, only: Selection) -> None:
     report = run_comm(
-        rounds=options.rounds, peers=not options.no_peers, tokens=options.tokens, only=options.only
+        rounds=options.rounds or 9, peers=not options.no_peers, tokens=options.tokens, only=only
     )
     if options.json:
         print_json(report.as_json())
@@ -61,51 +92,57 @@ def _run_comm(options: argparse.Namespace) -> None:
     print(f"comm: 2 ranks, each on {host.summary(report.machine)}")
     for table in report.tables():
         print_table(*table)
-    print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")
+    _print_peers(report.peers)
     for line in (*report.targets(), *report.notes):
         print(line)
 
 
-def _run_model(options: argparse.Namespace) -> None:
-    if options.shape or len(options.tokens) > 1:
-        raise ValueError("the model suite takes one --tokens, and no --shape")
-    report = run_model(
-        options.model or MODEL,
-        prompt=options.tokens[0] if options.tokens else 512,
-        rounds=options.rounds,
-        only=options.only,
-        llama_folders=None if options.no_peers else options.libraries,
+def _run_model(options: argparse.Namespace, only: Selection) -> None:
+    with_peers = not options.no_peers
+    engines = find_engines(options.libraries, options.ik_llama_bench) if with_peers else []
+    suite = ModelSuite(only, options.tokens, options.rounds or 3, engines, with_peers, _progress())
+    report = suite.run(options.model)
+    if options.json:
+        print_json(report.as_json())
+        return
+    print(f"model: on {host.summary(report.machine)}")
+    for table in report.tables():
+        print_table(*table)
+    _print_peers(report.peers)
+    for line in (*report.targets(), *report.notes):
+        print(printable(line))
+
+
+def _run_scaling(options: argparse.Namespace, only: Selection) -> None:
+    if len(options.tokens) > 1:
+        raise ValueError("the scaling suite takes one --tokens")
+    report = run_scaling(
+        options.model,
+        only=only,
+        length=options.tokens[0] if options.tokens else None,
+        rounds=options.rounds or 3,
+        announce=_progress(),
     )
     if options.json:
         print_json(report.as_json())
         return
-    print(f"model: tokens a second of {printable(report.setting())}")
-    print_table(*report.table())
-    print(*report.targets(), sep="\n")
+    print(f"scaling: tokens a second on {host.summary(report.machine)}")
+    for header, rows in report.tables():
+        print_table([*map(printable, header)], rows)
 
 
-def run(options: argparse.Namespace) -> None:
-    if options.threads is not None:
-        tw.set_num_threads(options.threads)
-    if options.model and options.suite != "model":
-        raise ValueError(f"the {options.suite} suite takes no --model")
-    if options.suite in ("comm", "model"):
-        (_run_comm if options.suite == "comm" else _run_model)(options)
-        return
-    if options.tokens:
-        raise ValueError(f"the {options.suite} suite takes --shape, and no --tokens")
+def _run_operators(options: argparse.Namespace, only: Selection) -> None:
     alone = options.no_peers or options.suite not in SUITES_WITH_PEERS
     rivals = (
         [] if alone else peers.installed(options.suite, tw.get_num_threads(), options.libraries)
     )
-    progress = Console(stderr=True, markup=False, highlight=False)
     report = run_suite(
         options.suite,
         rivals,
-        rounds=options.rounds,
+        rounds=options.rounds or 9,
         shapes=options.shape,
-        only=options.only,
-        announce=progress.print if progress.is_terminal else lambda _: None,
+        only=only,
+        announce=_progress(),
     )
     if options.json:
         print_json(report.as_json())
@@ -113,6 +150,26 @@ def run(options: argparse.Namespace) -> None:
     print(f"{report.suite}: GFLOP/s on {host.summary(report.machine)}")
     print_table(*report.table())
     print(report.ceilings())
-    print("Peers:", ", ".join(map(" ".join, report.peers.items())) or "none")
+    _print_peers(report.peers)
     for target in report.targets():
         print(target)
+
+
+def _check(options: argparse.Namespace) -> None:
+    suite = options.suite
+    if options.model and suite not in ("model", "scaling"):
+        raise ValueError(f"the {suite} suite takes no --model")
+    if options.ik_llama_bench and suite != "model":
+        raise ValueError(f"the {suite} suite takes no --ik-llama-bench")
+    if options.tokens and suite in SUITES:
+        raise ValueError(f"the {suite} suite takes --shape, and no --tokens")
+    if options.shape and suite not in SUITES:
+        raise ValueError(f"the {suite} suite takes --tokens, and no --shape")
+
+
+def run(options: argparse.Namespace) -> None:
+    _check(options)
+    if options.threads is not None:
+        tw.set_num_threads(options.threads)
+    runners = {"comm": _run_comm, "model": _run_model, "scaling": _run_scaling}
+    runners.get(options.suite, _run_operators)(options, Selection(options.only))

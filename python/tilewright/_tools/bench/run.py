@@ -6,6 +6,7 @@ from tilewright._tools.bench.heat import Shape
 from tilewright._tools.bench.measure import measure
 from tilewright._tools.bench.peers import Peer
 from tilewright._tools.bench.report import Report
+from tilewright._tools.bench.selection import EVERY_ROW, Selection
 from tilewright._tools.bench.suites import SUITES
 from tilewright._tools.host import describe
 
@@ -16,13 +17,13 @@ def run_suite(
     *,
     rounds: int,
     shapes: list[Shape] | None = None,
-    only: str = "",
+    only: Selection = EVERY_ROW,
     announce: Callable[[str], object] = lambda label: None,
 ) -> Report:
-    """`shapes` replace the suite's own, and `only` keeps the rows whose label contains it."""
-    heats = [heat for heat in SUITES[suite](shapes) if only in heat.label]
+    """`shapes` replace the suite's own."""
+    heats = [heat for heat in SUITES[suite](shapes) if only.keeps(heat.label)]
     if not heats:
-        raise ValueError(f"no row of the {suite} suite has '{only}' in its label")
+        raise only.no_row_error(suite)
     rows = []
     for number, heat in enumerate(heats, 1):
         announce(f"{suite} {number}/{len(heats)}: {heat.label}")

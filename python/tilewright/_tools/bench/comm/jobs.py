@@ -13,6 +13,7 @@ from pathlib import Path
 import tilewright as tw
 from tilewright._tools.bench.comm.operators import OPERATORS
 from tilewright._tools.bench.comm.report import CommReport, Row, label_of
+from tilewright._tools.bench.selection import EVERY_ROW, Selection
 from tilewright._tools.host import describe
 from tilewright._tools.launch import module_command
 
@@ -82,18 +83,22 @@ def _run(starter: list[str], job: Job, report: CommReport) -> None:
 
 
 def run_comm(
-    *, rounds: int, peers: bool, tokens: Sequence[int] = (), only: str = "", trace: str = ""
+    *,
+    rounds: int,
+    peers: bool,
+    tokens: Sequence[int] = (),
+    only: Selection = EVERY_ROW,
+    trace: str = "",
 ) -> CommReport:
-    """`only` keeps the rows whose label contains it."""
-
     def cases(dtype: str) -> list[Case]:
         return [(name, size, dtype) for name in OPERATORS for size in tokens or (1, 16, 128, 1024)]
 
     plain = [("all_reduce", size, "f32") for size in (4, 256, 16384)]
-    near = [case for case in plain + cases("f32") + cases("bf16") if only in label_of(*case, False)]
-    far = [case for case in cases("f32") if only in label_of(*case, True)]
+    every = plain + cases("f32") + cases("bf16")
+    near = [case for case in every if only.keeps(label_of(*case, False))]
+    far = [case for case in cases("f32") if only.keeps(label_of(*case, True))]
     if not near + far:
-        raise ValueError(f"no row of the comm suite has '{only}' in its label")
+        raise only.no_row_error("comm")
 
     threads = max(tw.get_num_threads() // 2, 1)
     report = CommReport(describe() | {"threads": threads}, {}, [], [])

@@ -1,1 +1,1 @@
-"""The `model` suite: a whole model, beside llama.cpp and stock transformers."""
+"""The `model` and `scaling` suites, which time whole models."""

@@ -1,160 +1,122 @@
-"""Runs the contenders in turn."""
+"""The `model` suite: `generate` beside other engines, and `accelerate` beside transformers."""
 
-import json
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata, util
 from pathlib import Path
-from statistics import median
 
 import tilewright as tw
-from tilewright._tools.bench.model.contender import Job, Speeds
-from tilewright._tools.bench.model.report import OURS, ModelReport, Row
+from tilewright._tools.bench.model import files
+from tilewright._tools.bench.model.cases import Case, Run, accelerate_cases, file_cases
+from tilewright._tools.bench.model.contender import Job
+from tilewright._tools.bench.model.engines import Engine, Setup
+from tilewright._tools.bench.model.footprint import footprint_of
+from tilewright._tools.bench.model.processes import run_job, time_job
+from tilewright._tools.bench.model.report import OURS, ModelReport, Row, Start
+from tilewright._tools.bench.model.rounds import Samples, WithBandwidth, race
+from tilewright._tools.bench.selection import Selection
 from tilewright._tools.host import describe
-from tilewright._tools.launch import module_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCHES = [1, 1, 1, 8]
-"""The batch sizes of a round. The short run is repeated, because noise affects it more."""
+"""The model with real weights that `accelerate` is timed on, unless the user names another."""
 
-Run = Callable[[], list[Speeds]]
-Heat = tuple[str, dict[str, Run], dict[str, Run]]
-"""The front end's name, our runs by weight format, and the peers that all those runs share."""
+_DTYPES = ("f32", "bf16")
 
 
-def _output_of(command: Sequence[object]) -> list[str]:
-    run = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
-    if run.returncode != 0:
-        raise ValueError(f"{command[0]} failed: {(run.stderr.strip().splitlines() or [''])[-1]}")
-    return run.stdout.splitlines()
+@dataclass(frozen=True)
+class ModelSuite:
+    only: Selection
+    lengths: Sequence[int]
+    """The prompts' lengths, or none for the usual ones."""
 
+    rounds: int
+    engines: Sequence[Engine]
+    with_stock: bool
+    """Whether `accelerate` is timed beside stock transformers."""
 
-def _own_process(job: Job) -> list[Speeds]:
-    command = module_command("tilewright._tools.bench.model.contender")
-    return list(json.loads(_output_of([*command, json.dumps(asdict(job))])[-1]))
+    announce: Callable[[str], object] = lambda progress: None
+    report: ModelReport = field(default_factory=lambda: ModelReport(describe()))
 
+    def run(self, model: str | None) -> ModelReport:
+        """Times the user's GGUF file or folder, or else the real shapes and `MODEL`."""
+        files.check_extra()
+        name, path = files.find_model(model) if model else (Path(MODEL).name, None)
+        for file in files.files_of(name, path) if path else files.real_shapes():
+            self._time_file(file)
+        if path is None or path.is_dir():
+            self._time_accelerate(name, path)
+        if not self.report.rows and not self.report.starts:
+            if self.report.notes:
+                raise ValueError(self.report.notes[0])
+            raise self.only.no_row_error("model")
+        return self.report
 
-def _llama_cpp(program: Path, job: Job, flash: str) -> list[Speeds]:
-    lines = _output_of(
-        [
-            *(program, "-m", job.path, "-t", job.threads, "-tb", job.threads, "-fa", flash),
-            *(
-                "-c",
-                max(job.batches) * (job.prompt + job.new + 256),
-                "-npp",
-                job.prompt,
-                "-ntg",
-                job.new,
-            ),
-            *("-npl", ",".join(map(str, job.batches)), "--output-format", "jsonl"),
-        ]
-    )
-    rows = [json.loads(line) for line in lines if line.startswith("{")]
-    return [{"prefill": row["speed_pp"], "decode": row["speed_tg"]} for row in rows]
+    def _kept(self, model: str, cases: Sequence[Case]) -> list[Case]:
+        return [case for case in cases if self.only.keeps(f"{model} {case.label}")]
 
-
-def _heats(job: Job, only: str, llama: Path | None, stock: bool, scratch: Path) -> Iterator[Heat]:
-    from tilewright._tools.bench.model.to_gguf import write_gguf
-
-    for weights in ("bf16", "q8_0", "q4_0"):
-        if only in f"generate {weights}":
-            write_gguf(Path(job.path), scratch / "model.gguf", weights)
-            own = replace(job, path=str(scratch / "model.gguf"))
-            ways = {"llama.cpp": "off", "llama.cpp, flash": "on"}
-            peers: dict[str, Run] = {
-                name: partial(_llama_cpp, llama, own, flash)
-                for name, flash in ways.items()
-                if llama
-            }
-            yield "generate", {weights: partial(_own_process, own)}, peers
-
-    def in_torch(kind: str, dtype: str) -> Run:
-        return partial(_own_process, replace(job, kind=kind, dtype=dtype))
-
-    dtypes = ("f32", "bf16") if util.find_spec("torch") and util.find_spec("transformers") else ()
-    ours = {
-        dtype: in_torch("accelerate", dtype) for dtype in dtypes if only in f"accelerate {dtype}"
-    }
-    if ours:
-        yield (
-            "accelerate",
-            ours,
-            {f"stock {dtype}": in_torch("stock", dtype) for dtype in dtypes if stock},
+    def _race(self, model: str, contenders: Mapping[str, Run], cases: Sequence[Case]) -> Samples:
+        return race(
+            contenders,
+            cases,
+            self.rounds,
+            announce=lambda progress: self.announce(f"{model}, {progress}"),
+            note=lambda note: self.report.notes.append(f"{model}: {note}"),
         )
 
+    def _time_file(self, file: files.ModelFile) -> None:
+        cases = self._kept(file.name, file_cases(self.lengths))
+        with_start = self.only.keeps(Start.label_of(file.name))
+        if not cases and not with_start:
+            return
+        with file.open() as path:
+            footprint, threads = footprint_of(path), tw.get_num_threads()
+            ours = WithBandwidth(partial(time_job, Job("generate", str(path), threads)))
+            contenders: dict[str, Run] = {OURS: ours}
+            for engine in self.engines:
+                contenders |= engine.modes(Setup(path, threads, footprint.expert_bytes > 0))
+            for case, samples in self._race(file.name, contenders, cases).items():
+                row = Row(file.name, case, samples, footprint, ours.bandwidths[case])
+                self.report.rows.append(row)
+                timed = (engine for engine in self.engines if engine.name in row.best_modes)
+                self.report.peers.update({engine.name: engine.version for engine in timed})
+            if with_start:
+                self._time_start(file.name, path)
 
-def _race(heat: Heat, rounds: int) -> list[Row]:
-    """Runs the rounds. A peer is dropped if all its first round is under 70% of the best peer's."""
-    front, ours, peers = heat
-    cells = [(batch, phase) for batch in sorted(set(BATCHES)) for phase in ("prefill", "decode")]
-    runs: dict[str, list[tuple[int, Speeds]]] = {name: [] for name in ours | peers}
+    def _time_start(self, model: str, path: Path) -> None:
+        self.announce(Start.label_of(model))
+        runs = [run_job(Job("start", str(path), tw.get_num_threads())) for _ in range(self.rounds)]
+        seconds, peak = [run["seconds"] for run in runs], max(run["peak_bytes"] for run in runs)
+        start = Start(model, seconds, path.stat().st_size, runs[0]["weight_bytes"], peak)
+        self.report.starts.append(start)
 
-    def samples(name: str, batch: int, phase: str) -> list[float]:
-        return [speeds[phase] for size, speeds in runs[name] if size == batch]
+    def _time_accelerate(self, name: str, folder: Path | None) -> None:
+        """Without a folder, this fetches `MODEL`, but only if one of its rows is wanted."""
+        models = {dtype: f"{name} accelerate {dtype}" for dtype in _DTYPES}
+        every = accelerate_cases(self.lengths)
+        kept = {dtype: own for dtype in _DTYPES if (own := self._kept(models[dtype], every))}
+        if not kept:
+            return
+        try:
+            if not (util.find_spec("torch") and util.find_spec("transformers")):
+                raise ValueError("they need torch and transformers")
+            folder = folder or files.find_model(MODEL)[1]
+        except ValueError as error:
+            self.report.notes.append(f"the rows of accelerate are left out, because {error}")
+            return
 
-    def is_close(name: str) -> bool:
-        return any(
-            median(samples(name, *cell)) >= 0.7 * max(median(samples(one, *cell)) for one in peers)
-            for cell in cells
-        )
+        def in_torch(kind: str, dtype: str) -> Run:
+            return partial(time_job, Job(kind, str(folder), tw.get_num_threads(), dtype))
 
-    racing = list((ours | peers).items())
-    for number in range(rounds):
-        for name, run in racing:
-            runs[name] += zip(BATCHES, run(), strict=True)
-        if number == 0:
-            racing = [(name, run) for name, run in racing if name in ours or is_close(name)]
-        racing.append(racing.pop(0))
-    return [
-        Row(
-            front,
-            weights,
-            *cell,
-            {
-                (OURS if name == weights else name): samples(name, *cell)
-                for name in (weights, *peers)
-            },
-        )
-        for weights in ours
-        for cell in cells
-    ]
-
-
-def run_model(
-    model: str, *, prompt: int, rounds: int, only: str, llama_folders: list[Path] | None
-) -> ModelReport:
-    """Runs the suite, generating `prompt` / 4 tokens. Without `llama_folders` it has no peers."""
-    try:
-        from tilewright._models.source import locate
-    except ModuleNotFoundError as error:
-        raise ValueError(f"this suite needs {error.name}; install the extra [generate]") from None
-
-    job = Job(
-        "generate",
-        str(locate(model)),
-        "",
-        tw.get_num_threads(),
-        BATCHES,
-        prompt,
-        max(prompt // 4, 8),
-    )
-    programs = (folder / "llama-batched-bench" for folder in llama_folders or ())
-    llama = next((program for program in programs if program.exists()), None)
-    with tempfile.TemporaryDirectory() as scratch:
-        heats = _heats(job, only, llama, llama_folders is not None, Path(scratch))
-        rows = [row for heat in heats for row in _race(heat, rounds)]
-    if not rows:
-        raise ValueError(f"no row of the model suite has '{only}' in its label")
-
-    peers = {}
-    if llama is not None:
-        libraries = sorted(llama.parent.glob("libggml.so.*.*"))
-        peers["llama.cpp"] = "with ggml " + (
-            libraries[0].name.partition(".so.")[2] if libraries else "of an unknown version"
-        )
-    if any(name.startswith("stock") for row in rows for name in row.samples):
-        peers |= {name: metadata.version(name) for name in ("transformers", "torch")}
-    return ModelReport(describe(), model, job.prompt, job.new, peers, rows)
+        contenders = {f"{OURS} {dtype}": in_torch("accelerate", dtype) for dtype in kept}
+        if self.with_stock:
+            contenders |= {f"transformers, {dtype}": in_torch("stock", dtype) for dtype in _DTYPES}
+            versions = map(metadata.version, ("transformers", "torch"))
+            self.report.peers["transformers"] = " with torch ".join(versions)
+        cases = [case for case in every if any(case in own for own in kept.values())]
+        samples = self._race(f"{name} accelerate", contenders, cases)
+        for dtype, own in kept.items():
+            for case in own:
+                stock = {who: one for who, one in samples[case].items() if not who.startswith(OURS)}
+                ours = {OURS: samples[case][f"{OURS} {dtype}"]}
+                self.report.rows.append(Row(models[dtype], case, ours | stock))

@@ -14,7 +14,10 @@ def write_gguf(folder: Path, path: Path, weights: str) -> None:
     checkpoint = open_folder(folder)
     config, tokens = checkpoint.config, json.loads(checkpoint.text.tokenizer.to_str())
     if config.architecture != "llama" or tokens["model"].get("byte_fallback"):
-        raise ValueError("the model suite takes a Llama with a byte-level tokenizer, as SmolLM2 is")
+        raise ValueError(
+            f"{folder} cannot be converted to GGUF, as it is not a Llama with a byte-level "
+            "tokenizer; give a GGUF file of the model, or --only accelerate"
+        )
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.layers)
