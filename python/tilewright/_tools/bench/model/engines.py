@@ -86,7 +86,9 @@ class IkLlamaCpp:
         self._batched = self._program.with_name(_BATCHED_BENCH)
         self.version = _UNKNOWN_VERSION
         if self._batched.exists():
-            found = re.search(r"version: \d+ \((\w+)\)", _output_of(self._batched, "--version"))
+            found = re.search(
+                r"version: \d+ \(([0-9a-f]+)\)", _output_of(self._batched, "--version")
+            )
             self.version = found[1] if found else _UNKNOWN_VERSION
 
     def modes(self, setup: Setup) -> dict[str, Run]:
@@ -125,7 +127,7 @@ class IkLlamaCpp:
         speeds = {Case(int(prompt), int(new)): float(speed) for prompt, new, speed in found}
         if missing := [case for case in cases if case not in speeds]:
             raise ContenderError(f"{self._program.name} printed no figure for '{missing[0].label}'")
-        if commit := re.search(r'"build_commit": "(\w+)"', output):
+        if commit := re.search(r'"build_commit": "([0-9a-f]+)"', output):
             self.version = commit[1]
         return {case: speeds[case] for case in cases}
 

@@ -25,7 +25,8 @@ def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Pe
     # OpenMP's threads still spin between calls, but for 5 ms and not 200.
     os.environ.setdefault("KMP_BLOCKTIME", "5")
     if suite == "quant":
-        return [*filter(None, (ggml.find(threads, folders), onednn.find(threads, folders)))]
+        both: list[Peer | None] = [ggml.find(threads, folders), onednn.find(threads, folders)]
+        return [peer for peer in both if peer is not None]
     if suite in layers.SUITES:
         return [rival] if (rival := layers.find(suite, pytorch.find(threads))) else []
     found: list[Peer | None] = [
