@@ -1,5 +1,5 @@
 """Measures how time and memory follow the sizes and the threads, and writes that into this CPU's
-page. With words as arguments, it only prints the sweeps that have them."""
+sizes.csv. With words as arguments, it only prints the sweeps that have them."""
 
 import multiprocessing
 import statistics
@@ -13,11 +13,11 @@ from itertools import cycle, islice, pairwise
 from pathlib import Path
 
 import numpy as np
-from write_performance import markdown_table, page_with, replace_section
+from figure_files import Record, merge_records, percent, ratio, setting
 
 import tilewright as tw
 from tilewright._tools.bench.problem import aligned, random
-from tilewright._tools.host import describe, summary
+from tilewright._tools.host import describe
 
 Call = Callable[[], object]
 Sized = Callable[[int], Call]
@@ -129,8 +129,8 @@ def sweep(series: Series) -> list[tuple[int, int, float, float]]:
     sizes = sorted({*range(1, 65), *(round(600 / 1.04**step) for step in range(58))})
     ratios = relative_times([*map(series.make(600), sizes)], rounds=8)
     return [
-        (low, high, ratio, ratio / (high / low) ** series.power)
-        for (low, high), ratio in zip(pairwise(sizes), ratios, strict=True)
+        (low, high, step, step / (high / low) ** series.power)
+        for (low, high), step in zip(pairwise(sizes), ratios, strict=True)
     ]
 
 
@@ -148,7 +148,7 @@ def memory_of(name: str, size: int) -> float:
     return peak_mebibytes() - before
 
 
-def cells_of(name: str) -> list[str]:
+def record_of(name: str) -> Record:
     series = SERIES[name]
     steps = sweep(series)
     low, high, _, rise = max(steps, key=lambda step: step[3])
@@ -157,14 +157,19 @@ def cells_of(name: str) -> list[str]:
     [growth] = relative_times([sized(512), sized(5120)], rounds=6)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = [pool.apply(memory_of, (name, size)) for size in (512, 5120)]
-    return [
-        name,
-        f"{rise - 1:+.0%} at {low}→{high}",
-        f"{fall - 1:+.0%} at {before}→{after}",
-        f"{growth / 10**series.power:.2f}",
-        "{:.1f} → {:.1f}".format(*memory),
-        *(f"{ratio:.2f}×" for ratio in speedups_on_two(sized(1024), series.make(1024)(1024))),
-    ]
+    together, apart = speedups_on_two(sized(1024), series.make(1024)(1024))
+    return {
+        "row": name,
+        "rise_pct": percent(rise - 1),
+        "rise_at": f"{low} to {high}",
+        "fall_pct": percent(fall - 1),
+        "fall_at": f"{before} to {after}",
+        "time_at_10x": ratio(growth / 10**series.power),
+        "mib_at_512": f"{memory[0]:.1f}",
+        "mib_at_5120": f"{memory[1]:.1f}",
+        "two_threads": ratio(together),
+        "two_calls": ratio(apart),
+    }
 
 
 def steady_seconds(call: Call) -> float:
@@ -199,16 +204,12 @@ def main() -> None:
     for name in (name for name in SERIES if any(word in name for word in sys.argv[1:])):
         steps = sweep(SERIES[name])
         odd = (step for step in steps if step[3] > 1.08 or step[2] < 0.95)
-        print(f"{name}:", *(f"{low}→{high} ×{ratio:.2f}" for low, high, ratio, _ in odd), sep="  ")
+        print(f"{name}:", *(f"{low}→{high} ×{step:.2f}" for low, high, step, _ in odd), sep="  ")
     if sys.argv[1:]:
         return
-    header = ["", "steepest rise", "deepest fall", "time at 10×", "MiB at 1× → 10×"]
-    table = markdown_table([*header, "2 threads", "2 calls"], [*map(cells_of, SERIES)])
     machine = describe()
-    replace_section(
-        page_with(machine["isa"], "scaling"), "scaling", f"{summary(machine)}.\n\n{table}"
-    )
-    print(table)
+    records = [record_of(name) | setting(machine) for name in SERIES]
+    print("Wrote", merge_records(machine["isa"], "sizes", records))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Writes the modelled balance of the schedules, over many shapes, into docs/performance.md."""
+"""Writes the modelled balance of the schedules, over many shapes, into docs/figures/modelled."""
 
 import numpy as np
+from figure_files import DOCS, FIGURES, percent, ratio, write_records
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
 
@@ -29,23 +29,27 @@ def study(workers: int) -> dict[str, NDArray[np.float64]]:
 
 def main() -> None:
     figure = Figure(figsize=(10, 3.3), layout="constrained")
-    rows = []
+    records = []
     for workers, axes in zip(WORKERS, figure.subplots(1, len(WORKERS), sharey=True), strict=True):
         results = study(workers)
         for schedule, (balance, cycles) in results.items():
             speedup = np.exp(np.log(results["data_parallel"][1] / cycles).mean())
-            shares = (balance.mean(), np.median(balance), (balance >= 0.9).mean())
-            rows.append([str(workers), schedule, *map("{:.0%}".format, shares), f"{speedup:.2f}×"])
+            records.append(
+                {
+                    "workers": str(workers),
+                    "schedule": schedule,
+                    "mean_balance_pct": percent(balance.mean()),
+                    "median_balance_pct": percent(float(np.median(balance))),
+                    "shapes_from_90_pct": percent((balance >= 0.9).mean()),
+                    "modelled_speedup": ratio(speedup),
+                }
+            )
             axes.plot(np.linspace(0, 100, len(balance)), 100 * np.sort(balance), label=schedule)
         axes.set(title=f"{workers} workers (modelled)", xlabel="% of shapes, worst first")
     figure.axes[0].set(ylabel="balance, %")
     figure.axes[0].legend(frameon=False)
     figure.savefig(DOCS / "balance.png", dpi=90)
-
-    header = ["workers", "schedule", "mean balance", "median", "shapes at 90% or more"]
-    table = markdown_table([*header, "modelled speed-up"], rows)
-    picture = "![The modelled balance of each schedule](balance.png)"
-    replace_section(DOCS / "performance.md", "balance", f"{picture}\n\n{table}")
+    write_records(FIGURES / "modelled" / "balance.csv", records)
 
 
 if __name__ == "__main__":

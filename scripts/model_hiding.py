@@ -1,9 +1,9 @@
-"""Writes what a model says is hidden on larger teams into docs/performance.md."""
+"""Writes what a model says is hidden on larger teams into docs/figures/modelled."""
 
 import itertools
 from collections.abc import Iterator
 
-from write_performance import DOCS, markdown_table, replace_section
+from figure_files import FIGURES, Record, percent, write_records
 
 TOKENS, HIDDEN, INNER, CLUSTERS = 1024, 8192, 28672, 16
 OPERATIONS_A_SECOND = 3.2e12
@@ -22,23 +22,29 @@ def hidden(compute: float, wire: float, messages: float, steps: int, clusters: i
     return (compute + alone - fused) / min(compute, alone)
 
 
-def cells(ranks: int, gigabits: int) -> Iterator[str]:
+def records(ranks: int, gigabits: int) -> Iterator[Record]:
     compute = 2 * TOKENS * HIDDEN * INNER / ranks / OPERATIONS_A_SECOND
-    yield f"{compute * 1e3:.1f}"
-    for size, steps in OPERATORS.values():
+    for operator, (size, steps) in OPERATORS.items():
         wire = steps * (size * TOKENS * HIDDEN * (1 - 1 / ranks) * 8e-9 / gigabits + LATENCY)
         messages = 2 * steps * (ranks - 1) * SECONDS_A_MESSAGE  # Each is acknowledged.
         shares = {n: hidden(compute, wire, messages, steps, n) for n in (4, 8, CLUSTERS)}
         best = max(shares, key=shares.__getitem__)
-        other = f" ({shares[best]:.0%} with {best})" if best != CLUSTERS else ""
-        yield f"{(wire + messages) * 1e3:.1f} ms, {shares[CLUSTERS]:.0%}{other}"
+        yield {
+            "operator": operator,
+            "ranks": str(ranks),
+            "link_gbits": str(gigabits),
+            "compute_ms": f"{compute * 1e3:.1f}",
+            "communication_ms": f"{(wire + messages) * 1e3:.1f}",
+            "modelled_hidden_pct": percent(shares[CLUSTERS]),
+            "best_clusters": str(best),
+            "modelled_best_hidden_pct": percent(shares[best]),
+        }
 
 
 def main() -> None:
     teams = itertools.product((8, 64), (25, 200))
-    rows = [[*map(str, team), *cells(*team)] for team in teams]
-    header = ["ranks", "Gbit/s", "compute, ms", *(f"`{name}`" for name in OPERATORS)]
-    replace_section(DOCS / "performance.md", "hiding", markdown_table(header, rows))
+    every = [record for team in teams for record in records(*team)]
+    write_records(FIGURES / "modelled" / "hiding.csv", every)
 
 
 if __name__ == "__main__":
