@@ -19,6 +19,6 @@ endfunction()
 
 function(tilewright_add_operators target)
   tilewright_source_unit(${target} products planning products)
-  tilewright_source_unit(${target} attention attention rows)
+  tilewright_source_unit(${target} attention attention rows decoder)
   tilewright_source_unit(${target} weights weights)
 endfunction()

@@ -80,10 +80,10 @@ tilewright_test(targets target_tests)
 
 # The ready operators among threads, without memory, and on hostile input.
 find_package(OpenMP REQUIRED)
-set(host_sources block/panel_ring_test.cpp ops/host_test.cpp runtime/executor_test.cpp
-  runtime/interrupt_test.cpp)
+set(host_sources block/panel_ring_test.cpp ops/host_test.cpp ops/sample_test.cpp
+  runtime/executor_test.cpp runtime/interrupt_test.cpp)
 set(fuzz_sources
-  fuzz/loaders_test.cpp fuzz/tuning_file_test.cpp ops/memory_test.cpp
+  fuzz/loaders_test.cpp fuzz/tuning_file_test.cpp ops/graph_test.cpp ops/memory_test.cpp
   support/allocations.cpp)
 set(counted_allocations "LINKER:--wrap=mmap,--wrap=_Znwm")
 add_executable(host_tests)

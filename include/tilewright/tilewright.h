@@ -58,7 +58,7 @@ enum {
 
 enum { TW_MAX_RANK = 8 };
 
-/* A view, which no call keeps. An output's data must be writable. */
+/* A view, which only a graph keeps. An output's data must be writable. */
 typedef struct tw_array {
   const void* data;
   tw_dtype dtype;
@@ -172,6 +172,20 @@ tw_status tw_moe(const tw_array* x, const tw_expert* experts, int64_t count,
                  const int64_t* topk_ids, const tw_array* topk_weights, const tw_array* out,
                  const tw_ffn_options* options);
 
+typedef struct tw_route_options {
+  int sigmoid;          /* Whether the scores are sigmoids, and not a softmax. */
+  int keeps_scores;     /* Whether the weights are not divided by their sum. */
+  float scale;          /* Multiplies the weights. 0 means 1. */
+  const tw_array* bias; /* [experts]: added to the scores only to choose by. */
+  int64_t groups;       /* 0 means 1. */
+  int64_t top_groups;   /* The best groups, which alone are chosen from. 0 means all. */
+} tw_route_options;
+
+/* Chooses each token's experts from `logits`, which is [tokens, experts]. Both results are
+ * contiguous, of [tokens, top_k], and best first. */
+tw_status tw_route(const tw_array* logits, int64_t top_k, int64_t* topk_ids, float* topk_weights,
+                   const tw_route_options* options);
+
 /* Attention */
 
 /* Where the queries lie among the keys. */
@@ -232,6 +246,49 @@ typedef struct tw_sequences {
 tw_status tw_paged_attention(const tw_array* query, const tw_kv_cache* cache,
                              const tw_sequences* sequences, const tw_array* out,
                              const tw_attention_options* options);
+
+/* Graphs */
+
+/* Calls that are recorded once, and replayed as one launch. A graph keeps its weights and caches,
+ * even if they are freed. The memory of its arrays and lists must last, and each replay reads it
+ * anew. One thread at a time may use a graph. */
+typedef struct tw_graph tw_graph;
+
+/* Leaves null in `*graph` if it fails. */
+tw_status tw_graph_create(tw_graph** graph);
+
+/* Until tw_graph_end, this thread's operators are checked and added to the graph, and do not run.
+ */
+tw_status tw_graph_begin(tw_graph* graph);
+tw_status tw_graph_end(tw_graph* graph);
+
+/* Gives the same bits as the calls made one by one. If an index is out of range, nothing has been
+ * written. */
+tw_status tw_graph_replay(tw_graph* graph);
+
+/* Null is ignored. */
+void tw_graph_free(tw_graph* graph);
+
+/* Sampling */
+
+/* The penalties apply first, and then the filters in the order of their members. */
+typedef struct tw_sample_options {
+  const int64_t* seen; /* The tokens to penalise. */
+  int64_t seen_count;
+  float
+      repetition_penalty;  /* Divides a positive logit, and multiplies a negative one. 0 means 1. */
+  float presence_penalty;  /* Is subtracted once. */
+  float frequency_penalty; /* Is subtracted for each time that the token was seen. */
+  double temperature;      /* 0 takes the largest logit. */
+  int64_t top_k;           /* 0 keeps all. */
+  double top_p;            /* 0 means 1. */
+  double min_p;
+} tw_sample_options;
+
+/* Sets `*token` to what `uniform`, which is at least 0 and less than 1, picks from `count` logits.
+ * A logit of -INFINITY bans its token. */
+tw_status tw_sample(const float* logits, int64_t count, double uniform, int64_t* token,
+                    const tw_sample_options* options);
 
 #ifdef __cplusplus
 }

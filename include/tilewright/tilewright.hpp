@@ -5,6 +5,7 @@
 
 #include "tilewright/device/attention.hpp"
 #include "tilewright/device/gemm.hpp"
+#include "tilewright/device/graph.hpp"
 #include "tilewright/device/launch.hpp"
 #include "tilewright/epilogue/functions.hpp"
 #include "tilewright/ffn/device.hpp"

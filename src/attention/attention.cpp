@@ -1,5 +1,6 @@
 #include "tilewright/ops/attention.hpp"
 
+#include "../recording.hpp"
 #include "tilewright/device/attention.hpp"
 #include "tilewright/ops/tuning.hpp"
 #include "variants.hpp"
@@ -70,11 +71,15 @@ Result<AttentionOptions> tuned(AttentionOptions options) {
 template <class Layout>
 Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
            const AnyOutput& out, const Layout& layout, const AttentionOptions& options,
-           const ScoreOptions& scores) {
+           const ScoreOptions& given_scores) {
+  const ScoreOptions& scores = detail::kept(given_scores);
   const Result<AttentionOptions> own = tuned(options);
   TILEWRIGHT_TRY(own.status());
   const auto with = [&]<class Variant>(const Variant& variant) {
-    return Attention<void, Variant>(*own, variant).run(query, key, value, out, layout);
+    const Attention<void, Variant> composition(*own, variant);
+    if (detail::recording == nullptr) return composition.run(query, key, value, out, layout);
+    return composition.record(*detail::recording, query, key, value, out, layout,
+                              GraphArrays().read(scores.mask, scores.alibi_slopes));
   };
   if constexpr (Layout::tokens_first) {
     if (scores.mask) return invalid_value("a mask is given; only dense attention takes one");
@@ -131,6 +136,7 @@ Status paged_attention(const AnyArray& query, const KVCache& cache,
                        const attention::Paged& sequences, const AnyOutput& out,
                        const AttentionOptions& options, const ScoreOptions& scores) {
   TILEWRIGHT_TRY(cache.check());
+  detail::kept(cache.memory);
   return paged_attention(query, {cache.keys, cache.key_scales}, {cache.values, cache.value_scales},
                          sequences, out, options, scores);
 }
@@ -142,8 +148,12 @@ Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
   TILEWRIGHT_TRY(check_array("key_cache", key_cache.values, tilewright::detail::Kinds::cached));
   TILEWRIGHT_TRY(
       check_scores(scores, std::ssize(sequences.seq_lens), query.rows(), out, options.lse));
-  if (options.causal && query.layout().rank() == 3)
-    TILEWRIGHT_TRY(check_new_tokens_count(sequences, query.layout().extent(2)));
+  if (options.causal && query.layout().rank() == 3) {
+    TILEWRIGHT_TRY(detail::check_indices([&] { return sequences.indices(); },
+                                         [sequences, tokens = query.layout().extent(2)] {
+                                           return check_new_tokens_count(sequences, tokens);
+                                         }));
+  }
   return run(query, key_cache, value_cache, out, sequences, options, scores);
 }
 

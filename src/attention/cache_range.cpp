@@ -93,9 +93,10 @@ class TokenCheck {
   /// Checks each element exactly, with the same arithmetic as the write.
   [[gnu::noinline]] Status check_each() const {
     Status status;
-    for_each_head<Target>(side_.tokens, token_, side_.rope, [&](Index head, const f32* values) {
-      if (status.ok()) status = check_head(head, values);
-    });
+    for_each_head<Target>(side_.tokens, token_, {0, side_.tokens.rows()}, side_.rope,
+                          [&](Index head, const f32* values) {
+                            if (status.ok()) status = check_head(head, values);
+                          });
     return status;
   }
 
@@ -206,31 +207,40 @@ bool always_fits(const CacheWrite& side) {
 }  // namespace
 
 Status check_range(std::span<const CacheWrite> sides, std::span<const Index> slots,
-                   const Context& context) {
+                   FunctionRef<GraphArrays()> arrays, const Context& context) {
   if (std::ranges::all_of(sides, always_fits)) return {};
   Index bytes = 0;
   for (const CacheWrite& side : sides)
     bytes += side.tokens.rows() * side.tokens.columns() * element_bytes(side.tokens.dtype());
 
+  const auto check = [sides, slots]<class Target>(Target,
+                                                  Range tokens) -> std::pair<Index, Status> {
+    for (Index token = tokens.begin; token < tokens.end(); ++token) {
+      for (const CacheWrite& side : sides) {
+        if (slots.data()[token] < 0 || always_fits(side)) continue;
+        const TokenCheck<Target> own(side, token, slots.data()[token]);
+        if (own.surely_fits()) continue;
+        if (Status status = own.check_each(); !status.ok()) return {token, std::move(status)};
+      }
+    }
+    return {std::ssize(slots), {}};
+  };
+  if (recording != nullptr) {
+    return run_rows(context, arrays, std::ssize(slots), bytes, [check](auto target, Range tokens) {
+      tilewright::detail::require_ok(check(target, tokens).second);
+    });
+  }
+
   std::mutex mutex;
-  Index first_refused = std::ssize(slots);
-  Status refusal;
-  TILEWRIGHT_TRY(for_each_share_on_target(
-      context, std::ssize(slots), bytes, [&]<class Target>(Target, Range tokens) {
-        for (Index token = tokens.begin; token < tokens.end(); ++token) {
-          for (const CacheWrite& side : sides) {
-            if (slots.data()[token] < 0 || always_fits(side)) continue;
-            const TokenCheck<Target> check(side, token, slots.data()[token]);
-            if (check.surely_fits()) continue;
-            const Status status = check.check_each();
-            if (status.ok()) continue;
-            const std::lock_guard lock(mutex);
-            if (token < first_refused) std::tie(first_refused, refusal) = std::tie(token, status);
-            return;
-          }
-        }
+  std::pair<Index, Status> first{std::ssize(slots), {}};
+  TILEWRIGHT_TRY(
+      for_each_share_on_target(context, std::ssize(slots), bytes, [&](auto target, Range tokens) {
+        const std::pair<Index, Status> own = check(target, tokens);
+        if (own.second.ok()) return;
+        const std::lock_guard lock(mutex);
+        if (own.first < first.first) first = own;
       }));
-  return refusal;
+  return first.second;
 }
 
 }  // namespace tilewright::ops::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/graph/node.hpp"
 #include "tilewright/ops/kv_cache.hpp"
 
 namespace tilewright::ops::detail {
@@ -22,7 +23,9 @@ inline BatchIndex token_at(const AnyOutput& stored, Index slot) {
 
 /// Refuses the first finite element that the cache would turn into infinity, or clip. NaN and
 /// infinity in the tokens pass. The shapes, slots and rotation must have been checked.
+///
+/// A graph that is recording gets the check, as a call that uses `arrays()`.
 Status check_range(std::span<const CacheWrite> sides, std::span<const Index> slots,
-                   const Context& context);
+                   FunctionRef<GraphArrays()> arrays, const Context& context);
 
 }  // namespace tilewright::ops::detail

@@ -96,6 +96,60 @@ Status check_writable(const KVCache& cache) {
                            : check_output("value_cache", cache.values, {{"key_cache", cache.keys}});
 }
 
+/// Checks the slots and the values, and writes. The shapes must have been checked, and a graph that
+/// is recording must be keeping the arguments.
+Status write_tokens(const KVCache& cache, const AnyArray& key, const std::optional<AnyArray>& value,
+                    std::span<const Index> slots, const std::optional<Rope>& rotation,
+                    const Context& context) {
+  const auto indices = [&] {
+    return GraphArrays().read(slots, rotation ? rotation->positions : std::span<const Index>());
+  };
+  TILEWRIGHT_TRY(detail::check_indices(indices, [&cache, slots, &rotation] {
+    TILEWRIGHT_TRY(check_slots(slots, cache, true));
+    return rotation ? detail::check_positions(*rotation, slots) : Status();
+  }));
+  const auto arrays = [&] {
+    GraphArrays all = indices().read(key, value).write(cache.keys, cache.values);
+    if (rotation) all.read(rotation->table);
+    return cache.chooses_scales ? all.write(cache.key_scales, cache.value_scales)
+                                : all.read(cache.key_scales, cache.value_scales);
+  };
+  const Rope* const rope = rotation ? &*rotation : nullptr;
+  const std::array<detail::CacheWrite, 2> sides{
+      {{"key", key, rope, cache.keys, cache.key_scales, cache.chooses_scales},
+       {"value", value ? *value : key, nullptr, cache.values, cache.value_scales,
+        cache.chooses_scales}}};
+  TILEWRIGHT_TRY(detail::check_range(std::span(detail::kept(sides)).first(value ? 2 : 1), slots,
+                                     arrays, context));
+
+  // Slots are hashed into classes. One thread writes each class of each head, so no two write the
+  // same place, and even one token is shared.
+  constexpr Index classes = 64;
+  const Index bytes =
+      std::ssize(slots) * (cache.keys.columns() + cache.values.columns()) * bytes_of<f32> / 16;
+  return detail::run_rows(
+      context, arrays, cache.heads() * classes, bytes,
+      [&cache, &key, &value, slots, rope]<class Target>(Target, Range own) {
+        for (Index token = 0; token < std::ssize(slots); ++token) {
+          const Index slot = slots.data()[token];
+          if (slot < 0) continue;
+          const Index number = slot / tile::panel_width * 37 % classes;
+          const Index first = ceil_div(own.begin - number, classes);
+          const Range heads{first, ceil_div(own.end() - number, classes) - first};
+          if (heads.size == 0) continue;
+          const BatchIndex place = detail::token_at(cache.keys, slot);
+          const auto store = [&](const Side& side, const AnyArray& from, const Rope* turn) {
+            detail::for_each_head<Target>(
+                from, token, heads, turn, [&](Index head, const f32* row) {
+                  side.write<Target>(place, head, row, cache.chooses_scales);
+                });
+          };
+          store(keys_of(cache), key, rope);
+          if (value) store(values_of(cache), *value, nullptr);
+        }
+      });
+}
+
 /// Copies block `from` to block `to` bit for bit, within one array of [blocks, ...].
 void copy_within(const AnyOutput& array, Index from, Index to) {
   const ArrayLayout& layout = array.layout();
@@ -145,38 +199,14 @@ Status KVCache::write(const AnyArray& key, const std::optional<AnyArray>& value,
   if (value) TILEWRIGHT_TRY(check_shaped("value", *value, values_of(*this).shape_of_tokens(count)));
   for (const AnyOutput* own : {&keys, &values})
     TILEWRIGHT_TRY(check_output("the cache", *own, {{"key", key}, {"value", value}}));
-  TILEWRIGHT_TRY(check_slots(slots, *this, true));
-  if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key, slots));
-  const Rope* const key_rope = rotation ? &*rotation : nullptr;
-  const AnyArray& given_value = value ? *value : key;
-  const std::array<detail::CacheWrite, 2> sides{
-      {{"key", key, key_rope, keys, key_scales, chooses_scales},
-       {"value", given_value, nullptr, values, value_scales, chooses_scales}}};
-  TILEWRIGHT_TRY(detail::check_range(std::span(sides).first(value ? 2 : 1), slots, context));
-
-  // Slots are hashed into classes, each written by one thread, so no two write the same slot.
-  constexpr Index classes = 64;
-  const auto class_of = [](Index slot) { return slot / tile::panel_width * 37 % classes; };
-  const Index bytes = count * heads() * (keys.columns() + values.columns()) * bytes_of<f32> / 16;
-  return detail::for_each_share_on_target(
-      context, classes, bytes, [&]<class Target>(Target, Range own) {
-        for (Index token = 0; token < count; ++token) {
-          const Index slot = slots.data()[token];
-          if (slot < 0 || intersection(own, {class_of(slot), 1}).size == 0) continue;
-          const BatchIndex place = detail::token_at(keys, slot);
-          const auto store = [&](const Side& side, const AnyArray& from, const Rope* rope) {
-            detail::for_each_head<Target>(from, token, rope, [&](Index head, const f32* row) {
-              side.write<Target>(place, head, row, chooses_scales);
-            });
-          };
-          store(keys_of(*this), key, key_rope);
-          if (value) store(values_of(*this), *value, nullptr);
-        }
-      });
+  if (rotation) TILEWRIGHT_TRY(detail::check_rope(*rotation, key));
+  return write_tokens(detail::kept(*this), detail::kept(key), detail::kept(value), slots,
+                      detail::kept(rotation), context);
 }
 
 Status KVCache::read(std::span<const Index> slots, const AnyOutput& key,
                      const AnyOutput& value) const {
+  TILEWRIGHT_TRY(tilewright::detail::check_not_recording());
   TILEWRIGHT_TRY(check());
   TILEWRIGHT_TRY(check_slots(slots, *this, false));
   const auto sides = {std::pair(keys_of(*this), &key), std::pair(values_of(*this), &value)};
@@ -190,6 +220,7 @@ Status KVCache::read(std::span<const Index> slots, const AnyOutput& key,
 }
 
 Status KVCache::copy_block(Index from, Index to) const {
+  TILEWRIGHT_TRY(tilewright::detail::check_not_recording());
   TILEWRIGHT_TRY(check());
   TILEWRIGHT_TRY(check_writable(*this));
   if (std::min(from, to) < 0 || std::max(from, to) >= blocks()) {

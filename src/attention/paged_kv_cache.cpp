@@ -1,5 +1,6 @@
 #include "tilewright/core/checks.hpp"
 #include "tilewright/ops/kv_cache.hpp"
+#include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/scratch_allocator.hpp"
 #include "tilewright/tile/panels.hpp"
 
@@ -66,7 +67,11 @@ Result<PagedKVCache> PagedKVCache::allocate(const Shape& shape) {
   Result<Buffer> buffer = Buffer::allocate(counted.bytes(), "the KV cache");
   TILEWRIGHT_TRY(buffer.status());
   ScratchAllocator memory(buffer->data());
-  return PagedKVCache(lay_out(shape, memory), std::move(*buffer));
+  return tilewright::detail::catching_allocation([&]() -> Result<PagedKVCache> {
+    KVCache cache = lay_out(shape, memory);
+    cache.memory = std::make_shared<const Buffer>(std::move(*buffer));
+    return PagedKVCache(std::move(cache));
+  });
 }
 
 }  // namespace tilewright::ops

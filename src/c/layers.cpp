@@ -2,6 +2,7 @@
 #include "tilewright/ops/feed_forward.hpp"
 #include "tilewright/ops/norm.hpp"
 #include "tilewright/ops/rope.hpp"
+#include "tilewright/ops/route.hpp"
 
 using tw::detail::Arguments;
 using tw::detail::call_from_c;
@@ -121,5 +122,24 @@ tw_status tw_moe(const tw_array* x, const tw_expert* experts, int64_t count,
     TILEWRIGHT_TRY(given.status());
     return tw::ops::moe(input, {.gate_up = gates, .down = downs, .up = ups}, ids, shares, result,
                         terms);
+  });
+}
+
+tw_status tw_route(const tw_array* logits, int64_t top_k, int64_t* topk_ids, float* topk_weights,
+                   const tw_route_options* options) {
+  return call_from_c([&](Arguments& given) {
+    const tw_route_options asked = or_defaults(options);
+    const tw::AnyArray input = given.array("logits", logits);
+    const auto ids = given.matrix("topk_ids", topk_ids, input.rows(), top_k);
+    const auto weights = given.matrix("topk_weights", topk_weights, input.rows(), top_k);
+    const tw::ops::RouteOptions how{
+        .scoring = asked.sigmoid != 0 ? tw::ops::Scoring::sigmoid : tw::ops::Scoring::softmax,
+        .renormalize = asked.keeps_scores == 0,
+        .scale = asked.scale != 0 ? asked.scale : 1,
+        .bias = given.optional("bias", asked.bias),
+        .groups = asked.groups != 0 ? asked.groups : 1,
+        .top_groups = asked.top_groups != 0 ? std::optional(asked.top_groups) : std::nullopt};
+    TILEWRIGHT_TRY(given.status());
+    return tw::ops::route(input, ids, weights, how);
   });
 }

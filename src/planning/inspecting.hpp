@@ -8,6 +8,7 @@ namespace tilewright::ops::detail {
 
 /// Calls a function with an Inspector in force on this thread.
 inline Status inspect(const tilewright::detail::Inspector& inspector, FunctionRef<Status()> call) {
+  TILEWRIGHT_TRY(tilewright::detail::check_not_recording());
   const auto* const outer = std::exchange(tilewright::detail::inspector, &inspector);
   const tilewright::detail::ScopeExit restore([outer] { tilewright::detail::inspector = outer; });
   return call();

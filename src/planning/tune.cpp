@@ -56,6 +56,7 @@ struct ProductMoves {
 }  // namespace
 
 Result<Tuned> tune(const ProductKind& kind, const TuneOptions& options) {
+  TILEWRIGHT_TRY(tilewright::detail::check_not_recording());
   const auto [m, n, k] = kind.shape;
   if (std::min({m, n, k}) < 1) {
     return invalid_value("the shape is ", m, "x", n, "x", k, "; its sizes must be positive");

@@ -120,8 +120,8 @@ Result<std::vector<Tuning::Row>> open_launches(FunctionRef<Status()> call) {
   if (!any) return detail::refuse_call_without_launch();
   if (!rows.empty()) return rows;
   return invalid_value(
-      "there is nothing to tune: each of the call's launches is empty, or is "
-      "given a schedule, a tile, workers or a plan");
+      "there is nothing to tune: each of the call's launches is empty, is a MoE of a few "
+      "tokens, or is given a schedule, a tile, workers or a plan");
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "any_gemm.hpp"
 
 #include "../planning/planning.hpp"
+#include "../recording.hpp"
 #include "tilewright/device/gemm.hpp"
 #include "tilewright/gemm/grouped.hpp"
 
@@ -17,7 +18,7 @@ Status run(const Left& a, const Operand& b, const Operand* second_b, const AnyOu
   const auto products =
       second_b != nullptr ? both(b, *second_b) : tilewright::detail::products_of(b);
   return with_element(a.array.dtype(), [&]<class A>(A) {
-    return Gemm<A, B, void, Parts>(*tuned).run(a.as<A>(), products, out, program);
+    return run_or_record(Gemm<A, B, void, Parts>(*tuned), a.as<A>(), products, out, program);
   });
 }
 

@@ -9,6 +9,7 @@
 namespace tilewright::ops {
 namespace {
 
+using detail::kept_weights;
 using detail::view_of;
 using epilogue::Program;
 using tilewright::detail::check_matrix;
@@ -49,8 +50,8 @@ Status build_gate(Program& program, const FfnOptions& options, bool gated, Index
 Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
            const FfnOptions& options) {
   const FeedForwardWeights views{
-      view_of(weights.up), view_of(weights.down),
-      weights.gate ? std::optional(view_of(*weights.gate)) : std::nullopt};
+      view_of(kept_weights(weights.up)), view_of(kept_weights(weights.down)),
+      weights.gate ? std::optional(view_of(kept_weights(*weights.gate))) : std::nullopt};
   Program gate;
   TILEWRIGHT_TRY(build_gate(gate, options, weights.gate.has_value(), views.up.n(), std::nullopt));
   if (options.down_bias)
@@ -61,8 +62,8 @@ Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
   builder.add_array("residual", options.residual);
   const Result<FeedForwardSettings> settings = detail::settings_of(options);
   TILEWRIGHT_TRY(settings.status());
-  return Ffn<void, detail::Parts>(*settings).run(with_norm(x, options.norm), views, out, gate,
-                                                 last);
+  return detail::run_or_record(Ffn<void, detail::Parts>(*settings), with_norm(x, options.norm),
+                               views, out, gate, last);
 }
 
 Status ExpertWeights::check(std::string_view name) const {
@@ -140,9 +141,24 @@ Status moe(const AnyArray& x, const MoeWeights& weights, const Matrix<const Inde
   TILEWRIGHT_TRY(call.status());
   const Result<FeedForwardSettings> settings = detail::settings_of(options);
   TILEWRIGHT_TRY(settings.status());
-  return Moe<void, detail::Parts>(*settings).run(with_norm(x, options.norm), call.experts(),
-                                                 {topk_ids, topk_weights}, out, call.gate(),
-                                                 call.last());
+  const auto with = [&](const auto& experts) {
+    return detail::run_or_record(Moe<void, detail::Parts>(*settings), with_norm(x, options.norm),
+                                 experts, Routes{topk_ids, topk_weights}, out, call.gate(),
+                                 call.last());
+  };
+  if (detail::recording == nullptr) return with(call.experts());
+
+  std::vector<FeedForwardWeights> views;
+  for (Index expert = 0; expert < weights.gate_up.count(); ++expert) {
+    for (const auto& own :
+         {std::optional(weights.gate_up), std::optional(weights.down), weights.up}) {
+      if (own) kept_weights((*own)[expert]);
+    }
+    views.push_back(call(expert));
+  }
+  const auto look_up = [&all = detail::kept(views)](Index expert) { return all.data()[expert]; };
+  return with(
+      tilewright::detail::AnyExperts{std::ssize(views), detail::kept(look_up), options.down_bias});
 }
 
 }  // namespace tilewright::ops

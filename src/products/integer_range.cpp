@@ -25,6 +25,10 @@ Status check_sums_fit(const AnyArray& a, const AnyArray& b, const Context& conte
   if (depth.size <= safe_depth) return {};
   const ArrayLayout shape = *matmul_shape(a.layout(), b.layout());
   if (shape.empty()) return {};
+  if (tilewright::detail::recording != nullptr) {
+    return invalid_value("K is ", depth.size, "; in a graph it must be at most ", safe_depth,
+                         ", so that no sum can overflow");
+  }
 
   // Parts of K that are too short to overflow are multiplied in turn, and added in 64 bits.
   return tilewright::detail::catching_allocation([&] {

@@ -1,3 +1,4 @@
+#include "../recording.hpp"
 #include "any_gemm.hpp"
 #include "lora.hpp"
 #include "product_call.hpp"
@@ -55,6 +56,8 @@ Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& o
   const Result<ArrayLayout> shape = linear_shape(call.a.layout(), w.layout());
   TILEWRIGHT_TRY(shape.status());
   if (options.second_w) TILEWRIGHT_TRY(check_second(w, *options.second_w));
+  detail::kept_weights(w);
+  if (options.second_w) detail::kept_weights(*options.second_w);
 
   detail::ProgramBuilder builder(call.program);
   builder.add_array("bias", options.bias);

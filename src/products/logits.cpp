@@ -6,6 +6,7 @@
 namespace tilewright::ops {
 namespace {
 
+using detail::kept;
 using LogitsWorker = Worker<detail::Parts>;
 
 /// How the logits of a block of rows are reduced to one state.
@@ -19,6 +20,9 @@ struct LogitsReduction {
 
   FunctionRef<void(LogitsWorker&, const Tile& into, const Tile& from)> merge;
   FunctionRef<void(LogitsWorker&, const Item&, const Tile& state)> finish;
+
+  /// Returns the lists that it reads and the arrays that it writes.
+  FunctionRef<GraphArrays()> arrays;
 };
 
 /// Checks the arguments. `out` must have x's rows, each with `columns` values, or else no last
@@ -46,7 +50,7 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
                      const LogitsReduction& reduction) {
   const Result<const Tuning*> tuning = default_tuning();
   TILEWRIGHT_TRY(tuning.status());
-  const WeightView layer = detail::view_of(w);
+  const WeightView layer = detail::view_of(detail::kept_weights(w));
   const TransposedWeights<void> head(layer);
   const Index tokens = view(x).height();
 
@@ -59,7 +63,8 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
       invariant ? 2048 : std::clamp<Index>(round_down(tile_elements / rows, 512), 512, 16384);
   const Tiling tiling{.rows = {tokens, rows}, .depth = {head.width(), step}};
 
-  const auto body = [&](LogitsWorker& worker, const Item& item) {
+  const auto body = [x, head, step, reduction, &options = kept(options)](LogitsWorker& worker,
+                                                                         const Item& item) {
     const Staged own =
         worker.stage(view(x).rows(item.rows),
                      {.weights = head.dtype(), .prologue = options.norm, .reusable = true});
@@ -85,9 +90,13 @@ Status reduce_logits(const AnyArray& x, const LinearWeights& w, const LogitsOpti
                                    1,
                                    name_of(x.dtype()),
                                    layer.format()}};
+  const auto arrays = [&] {
+    GraphArrays all = reduction.arrays().read(x, layer.plain(), options.bias);
+    return options.norm ? all.read(options.norm->weight, options.norm->bias) : all;
+  };
   if (invariant)
-    return launch<detail::Parts>(schedule::SplitK<AnySwizzle, 16>{}, tiling, body, how);
-  return launch<detail::Parts>(tiling, body, how);
+    return detail::launch_or_record(arrays, schedule::SplitK<AnySwizzle, 16>{}, tiling, body, how);
+  return detail::launch_or_record(arrays, schedule::Auto{}, tiling, body, how);
 }
 
 /// An array with a value for each row, as one column.
@@ -122,10 +131,13 @@ Status linear_logsumexp(const AnyArray& x, const LinearWeights& w, const AnyOutp
   const auto merge = [](LogitsWorker& worker, const Tile& into, const Tile& from) {
     OnlineSoftmax(into).merge(worker, OnlineSoftmax(from));
   };
-  const auto finish = [&](LogitsWorker& worker, const Item& item, const Tile& state) {
+  const auto finish = [=](LogitsWorker& worker, const Item& item, const Tile& state) {
     worker.store(column_of(out).rows(item.rows), OnlineSoftmax(state).log_sum_exp());
   };
-  return reduce_logits(x, w, options, {"linear_logsumexp", begin, update, merge, finish});
+  const auto arrays = [&] { return GraphArrays().write(out); };
+  return reduce_logits(
+      x, w, options,
+      {"linear_logsumexp", kept(begin), kept(update), kept(merge), kept(finish), arrays});
 }
 
 Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
@@ -133,27 +145,30 @@ Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
                             const LogitsOptions& options, Index ignore_index) {
   TILEWRIGHT_TRY(check_reduced("out", out, {}, tilewright::detail::Kinds::floats, x, w, options));
   const View<void> losses = column_of(out);
-  TILEWRIGHT_TRY(check_targets(targets, losses.height(), w.layout().extent(1), ignore_index));
+  TILEWRIGHT_TRY(detail::check_indices([&] { return GraphArrays().read(targets); },
+                                       [=, rows = losses.height(), n = w.layout().extent(1)] {
+                                         return check_targets(targets, rows, n, ignore_index);
+                                       }));
 
   // The state is a softmax's two columns, and then the target's logit, which is 0 until it is seen.
   const auto softmax = [](const Tile& state) { return OnlineSoftmax(state.columns({0, 2})); };
   const auto picked = [](const Tile& state) { return state.columns({2, 1}); };
-  const auto begin = [&](LogitsWorker& worker, const Item& item) {
+  const auto begin = [=](LogitsWorker& worker, const Item& item) {
     const Tile state = worker.state(item.rows.size, 3, 0);
     if (!item.continues) softmax(state).clear(worker);
     return state;
   };
-  const auto update = [&](LogitsWorker& worker, const Item& item, const Tile& state,
+  const auto update = [=](LogitsWorker& worker, const Item& item, const Tile& state,
                           const Tile& logits, Range words) {
     const IndexList own = IndexList(targets).part(item.rows);
     worker.assign(picked(state), picked(state) + worker.gather_columns(logits, own, words.begin));
     softmax(state).update(worker, logits);
   };
-  const auto merge = [&](LogitsWorker& worker, const Tile& into, const Tile& from) {
+  const auto merge = [=](LogitsWorker& worker, const Tile& into, const Tile& from) {
     softmax(into).merge(worker, softmax(from));
     worker.assign(picked(into), picked(into) + picked(from));
   };
-  const auto finish = [&](LogitsWorker& worker, const Item& item, const Tile& state) {
+  const auto finish = [=](LogitsWorker& worker, const Item& item, const Tile& state) {
     // Subtracting the two logits first keeps a small loss precise.
     const OnlineSoftmax all = softmax(state);
     const Tile own = worker.evaluate((all.largest() - picked(state)) + log(all.total()));
@@ -163,7 +178,10 @@ Status linear_cross_entropy(const AnyArray& x, const LinearWeights& w,
     }
     worker.store(losses.rows(item.rows), own);
   };
-  return reduce_logits(x, w, options, {"linear_cross_entropy", begin, update, merge, finish});
+  const auto arrays = [&] { return GraphArrays().read(targets).write(out); };
+  return reduce_logits(
+      x, w, options,
+      {"linear_cross_entropy", kept(begin), kept(update), kept(merge), kept(finish), arrays});
 }
 
 Status linear_topk(const AnyArray& x, const LinearWeights& w, Index k, const AnyOutput& values,
@@ -181,25 +199,27 @@ Status linear_topk(const AnyArray& x, const LinearWeights& w, Index k, const Any
 
   const auto best = [k](const Tile& state) { return state.columns({0, k}); };
   const auto labels = [k](const Tile& state) { return state.columns({k, k}); };
-  const auto begin = [&](LogitsWorker& worker, const Item& item) {
+  const auto begin = [=](LogitsWorker& worker, const Item& item) {
     constexpr f32 infinity = std::numeric_limits<f32>::infinity();
     const Tile state = worker.state(item.rows.size, 2 * k, infinity);
     if (!item.continues) worker.assign(best(state), -infinity);
     return state;
   };
-  const auto update = [&](LogitsWorker& worker, const Item&, const Tile& state, const Tile& logits,
+  const auto update = [=](LogitsWorker& worker, const Item&, const Tile& state, const Tile& logits,
                           Range words) {
     worker.keep_largest(best(state), labels(state), logits, words.begin);
   };
-  const auto merge = [&](LogitsWorker& worker, const Tile& into, const Tile& from) {
+  const auto merge = [=](LogitsWorker& worker, const Tile& into, const Tile& from) {
     worker.keep_largest(best(into), labels(into), best(from), labels(from));
   };
-  const auto finish = [&](LogitsWorker& worker, const Item& item, const Tile& state) {
+  const auto finish = [=](LogitsWorker& worker, const Item& item, const Tile& state) {
     worker.sort_largest(best(state), labels(state));
     worker.store(view(values).rows(item.rows), best(state));
     worker.store(view(indices).rows(item.rows), labels(state));
   };
-  return reduce_logits(x, w, options, {"linear_topk", begin, update, merge, finish});
+  const auto arrays = [&] { return GraphArrays().write(values, indices); };
+  return reduce_logits(
+      x, w, options, {"linear_topk", kept(begin), kept(update), kept(merge), kept(finish), arrays});
 }
 
 }  // namespace tilewright::ops

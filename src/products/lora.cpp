@@ -43,25 +43,28 @@ Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& ou
 Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                    const epilogue::Program& epilogue, const LinearOptions& options) {
   TILEWRIGHT_TRY(check_lora(x, w, out, epilogue, options));
-  const TransposedWeights<void> base(view_of(w));
-  const TransposedWeights<void> down(view_of(options.lora->a));
-  const TransposedWeights<void> up(view_of(options.lora->b));
+  const WeightView own_w = view_of(kept_weights(w));
+  const WeightView own_a = view_of(kept_weights(options.lora->a));
+  const WeightView own_b = view_of(kept_weights(options.lora->b));
+  const TransposedWeights<void> base(own_w);
+  const TransposedWeights<void> down(own_a);
+  const TransposedWeights<void> up(own_b);
   const Index tokens = view(x).height();
 
   // Each block computes x × aᵀ for itself, so the blocks are as wide as the workers allow.
   const Tiling tiling{.rows = {.size = tokens, .block = 528, .least = 64},
                       .columns = {.size = base.width(), .least = 64}};
-  const auto body = [&](Worker<Parts>& worker, const Item& item) {
-    const Staged own =
-        worker.stage(view(x).rows(item.rows),
-                     {.weights = base.dtype(), .prologue = options.norm, .reusable = true});
+  const auto body = [x, out, base, down, up, scale = options.lora->scale, norm = options.norm,
+                     &terms = kept(epilogue)](Worker<Parts>& worker, const Item& item) {
+    const Staged own = worker.stage(view(x).rows(item.rows),
+                                    {.weights = base.dtype(), .prologue = norm, .reusable = true});
     const Tile narrow = worker.matmul(own, down);
-    worker.assign(narrow, narrow * options.lora->scale);
+    worker.assign(narrow, narrow * scale);
     const Index step = std::max<Index>(round_down((64 << 10) / item.rows.size, 1024), 1024);
     for (const Range outputs : worker.steps(item.columns, step)) {
       const Tile sums = worker.matmul(own, base.columns(outputs));
       worker.matmul_add(sums, narrow, up.columns(outputs));
-      worker.store(view(out).rows(item.rows).columns(outputs), sums, epilogue);
+      worker.store(view(out).rows(item.rows).columns(outputs), sums, terms);
     }
   };
   const Result<Execution> execution = with_default_tuning(options.execution);
@@ -76,8 +79,18 @@ Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& o
                                    1,
                                    name_of(x.dtype()),
                                    view_of(w).format()}};
-  return with_reductions(epilogue, how.context.resolved_batch_invariant(),
-                         [&] { return launch<Parts>(tiling, body, how); });
+  const auto arrays = [&] {
+    GraphArrays all;
+    if (options.norm) all.read(options.norm->weight, options.norm->bias);
+    return all.read(x, own_w.plain(), own_a.plain(), own_b.plain())
+        .write(out)
+        .use_operands_of(epilogue);
+  };
+  if (recording != nullptr && tilewright::detail::reduces(epilogue))
+    return invalid_value("lora is given; in a graph, the epilogue must then not reduce");
+  return with_reductions(epilogue, how.context.resolved_batch_invariant(), [&] {
+    return launch_or_record(arrays, schedule::Auto{}, tiling, body, how);
+  });
 }
 
 }  // namespace tilewright::ops::detail

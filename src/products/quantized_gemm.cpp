@@ -1,4 +1,5 @@
 #include "../planning/planning.hpp"
+#include "../recording.hpp"
 #include "any_gemm.hpp"
 #include "tilewright/device/gemm.hpp"
 
@@ -53,10 +54,10 @@ Status integer_gemm(const AnyArray& a, const AnyArray& b, const AnyArray* second
     return with_byte(b.dtype(), [&]<class B>(B) {
       const Gemm<A, B, void> gemm(execution);
       if (out.dtype() == DType::i32)
-        return gemm.run(a.as<A>(), b.as<B>(), out, IntegerSum{program});
+        return run_or_record(gemm, a.as<A>(), b.as<B>(), out, IntegerSum{kept(program)});
       const auto operands = second_b != nullptr ? both(b.as<B>(), second_b->as<B>())
                                                 : tilewright::detail::products_of(b.as<B>());
-      return gemm.run(a.as<A>(), operands, out, program);
+      return run_or_record(gemm, a.as<A>(), operands, out, program);
     });
   });
 }
@@ -66,15 +67,16 @@ Status quantized_gemm(const Left& a, const QuantizedWeights& b, const QuantizedW
   const Result<Execution> tuned = with_default_tuning(execution);
   TILEWRIGHT_TRY(tuned.status());
   return with_element(a.array.dtype(), [&]<class A>(A) {
-    return Gemm<A, Quantized, void, Parts>(*tuned).run(a.as<A>(), products(b, second_b), out,
-                                                       program);
+    return run_or_record(Gemm<A, Quantized, void, Parts>(*tuned), a.as<A>(), products(b, second_b),
+                         out, program);
   });
 }
 
 Status quantized_gemm(const QuantizedActivations& a, const QuantizedWeights& b,
                       const QuantizedWeights* second_b, const AnyOutput& out,
                       const Program& program, const Execution& execution) {
-  return Gemm<Quantized, Quantized, void>(execution).run(a, products(b, second_b), out, program);
+  return run_or_record(Gemm<Quantized, Quantized, void>(execution), a, products(b, second_b), out,
+                       program);
 }
 
 }  // namespace tilewright::ops::detail

@@ -22,7 +22,7 @@ Status check_residual(const Residual& residual, const AnyArray& x, const Norm& n
 }
 
 template <class Target>
-void add(const tile::InputRow& x, const tile::InputRow& y, const tile::OutputRow& sum) {
+void add_rows(const tile::InputRow& x, const tile::InputRow& y, const tile::OutputRow& sum) {
   alignas(cache_line_bytes) f32 buffers[2][tile::detail::row_piece];
   tile::detail::for_each_piece(x.size(), [&](Range piece) {
     tile::generate<Target>(row_major(buffers[0], 1, piece.size),
@@ -45,11 +45,16 @@ Status normalize(const AnyArray& x, const Norm& norm, const AnyOutput& out,
   if (x.layout().empty()) return {};
 
   const AnyArray input = residual ? AnyArray(residual->sum) : x;
-  return detail::for_each_share_on_target(
-      context, detail::rows_of(x), 2 * x.columns() * bytes_of<f32>,
-      [&]<class Target>(Target, Range rows) {
+  const auto arrays = [&] {
+    GraphArrays all;
+    if (residual) all.read(residual->values).write(residual->sum);
+    return all.read(x, norm.weight, norm.bias).write(out);
+  };
+  return detail::run_rows(
+      context, arrays, detail::rows_of(x), 2 * x.columns() * bytes_of<f32>,
+      [=]<class Target>(Target, Range rows) {
         for (Index row = rows.begin; row < rows.end(); ++row) {
-          if (residual) add<Target>({x, row}, {residual->values, row}, {residual->sum, row});
+          if (residual) add_rows<Target>({x, row}, {residual->values, row}, {residual->sum, row});
           norm.apply<Target>({input, row}, {out, row});
         }
       });

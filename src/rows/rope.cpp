@@ -7,7 +7,7 @@ namespace tilewright::ops {
 using tilewright::detail::check_array;
 using tilewright::detail::check_output;
 
-Status detail::check_rope(const Rope& rope, const AnyArray& x, std::span<const Index> slots) {
+Status detail::check_rope(const Rope& rope, const AnyArray& x) {
   constexpr Index most = tile::detail::Rotation<arch::Portable>::most_size;
   TILEWRIGHT_TRY(check_array("table", rope.table));
   const Index size = rope.table.columns();
@@ -25,6 +25,10 @@ Status detail::check_rope(const Rope& rope, const AnyArray& x, std::span<const I
                          " elements; it must have one for each of the ", x.layout().batch_count(),
                          " tokens of ", x.layout().shape_text());
   }
+  return {};
+}
+
+Status detail::check_positions(const Rope& rope, std::span<const Index> slots) {
   for (std::size_t i = 0; i < rope.positions.size(); ++i) {
     if (i < slots.size() && slots[i] < 0) continue;
     if (rope.positions[i] >= 0 && rope.positions[i] < rope.table.rows()) continue;
@@ -63,15 +67,21 @@ Status rope(const AnyArray& x, const Rope& rotation, const AnyOutput& out, const
   TILEWRIGHT_TRY(detail::check_rope(rotation, x));
   TILEWRIGHT_TRY(tilewright::detail::check_shaped("out", out, x.layout()));
   TILEWRIGHT_TRY(check_output("out", out, {{"x", x, true}, {"table", rotation.table}}));
+  TILEWRIGHT_TRY(detail::check_indices([&] { return GraphArrays().read(rotation.positions); },
+                                       [rotation] { return detail::check_positions(rotation); }));
   if (x.layout().empty()) return {};
+  const auto arrays = [&] {
+    return GraphArrays().read(x, rotation.positions, rotation.table).write(out);
+  };
   const Index bytes = 2 * x.rows() * x.columns() * bytes_of<f32>;
-  return detail::for_each_share_on_target(
-      context, x.layout().batch_count(), bytes, [&]<class Target>(Target, Range tokens) {
+  return detail::run_rows(
+      context, arrays, x.layout().batch_count(), bytes, [=]<class Target>(Target, Range tokens) {
         for (Index token = tokens.begin; token < tokens.end(); ++token) {
           const BatchIndex batch = out.layout().batch_index(token);
-          detail::for_each_head<Target>(x, token, &rotation, [&](Index head, const f32* values) {
-            tile::OutputRow(out, batch, head).write<Target>({0, x.columns()}, values);
-          });
+          detail::for_each_head<Target>(
+              x, token, {0, x.rows()}, &rotation, [&](Index head, const f32* values) {
+                tile::OutputRow(out, batch, head).write<Target>({0, x.columns()}, values);
+              });
         }
       });
 }

@@ -31,11 +31,7 @@ Status check(const AnyArray& logits, const Matrix<Index>& ids, const Matrix<f32>
                          detail::rows_of(logits), " tokens");
   if (!std::isfinite(scale)) return invalid_value("scale is NaN or infinite; it must be finite");
   if (bias) TILEWRIGHT_TRY(tilewright::detail::check_vector("bias", *bias, experts));
-  // An Array has no 64-bit type, so each id is checked as a pair of i32.
-  const AnyArray pairs(
-      reinterpret_cast<const i32*>(ids.data()),
-      ArrayLayout(std::array{ids.rows(), ids.columns(), Index{2}},
-                  std::array{2 * ids.row_stride(), 2 * ids.column_stride(), Index{1}}));
+  const AnyArray pairs = tilewright::detail::index_pairs(ids);
   TILEWRIGHT_TRY(
       tilewright::detail::check_array("topk_ids", pairs, tilewright::detail::Kinds::any));
   TILEWRIGHT_TRY(
@@ -153,14 +149,19 @@ Status route(const AnyArray& logits, const Matrix<Index>& topk_ids, const Matrix
   const Index experts = logits.columns();
   ScratchAllocator counted;
   static_cast<void>(RoutingTables(experts, options, counted));
-  return detail::for_each_share_on_target(
-      options.context, topk_ids.rows(), experts * bytes_as_slow_as_a_logit, counted.bytes(),
-      [&]<class Target>(Target, Range tokens, std::byte* scratch) {
-        Router<Target> router(experts, options, ScratchAllocator(scratch));
-        for (Index token = tokens.begin; token < tokens.end(); ++token)
-          router.route({logits, token}, topk_ids.slice_rows({token, 1}),
-                       topk_weights.slice_rows({token, 1}));
-      });
+  const auto arrays = [&] {
+    return GraphArrays()
+        .read(logits, options.bias)
+        .write(Matrix<const Index>(topk_ids), AnyArray(topk_weights));
+  };
+  return detail::run_rows(options.context, arrays, topk_ids.rows(),
+                          experts * bytes_as_slow_as_a_logit, counted.bytes(),
+                          [=]<class Target>(Target, Range tokens, std::byte* scratch) {
+                            Router<Target> router(experts, options, ScratchAllocator(scratch));
+                            for (Index token = tokens.begin; token < tokens.end(); ++token)
+                              router.route({logits, token}, topk_ids.slice_rows({token, 1}),
+                                           topk_weights.slice_rows({token, 1}));
+                          });
 }
 
 }  // namespace tilewright::ops

@@ -1,3 +1,4 @@
+#include "../rows/row_work.hpp"
 #include "loading.hpp"
 
 namespace tilewright::ops {
@@ -46,9 +47,12 @@ Status quantize_activations(const AnyArray& x, ActivationFormat format, Index gr
   TILEWRIGHT_TRY(check_output("values", values, {{"x", x}, {"scales", scales}}));
   TILEWRIGHT_TRY(check_output("scales", scales, {{"x", x}}));
 
-  return tilewright::detail::for_each_share_on_target(
-      context, tilewright::detail::rows_of(x), x.columns() * bytes_of<f32>,
-      [&]<class Target>(Target, Range own) {
+  const auto arrays = [&] {
+    return GraphArrays().read(x).write(AnyArray(values), AnyArray(scales));
+  };
+  return detail::run_rows(
+      context, arrays, detail::rows_of(x), x.columns() * bytes_of<f32>,
+      [=]<class Target>(Target, Range own) {
         for (Index number = own.begin; number < own.end(); ++number) {
           const Place place{
               x.layout().batch_index(number / x.rows()), {number % x.rows(), 1}, {0, x.columns()}};

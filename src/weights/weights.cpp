@@ -1,5 +1,7 @@
 #include "tilewright/ops/weights.hpp"
 
+#include "../rows/row_work.hpp"
+
 namespace tilewright::ops {
 namespace {
 
@@ -46,17 +48,17 @@ Status Weights::dequantize(const Matrix<f32>& out) const {
 }
 
 Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out) const {
-  const Index count = n();
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (ids[i] < 0 || ids[i] >= count) {
-      return invalid_value("ids[", i, "] is ", ids[i], "; it must be at least 0 and less than ",
-                           count);
-    }
-  }
   TILEWRIGHT_TRY(tilewright::detail::check_matrix("out", out, std::ssize(ids), k()));
-  for (Index row = 0; const Index id : ids)
-    TILEWRIGHT_TRY(read(*this, {id, 1}, out.slice_rows({row++, 1})));
-  return {};
+  TILEWRIGHT_TRY(detail::check_indices(
+      [&] { return GraphArrays().read(ids); },
+      [ids, count = n()] { return detail::check_row_numbers("ids", ids, count); }));
+  const auto arrays = [&] { return GraphArrays().read(ids).write(AnyArray(out)); };
+  return detail::run_rows(
+      {}, arrays, std::ssize(ids), tile::panel_width * k(),
+      [&own = detail::kept(*this), ids, out](auto /*target*/, Range rows) {
+        for (Index row = rows.begin; row < rows.end(); ++row)
+          tilewright::detail::require_ok(read(own, {ids.data()[row], 1}, out.slice_rows({row, 1})));
+      });
 }
 
 Result<Weights> Weights::slice(Range rows, Range columns, const Context& context) const {

@@ -297,10 +297,9 @@ class QuantizedLinearCase final : public Case {
   static constexpr Index deepest = 96;
 
   Status call(const TestMatrix& out, const Context& context) const override {
-    std::array<i8, most_rows * deepest> codes;
-    std::array<f32, most_rows * deepest / 32> factors;
-    const auto values = array(codes.data(), {x_.rows(), x_.columns()});
-    const Array<f32> scales(factors.data(), *ops::activation_scales_shape(x_.array().layout(), 32));
+    const auto values = array(codes_.data(), {x_.rows(), x_.columns()});
+    const Array<f32> scales(factors_.data(),
+                            *ops::activation_scales_shape(x_.array().layout(), 32));
     TILEWRIGHT_TRY(
         ops::quantize_activations(x_.array(), ActivationFormat::int8, 32, values, scales, context));
     return ops::quantized_linear({values, scales, {}, 32}, w_.weights(), out.array(),
@@ -313,6 +312,8 @@ class QuantizedLinearCase final : public Case {
   TestMatrix values_;
   Layer w_;
   Choice choice_;
+  mutable std::array<i8, most_rows * deepest> codes_{};
+  mutable std::array<f32, most_rows * deepest / 32> factors_{};
 };
 
 }  // namespace

@@ -24,9 +24,12 @@ constexpr block::Machine ice_lake{
 constexpr block::Machine tiny{DType::f32, 4, 4, 8, {1 << 10, 4 << 10, 0, 8}, 3, 4};
 
 TEST(CpuProfiles, FollowTheModelAndNotTheInstructionSet) {
-  EXPECT_EQ(arch::cpu_profile({"GenuineIntel", 6, 85}, 16).name, "Ice Lake");  // Cooper Lake
-  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 16).name, "Zen 4 and 5");
-  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 8).name, "Zen 3");
+  EXPECT_EQ(arch::cpu_profile({"GenuineIntel", 6, 85}, 16).name, "like Ice Lake");  // Cooper Lake
+  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 16).name, "like Zen 4");
+  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 26, 2}, 16).name, "Zen 5");
+  EXPECT_TRUE(arch::measured_streams({"AuthenticAMD", 25, 1}));
+  EXPECT_FALSE(arch::measured_streams({"GenuineIntel", 6, 85}));
+  EXPECT_EQ(arch::cpu_profile({"AuthenticAMD", 25, 17}, 8).name, "like Zen 3");
   const arch::CpuModel& cpu = arch::this_cpu();
   const std::string numbers =
       "(family " + std::to_string(cpu.family) + " model " + std::to_string(cpu.model) + ")";

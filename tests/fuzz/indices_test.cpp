@@ -2,6 +2,7 @@
 
 #include "cases/case.hpp"
 #include "support/hostile.hpp"
+#include "tilewright/device/graph.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -15,14 +16,17 @@ TEST(FuzzedIndices, GiveTheReferenceOrAnErrorThatNamesThemBeforeAWrite) {
       Draws draws(seed);
       const auto call = subject.draw(draws);
       if (call->indices.empty()) break;
+      const TestMatrix out = call->output(draws);
+      Graph graph;
+      const bool replays = seed % 2 == 1 && !subject.distributed &&
+                           graph.record([&] { return call->run(out); }).ok();
       auto& [name, values] = detail::nth(call->indices, draws.up_to(std::ssize(call->indices)) - 1);
       for (Index changes = draws.up_to(2); changes > 0; --changes) {
         Index& value = detail::nth(values, draws.up_to(std::ssize(values)) - 1);
         value = hostile_number(draws, value);
       }
 
-      const TestMatrix out = call->output(draws);
-      const Status status = call->run(out);
+      const Status status = replays ? graph.replay() : call->run(out);
       if (status.ok()) {
         EXPECT_TRUE(call->gave(out));
         continue;

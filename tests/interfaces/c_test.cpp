@@ -12,6 +12,7 @@
 #include "tilewright/ops/feed_forward.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/norm.hpp"
+#include "tilewright/ops/route.hpp"
 #include "tilewright/tilewright.h"
 
 namespace {
@@ -215,6 +216,64 @@ TEST(C, PagedAttention) {
   expect_refusal(tw_paged_attention(&query.c, cache, &sequences, &out.got.c, nullptr),
                  TW_INVALID_VALUE, "block_table is null");
   tw_kv_cache_free(cache);
+}
+
+TEST(C, AGraphKeepsItsWeightsAndReadsItsIndicesAnew) {
+  Layer w(64, 64);
+  const Results rows({2, 64});
+  const Results out({2, 64});
+  Index ids[]{3, 5};
+  tw_graph* graph = nullptr;
+  ASSERT_EQ(tw_graph_create(&graph), TW_OK);
+  expect_refusal(tw_graph_end(graph), TW_INVALID_VALUE, "the graph is not recording");
+  EXPECT_EQ(tw_graph_begin(graph), TW_OK);
+  auto* const found = const_cast<float*>(rows.got.values.data());
+  EXPECT_EQ(tw_weights_rows(w.c.get(), ids, 2, found), TW_OK);
+  EXPECT_EQ(tw_linear(&rows.got.c, w.c.get(), &out.got.c, nullptr), TW_OK);
+  EXPECT_EQ(tw_graph_end(graph), TW_OK);
+  w.c.reset();
+
+  ids[1] = 64;
+  expect_refusal(tw_graph_replay(graph), TW_INVALID_VALUE, "ids[1] is 64");
+  ids[1] = 63;
+  auto* const wanted = const_cast<float*>(rows.wanted.values.data());
+  ASSERT_TRUE(w.cpp.rows(ids, tw::row_major(wanted, 2, 64)).ok());
+  out.expect_same(tw_graph_replay(graph), tw::ops::linear(rows.wanted.cpp, w.cpp, out.wanted.cpp));
+  tw_graph_free(graph);
+  expect_refusal(tw_graph_replay(nullptr), TW_INVALID_VALUE, "graph is null");
+}
+
+TEST(C, Route) {
+  const Data logits({3, 8});
+  const Data bias({8});
+  Results weights({3, 2});
+  std::array<Index, 6> got{};
+  std::array<Index, 6> wanted{};
+  const tw_route_options options{1, 1, 2.5F, &bias.c, 4, 1};
+  weights.expect_same(tw_route(&logits.c, 2, got.data(), weights.got.values.data(), &options),
+                      tw::ops::route(logits.cpp, tw::row_major(wanted.data(), 3, 2),
+                                     tw::row_major(weights.wanted.values.data(), 3, 2),
+                                     {tw::ops::Scoring::sigmoid, false, 2.5F, bias.cpp, 4, 1}));
+  EXPECT_EQ(got, wanted);
+}
+
+TEST(C, Sample) {
+  const float logits[]{1, 4, 3, 2};
+  const auto token = [&](double uniform, const tw_sample_options& options) {
+    Index chosen = -1;
+    EXPECT_EQ(tw_sample(logits, 4, uniform, &chosen, &options), TW_OK) << tw_last_error();
+    return chosen;
+  };
+  const Index seen[]{1, 1};
+  EXPECT_EQ(token(0.5, {}), 1);
+  EXPECT_EQ(token(0.5, {seen, 2, 2, 0, 0, 0, 0, 0, 0}), 2);
+  EXPECT_EQ(token(0.5, {seen, 2, 0, 0.75F, 0, 0, 0, 0, 0}), 1);
+  EXPECT_EQ(token(0.5, {seen, 2, 0, 0, 0.75F, 0, 0, 0, 0}), 2);
+  EXPECT_EQ(token(0.999, {nullptr, 0, 0, 0, 0, 1, 1, 0, 0}), 1);
+  EXPECT_EQ(token(0.999, {nullptr, 0, 0, 0, 0, 1, 0, 0.5, 0}), 1);
+  EXPECT_EQ(token(0.999, {nullptr, 0, 0, 0, 0, 1, 0, 0, 0.5}), 1);
+  EXPECT_NE(token(0.999, {nullptr, 0, 0, 0, 0, 1, 0, 0, 0}), 1);
+  expect_refusal(tw_sample(logits, 4, 0, nullptr, nullptr), TW_INVALID_VALUE, "token is null");
 }
 
 TEST(C, WeightsReadBack) {

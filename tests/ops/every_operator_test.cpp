@@ -3,6 +3,7 @@
 #include "cases/case.hpp"
 #include "support/executors.hpp"
 #include "support/targets.hpp"
+#include "tilewright/device/graph.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -59,6 +60,36 @@ TEST_P(EveryOperator, GivesTheSameBitsWhicheverWorkerComesFirst) {
     out.fill([](Index, Index) { return nan; });
     ASSERT_OK(call->run(out, &shuffled));
     EXPECT_TRUE(matches(out, [&](Index i, Index j) { return Expected{first(i, j)}; }));
+  });
+}
+
+TEST_P(EveryOperator, ReplaysWithTheSameBitsOrRefusesToBeRecorded) {
+  const std::string& name = subject().name;
+  // These cases also read their results.
+  if (subject().distributed || name == "route" || name == "kv_cache") return;
+  const bool is_refused = name.starts_with("grouped") || name == "merge_attention";
+  ThreadPool pool(3);
+  ShuffledExecutor shuffled(3);
+  repeat(10, [&](Draws& draws) {
+    const auto call = draw(draws);
+    TestMatrix out = call->output(draws);
+    Executor* const executor = draws.one_in(2) ? static_cast<Executor*>(&pool) : &shuffled;
+    Graph graph({executor});
+    const Status recorded = graph.record([&] { return call->run(out, executor); });
+    EXPECT_EQ(out.written(), 0);
+    if (is_refused) {
+      EXPECT_TRUE(fails_with(recorded, "cannot record"));
+      return;
+    }
+    ASSERT_OK(recorded);
+    for (unsigned round = 0; round < 2; ++round) {
+      ASSERT_OK(call->run(out, &pool));
+      const TestMatrix direct = out.copy();
+      out.fill([](Index, Index) { return nan; });
+      ASSERT_OK(graph.replay());
+      EXPECT_TRUE(matches(out, [&](Index i, Index j) { return Expected{direct(i, j)}; }));
+      call->inputs[0].values.randomize(round);
+    }
   });
 }
 

@@ -5,6 +5,8 @@
 #include "tilewright/runtime/caches.hpp"
 #include "tilewright/runtime/cpu_allowance.hpp"
 #include "tilewright/runtime/cpu_name.hpp"
+#include "tilewright/runtime/topology.hpp"
+#include "tilewright/runtime/weight_streams.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -28,6 +30,42 @@ TEST_F(SystemFiles, TheCpusNameKeepsTheFormThatTuningFilesHave) {
   EXPECT_EQ(detail::read_cpu_name(root / "cpuinfo"), "AMD EPYC (family 25 model 1)");
   put("cpuinfo", "CPU implementer\t: 0x41\nCPU part\t: 0xd40");
   EXPECT_EQ(detail::read_cpu_name(root / "cpuinfo"), "Arm (implementer 0x41 part 0xd40)");
+}
+
+TEST_F(SystemFiles, ThreadsAreBoundNodeByNodeAndCoreByCore) {
+  using detail::CpuList;
+  put("node/has_cpu", "0-1");
+  put("node/node0/cpulist", "0,2,4,6");
+  put("node/node1/cpulist", "1,3,5,7");
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    put("cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list",
+        std::to_string(cpu % 4) + "," + std::to_string(cpu % 4 + 4));
+  }
+  const auto places = [&](const CpuList& allowed, int threads) {
+    std::vector<CpuList> all;
+    for (int i = 0; i < threads; ++i)
+      all.push_back(detail::Topology(allowed, root).place_of(i, threads));
+    return all;
+  };
+  const CpuList every{0, 1, 2, 3, 4, 5, 6, 7};
+  EXPECT_EQ(places(every, 4), (std::vector<CpuList>{{0, 4}, {2, 6}, {1, 5}, {3, 7}}));
+  EXPECT_EQ(places(every, 8)[1], (CpuList{0, 4}));
+  EXPECT_EQ(places({0, 1}, 2), (std::vector<CpuList>{{0}, {1}}));
+  EXPECT_EQ(places(every, 2), std::vector<CpuList>(2));   // Others may be using the machine.
+  EXPECT_EQ(places({0, 2}, 2), std::vector<CpuList>(2));  // No place is better than another.
+  EXPECT_EQ(places({0, 1, 9}, 3), std::vector<CpuList>(3));
+}
+
+TEST(WeightStreams, TheProbeTakesAClearWinnerAndIgnoresNoise) {
+  const auto chosen = [](Index time_of_one) {
+    return detail::fastest_streams([&, calls = std::make_shared<int>()](const auto& streams) {
+      const bool is_disturbed = ++*calls < 8 && streams.count == 1;
+      return is_disturbed ? 9000 : streams.count == 1 ? time_of_one : 1000;
+    });
+  };
+  EXPECT_EQ(chosen(900).count, 1);
+  EXPECT_EQ(chosen(990).count, 4);
+  EXPECT_GT(detail::probe_streams().count, 0);
 }
 
 TEST_F(SystemFiles, TheTightestCgroupV2QuotaCountsRoundedUp) {

@@ -8,6 +8,8 @@
 // - `Operands`, which gives the form that the atom needs for weights and activations;
 // - `product` and `add_product`, which begin and continue a partial sum;
 // - `burst`, the most products in a partial sum, and `widen`, which converts one to i32 lanes;
+// - `add_scaled`, which adds a partial sum times a `factor` to a scaled sum, and `to_floats`, which
+//   converts that. A scaled sum whose bits are all 0 is zero;
 // - optionally a `MatrixUnit`, which gives the same result for `MatrixUnit::rows` rows at once, in
 //   runs of at least `MatrixUnit::shortest_run`. It has `multiply` for a run or, if it
 //   `has_own_registers`, `begin` and `collect`, so that consecutive runs can overlap.
@@ -58,14 +60,26 @@ struct CentredBytes : PlainBytes<OnTarget> {
 template <class Target, int Largest>
 using SignedBytes = std::conditional_t<(Largest < 128), PlainBytes<Target>, CentredBytes<Target>>;
 
+/// What the atoms whose partial sums are i32 have in common. Their scaled sums are f32, because a
+/// conversion and a multiply-add cost no more than a multiply of words.
+template <Vector V>
+struct WordSums {
+  static constexpr Index burst = endless;
+
+  TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
+  TILEWRIGHT_INLINE static V factor(const V& words) { return words_to_floats(words); }
+  TILEWRIGHT_INLINE static V add_scaled(const V& scaled, const V& sum, const V& factor) {
+    return multiply_add(words_to_floats(sum), factor, scaled);
+  }
+  TILEWRIGHT_INLINE static V to_floats(const V& scaled) { return scaled; }
+};
+
 /// An atom whose instruction adds a quad's four products to an i32 lane.
 template <class OnTarget, class InOperands, class Dot>
-struct DotAtom {
+struct DotAtom : WordSums<typename Dot::V> {
   using Target = OnTarget;
   using Operands = InOperands;
   using V = typename Dot::V;
-
-  static constexpr Index burst = endless;
 
   TILEWRIGHT_INLINE static V product(const V& weights, const V& activations) {
     return Dot::add_product(V::splat(0), weights, activations);
@@ -73,7 +87,6 @@ struct DotAtom {
   TILEWRIGHT_INLINE static V add_product(const V& sum, const V& weights, const V& activations) {
     return Dot::add_product(sum, weights, activations);
   }
-  TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
 };
 
 /// The operands of a MatrixUnit: its rows of activations, and one register tile's width of

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string_view>
 
 #include "tilewright/core/index.hpp"
@@ -67,6 +68,14 @@ struct CpuModel {
   Index model = 0;
 };
 
+/// How a multiply of a few rows reads quantised weights from memory. It changes no bit of a result.
+struct WeightStreams {
+  static constexpr Index most = 8;
+
+  Index count = 4;              ///< The panels that are read side by side.
+  Index prefetch_bytes = 1024;  ///< How far ahead each is prefetched, or 0 for not at all.
+};
+
 /// What the planner knows of one model of CPU, when it runs vectors of one width.
 struct CpuProfile {
   std::string_view name;
@@ -89,28 +98,58 @@ struct CpuProfile {
   /// Up to this many panels, a partly filled vector costs no more than dot products would.
   Index panels_without_tail = 1;
 
+  /// Only a row for particular models has this. Other CPUs are probed.
+  std::optional<WeightStreams> streams{};
+
   Prices prices{};
+
+  constexpr bool matches(const CpuModel& cpu) const {
+    return (vendor.empty() || vendor == cpu.vendor) &&
+           intersection(families, {cpu.family, 1}).size > 0 &&
+           intersection(models, {cpu.model, 1}).size > 0;
+  }
 };
 
 inline constexpr std::array cpu_profiles{
-    CpuProfile{.name = "Zen 4 and 5",
+    // One stream is as fast as eight here, and prefetching several short ones loses up to 12%.
+    CpuProfile{.name = "Zen 5",
+               .vendor = "AuthenticAMD",
+               .families = {26, 1},
+               .lanes = 16,
+               .most_widening_rows = 160,
+               .transposes_for_free = true,
+               .least_tile_share = 0.375,
+               .streams = {{1, 1024}}},
+    // Four streams read a third faster than one, and up to 10% faster than eight.
+    CpuProfile{.name = "Zen 3",
+               .vendor = "AuthenticAMD",
+               .families = {25, 1},
+               .models = {0, 16},
+               .lanes = 8,
+               .streams = {{4, 1024}}},
+    CpuProfile{.name = "like Zen 4",
                .vendor = "AuthenticAMD",
                .families = {25, 512},
                .lanes = 16,
                .most_widening_rows = 160,
                .transposes_for_free = true,
                .least_tile_share = 0.375},
-    CpuProfile{.name = "Ice Lake", .lanes = 16, .most_widening_rows = 80, .panels_without_tail = 3},
-    CpuProfile{.name = "Zen 3", .lanes = 8}, CpuProfile{.name = "not measured", .lanes = 4}};
+    CpuProfile{
+        .name = "like Ice Lake", .lanes = 16, .most_widening_rows = 80, .panels_without_tail = 3},
+    CpuProfile{.name = "like Zen 3", .lanes = 8}, CpuProfile{.name = "not measured", .lanes = 4}};
 
 constexpr const CpuProfile& cpu_profile(const CpuModel& cpu, Index lanes) {
-  const auto has = [](Range range, Index number) {
-    return intersection(range, {number, 1}).size > 0;
-  };
   return *std::find_if(cpu_profiles.begin(), cpu_profiles.end() - 1, [&](const CpuProfile& row) {
-    return row.lanes == lanes && (row.vendor.empty() || row.vendor == cpu.vendor) &&
-           has(row.families, cpu.family) && has(row.models, cpu.model);
+    return row.lanes == lanes && row.matches(cpu);
   });
+}
+
+/// Returns the streams that were measured on this model of CPU, if any were.
+constexpr std::optional<WeightStreams> measured_streams(const CpuModel& cpu) {
+  for (const CpuProfile& row : cpu_profiles) {
+    if (row.streams && row.matches(cpu)) return row.streams;
+  }
+  return std::nullopt;
 }
 
 /// Returns this machine's CPU. The result is cached, because CPUID is slow in a virtual machine.
@@ -137,18 +176,16 @@ inline const CpuModel& this_cpu() {
 struct KernelProfile {
   Index lanes = 0;
 
-  /// How many panels of quantised weights are read side by side.
-  Index weight_streams = 8;
-
   /// The most rows of floats for which quantised weights are decoded in registers, and the number
   /// of rows that share each decoded vector.
   Index streamed_float_rows = 2;
   Index rows_sharing_floats = 1;
 
   /// The same limit for rows of bytes. The first is for a dot-product instruction and 32 registers,
-  /// as on Zen 4; the second is for CPUs without that instruction, such as Zen 3.
+  /// as on Zen 4; the second is for CPUs without that instruction, such as Zen 3. On Ice Lake,
+  /// staging from 11 rows would gain up to 20% for Q4_0, and lose as much for Q8_0.
   Index streamed_rows_with_dots = 12;
-  Index streamed_rows_without_dots = 7;
+  Index streamed_rows_without_dots = 8;
 
   /// Whether a multiply of two rows prefetches packed bf16 weights into L1.
   bool prefetches_bf16_for_two_rows = false;
@@ -161,10 +198,9 @@ inline constexpr std::array kernel_profiles{
     // The row limits were measured on Ice Lake. On Zen 4, a prefetch into L1 is up to 30% slower
     // than one into L2.
     KernelProfile{.lanes = 16, .streamed_float_rows = 8, .rows_sharing_floats = 4},
-    // On Zen 3, four streams are up to 10% faster than eight. The prefetch gains 5-10% there on
-    // weights in memory; with other types and row counts, it loses as much on weights in cache.
+    // On Zen 3, the prefetch gains 5-10% on weights in memory; with other types and row counts, it
+    // loses as much on weights in cache.
     KernelProfile{.lanes = 8,
-                  .weight_streams = 4,
                   .streamed_float_rows = 5,
                   .rows_sharing_floats = 4,
                   .prefetches_bf16_for_two_rows = true},

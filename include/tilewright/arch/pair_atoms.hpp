@@ -25,6 +25,17 @@ struct BytePairAtom {
   TILEWRIGHT_INLINE static V widen(const V& sum) {
     return V::half_pairs(sum, from_bits<V>(0x00010001));
   }
+
+  // Widening is a multiply, so it applies a factor at no cost. The scaled sums are i32.
+
+  TILEWRIGHT_INLINE static V factor(const V& words) {
+    static constexpr i8 low_half_twice[16]{0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
+    return words.shuffled_bytes(V::repeat(low_half_twice));
+  }
+  TILEWRIGHT_INLINE static V add_scaled(const V& scaled, const V& sum, const V& factor) {
+    return add_words(scaled, V::half_pairs(sum, factor));
+  }
+  TILEWRIGHT_INLINE static V to_floats(const V& scaled) { return words_to_floats(scaled); }
 };
 
 /// Operands that are both widened to 16 bits.
@@ -47,12 +58,10 @@ struct WidenedBytes {
 
 /// Multiplies in 16 bits, at half the rate, for codes so large that one pair could saturate.
 template <class OnTarget>
-struct HalfPairAtom {
+struct HalfPairAtom : WordSums<typename OnTarget::Vector> {
   using Target = OnTarget;
   using Operands = WidenedBytes<Target>;
   using V = typename Target::Vector;
-
-  static constexpr Index burst = endless;
 
   TILEWRIGHT_INLINE static V product(const V& weights, const V& activations) {
     return V::half_pairs(weights, activations);
@@ -60,7 +69,6 @@ struct HalfPairAtom {
   TILEWRIGHT_INLINE static V add_product(const V& sum, const V& weights, const V& activations) {
     return sum.plus_words(product(weights, activations));
   }
-  TILEWRIGHT_INLINE static V widen(const V& sum) { return sum; }
 };
 
 /// Chooses an atom that cannot saturate: Burst × 2 × Largest × -128 must not be below -32768.

@@ -3,11 +3,12 @@
 #include <vector>
 
 #include "tilewright/attention/sequence.hpp"
-#include "tilewright/core/checks.hpp"
+#include "tilewright/device/graph/node.hpp"
 
 // How a batch's sequences lie in attention's arrays. A layout has
 // - `tokens_first`, if the arrays end in [tokens, heads, size], and not [heads, tokens, size];
-// - `sequences(query, key, out)`, which checks those arrays' layouts and gives each Sequence.
+// - `sequences(query, key, out)`, which checks those arrays' layouts and gives each Sequence;
+// - `indices()`, if it has lists that may change from one replay of a graph to the next.
 
 namespace tilewright::attention {
 
@@ -68,6 +69,8 @@ struct Varlen {
   std::span<const Index> cu_seqlens_q;
   std::span<const Index> cu_seqlens_k;
 
+  GraphArrays indices() const { return GraphArrays().read(cu_seqlens_q, cu_seqlens_k); }
+
   Sequences sequences(const ArrayLayout& query, const ArrayLayout& key,
                       const ArrayLayout& out) const {
     TILEWRIGHT_TRY(detail::check_rank("key", key, 3, "[tokens, heads, size]"));
@@ -93,6 +96,8 @@ struct Paged {
   Matrix<const Index> block_table;
   std::span<const Index> seq_lens;  ///< Each sequence's number of keys, with the new tokens'.
   std::span<const Index> query_start_loc;
+
+  GraphArrays indices() const { return GraphArrays().read(block_table, seq_lens, query_start_loc); }
 
   Sequences sequences(const ArrayLayout& query, const ArrayLayout& key,
                       const ArrayLayout& out) const {

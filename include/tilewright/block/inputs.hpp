@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "tilewright/block/piece.hpp"
 #include "tilewright/epilogue/epilogue.hpp"
@@ -17,7 +18,20 @@ struct PackedSource {
 
   /// `place` must begin on a panel boundary, and on a group boundary along K.
   auto at(const Place& place) const { return panels.slice(place.rows, place.columns); }
+
+  /// Returns the panels that hold `columns`.
+  std::span<const std::byte> memory(Range columns) const {
+    const Index panels_wide = ceil_div(columns.size, tile::panel_width);
+    const auto size = static_cast<std::size_t>(panels_wide * panels.column_mode().outer.stride);
+    return std::as_bytes(std::span(panels.slice_columns(columns).data(), size));
+  }
 };
+
+/// Returns the memory of some columns of a packed B. Any other B may be written, and gives nothing.
+std::span<const std::byte> memory_of(const auto& source, Range columns) {
+  if constexpr (requires { source.memory(columns); }) return source.memory(columns);
+  return {};
+}
 
 /// The B operand of each product.
 template <class Source>

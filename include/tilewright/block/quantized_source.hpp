@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <span>
 
 #include "tilewright/core/array.hpp"
@@ -42,6 +43,19 @@ struct QuantizedSource {
 
   tile::detail::Encoded at(const Place& place) const {
     return weights.slice(place.rows, place.columns);
+  }
+
+  /// Returns the panels that hold `columns`, over their whole depth.
+  std::span<const std::byte> memory(Range columns) const {
+    const tile::detail::Encoded own = weights.slice({}, columns);
+    return {own.data, static_cast<std::size_t>(own.panels() * own.panel_bytes)};
+  }
+
+  /// Whether float activations may have one scale for each super-block.
+  bool scales_by_superblock() const {
+    return decoder->has_superblocks && activations == ActivationFormat::automatic &&
+           order.empty() &&
+           std::gcd(weights.depth.begin, weights.depth.size) % formats::superblock_depth == 0;
   }
 };
 

@@ -63,6 +63,9 @@ struct Encoding {
   /// Whether the format can multiply bytes at all.
   bool integer_levels = true;
 
+  /// Whether A has one scale for each super-block, if the K steps are whole ones.
+  bool superblocks = false;
+
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
 

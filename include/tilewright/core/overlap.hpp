@@ -20,6 +20,13 @@ inline Range address_span(const AnyArray& array, Index period = 0) {
   return span;
 }
 
+/// Views indices as pairs of i32, to find what they overlap. An Array has no 64-bit type.
+inline AnyArray index_pairs(const Matrix<const Index>& indices) {
+  return {reinterpret_cast<const i32*>(indices.data()),
+          ArrayLayout(std::array{indices.rows(), indices.columns(), Index{2}},
+                      std::array{2 * indices.row_stride(), 2 * indices.column_stride(), Index{1}})};
+}
+
 /// Returns false only if the arrays share no byte. Slices of one buffer that interleave at the
 /// stride of one of their axes, such as its left and right halves, are recognised as disjoint.
 inline bool may_overlap(const AnyArray& first, const AnyArray& second) {

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <exception>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -103,6 +104,23 @@ template <class... Pieces>
 Status comm_error(const Pieces&... pieces) {
   return Status(StatusCode::comm_error, pieces...);
 }
+
+namespace detail {
+
+/// Unwinds a worker that finds an error. Its launch returns the status.
+struct Refusal : std::exception {
+  Status status;
+
+  explicit Refusal(Status failure) : status(std::move(failure)) {}
+  const char* what() const noexcept override { return status.message().c_str(); }
+};
+
+inline void require_ok(const Status& status) {
+  if (!status.ok()) [[unlikely]]
+    throw Refusal(status);
+}
+
+}  // namespace detail
 
 /// A value, or the Status that says why there is none. Check `ok()` before using the value.
 template <class T>

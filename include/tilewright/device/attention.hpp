@@ -1,37 +1,9 @@
 #pragma once
 
-#include "tilewright/attention/block.hpp"
-#include "tilewright/attention/facts.hpp"
+#include "tilewright/attention/node.hpp"
 #include "tilewright/attention/plan.hpp"
 
 namespace tilewright {
-namespace attention::detail {
-
-/// Plans the launch, runs it if `runs`, and returns the size of the workspace. It does not depend
-/// on the variant, and so is compiled once for them all.
-template <class Storage, class TargetList>
-Result<Index> process(const Call& call, const Recipe& recipe, const Scorer& scorer,
-                      const Context& context, bool runs) {
-  if (recipe.workers == 0) return 0;
-  const auto body = [&]<class Worker>(Worker& worker, const Item& item) {
-    Block<Storage, Worker>(call, recipe.blocking, scorer, worker, item).run();
-  };
-  const bool splits = recipe.schedule.outline({}).shared_slots > 0;
-  const auto annotate = [&](tilewright::detail::CallFacts& facts) { describe(call, facts); };
-  const Result<LaunchPlan> plan = tilewright::detail::process_launch<TargetList>(
-      recipe.schedule, recipe.tiling, body,
-      {.context = context,
-       .workers = recipe.workers,
-       .kind = recipe.kind(call),
-       .samples = std::span(recipe.samples).first(splits ? 2 : 1),
-       .annotate = annotate,
-       .source = recipe.source},
-      runs);
-  TILEWRIGHT_TRY(plan.status());
-  return plan->workspace_bytes;
-}
-
-}  // namespace attention::detail
 
 /// out = softmax(variant(scale × query × keyᵀ)) × value, a tile at a time. Sums are f32. If all
 /// three are bf16 and the target has a bf16 atom, the softmax's weights are rounded to bf16 for it.
@@ -92,8 +64,46 @@ class Attention {
                        });
   }
 
+  /// Adds to `graph` what `run` would do. The layout's lists are read in each replay. `arrays` are
+  /// those that the variant reads; by default, any but the plain one may read anything.
+  template <class Layout = attention::Dense>
+  Status record(Graph& graph, const AnyArray& query, const ScaledArray& key,
+                const ScaledArray& value, const AnyOutput& out, const Layout& layout = {},
+                GraphArrays arrays = is_plain ? GraphArrays() : GraphArrays::unknown()) const {
+    Attention& own = graph.keep(*this);
+    own.options_.context = options_.context.settled();
+    own.options_.choice = detail::kept_choice(graph, options_.choice);
+    if (options_.plan != nullptr) own.options_.plan = &graph.keep(*options_.plan);
+    const auto& arguments = graph.keep(
+        detail::AttentionArguments{query, key, value, out, own.options_, Layout::tokens_first});
+    TILEWRIGHT_TRY(arguments.check());
+    const Result<Isa> isa = TargetList::choose(options_.context.isa);
+    TILEWRIGHT_TRY(isa.status());
+
+    GraphArrays indices;
+    if constexpr (requires { layout.indices(); }) indices = layout.indices();
+    const bool shares_plans = is_plain && (indices.has_reads() || std::is_empty_v<Layout>);
+    return attention::detail::Node<Storage, TargetList>::record(
+        graph,
+        {arguments.call({}), own.options_, std::move(indices), shares_plans,
+         [&own, &arguments, layout](UseRecipe use) {
+           return own.with_recipe(arguments, layout, use);
+         },
+         [&own, isa = *isa](FunctionRef<void(const Scorer&)> use) {
+           TargetList::dispatch(isa, [&]<class Target>(Target) { use(own.scorer_on(Target{})); });
+         }},
+        std::move(arrays));
+  }
+
  private:
-  using UseRecipe = FunctionRef<Status(const Call&, const Recipe&, const Scorer&)>;
+  using UseRecipe = attention::detail::UseRecipe;
+
+  static constexpr bool is_plain = std::same_as<Variant, attention::Plain>;
+
+  template <class Target>
+  auto scorer_on(Target /*target*/) const {
+    return attention::detail::VariantScorer<Variant, arch::Plain<Target>>(variant_);
+  }
 
   template <class Layout>
   Status with_recipe(const detail::AttentionArguments& arguments, const Layout& layout,
@@ -118,7 +128,7 @@ class Attention {
     TILEWRIGHT_TRY(isa.status());
     Status status;
     TargetList::dispatch(*isa, [&]<class Target>(Target) {
-      const attention::detail::VariantScorer<Variant, arch::Plain<Target>> scorer(variant_);
+      const auto scorer = scorer_on(Target{});
       const bool narrow =
           call.queries.dtype() == DType::bf16 && call.keys.values.dtype() == DType::bf16;
       status = with_recipe(call, scorer,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/graph.hpp"
 #include "tilewright/device/inspector.hpp"
 #include "tilewright/runtime/allocation.hpp"
 
@@ -11,6 +12,8 @@ struct FusedChoice {
   struct Tile {
     Index rows;   ///< Queries or tokens.
     Index depth;  ///< Keys, or columns of the intermediate.
+
+    friend bool operator==(const Tile&, const Tile&) = default;
   };
 
   std::string_view schedule = "auto";
@@ -18,9 +21,17 @@ struct FusedChoice {
 
   /// How many workers to plan for. They need not be the executor's number.
   std::optional<Index> workers{};
+
+  friend bool operator==(const FusedChoice&, const FusedChoice&) = default;
 };
 
 namespace detail {
+
+/// Returns a choice that lasts as long as the graph.
+inline FusedChoice kept_choice(Graph& graph, FusedChoice choice) {
+  choice.schedule = graph.keep(std::string(choice.schedule));
+  return choice;
+}
 
 /// The decisions that attention, FFN and MoE make before they cut their work into tiles.
 struct FusedPlan {
@@ -54,7 +65,7 @@ struct FusedPlan {
     const Result<int> threads = launch.context.resolved_threads();
     TILEWRIGHT_TRY(threads.status());
     const FusedChoice::Tile tile = given.tile.value_or(FusedChoice::Tile{0, 0});
-    const bool is_open = given.schedule == "auto" && !given.tile && !given.workers;
+    const bool is_open = given == FusedChoice{};
     ChoiceSource source;
     const Choice choice = is_open
                               ? tuned_choice(launch.kind, launch, isa, *threads, schedules, source)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/gemm/backend.hpp"
+#include "tilewright/gemm/node.hpp"
 
 namespace tilewright {
 
@@ -98,6 +99,33 @@ class Gemm {
       TILEWRIGHT_TRY(plan.memory_.check(workspace));
       TILEWRIGHT_TRY(backend_.check_target(plan.recipe()));
       return launch(plan, call, workspace.data());
+    });
+  }
+
+  /// Adds to `graph` what `run` would do. The graph keeps a copy of the epilogue and of a Norm, and
+  /// borrows the operands and any other prologue.
+  template <class E = Identity>
+  Status record(Graph& graph, const auto& a, const auto& b, const auto& out,
+                const E& epilogue = {}) const {
+    const E& kept = graph.keep(epilogue);
+    return detail::with_arguments<A, B, D, Status>(a, b, out, kept, [&]<class Call>(Call call) {
+      TILEWRIGHT_TRY(call.check(Backend::reductions));
+      const auto recipe = backend_.recipe(call);
+      TILEWRIGHT_TRY(recipe.status());
+      const GemmPlan plan(*recipe);
+
+      GraphArrays arrays;
+      call.for_each_array([&](const epilogue::Operand& operand) { arrays.use(operand); });
+      if (call.prologue) call.prologue = call.prologue->recorded(graph, arrays);
+      if (plan.memory_.has_ring() || detail::reduces(kept)) {
+        graph.add_call(std::move(arrays),
+                       [own = *this, plan, call] { return own.launch(plan, call, nullptr); });
+      } else {
+        graph.add(std::move(arrays),
+                  graph.make<detail::GemmNode<Parts, Call>>(plan.job_, plan.memory_, call,
+                                                            backend_.pipeline, backend_.schedule));
+      }
+      return Status();
     });
   }
 

@@ -54,49 +54,58 @@ class GemmLaunch {
         [&](const Workers& workers, std::byte* memory) { run_on(workers, memory, false); });
   }
 
-  /// Runs the jobs on `workers`. If `prepared`, `memory` already holds the operands' copies.
-  void run_on(const Workers& workers, std::byte* memory, bool prepared) const {
-    double prepared_elements = 0;
-    for (const GemmJob& job : jobs_) {
-      if (job.shares.size > 0 && !prepared) prepared_elements += job.recipe.prepared_elements();
-    }
-    if (prepared_elements > elements_worth_sharing) {
+  /// Runs the jobs on `workers`. If `prepared`, `workspace` already holds the operands' copies.
+  void run_on(const Workers& workers, std::byte* workspace, bool prepared) const {
+    const TaskMemory first = memory_.in(workspace, 0);
+    if (!prepared && memory_.shared_elements() > elements_worth_sharing) {
       workers.run(
-          [&](int worker, Tracer tracer) { prepare(worker, memory_.workers(), tracer, memory); });
-    } else if (prepared_elements > 0) {
-      prepare(0, 1, Tracer{workers.timelines}, memory);
+          [&](int worker, Tracer tracer) { prepare(worker, memory_.workers(), first, tracer); });
+    } else if (!prepared && memory_.shared_elements() > 0) {
+      prepare(0, 1, first, Tracer{workers.timelines});
     }
 
-    block::detail::PanelRing ring = memory_.make_ring(memory);
-    const auto kernel = [this, memory, &ring, chore = workers.chore](
-                            const GemmJob& job, kernel::detail::Items& items, std::byte* scratch,
-                            Tracer tracer) {
-      groups_(job.group, [&](const Call& call) {
-        run_job(job.recipe, call, items, memory + job.common_offset(),
-                {scratch, &ring, job.group, tracer, chore});
-      });
-    };
-    kernel::detail::run_jobs(jobs_, memory_, schedules_.data(), workers, memory, kernel);
+    memory_.clear_counters(workspace);
+    block::detail::PanelRing ring = memory_.make_ring(first.shared);
+    workers.first(memory_.workers())
+        .run([this, workspace, prepared, &ring, chore = workers.chore](int worker, Tracer tracer) {
+          multiply(worker, memory_.in(workspace, worker), {nullptr, &ring, 0, tracer, chore},
+                   prepared);
+        });
   }
 
- private:
-  void prepare(int worker, int workers, Tracer tracer, std::byte* memory) const {
-    tracer.enter(Phase::pack);
+  /// Prepares one of `parts` of the operands' copies.
+  void prepare(int part, int parts, const TaskMemory& memory, Tracer tracer) const {
     for (const GemmJob& job : jobs_) {
       if (job.shares.size == 0 || job.recipe.prepared_elements() == 0) continue;
+      tracer.enter(Phase::pack);
       // A large share is prepared in pieces, so that the call can be interrupted between them.
       const auto pieces =
           1 + static_cast<Index>(job.recipe.prepared_elements() / elements_per_piece);
       groups_(job.group, [&](const Call& call) {
         for (Index piece = 0; piece < pieces; ++piece) {
           if (piece > 0) check_interrupt();
-          call.template prepare<Parts>(job.recipe, memory + job.common_offset(),
-                                       worker * pieces + piece, workers * pieces);
+          call.template prepare<Parts>(job.recipe, job.copies(memory), part * pieces + piece,
+                                       parts * pieces);
         }
       });
     }
   }
 
+  /// Does one worker's part, once any shared copies are ready. `context` needs no memory or group.
+  void multiply(int worker, const TaskMemory& memory, block::detail::WorkerContext context,
+                bool prepared) const {
+    if (!prepared && jobs_.front().has_own_copies) prepare(0, 1, memory, context.tracer);
+    context.scratch = memory.own;
+    kernel::detail::run_jobs(jobs_, memory_, schedules_.data(), worker, memory,
+                             [&](const GemmJob& job, kernel::detail::Items& items) {
+                               context.group = job.group;
+                               groups_(job.group, [&](const Call& call) {
+                                 run_job(job.recipe, call, items, job.copies(memory), context);
+                               });
+                             });
+  }
+
+ private:
   void run_job(const kernel::detail::GemmRecipe& recipe, const Call& call,
                kernel::detail::Items& items, std::byte* shared,
                const block::detail::WorkerContext& worker_context) const {
@@ -116,8 +125,6 @@ class GemmLaunch {
         });
   }
 
-  /// The calling thread prepares up to this many elements alone, as sharing them is slower.
-  static constexpr double elements_worth_sharing = 16384;
   static constexpr double elements_per_piece = 1 << 22;
 
   std::span<const GemmJob> jobs_;

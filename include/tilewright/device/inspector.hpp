@@ -35,6 +35,8 @@ struct Inspector {
 
 inline constinit thread_local const Inspector* inspector = nullptr;
 
+inline bool is_only_inspected() { return inspector != nullptr && !inspector->runs; }
+
 /// Returns the tuned choice for a launch whose caller forces nothing. A size of 0 in its block is
 /// left open. In batch-invariant mode the depth is always open, because the bits depend on it.
 /// A row may have been measured for another composition, so its schedule counts only if it is among

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/graph.hpp"
 #include "tilewright/device/launcher.hpp"
 #include "tilewright/epilogue/masks.hpp"
 #include "tilewright/epilogue/reduction.hpp"
@@ -43,19 +44,90 @@ template <class S>
 concept Scheduling = schedule::Schedule<S> || ScheduleList<S>;
 
 template <class... Chosen>
-Result<LaunchPlan> process_launch(const auto& schedule, const Tiling& tiling, const auto& body,
-                                  const LaunchOptions& options, bool runs) {
+using PartsOf = typename Composed<Composition<>, Chosen...>::Type;
+
+template <class... Chosen>
+auto with_launcher(const auto& schedule, const Tiling& tiling, const auto& body,
+                   const LaunchOptions& options, const auto& use) {
   static_assert(!(Scheduling<Chosen> || ...),
                 "Give a launch its schedule as the first argument, and not as a part.");
-  using Own = Launcher<typename Composed<Composition<>, Chosen...>::Type>;
+  using Own = Launcher<PartsOf<Chosen...>>;
   return with_schedules(schedule, [&](Schedules schedules) {
     if constexpr (requires { body.commit; }) {
-      return Own(schedules, tiling, options, body.compute, typename Own::Body(body.commit))
-          .process(runs);
+      return use(Own(schedules, tiling, options, body.compute, typename Own::Body(body.commit)));
     } else {
-      return Own(schedules, tiling, options, body, std::nullopt).process(runs);
+      return use(Own(schedules, tiling, options, body, std::nullopt));
     }
   });
+}
+
+template <class... Chosen>
+Result<LaunchPlan> process_launch(const auto& schedule, const Tiling& tiling, const auto& body,
+                                  const LaunchOptions& options, bool runs) {
+  return with_launcher<Chosen...>(schedule, tiling, body, options,
+                                  [&](auto&& launcher) { return launcher.process(runs); });
+}
+
+/// Plans a launch to be run later. The result borrows `schedule`.
+template <class... Chosen>
+auto keep_launch(const auto& schedule, const Tiling& tiling, const auto& body,
+                 const LaunchOptions& options, bool is_to_run = false) {
+  return with_launcher<Chosen...>(schedule, tiling, body, options,
+                                  [&](auto&& launcher) { return launcher.plan(is_to_run); });
+}
+
+/// A tile program in a graph.
+template <class Parts>
+class ProgramNode final : public GraphNode {
+  using Body = typename PlannedLaunch<Parts>::Body;
+
+ public:
+  /// Both are borrowed.
+  ProgramNode(const PlannedLaunch<Parts>& planned, Body body) : planned_(planned), body_(body) {}
+
+  NodeNeeds needs() const override { return NodeNeeds::of(planned_.memory()); }
+  Footprint footprint(int /*stage*/, int task) const override {
+    return planned_.footprint(task, body_);
+  }
+  void run(int /*stage*/, int task, const TaskMemory& memory, Tracer tracer) override {
+    planned_.run_worker(task, memory, tracer, body_);
+  }
+
+ private:
+  const PlannedLaunch<Parts>& planned_;
+  Body body_;
+};
+
+/// Adds a tile program that uses only `arrays` to a graph, which keeps a copy of the body.
+template <class... Chosen>
+Status record_launch(Graph& graph, GraphArrays arrays, const auto& schedule, const Tiling& tiling,
+                     const auto& given_body, LaunchOptions options) {
+  options.context = options.context.settled();
+  options.kind.name = graph.keep(std::string(options.kind.name));
+  const auto& body = graph.keep(given_body);
+  auto made = keep_launch<Chosen...>(graph.keep(schedule), tiling, body, options);
+  TILEWRIGHT_TRY(made.status());
+  const auto& planned = graph.keep(std::move(*made));
+  constexpr bool commits = requires { body.commit; };
+  if constexpr (!commits) {
+    if (!planned.plan().shares_products) {
+      graph.add(std::move(arrays), graph.make<ProgramNode<PartsOf<Chosen...>>>(planned, body));
+      return {};
+    }
+  }
+  graph.add_call(std::move(arrays), [&planned, &body, context = options.context] {
+    return with_workers(
+        context, planned.plan().workers, planned.plan().workspace_bytes, nullptr,
+        [&] { return planned.facts(); },
+        [&](const Workers& workers, std::byte* workspace) {
+          if constexpr (commits) {
+            planned.run_on(workers, workspace, body.compute, body.commit);
+          } else {
+            planned.run_on(workers, workspace, body);
+          }
+        });
+  });
+  return {};
 }
 
 }  // namespace detail
@@ -78,6 +150,22 @@ Status launch(const detail::Scheduling auto& schedule, const Tiling& tiling, con
 template <class... Parts>
 Status launch(const Tiling& tiling, const auto& body, const LaunchOptions& options = {}) {
   return launch<Parts...>(schedule::Auto{}, tiling, body, options);
+}
+
+/// Adds to `graph` what `launch` would run. The graph keeps a copy of the body, so whatever that
+/// refers to must outlive the graph. It does not know the body's arrays, and so runs the program
+/// after all that it has recorded before, and before all that it records later.
+template <class... Parts>
+Status record(Graph& graph, const detail::Scheduling auto& schedule, const Tiling& tiling,
+              const auto& body, const LaunchOptions& options = {}) {
+  return detail::record_launch<Parts...>(graph, GraphArrays::unknown(), schedule, tiling, body,
+                                         options);
+}
+
+template <class... Parts>
+Status record(Graph& graph, const Tiling& tiling, const auto& body,
+              const LaunchOptions& options = {}) {
+  return record<Parts...>(graph, schedule::Auto{}, tiling, body, options);
 }
 
 /// Returns what `launch` would do with these arguments, or why it would refuse. It writes nothing.

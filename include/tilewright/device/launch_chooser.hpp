@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tilewright/device/inspector.hpp"
+#include "tilewright/device/planned_launch.hpp"
 #include "tilewright/device/planner/block_prices.hpp"
-#include "tilewright/device/worker.hpp"
 
 namespace tilewright::detail {
 
@@ -15,7 +15,7 @@ class LaunchChooser {
   using Pass = kernel::detail::Pass;
 
  public:
-  using Body = FunctionRef<void(Worker<Parts>&, const Item&)>;
+  using Body = typename PlannedLaunch<Parts>::Body;
 
  protected:
   /// Everything is borrowed.
@@ -77,16 +77,10 @@ class LaunchChooser {
     return {};
   }
 
-  /// Calls a body for an item. An InOrder's state is in the shared `slot`.
   const kernel::detail::Tally& call(Body body, Worker<Parts>& worker,
                                     const schedule::WorkItem& work, std::optional<Index> slot = {},
                                     bool commits = false) const {
-    Item item = Item::of(work, plan_.tiling, schedule_->is_ragged());
-    if (slot) item.continues = commits;
-    Access::begin(worker, work, item, slot);
-    body(worker, item);
-    poll_interrupt();
-    return Access::tally(worker);
+    return call_body(body, worker, plan_.tiling, *schedule_, work, slot, commits);
   }
 
   LaunchProducts<Parts> products_for(int workers) const {

@@ -1,11 +1,10 @@
 #pragma once
 
 #include "tilewright/device/launch_chooser.hpp"
-#include "tilewright/kernel/commit_ring.hpp"
 
 namespace tilewright::detail {
 
-/// Plans and runs one tile program. It is compiled once for all the bodies of a composition.
+/// Checks and plans one tile program. It is compiled once for all the bodies of a composition.
 template <class Parts>
 class Launcher : LaunchChooser<Parts> {
   using Base = LaunchChooser<Parts>;
@@ -22,61 +21,79 @@ class Launcher : LaunchChooser<Parts> {
            std::optional<Body> commit)
       : Base(schedules, tiling, options, body), commit_(commit) {}
 
+  /// Plans the program. If it `is_to_run`, any inspector is told of it.
+  Result<PlannedLaunch<Parts>> plan(bool is_to_run) {
+    return catching_refusal([&]() -> Result<PlannedLaunch<Parts>> {
+      TILEWRIGHT_TRY(this->choose());
+      PlannedLaunch<Parts> planned(kind_, plan_, isa_, *schedule_, job_,
+                                   this->products_for(plan_.shares_products ? plan_.workers : 1));
+      TILEWRIGHT_TRY(plan_items(planned));
+      if (is_to_run && inspector != nullptr) TILEWRIGHT_TRY(this->report(*inspector));
+      return planned;
+    });
+  }
+
   /// Plans, and goes on to run if `runs`.
   Result<LaunchPlan> process(bool runs) {
-    return catching_allocation([&]() -> Result<LaunchPlan> {
-      try {
-        TILEWRIGHT_TRY(this->choose());
-        TILEWRIGHT_TRY(plan_items());
-        if (runs && inspector != nullptr) TILEWRIGHT_TRY(this->report(*inspector));
-        if (runs && (inspector == nullptr || inspector->runs)) TILEWRIGHT_TRY(run());
-        return plan_;
-      } catch (const Refusal& refusal) {
-        return refusal.status;
-      }
-    });
+    const Result<PlannedLaunch<Parts>> planned = plan(runs);
+    TILEWRIGHT_TRY(planned.status());
+    if (!runs || is_only_inspected()) return plan_;
+    const auto facts = [&] {
+      CallFacts told = planned->facts();
+      if (options_.annotate) (*options_.annotate)(told);
+      return told;
+    };
+    TILEWRIGHT_TRY(catching_refusal([&] {
+      return with_workers(options_.context, plan_.workers, plan_.workspace_bytes, nullptr, facts,
+                          [&](const Workers& workers, std::byte* workspace) {
+                            planned->run_on(workers, workspace, body_, commit_);
+                          });
+    }));
+    return plan_;
   }
 
  private:
   /// Calls the body for its items without touching memory, so that any error is found before a
   /// write, and lays out the workspace for what it needs.
-  Status plan_items() {
-    products_.emplace(this->products_for(plan_.shares_products ? plan_.workers : 1));
+  Status plan_items(PlannedLaunch<Parts>& planned) {
     const std::span<const Index> samples = options_.samples;
-    Worker<Parts> worker(samples.empty() ? Pass::plan : Pass::size, isa_, *products_);
+    Worker<Parts> worker(samples.empty() ? Pass::plan : Pass::size, isa_, planned.products_);
     for (Index i = 0; i < (samples.empty() ? job_.outline.shares : std::ssize(samples)); ++i) {
       const Index share = samples.empty() ? i : nth(samples, i);
       TILEWRIGHT_TRY(check_within("sampled shares", {share, 1}, job_.outline.shares));
       for (Index position = 0; const auto item = schedule_->item(job_.grid, share, position);
            ++position) {
-        TILEWRIGHT_TRY(check_cut(*item, position, ask(body_, worker, *item, false)));
-        if (commit_) ask(*commit_, worker, *item, true);
+        TILEWRIGHT_TRY(check_cut(*item, position, ask(body_, worker, *item, false, planned)));
+        if (commit_) ask(*commit_, worker, *item, true, planned);
       }
     }
-    scratch_bytes_ = Access::scratch_bytes(worker);
-    staged_bytes_ = worker.staged_.most_used();
+    planned.scratch_bytes_ = Access::scratch_bytes(worker);
+    planned.staged_bytes_ = worker.staged_.most_used();
 
     // The commit ring has a slot for each worker, and one for each other worker's waiting result.
+    kernel::detail::Job& job = planned.job_;
     if (commit_)
-      job_.outline.shared_slots =
-          std::max<Index>(2 * std::min(job_.grid.workers, job_.outline.shares) - 1, 0);
+      job.outline.shared_slots =
+          std::max<Index>(2 * std::min(job.grid.workers, job.outline.shares) - 1, 0);
     ScratchAllocator own;
-    attach(worker, own, nullptr, {});
-    job_.worker_bytes = own.bytes();
-    memory_ = kernel::detail::LaunchMemory(static_cast<int>(job_.grid.workers));
-    memory_.add(job_);
-    plan_.workspace_bytes = memory_.bytes();
-    plan_.partial_result_bytes = job_.outline.shared_slots * job_.slot_bytes;
+    planned.attach(worker, own, nullptr, {});
+    job.worker_bytes = own.bytes();
+    planned.memory_ = kernel::detail::LaunchMemory(static_cast<int>(job.grid.workers));
+    planned.memory_.add(job);
+    plan_.workspace_bytes = planned.memory_.bytes();
+    plan_.partial_result_bytes = job.outline.shared_slots * job.slot_bytes;
+    planned.plan_ = plan_;
     return {};
   }
 
   const kernel::detail::Tally& ask(Body body, Worker<Parts>& worker, const schedule::WorkItem& item,
-                                   bool commits) {
+                                   bool commits, PlannedLaunch<Parts>& planned) {
     const auto& tally =
         call(body, worker, item, commit_ ? std::optional(0) : std::nullopt, commits);
     plan_.operations += tally.operations;
     plan_.bytes += tally.bytes;
-    Index& bytes = commit_ || item.slots.size > 0 ? job_.slot_bytes : own_slot_bytes_;
+    Index& bytes =
+        commit_ || item.slots.size > 0 ? planned.job_.slot_bytes : planned.own_slot_bytes_;
     bytes = std::max(bytes, Access::state_bytes(worker));
     return tally;
   }
@@ -98,62 +115,7 @@ class Launcher : LaunchChooser<Parts> {
     return {};
   }
 
-  /// Divides one worker's memory into its regions. Planning calls it to measure them.
-  void attach(Worker<Parts>& worker, ScratchAllocator& memory, const kernel::detail::Items* items,
-              Tracer tracer) const {
-    const kernel::detail::StateSlots slots{
-        memory.take<std::byte>((1 + job_.outline.own_slots) * own_slot_bytes_), own_slot_bytes_,
-        items, job_.slot_bytes};
-    worker.staged_ = {memory.take<std::byte>(staged_bytes_), staged_bytes_};
-    worker.memory_ = memory.take<std::byte>(products_->staged_bytes + products_->other_bytes);
-    Access::attach(worker, {memory.take<std::byte>(scratch_bytes_), scratch_bytes_}, slots, tracer);
-  }
-
-  Status run() {
-    const auto on_workers = [&](const Workers& workers, std::byte* workspace) {
-      kernel::detail::CommitRing ring(job_.outline.shares, job_.outline.shared_slots,
-                                      job_.arrivals(workspace));
-      const auto kernel = [&](const kernel::detail::Job& /*job*/, kernel::detail::Items& items,
-                              std::byte* scratch, Tracer tracer) {
-        Worker<Parts> worker(Pass::run, isa_, *products_);
-        ScratchAllocator own(scratch);
-        attach(worker, own, &items, tracer);
-        worker.team_ = plan_.shares_products ? workers : workers.alone(tracer);
-        if (commit_) return ring.run(in_slot(worker, false), in_slot(worker, true), tracer);
-        while (const auto item = items.next()) call(body_, worker, *item);
-      };
-      kernel::detail::run_jobs(std::span(&std::as_const(job_), 1), memory_, schedule_, workers,
-                               workspace, kernel);
-    };
-    return with_workers(
-        options_.context, plan_.workers, plan_.workspace_bytes, nullptr, [&] { return facts(); },
-        on_workers);
-  }
-
-  /// Returns a function that calls a body for a share's one item, with its state in a ring slot.
-  auto in_slot(Worker<Parts>& worker, bool commits) const {
-    return [this, &worker, commits](Index share, Index slot) {
-      if (const auto item = schedule_->item(job_.grid, share, 0))
-        call(commits ? *commit_ : body_, worker, *item, slot, commits);
-    };
-  }
-
-  CallFacts facts() const {
-    CallFacts told{kind_.name, kind_.shape,    kind_.batches,    products_->a, products_->b,
-                   kind_.name, plan_.schedule, plan_.operations, plan_.bytes};
-    told.isa = name_of(isa_);
-    told.multiplied = products_->gemm.multiplied();
-    if (options_.annotate) (*options_.annotate)(told);
-    return told;
-  }
-
   std::optional<Body> commit_;
-  kernel::detail::LaunchMemory memory_;
-  std::optional<LaunchProducts<Parts>> products_;
-
-  Index scratch_bytes_ = 0;
-  Index own_slot_bytes_ = 0;
-  Index staged_bytes_ = 0;
 };
 
 }  // namespace tilewright::detail

@@ -2,6 +2,7 @@
 
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/core/checks.hpp"
+#include "tilewright/device/graph.hpp"
 #include "tilewright/tile/normalize.hpp"
 
 namespace tilewright {
@@ -61,7 +62,20 @@ class AnyPrologue {
               on_target<AllTargets>(isa, [&]<class Target>(Target) {
                 static_cast<const P*>(self)->template apply<Target>(from, to);
               });
-            }) {}
+            }) {
+    if constexpr (std::same_as<P, Norm>) norm_ = &prologue;
+  }
+
+  /// Returns the prologue for a call in `graph`, and adds its arrays to the call's. The graph keeps
+  /// a Norm. Any other prologue stays borrowed, and may read anything.
+  AnyPrologue recorded(Graph& graph, GraphArrays& arrays) const {
+    if (norm_ == nullptr) {
+      arrays.add_unknown();
+      return *this;
+    }
+    arrays.read(norm_->weight, norm_->bias);
+    return graph.keep(*norm_);
+  }
 
   Status check(const AnyArray& a, const AnyArray& out) const { return check_(prologue_, a, out); }
 
@@ -71,6 +85,7 @@ class AnyPrologue {
 
  private:
   const void* prologue_;
+  const Norm* norm_ = nullptr;
   Status (*check_)(const void*, const AnyArray&, const AnyArray&);
   void (*apply_)(const void*, Isa, const tile::InputRow&, const tile::OutputRow&);
 };

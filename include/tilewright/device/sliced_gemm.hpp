@@ -136,6 +136,10 @@ class SlicedGemm {
     return weights.quantized() == nullptr || weights.quantized()->order.empty();
   }
 
+  static bool has_superblocks(const WeightView& weights) {
+    return weights.quantized() != nullptr && weights.quantized()->decoder->has_superblocks;
+  }
+
   static double bytes_per_weight(const WeightView& weights) {
     const Quantization* quantized = weights.quantized();
     if (quantized == nullptr) return real(element_bytes(*weights.dtype()));

@@ -43,6 +43,8 @@ template <class Parts>
 class Launcher;
 template <class Parts>
 class LaunchChooser;
+template <class Parts>
+class PlannedLaunch;
 
 template <class X>
 inline constexpr bool is_operand = std::same_as<X, Tile>;
@@ -155,6 +157,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
  private:
   friend class detail::Launcher<Parts>;
   friend class detail::LaunchChooser<Parts>;
+  friend class detail::PlannedLaunch<Parts>;
 
   Worker(Pass pass, Isa isa, detail::LaunchProducts<Parts>& products)
       : Base(pass, isa, products.gemm.is_batch_invariant()), products_(products) {
@@ -290,10 +293,13 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     tally_.cycles += cycles;
     tally_.product_cycles += cycles;
     tally_.products += 1;
+    if (tally_.first_weights.empty()) tally_.first_weights = b.weights_.memory(b.columns_);
     tally_.operations += 2 * real(rows) * weights;
+    const double bytes =
+        std::same_as<Kind, Array<const f32>> ? 0 : weights * Gemm::bytes_per_weight(b.weights_);
+    tally_.weight_bytes += bytes;
     // Only the first block of rows counts b's bytes, as the others may find it in cache.
-    if (this->work_.row == 0 && !std::same_as<Kind, Array<const f32>>)
-      tally_.bytes += weights * Gemm::bytes_per_weight(b.weights_);
+    if (this->work_.row == 0) tally_.bytes += bytes;
   }
 
   detail::LaunchProducts<Parts>& products_;

@@ -15,6 +15,7 @@ namespace tilewright::detail {
 template <class Body>
 Status with_workers(const Context& context, int count, Index bytes, std::byte* workspace,
                     FunctionRef<CallFacts()> facts, const Body& body) {
+  TILEWRIGHT_TRY(check_not_recording());
   const Result<Executor*> executor = context.resolved_executor();
   TILEWRIGHT_TRY(executor.status());
   const Result<bool> traced = TraceFile::instance().wanted();

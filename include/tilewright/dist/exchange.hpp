@@ -63,6 +63,7 @@ class Exchange {
   /// Checks the options, and chooses the instruction set and the threads. Call it first.
   template <class TargetList>
   Status prepare() {
+    TILEWRIGHT_TRY(tilewright::detail::check_not_recording());
     TILEWRIGHT_TRY(check_transfer(transfer_));
     if (transfer_.comm_workers > 0 && !transport().serves_any_thread()) {
       return invalid_value("comm_workers is ", transfer_.comm_workers,

@@ -84,6 +84,13 @@ template <epilogue::Tree Child>
 
 namespace detail {
 
+bool reduces(const auto& epilogue) {
+  bool any = false;
+  epilogue.for_each_operand(
+      [&](const epilogue::Operand& operand) { any |= operand.reduction.has_value(); });
+  return any;
+}
+
 using ForEachOperand = FunctionRef<void(FunctionRef<void(const epilogue::Operand&)>)>;
 
 inline Status with_totals(ForEachOperand for_each_operand, bool batch_invariant,
@@ -126,10 +133,7 @@ inline Status with_totals(ForEachOperand for_each_operand, bool batch_invariant,
 template <Epilogue E>
 Status with_reductions(const E& epilogue, bool batch_invariant, FunctionRef<Status()> run,
                        bool writes = true) {
-  bool reduces = false;
-  epilogue.for_each_operand(
-      [&](const epilogue::Operand& operand) { reduces |= operand.reduction.has_value(); });
-  if (!reduces) return run();
+  if (!detail::reduces(epilogue)) return run();
   return detail::with_totals([&](const auto& visit) { epilogue.for_each_operand(visit); },
                              batch_invariant, run, writes);
 }

@@ -60,6 +60,8 @@ class FeedForwardCall {
   using Blocking = FeedForwardBlocking;
 
  public:
+  using Layer = TransposedWeights<B>;
+
   struct Arguments {
     AnyArray x;
     std::optional<AnyPrologue> prologue;
@@ -69,6 +71,22 @@ class FeedForwardCall {
     AnyEpilogue<TargetList> gate;
     AnyEpilogue<TargetList> epilogue;
     const FeedForwardSettings& options;
+
+    /// Returns a copy that `graph` keeps, and adds its arrays to the call's. The weights and the
+    /// two epilogues must already be kept.
+    const Arguments& recorded(Graph& graph, GraphArrays& arrays) const {
+      FeedForwardSettings& settled = graph.keep(options);
+      settled.context = options.context.settled();
+      settled.choice = kept_choice(graph, options.choice);
+      arrays.read(x).write(out).use_operands_of(gate).use_operands_of(epilogue);
+      for (Index expert = 0; expert < experts; ++expert) {
+        const FeedForwardWeights own = weights(expert);
+        arrays.read(own.up.plain(), own.down.plain(), own.gate ? own.gate->plain() : std::nullopt);
+      }
+      return graph.keep(
+          Arguments{x, prologue ? std::optional(prologue->recorded(graph, arrays)) : std::nullopt,
+                    experts, weights, out, gate, epilogue, settled});
+    }
   };
 
   explicit FeedForwardCall(const Arguments& arguments) : given_(arguments) {}
@@ -119,10 +137,18 @@ class FeedForwardCall {
     if (own.gate) TILEWRIGHT_TRY(check("gate", *own.gate, size_.inner_size, size_.input_size));
     TILEWRIGHT_TRY(check("down", own.down, size_.output_size, size_.inner_size));
     divisible_ = divisible_ && Products::can_cut_along_k(own.down);
+    if (Products::has_superblocks(own.down)) step_granule_ = formats::superblock_depth;
     return {};
   }
 
+  const Arguments& given() const { return given_; }
   Isa isa() const { return machine_.isa; }
+
+  /// The type in which the products take A, going by the experts that have been checked.
+  DType operand() const {
+    return all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
+  }
+
   const Blocking& size() const { return size_; }
   Index tokens() const { return rows_of(given_.x); }
 
@@ -137,7 +163,7 @@ class FeedForwardCall {
   /// its own. Their number is a multiple of `step_multiple`, unless they would then be narrow.
   void choose_tiles(const FusedPlan& plan, Index tallest, Index step_multiple = 1) {
     const Index inner = std::max<Index>(size_.inner_size, 1);
-    size_.operand = all_bf16_ && given_.x.dtype() == DType::bf16 ? machine_.operand : DType::f32;
+    size_.operand = operand();
     size_.rows =
         std::max<Index>(plan.rows ? std::min(*plan.rows, tallest)
                                   : even_piece(tallest, most_rows(), machine_.row_granule()),
@@ -148,7 +174,8 @@ class FeedForwardCall {
       size_.step = size_.width = *plan.depth;
     } else if (given_.options.context.resolved_batch_invariant()) {
       const Index steps = round_up(ceil_div(inner, 1024), step_multiple);
-      size_.step = size_.width = std::max<Index>(round_up(ceil_div(inner, steps), 64), 256);
+      size_.step = size_.width =
+          std::max<Index>(round_up(ceil_div(inner, steps), step_granule_), 256);
     } else {
       // Quantised weights prefer steps of whole runs. The gate's and up's sums should stay in L2.
       const Index fitting = machine_.caches.l2_share() / (4 * size_.rows * bytes_of<f32>);
@@ -188,35 +215,46 @@ class FeedForwardCall {
   }
 
   /// Stages the item's tokens: the rows of x that `chosen` names, or else the item's own rows.
-  Staged stage(auto& worker, const Item& item, std::optional<IndexList> chosen) const {
+  /// `reusable` is as in StageOptions.
+  Staged stage(auto& worker, const Item& item, std::optional<IndexList> chosen,
+               bool reusable = true) const {
     const View<const void> x = view(given_.x);
-    return worker.stage(
-        chosen ? x : x.rows(item.rows),
-        {.weights = size_.operand, .rows = chosen, .prologue = given_.prologue, .reusable = true});
+    return worker.stage(chosen ? x : x.rows(item.rows), {.weights = size_.operand,
+                                                         .rows = chosen,
+                                                         .prologue = given_.prologue,
+                                                         .reusable = reusable});
+  }
+
+  /// Computes the columns `inner` of an expert's intermediate, and returns where they are.
+  /// `destination(up's product)` gives that place, which may be the same tile.
+  auto intermediate(auto& worker, Index expert, const FeedForwardWeights& own, const Staged& tokens,
+                    Range inner, const auto& destination) const {
+    const Tile first = worker.matmul(tokens, Layer(own.gate.value_or(own.up)).columns(inner));
+    const Tile ups = own.gate ? worker.matmul(tokens, Layer(own.up).columns(inner)) : first;
+    const auto hidden = destination(ups);
+    worker.apply(hidden, first, ups, {{expert}, {0, ups.height()}, inner}, given_.gate.on(isa()));
+    return hidden;
   }
 
   /// Sets `sums` to, or adds to them, what the item's columns of the intermediate contribute. The
   /// intermediate is made a tile at a time, and is the left operand of the down product.
   void compute(auto& worker, const Item& item, const Staged& tokens, const Tile& sums,
                bool adds) const {
-    using Layer = TransposedWeights<B>;
     const FeedForwardWeights own = given_.weights(item.batch);
-    const auto gate = given_.gate.on(isa());
     if (item.depth.size == 0 && !adds) worker.assign(sums, 0);
     const Index width = even_piece(item.depth.size, size_.width, size_.step);
     for (const Range inner : worker.steps(item.depth, width)) {
-      const Tile first = worker.matmul(tokens, Layer(own.gate.value_or(own.up)).columns(inner));
-      const Tile ups = own.gate ? worker.matmul(tokens, Layer(own.up).columns(inner)) : first;
-      const auto project_down = [&](const auto& hidden) {
-        worker.apply(hidden, first, ups, {{item.batch}, {0, sums.height()}, inner}, gate);
+      const auto project_down = [&](const auto& destination) {
+        const auto hidden = intermediate(worker, item.batch, own, tokens, inner, destination);
         const Layer down = Layer(own.down).rows(inner);
         std::exchange(adds, true) ? worker.matmul_add(sums, hidden, down)
                                   : worker.matmul_into(sums, hidden, down);
       };
       if (size_.operand == DType::f32) {
-        project_down(ups);
+        project_down([](const Tile& ups) { return ups; });
       } else {
-        project_down(worker.buffer(sums.height(), inner.size, size_.operand));
+        project_down(
+            [&](const Tile&) { return worker.buffer(sums.height(), inner.size, size_.operand); });
       }
     }
   }
@@ -262,6 +300,7 @@ class FeedForwardCall {
   Blocking size_;
   block::Machine machine_;
   bool all_bf16_ = true;
+  Index step_granule_ = 64;
   bool divisible_ = true;  ///< Whether a block can be cut along the intermediate.
 };
 

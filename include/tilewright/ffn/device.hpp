@@ -35,6 +35,14 @@ class Ffn {
     return process(x, weights, out, gate, epilogue, true).status();
   }
 
+  /// Adds to `graph` what `run` would do. The graph keeps copies of the gate, the epilogue and a
+  /// Norm, and borrows the arrays and weights. The epilogue must not reduce.
+  template <class Gate = detail::DefaultGate, Epilogue E = Identity>
+  Status record(Graph& graph, const auto& x, const FeedForwardWeights& weights,
+                const AnyOutput& out, const Gate& gate = {}, const E& epilogue = {}) const {
+    return process(x, weights, out, gate, epilogue, false, &graph).status();
+  }
+
   /// The bytes of scratch memory that `run` would use.
   template <class Gate = detail::DefaultGate, Epilogue E = Identity>
   Result<Index> workspace_size(const auto& x, const FeedForwardWeights& weights,
@@ -55,17 +63,21 @@ class Ffn {
   using EveryStep = schedule::SplitK<AnySwizzle, std::numeric_limits<Index>::max()>;
 
   Result<Index> process(const auto& x, const FeedForwardWeights& weights, const AnyOutput& out,
-                        const auto& gate, const auto& epilogue, bool runs) const {
+                        const auto& gate, const auto& epilogue, bool runs,
+                        Graph* graph = nullptr) const {
+    using detail::kept_by;
     using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
-    const auto only = [&](Index /*expert*/) { return weights; };
+    const auto only = [&own = kept_by(graph, weights)](Index /*expert*/) { return own; };
     return detail::with_gate(gate, weights.gate.has_value(), [&](const auto& own) {
-      return process({detail::without_prologue(x), detail::prologue_of(x), 1, only, out,
-                      Erased(own), Erased(epilogue), options_},
-                     runs);
+      return process({detail::without_prologue(x), detail::prologue_of(x), 1, kept_by(graph, only),
+                      out, Erased(kept_by(graph, own)), Erased(kept_by(graph, epilogue)), options_},
+                     runs, graph);
     });
   }
 
-  Result<Index> process(const typename Call::Arguments& arguments, bool runs) const {
+  Result<Index> process(const typename Call::Arguments& given, bool runs, Graph* graph) const {
+    GraphArrays arrays;
+    const auto& arguments = graph != nullptr ? given.recorded(*graph, arrays) : given;
     Call call(arguments);
     TILEWRIGHT_TRY(call.check());
     LaunchOptions options = call.launch_options("ffn", call.tokens());
@@ -86,26 +98,32 @@ class Ffn {
     const bool by_steps =
         options_.context.resolved_batch_invariant() && splits_by_steps(call, *settled);
 
-    const auto body = [&](auto& worker, const Item& item) {
-      const Tile sums = worker.state(item.rows.size, call.size().output_size);
-      call.compute(worker, item, call.stage(worker, item, std::nullopt), sums, item.continues);
+    const auto body = [&own = detail::kept_by(graph, call)](auto& worker, const Item& item) {
+      const Tile sums = worker.state(item.rows.size, own.size().output_size);
+      own.compute(worker, item, own.stage(worker, item, std::nullopt), sums, item.continues);
       const auto add_up = [&](const Tile& into, const Tile& from) {
         worker.assign(into, into + from);
       };
-      if (worker.combine(sums, add_up))
-        worker.store(view(arguments.out).rows(item.rows), sums, arguments.epilogue.on(call.isa()));
+      if (!worker.combine(sums, add_up)) return;
+      worker.store(view(own.given().out).rows(item.rows), sums, own.given().epilogue.on(own.isa()));
     };
     const Tiling tiling = call.tiling(1, call.tokens());
     Index bytes = 0;
-    const auto launch = [&] {
+    const auto launch_with = [&](const auto& schedule) {
+      if (graph != nullptr)
+        return detail::record_launch<Parts>(*graph, std::move(arrays), schedule, tiling, body,
+                                            options);
       const Result<LaunchPlan> plan =
-          by_steps ? detail::process_launch<Parts>(EveryStep{}, tiling, body, options, runs)
-                   : detail::process_launch<Parts>(schedule_, tiling, body, options, runs);
+          detail::process_launch<Parts>(schedule, tiling, body, options, runs);
       if (plan.ok()) bytes = plan->workspace_bytes;
       return plan.status();
     };
-    TILEWRIGHT_TRY(with_reductions(arguments.epilogue, options_.context.resolved_batch_invariant(),
-                                   launch, runs));
+    const auto launch = [&] {
+      return by_steps ? launch_with(EveryStep{}) : launch_with(schedule_);
+    };
+    const bool invariant = options_.context.resolved_batch_invariant();
+    TILEWRIGHT_TRY(graph != nullptr ? launch()
+                                    : with_reductions(arguments.epilogue, invariant, launch, runs));
     return bytes;
   }
 

@@ -57,7 +57,8 @@ struct QuantizedOperands {
         false,
         !a_scales,
         b[0].decoder->most_streamed_rows,
-        b[0].decoder->multiplies_bytes};
+        b[0].decoder->multiplies_bytes,
+        !a_scales && b[0].scales_by_superblock() && b[b.count - 1].scales_by_superblock()};
   }
 
   template <class Parts>
@@ -133,7 +134,9 @@ struct QuantizedOperands {
                           ? formats::unit_depth
                           : std::min({rows().run(), b[0].run, b[b.count - 1].run,
                                       SharedRows::longest_run(recipe)});
-    return b[0].decoder->kernels(recipe.isa).byte_form(run, offsets);
+    const bool superblocks = recipe.work.encoding->superblocks &&
+                             SharedRows::longest_run(recipe) == formats::superblock_depth;
+    return b[0].decoder->kernels(recipe.isa).byte_form(run, offsets, superblocks);
   }
 };
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <exception>
-
 #include "tilewright/epilogue/tree.hpp"
 #include "tilewright/tile/row_span.hpp"
 
@@ -12,14 +10,6 @@ namespace tilewright {
 namespace detail {
 
 struct TileAccess;
-
-/// Unwinds a body whose operation is refused. The launch returns the status.
-struct Refusal : std::exception {
-  Status status;
-
-  explicit Refusal(Status failure) : status(std::move(failure)) {}
-  const char* what() const noexcept override { return status.message().c_str(); }
-};
 
 [[noreturn, gnu::cold]] inline void refuse_slice(Range part, Index extent, std::string_view axis) {
   throw Refusal(invalid_value("a slice asks for ", part.size, " ", axis, " from number ",

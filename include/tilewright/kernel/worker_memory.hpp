@@ -87,6 +87,8 @@ struct Tally {
   Index states = 0;
   Index stagings = 0;
   bool combines = false;
+  double weight_bytes = 0;  ///< All that it reads of a layer's weights, from cache or not.
+  std::span<const std::byte> first_weights{};  ///< Those of its first product with packed weights.
 };
 
 /// Where a worker keeps the states of its items.
@@ -139,6 +141,9 @@ class WorkerMemory {
   /// Whether the launch is only asking how much memory one of its `samples` needs. The body may
   /// then skip loops that make no tiles.
   bool is_sizing() const { return pass_ == detail::Pass::size; }
+
+  /// Whether the operations touch memory. If not, the launch is asking about them.
+  bool is_running() const { return pass_ == detail::Pass::run; }
 
   /// A tile that belongs to the item's block and outlasts the item. Every piece of a block must ask
   /// for the same states, in the same order. Its values are unspecified unless the item continues.
@@ -223,18 +228,13 @@ class WorkerMemory {
   explicit WorkerMemory(detail::Pass pass) : pass_(pass) {}
   ~WorkerMemory() = default;
 
-  bool is_running() const { return pass_ == detail::Pass::run; }
-
   template <class... Pieces>
   static void require(bool holds, const Pieces&... pieces) {
     if (!holds) [[unlikely]]
       throw detail::Refusal(invalid_value(pieces...));
   }
 
-  static void require(const Status& status) {
-    if (!status.ok()) [[unlikely]]
-      throw detail::Refusal(status);
-  }
+  static void require(const Status& status) { tilewright::detail::require_ok(status); }
 
   /// Allocates a matrix whose rows are an odd number of cache lines apart, to avoid set conflicts.
   static AnyOutput take_matrix(detail::Region& region, Index rows, Index columns, DType dtype) {

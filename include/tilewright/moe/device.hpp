@@ -1,60 +1,14 @@
 #pragma once
 
-#include "tilewright/ffn/block.hpp"
-#include "tilewright/moe/expert_rows.hpp"
+#include "tilewright/moe/sliced.hpp"
 #include "tilewright/schedule/ragged.hpp"
 
 namespace tilewright {
 
-/// Feed-forward networks of one shape.
-template <class Function>
-struct Experts {
-  Index count;
-
-  /// Returns an expert's FeedForwardWeights by its number. It is called repeatedly, on any worker.
-  Function weights;
-
-  std::optional<AnyArray> down_bias{};  ///< [count, output size]
-};
-
-template <class Function, class... Bias>
-Experts(Index, Function, Bias...) -> Experts<Function>;
-
-/// Where each token goes. Both are [tokens, choices].
-struct Routes {
-  Matrix<const Index> ids;  ///< An id of -1, or of the number of experts, means no expert.
-  AnyArray weights;
-};
-
-namespace detail {
-
-inline Status check_route_shapes(const Routes& routes, Index tokens) {
-  const auto& [ids, weights] = routes;
-  TILEWRIGHT_TRY(check_expert_count("a row of topk_ids", ids.columns()));
-  if (ids.rows() == tokens && ids.columns() >= 0)
-    return check_matrix("topk_weights", weights, ids.rows(), ids.columns());
-  return invalid_value("topk_ids has shape [", ids.rows(), ", ", ids.columns(),
-                       "]; it must have a row for each of the ", tokens, " tokens");
-}
-
-inline Status check_expert_ids(const Matrix<const Index>& ids, Index experts) {
-  for (Index token = 0; token < ids.rows() && ids.columns() > 0; ++token) {
-    for (Index choice = 0; choice < ids.columns(); ++choice) {
-      if (const Index id = ids(token, choice); id < -1 || id > experts) {
-        return invalid_value("topk_ids[", token, ", ", choice, "] is ", id,
-                             "; it must be an expert, from 0 to ", experts - 1, ", or else -1 or ",
-                             experts, " for none");
-      }
-    }
-  }
-  return {};
-}
-
-}  // namespace detail
-
 /// out = epilogue(Σ weight × the expert's FFN of x), over each token's routes.
 ///
 /// No permuted copy of the tokens or the results is made, and the same inputs give the same bits.
+/// A few tokens are computed by slices of the experts, and more by whole experts.
 /// The rest is as in Ffn, except that the gate's arrays may have a matrix for each expert, and that
 /// the largest blocks are scheduled first.
 template <class B, class Parts = detail::Composition<>>
@@ -76,72 +30,127 @@ class Moe {
   /// error, nothing has been written.
   Status run(const auto& x, const auto& experts, const Routes& routes, const AnyOutput& out,
              const auto&... epilogues) const {
-    return process(true, x, experts, routes, out, epilogues...).status();
+    return process({true}, x, experts, routes, out, epilogues...).status();
+  }
+
+  /// Adds to `graph` what `run` would do, as Ffn's `record` does. The graph keeps a copy of
+  /// `experts`, and reads the routes in each replay.
+  Status record(Graph& graph, const auto& x, const auto& experts, const Routes& routes,
+                const AnyOutput& out, const auto&... epilogues) const {
+    return process({false, &graph}, x, graph.keep(experts), routes, out, epilogues...).status();
   }
 
   /// The bytes of scratch memory that `run` would use.
   Result<Index> workspace_size(const auto& x, const auto& experts, const Routes& routes,
                                const AnyOutput& out, const auto&... epilogues) const {
-    return process(false, x, experts, routes, out, epilogues...);
+    return process({}, x, experts, routes, out, epilogues...);
   }
 
   /// Returns the error with which `run` would refuse these arguments, if any.
   Status can_implement(const auto& x, const auto& experts, const Routes& routes,
                        const AnyOutput& out, const auto&... epilogues) const {
-    return process(false, x, experts, routes, out, epilogues...).status();
+    return process({}, x, experts, routes, out, epilogues...).status();
   }
 
  private:
   using ExpertRows = detail::ExpertRows;
-  using AnyExperts = Experts<FunctionRef<FeedForwardWeights(Index)>>;
+  using AnyExperts = detail::AnyExperts;
+  using Sliced = detail::SlicedMoe<B, Parts>;
+
+  struct Purpose {
+    bool runs = false;
+    Graph* graph = nullptr;
+  };
 
   template <class Function, class Gate = detail::DefaultGate, Epilogue E = Identity>
-  Result<Index> process(bool runs, const auto& x, const Experts<Function>& given,
+  Result<Index> process(const Purpose& purpose, const auto& x, const Experts<Function>& given,
                         const Routes& routes, const AnyOutput& out, const Gate& gate = {},
                         const E& epilogue = {}) const {
+    using detail::kept_by;
     using Erased = detail::AnyEpilogue<typename Parts::TargetList>;
     const AnyExperts experts{given.count, given.weights, given.down_bias};
     if (experts.count < 1)
       return invalid_value("there are ", experts.count, " experts; there must be at least 1");
     TILEWRIGHT_TRY(detail::check_expert_count("the layer", experts.count));
     return detail::with_gate(gate, experts.weights(0).gate.has_value(), [&](const auto& own) {
-      return detail::catching_allocation([&] {
-        return plan_and_launch({detail::without_prologue(x), detail::prologue_of(x), experts.count,
-                                experts.weights, out, Erased(own), Erased(epilogue), options_},
-                               experts, routes, runs);
+      return detail::catching_allocation([&]() -> Result<Index> {
+        const typename Call::Arguments arguments{detail::without_prologue(x),
+                                                 detail::prologue_of(x),
+                                                 experts.count,
+                                                 experts.weights,
+                                                 out,
+                                                 Erased(kept_by(purpose.graph, own)),
+                                                 Erased(kept_by(purpose.graph, epilogue)),
+                                                 options_};
+        if (purpose.graph == nullptr)
+          return plan_and_launch(arguments, experts, routes, purpose.runs);
+        TILEWRIGHT_TRY(add_to(*purpose.graph, arguments, experts, routes));
+        return 0;
       });
     });
+  }
+
+  /// Many tokens are planned from their routes, and so run between two of the graph's launches.
+  static Status add_to(Graph& graph, const typename Call::Arguments& given,
+                       const AnyExperts& experts, const Routes& routes) {
+    GraphArrays arrays;
+    const auto& arguments = given.recorded(graph, arrays);
+    arrays.read(routes.ids, routes.weights, experts.down_bias);
+    Call call(arguments);
+    TILEWRIGHT_TRY(check(experts, routes, call));
+    for (Index expert = 0; expert < experts.count; ++expert)
+      TILEWRIGHT_TRY(check_expert(call, expert));
+    if (detail::reduces(arguments.epilogue))
+      return invalid_value("a recorded MoE's epilogue must not reduce");
+
+    Sliced* sliced = nullptr;
+    if (Sliced::suits(call, routes)) {
+      sliced = &graph.make<Sliced>(call, experts, routes);
+      TILEWRIGHT_TRY(sliced->plan(Sliced::Routing::any, false));
+    }
+    graph.add_check(GraphArrays().read(routes.ids), [ids = routes.ids, count = experts.count] {
+      return detail::check_expert_ids(ids, count);
+    });
+    if (sliced != nullptr) {
+      graph.add(std::move(arrays), *sliced);
+      return {};
+    }
+    graph.add_call(std::move(arrays), [&arguments, experts, routes] {
+      return Moe(arguments.options).plan_and_launch(arguments, experts, routes, true).status();
+    });
+    return {};
   }
 
   Result<Index> plan_and_launch(const typename Call::Arguments& arguments,
                                 const AnyExperts& experts, const Routes& routes, bool runs) const {
     Call call(arguments);
-    TILEWRIGHT_TRY(call.check());
-    TILEWRIGHT_TRY(check(experts, routes, call, arguments.out));
+    TILEWRIGHT_TRY(check(experts, routes, call));
+    TILEWRIGHT_TRY(detail::check_expert_ids(routes.ids, experts.count));
 
     const ExpertRows rows(routes.ids, experts.count);
+    const bool invariant = options_.context.resolved_batch_invariant();
     Index tallest = 0;
     Index routes_taken = 0;
     Index experts_used = 0;
     double cycles = 0;
     for (Index expert = 0; expert < experts.count; ++expert) {
-      // The tiles depend on the checked experts' formats. In batch-invariant mode they must not
-      // depend on the routes, so unused experts are checked too.
-      if (rows.count(expert) == 0 && !options_.context.resolved_batch_invariant()) continue;
-      if (const Status status = call.check_expert(expert); !status.ok())
-        return Status(status.code(), "in expert ", expert, ", ", status.message());
+      // The tiles and the operands' type depend on the checked experts' formats. Where they must
+      // not depend on the routes, unused experts are checked too.
+      if (rows.count(expert) == 0 && !invariant && call.operand() == DType::f32) continue;
+      TILEWRIGHT_TRY(check_expert(call, expert));
       tallest = std::max(tallest, rows.count(expert));
       routes_taken += rows.count(expert);
       experts_used += rows.count(expert) > 0 ? 1 : 0;
       cycles += call.cycles(rows.count(expert)) * detail::real(call.size().inner_size);
     }
+    if (Sliced::suits(call, routes)) return Sliced(call, experts, routes).process(runs);
+
     LaunchOptions options = call.launch_options("moe", routes_taken);
     const Result<detail::FusedPlan> settled =
         detail::FusedPlan::of(options_.choice, options, call.isa(), formats::unit_depth, cycles);
     TILEWRIGHT_TRY(settled.status());
     const Result<bool> splits = settled->may_split(options_.context);
     TILEWRIGHT_TRY(splits.status());
-    const bool invariant = options_.context.resolved_batch_invariant();
     if (arguments.out.layout().empty()) {
       if (runs)
         TILEWRIGHT_TRY(with_reductions(arguments.epilogue, invariant, [] { return Status(); }));
@@ -190,31 +199,36 @@ class Moe {
   /// gathered as they are staged, and its results are scattered, with their weights, into `sums`.
   static auto program(const Call& call, const ExpertRows& rows, const AnyExperts& experts,
                       const Routes& routes, const RowMajor<f32>& sums) {
-    const auto own = [&](IndexList all, const Item& item) {
+    const auto own = [&](const Item& item) {
       const Index most = call.size().rows;
-      return all.part(rows.block(item.batch, item.rows.begin / most, most));
+      return rows.block(item.batch, item.rows.begin / most, most);
     };
     const auto compute = [&, own](auto& worker, const Item& item) {
-      const IndexList tokens = own(rows.tokens(), item);
+      const IndexList tokens = IndexList(rows.tokens()).part(own(item));
       const Tile results = worker.state(tokens.size, sums.columns());
-      const bool biased = experts.down_bias && item.depth.begin == 0;
-      if (biased)
-        worker.assign(results, worker.load(view(*experts.down_bias).rows({item.batch, 1})));
+      const bool biased =
+          item.depth.begin == 0 &&
+          detail::start_from_bias(worker, results, experts, item.batch, {0, sums.columns()});
       call.compute(worker, item, call.stage(worker, item, tokens), results, biased);
     };
     const auto commit = [&, own](auto& worker, const Item& item) {
-      const IndexList tokens = own(rows.tokens(), item);
-      const Tile weights = worker.gather_columns(worker.gather(view(routes.weights), tokens),
-                                                 own(rows.choices(), item));
-      worker.scatter_add(view(sums), tokens, worker.state(tokens.size, sums.columns()), weights);
+      const Tile results = worker.state(own(item).size, sums.columns());
+      detail::add_results(worker, results, routes, rows, own(item), view(sums));
     };
     return InOrder{compute, commit};
   }
 
-  static Status check(const AnyExperts& experts, const Routes& routes, const Call& call,
-                      const AnyArray& out) {
+  static Status check_expert(Call& call, Index expert) {
+    const Status status = call.check_expert(expert);
+    return status.ok() ? status
+                       : Status(status.code(), "in expert ", expert, ", ", status.message());
+  }
+
+  /// Checks everything but the ids and the experts' weights.
+  static Status check(const AnyExperts& experts, const Routes& routes, Call& call) {
+    TILEWRIGHT_TRY(call.check());
     TILEWRIGHT_TRY(detail::check_route_shapes(routes, call.tokens()));
-    TILEWRIGHT_TRY(detail::check_expert_ids(routes.ids, experts.count));
+    const AnyArray out = call.given().out;
     if (experts.down_bias)
       TILEWRIGHT_TRY(
           detail::check_matrix("down_bias", *experts.down_bias, experts.count, out.columns()));

@@ -19,7 +19,16 @@ class ExpertRows {
 
   /// `ids` is [tokens, choices]. Ids that name no expert are left out.
   ExpertRows(const Matrix<const Index>& ids, Index experts)
-      : ends_(static_cast<std::size_t>(experts) + 1) {
+      : ends_(static_cast<std::size_t>(experts) + 1),
+        tokens_(static_cast<std::size_t>(ids.rows() * ids.columns())),
+        choices_(tokens_.size()) {
+    sort(ids);
+  }
+
+  /// Sorts other ids of the same shape, without allocating.
+  void sort(const Matrix<const Index>& ids) {
+    const Index experts = std::ssize(ends_) - 1;
+    std::fill(ends_.begin(), ends_.end(), 0);
     const auto for_each_route = [&](const auto& function) {
       for (Index token = 0; token < ids.rows() && ids.columns() > 0; ++token) {
         for (Index choice = 0; choice < ids.columns(); ++choice) {
@@ -30,8 +39,6 @@ class ExpertRows {
     };
     for_each_route([&](Index id, Route) { ++nth(ends_, id + 1); });
     std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
-    tokens_.resize(static_cast<std::size_t>(ends_.back()));
-    choices_.resize(tokens_.size());
     for_each_route([&](Index id, Route route) {
       const Index row = nth(ends_, id)++;
       nth(tokens_, row) = route.token;
@@ -44,7 +51,7 @@ class ExpertRows {
   /// Returns the route at `row`, where the experts' rows are numbered end to end.
   Route operator[](Index row) const { return {nth(tokens_, row), nth(choices_, row)}; }
 
-  /// The token and the choice of every row.
+  /// The token and the choice of every row. Valid ones pad the lists to the number of ids.
   std::span<const Index> tokens() const { return tokens_; }
   std::span<const Index> choices() const { return choices_; }
 

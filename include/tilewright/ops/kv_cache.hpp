@@ -22,6 +22,9 @@ struct KVCache {
   /// divides by the existing scales.
   bool chooses_scales = false;
 
+  /// A PagedKVCache's memory, which its views and the graphs that use it keep alive.
+  std::shared_ptr<const Buffer> memory{};
+
   /// Whether the values are a view of the keys, as in latent attention.
   bool is_latent() const { return values.data() == keys.data() && !keys.layout().empty(); }
 
@@ -45,6 +48,7 @@ struct KVCache {
 };
 
 /// A cache that owns its memory, in the layout that attention reads fastest. It begins as zeros.
+/// Copies share their memory.
 class PagedKVCache : public KVCache {
  public:
   struct Shape {
@@ -61,12 +65,10 @@ class PagedKVCache : public KVCache {
 
   static Result<PagedKVCache> allocate(const Shape& shape);
 
-  Index bytes() const { return memory_.size(); }
+  Index bytes() const { return memory->size(); }
 
  private:
-  PagedKVCache(const KVCache& view, Buffer memory) : KVCache(view), memory_(std::move(memory)) {}
-
-  Buffer memory_;
+  explicit PagedKVCache(KVCache view) : KVCache(std::move(view)) {}
 };
 
 }  // namespace tilewright::ops

@@ -18,4 +18,14 @@ auto catching_allocation(const Function& function) -> decltype(function()) {
   return Status(StatusCode::out_of_memory, "could not allocate the call's tables");
 }
 
+/// As `catching_allocation`, and returns a Refusal's status too.
+template <class Function>
+auto catching_refusal(const Function& function) -> decltype(function()) {
+  try {
+    return catching_allocation(function);
+  } catch (const Refusal& refusal) {
+    return refusal.status;
+  }
+}
+
 }  // namespace tilewright::detail

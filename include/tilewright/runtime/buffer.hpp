@@ -50,6 +50,22 @@ class Buffer {
   std::byte* data() const { return mapping_ ? mapping_.get() + offset_ : nullptr; }
   Index size() const { return mapping_ ? size_ : 0; }
 
+  /// Takes the first `bytes` off this buffer, with the rest of their last page, as a buffer that is
+  /// freed on its own. They must be fewer than the buffer has, by at least a page.
+  Buffer split(Index bytes) {
+    const Index taken = round_up(bytes, sysconf(_SC_PAGESIZE));
+    const auto length = static_cast<std::size_t>(offset_ + taken);
+    const std::size_t rest = mapping_.get_deleter().length - length;
+    std::byte* const first = mapping_.release();
+    Buffer front;
+    front.mapping_ = Mapping(first, Unmap{length});
+    front.offset_ = std::exchange(offset_, 0);
+    front.size_ = bytes;
+    mapping_ = Mapping(first + length, Unmap{rest});
+    size_ -= taken;
+    return front;
+  }
+
  private:
   struct Unmap {
     std::size_t length;

@@ -7,9 +7,25 @@
 #include "tilewright/runtime/thread_pool.hpp"
 
 namespace tilewright {
+
+class Graph;
+
 namespace detail {
+
+/// The graph that is recording this thread's calls of the ready operators, if any.
+inline constinit thread_local Graph* recording = nullptr;
+
+/// Keeps work that a graph cannot replay from running once, unnoticed, while the graph records.
+inline Status check_not_recording() {
+  if (recording == nullptr) [[likely]]
+    return {};
+  return invalid_value(
+      "a graph is recording, and cannot record this call; make it before or after the recording");
+}
+
 inline std::atomic<bool> batch_invariant{false};
 inline std::atomic<bool> fast_math{false};
+
 }  // namespace detail
 
 /// While it is on, a row's bits depend neither on the other rows nor on the number of threads.
@@ -52,6 +68,11 @@ struct Context {
 
   bool resolved_batch_invariant() const { return batch_invariant.value_or(is_batch_invariant()); }
   bool resolved_fast_math() const { return fast_math.value_or(is_fast_math()); }
+
+  /// Returns a context that keeps today's modes, whatever the process sets later.
+  Context settled() const {
+    return {executor, isa, resolved_batch_invariant(), resolved_fast_math()};
+  }
 };
 
 }  // namespace tilewright

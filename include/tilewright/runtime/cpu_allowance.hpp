@@ -1,15 +1,12 @@
 #pragma once
 
-#include <sched.h>
-
-#include <array>
 #include <climits>
 #include <fstream>
 #include <sstream>
 #include <string>
 #include <thread>
 
-#include "tilewright/core/index.hpp"
+#include "tilewright/runtime/topology.hpp"
 
 namespace tilewright {
 namespace detail {
@@ -52,13 +49,8 @@ namespace detail {
 }
 
 inline int affinity_count() {
-#ifdef __linux__
-  std::array<cpu_set_t, 8> sets{};  // One set holds only 1024 CPUs.
-  if (sched_getaffinity(0, sizeof sets, sets.data()) == 0) {
-    return CPU_COUNT_S(sizeof sets, sets.data());
-  }
-#endif
-  return static_cast<int>(std::thread::hardware_concurrency());
+  const std::size_t count = own_cpus().size();
+  return static_cast<int>(count > 0 ? count : std::thread::hardware_concurrency());
 }
 
 }  // namespace detail

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "tilewright/core/function_ref.hpp"
+#include "tilewright/core/index.hpp"
 
 namespace tilewright {
 
@@ -38,6 +39,14 @@ class SerialExecutor final : public Executor {
 };
 
 namespace detail {
+
+/// Returns the tasks that belong to one of `threads`. Fewer tasks than threads are spread evenly,
+/// so a task's place in its launch decides its NUMA node, whatever the launch's size. A worker
+/// thereby reads the slice of a weight that it packed.
+constexpr Range tasks_of(Index thread, Index threads, Index tasks) {
+  const Index first = ceil_div(thread * tasks, threads);
+  return {first, ceil_div((thread + 1) * tasks, threads) - first};
+}
 
 /// Carries the first exception from any thread to the one that started the tasks.
 class FirstException {

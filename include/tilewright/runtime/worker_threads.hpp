@@ -4,12 +4,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
 #include "tilewright/core/compiler.hpp"
 #include "tilewright/core/interrupt.hpp"
 #include "tilewright/runtime/executor.hpp"
+#include "tilewright/runtime/topology.hpp"
 
 namespace tilewright::detail {
 
@@ -41,12 +43,20 @@ class Waiter {
   }
 
   void notify() {
-    if (sleepers_ == 0) return;
+    if (sleepers_ != 0) wake();
+  }
+
+  /// As `notify`, after any number of stores that are only releases.
+  void notify_of_releases() {
+    if (sleepers_.fetch_add(0) != 0) wake();
+  }
+
+ private:
+  void wake() {
     { const std::lock_guard between_its_check_and_its_sleep(mutex_); }
     wake_.notify_all();
   }
 
- private:
   /// Long enough to bridge the gap between a model's operators.
   static constexpr std::chrono::microseconds spin_time{300};
 
@@ -71,7 +81,8 @@ class Waiter {
   std::atomic<int> sleepers_{0};
 };
 
-/// A ThreadPool's threads within one process. They help one caller at a time.
+/// A ThreadPool's threads within one process. They help one caller at a time. Each has a mailbox
+/// of its own, so no counter is shared by all, and the same task always goes to the same thread.
 class WorkerThreads {
  public:
   explicit WorkerThreads(unsigned generation) : generation_(generation) {}
@@ -92,44 +103,71 @@ class WorkerThreads {
       const InterruptScope scope(interrupt);
       failure.guard(task, index);
     };
-    task_ = guarded;
-    unfinished_.store(count - 1, std::memory_order_relaxed);
-    unclaimed_ = count - 1;
-    work_posted_.notify();
+    const Index threads = std::ssize(threads_) + 1;
+    const auto helping = std::span(mailboxes_).first(threads_.size());
+    for (Index thread = 1; Mailbox & mailbox : helping)
+      mailbox.post(tasks_of(thread++, threads, count), guarded);
+    work_posted_.notify_of_releases();
 
-    guarded(0);
-    work();  // The caller runs any unclaimed tasks instead of waiting for a helper.
-    work_done_.wait_for_helpers([this] { return unfinished_ == 0; });
+    for (int index = 0; index < tasks_of(0, threads, count).size; ++index) guarded(index);
+    // The caller runs any unclaimed tasks instead of waiting for a helper.
+    for (Mailbox& mailbox : helping) work(mailbox);
+    for (Mailbox& mailbox : helping)
+      work_done_.wait_for_helpers([&] { return mailbox.unfinished == 0; });
     busy_.clear(std::memory_order_release);
     failure.rethrow();
     return true;
   }
 
  private:
-  /// Task n belongs to whoever counts `unclaimed_` down from n. Only then is `task_` read, so a
-  /// helper that wakes late cannot see a finished call's task.
-  void work() {
-    for (int index = unclaimed_; index > 0; index = unclaimed_) {
-      if (!unclaimed_.compare_exchange_weak(index, index - 1)) continue;
-      task_(index);
-      if (--unfinished_ == 0) work_done_.notify();
+  static constexpr auto no_task = [](int) {};
+
+  struct alignas(cache_line_bytes) Mailbox {
+    std::atomic<int> unclaimed{0};
+    std::atomic<int> unfinished{0};
+    int end = 0;
+    TaskRef task{no_task};
+
+    void post(Range tasks, TaskRef function) {
+      if (tasks.size == 0) return;
+      end = static_cast<int>(tasks.end());
+      task = function;
+      unfinished.store(static_cast<int>(tasks.size), std::memory_order_relaxed);
+      unclaimed.store(static_cast<int>(tasks.size), std::memory_order_release);
+    }
+  };
+
+  /// A task belongs to whoever counts `unclaimed` down. Only then is the rest of the mailbox read,
+  /// so a helper that wakes late cannot see a finished call's task.
+  void work(Mailbox& mailbox) {
+    for (int left = mailbox.unclaimed; left > 0; left = mailbox.unclaimed) {
+      if (!mailbox.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      mailbox.task(mailbox.end - left);
+      if (--mailbox.unfinished == 0) work_done_.notify();
     }
   }
 
-  void start(int helpers) {
+  [[gnu::cold]] void start(int helpers) {
     stop();
     started_ = helpers;
     try {
-      for (int i = 0; i < helpers; ++i) threads_.emplace_back([this] { serve(); });
+      mailboxes_ = std::vector<Mailbox>(static_cast<std::size_t>(helpers));
+      const Topology topology(own_cpus());
+      for (int i = 0; i < helpers; ++i) {
+        threads_.emplace_back([this, i, cpus = topology.place_of(i + 1, helpers + 1)] {
+          bind_to(cpus);
+          serve(nth(mailboxes_, i));
+        });
+      }
     } catch (const std::exception&) {
       return;  // The system has no more threads to give. Those that started do all the work.
     }
   }
 
-  void serve() {
+  void serve(Mailbox& mailbox) {
     while (!stopping_) {
-      work_posted_.wait([this] { return unclaimed_ > 0 || stopping_; });
-      work();
+      work_posted_.wait([&] { return mailbox.unclaimed > 0 || stopping_; });
+      work(mailbox);
     }
   }
 
@@ -141,19 +179,16 @@ class WorkerThreads {
     stopping_ = false;
   }
 
-  static constexpr auto no_task = [](int) {};
-
   const unsigned generation_;
   std::atomic_flag busy_;
   int started_ = 0;
   std::vector<std::thread> threads_;
+  std::vector<Mailbox> mailboxes_;
   Waiter work_posted_;
-  Waiter work_done_;
 
-  alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<bool> stopping_{false};
-  TaskRef task_{no_task};
-  alignas(64) std::atomic<int> unfinished_{0};
+  // Spinning and finishing helpers read these, so they are apart from what each call writes.
+  alignas(cache_line_bytes) std::atomic<bool> stopping_{false};
+  Waiter work_done_;
 };
 
 }  // namespace tilewright::detail

@@ -5,6 +5,13 @@
 
 namespace tilewright::detail {
 
+/// The memory of one worker of a launch.
+struct TaskMemory {
+  std::byte* counters;  ///< They are zero before a launch, and its workers leave them so.
+  std::byte* shared;
+  std::byte* own;
+};
+
 /// The workers of one launch.
 struct Workers {
   Executor* executor;

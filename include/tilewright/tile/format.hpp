@@ -16,6 +16,12 @@
 // - optionally `zero`, a constant that is subtracted from each level;
 // - optionally `group` = 16, if `scaling` changes more often than every 32 weights.
 //
+// A format of super-blocks has 256 weights in a block, and each group's scale is an integer times
+// the block's. In place of `scaling`, it has
+// - `block_scaling<V>(column)`, which returns a Scale or a ScaleAndOffset;
+// - `scales`, an array with a PerColumn of i8 or u8 for each group, and `offsets` likewise if the
+//   block has an offset.
+//
 // A format can also be multiplied by quantised activations, unless its levels are f32.
 
 namespace tilewright::tile::detail {
@@ -27,6 +33,8 @@ namespace tilewright::formats {
 
 /// Formats are decoded in units of this many weights along K.
 inline constexpr Index unit_depth = 32;
+
+inline constexpr Index superblock_depth = 256;
 
 template <class T>
 using PerColumn = std::array<T, tile::panel_width>;
@@ -125,8 +133,6 @@ class Codes {
     std::uint32_t mask;
   };
 
-  /// Locates a part of quad 2 × `pair` + `odd`. The two are separate arguments so that, for 4-bit
-  /// codes, a loop over pairs has constant shifts.
   template <int Width, int Low>
   static constexpr Part part_of(Index pair, Index odd) {
     const auto first = static_cast<std::size_t>(pair) * 2 * Width;
@@ -135,30 +141,45 @@ class Codes {
             ((1U << Width) - 1) * 0x01010101};
   }
 
+  /// Visits the parts of quad 2 × `pair` + `odd`, the lowest bits first. The two are separate
+  /// arguments so that, for 4-bit codes, a loop over pairs has constant shifts.
+  ///
+  /// Of four quads of 6 bits, three each have a line and take one mask. The last has the top two
+  /// bits of those lines. That takes 11 operations, where parts of 4 and 2 bits would take 18.
+  template <class Function>
+  TILEWRIGHT_INLINE static void for_each_part(Index pair, Index odd, const Function& function) {
+    if constexpr (Bits == 6) {
+      const auto first = static_cast<std::size_t>(pair) / 2 * 3;
+      const auto number = static_cast<std::size_t>(pair % 2 * 2 + odd);
+      if (number < 3) return function(Part{first + number, 0, 0, 0x3f3f3f3f});
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < 3; ++i)
+        function(Part{first + static_cast<std::size_t>(i), 6, 2 * i, 0x03030303});
+    } else {
+      function(part_of<low_bits, 0>(pair, odd));
+      if constexpr (high_bits > 0) function(part_of<high_bits, low_bits>(pair, odd));
+    }
+  }
+
   template <class Function>
   static void for_each_part(const Function& function) {
     TILEWRIGHT_UNROLL
-    for (Index quad = 0; quad < unit_depth / 4; ++quad) {
-      function(quad, part_of<low_bits, 0>(quad / 2, quad % 2));
-      if constexpr (high_bits > 0) function(quad, part_of<high_bits, low_bits>(quad / 2, quad % 2));
-    }
+    for (Index quad = 0; quad < unit_depth / 4; ++quad)
+      for_each_part(quad / 2, quad % 2, [&](const Part& part) { function(quad, part); });
   }
 
   template <arch::Vector V>
   TILEWRIGHT_INLINE V extract(Index unit, Index pair, Index odd, Index column, int skipped,
                               std::uint32_t kept, int place) const {
-    const auto bits_of = [&](const Part& part) TILEWRIGHT_INLINE {
+    V code = V::splat(0);
+    for_each_part(pair, odd, [&](const Part& part) TILEWRIGHT_INLINE {
       const V word = arch::load_bits<V>(lines_[unit][part.line] + 4 * column);
       const std::uint32_t mask = ((part.mask << part.low) & kept) << place;
       const V moved = word.shifted(place + part.low - part.shift - skipped);
-      return mask == 0xffffffff ? moved : moved & arch::from_bits<V>(mask);
-    };
-    const V low = bits_of(part_of<low_bits, 0>(pair, odd));
-    if constexpr (high_bits == 0) {
-      return low;
-    } else {
-      return low | bits_of(part_of<high_bits, low_bits>(pair, odd));
-    }
+      const V bits = mask == 0xffffffff ? moved : moved & arch::from_bits<V>(mask);
+      code = part.low == 0 ? bits : code | bits;
+    });
+    return code;
   }
 
   u8 lines_[Depth / unit_depth][Bits][4 * tile::panel_width];
@@ -179,6 +200,11 @@ concept HasScaling = requires(const F& block) {
 };
 
 template <class F>
+concept HasSuperblocks = decltype(F::codes)::depth == superblock_depth&& requires(const F& block) {
+  block.template block_scaling<arch::PortableVector>(0);
+};
+
+template <class F>
 concept SharesScales = std::is_base_of_v<SharedScales<F::zero_points>, F>;
 
 }  // namespace detail
@@ -188,6 +214,6 @@ concept Format = std::is_trivially_copyable_v<F> && requires {
   { F::name } -> std::convertible_to<std::string_view>;
   decltype(F::codes)::depth;
   F::fields;
-} &&(detail::SharesScales<F> || detail::HasScaling<F>);
+} &&(detail::SharesScales<F> || detail::HasScaling<F> || detail::HasSuperblocks<F>);
 
 }  // namespace tilewright::formats

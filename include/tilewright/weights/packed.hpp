@@ -3,8 +3,9 @@
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/block/inputs.hpp"
 #include "tilewright/core/checks.hpp"
-#include "tilewright/runtime/buffer.hpp"
+#include "tilewright/runtime/allocation.hpp"
 #include "tilewright/runtime/row_shares.hpp"
+#include "tilewright/runtime/weight_memory.hpp"
 #include "tilewright/tile/pack.hpp"
 
 namespace tilewright {
@@ -20,7 +21,7 @@ block::detail::PackedSource<T> source_of(const PackedWeights<T>& weights) {
 }  // namespace detail
 
 /// Constant weights, laid out once for the multiply. They keep their type and their values, serve
-/// every target, and do not refer to the array that they came from.
+/// every target, and do not refer to the array that they came from. Copies share their memory.
 template <Element T>
 class PackedWeights {
  public:
@@ -45,7 +46,7 @@ class PackedWeights {
 
   Index n() const { return n_; }
   Index k() const { return k_; }
-  Index bytes() const { return buffer_.size(); }
+  Index bytes() const { return buffer_->size(); }
 
   /// The element that was `weight(row, column)`.
   T operator()(Index row, Index column) const { return panels()(column, row); }
@@ -68,10 +69,11 @@ class PackedWeights {
 
   static constexpr Index group = tile::packed_group<T>;
 
-  PackedWeights(Buffer buffer, Index n, Index k) : buffer_(std::move(buffer)), n_(n), k_(k) {}
+  PackedWeights(Buffer buffer, Index n, Index k)
+      : buffer_(std::make_shared<const Buffer>(std::move(buffer))), n_(n), k_(k) {}
 
   tile::Panels<T, group> panels() const {
-    return tile::packed_panels<group>(reinterpret_cast<T*>(buffer_.data()), k_, n_);
+    return tile::packed_panels<group>(reinterpret_cast<T*>(buffer_->data()), k_, n_);
   }
 
   /// Allocates the weights, and calls `fill` with a few of the N rows at a time and their panels.
@@ -79,19 +81,21 @@ class PackedWeights {
       Index n, Index k, const Context& context,
       FunctionRef<void(Range, const tile::Panels<T, group>&)> fill) {
     constexpr Index width = 4 * tile::panel_width;
-    Result<Buffer> buffer = Buffer::allocate(tile::packed_bytes<T, group>(k, n), "packed weights");
+    Result<Buffer> buffer = detail::allocate_weights(tile::packed_bytes<T, group>(k, n));
     TILEWRIGHT_TRY(buffer.status());
-    PackedWeights packed(std::move(*buffer), n, k);
+    Result<PackedWeights> packed = detail::catching_allocation(
+        [&]() -> Result<PackedWeights> { return PackedWeights(std::move(*buffer), n, k); });
+    TILEWRIGHT_TRY(packed.status());
     TILEWRIGHT_TRY(
-        detail::for_each_share(context, k > 0 ? n : 0, width, packed.bytes(), [&](Range own) {
+        detail::for_each_share(context, k > 0 ? n : 0, width, packed->bytes(), [&](Range own) {
           for (Index offset = 0; offset < own.size; offset += width) {
-            fill(own.part(offset, width), packed.panels().slice_columns(own.part(offset, width)));
+            fill(own.part(offset, width), packed->panels().slice_columns(own.part(offset, width)));
           }
         }));
     return packed;
   }
 
-  Buffer buffer_;
+  std::shared_ptr<const Buffer> buffer_;
   Index n_;
   Index k_;
 };

@@ -29,11 +29,11 @@ class QuantizedWeights {
           fill(*block++, row % tile::panel_width, row, first);
       }
     }));
-    const bool bytes = storage.decoder->multiplies_bytes;
-    return detail::catching_allocation([&]() -> Result<QuantizedWeights> {
-      return QuantizedWeights(std::move(storage),
-                              bytes ? ActivationFormat::int8 : ActivationFormat::floating);
-    });
+    const ActivationFormat usual = storage.decoder->has_superblocks    ? ActivationFormat::automatic
+                                   : storage.decoder->multiplies_bytes ? ActivationFormat::int8
+                                                                       : ActivationFormat::floating;
+    return detail::catching_allocation(
+        [&]() -> Result<QuantizedWeights> { return QuantizedWeights(std::move(storage), usual); });
   }
 
   /// The loaders in tilewright/ops/formats.hpp use this constructor.
@@ -46,7 +46,8 @@ class QuantizedWeights {
   Index bytes() const { return storage_->bytes(); }
   std::string_view format() const { return storage_->decoder->name; }
 
-  /// The format to which a product with these weights converts floating-point activations.
+  /// The format to which a product with these weights converts floating-point activations. It is
+  /// `automatic` for int8 with one scale for each of the weights' super-blocks.
   ActivationFormat activations() const { return activations_; }
 
   /// Returns the same weights with another activation format.

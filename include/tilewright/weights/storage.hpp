@@ -4,8 +4,9 @@
 #include <vector>
 
 #include "tilewright/block/quantized_source.hpp"
-#include "tilewright/runtime/buffer.hpp"
 #include "tilewright/runtime/row_shares.hpp"
+#include "tilewright/runtime/weight_memory.hpp"
+#include "tilewright/runtime/weight_streams.hpp"
 
 namespace tilewright::detail {
 
@@ -29,6 +30,7 @@ struct WeightStorage {
 
   Index panel_bytes = 0;
   Buffer buffer{};
+  arch::WeightStreams streams = weight_streams();
 
   static Status check_shape(Index n, Index k) {
     if (n >= 0 && n <= most_rows && k >= 0 && k <= most_depth && n * k <= most_weights) return {};
@@ -42,8 +44,7 @@ struct WeightStorage {
     // odd number of cache lines, only panels that are 64 apart do so.
     const bool skews = bytes_per_panel >= 2048 && bytes_per_panel % (2 * cache_line_bytes) == 0;
     panel_bytes = bytes_per_panel + (skews ? cache_line_bytes : 0);
-    Result<Buffer> allocated =
-        Buffer::allocate(ceil_div(n, tile::panel_width) * panel_bytes, "packed weights");
+    Result<Buffer> allocated = allocate_weights(ceil_div(n, tile::panel_width) * panel_bytes);
     TILEWRIGHT_TRY(allocated.status());
     buffer = std::move(*allocated);
     return {};
@@ -66,7 +67,7 @@ struct WeightStorage {
 
   block::detail::QuantizedSource source(ActivationFormat activations) const {
     return {{buffer.data(), panel_bytes, decoder->block_depth, decoder->block_bytes,
-             sites.empty() ? nullptr : sites.data(), scale_type, depth, n},
+             sites.empty() ? nullptr : sites.data(), scale_type, depth, n, streams},
             decoder,
             k,
             order,

@@ -46,6 +46,20 @@ class WeightView {
                                   : std::optional(static_cast<DType>(source_.index()));
   }
 
+  /// Returns the array, if the weights are not packed.
+  std::optional<AnyArray> plain() const {
+    const auto* array = std::get_if<AnyArray>(&source_);
+    return array != nullptr ? std::optional(*array) : std::nullopt;
+  }
+
+  /// Returns the panels that hold some of the rows, or nothing if the weights are not packed.
+  std::span<const std::byte> memory(Range rows) const {
+    const Index first = round_down(rows_.begin + rows.begin, tile::panel_width);
+    const Range own{first, rows_.begin + rows.end() - first};
+    return std::visit([&](const auto& source) { return block::detail::memory_of(source, own); },
+                      source_);
+  }
+
   /// The name of their type or format.
   std::string_view format() const {
     return dtype() ? name_of(*dtype()) : quantized()->decoder->name;

@@ -88,16 +88,15 @@ class Launch {
                     std::byte* workspace) {
     const Index cores = program_.cube_cores();
     tasks_.resize(static_cast<std::size_t>(cores));
-    job.clear_arrivals(workspace);
+    memory.clear_counters(workspace);
     const Range first_shares = job.shares.part(0, cores);
     for (Index share = first_shares.begin; share < first_shares.end(); ++share) {
       const auto core = static_cast<int>(share % cores);
-      TaskList list(program_, placed, workspace + memory.worker_offset(0), nth(tasks_, core),
-                    reductions_);
-      auto queue = kernel::detail::ShareQueue::in_turn(share, cores);
-      kernel::detail::Items items(job, schedule, workspace, share, queue);
-      kernel::detail::GemmKernel(job.recipe, placed.product->out.layout(), items,
-                                 workspace + memory.worker_offset(core))
+      TaskList list(program_, placed, memory.in(workspace, 0).own, nth(tasks_, core), reductions_);
+      kernel::detail::ShareQueue queue({share, cores, ceil_div(job.shares.end() - share, cores)});
+      const kernel::detail::TaskMemory own = memory.in(workspace, core);
+      kernel::detail::Items items(job, schedule, own, share, queue);
+      kernel::detail::GemmKernel(job.recipe, placed.product->out.layout(), items, own.own)
           .run(list, [](const Place& /*place*/) {});
     }
   }

@@ -19,9 +19,15 @@ constexpr Index even_piece(Index extent, Index limit, Index granule) {
   return round_up(ceil_div(extent, ceil_div(extent, largest)), granule);
 }
 
+/// A step that cuts a super-block gives A finer scales, which batch-invariant mode cannot allow.
+inline bool needs_whole_superblocks(const block::Workload& work) {
+  return work.batch_invariant && work.encoding && work.encoding->superblocks;
+}
+
 /// Returns what a K step of up to `limit` must be a multiple of. Quantised weights prefer whole
 /// runs.
 inline Index depth_granule(const block::Workload& work, Index limit) {
+  if (needs_whole_superblocks(work)) return formats::superblock_depth;
   if (work.encoding)
     return limit < tile::detail::longest_run ? formats::unit_depth : tile::detail::longest_run;
   if (work.batch_invariant && work.multiplied() == DType::bf16)

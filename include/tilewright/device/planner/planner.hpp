@@ -115,9 +115,9 @@ class Planner {
       const auto cut = [](Index size, Index extent) {
         return std::min(size, std::max<Index>(extent, 1));
       };
-      const GemmShape block{cut(forced_.block->m, work_.shape.m),
-                            cut(forced_.block->n, work_.shape.n),
-                            cut(forced_.block->k, work_.shape.k)};
+      GemmShape block{cut(forced_.block->m, work_.shape.m), cut(forced_.block->n, work_.shape.n),
+                      cut(forced_.block->k, work_.shape.k)};
+      if (needs_whole_superblocks(work_)) block.k = round_up(block.k, formats::superblock_depth);
       blocking.block = blocking.transposed ? block.transposed() : block;
       TILEWRIGHT_TRY(check_fit(name, blocking));
     }

@@ -9,15 +9,25 @@
 
 namespace tilewright::tile::detail {
 
-/// How a run's dot product is added to its total. Each of the first three kinds handles more terms
-/// than the one before. Where the extra terms are zero, `general` gives the same bits as `affine`,
-/// but `symmetric` rounds differently.
+/// How a run's dot product is added to its total. From `symmetric` to `general`, each kind handles
+/// more terms than the one before. Where the extra terms are zero, `general` gives the same bits as
+/// `affine`, but `symmetric` rounds differently.
 enum class Finish : std::uint8_t {
+  /// The activations have one scale for each super-block of the weights. A run is only multiplied
+  /// by its integer scale, and the other terms are applied once for the super-block.
+  superblock,
+
+  /// Like `superblock`, for weights with a constant zero and no offsets. A run's partial sum starts
+  /// from the term for that zero, so it is small enough to stay in 16 bits for the whole run.
+  centred_superblock,
+
   symmetric,  ///< The weights' zero is a constant, premultiplied into the activations' sum.
   affine,     ///< The weights have offsets.
   general,    ///< The activations may have offsets too, and a run may have any length.
   exact,      ///< Like `general`, but the scales are 1 and the total is an i32.
 };
+
+constexpr bool has_superblocks(Finish kind) { return kind <= Finish::centred_superblock; }
 
 /// Every term of an exact run of this length is below 2^24, and so exact in f32.
 inline constexpr Index longest_run = 256;
@@ -28,6 +38,14 @@ struct ByteForm {
   Index run;
   Index code_bytes;
   f32 sum_factor = 1;
+
+  /// Whether the atom's partial sums are two of 16 bits in a lane, each for half of every quad.
+  bool sums_in_halves = false;
+
+  /// How many activations share a scale, when floats are quantised.
+  Index scale_depth() const {
+    return has_superblocks(finish) ? formats::superblock_depth : formats::unit_depth;
+  }
 };
 
 /// The terms of one run of activations. An activation is code × scale + offset.
@@ -35,6 +53,9 @@ struct RunTerms {
   f32 scale;
   f32 sum;  ///< The sum of the codes × scale × the form's sum_factor.
   f32 offset;
+
+  /// A centred super-block's activations have no offset. It holds the bits to start a sum from.
+  const f32& start() const { return offset; }
 };
 
 /// A view of rows that each hold their codes, and then their runs' terms.
@@ -105,22 +126,36 @@ inline f32 inverse_of(f32 scale) {
   return scale >= std::numeric_limits<f32>::min() ? 1 / scale : 0;
 }
 
-/// Scales each group of 32 `values` in place to the range of the codes, and sets its runs' scales.
+/// Scales `values` in place to the range of the codes, and sets the row's runs' scales.
 template <class Target>
 void quantize_row(f32* values, f32 largest_code, const ByteRows& row) {
   using V = typename Target::Vector;
   Target::enter([=]() TILEWRIGHT_INLINE {
     RunTerms* terms = row.terms(0);
-    for (Index k = 0; k < row.depth(); k += formats::unit_depth) {
-      const auto unit = row_major(values + k, 1, formats::unit_depth);
-      const f32 scale = scale_for<V>(unit, largest_code);
-      for_each_in_row<V>(0, {0, unit.columns()}, [&](const auto& lanes) TILEWRIGHT_INLINE {
-        lanes.write(lanes.read(unit) * inverse_of(scale), unit);
+    const Index depth = row.form().scale_depth();
+    for (Index k = 0; k < row.depth(); k += depth) {
+      const auto group = row_major(values + k, 1, depth);
+      const f32 scale = scale_for<V>(group, largest_code);
+      const f32 inverse = inverse_of(scale);
+      for_each_in_row<V>(0, {0, depth}, [&](const auto& lanes) TILEWRIGHT_INLINE {
+        lanes.write(lanes.read(group) * inverse, group);
       });
-      *terms++ = {scale, 0, 0};
-      if (row.form().run < formats::unit_depth) *terms++ = {scale, 0, 0};
+      for (Index done = 0; done < depth; done += row.form().run) *terms++ = {scale, 0, 0};
     }
   });
+}
+
+/// Returns the partial sum that an atom would make of a run's codes and weights that all equal the
+/// form's `sum_factor`. Each lane of `sums` has added up codes from one place of the quads.
+template <arch::Vector V>
+TILEWRIGHT_INLINE inline f32 starting_sum(const V& sums, const ByteForm& form) {
+  static constexpr f32 in_low_half[16]{1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
+  const auto word = [&](const V& part) TILEWRIGHT_INLINE {
+    return static_cast<std::uint32_t>(static_cast<i32>(sum_lanes(part) * form.sum_factor));
+  };
+  if (!form.sums_in_halves) return std::bit_cast<f32>(word(sums));
+  const std::uint32_t low = word(sums * V::load(in_low_half));
+  return std::bit_cast<f32>((low & 0xffff) | (word(sums) - low) << 16);
 }
 
 /// Rounds `values` - `shift` to a row's codes and sets its runs' sums. Set the scales first.
@@ -150,7 +185,11 @@ void store_codes(const f32* values, f32 shift, const ByteRows& row) {
           tilewright::detail::write_unaligned(codes + 2 * k, halves);
         }
       }
-      terms->sum = sum_lanes(words_to_floats(sum)) * form.sum_factor * terms->scale;
+      if (form.finish == Finish::centred_superblock) {
+        terms->offset = starting_sum(words_to_floats(sum), form);
+      } else {
+        terms->sum = sum_lanes(words_to_floats(sum)) * form.sum_factor * terms->scale;
+      }
     }
     const Index padding = round_up(row.depth(), cache_line_bytes) - row.depth();
     std::fill_n(codes + row.depth() * form.code_bytes, padding * form.code_bytes, std::byte{});

@@ -59,11 +59,34 @@ void decode_floats(const Encoded& weights, const Panels<f32, 1>& panels) {
   });
 }
 
-/// Decodes one panel into an atom's byte operands, with each run's scale and offset.
-template <formats::Format F, class Operands>
-void decode_bytes(const Encoded& weights, Index run, BytePanel<Operands>& panel) {
+/// Sets the terms of the runs of the unit at depth `k`, and of its super-block if that ends there.
+template <class Atom, class F, arch::Vector V>
+TILEWRIGHT_INLINE inline void decode_integer_terms(const Unit<F, V>& unit, Index k,
+                                                   BytePanel<typename Atom::Operands>& panel) {
+  constexpr Index run = Traits<F>::group;
+  constexpr Index groups = formats::superblock_depth / run;
+  TILEWRIGHT_UNROLL
+  for (Index column = 0; column < panel_width; column += V::lanes) {
+    TILEWRIGHT_UNROLL
+    for (Index group = 0; group < unit_depth / run; ++group) {
+      auto& terms = panel.runs[k / run + group];
+      Atom::factor(unit.integer_scale(group, column)).store(terms.scale + column);
+      if constexpr (Traits<F>::has_integer_offsets)
+        unit.integer_offset(k / run % groups + group, column).store(terms.offset + column);
+    }
+    if (!unit.ends_block()) continue;
+    const auto scaling = unit.block_scaling(column);
+    auto& terms = panel.superblocks[k / formats::superblock_depth];
+    scaling.scale.store(terms.scale + column);
+    if constexpr (Traits<F>::has_integer_offsets) scaling.offset.store(terms.offset + column);
+  }
+}
+
+/// Decodes one panel into an atom's byte operands, with the terms that `form` needs.
+template <formats::Format F, class Atom, class Operands = typename Atom::Operands>
+void decode_bytes(const Encoded& weights, const ByteForm& form, BytePanel<Operands>& panel) {
   using V = typename Operands::Target::Vector;
-  Operands::Target::enter([weights, run, &panel]() TILEWRIGHT_INLINE {
+  Operands::Target::enter([weights, form, &panel]() TILEWRIGHT_INLINE {
     const Encoded from = weights;
     auto* terms = panel.runs;
     for (Index k = 0; k < from.rows(); k += unit_depth) {
@@ -76,7 +99,13 @@ void decode_bytes(const Encoded& weights, Index run, BytePanel<Operands>& panel)
         TILEWRIGHT_UNROLL
         for (Index i = 0; i < unit_depth / 4; ++i) panel.set_quad(k / 4 + i, column, quads[i]);
       }
-      if ((k & (run - 1)) != 0) continue;
+      if constexpr (Traits<F>::has_superblocks) {
+        if (has_superblocks(form.finish)) {
+          decode_integer_terms<Atom>(unit, k, panel);
+          continue;
+        }
+      }
+      if ((k & (form.run - 1)) != 0) continue;
       for (Index group = 0; group < unit_depth / Traits<F>::group; ++group, ++terms) {
         TILEWRIGHT_UNROLL
         for (Index column = 0; column < panel_width; column += V::lanes) {

@@ -19,8 +19,9 @@ struct FormatKernels {
   // The remaining functions are null if the format's levels are not integers.
 
   /// Returns the form for activations with this `run` length, with or without `offsets`. Only a
-  /// `general` format accepts offsets, or runs longer than a unit.
-  ByteForm (*byte_form)(Index run, bool offsets) = nullptr;
+  /// `general` format accepts offsets, or runs longer than a unit. With `superblocks`, which needs
+  /// a format that has them, a product must begin and end where they do.
+  ByteForm (*byte_form)(Index run, bool offsets, bool superblocks) = nullptr;
   void (*multiply_bytes)(const ByteRows&, const Encoded&, const RowMajor<f32>&, Update,
                          Lookahead&) = nullptr;
 };
@@ -33,6 +34,7 @@ struct Decoder {
   Index group;
   bool multiplies_bytes;
   bool general;
+  bool has_superblocks;
   bool zero_points;  ///< Whether its shared scales come with zero points.
   u8 zero_code;      ///< The code for zero, if it shares scales and has no zero points.
 
@@ -57,8 +59,21 @@ class DecoderOf {
           ? Finish::symmetric
           : Finish::affine;
 
-  template <class Operands>
-  static ByteForm byte_form(Index run, bool offsets) {
+  static constexpr Finish superblock_finish =
+      Is::has_integer_offsets ? Finish::superblock : Finish::centred_superblock;
+
+  template <class Atom>
+  static ByteForm byte_form(Index run, bool offsets, bool superblocks) {
+    using Operands = typename Atom::Operands;
+    constexpr bool in_halves = Atom::burst != arch::detail::endless;
+    constexpr int farthest = std::max(-Is::byte_offset, Is::largest + Is::byte_offset);
+    static_assert(!Is::has_superblocks || Is::has_integer_offsets || !in_halves ||
+                      farthest * 127 * Is::group / 2 < 1 << 15,
+                  "Half a group of a super-block must sum to less than 2^15.");
+    if (superblocks) {
+      return {superblock_finish, Is::group, Operands::parts,
+              Is::has_integer_offsets ? 1 : Is::byte_offset + Operands::centre, in_halves};
+    }
     if (general && (run > unit_depth || offsets)) return {Finish::general, run, Operands::parts};
     return {finish, Is::group, Operands::parts,
             finish == Finish::symmetric ? Is::byte_offset + Operands::centre : 1};
@@ -68,15 +83,21 @@ class DecoderOf {
   static void multiply(const ByteRows& a, const Encoded& b, const RowMajor<f32>& sums,
                        Update update, Lookahead& ahead) {
     const auto stage = [&](Range depth, Range columns, BytePanel<typename Atom::Operands>& panel) {
-      decode_bytes<F>(b.slice(depth, columns), a.form().run, panel);
+      decode_bytes<F, VectorAtom<Atom>>(b.slice(depth, columns), a.form(), panel);
     };
     if constexpr (general) {
       if (a.form().finish == Finish::general)
         return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
     }
-    if (a.rows() <= byte_streaming<VectorAtom<Atom>>.most_rows)
-      return stream_bytes<F, VectorAtom<Atom>, finish>(a, b, sums, update);
-    multiply_bytes<Atom, finish, Is::group>(a, stage, sums, update, ahead);
+    const auto run = [&]<Finish Kind>() {
+      if (a.rows() <= byte_streaming<VectorAtom<Atom>>.most_rows)
+        return stream_bytes<F, VectorAtom<Atom>, Kind>(a, b, sums, update);
+      multiply_bytes<Atom, Kind, Is::group>(a, stage, sums, update, ahead);
+    };
+    if constexpr (Is::has_superblocks) {
+      if (a.form().finish == superblock_finish) return run.template operator()<superblock_finish>();
+    }
+    run.template operator()<finish>();
   }
 
   static FormatKernels kernels(Isa isa) {
@@ -85,7 +106,7 @@ class DecoderOf {
       found = {&decode_floats<F, arch::Plain<Target>>, &stream_floats<F, arch::Plain<Target>>};
       if constexpr (Is::multiplies_bytes) {
         using Atom = typename Target::template ByteAtomFor<Is::largest>;
-        found.byte_form = &byte_form<typename Atom::Operands>;
+        found.byte_form = &byte_form<Atom>;
         found.multiply_bytes = &multiply<Atom>;
       } else {
         found.stream_floats_in_order = &stream_floats<F, arch::Plain<Target>, true>;
@@ -133,6 +154,7 @@ class DecoderOf {
                                  Is::group,
                                  Is::multiplies_bytes,
                                  general,
+                                 Is::has_superblocks&& Is::multiplies_bytes,
                                  SharesZeroPoints<F>,
                                  static_cast<u8>(Is::zero),
                                  &kernels,

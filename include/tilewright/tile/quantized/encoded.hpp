@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/arch/cpu_profiles.hpp"
 #include "tilewright/tile/format.hpp"
 #include "tilewright/tile/lookahead.hpp"
 
@@ -28,6 +29,7 @@ struct Encoded {
   DType scale_type = DType::f32;  ///< The type of the scales that `sites` locate.
   Range depth;
   Index width = 0;
+  arch::WeightStreams streams{};
 
   Index rows() const { return depth.size; }
   Index columns() const { return width; }
@@ -74,6 +76,11 @@ template <class F>
 concept HasGroup = std::is_pointer_v<decltype(&F::group)>;
 
 template <class F>
+concept HasOffsets = requires {
+  &F::offsets;
+};
+
+template <class F>
 concept SharesZeroPoints = formats::detail::SharesScales<F> && F::zero_points;
 
 /// Properties derived from a format's members.
@@ -84,6 +91,8 @@ struct Traits {
   static constexpr bool has_levels = HasLevels<F>;
   static constexpr bool has_float_codes = HasFloatCodes<F>;
   static constexpr bool multiplies_bytes = !has_float_codes && !HasFloatLevels<F>;
+  static constexpr bool has_superblocks = formats::detail::HasSuperblocks<F>;
+  static constexpr bool has_integer_offsets = has_superblocks && HasOffsets<F>;
 
   static constexpr Index group = [] {
     if constexpr (HasGroup<F>) return F::group;
@@ -115,6 +124,8 @@ struct Traits {
                 "A format's `fields` must name each data member but `codes`, and each must be a "
                 "PerColumn or an array of them.");
   static_assert(group == 16 || group == unit_depth, "A format's group is 16 or 32.");
+  static_assert(!has_integer_offsets || (byte_offset == 0 && largest < 128),
+                "Super-blocks with offsets need levels from 0 to at most 127, and no zero.");
   static_assert(!has_levels || Codes::bits <= 4, "Levels are for codes of up to 4 bits.");
 };
 
@@ -194,9 +205,36 @@ class Unit {
       } else {
         return formats::Scale<V>{scale};
       }
+    } else if constexpr (Is::has_superblocks) {
+      auto own = block_scaling(column);
+      own.scale = own.scale * formats::load<V>(block_->scales[in_block(group)], column);
+      if constexpr (Is::has_integer_offsets)
+        own.offset = own.offset * integer_offset(in_block(group), column);
+      return own;
     } else {
-      return block_->template scaling<V>(number_ * (unit_depth / Is::group) + group, column);
+      return block_->template scaling<V>(in_block(group), column);
     }
+  }
+
+  // The next four functions are for super-blocks, where a weight is (level - zero) × integer_scale
+  // × the block's scale + integer_offset × the block's offset.
+
+  bool ends_block() const { return (number_ + 1) * unit_depth == Codes::depth; }
+
+  TILEWRIGHT_INLINE auto block_scaling(Index column) const {
+    return block_->template block_scaling<V>(column);
+  }
+
+  /// Returns the scale of the unit's group 0 or 1, as i32.
+  TILEWRIGHT_INLINE V integer_scale(Index group, Index column) const {
+    return V::widen(block_->scales[in_block(group)].data() + column);
+  }
+
+  /// Returns the offset of any group of the unit's block, as f32.
+  TILEWRIGHT_INLINE V integer_offset(Index group_of_block, Index column) const {
+    if constexpr (Is::has_integer_offsets)
+      return formats::load<V>(block_->offsets[group_of_block], column);
+    return V::splat(0);
   }
 
   /// Returns level - lowest for the four weights of quad `number`, as the bytes of each lane.
@@ -238,6 +276,8 @@ class Unit {
   }
 
  private:
+  Index in_block(Index group) const { return number_ * (unit_depth / Is::group) + group; }
+
   template <class T>
   static constexpr std::array<T, 16> levels_as(int zero) {
     std::array<T, 16> table{};

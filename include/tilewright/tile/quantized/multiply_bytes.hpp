@@ -21,7 +21,8 @@ struct alignas(cache_line_bytes) BytePanel {
   static constexpr Index depth =
       Operands::parts == 1 ? 3 * longest_run : (16 << 10) / (tile_width * Operands::parts);
 
-  /// The ColumnTerms of one run, for all the panel's columns.
+  /// The ColumnTerms of one run, for all the panel's columns. Within a super-block, the scale is an
+  /// atom's factor, and both it and the offset are multiples of the super-block's.
   struct Run {
     f32 scale[panel_width];
     f32 offset[panel_width];
@@ -30,6 +31,7 @@ struct alignas(cache_line_bytes) BytePanel {
 
   f32 steps[depth / 4 * Operands::parts][panel_width];  ///< These hold packed codes, not floats.
   Run runs[depth / 16];
+  Run superblocks[depth / formats::superblock_depth];
 
   TILEWRIGHT_INLINE void set_quad(Index number, Index column, const V& codes) {
     TILEWRIGHT_UNROLL
@@ -57,6 +59,10 @@ class ByteTile {
   static constexpr arch::detail::ByteTileShape shape = Atom::Target::byte_tile;
   static constexpr Index vectors = shape.vectors;
   static constexpr Index code_bytes = Atom::Operands::parts;
+  static constexpr bool in_superblocks = has_superblocks(Kind);
+
+  /// The number of totals. A super-block's scaled sums follow them.
+  static constexpr Index size = Rows * Panel::tile_width;
 
  public:
   /// Multiplies `rows` of a by the staged panels. `rows.size` must be a multiple of Rows.
@@ -65,8 +71,9 @@ class ByteTile {
     if (rows.size == 0) return;
     Atom::Target::enter([=, &ahead]() TILEWRIGHT_INLINE {
       const auto unit = start_unit(a.form().run);
+      alignas(cache_line_bytes) f32 buffer[(in_superblocks ? 2 : 1) * size];
+      if constexpr (in_superblocks) std::fill_n(buffer + size, size, 0.0F);
       for (Index row = rows.begin; row < rows.end(); row += Rows) {
-        alignas(cache_line_bytes) f32 buffer[Rows * Panel::tile_width];
         const auto totals = row_major(buffer, Rows, Panel::tile_width);
         copy_tile(sums.from.slice_rows({row, Rows}), totals);
         const RowMajor<f32> out = sums.to.slice_rows({row, Rows});
@@ -114,19 +121,57 @@ class ByteTile {
             bytes_of<Panel>, Run != 0 ? Run : a.form().run};
   }
 
-  /// Adds a run's dot products to the totals. `terms` points to the first row's terms.
-  TILEWRIGHT_INLINE static void finish(const V (&dots)[Rows][vectors], const RunTerms* terms,
-                                       Index row_bytes, const typename Panel::Run& run,
-                                       f32* totals) {
-    ColumnTerms<V> columns[vectors];
-    TILEWRIGHT_UNROLL
-    for (Index v = 0; v < vectors; ++v)
-      columns[v] = {vector_of(run.scale, v), vector_of(run.offset, v), vector_of(run.sum, v)};
-    TILEWRIGHT_UNROLL
-    for (Index row = 0; row < Rows; ++row) {
-      const auto* own = reinterpret_cast<const std::byte*>(terms) + row * row_bytes;
-      finish_run<Kind>(dots[row], *reinterpret_cast<const RunTerms*>(own), columns,
-                       totals + row * Panel::tile_width);
+  /// Returns a function that gives a row's terms, where `first` points to the first row's.
+  static auto by_row(const RunTerms* first, Index row_bytes) {
+    return [=](Index row) {
+      return reinterpret_cast<const RunTerms*>(reinterpret_cast<const std::byte*>(first) +
+                                               row * row_bytes);
+    };
+  }
+
+  /// Adds a run's dot products to the totals, or to its super-block.
+  TILEWRIGHT_INLINE static void finish(const V (&dots)[Rows][vectors], const auto& terms,
+                                       const typename Panel::Run& run, f32* totals) {
+    if constexpr (in_superblocks) {
+      add_to_superblock<Atom, Rows, vectors>(
+          [&](Index row, Index v) TILEWRIGHT_INLINE {
+            // A matrix unit starts its sums from zero.
+            constexpr bool lacks_start =
+                arch::HasMatrixUnit<Atom> && Kind == Finish::centred_superblock;
+            return lacks_start ? add_words(dots[row][v], V::splat(terms(row)->start()))
+                               : dots[row][v];
+          },
+          [&](Index v) TILEWRIGHT_INLINE { return vector_of(run.scale, v); }, totals + size);
+    } else {
+      ColumnTerms<V> columns[vectors];
+      TILEWRIGHT_UNROLL
+      for (Index v = 0; v < vectors; ++v)
+        columns[v] = {vector_of(run.scale, v), vector_of(run.offset, v), vector_of(run.sum, v)};
+      TILEWRIGHT_UNROLL
+      for (Index row = 0; row < Rows; ++row)
+        finish_run<Kind>(dots[row], *terms(row), columns, totals + row * Panel::tile_width);
+    }
+  }
+
+  /// Finishes a super-block, if one ends after this many `runs`.
+  TILEWRIGHT_INLINE static void finish_any_superblock(const ByteRows& a, const Panel* panels,
+                                                      std::size_t runs, f32* totals) {
+    if constexpr (in_superblocks) {
+      constexpr std::size_t groups = formats::superblock_depth / Run;
+      if (runs % groups != 0) [[likely]]
+        return;
+      // Hiding these keeps the optimiser from preparing them in the loop over runs.
+      totals = arch::detail::opaque(totals);
+      const typename Panel::Run* const first = panels->runs + runs - groups;
+      const typename Panel::Run& block = panels->superblocks[runs / groups - 1];
+      finish_superblock<Atom, Kind, Run, Rows, vectors>(
+          by_row(arch::detail::opaque(a.terms(0) + (runs - groups)), a.row_bytes()),
+          [&](Index group, Index v) TILEWRIGHT_INLINE { return vector_of(first[group].offset, v); },
+          [&](Index v) TILEWRIGHT_INLINE {
+            return formats::ScaleAndOffset<V>{vector_of(block.scale, v),
+                                              vector_of(block.offset, v)};
+          },
+          totals + size, totals);
     }
   }
 
@@ -135,19 +180,20 @@ class ByteTile {
                                          f32* totals, Lookahead& ahead) {
     arch::detail::MatrixUnitOperands operands = first_run(a, panels);
     const Index run = operands.depth;
-    const RunTerms* terms = a.terms(0);
-    const typename Panel::Run* column_terms = panels->runs;
+    std::size_t runs = 0;
     for (Index left = a.depth(); left > 0;) {
       ahead.pause();
       const Index until = std::max<Index>(left - ahead.interval(), 0);
       do {
         if constexpr (Run == 0) operands.depth = std::min(run, left);
-        V dots[Rows][vectors];
-        multiply_operands(operands, dots);
-        // Hiding the pointer stops the optimiser from keeping the totals in registers.
-        if constexpr (arch::HasMatrixUnit<Atom> || !shape.holds_totals)
-          totals = arch::detail::opaque(totals);
-        finish(dots, terms++, operands.row_bytes, *column_terms++, totals);
+        const auto terms = by_row(a.terms(0) + runs, operands.row_bytes);
+        for_dots(operands, terms, [&](const auto& dots) TILEWRIGHT_INLINE {
+          // Hiding the pointer stops the optimiser from keeping the totals in registers.
+          if constexpr (arch::HasMatrixUnit<Atom> || !shape.holds_totals || in_superblocks)
+            totals = arch::detail::opaque(totals);
+          finish(dots, terms, panels->runs[runs], totals);
+        });
+        finish_any_superblock(a, panels, ++runs, totals);
         advance(operands, run);
       } while ((left -= run) > until);
     }
@@ -171,8 +217,9 @@ class ByteTile {
       }
       if (number >= 1 && number <= runs) unit.collect(number - 1, dots[(number - 1) % 2]);
       if (number < 2) continue;
-      finish(dots[number % 2], a.terms(0) + (number - 2), operands.row_bytes,
+      finish(dots[number % 2], by_row(a.terms(0) + (number - 2), operands.row_bytes),
              panels->runs[number - 2], arch::detail::opaque(totals));
+      finish_any_superblock(a, panels, static_cast<std::size_t>(number - 1), totals);
     }
   }
 
@@ -181,16 +228,21 @@ class ByteTile {
     operands.quads = arch::detail::opaque(operands.quads + depth * code_bytes * panel_width);
   }
 
-  TILEWRIGHT_INLINE static void multiply_operands(arch::detail::MatrixUnitOperands operands,
-                                                  V (&dots)[Rows][vectors]) {
+  /// Calls `use` with a run's dot products, or within a super-block with each of its bursts' sums.
+  TILEWRIGHT_INLINE static void for_dots(arch::detail::MatrixUnitOperands operands,
+                                         const auto& terms, const auto& use) {
     const auto activations = [&](Index row) {
       return operands.activations + row * operands.row_bytes;
     };
     const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
       return vector_of(operands.quads + step * cache_line_bytes, v);
     };
+    [[maybe_unused]] V dots[Rows][vectors];
     if constexpr (arch::HasMatrixUnit<Atom>) {
       Atom::MatrixUnit::multiply(operands, dots);
+    } else if constexpr (in_superblocks) {
+      return multiply_in_superblock<Atom, Kind, Run, Rows, vectors>(activations, terms, weights,
+                                                                    use);
     } else if constexpr (Run != 0) {
       multiply_run<Atom, Run, true>(dots, activations, weights);
     } else {
@@ -202,6 +254,7 @@ class ByteTile {
         advance(operands, turn);
       } while ((operands.depth -= turn) > 0);
     }
+    use(dots);
   }
 };
 

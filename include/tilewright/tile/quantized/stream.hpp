@@ -25,15 +25,10 @@ inline constexpr Streaming float_streaming{
 template <class Atom>
 inline constexpr Streaming byte_streaming = [] {
   using Target = typename Atom::Target;
+  constexpr arch::KernelProfile profile = arch::kernel_profile(Target::Vector::lanes);
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  if (dots && Target::byte_tile.holds_totals)
-    return Streaming{arch::kernel_profile(Target::Vector::lanes).streamed_rows_with_dots, 4};
-  if (Target::Vector::lanes < 8) return Streaming{};
-  // Codes of 5 and 6 bits have short bursts and also decode slowest, so they stream fewer rows.
-  return Streaming{
-      std::min<Index>(Atom::burst + 1,
-                      arch::kernel_profile(Target::Vector::lanes).streamed_rows_without_dots),
-      2};
+  if (dots && Target::byte_tile.holds_totals) return Streaming{profile.streamed_rows_with_dots, 4};
+  return Target::Vector::lanes < 8 ? Streaming{} : Streaming{profile.streamed_rows_without_dots, 4};
 }();
 
 /// Returns `most_rows` of `byte_streaming` or `float_streaming` on `isa`, for levels up to Largest.
@@ -68,25 +63,30 @@ TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index pa
 }
 
 /// Calls `add(unit, rows, k, totals)` for each unit and each group of rows, to add to their totals.
+/// If there are two Planes, as many sums again follow the totals of `most_rows` rows. They begin as
+/// zeros, and `add` must leave them so.
 ///
-/// A single stream gets less memory bandwidth, and a new stream is slow to start. The panels are
-/// therefore split into a few ranges of consecutive panels, which are read side by side.
-template <class F, arch::Vector V, Streaming Limits, class Add>
+/// On some CPUs a single stream gets less memory bandwidth, and a new stream is slow to start. The
+/// panels are therefore split into a few ranges of consecutive panels, which are read side by side.
+/// The ranges take turns at every unit: turns of a whole super-block lose a fifth of the speed.
+template <class F, arch::Vector V, Streaming Limits, Index Planes = 1, class Add>
 TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> sums, Update update,
                                      const Add& add) {
-  constexpr Index streams = arch::kernel_profile(V::lanes).weight_streams;
-  constexpr Index prefetched_bytes = 4096 / streams;
+  constexpr Index plane = Limits.most_rows * panel_width;
+  const Index prefetched_bytes = weights.streams.prefetch_bytes;
   const Index panels = weights.panels();
-  const Index apart = ceil_div(panels, streams);
+  const Index apart = ceil_div(panels, weights.streams.count);
+  alignas(cache_line_bytes) f32 totals[arch::WeightStreams::most][Planes * plane];
+  for (Index i = 0; Planes > 1 && i < weights.streams.count; ++i)
+    std::fill_n(totals[i] + plane, sums.rows() * panel_width, 0.0F);
   for (Index first = 0; first < apart; ++first) {
-    alignas(cache_line_bytes) f32 totals[streams][Limits.most_rows * panel_width];
     const auto for_each_stream = [&](const auto& function) TILEWRIGHT_INLINE {
       for (Index i = 0, panel = first; panel < panels; ++i, panel += apart)
         function(panel, totals[i]);
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
       TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < Limits.most_rows * panel_width; lane += V::lanes) {
+      for (Index lane = 0; lane < plane; lane += V::lanes) {
         if (lane < sums.rows() * panel_width) V::splat(0).store(own + lane);
       }
       if (update == Update::overwrite) return;
@@ -98,7 +98,7 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
       const auto add_rows = [&](const auto& rows) TILEWRIGHT_INLINE {
         for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
           const Unit<F, V> unit(weights, panel, k);
-          unit.prefetch(prefetched_bytes);
+          if (prefetched_bytes > 0) unit.prefetch(prefetched_bytes);
           add(unit, rows, k, own + rows.first * panel_width);
         });
       };
@@ -206,23 +206,44 @@ TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group
   using Operands = typename Atom::Operands;
   constexpr Index vectors = panel_width / V::lanes;
   constexpr Index run = Traits<F>::group;
-  V dots[Rows][vectors];
-  multiply_run<Atom, run, true>(
-      dots, [&](Index i) { return a.codes(rows[i]) + k * Operands::parts; },
-      [&](Index step, Index v) TILEWRIGHT_INLINE {
-        return Operands::part(unit.quad(group * run / 4 + step / Operands::parts, v * V::lanes),
-                              step % Operands::parts);
-      });
-  ColumnTerms<V> columns[vectors];
-  TILEWRIGHT_UNROLL
-  for (Index v = 0; v < vectors; ++v) {
-    const auto scaling = unit.scaling(group, v * V::lanes);
-    columns[v] = {scaling.scale, weight_at<Traits<F>::byte_offset + Operands::centre>(scaling),
-                  V::splat(0)};
+  const auto activations = [&](Index i) { return a.codes(rows[i]) + k * Operands::parts; };
+  const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
+    return Operands::part(unit.quad(group * run / 4 + step / Operands::parts, v * V::lanes),
+                          step % Operands::parts);
+  };
+  if constexpr (has_superblocks(Kind)) {
+    constexpr Index groups = formats::superblock_depth / run;
+    f32* const scaled = totals + byte_streaming<Atom>.most_rows * panel_width;
+    const auto factor = [&](Index v) TILEWRIGHT_INLINE {
+      return Atom::factor(unit.integer_scale(group, v * V::lanes));
+    };
+    const auto terms = [&](Index i) { return a.terms(rows[i]) + k / run; };
+    multiply_in_superblock<Atom, Kind, run, Rows, vectors>(
+        activations, terms, weights, [&](const auto& partial) TILEWRIGHT_INLINE {
+          add_to_superblock<Atom, Rows, vectors>(
+              [&](Index i, Index v) TILEWRIGHT_INLINE { return partial[i][v]; }, factor, scaled);
+        });
+    if ((group + 1) * run < unit_depth || !unit.ends_block()) return;
+    finish_superblock<Atom, Kind, run, Rows, vectors>(
+        [&](Index i) { return terms(i) + 1 - groups; },
+        [&](Index own, Index v)
+            TILEWRIGHT_INLINE { return unit.integer_offset(own, v * V::lanes); },
+        [&](Index v) TILEWRIGHT_INLINE { return unit.block_scaling(v * V::lanes); }, scaled,
+        totals);
+  } else {
+    V dots[Rows][vectors];
+    multiply_run<Atom, run, true>(dots, activations, weights);
+    ColumnTerms<V> columns[vectors];
+    TILEWRIGHT_UNROLL
+    for (Index v = 0; v < vectors; ++v) {
+      const auto scaling = unit.scaling(group, v * V::lanes);
+      columns[v] = {scaling.scale, weight_at<Traits<F>::byte_offset + Operands::centre>(scaling),
+                    V::splat(0)};
+    }
+    TILEWRIGHT_UNROLL
+    for (Index i = 0; i < Rows; ++i)
+      finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
   }
-  TILEWRIGHT_UNROLL
-  for (Index i = 0; i < Rows; ++i)
-    finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
 }
 
 /// Multiplies up to `byte_streaming`'s `most_rows`. The runs of a must be the format's groups, with
@@ -232,7 +253,7 @@ void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>
                   Update update) {
   using V = typename Atom::Target::Vector;
   Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, byte_streaming<Atom>>(
+    stream<F, V, byte_streaming<Atom>, has_superblocks(Kind) ? 2 : 1>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
           TILEWRIGHT_UNROLL

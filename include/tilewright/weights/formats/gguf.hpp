@@ -101,9 +101,8 @@ struct Nested {
   static constexpr Index source_bytes = 16 + 32 * Bits;
 
   template <class V>
-  TILEWRIGHT_INLINE ScaleAndOffset<V> scaling(Index group, Index column) const {
-    return {load<V>(scale, column) * load<V>(scales[group], column),
-            load<V>(offset, column) * load<V>(offsets[group], column)};
+  TILEWRIGHT_INLINE ScaleAndOffset<V> block_scaling(Index column) const {
+    return {load<V>(scale, column), load<V>(offset, column)};
   }
 
   void read(Index column, const u8* bytes) {
@@ -182,8 +181,8 @@ struct Q6_K {
   static constexpr std::tuple fields{&Q6_K::scale, &Q6_K::scales};
 
   template <class V>
-  TILEWRIGHT_INLINE Scale<V> scaling(Index number, Index column) const {
-    return {load<V>(scale, column) * load<V>(scales[number], column)};
+  TILEWRIGHT_INLINE Scale<V> block_scaling(Index column) const {
+    return {load<V>(scale, column)};
   }
 
   void read(Index column, const u8* bytes) {
