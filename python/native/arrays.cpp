@@ -4,8 +4,10 @@
 #include <nanobind/ndarray.h>
 #include <numpy/arrayobject.h>
 
+#include <cstring>
 #include <memory>
 
+#include "graph.hpp"
 #include "tensors.hpp"
 
 namespace tilewright::python {
@@ -16,6 +18,10 @@ namespace {
 }
 
 // NumPy
+
+bool is_from_ml_dtypes(DType dtype) {
+  return dtype == DType::bf16 || dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2;
+}
 
 int numpy_type(DType dtype) {
   // The numbers of ml_dtypes' types are filled in on first use. A static initialiser must not do
@@ -33,6 +39,8 @@ int numpy_type(DType dtype) {
 std::optional<DType> dtype_from_numpy(const PyArray_Descr* descriptor) {
   if (!PyArray_ISNBO(descriptor->byteorder)) return std::nullopt;
   for (const DType dtype : all_dtypes) {
+    // NumPy's own types are found without importing ml_dtypes, which is slow.
+    if (is_from_ml_dtypes(dtype) != PyTypeNum_ISUSERDEF(descriptor->type_num)) continue;
     if (descriptor->type_num == numpy_type(dtype)) return dtype;
   }
   return std::nullopt;
@@ -59,19 +67,21 @@ BorrowedArray borrow_numpy(nb::handle object, std::string_view name, Access acce
   if (whole_elements) return {{PyArray_DATA(array), *dtype, layout}, nb::borrow(object)};
 
   // This is a field of a packed record array, which is the only kind of input that is copied.
-  if (access == Access::write) {
+  if (access == Access::write || recording_graph() != nullptr) {
     raise(invalid_value(name,
                         " has a stride that is not a whole number of elements; it must be one"));
   }
   return borrow_numpy(own(PyArray_NewCopy(array, NPY_CORDER)), name, access, kinds);
 }
 
-nb::object new_numpy(const ArrayLayout& shape, DType dtype) {
+BorrowedArray new_numpy(const ArrayLayout& shape, DType dtype) {
   std::array<npy_intp, max_rank> extents{};
   for (int i = 0; i < shape.rank(); ++i) {
     extents[static_cast<std::size_t>(i)] = shape.extent(shape.rank() - 1 - i);
   }
-  return own(PyArray_SimpleNew(shape.rank(), extents.data(), numpy_type(dtype)));
+  nb::object array = own(PyArray_SimpleNew(shape.rank(), extents.data(), numpy_type(dtype)));
+  void* data = PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr()));
+  return {{data, dtype, shape}, std::move(array)};
 }
 
 // DLPack
@@ -134,9 +144,50 @@ void import_array_libraries() {
 }
 
 BorrowedArray borrow(nb::handle object, std::string_view name, Access access, Kinds kinds) {
-  if (PyArray_Check(object.ptr())) return borrow_numpy(object, name, access, kinds);
-  if (is_tensor(object)) return borrow_tensor(object, name, access, kinds);
-  return borrow_dlpack(object, name, access, kinds);
+  const auto borrow_as = PyArray_Check(object.ptr()) ? borrow_numpy
+                         : is_tensor(object)         ? borrow_tensor
+                                                     : borrow_dlpack;
+  BorrowedArray array = borrow_as(object, name, access, kinds);
+  if (recording_graph() != nullptr)
+    watch({nb::borrow(object), std::string(name), access, kinds, array});
+  return array;
+}
+
+void IntegerView::assign(const IntegerView& from) const {
+  const auto place = [](const AnyOutput& array, Index number) {
+    const ArrayLayout& layout = array.layout();
+    auto* word = static_cast<i32*>(array.data());
+    for (int axis = 0; axis < layout.rank(); number /= layout.extent(axis++))
+      word += number % layout.extent(axis) * layout.stride(axis);
+    return word;
+  };
+  const ArrayLayout& layout = first_words.layout();
+  for (Index i = 0; i < layout.batch_count() * layout.extent(1) * layout.extent(0); ++i) {
+    const i32* const source = place(from.first_words, i);
+    const Index value = from.is_wide ? *reinterpret_cast<const Index*>(source) : *source;
+    std::memcpy(place(first_words, i), &value, is_wide ? sizeof(Index) : sizeof(i32));
+  }
+}
+
+std::optional<IntegerView> view_integers(nb::handle object, std::string_view name) {
+  if (!PyArray_Check(object.ptr()) && !is_tensor(object)) return std::nullopt;
+  const nb::object shared = own(PyArray_FROM_O(object.ptr()));
+  auto* const array = reinterpret_cast<PyArrayObject*>(shared.ptr());
+  if (!PyArray_ISSIGNED(array) || !PyArray_ISBEHAVED_RO(array) || PyArray_ITEMSIZE(array) < 4)
+    return std::nullopt;
+  const ArrayLayout layout = layout_of(
+      name, PyArray_NDIM(array), [&](std::size_t i) { return PyArray_DIMS(array)[i]; },
+      [&](std::size_t i) { return PyArray_STRIDES(array)[i] / bytes_of<i32>; });
+  return IntegerView{{PyArray_DATA(array), DType::i32, layout}, PyArray_ITEMSIZE(array) == 8};
+}
+
+Range allocation_of(nb::handle object) {
+  if (!PyArray_Check(object.ptr())) return is_tensor(object) ? storage_of(object) : Range{};
+  auto* const array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  if (PyObject* const base = PyArray_BASE(array)) {
+    if (PyArray_Check(base) || is_tensor(base)) return allocation_of(base);
+  }
+  return {std::bit_cast<Index>(PyArray_DATA(array)), PyArray_NBYTES(array)};
 }
 
 nb::tuple view_dlpack(nb::handle object, nb::handle name) {
@@ -184,14 +235,17 @@ DType parse_dtype(nb::handle dtype, std::string_view name, Kinds kinds) {
 }
 
 BorrowedArray new_array(nb::handle like, const ArrayLayout& shape, DType dtype) {
-  if (!PyArray_Check(like.ptr()) && is_tensor(like)) return new_tensor(like, shape, dtype);
-  nb::object array = new_numpy(shape, dtype);
-  void* data = PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr()));
-  return {{data, dtype, shape}, std::move(array)};
+  const bool is_for_torch = !PyArray_Check(like.ptr()) && is_tensor(like);
+  BorrowedArray array = is_for_torch ? new_tensor(like, shape, dtype) : new_numpy(shape, dtype);
+  if (recording_graph() != nullptr)
+    watch({array.owner, "a result", Access::write, Kinds::any, array});
+  return array;
 }
 
 nb::object as_result(nb::handle like, BorrowedArray array) {
-  if (!PyArray_Check(array.owner.ptr())) return std::move(array.owner);
+  // Each conversion may copy, and a copy would not see what a replay writes.
+  if (!PyArray_Check(array.owner.ptr()) || recording_graph() != nullptr)
+    return std::move(array.owner);
   if (!PyArray_Check(like.ptr()) && nb::hasattr(like, "__array_namespace__")) {
     return like.attr("__array_namespace__")().attr("asarray")(array.owner);
   }

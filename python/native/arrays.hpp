@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -22,12 +23,41 @@ struct BorrowedArray {
   nb::object owner;
 };
 
+/// A borrowed array, and how it was borrowed.
+struct Loan {
+  nb::object object;
+  std::string name;
+  Access access{};
+  Kinds kinds{};
+  BorrowedArray array;
+};
+
 /// Call once, when the module is loaded.
 void import_array_libraries();
 
 /// Raises an error that names the argument if `object` is not an array that operators take.
 BorrowedArray borrow(nb::handle object, std::string_view name, Access access = Access::read,
                      Kinds kinds = Kinds::floats);
+
+/// An array of int32 or int64, which is not one of the operators' types.
+struct IntegerView {
+  AnyOutput first_words;  ///< The first i32 of each element.
+  bool is_wide;
+
+  static IntegerView of(std::span<Index> values) {
+    const ArrayLayout layout(std::array{std::ssize(values)}, std::array{Index{2}});
+    return {{values.data(), DType::i32, layout}, true};
+  }
+
+  /// Copies in row-major order from a view with as many elements.
+  void assign(const IntegerView& from) const;
+};
+
+/// Views `object` if it is a NumPy array or a tensor of int32 or int64.
+std::optional<IntegerView> view_integers(nb::handle object, std::string_view name);
+
+/// The addresses of the memory that a NumPy array or a tensor is a view of, or else an empty range.
+Range allocation_of(nb::handle object);
 
 /// Views a DLPack object of any type as a read-only NumPy array of raw elements, and returns that
 /// with DLPack's type code and lanes. NumPy's own import knows neither bfloat16 nor 8-bit floats.

@@ -1,9 +1,7 @@
 // Attention. tilewright._ops.attention is its front, and passes the options as a dict.
 
-#include "tilewright/ops/attention.hpp"
+#include "attention.hpp"
 
-#include "cache.hpp"
-#include "choices.hpp"
 #include "module.hpp"
 
 namespace tilewright::python {
@@ -16,22 +14,9 @@ class AttentionCall {
   AnyArray query;
 
   AttentionCall(nb::handle given_query, const nb::dict& given)
-      : query(call.array(given_query, "query")), like_(given_query), given_(given) {
-    options_ = {.scale = optional_number(option("scale"), "scale"),
-                .causal = flag_argument(option("causal"), "causal"),
-                .align = align_of(option("causal_align")),
-                .window = window_of(option("window")),
-                .sinks = call.optional_array(option("sinks"), "sinks"),
-                .choice = fused_choice(option("schedule"), option("tile"), option("workers"))};
-    if (const nb::handle plan = option("plan"); !plan.is_none())
-      options_.plan = &nb::cast<const AttentionPlan&>(plan);
-    scores_ = {optional_number(option("softcap"), "softcap"),
-               call.optional_array(option("alibi_slopes"), "alibi_slopes")};
-    if (const nb::handle mask = option("attn_mask"); !mask.is_none())
-      scores_.mask = call.array(mask, "attn_mask", Access::read, Kinds::any);
-  }
+      : query(call.array(given_query, "query")), like_(given_query), given_(call, given) {}
 
-  const AttentionOptions& options() const { return options_; }
+  const AttentionOptions& options() const { return given_.options; }
 
   /// Returns the query's shape, with `value_size` as its last size.
   ArrayLayout shape_with(Index value_size) const {
@@ -43,14 +28,14 @@ class AttentionCall {
   /// Returns the output that `operate(out, options, scores)` writes, and the lse if it is wanted.
   template <class Operate>
   nb::object run(const ArrayLayout& shape, const Operate& operate) {
-    Output output(like_, query.dtype(), shape, option("out"), option("out_dtype"));
+    Output output(like_, query.dtype(), shape, given_.option("out"), given_.option("out_dtype"));
     const auto fill = [&] {
       return std::move(output).fill(
-          [&](const AnyOutput& out) { return operate(out, options_, scores_); });
+          [&](const AnyOutput& out) { return operate(out, given_.options, given_.scores); });
     };
-    if (!flag_argument(option("return_lse"), "return_lse")) return fill();
+    if (!flag_argument(given_.option("return_lse"), "return_lse")) return fill();
     BorrowedArray lse = new_array(like_, rows_shape(shape), DType::f32);
-    options_.lse = lse.view;
+    given_.options.lse = lse.view;
     const nb::object result = fill();
     return nb::make_tuple(result, as_result(like_, std::move(lse)));
   }
@@ -61,30 +46,8 @@ class AttentionCall {
   }
 
  private:
-  /// Returns an option by name, or None if the Python function has no such argument.
-  nb::handle option(const char* name) const {
-    const nb::handle value = PyDict_GetItemString(given_.ptr(), name);
-    return value.is_valid() ? value : Py_None;
-  }
-
-  static std::optional<attention::Align> align_of(nb::handle given) {
-    if (given.is_none()) return std::nullopt;
-    const std::string_view name = string_argument(given, "causal_align");
-    if (name == "top_left") return attention::Align::top_left;
-    if (name == "bottom_right") return attention::Align::bottom_right;
-    raise(invalid_value("causal_align is '", name, "'; it must be top_left or bottom_right"));
-  }
-
-  static attention::Window window_of(nb::handle given) {
-    if (given.is_none()) return {};
-    const auto [left, right] = pair_argument(given, "window", "(left, right)");
-    return {left, right};
-  }
-
   nb::handle like_;
-  const nb::dict& given_;
-  AttentionOptions options_;
-  ops::ScoreOptions scores_;
+  AttentionArguments given_;
 };
 
 nb::object dense(nb::handle query, nb::handle key, nb::handle value, nb::handle enable_gqa,
@@ -116,17 +79,13 @@ nb::object varlen(nb::handle q, nb::handle k, nb::handle v, nb::handle cu_seqlen
   });
 }
 
-attention::Paged pages_of(Call& call, const nb::tuple& tables) {
-  return {call.index_matrix(tables[0], "block_table"), call.index_vector(tables[1], "seq_lens"),
-          call.index_vector(tables[2], "query_start_loc")};
-}
-
 nb::object paged(nb::handle query, const Cache& cache, const nb::tuple& tables,
                  const nb::dict& options) {
   AttentionCall given(query, options);
   const attention::Paged sequences = pages_of(given.call, tables);
-  return given.run(given.shape_with(cache.view.values.columns()), [&](const auto&... rest) {
-    return ops::paged_attention(given.query, cache.view, sequences, rest...);
+  const ops::KVCache& pool = cache.use();
+  return given.run(given.shape_with(pool.values.columns()), [&](const auto&... rest) {
+    return ops::paged_attention(given.query, pool, sequences, rest...);
   });
 }
 

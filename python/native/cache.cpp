@@ -15,21 +15,21 @@ using ops::BlockAllocator;
 
 Cache allocate(nb::handle num_blocks, nb::handle block_size, nb::handle num_kv_heads,
                nb::handle head_dim, nb::handle dtype, nb::handle value_dim, nb::handle latent) {
-  const auto own = std::make_shared<const ops::PagedKVCache>(unwrap(ops::PagedKVCache::allocate(
+  const ops::PagedKVCache own = unwrap(ops::PagedKVCache::allocate(
       {integer_argument(num_blocks, "num_blocks"), integer_argument(block_size, "block_size"),
        integer_argument(num_kv_heads, "num_kv_heads"), integer_argument(head_dim, "head_dim"),
        parse_dtype(dtype, "dtype", Kinds::cached), optional_integer(value_dim, "value_dim"),
-       flag_argument(latent, "latent")})));
-  return {*own, own, {}};
+       flag_argument(latent, "latent")}));
+  return {own, {}};
 }
 
 Cache view(nb::handle keys, nb::handle values, nb::handle key_scales, nb::handle value_scales,
            bool writable) {
   Cache cache;
   const auto keep = [&](nb::handle object, std::string_view name, Access access, Kinds kinds) {
-    BorrowedArray array = borrow(object, name, access, kinds);
-    cache.arrays.push_back(std::move(array.owner));
-    return array.view;
+    cache.arrays.push_back({nb::borrow(object), std::string(name), access, kinds,
+                            borrow(object, name, access, kinds)});
+    return cache.arrays.back().array.view;
   };
   const Access access = writable ? Access::write : Access::read;
   cache.view = {keep(keys, "key_cache", access, Kinds::cached),
@@ -54,7 +54,8 @@ void write(const Cache& cache, nb::handle key, nb::handle value, nb::handle slot
   const std::span<const Index> slots = call.index_vector(slot_mapping, "slot_mapping");
   const auto rotation =
       rope.is_none() ? std::nullopt : std::optional(rope_of(call, nb::tuple(rope)));
-  check(without_gil([&] { return cache.view.write(keys, values, slots, rotation); }));
+  const ops::KVCache& pool = cache.use();
+  run_or_record([&] { return pool.write(keys, values, slots, rotation); });
 }
 
 nb::tuple read(const Cache& cache, nb::handle slot_mapping) {
@@ -159,7 +160,9 @@ void bind_cache(nb::module_& module) {
                                            own.keys.columns(), own.values.columns());
                    })
       .def_prop_ro("dtype", [](const Cache& cache) { return name_of(cache.view.keys.dtype()); })
-      .def_prop_ro("nbytes", [](const Cache& cache) { return cache.own ? cache.own->bytes() : 0; });
+      .def_prop_ro("nbytes", [](const Cache& cache) {
+        return cache.view.memory ? cache.view.memory->size() : 0;
+      });
   bind_allocator(module);
 }
 

@@ -1,17 +1,20 @@
 #pragma once
 
-#include <memory>
-
 #include "call.hpp"
 #include "tilewright/ops/kv_cache.hpp"
 
 namespace tilewright::python {
 
-/// A KVCache, and whatever keeps its memory alive.
+/// A KVCache, and the caller's arrays if it is a view of them.
 struct Cache {
   ops::KVCache view;
-  std::shared_ptr<const ops::PagedKVCache> own;
-  std::vector<nb::object> arrays;
+  std::vector<Loan> arrays;
+
+  /// Returns the view for an operator, which a graph may be recording.
+  const ops::KVCache& use() const {
+    for (const Loan& array : arrays) watch(array);
+    return view;
+  }
 };
 
 /// Converts a tuple of (positions, table, interleaved, offset). The result borrows from `call`.

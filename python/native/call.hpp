@@ -2,8 +2,7 @@
 
 #include <forward_list>
 
-#include "arrays.hpp"
-#include "gil.hpp"
+#include "graph.hpp"
 #include "tilewright/ops/matmul.hpp"
 
 // What the bindings of the operators share.
@@ -52,6 +51,7 @@ class Call {
   }
 
   const Indices& indices(nb::handle object, std::string_view name) {
+    if (recording_graph() != nullptr) return watch_indices(object, name);
     return indices_.emplace_front(read_indices(object, name));
   }
 
@@ -156,10 +156,10 @@ class Output {
     return out_.is_none() ? as_result(first_, std::move(array_)) : nb::borrow(out_);
   }
 
-  /// Calls `operate(view())` without the GIL, and returns the result that it wrote.
+  /// Runs or records `operate(view())`, and returns the result that it writes.
   template <class Operate>
   nb::object fill(const Operate& operate) && {
-    check(without_gil([&] { return operate(view()); }));
+    run_or_record([&] { return operate(view()); });
     return std::move(*this).result();
   }
 

@@ -74,13 +74,14 @@ nb::tuple route(nb::handle logits, nb::handle top_k, const nb::dict& given) {
   BorrowedArray weights = new_array(logits, contiguous_like(shape), DType::f32);
 
   const Index tokens = shape.batch_count() * shape.extent(1);
-  std::vector<Index> chosen(static_cast<std::size_t>(tokens * choices));
-  check(without_gil([&] {
+  Graph* const graph = recording_graph();
+  std::vector<Index> own(static_cast<std::size_t>(tokens * choices));
+  const std::span<Index> chosen = graph != nullptr ? graph->keep(own) : own;
+  run_or_record([&] {
     return ops::route(input, row_major(chosen.data(), tokens, choices),
                       row_major(static_cast<f32*>(weights.view.data()), tokens, choices), options);
-  }));
-  std::ranges::transform(chosen, static_cast<i32*>(ids.view.data()),
-                         [](Index id) { return static_cast<i32>(id); });
+  });
+  copy_integers(IntegerView::of(chosen), {ids.view, false});
   return nb::make_tuple(as_result(logits, std::move(ids)), as_result(logits, std::move(weights)));
 }
 

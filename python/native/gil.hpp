@@ -7,6 +7,7 @@
 
 #include "errors.hpp"
 #include "tilewright/core/interrupt.hpp"
+#include "tilewright/runtime/context.hpp"
 
 // Running the operators without the GIL, and with Python's signal handlers.
 
@@ -40,8 +41,10 @@ inline bool signal_handler_raised() {
 
 /// Calls `function` without the GIL, and returns its result. If a signal's handler raises
 /// meanwhile, as Ctrl-C's does, the operators in it stop, and that exception is raised here.
+/// It is refused while a graph records; `run_or_record` is for the operators that one can hold.
 template <class Function>
 auto without_gil(const Function& function) {
+  check(tilewright::detail::check_not_recording());
   tilewright::detail::Interrupt interrupt(signal_handler_raised);
   try {
     const tilewright::detail::InterruptScope scope(&interrupt);

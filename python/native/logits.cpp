@@ -4,6 +4,7 @@
 
 #include "call.hpp"
 #include "module.hpp"
+#include "tensors.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -55,7 +56,7 @@ nb::object linear_cross_entropy(nb::handle x, nb::handle w, nb::handle targets,
 
 nb::tuple linear_topk(nb::handle x, nb::handle w, nb::handle k, const nb::tuple& options,
                       nb::handle out_dtype) {
-  const LogitsCall given(x, w, options);
+  LogitsCall given(x, w, options);
   const Index count = integer_argument(k, "k");
   ArrayLayout shape = given.shape;
   shape.set(0, std::clamp<Index>(count, 0, shape.extent(0)), 1);  // The operator refuses a bad k.
@@ -65,7 +66,15 @@ nb::tuple linear_topk(nb::handle x, nb::handle w, nb::handle k, const nb::tuple&
           .fill([&](const AnyOutput& result) {
             return ops::linear_topk(given.x, given.w, count, result, indices.view(), given.options);
           });
-  return nb::make_tuple(values, std::move(indices).result());
+  const IntegerView narrow{indices.view(), false};
+  const nb::object found = std::move(indices).result();
+  if (!view_integers(found, "indices")) return nb::make_tuple(values, found);  // It is foreign.
+  const nb::object wide = is_tensor(found) ? found.attr("long")() : found.attr("astype")("int64");
+  if (recording_graph() != nullptr) {
+    given.call.indices(wide, "a result");  // So the graph watches it.
+    copy_integers(narrow, *view_integers(wide, "indices"));
+  }
+  return nb::make_tuple(values, wide);
 }
 
 }  // namespace

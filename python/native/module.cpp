@@ -70,6 +70,8 @@ NB_MODULE(_native, module) {
   bind_feed_forward(module);
   bind_rows(module);
   bind_team(module);
+  bind_decoder(module);
+  bind_graph(module);
   bind_distributed(module);
   bind_planning(module);
   bind_aicore(module);

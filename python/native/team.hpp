@@ -12,6 +12,7 @@ struct OpenTeam {
   std::optional<comm::Team> team;
 
   comm::Team& operator*() {
+    check(tilewright::detail::check_not_recording());
     if (!team) raise(invalid_value("the team is closed"));
     return *team;
   }

@@ -121,6 +121,11 @@ BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access acc
   return {{data, *dtype, layout}, nb::borrow(tensor)};
 }
 
+Range storage_of(nb::handle tensor) {
+  const nb::object storage = tensor.attr("untyped_storage")();
+  return {std::bit_cast<Index>(data_of(storage)), nb::cast<Index>(storage.attr("nbytes")())};
+}
+
 BorrowedArray new_tensor(nb::handle like, const ArrayLayout& shape, DType dtype) {
   refuse_tracing();
   nb::list extents;

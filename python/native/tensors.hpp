@@ -14,6 +14,9 @@ std::optional<DType> dtype_from_torch(nb::handle type);
 
 BorrowedArray borrow_tensor(nb::handle tensor, std::string_view name, Access access, Kinds kinds);
 
+/// The addresses of a tensor's storage.
+Range storage_of(nb::handle tensor);
+
 BorrowedArray new_tensor(nb::handle like, const ArrayLayout& shape, DType dtype);
 
 }  // namespace tilewright::python

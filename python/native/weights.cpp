@@ -131,10 +131,10 @@ nb::tuple quantize_activations(nb::handle x, nb::handle format, Index group_size
   BorrowedArray scales =
       new_array(x, unwrap(ops::activation_scales_shape(layout, group_size)), DType::f32);
   BorrowedArray values = new_array(x, contiguous_like(layout), DType::i8);
-  check(without_gil([&] {
+  run_or_record([&] {
     return ops::quantize_activations(input.view, parsed, group_size, values.view.as<i8>(),
                                      scales.view.as<f32>());
-  }));
+  });
   return nb::make_tuple(as_result(x, std::move(values)), as_result(x, std::move(scales)));
 }
 
@@ -143,8 +143,8 @@ template <class Fill>
 nb::object unpacked(const ops::Weights& weights, Index count, const Fill& fill) {
   BorrowedArray result =
       new_array(nb::none(), ArrayLayout(std::array{count, weights.k()}), DType::f32);
-  check(without_gil(
-      [&] { return fill(row_major(static_cast<f32*>(result.view.data()), count, weights.k())); }));
+  run_or_record(
+      [&] { return fill(row_major(static_cast<f32*>(result.view.data()), count, weights.k())); });
   return std::move(result.owner);
 }
 
@@ -154,7 +154,8 @@ nb::object dequantize(const ops::Weights& weights) {
 }
 
 nb::object rows(const ops::Weights& weights, nb::handle ids) {
-  const Indices indices = read_indices(ids, "ids");
+  Call call;
+  const Indices& indices = call.indices(ids, "ids");
   const nb::object flat =
       unpacked(weights, std::ssize(indices.values),
                [&](const Matrix<f32>& out) { return weights.rows(indices.values, out); });

@@ -9,6 +9,8 @@ import typing as _typing
 from tilewright import _torch_hook, aicore, dist, expr
 from tilewright._native import (
     AttentionPlan,
+    Graph,
+    GraphCounts,
     PackedWeights,
     __version__,
     get_num_threads,
@@ -64,6 +66,8 @@ __all__ = [
     "AttentionPlan",
     "BlockAllocator",
     "Choice",
+    "Graph",
+    "GraphCounts",
     "LayerNorm",
     "PackedExperts",
     "PackedWeights",

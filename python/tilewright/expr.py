@@ -17,6 +17,7 @@ import numpy as np
 
 from tilewright import _native
 from tilewright._ops.dlpack import as_known_array, type_name
+from tilewright._ops.recording import uncopied
 
 __all__ = [
     "Expr",
@@ -131,7 +132,7 @@ def load(value: Any) -> Expr:
     array = as_known_array(value, "an array in the epilogue")
     kind = type_name(array)
     if kind == "bool":
-        value = np.asanyarray(array).astype(np.float16)
+        value = uncopied(np.asanyarray(array).astype(np.float16), array, "a boolean array")
     elif getattr(array, "ndim", None) == 0 and _is_plain_number(array, kind):
         return Expr("scalar", payload=float(array))
     return Expr("load", payload=value)
@@ -140,6 +141,7 @@ def load(value: Any) -> Expr:
 def _is_plain_number(value: Any, kind: str) -> bool:
     """Other 0-d arrays are loaded, and so get the checks that every array does."""
     special = getattr(value, "requires_grad", False) or hasattr(value, "mask")
+    special = special or (_native._is_recording() and not np.isscalar(value))  # It may change.
     return not special and kind.startswith(("float", "bfloat", "int", "uint"))
 
 
@@ -149,7 +151,7 @@ def _call(name: str, *inputs: Any) -> Expr:
 
 def _vector(name: str, vector: Any) -> Any:
     if isinstance(vector, list | tuple):
-        return np.array(vector, np.float32)
+        return uncopied(np.array(vector, np.float32), vector, f"{name}'s vector")
     vector = as_known_array(vector, f"{name}'s vector")
     if getattr(vector, "ndim", 0) == 0:
         raise TypeError(f"{name} was given {type(vector).__name__}; it takes a vector")

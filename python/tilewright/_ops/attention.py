@@ -9,7 +9,7 @@ from tilewright._ops.cache import pool_of
 from tilewright._ops.dlpack import as_bytes, as_known_array, type_name
 
 
-def _as_bytes_if_boolean(mask: Any) -> Any:
+def as_bytes_if_boolean(mask: Any) -> Any:
     if mask is None:
         return None
     mask = as_known_array(mask, "attn_mask")
@@ -47,7 +47,7 @@ def attention(
     to the scaled scores, before that and the mask. `sinks` has a score for each head that takes
     weight and has no value. With `return_lse`, each row's log-sum-exp is returned too.
     """
-    options = locals() | {"causal": is_causal, "attn_mask": _as_bytes_if_boolean(attn_mask)}
+    options = locals() | {"causal": is_causal, "attn_mask": as_bytes_if_boolean(attn_mask)}
     return _native._attention(query, key, value, enable_gqa, options)
 
 

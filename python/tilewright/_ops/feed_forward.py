@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tilewright import _native
 from tilewright._ops.experts import PackedExperts
 from tilewright._ops.formats import _scales
+from tilewright._ops.recording import uncopied
 from tilewright._ops.rows import LayerNorm, RMSNorm
 from tilewright.expr import Expr
 
@@ -82,8 +83,9 @@ def moe(
     lists of weights. With `up`, `gate_up` is the gate alone. Each bias has a row for each expert.
     """
     weights = _experts(gate_up, "gate_up"), _experts(down, "down"), _experts(up, "up")
-    routes = _by_token(topk_ids, x), _by_token(_scales(topk_weights), x)
-    return _native._moe(x, *weights, *routes, locals())
+    ids = uncopied(_by_token(topk_ids, x), topk_ids, "topk_ids")
+    shares = uncopied(_by_token(_scales(topk_weights), x), topk_weights, "topk_weights")
+    return _native._moe(x, *weights, ids, shares, locals())
 
 
 class Routes(NamedTuple):

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tilewright import _native
 from tilewright._ops.rows import LayerNorm, RMSNorm
 
@@ -72,7 +70,4 @@ def linear_topk(
     NaN ranks above every number, and of equal logits the earlier comes first. The rest is as in
     `linear_logsumexp`.
     """
-    values, indices = _native._linear_topk(x, w, k, (bias, softcap, norm, activations), out_dtype)
-    if isinstance(indices, np.ndarray):
-        return TopK(values, indices.astype(np.int64))
-    return TopK(values, indices.long() if hasattr(indices, "long") else indices)
+    return TopK(*_native._linear_topk(x, w, k, (bias, softcap, norm, activations), out_dtype))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tilewright import _native
 from tilewright._ops.formats import _integer
+from tilewright._ops.recording import uncopied
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,14 @@ def rope(
     pair is an element from each half of that, or two neighbours if `interleaved`. `out` may be `x`.
     """
     tokens = tuple(getattr(x, "shape", ()))[:-2]
+    wide = positions
     try:
         if getattr(positions, "shape", None) != tokens:  # Broadcasting takes longer than one token.
-            positions = np.broadcast_to(positions, tokens or np.shape(positions))
+            wide = np.broadcast_to(positions, tokens or np.shape(positions))
     except ValueError:
         raise ValueError(
             f"positions has shape {list(np.shape(positions))}; it must broadcast to "
             f"{list(tokens)}, the axes of x before its heads"
         ) from None
+    positions = uncopied(wide, positions, "positions")
     return _native._rope(x, (positions, table, interleaved, offset), out, out_dtype)
