@@ -11,9 +11,12 @@ from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tilewright as tw
+from tilewright._ops.attention import as_bytes_if_boolean
 from tilewright.torch._threads import on_torch_threads
 
 NAME = "tilewright"
+
+_SCORE_CHANGES = ("dropout", "softcap", "s_aux", "position_bias")
 
 _attention = on_torch_threads(tw.attention)
 
@@ -42,9 +45,7 @@ def attend(
             "model.set_attn_implementation('eager') first"
         )
     batch, heads, length, _ = query.shape
-    causal = False
-    if attention_mask is None and length > 1:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    causal = attention_mask is None and length > 1 and _is_causal(module, is_causal)
     # Our operator supports neither dropout nor float64.
     if dropout or query.dtype is torch.float64:
         inputs, common = (module, query, key, value), {"dropout": dropout, "scaling": scaling}
@@ -79,6 +80,10 @@ def attend(
     return out, None
 
 
+def _is_causal(module: Any, stated: bool | None) -> bool:
+    return bool(getattr(module, "is_causal", True) if stated is None else stated)
+
+
 def _eager_attention(module: Any) -> Any:
     """Returns the model's own eager attention, which unlike "sdpa" has its softcap or sinks."""
     for kind in type(module).__mro__:
@@ -110,6 +115,16 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
-def is_used_by(module: Any) -> bool:
-    """Whether this attention module would call `attend`."""
-    return module.config._attn_implementation == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend
+def layer_options(module: Any, length: int, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The options with which a decoder layer attends as `module` would, or else None."""
+    is_ours = module.config._attn_implementation == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend
+    if not is_ours or (module.training and module.attention_dropout):
+        return None
+    if kwargs.get("output_attentions") or not kwargs.keys().isdisjoint(_SCORE_CHANGES):
+        return None
+    mask = kwargs.get("attention_mask")
+    return {
+        "scale": module.scaling,
+        "causal": mask is None and length > 1 and _is_causal(module, kwargs.get("is_causal")),
+        "attn_mask": as_bytes_if_boolean(mask),
+    }

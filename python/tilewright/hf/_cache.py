@@ -6,66 +6,100 @@ beam search and cropping do, they are copied to new tensors.
 """
 
 import weakref
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+import tilewright as tw
 from tilewright.hf import _stock
 
 
-class _Room(NamedTuple):
-    keys: weakref.ref[Any]
-    values: weakref.ref[Any]
-    tokens: int
-    inference_mode: bool
-    """Whether the tensors were made in inference mode, outside which they cannot be written."""
+class Room:
+    """A layer's keys and values, each [B, H, tokens, D], of which the first `length` are filled."""
+
+    def __init__(self, layer: Any, like: Any, shape: tuple[int, int, int, int]) -> None:
+        """Copies what `layer` holds. It may be None."""
+        self._keys, self._values = like.new_empty(shape), like.new_empty(shape)
+        self._layer = None if layer is None else weakref.ref(layer)
+        self._views: tuple[weakref.ref[Any], ...] = ()
+        # Tensors that were made in inference mode cannot be written outside it.
+        self._is_inference = torch.is_inference_mode_enabled()
+        self.length: int = 0 if layer is None else layer.get_seq_length()
+        if self.length > 0:
+            self._keys[:, :, : self.length] = layer.keys
+            self._values[:, :, : self.length] = layer.values
+        self.cache = tw.PagedKVCache.from_arrays(
+            self._keys.transpose(1, 2), self._values.transpose(1, 2)
+        )
+
+    def serves(self, layer: Any, tokens: int) -> bool:
+        """Whether the layer still holds our views, and `tokens` more fit behind them."""
+        return (
+            len(self._views) == 2
+            and self._views[0]() is layer.keys
+            and self._views[1]() is layer.values
+            and self._is_inference == torch.is_inference_mode_enabled()
+            and self.length + tokens <= self.cache.block_size
+        )
+
+    def slots(self, tokens: int) -> Any:
+        """Where the next tokens of each sequence go."""
+        starts = np.arange(self.cache.num_blocks) * self.cache.block_size + self.length
+        return np.add.outer(starts, np.arange(tokens)).ravel()
+
+    def extend(self, tokens: int) -> None:
+        """Shows the layer the tokens that have been written."""
+        self.length += tokens
+        if self._layer is None or (layer := self._layer()) is None:
+            return
+        views = self._keys.narrow(2, 0, self.length), self._values.narrow(2, 0, self.length)
+        if self.length == tokens:  # The stock code sets an empty layer up.
+            layer.update(*(view[:, :, :0] for view in views))
+        self._views = tuple(weakref.ref(view, partial(_forget, self._layer)) for view in views)
+        layer.keys, layer.values = views
 
 
-_rooms: weakref.WeakKeyDictionary[Any, _Room] = weakref.WeakKeyDictionary()
+def _forget(layer: weakref.ref[Any], _: object) -> None:
+    """Frees a layer's room, once something else has replaced its views."""
+    if (own := layer()) is not None:
+        _rooms.pop(own, None)
+
+
+_rooms: weakref.WeakKeyDictionary[Any, Room] = weakref.WeakKeyDictionary()
 
 _UPDATES = ((DynamicCache, "update"), (DynamicLayer, "update"))
 # It is empty if they were patched before this import, and then they are always called.
 _stock_updates = _stock.snapshot(_UPDATES) if _stock.are_original(_UPDATES) else ()
 
 
-def is_dynamic(cache: Any) -> bool:
-    """Whether the cache is None or one that `append` supports."""
-    if cache is None:
-        return True
+def _layer_of(cache: Any, index: int) -> Any:
+    """Returns a layer of the cache, or None unless all that would update it is the stock code."""
     plain = type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
-    return plain and bool(_stock_updates) and _stock.are_unchanged(_stock_updates)
+    if not (plain and _stock_updates and _stock.are_unchanged(_stock_updates)):
+        return None
+    if index == len(cache.layers) and cache.layer_class_to_replicate is DynamicLayer:
+        cache.layers.append(DynamicLayer())
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    return layer if type(layer) is DynamicLayer and "update" not in vars(layer) else None
 
 
-def _moved(old: Any, tokens: int) -> Any:
-    batch, heads, length, size = old.shape
-    return old.new_empty((batch, heads, tokens, size))[:, :, :length].copy_(old)
-
-
-def _extended(old: Any, new: Any) -> Any:
-    batch, heads, length, size = old.shape
-    whole = old.as_strided((batch, heads, length + new.shape[2], size), old.stride())
-    whole.narrow(2, length, new.shape[2]).copy_(new)
-    return whole
-
-
-def append(cache: Any, index: int, key: Any, value: Any) -> Any:
-    """`cache.update(key, value, index)`, for [B, H, L, D]."""
-    layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    if type(layer) is not DynamicLayer or "update" in vars(layer) or layer.get_seq_length() == 0:
-        return cache.update(key, value, index)
-    keys, values = layer.keys, layer.values
-    if keys.shape[:2] != key.shape[:2] or keys.dtype != key.dtype:
-        # The stock code promotes or refuses such tensors, where ours would broadcast them.
-        return cache.update(key, value, index)
-
-    needed, mode = keys.shape[2] + key.shape[2], torch.is_inference_mode_enabled()
+def room_for(cache: Any, index: int, x: Any, heads: int, size: int) -> Room | None:
+    """Returns room for the tokens of x, [B, L, hidden], or None if `update` must be called."""
+    batch, tokens, _ = x.shape
+    if cache is None:
+        return Room(None, x, (batch, heads, tokens, size))
+    if (layer := _layer_of(cache, index)) is None:
+        return None
+    if length := layer.get_seq_length():
+        # The stock code promotes or refuses other tensors.
+        for held in (layer.keys, layer.values):
+            if held.shape != (batch, heads, length, size) or held.dtype is not x.dtype:
+                return None
     room = _rooms.get(layer)
-    ours = room and room.keys() is keys and room.values() is values and room.inference_mode == mode
-    tokens = room.tokens if room and ours else 0
-    if tokens < needed:
-        tokens = needed + max(needed // 4, 64)
-        keys, values = _moved(keys, tokens), _moved(values, tokens)
-    layer.keys, layer.values = _extended(keys, key), _extended(values, value)
-    _rooms[layer] = _Room(weakref.ref(layer.keys), weakref.ref(layer.values), tokens, mode)
-    return layer.keys, layer.values
+    if room is None or not room.serves(layer, tokens):
+        needed = length + tokens
+        _rooms[layer] = room = Room(layer, x, (batch, heads, needed + max(needed // 4, 64), size))
+    return room

@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 import tilewright as tw
+from tilewright._ops import decoder
 from tilewright.hf import _attention, _cache, _rotary
 from tilewright.hf._activations import activation_of
 from tilewright.hf._mixin import Fused
@@ -25,6 +26,7 @@ ATTENTION = "attention"
 NORMED_ATTENTION = "attention with q_norm and k_norm"
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_FFN_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class RMSNorm(Fused):
@@ -68,37 +70,29 @@ class LayerNorm(Fused):
         return operator(input, self.weight, self.bias, self.eps)
 
 
-def _ffn_terms(up: Any, down: Any, act: Any) -> dict[str, Any] | None:
-    """The arguments of `ffn` for those children, or None if they must be called one by one."""
-    up, down, activation = linear_terms(up), linear_terms(down), activation_of(act)
-    if up is None or down is None or activation is None:
-        return None
-    return {
-        "up": up[0],
-        "down": down[0],
-        "up_bias": up[1],
-        "down_bias": down[1],
-        "activation": activation,
-    }
+def _feed_forward(x: Any, up: decoder.Projection, down: decoder.Projection, **options: Any) -> Any:
+    operator = torch.ops.tilewright.ffn if is_compiling() else _ffn
+    return operator(x, up[0], down[0], up_bias=up[1], down_bias=down[1], **options)
 
 
 class GatedFfn(Fused):
     role = "gated FFN"
 
-    def terms(self) -> dict[str, Any] | None:
+    def terms(self) -> decoder.GatedFfn | None:
+        """The FFN for an operator, or None if its children must be called one by one."""
         parts = self._modules
-        terms = _ffn_terms(parts.get("up_proj"), parts.get("down_proj"), parts.get("act_fn"))
-        gate = linear_terms(parts.get("gate_proj"))
-        if terms is None or gate is None:
+        gate, up, down = (linear_terms(parts.get(name)) for name in _FFN_PROJECTIONS)
+        activation = activation_of(parts.get("act_fn"))
+        if gate is None or up is None or down is None or activation is None:
             return None
-        terms["gate"], terms["gate_bias"] = gate
-        return terms
+        return decoder.GatedFfn(gate, up, down, activation)
 
     def forward(self, x: Any) -> Any:
         terms = self.terms() if runs_stock_code(self) else None
         if terms is None:
             return super().forward(x)
-        return (torch.ops.tilewright.ffn if is_compiling() else _ffn)(x, **terms)
+        (gate, gate_bias), up, down, activation = terms
+        return _feed_forward(x, up, down, gate=gate, gate_bias=gate_bias, activation=activation)
 
 
 class Gpt2Ffn(Fused):
@@ -106,11 +100,11 @@ class Gpt2Ffn(Fused):
 
     def forward(self, hidden_states: Any) -> Any:
         parts = self._modules
-        terms = _ffn_terms(parts.get("c_fc"), parts.get("c_proj"), parts.get("act"))
-        if terms is None or not runs_stock_code(self):
+        up, down = linear_terms(parts.get("c_fc")), linear_terms(parts.get("c_proj"))
+        activation = activation_of(parts.get("act"))
+        if up is None or down is None or activation is None or not runs_stock_code(self):
             return super().forward(hidden_states)
-        operator = torch.ops.tilewright.ffn if is_compiling() else _ffn
-        return self.dropout(operator(hidden_states, **terms))
+        return self.dropout(_feed_forward(hidden_states, up, down, activation=activation))
 
 
 class DecoderLayer(Fused):
@@ -127,55 +121,50 @@ class DecoderLayer(Fused):
 @on_torch_threads
 def _run_layer(parts: dict[str, Any], x: Any, kwargs: dict[str, Any]) -> Any:
     """Returns None, and has changed nothing, if the layer must run part by part."""
-    first = _norm_terms(parts.get("input_layernorm"), x)
-    second = _norm_terms(parts.get("post_attention_layernorm"), x)
-    mlp = parts.get("mlp")
-    if first is None or second is None or mlp is None or x.ndim != 3 or x.numel() == 0:
+    attention, mlp = parts.get("self_attn"), parts.get("mlp")
+    if mlp is None or x.ndim != 3 or x.numel() == 0:
         return None
-    x = _add_attention(parts.get("self_attn"), x, first, kwargs)
-    if x is None:
+    if (layer := _layer_terms(parts, x)) is None:
         return None
-    terms = mlp.terms() if role_of(mlp) == GatedFfn.role else None
-    if terms is None:
-        return x + mlp(tw.rms_norm(x, *second))
-    return tw.ffn(x, norm=tw.RMSNorm(*second), residual=x, **terms)
-
-
-def _add_attention(attention: Any, x: Any, norm: Any, kwargs: dict[str, Any]) -> Any:
-    """x + attention(norm(x)). Returns None, and has changed nothing, if it must be called."""
-    role = role_of(attention)
-    if role not in (ATTENTION, NORMED_ATTENTION) or not _attention.is_used_by(attention):
-        return None
-    if attention.training and attention.attention_dropout:
-        return None
-    parts = attention._modules
-    q, k, v, o = [linear_terms(parts.get(name)) for name in _PROJECTIONS]
-    if q is None or k is None or v is None or o is None:
-        return None
-    q_norm = k_norm = None
-    if role == NORMED_ATTENTION:
-        q_norm, k_norm = _norm_terms(parts.get("q_norm"), x), _norm_terms(parts.get("k_norm"), x)
-        if q_norm is None or k_norm is None:
-            return None
-    batch, length, _ = x.shape
+    batch, length, hidden = x.shape
     head_dim = attention.head_dim
     rotation = _rotary.rotation(kwargs.get("position_embeddings"), batch, length, head_dim)
+    options = _attention.layer_options(attention, length, kwargs)
+    if rotation is None or options is None:
+        return None
     # The argument has both names in transformers 5.
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    if rotation is None or not _cache.is_dynamic(cache):
+    key_heads = layer.qkv[1][0].shape[0] // head_dim
+    room = _cache.room_for(cache, attention.layer_idx, x, key_heads, head_dim)
+    if room is None:
         return None
 
-    normed = tw.rms_norm(x, *norm)
+    rope = rotation.positions, rotation.table, False, 0
+    step = decoder.DecoderStep(rope, room.slots(length), room.length + length, options)
+    out = x.new_empty(x.shape)
+    decoder.decoder_layer(x.reshape(-1, hidden), layer, room.cache, step, out.view(-1, hidden))
+    room.extend(length)
+    if layer.ffn is None and layer.ffn_norm is not None:
+        return out + mlp(tw.rms_norm(out, layer.ffn_norm.weight, layer.ffn_norm.eps))
+    return out
 
-    def heads(projection: Any, head_norm: Any, rotated: bool) -> Any:
-        y = tw.linear(normed, *projection).view(batch, length, -1, head_dim)
-        if head_norm is not None:
-            y = tw.rms_norm(y, *head_norm)
-        return (_rotary.rotate(y, rotation) if rotated else y).transpose(1, 2)
 
-    query, key, value = heads(q, q_norm, True), heads(k, k_norm, True), heads(v, None, False)
-    if cache is not None:
-        key, value = _cache.append(cache, attention.layer_idx, key, value)
-    options: dict[str, Any] = {"attention_mask": None, **kwargs}
-    out, _ = _attention.attend(attention, query, key, value, scaling=attention.scaling, **options)
-    return tw.linear(out.view(batch, length, -1), *o, residual=x)
+def _layer_terms(parts: dict[str, Any], x: Any) -> decoder.DecoderLayer | None:
+    """Describes a layer, without its FFN if that must be called. None means that all must be."""
+    attention, mlp = parts.get("self_attn"), parts["mlp"]
+    role = role_of(attention)
+    if attention is None or role not in (ATTENTION, NORMED_ATTENTION):
+        return None
+    own = attention._modules
+    modules = [parts.get("input_layernorm"), parts.get("post_attention_layernorm")]
+    if role == NORMED_ATTENTION:
+        modules += own.get("q_norm"), own.get("k_norm")
+    norms = [tw.RMSNorm(*terms) for one in modules if (terms := _norm_terms(one, x))]
+    projections = [terms for name in _PROJECTIONS if (terms := linear_terms(own.get(name)))]
+    if len(norms) < len(modules) or len(projections) < len(_PROJECTIONS):
+        return None
+    query_norm, key_norm = norms[2:] or (None, None)
+    ffn = mlp.terms() if role_of(mlp) == GatedFfn.role else None
+    return decoder.DecoderLayer(
+        norms[0], projections[:3], query_norm, key_norm, projections[3], norms[1], ffn
+    )

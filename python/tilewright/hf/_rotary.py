@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tilewright import _native
-
 
 class Rotation(NamedTuple):
     cos: Any
@@ -37,13 +35,7 @@ def rotation(embeddings: Any, batch: int, length: int, size: int) -> Rotation | 
     first, second = torch.stack((cos, sin), 2).chunk(2, -1)
     if not first.equal(second):
         return None
-    rows = len(cos)
-    positions = np.broadcast_to(np.arange(rows * length).reshape(rows, length), (batch, length))
+    positions = np.arange(batch * length) % (len(cos) * length)
     table = first.reshape(-1, size).float()
     _latest = latest = Rotation(cos.clone(), sin.clone(), sizes, positions, table)
     return latest
-
-
-def rotate(x: Any, rotation: Rotation) -> Any:
-    """`tw.rope` without broadcasting the positions, which takes most of a small call's time."""
-    return _native._rope(x, (rotation.positions, rotation.table, False, 0), None, None)
