@@ -202,10 +202,11 @@ def test_tune_measures_the_products_that_generate_runs(kind, copied, generate, t
         model = save_gguf(
             folder, tmp_path / "model.gguf", lambda name: "Q5_0" if "attn_v" in name else "Q8_0"
         )
+    prompts = ["#" * 20]  # A MoE of fewer tokens has nothing to tune.
+    tokens = len(generate(model, "--raw", prompts=prompts)["answers"][0]["prompt_tokens"])
+    more += [f"--tokens=1,{tokens}"]
     tuned, file = folder / "config.json" if kind == "config" else model, tmp_path / "tuning.csv"
-    assert (
-        main(["tune", f"--model={tuned}", "--tokens=1", "--seconds=0.01", f"-o{file}", *more]) == 0
-    )
+    assert main(["tune", f"--model={tuned}", "--seconds=0.01", f"-o{file}", *more]) == 0
 
     # No planner would choose this pipeline, so it shows each call that a row was applied to.
     rows = list(csv.DictReader(file.read_text().splitlines()))
@@ -216,11 +217,12 @@ def test_tune_measures_the_products_that_generate_runs(kind, copied, generate, t
     tw.load_tuning(file)
     try:
         with tw.trace(trace := tmp_path / "trace.json"):
-            plans = tw.explain_call(lambda: generate(model, "--raw", *more, prompts=["#"]))
+            plans = tw.explain_call(lambda: generate(model, "--raw", *more[:-1], prompts=prompts))
     finally:
         tw.load_tuning(None)
     assert {plan.operator for plan in plans if "was tuned" in plan.reason} >= {"moe"}
-    assert {plan.operator for plan in plans if "was tuned" not in plan.reason} == {"attention"}
+    untuned = {plan.operator for plan in plans if "was tuned" not in plan.reason}
+    assert untuned == {"attention", "moe", "moe_down"}
     calls = [
         event["args"]
         for event in json.loads(trace.read_text())["traceEvents"]

@@ -4,6 +4,7 @@
 """
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -11,8 +12,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import tilewright as tw
-from tilewright._cli import bench, demo, explain, generate, info, launch, profile, simulate, tune
 from tilewright._cli.output import printable
+
+_COMMANDS = (
+    "info",
+    "demo",
+    "bench",
+    "explain",
+    "tune",
+    "profile",
+    "simulate",
+    "launch",
+    "generate",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,16 +32,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="tilewright", description=tw.__doc__, epilog="example: tilewright demo")
     parser.add_argument("--version", action="version", version=tw.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, demo, bench, explain, tune, profile, simulate, launch, generate):
-        name = module.__name__.rpartition(".")[2]
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name, help=module.JOB, description=module.JOB, epilog=f"example: {module.EXAMPLE}"
         )
-        if module is not launch:
+        if name != "launch":
             command.add_argument("--json", action="store_true", help="print the figures as JSON")
         command.set_defaults(run=module.run)
         module.declare(command)
@@ -37,11 +49,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
-    options = _parser().parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    name = words[0] if words else None
+    # Importing every command would take longer than loading a small model.
+    options = _parser([name] if name in _COMMANDS else _COMMANDS).parse_args(words)
     # These two would overwrite that trace, and tracing would slow what they time.
-    if options.run in (tune.run, profile.run):
+    if name in ("tune", "profile"):
         os.environ.pop("TILEWRIGHT_TRACE", None)
-    if arguments is None and options.run in (generate.run, tune.run):
+    if arguments is None and name in ("generate", "tune"):
         # These read a model's files with transformers, which would spend seconds loading torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     return options.run(options) or 0

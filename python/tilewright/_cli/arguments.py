@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import aicore
+from tilewright._cli.numbers import positive
 from tilewright._tools.bench.heat import Shape
 from tilewright._tools.bench.problem import DTYPES
 from tilewright._tools.sample_calls import OPERATORS, SampleCall
@@ -14,12 +15,6 @@ _OPERATORS_FLAGS = {
     "attention": ("sequences", "heads", "kv_heads", "causal"),
     "moe": ("experts", "top_k"),
 }
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"'{text}' must be a whole number from 1")
-    return int(text)
 
 
 def shape(text: str) -> Shape:

@@ -5,7 +5,8 @@ from pathlib import Path
 from rich.console import Console
 
 import tilewright as tw
-from tilewright._cli.arguments import positive, shape
+from tilewright._cli.arguments import shape
+from tilewright._cli.numbers import positive
 from tilewright._cli.output import print_json, print_table, printable
 from tilewright._tools import host
 from tilewright._tools.bench import peers

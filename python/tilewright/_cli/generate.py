@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tilewright._cli import launch
-from tilewright._cli.arguments import positive
+from tilewright._cli.numbers import positive
 
 JOB = "continue some prompts with a Llama or Qwen model"
 EXAMPLE = 'tilewright generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Hello"'

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 import tilewright as tw
-from tilewright._cli.arguments import positive
+from tilewright._cli.numbers import positive
 from tilewright._tools import placement
 from tilewright._tools.launch import module_command, supervisor, supervisor_command
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tilewright import aicore
 from tilewright._cli import arguments
+from tilewright._cli.numbers import positive
 from tilewright._cli.output import print_json, sizes
 from tilewright._tools.chip_lanes import LANES, Stretch, busy_stretches
 
@@ -17,14 +18,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shape", nargs="+", metavar="MxNxK")
     add("--chip", choices=aicore.CHIPS, help="default: atlas-a2")
-    add("--cores", type=arguments.positive, help="cube cores (default: 20, or 32 on the 950)")
+    add("--cores", type=positive, help="cube cores (default: 20, or 32 on the 950)")
     add("--plot", type=Path, metavar="FILE", help="save every core's timeline as PNG or SVG")
     add("--trace", type=Path, metavar="FILE", help="save every operation, for ui.perfetto.dev")
 
     add = parser.add_argument_group("the operands").add_argument
     add("--dtype", choices=("f16", "bf16", "f32", "int8"), default="f16", help="default: f16")
     add("--out-dtype", help="default: that of the operands, or i32 for int8")
-    add("--batches", type=arguments.positive, default=1, help="products in the one launch")
+    add("--batches", type=positive, default=1, help="products in the one launch")
     for operand in "ab":
         add(f"--layout-{operand}", choices=("row", "col", "zN", "nZ"), help="default: row")
 
@@ -42,9 +43,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--unit-flag", action=switch, help="write-out overlaps the last multiply (default)")
     add("--padding", action=switch, help="first copy operands whose rows are not aligned")
     add("--hf32", action=switch, help="round f32 operands to HF32")
-    add("--stages", type=arguments.positive, metavar="N", help="of L1")
+    add("--stages", type=positive, metavar="N", help="of L1")
     for buffer in ("l0a", "l0b", "l0c"):
-        add(f"--{buffer}-stages", type=arguments.positive, metavar="N", help=f"of {buffer.upper()}")
+        add(f"--{buffer}-stages", type=positive, metavar="N", help=f"of {buffer.upper()}")
     add("--preload-stages", type=int, metavar="N", help="by how many steps the loads run ahead")
 
 

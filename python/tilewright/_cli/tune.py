@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 import tilewright as tw
 from tilewright._cli import arguments, generate, simulate
+from tilewright._cli.numbers import positive
 from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._cli.tune_model import Product, products_of_model
 from tilewright._tools.planning import chip_operands
@@ -25,7 +26,7 @@ _Progress = Callable[[float], None]
 
 
 def _counts(text: str) -> tuple[int, ...]:
-    return tuple(arguments.positive(part) for part in text.split(","))
+    return tuple(positive(part) for part in text.split(","))
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +44,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="default: TILEWRIGHT_TUNING, or tuning.csv",
     )
     add("--seconds", type=float, default=5, help="to search for each shape (default: 5)")
-    add("--threads", type=arguments.positive, help="to tune for (default: the CPUs allowed)")
-    add("--cores", type=arguments.positive, help="with --chip: the cube cores to tune for")
+    add("--threads", type=positive, help="to tune for (default: the CPUs allowed)")
+    add("--cores", type=positive, help="with --chip: the cube cores to tune for")
     arguments.declare_operands(parser, chips=True)
     arguments.declare_operator(parser)
 

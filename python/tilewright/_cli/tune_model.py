@@ -18,6 +18,9 @@ _USUAL_TOKENS = (1, 8, 256)
 # A step with more tokens is taken to be part of a prompt, whose last token alone reaches the head.
 _MOST_SEQUENCES = 64
 
+# A MoE of up to this many tokens runs by slices, and has no choices.
+_MOST_SLICED_TOKENS = 16
+
 
 class Product(NamedTuple):
     shape: Shape
@@ -82,13 +85,12 @@ def _as_generate_runs(
             if m <= _MOST_SEQUENCES or not linear.is_head:
                 operands = {"dtype": "f32", "dtype_b": linear.format, "layout_b": "packed"}
                 found.append(Product((m, linear.n, linear.k), operands, running))
-        for inner, format, experts in dict.fromkeys(
-            products.feed_forwards(config, types, options.weights)
+        for inner, format, experts, top_k in dict.fromkeys(
+            products.moes(config, types, options.weights)
         ):
+            if m <= _MOST_SLICED_TOKENS:
+                break
             shape = (m, inner, config.hidden)
-            routing: dict[str, Any] = (
-                {"experts": experts[0], "top_k": experts[1]} if experts else {}
-            )
-            call = SampleCall("moe" if experts else "ffn", shape, "f32", format, **routing)
+            call = SampleCall("moe", shape, "f32", format, experts=experts, top_k=top_k)
             found.append(Product(shape, {"dtype": "f32", "dtype_b": format}, running, call))
     return found

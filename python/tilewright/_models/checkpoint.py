@@ -4,14 +4,18 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+import tilewright as tw
 from tilewright._models import ARCHITECTURES
 from tilewright._models.rope import Frequencies
 from tilewright._models.sampling import Rules
 from tilewright._models.text import Text
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+FLOAT_BYTES = {"f32": 4, "bf16": 2, "f16": 2}
 
 Shape = tuple[int, ...]
 
@@ -66,11 +70,31 @@ class Config:
 
 @dataclass(frozen=True)
 class Stored:
-    """Rows of a tensor: floats, or the bytes of a GGUF type."""
+    """The bytes of some rows of a tensor. A vector is one row."""
 
-    data: NDArray[Any]
+    data: NDArray[np.uint8]
     columns: int
-    gguf_type: str | None = None
+    type: str
+    """A float type or a GGUF type, in lower case."""
+
+    def packed(self) -> tw.PackedWeights:
+        weights: tw.PackedWeights = tw.pack_gguf(
+            self.data, self.type, (len(self.data), self.columns)
+        )
+        return weights
+
+    def values(self) -> NDArray[Any]:
+        if self.type in FLOAT_BYTES:
+            return self.data.view(float_type(self.type))
+        return self.packed().dequantize()
+
+
+def float_type(name: str) -> Any:
+    if name != "bf16":
+        return {"f32": np.float32, "f16": np.float16}[name]
+    import ml_dtypes  # It can take half a second, and so is left out unless weights are converted.
+
+    return ml_dtypes.bfloat16
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
-"""Reads the text files that users save."""
+"""Reads the files that users save."""
 
 import io
 import json
+import mmap
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 def decode(data: bytes, name: object) -> str:
@@ -39,3 +43,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} is damaged: it must hold a JSON object")
     return value
+
+
+def map_bytes(path: Path, offset: int, count: int) -> NDArray[np.uint8]:
+    """Maps part of a file until the array is freed, so that only that part counts as memory."""
+    if count == 0:
+        return np.empty(0, np.uint8)
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(),
+            skipped + count,
+            mmap.MAP_SHARED | mmap.MAP_POPULATE,
+            mmap.PROT_READ,
+            offset=offset - skipped,
+        )
+    return np.frombuffer(pages, np.uint8, count, skipped)

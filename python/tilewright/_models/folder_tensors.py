@@ -1,16 +1,16 @@
 """The safetensors files of a folder: which of them count, and what they hold."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from tilewright._models.checkpoint import EMBEDDING, HEAD, Shape, Stored
-from tilewright._models.files import check_present, read_json
+from tilewright._models.checkpoint import EMBEDDING, FLOAT_BYTES, HEAD, Shape, Stored
+from tilewright._models.files import check_present, map_bytes, read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -23,12 +23,12 @@ class Tensor(NamedTuple):
     name: str
     shape: Shape
     type: str
+    offset: int
 
     def read(self, rows: slice) -> Stored:
-        with safe_open(self.file, "numpy") as file:
-            tensor = file.get_slice(self.name)
-            data = tensor[rows] if rows.start != rows.stop else tensor[:1][:0]
-        return Stored(data, self.shape[-1])
+        count, row_bytes = rows.stop - rows.start, self.shape[-1] * FLOAT_BYTES[self.type]
+        data = map_bytes(self.file, self.offset + rows.start * row_bytes, count * row_bytes)
+        return Stored(data.reshape(count, row_bytes), self.shape[-1], self.type)
 
 
 def weight_files(
@@ -52,18 +52,21 @@ def weight_files(
 def _tensors_in(path: Path) -> list[Tensor]:
     check_present(path)
     try:
-        with safe_open(path, "numpy") as file:
-            names = [name for name in file.keys() if not _HARMLESS.search(name)]  # noqa: SIM118
-            parts = {name: file.get_slice(name) for name in names}
-            found = {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
+        safe_open(path, "numpy")  # It checks the header, but does not tell where the tensors lie.
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off or damaged: {error}") from None
-    for name, (dtype, _) in found.items():
-        if dtype not in ("F32", "F16", "BF16"):
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    tensors = []
+    for name, entry in header.items():
+        if name == "__metadata__" or _HARMLESS.search(name):
+            continue
+        if (dtype := entry["dtype"]).lower() not in FLOAT_BYTES:
             raise ValueError(f"the model's {name} is {dtype}; it must be F32, F16 or BF16")
-    return [
-        Tensor(path, name, tuple(shape), dtype.lower()) for name, (dtype, shape) in found.items()
-    ]
+        offset = start + entry["data_offsets"][0]
+        tensors.append(Tensor(path, name, tuple(entry["shape"]), dtype.lower(), offset))
+    return tensors
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
@@ -72,7 +75,7 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
     count = one.shape[0]
     parts = (slice(first, min(first + 1024, count)) for first in range(0, count, 1024))
     pairs = ((one.read(rows).data, other.read(rows).data) for rows in parts)
-    return all(np.array_equal(a.view(np.uint8), b.view(np.uint8)) for a, b in pairs)
+    return all(np.array_equal(a, b) for a, b in pairs)
 
 
 def find_tensors(folder: Path, config: Mapping[str, Any], *, tied: bool) -> dict[str, Tensor]:

@@ -3,19 +3,15 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import tilewright as tw
 from tilewright._models import gguf_config, gguf_text
-from tilewright._models.checkpoint import Checkpoint, Config, Stored, check_tensors
-from tilewright._models.files import check_present
+from tilewright._models.checkpoint import FLOAT_BYTES, Checkpoint, Config, Stored, check_tensors
+from tilewright._models.files import check_present, map_bytes
 from tilewright._models.gguf_header import Tensor, read_header
 from tilewright._models.settings import Settings
-
-_FLOATS: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 # Each module's name in GGUF, and in transformers. A {} is a layer's number, and then an expert's.
 _MODULES = {
@@ -70,21 +66,15 @@ def _own_name(name: str) -> str:
 
 def _read(path: Path, tensor: Tensor, rows: slice) -> Stored:
     shape, kind, offset, row_bytes = tensor
-    if len(shape) == 1:
-        whole = np.fromfile(path, np.uint8, row_bytes, offset=offset)
-        return Stored(whole.view(_FLOATS[kind])[rows], shape[0])
     count = rows.stop - rows.start
-    data = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + rows.start * row_bytes)
-    data = data.reshape(count, row_bytes)
-    if kind in _FLOATS:
-        return Stored(data.view(_FLOATS[kind]), shape[1])
-    return Stored(data, shape[1], kind)
+    data = map_bytes(path, offset + rows.start * row_bytes, count * row_bytes)
+    return Stored(data.reshape(count, row_bytes), shape[-1], kind.lower())
 
 
 def _check_types(tensors: dict[str, Tensor]) -> None:
     """Checks each type before any weight is packed, by packing zero rows of it."""
     for name, (shape, kind, _, _) in tensors.items():
-        if kind in _FLOATS:
+        if kind.lower() in FLOAT_BYTES:
             continue
         if len(shape) == 1:
             raise ValueError(f"the model's {name} is {kind}; it must be F32, F16 or BF16")
@@ -101,7 +91,7 @@ def _with_rope_factors(config: Config, path: Path, factors: Tensor) -> Config:
             f"the model's rope_freqs.weight has shape {list(factors.shape)}; "
             f"by its configuration it must be {list(config.frequencies.shape)}"
         )
-    divisors = _read(path, factors, slice(None)).data
+    divisors = _read(path, factors, slice(0, 1)).packed().dequantize()[0]
     if not (divisors > 0).all():
         raise ValueError("the model's rope_freqs.weight is damaged: each value must be above 0")
     return replace(config, frequencies=config.frequencies / divisors)

@@ -5,14 +5,16 @@ memory than a small model's weights.
 """
 
 import math
+import mmap
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
@@ -24,13 +26,29 @@ class Tensor(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self._file, self._size = file, size
+    def __init__(self, data: mmap.mmap, position: int) -> None:
+        self._data, self.position = data, position
 
     def take(self, count: int) -> bytes:
-        if self._file.tell() + count > self._size:
+        first, self.position = self.position, self.position + count
+        if self.position > len(self._data):
             raise EOFError
-        return self._file.read(count)
+        return self._data[first : self.position]
+
+    def strings(self, count: int) -> list[str]:
+        """It calls no other method, as a vocabulary has hundreds of thousands of strings."""
+        data, end, strings = self._data, self.position, []
+        try:
+            for _ in range(count):
+                first = end + 8
+                end = first + _LENGTH.unpack_from(data, end)[0]
+                strings.append(data[first:end].decode("utf-8", "surrogateescape"))
+        except (struct.error, OverflowError):
+            raise EOFError from None
+        if end > len(data):
+            raise EOFError
+        self.position = end
+        return strings
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         data = self.take(count * struct.calcsize(code))
@@ -38,12 +56,12 @@ class _Reader:
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
-            return self.take(*self.numbers("Q")).decode(errors="surrogateescape")
+            return self.strings(1)[0]
         if kind != _ARRAY:
             return self.numbers(_NUMBERS[kind])[0]
         (kind,), (count,) = self.numbers("I"), self.numbers("Q")
         if kind == _STRING:
-            return [self.value(kind) for _ in range(count)]
+            return self.strings(count)
         return self.numbers(_NUMBERS[kind], count)
 
     def tensor(self) -> Tensor:
@@ -71,12 +89,12 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     with path.open("rb") as file:
         if file.read(8) not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
             raise ValueError(f"{path} is no little-endian GGUF file of version 2 or 3")
-        reader = _Reader(file, size)
+        reader = _Reader(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), file.tell())
         try:
             count, keys = reader.numbers("Q", 2)
             values = reader.table(keys, lambda: reader.value(*reader.numbers("I")))
             tensors = reader.table(count, reader.tensor)
-            start = file.tell() + -file.tell() % values.get("general.alignment", 32)
+            start = reader.position + -reader.position % values.get("general.alignment", 32)
         except EOFError:
             raise ValueError(f"{path} is cut off in its header") from None
         except (LookupError, ValueError, TypeError, ZeroDivisionError) as error:

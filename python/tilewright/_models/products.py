@@ -31,7 +31,8 @@ def joined_projections(types: Mapping[str, str], attention: str) -> list[str]:
 
 def vocabulary_parts(tokens: range) -> list[range]:
     """The embedding and the head are loaded and run in parts, as they are the largest tensors."""
-    return [range(first, min(first + 8192, tokens.stop)) for first in tokens[::8192]]
+    size = 8192 * max(len(tokens) // (8 * 8192), 1)
+    return [range(first, min(first + size, tokens.stop)) for first in tokens[::size]]
 
 
 def linears(config: Config, types: Mapping[str, str], format: str | None) -> Iterator[Linear]:
@@ -45,37 +46,36 @@ def linears(config: Config, types: Mapping[str, str], format: str | None) -> Ite
             stored = types[f"{attention}.{parts[0]}_proj.weight"]
             yield Linear(sum(rows[part] for part in parts), config.hidden, format or stored)
         yield Linear(config.hidden, rows["q"], format or types[f"{attention}.o_proj.weight"])
+        mlp = f"model.layers.{number}.mlp"
         if experts := config.experts_of(number):
-            yield Linear(
-                experts.count, config.hidden, types[f"model.layers.{number}.mlp.gate.weight"]
-            )
+            yield Linear(experts.count, config.hidden, types[f"{mlp}.gate.weight"])
+            continue
+        gate, up, down = (
+            format or types[f"{mlp}.{part}_proj.weight"] for part in ("gate", "up", "down")
+        )
+        if gate != up:  # Otherwise they are one pair of products, which no tuning row describes.
+            yield from (Linear(config.intermediate, config.hidden, own) for own in (gate, up))
+        yield Linear(config.hidden, config.intermediate, down)
     head = vocabulary_format(format) or types.get(HEAD, types[EMBEDDING])
     for part in vocabulary_parts(range(config.vocabulary)):
         yield Linear(len(part), config.hidden, head, is_head=True)
 
 
-class FeedForward(NamedTuple):
+class Moe(NamedTuple):
     intermediate: int
     format: str
     """The format of the up projection."""
 
-    experts: tuple[int, int] | None = None
-    """The number of experts, and the number that each token is routed to."""
+    experts: int
+    top_k: int
 
 
-def feed_forwards(
-    config: Config, types: Mapping[str, str], format: str | None
-) -> Iterator[FeedForward]:
-    """Yields the weights that the decoder passes to `ffn` and `moe` when it runs on one rank."""
+def moes(config: Config, types: Mapping[str, str], format: str | None) -> Iterator[Moe]:
+    """Yields the weights that the decoder passes to `moe` when it runs on one rank."""
     for number in range(config.layers):
-        mlp = f"model.layers.{number}.mlp"
         if experts := config.experts_of(number):
-            stored = types[f"{mlp}.experts.0.up_proj.weight"]
-            yield FeedForward(
-                experts.intermediate, format or stored, (experts.count, experts.top_k)
-            )
-        else:
-            yield FeedForward(config.intermediate, format or types[f"{mlp}.up_proj.weight"])
+            stored = types[f"model.layers.{number}.mlp.experts.0.up_proj.weight"]
+            yield Moe(experts.intermediate, format or stored, experts.count, experts.top_k)
 
 
 class Modes(NamedTuple):

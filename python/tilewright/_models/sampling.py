@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright import _native
+
 Floats = NDArray[np.float32]
 
 
@@ -21,31 +23,8 @@ class Sampler:
     """Whether `top_p` and `min_p` see the logits before the temperature does, as in llama.cpp."""
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        best = int(logits.argmax())  # argmax finds a NaN if there is one.
-        if not np.isfinite(logits[best]):
-            raise ValueError(
-                "the logits are not finite; the weights are damaged, or every token is banned"
-            )
-        if self.temperature == 0:
-            return best
-
-        def weights(tokens: NDArray[np.intp], temperature: float) -> NDArray[np.float64]:
-            below: NDArray[np.float64] = logits[tokens].astype(float) - float(logits[best])
-            with np.errstate(over="ignore"):  # A tiny temperature makes logits overflow to -∞.
-                return np.exp(below / temperature)
-
-        kept = np.arange(len(logits))
-        judged_at = 1.0 if self.temperature_last else self.temperature
-        if 0 < self.top_k < len(logits):
-            kept = np.argpartition(logits, -self.top_k)[-self.top_k :]
-        if self.top_p < 1:
-            kept = kept[np.argsort(-logits[kept])]
-            totals = weights(kept, judged_at).cumsum()
-            kept = kept[: totals.searchsorted(self.top_p * totals[-1]) + 1]
-        if self.min_p > 0:
-            kept = kept[weights(kept, judged_at) >= self.min_p]
-        totals = weights(kept, self.temperature).cumsum()
-        return int(kept[totals.searchsorted(random.random() * totals[-1], side="right")])
+        filters = self.top_k, self.top_p, self.min_p, self.temperature_last
+        return _native._sample(logits, random.random(), self.temperature, *filters)
 
 
 @dataclass(frozen=True)
@@ -93,9 +72,7 @@ class Rules:
             if not before or history[-len(before) :] == before:
                 logits[token] += bias
         if self.repetition_penalty != 1:
-            seen = np.array(history[-self.penalty_window :])
-            scores, penalty = logits[seen], np.float32(self.repetition_penalty)
-            logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+            _native._penalize(logits, history[-self.penalty_window :], self.repetition_penalty)
         if 0 < (size := self.no_repeat_ngram_size) <= len(history):
             ngrams = np.lib.stride_tricks.sliding_window_view(np.array(history), size)
             repeated = (ngrams[:, :-1] == ngrams[-1, 1:]).all(axis=1)

@@ -1,19 +1,24 @@
 """One rank's share of a checkpoint, packed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright._models.checkpoint import Checkpoint, Config, Experts, Stored
+from tilewright._models.checkpoint import (
+    FLOAT_BYTES,
+    Checkpoint,
+    Config,
+    Experts,
+    Stored,
+    float_type,
+)
 from tilewright._models.loading import vocabulary_format
 from tilewright._models.products import joined_projections, vocabulary_parts
 from tilewright._models.sampling import Floats
-
-FLOATS: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
+from tilewright._ops.decoder import DecoderLayer, GatedFfn, Projection, RoutedFfn
 
 
 def share(size: int, parts: int, part: int, granule: int = 1) -> range:
@@ -34,24 +39,6 @@ def own_heads(config: Config, ranks: int, rank: int) -> tuple[range, range]:
     return range(head * group + queries.start, head * group + queries.stop), range(head, head + 1)
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: tw.RMSNorm
-    qkv: list[tuple[tw.PackedWeights, Floats | None, slice]]
-    """The weights, bias and output columns of each product. One suffices unless types differ."""
-
-    head_norms: Floats | None
-    """The weights of the per-head norms of the queries and of the keys."""
-
-    output: tw.PackedWeights
-    output_bias: Floats | None
-    ffn_norm: tw.RMSNorm
-    ffn: dict[str, Any]
-    """The arguments of `ffn`, or of `moe` if the layer has a router."""
-
-    router: tw.PackedWeights | None
-
-
 class Loader:
     """Reads one tensor at a time, so that little more than the packed weights is ever in memory."""
 
@@ -69,81 +56,67 @@ class Loader:
     def norm(self, name: str) -> tw.RMSNorm:
         return tw.RMSNorm(self._vector(f"{name}.weight"), self._checkpoint.config.eps)
 
-    def layer(self, number: int) -> Layer:
+    def layer(self, number: int) -> DecoderLayer:
         config, prefix = self._checkpoint.config, f"model.layers.{number}"
         attention, width = f"{prefix}.self_attn", config.head_dim
-        head_norms = None
-        if config.has_head_norms:
-            head_norms = np.stack(
-                [self._vector(f"{attention}.{part}_norm.weight") for part in "qk"]
-            )
+        query_norm, key_norm = (
+            self.norm(f"{attention}.{part}_norm") if config.has_head_norms else None
+            for part in "qk"
+        )
         columns = range(self.queries.start * width, self.queries.stop * width)
-        return Layer(
+        experts = config.experts_of(number)
+        return DecoderLayer(
             self.norm(f"{prefix}.input_layernorm"),
-            self._qkv(attention),
-            head_norms,
+            [self._joined(rows) for rows in self._qkv_rows(attention)],
+            query_norm,
+            key_norm,
             self._columns(f"{attention}.o_proj", columns),
-            self._bias(f"{attention}.o_proj"),
             self.norm(f"{prefix}.post_attention_layernorm"),
-            *self._feed_forward(f"{prefix}.mlp", config.experts_of(number)),
+            self._moe(f"{prefix}.mlp", experts) if experts else self._mlp(f"{prefix}.mlp"),
         )
 
-    def _qkv(self, attention: str) -> list[tuple[tw.PackedWeights, Floats | None, slice]]:
-        width, products, first = self._checkpoint.config.head_dim, [], 0
+    def _qkv_rows(self, attention: str) -> Iterator[dict[str, range]]:
+        """Yields the modules of each product, and this rank's rows of them."""
+        width = self._checkpoint.config.head_dim
         heads = {"q": self.queries, "k": self.keys, "v": self.keys}
+        rows = {part: range(own.start * width, own.stop * width) for part, own in heads.items()}
         for parts in joined_projections(self._checkpoint.types, attention):
-            rows = {
-                f"{attention}.{part}_proj": range(
-                    heads[part].start * width, heads[part].stop * width
-                )
-                for part in parts
-            }
-            stored = [self._read(f"{name}.weight", own) for name, own in rows.items()]
-            biases = [
-                bias for name, own in rows.items() if (bias := self._bias(name, own)) is not None
-            ]
-            joined = replace(stored[0], data=np.concatenate([one.data for one in stored]))
-            weights, end = self._kept(_packed(joined, self._format)), first + len(joined.data)
-            products.append(
-                (weights, np.concatenate(biases) if biases else None, slice(first, end))
-            )
-            first = end
-        return products
+            yield {f"{attention}.{part}_proj": rows[part] for part in parts}
 
-    def _feed_forward(
-        self, name: str, experts: Experts | None
-    ) -> tuple[dict[str, Any], tw.PackedWeights | None]:
-        if experts is None:
-            return self._mlp(name), None
+    def _joined(self, rows: dict[str, range]) -> Projection:
+        """Makes one projection of some rows of each of these modules."""
+        first, *rest = (self._read(f"{name}.weight", own) for name, own in rows.items())
+        if rest:
+            first = replace(first, data=np.concatenate([one.data for one in (first, *rest)]))
+        biases = [bias for name, own in rows.items() if (bias := self._bias(name, own)) is not None]
+        return self._kept(_packed(first, self._format)), np.concatenate(biases) if biases else None
+
+    def _moe(self, name: str, experts: Experts) -> RoutedFfn:
         each = [self._mlp(f"{name}.experts.{number}") for number in range(experts.count)]
-        roles = {"gate_up": "gate", "up": "up", "down": "down"}
-        weights = {
-            role: tw.PackedExperts(one[part] for one in each) for role, part in roles.items()
-        }
-        router = _packed(self._read(f"{name}.gate.weight"), None)
-        self.nbytes += router.nbytes
-        return weights, router
+        return RoutedFfn(
+            self._kept(_packed(self._read(f"{name}.gate.weight"), None)),
+            experts.top_k,
+            experts.renormalize,
+            tuple(one.gate[0] for one in each),
+            tuple(one.up[0] for one in each),
+            tuple(one.down[0] for one in each),
+        )
 
-    def _mlp(self, name: str) -> dict[str, Any]:
+    def _mlp(self, name: str) -> GatedFfn:
         size = self._checkpoint.shapes[f"{name}.up_proj.weight"][0]
-        own, weights = share(size, self._ranks, self._rank, 32), dict[str, Any]()
-        for part in ("gate", "up"):
-            weights[part] = self._kept(
-                _packed(self._read(f"{name}.{part}_proj.weight", own), self._format)
-            )
-            weights[f"{part}_bias"] = self._bias(f"{name}.{part}_proj", own)
-        weights["down"] = self._columns(f"{name}.down_proj", own)
-        weights["down_bias"] = self._bias(f"{name}.down_proj") if self._rank == 0 else None
-        return {role: value for role, value in weights.items() if value is not None}
+        own = share(size, self._ranks, self._rank, 32)
+        gate, up = (self._joined({f"{name}.{part}_proj": own}) for part in ("gate", "up"))
+        return GatedFfn(gate, up, self._columns(f"{name}.down_proj", own))
 
-    def _columns(self, name: str, own: range) -> tw.PackedWeights:
-        """Returns some of a weight's columns.
+    def _columns(self, name: str, own: range) -> Projection:
+        """Returns some of a weight's columns, and its whole bias.
 
         The whole weight is quantised first, so that the values do not depend on the number of
         ranks.
         """
         whole = _packed(self._read(f"{name}.weight"), self._format)
-        return self._kept(whole if len(own) == whole.shape[1] else whole[:, own.start : own.stop])
+        part = whole if len(own) == whole.shape[1] else whole[:, own.start : own.stop]
+        return self._kept(part), self._bias(name)
 
     def _bias(self, name: str, own: range | None = None) -> Floats | None:
         if f"{name}.bias" not in self._checkpoint.shapes:
@@ -152,7 +125,7 @@ class Loader:
         return whole if own is None else whole[own.start : own.stop]
 
     def _vector(self, name: str) -> Floats:
-        return self._read(name).data.astype(np.float32)
+        return self._read(name, range(1)).packed().dequantize().ravel()
 
     def _read(self, name: str, rows: range | None = None) -> Stored:
         rows = range(self._checkpoint.shapes[name][0]) if rows is None else rows
@@ -165,16 +138,8 @@ class Loader:
 
 def _packed(stored: Stored, format: str | None) -> Any:
     """Packs a weight. Without a format, its values are kept exactly."""
-    data = stored.data
-    if stored.gguf_type is not None:
-        exact = tw.pack_gguf(data, stored.gguf_type, (len(data), stored.columns))
-        if format in (None, stored.gguf_type.lower()):
-            return exact
-        data = exact.dequantize()
-    if format is None:
-        return tw.pack(data)
-    return (
-        tw.pack(data.astype(FLOATS[format], copy=False))
-        if format in FLOATS
-        else tw.quantize(data, format)
-    )
+    if format is None or format == stored.type:
+        return stored.packed()
+    if format in FLOAT_BYTES:
+        return tw.pack(stored.values().astype(float_type(format)))
+    return tw.quantize(stored.values(), format)

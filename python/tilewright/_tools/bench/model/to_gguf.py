@@ -41,7 +41,8 @@ def write_gguf(folder: Path, path: Path, weights: str) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     for name, shape in checkpoint.shapes.items():
-        data = checkpoint.read(name, slice(0, shape[0])).data.astype(np.float32)
+        stored = checkpoint.read(name, slice(0, shape[0] if len(shape) > 1 else 1))
+        data = stored.values().astype(np.float32).reshape(shape)
         if "q_proj" in name or "k_proj" in name:
             data = (
                 data.reshape(-1, 2, config.head_dim // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
