@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/arch/cache_control.hpp"
 #include "tilewright/block/page_readers.hpp"
 #include "tilewright/tile/row.hpp"
 
@@ -22,11 +23,14 @@ class PageProducts {
     with_element(loaded_.scales.dtype, [&]<class T>(T) {
       // A small page's scales are one cache line. Prefetch them, or the next copy would stall.
       next.scales.for_each_run<T>(next.rows, [](const Matrix<const T>& run, Index /*first*/) {
-        __builtin_prefetch(run.data(), 0, static_cast<int>(tile::detail::CacheLevel::l2));
+        arch::prefetch_for_later(run.data());
       });
       loaded_.scales.for_each_run<T>(loaded_.rows, [&](const Matrix<const T>& run, Index first) {
-        tile::copy<Target>(Matrix<const T>(run.transposed()),
-                           scratch_.scales.slice_columns({first, run.rows()}));
+        // A run is a page's few scales, for which a tile's copy would take longer to set up.
+        f32* const to = scratch_.scales.address(0, first);
+        if (std::same_as<T, f32> && run.row_stride() == 1 && run.rows() == tile::panel_width)
+          return static_cast<void>(std::memcpy(to, run.data(), tile::panel_width * sizeof(f32)));
+        tile::copy<Target>(Matrix<const T>(run.transposed()), row_major(to, 1, run.rows()));
       });
     });
   }

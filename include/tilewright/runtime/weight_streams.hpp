@@ -1,7 +1,7 @@
 #pragma once
 
+#include "tilewright/arch/cache_control.hpp"
 #include "tilewright/arch/cpu_profiles.hpp"
-#include "tilewright/arch/eviction.hpp"
 #include "tilewright/core/compiler.hpp"
 #include "tilewright/runtime/buffer.hpp"
 #include "tilewright/runtime/timeline.hpp"

@@ -217,8 +217,13 @@ class RegisterTile {
     TILEWRIGHT_UNROLL
     for (Index k = 0; k < Group; k += Atom::depth) {
       V right[Vectors];
-      TILEWRIGHT_UNROLL
-      for (Index v = 0; v < Vectors; ++v) right[v] = operand(b, k, v);
+      if constexpr (Vectors == 2 && Group == 1 && !Ragged &&
+                    requires { V::load_two(b.data(), right); }) {
+        V::load_two(b.data(), right);
+      } else {
+        TILEWRIGHT_UNROLL
+        for (Index v = 0; v < Vectors; ++v) right[v] = operand(b, k, v);
+      }
       TILEWRIGHT_UNROLL
       for (Index row = 0; row < Rows; ++row) {
         const V left = Atom::broadcast(a[row] + first + k);

@@ -50,14 +50,18 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   });
 
   f32 totals[Rows * Columns];
+  Index done = 0;
+  if constexpr (requires { V::sum_four(sums, totals); }) {
+    TILEWRIGHT_UNROLL
+    for (; done + 4 <= Rows * Columns; done += 4) V::sum_four(sums + done, totals + done);
+  }
   TILEWRIGHT_UNROLL
-  for (Index i = 0; i < Rows * Columns; ++i) totals[i] = sum_lanes(sums[i]);
-  for (Index row = 0; row < out.rows(); ++row) {
-    for (Index column = 0; column < out.columns(); ++column) {
-      f32* sum = out.address(row, column);
-      const f32 before = update != Update::overwrite ? read_element(sum) : 0;
-      write_element(sum, totals[row * Columns + column] + before);
-    }
+  for (; done < Rows * Columns; ++done) totals[done] = sum_lanes(sums[done]);
+  TILEWRIGHT_UNROLL
+  for (Index i = 0; i < Rows * Columns; ++i) {
+    if (i / Columns >= out.rows() || i % Columns >= out.columns()) continue;
+    f32* const sum = out.address(i / Columns, i % Columns);
+    write_element(sum, totals[i] + (update != Update::overwrite ? read_element(sum) : 0));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/arch/cache_control.hpp"
 #include "tilewright/core/array.hpp"
 #include "tilewright/tile/lanes.hpp"
 
@@ -42,7 +43,7 @@ class AnyRow {
   void prefetch() const {
     const Index bytes = columns_.stride == 1 ? size() * element_bytes(dtype_) : 0;
     for (Index offset = 0; offset < bytes; offset += cache_line_bytes)
-      __builtin_prefetch(static_cast<const std::byte*>(data_) + offset);
+      arch::prefetch_for_later(static_cast<const std::byte*>(data_) + offset);
   }
 
   /// Copies `columns` to `to`, times `factor`.

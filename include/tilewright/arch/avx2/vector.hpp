@@ -39,6 +39,14 @@ struct alignas(32) Avx2Vector {
     const __m128i top = _mm_add_epi16(placed, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000);
     return _mm256_cvtph_ps(placed ^ top) * 256;
   }
+  /// Loads two vectors, whose integer steps then fill a register.
+  TILEWRIGHT_AVX2 static void load_two(const f8_e4m3* address, V* two) {
+    const __m256i placed = _mm256_slli_epi16(_mm256_cvtepi8_epi16(halves(address)), 7);
+    const __m256i bits =
+        placed ^ (_mm256_add_epi16(placed, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000));
+    two[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(bits)) * 256;
+    two[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1)) * 256;
+  }
   TILEWRIGHT_AVX2 static V load_masked(const f32* address, Index count) {
     const __m256i lane = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
     return _mm256_maskload_ps(address,
@@ -119,6 +127,20 @@ struct alignas(32) Avx2Vector {
     const __m128 four = _mm256_castps256_ps128(x.raw) + _mm256_extractf128_ps(x.raw, 1);
     const __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
+  }
+
+  /// Gives the same bits as four calls of `sum_lanes`, in half the operations.
+  TILEWRIGHT_AVX2 static void sum_four(const V* x, f32* sums) {
+    const auto pairs = [](const V& one, const V& other) TILEWRIGHT_AVX2 -> V {
+      return _mm256_blend_ps(one.raw, other.raw, 0xf0) +
+             _mm256_permute2f128_ps(one.raw, other.raw, 0x21);
+    };
+    const __m256 even = pairs(x[0], x[2]).raw;
+    const __m256 odd = pairs(x[1], x[3]).raw;
+    const __m256 twos = _mm256_unpacklo_ps(even, odd) + _mm256_unpackhi_ps(even, odd);
+    const __m256 ones = twos + _mm256_permute_ps(twos, 0x4e);
+    _mm_storeu_ps(sums,
+                  _mm_movelh_ps(_mm256_castps256_ps128(ones), _mm256_extractf128_ps(ones, 1)));
   }
 
   TILEWRIGHT_AVX2 friend f32 max_lanes(const V& x) {

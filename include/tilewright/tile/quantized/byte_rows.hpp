@@ -170,19 +170,19 @@ void store_codes(const f32* values, f32 shift, const ByteRows& row) {
     for (Index first = 0; first < row.depth(); first += form.run, ++terms) {
       V sum = V::splat(0);
       for (Index k = first; k < std::min(first + form.run, row.depth()); k += line) {
-        std::array<i8, line> bytes;
         TILEWRIGHT_UNROLL
         for (Index lane = 0; lane < line; lane += V::lanes) {
           const V words = floats_to_words(V::load(values + k + lane) - shift);
-          words.store_low_bytes(bytes.data() + lane);
           sum = add_words(sum, words);
-        }
-        if (form.code_bytes == 1) {
-          tilewright::detail::write_unaligned(codes + k, bytes);
-        } else {
-          std::array<std::int16_t, line> halves;
-          std::copy(bytes.begin(), bytes.end(), halves.begin());
-          tilewright::detail::write_unaligned(codes + 2 * k, halves);
+          if (form.code_bytes == 1) {
+            words.store_low_bytes(codes + k + lane);
+          } else {
+            std::array<i8, V::lanes> bytes;
+            words.store_low_bytes(bytes.data());
+            std::array<std::int16_t, V::lanes> halves;
+            std::copy(bytes.begin(), bytes.end(), halves.begin());
+            tilewright::detail::write_unaligned(codes + 2 * (k + lane), halves);
+          }
         }
       }
       if (form.finish == Finish::centred_superblock) {

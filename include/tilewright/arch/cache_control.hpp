@@ -13,6 +13,13 @@ namespace tilewright::arch {
 /// Has the compiler compute or load a value that nothing uses.
 inline void keep_computed(Index value) { asm volatile("" : : "r"(value)); }
 
+/// Prefetches a line into L2. g++ removes a call to a function that only prefetches, unless it goes
+/// through this one.
+inline void prefetch_for_later(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
 /// Moves words out of every cache, and may zero them. It returns false if the CPU cannot.
 inline bool evict([[maybe_unused]] std::span<Index> words) {
 #if defined(__x86_64__)
