@@ -69,9 +69,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--chunk",
         type=positive,
-        default=256,
+        default=512,
         metavar="N",
-        help="prompt tokens in a step (default: 256)",
+        help="prompt tokens in a step (default: 512)",
     )
     add("--threads", type=positive, metavar="N", help="of each rank (default: the CPUs allowed)")
     add("--ranks", type=positive, default=1, metavar="N", help="processes that share the model")

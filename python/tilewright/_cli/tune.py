@@ -33,7 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("shapes", nargs="*", metavar="MxNxK")
     add("--model", help="a folder, a GGUF file, a config.json or a name on the hub")
-    add("--tokens", type=_counts, help="the model's M (default: 1,8,256)")
+    add("--tokens", type=_counts, help="the model's M (default: 1,8,512)")
     add("--weights", choices=generate.WEIGHTS, help="as generate will be given")
     add("--no-fast-math", action="store_true", help="likewise")
     add(

@@ -12,8 +12,8 @@ from tilewright._models import ARCHITECTURES, config_shapes
 from tilewright._tools.bench.heat import Shape
 from tilewright._tools.sample_calls import SampleCall
 
-# `generate` decodes up to 8 sequences at once by default, and takes prompts 256 tokens at a time.
-_USUAL_TOKENS = (1, 8, 256)
+# `generate` decodes up to 8 sequences at once by default, and takes prompts 512 tokens at a time.
+_USUAL_TOKENS = (1, 8, 512)
 
 # A step with more tokens is taken to be part of a prompt, whose last token alone reaches the head.
 _MOST_SEQUENCES = 64

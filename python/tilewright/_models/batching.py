@@ -48,7 +48,7 @@ class Batcher:
     model: Model
     rules: Rules = field(default_factory=Rules)
     batch: int = 8
-    chunk: int = 256
+    chunk: int = 512
     """The most prompt tokens in one step, so that decoding sequences do not wait long."""
 
     cache: str = "f16"

@@ -71,7 +71,7 @@ def _gguf(name: str, bits: int, depth: int, size: int, *scales_at: int) -> tuple
             blocks[:, 2:][blocks[:, 2:] == 128] = 0
         return Source(lambda: tw.pack_gguf(blocks.ravel(), name, (n, k)), blocks.nbytes, blocks)
 
-    return name, Format(source, depth, bits)
+    return name, Format(source, depth, bits, "auto")
 
 
 def _int8(n: int, k: int) -> Source:
@@ -141,7 +141,8 @@ def prepare(name: str, shape: Shape, x: Array | None = None) -> list[Entry]:
     m, n, k = shape
     source, packed, values = _weights(name, n, k)
     activations = FORMATS[name].activations
-    weights = QuantizedWeights(name, source.nbytes, len(packed), activations == "int8", source.gguf)
+    rounds = activations in ("auto", "int8")
+    weights = QuantizedWeights(name, source.nbytes, len(packed), rounds, source.gguf)
     problem = Problem(random(m, k) if x is None else x, [values.T], quantized=weights)
     out = problem.new_output()
     if activations == "per token":
