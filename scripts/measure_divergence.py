@@ -12,6 +12,8 @@ from tilewright._models.model import BLOCK_SIZE, Model, Step
 from tilewright._models.source import locate, open_checkpoint
 from tilewright._tools.bench.model.suite import MODEL
 
+TEXT = Path(__file__).with_name("divergence_text.txt")
+
 
 def log_probabilities(model: Model, tokens: list[int], cache: str) -> NDArray[np.float64]:
     """Of what follows each token."""
@@ -27,9 +29,7 @@ def log_probabilities(model: Model, tokens: list[int], cache: str) -> NDArray[np
 
 def main() -> None:
     checkpoint, team = open_checkpoint(locate(MODEL)), tw.dist.Team.from_env()
-    tokens = checkpoint.text.encode(
-        Path(__file__).with_name("divergence_text.txt").read_text(), raw=True
-    )
+    tokens = checkpoint.text.encode(TEXT.read_text(), raw=True)
     exact = log_probabilities(Model(checkpoint, team, "f32"), tokens, "f32")
     rows = []
     for weights in WEIGHTS:
