@@ -4,6 +4,7 @@
 
 #include "tilewright/core/index.hpp"
 #include "tilewright/core/status.hpp"
+#include "tilewright/runtime/context.hpp"
 
 namespace tilewright::python {
 
@@ -59,7 +60,14 @@ inline std::string_view string_argument(nb::handle object, std::string_view name
   return {text, static_cast<std::size_t>(size)};
 }
 
+/// Refuses an array in place of a number while a graph records, as a replay would not read it.
+inline void refuse_recorded_array(nb::handle object, std::string_view name) {
+  if (tilewright::detail::recording != nullptr && nb::hasattr(object, "__dlpack__"))
+    raise(invalid_type(name, " is an array; a graph fixes it, so it must be a number"));
+}
+
 inline Index integer_argument(nb::handle object, std::string_view name) {
+  refuse_recorded_array(object, name);
   if (PyIndex_Check(object.ptr()) == 0 || PyBool_Check(object.ptr())) {
     raise(invalid_type(name, " is of type ", class_name(object), "; it must be an integer"));
   }
@@ -71,6 +79,7 @@ inline Index integer_argument(nb::handle object, std::string_view name) {
 }
 
 inline float number_argument(nb::handle object, std::string_view name) {
+  refuse_recorded_array(object, name);
   if (double value = 0; nb::try_cast(object, value)) return static_cast<float>(value);
   raise(invalid_type(name, " is of type ", class_name(object), "; it must be a number"));
 }

@@ -18,6 +18,7 @@ struct WatchedArray {
   Range allocation;
 
   void check_unchanged() const {
+    if (loan.array.view.layout().empty()) return;
     const AnyOutput now = borrow(loan.object, loan.name, loan.access, loan.kinds).view;
     const AnyOutput& then = loan.array.view;
     const Range own = allocation_of(loan.object);
@@ -106,6 +107,10 @@ class PythonGraph {
       copy_integers(*given, IntegerView::of(copy.values));
       return copy;
     }
+    const Range whole = allocation_of(object);
+    const auto bytes = row_major(std::bit_cast<const u8*>(whole.begin), 1, whole.size);
+    if (!given && graph_.writes(GraphArrays().read(AnyArray(bytes))))
+      raise(invalid_type(name, " is computed by the graph; it must then be int32 or int64"));
     // Calls that have the same copies can share a plan.
     for (WatchedIndices& own : indices_) {
       if (!own.object.is(object)) continue;

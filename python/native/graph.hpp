@@ -14,7 +14,8 @@ inline Graph* recording_graph() { return tilewright::detail::recording; }
 /// Calls operators that a graph can record, and raises their error.
 template <class Function>
 void run_or_record(const Function& function) {
-  check(recording_graph() != nullptr ? function() : without_gil(function));
+  check(recording_graph() != nullptr ? recording_graph()->all_or_none(function)
+                                     : without_gil(function));
 }
 
 /// Copies between two views with as many elements, or records that.

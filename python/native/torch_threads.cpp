@@ -52,7 +52,7 @@ struct Region {
   tilewright::detail::Interrupt* interrupt = tilewright::detail::current_interrupt();
   std::atomic<int> finished_helpers{0};
   tilewright::detail::FirstException failure{};
-  tilewright::detail::Waiter helpers_done{};
+  tilewright::detail::WorkDone helpers_done{};
 
   static void work(void* data) {
     Region& region = *static_cast<Region*>(data);
@@ -65,7 +65,7 @@ struct Region {
     // The caller waits here, as in the runtime's own barrier it could not pass on an interrupt.
     const int helpers = std::min(step, region.count) - 1;
     if (number == 0) {
-      region.helpers_done.wait_for_helpers([&] { return region.finished_helpers == helpers; });
+      region.helpers_done.wait([&] { return region.finished_helpers == helpers; });
     } else if (number <= helpers && ++region.finished_helpers == helpers) {
       region.helpers_done.notify();
     }

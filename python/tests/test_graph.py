@@ -168,3 +168,37 @@ def test_other_threads_are_not_recorded():
         thread.join()
     assert np.array_equal(results[0], tw.rms_norm(x))
     assert graph.counts().launches == 0
+
+
+@KINDS
+def test_empty_results_replay(kind):
+    with tw.Graph() as graph:
+        y = tw.linear(tw.rms_norm(kind(random(0, 8))), kind(random(4, 8)))
+    graph.replay()
+    assert tuple(y.shape) == (0, 4)
+
+
+def test_dequantize_is_replayed():
+    w = tw.quantize(random(40, 32), "q8_0")
+    with tw.Graph() as graph:
+        y = w.dequantize()
+    y[:] = 0
+    graph.replay()
+    assert np.array_equal(y, w.rows(np.arange(40)))
+
+
+def test_what_a_replay_would_not_see_is_refused():
+    x, w = random(2, 32), tw.pack(random(40, 32))
+    with tw.Graph():
+        with pytest.raises(TypeError, match="alpha is an array"):
+            tw.matmul(x, x.T, alpha=np.array(2, np.float32))
+        with pytest.raises(TypeError, match="ids is computed by the graph"):
+            w.rows(tw.linear_topk(x, w, 1).indices.view(np.uint64))
+
+
+def test_a_store_must_not_overlap_the_norms_weight():
+    x, stored = random(4, 32), random(4, 32, seed=1)
+    w, options = random(32, 32), {"norm": tw.RMSNorm(stored[2])}
+    for lora in (None, (w, w, 1.0)):
+        with pytest.raises(ValueError, match="overlaps the norm's weight"):
+            tw.linear(x, w, epilogue=lambda v: tw.expr.store(v, stored), lora=lora, **options)

@@ -226,6 +226,25 @@ def test_a_cache_can_be_cropped_and_continued_without_changing_what_was_read_fro
     assert torch.equal(held, before)
 
 
+@pytest.mark.parametrize("change", [lambda held: held[:, :, :3], lambda held: held * 3])
+def test_a_cache_whose_data_is_replaced_is_read_as_it_now_is(change):
+    stock, ids, results = small("llama"), batch()["input_ids"], []
+    for model in (accelerated(stock), stock):
+        cache = transformers.DynamicCache()
+        with torch.no_grad():
+            model(ids[:, :5], **{CACHE: cache})
+            for layer in cache.layers:
+                layer.keys.data, layer.values.data = change(layer.keys), change(layer.values)
+            results.append(model(ids[:, 5:6], **{CACHE: cache}).logits)
+    assert_same(*results)
+
+
+def test_a_graph_refuses_a_model():
+    model, ids = accelerated(small("llama")), batch()["input_ids"]
+    with pytest.raises(ValueError, match="a graph is recording"), tw.Graph():
+        model(ids)
+
+
 @pytest.mark.parametrize(
     "part", ["input_layernorm", "self_attn.k_proj", "mlp", "mlp.act_fn", "mlp.up_proj"]
 )

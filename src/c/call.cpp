@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "tilewright/device/graph.hpp"
+
 namespace tilewright::detail {
 namespace {
 
@@ -30,7 +32,8 @@ tw_status c_code(StatusCode code) {
 tw_status call_from_c(FunctionRef<Status(Arguments&)> body) noexcept {
   try {
     Arguments given;
-    const Status status = body(given);
+    const auto call = [&] { return body(given); };
+    const Status status = recording != nullptr ? recording->all_or_none(call) : call();
     return status.ok() ? TW_OK : fail(c_code(status.code()), status.message().c_str());
   } catch (const std::bad_alloc&) {
     return fail(TW_OUT_OF_MEMORY, "an allocation failed");

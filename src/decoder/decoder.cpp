@@ -279,7 +279,7 @@ Status decoder_layer(const AnyArray& x, const DecoderLayer& layer, const KVCache
     TILEWRIGHT_TRY(buffer.status());
     memory = &graph->keep(LayerMemory{std::move(*buffer)});
   }
-  return run_in(memory->buffer.data());
+  return graph->all_or_none([&] { return run_in(memory->buffer.data()); });
 }
 
 }  // namespace tilewright::ops

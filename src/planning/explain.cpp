@@ -69,7 +69,8 @@ std::string reason(const PlanRequest& request, const Choice& asked,
 namespace detail {
 
 Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
-                 Dealing dealing, double first_cycle, WorkOf work_of, WorkDivision& division) {
+                 std::optional<Dealing> dealing, double first_cycle, WorkOf work_of,
+                 WorkDivision& division) {
   using tilewright::detail::nth;
   constexpr Index most_items = Index{1} << 21;
   const schedule::Outline outline = schedule.outline(grid);
@@ -85,9 +86,12 @@ Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::
   division.work.resize(workers);
   std::vector<double> cycles(workers, first_cycle);
   std::vector<double> loads(workers);
+  const kernel::detail::Deal deal{outline.shares,
+                                  static_cast<int>(std::min(grid.workers, outline.shares)),
+                                  dealing.value_or(Dealing::in_turn)};
   for (Index share = 0; share < outline.shares; ++share) {
-    const Index worker = dealing == Dealing::in_turn || share < grid.workers
-                             ? share % grid.workers
+    const Index worker = dealing || share < grid.workers
+                             ? deal.owner_of(share)
                              : std::ranges::min_element(cycles) - cycles.begin();
     schedule::for_each_item(schedule, grid, share, [&](const schedule::WorkItem& item) {
       const auto [end, work] = work_of(worker, item, nth(cycles, worker));
@@ -108,8 +112,8 @@ Status list_work(const GemmRecipe& recipe, const schedule::detail::AnySchedule& 
     const auto [m, n, k] = recipe.extent_of(item).shape();
     return ItemWork{end_of(worker, item, begin), real(m) * real(n) * real(k)};
   };
-  TILEWRIGHT_TRY(
-      list_work(schedule, recipe.grid, Dealing::in_turn, first_cycle, work_of, explanation));
+  TILEWRIGHT_TRY(list_work(schedule, recipe.grid, tilewright::detail::dealing_for(recipe),
+                           first_cycle, work_of, explanation));
   explanation.arithmetic_intensity =
       recipe.work.operations() / std::max(recipe.work.bytes_moved(), 1.0);
   return {};

@@ -40,8 +40,8 @@ Result<CallExplanation> explain_launch(const LaunchRecord& launch) {
     bytes += tally.bytes;
     return detail::ItemWork{begin + tally.cycles, tally.cycles};
   };
-  TILEWRIGHT_TRY(detail::list_work(launch.schedule, launch.grid, detail::Dealing::to_the_first_free,
-                                   0, work_of, explanation));
+  TILEWRIGHT_TRY(
+      detail::list_work(launch.schedule, launch.grid, std::nullopt, 0, work_of, explanation));
   explanation.arithmetic_intensity = operations / std::max(bytes, 1.0);
   list_schedules(launch, explanation);
   explanation.reason = reason_for_launch(launch, explanation);

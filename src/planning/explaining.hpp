@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/device/gemm_jobs.hpp"
 #include "tilewright/ops/explain.hpp"
 
 // The code that explanations for a CPU and for a chip share.
@@ -14,12 +15,13 @@ struct ItemWork {
 /// Returns the ItemWork for a worker, an item and the cycle at which the worker begins it.
 using WorkOf = FunctionRef<ItemWork(Index, const schedule::WorkItem&, double)>;
 
-/// How shares after each worker's first are assigned. A product's are alike, so they go in turn.
-enum class Dealing : std::uint8_t { in_turn, to_the_first_free };
+using kernel::detail::Dealing;
 
-/// Fills in the work, the balance and the cycles. Workers begin at `first_cycle`.
+/// Fills in the work, the balance and the cycles. Workers begin at `first_cycle`. Without a
+/// `dealing`, shares differ in size and are taken over, so each goes to the first free worker.
 Status list_work(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
-                 Dealing dealing, double first_cycle, WorkOf work_of, WorkDivision& division);
+                 std::optional<Dealing> dealing, double first_cycle, WorkOf work_of,
+                 WorkDivision& division);
 
 /// Returns the cycle at which a worker ends an item, given the cycle at which it begins.
 using ItemEnd = FunctionRef<double(Index, const schedule::WorkItem&, double)>;

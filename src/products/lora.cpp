@@ -26,7 +26,8 @@ Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& ou
   const Choice& choice = options.execution.choice;
   if (choice != Choice{.schedule = choice.schedule, .workers = choice.workers})
     return invalid_value("lora is given; only schedule and workers may then be chosen");
-  if (options.norm) TILEWRIGHT_TRY(options.norm->check(x, out));
+  if (options.norm)
+    TILEWRIGHT_TRY(tilewright::detail::AnyPrologue(*options.norm).check(x, out, epilogue));
   TILEWRIGHT_TRY(tilewright::detail::check_writable("out", out));
 
   const auto plain = [](const LinearWeights& own) {

@@ -125,12 +125,13 @@ class Sampler {
     constexpr Index bins = 1024;
     const auto bins_per_logit = static_cast<f32>(std::min(32 / temperature, 0x1p126));
     const auto bin_of = [&](const TokenChance& own) {
-      return static_cast<Index>(std::min<f32>(bins - 1, (best_ - own.logit) * bins_per_logit));
+      return static_cast<std::size_t>(
+          std::min<f32>(bins - 1, (best_ - own.logit) * bins_per_logit));
     };
     std::array<double, bins> weights{};
-    for (const TokenChance& own : kept_) weights.data()[bin_of(own)] += own.weight;
-    Index last = 0;
-    for (; last + 1 < bins && weights.data()[last] < wanted; ++last) wanted -= weights.data()[last];
+    for (const TokenChance& own : kept_) weights[bin_of(own)] += own.weight;
+    std::size_t last = 0;
+    for (; last + 1 < bins && weights[last] < wanted; ++last) wanted -= weights[last];
 
     keep([&](const TokenChance& own) { return bin_of(own) <= last; });
     auto next = std::partition(kept_.begin(), kept_.end(),

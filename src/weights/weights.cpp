@@ -44,7 +44,14 @@ std::string_view Weights::format() const {
 
 Status Weights::dequantize(const Matrix<f32>& out) const {
   TILEWRIGHT_TRY(tilewright::detail::check_matrix("out", out, n(), k()));
-  return read(*this, {0, n()}, out);
+  constexpr Index width = tile::panel_width;
+  return detail::run_rows(
+      {}, [&] { return GraphArrays().write(AnyArray(out)); }, ceil_div(n(), width),
+      width * k() * bytes_of<f32>,
+      [&own = detail::kept(*this), out](auto /*target*/, Range panels) {
+        const Range rows = Range{0, own.n()}.part(panels.begin * width, panels.size * width);
+        tilewright::detail::require_ok(read(own, rows, out.slice_rows(rows)));
+      });
 }
 
 Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out) const {

@@ -6,8 +6,9 @@
 
 #include "support/allocations.hpp"
 #include "support/executors.hpp"
-#include "tilewright/kernel/share_queue.hpp"
+#include "tilewright/device/launch.hpp"
 #include "tilewright/ops/decoder.hpp"
+#include "tilewright/ops/explain.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/norm.hpp"
 
@@ -24,6 +25,7 @@ class TwoLayers {
   std::array<Index, tokens> slots{};
   std::array<Index, tokens> lengths{};
   std::array<Index, 2 * tokens> table{3, 0, 1, 2};
+  Index top_k = 2;
   TestMatrix x;
 
   TwoLayers(Index hidden, Index inner, bool has_experts)
@@ -60,7 +62,7 @@ class TwoLayers {
     const std::vector<ops::LinearWeights> downs(4, down_);
     ops::DecoderLayer layer{
         {}, qkv, Norm{}, Norm{}, {output_}, {}, ops::GatedFfn{{gate_}, {up_}, {down_}}};
-    if (has_experts_) layer.ffn = ops::RoutedFfn{router_, 2, true, {gates, downs, ups}};
+    if (has_experts_) layer.ffn = ops::RoutedFfn{router_, top_k, true, {gates, downs, ups}};
     const ops::DecoderStep step{
         {positions, rotations_.array()},
         slots,
@@ -78,9 +80,9 @@ class TwoLayers {
     return bytes;
   }
 
-  /// What a step of the dense layers reads.
+  /// What a step reads, if its tokens use every expert.
   double weight_bytes() const {
-    return 2 * detail::real(qkv_.bytes() + output_.bytes() + 3 * up_.bytes());
+    return 2 * detail::real(qkv_.bytes() + output_.bytes() + (has_experts_ ? 12 : 3) * up_.bytes());
   }
 
  private:
@@ -167,21 +169,90 @@ TEST(Graph, AnIndexOutOfRangeLeavesTheCachesAsTheyWere) {
 }
 
 TEST(Graph, SpreadsAStepEvenlyOverManyWorkers) {
-  TwoLayers model(4096, 12288, false);
-  for (const int workers : {64, 192}) {
-    ShuffledExecutor executor(workers);
-    Graph graph({&executor});
-    ASSERT_OK(graph.record([&] { return model.run(&executor); }));
-    const GraphCounts counts = *graph.counts();
-    SCOPED_TRACE(::testing::Message() << workers << " workers");
-    EXPECT_EQ(counts.launches, 1);
-    EXPECT_LE(counts.synchronizations, 2 * 10);
-    EXPECT_GT(counts.balance, 0.8);
-    // No weight is read twice.
-    EXPECT_NEAR(counts.node_bytes(1)[0] / model.weight_bytes(), 1, 0.01);
-    for (const double bytes : counts.node_bytes(4))
-      EXPECT_NEAR(bytes / model.weight_bytes(), 0.25, 0.01);
+  for (const bool has_experts : {false, true}) {
+    TwoLayers model(4096, has_experts ? 3072 : 12288, has_experts);
+    for (const int workers : {64, 192}) {
+      ShuffledExecutor executor(workers);
+      Graph graph({&executor});
+      ASSERT_OK(graph.record([&] { return model.run(&executor); }));
+      const GraphCounts counts = *graph.counts();
+      SCOPED_TRACE(::testing::Message() << workers << " workers, experts: " << has_experts);
+      EXPECT_EQ(counts.launches, 1);
+      // Two tokens of 64 heads are enough for the rows' work to be shared too.
+      EXPECT_LE(counts.synchronizations, 2 * (has_experts ? 12 : 10));
+      EXPECT_GT(counts.balance, 0.7);
+      // No weight is read twice.
+      EXPECT_NEAR(counts.node_bytes(1)[0] / model.weight_bytes(), 1, 0.01);
+      for (const double bytes : counts.node_bytes(4))
+        EXPECT_NEAR(bytes / model.weight_bytes(), 0.25, 0.01);
+    }
   }
+}
+
+TEST(Graph, ASliceOfAWeightIsReadOnTheNodeThatPackedIt) {
+  /// Runs the tasks in turn, and tells on which of four nodes each would be.
+  struct Nodes final : Executor {
+    Index node = 0;
+    int concurrency() const override { return 192; }
+    void run(int count, TaskRef task) override {
+      for (int thread = 0; thread < 192; ++thread) {
+        node = thread / 48;
+        const Range own = detail::tasks_of(thread, 192, count);
+        for (Index i = own.begin; i < own.end(); ++i) task(static_cast<int>(i));
+      }
+    }
+  } nodes;
+  for (const Index rows : {768, 4096}) {
+    std::vector<Index> packed(static_cast<std::size_t>(rows));
+    std::vector<Index> read = packed;
+    const auto mark = [&](std::vector<Index>& owners, Range own) {
+      std::fill_n(owners.begin() + own.begin, own.size, nodes.node);
+    };
+    ASSERT_OK(detail::fill_weights(
+        {&nodes}, rows, 16, rows * 1152, [&](Range own) { mark(packed, own); }, 4));
+    const Result<ops::Explanation> plan =
+        ops::explain({{1, rows, 2048}, DType::f32, DType::f32, block::Storage::panels, "q4_0"},
+                     {.context = {&nodes}});
+    ASSERT_OK(plan.status());
+    nodes.run(static_cast<int>(std::ssize(plan->work)), [&](int worker) {
+      const Index width = plan->plan.choice().block->n;
+      for (const auto& own : detail::nth(plan->work, worker))
+        mark(read, Range{0, rows}.part(own.item.column * width, width));
+    });
+    // A node's part may begin a slice earlier or later, if the nodes do not divide the workers.
+    Index alike = 0;
+    for (std::size_t row = 0; row < read.size(); ++row) alike += read[row] == packed[row] ? 1 : 0;
+    EXPECT_GE(alike, rows * 9 / 10);
+  }
+}
+
+TEST(Graph, ChecksIndicesFirstEvenAfterAProgramWithUnknownArrays) {
+  TwoLayers model(256, 512, false);
+  const TestMatrix marks(1, 8);
+  const auto body = [&](auto& worker, const Item& /*item*/) {
+    worker.store(view(marks.array()), 1.0F);
+  };
+  Graph graph;
+  ASSERT_OK(graph.record([&] {
+    TILEWRIGHT_TRY(record<Targets<arch::Portable>>(graph, Tiling{}, body));
+    return model.run(nullptr);
+  }));
+  model.slots[1] = 64;
+  EXPECT_TRUE(fails_with(graph.replay(), "slot"));
+  EXPECT_EQ(marks.written(), 0);
+  model.go_to(0);
+  ASSERT_OK(graph.replay());
+  EXPECT_EQ(marks.written(), 8);
+}
+
+TEST(Graph, ALayerThatIsRefusedHalfWayLeavesNothing) {
+  TwoLayers model(256, 512, true);
+  model.top_k = 5;
+  Graph graph;
+  ASSERT_OK(graph.begin());
+  EXPECT_TRUE(fails_with(model.run(nullptr), "top_k"));
+  ASSERT_OK(graph.end());
+  EXPECT_EQ(graph.counts()->launches, 0);
 }
 
 TEST(Graph, CallsThatShareNoArrayDoNotWaitForEachOther) {

@@ -42,9 +42,9 @@ TEST_F(SystemFiles, ThreadsAreBoundNodeByNodeAndCoreByCore) {
         std::to_string(cpu % 4) + "," + std::to_string(cpu % 4 + 4));
   }
   const auto places = [&](const CpuList& allowed, int threads) {
-    std::vector<CpuList> all;
+    std::vector<CpuList> all(static_cast<std::size_t>(threads));
     for (int i = 0; i < threads; ++i)
-      all.push_back(detail::Topology(allowed, root).place_of(i, threads));
+      detail::nth(all, i) = detail::Topology(allowed, root).place_of(i, threads);
     return all;
   };
   const CpuList every{0, 1, 2, 3, 4, 5, 6, 7};

@@ -3,7 +3,7 @@
 #include "tilewright/block/pipeline.hpp"
 #include "tilewright/tile/quantized/stream.hpp"
 
-// The pipeline policies. Their sizes are measured optima; docs/performance.md has what each gains.
+// The pipeline policies. Their sizes are measured optima; docs/figures has what each gains.
 
 namespace tilewright::pipeline {
 namespace detail {
@@ -134,6 +134,7 @@ struct FewRows {
       // A narrow tile reads one panel at a time and is bound by memory. Short pieces of several
       // panels are prefetched faster than one long panel.
       constexpr Index depth = 512;
+      // A step of twice this size is no faster, and costs an FFN up to 15%.
       return {most_rows, (128 << 10) / (depth * element_bytes(work.b.dtype)), depth};
     }
     // A step takes all of K if a panel of it fits in L2, so that the sums are finished in registers
@@ -188,6 +189,7 @@ struct Preload {
 
   static bool suits(const Workload& work, const Machine& machine) {
     if (work.encoding) return false;
+    // It overtakes FewRows between 7 and 20 rows, depending on whether B is in a cache.
     return !FewRows::suits(work, machine) ||
            (work.b.storage != Storage::panels && work.shape.m > 8);
   }

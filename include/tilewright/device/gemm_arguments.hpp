@@ -126,8 +126,8 @@ struct GemmArguments : Operands {
     TILEWRIGHT_TRY(check_writable("out", out));
     for (const auto& input : strided)
       TILEWRIGHT_TRY(check_disjoint("out", out, input.name, input.array));
-    if (prologue) TILEWRIGHT_TRY(prologue->check(a, out));
     TILEWRIGHT_TRY(check_epilogue(epilogue, out, whole, strided, reductions));
+    if (prologue) TILEWRIGHT_TRY(prologue->check(a, out, epilogue));
     if (std::max(epilogue.products(), 1) != b.count) {
       return invalid_value("the epilogue reads ", epilogue.products(), " product(s), but b holds ",
                            b.count, "; they must agree");

@@ -29,6 +29,14 @@ struct GemmJob : kernel::detail::Job {
   }
 };
 
+/// One row of whole blocks over packed weights is dealt in ranges, as the weights were packed.
+inline kernel::detail::Dealing dealing_for(const kernel::detail::GemmRecipe& recipe) {
+  const bool slices = recipe.chip.empty() && recipe.grid.blocks() == recipe.grid.columns &&
+                      recipe.outline.shared_slots == 0 &&
+                      recipe.work.b.storage == block::Storage::panels;
+  return slices ? kernel::detail::Dealing::in_ranges : kernel::detail::Dealing::in_turn;
+}
+
 /// The workspace of a launch of products. Beside what each job needs, it has the ring of panels
 /// that some pipelines share between workers.
 class GemmMemory : public kernel::detail::LaunchMemory {
@@ -37,7 +45,8 @@ class GemmMemory : public kernel::detail::LaunchMemory {
  public:
   /// Lays out the workspace, and gives each job its shares and its offset.
   GemmMemory(std::span<GemmJob> jobs, int most_workers)
-      : LaunchMemory(most_workers, dealing_for(jobs)) {
+      : LaunchMemory(most_workers, jobs.size() == 1 ? dealing_for(jobs[0].recipe)
+                                                    : kernel::detail::Dealing::in_turn) {
     if (jobs.size() == 1) privatize_small_copies(jobs.front());
     Index stages = 0;
     for (GemmJob& job : jobs) {
@@ -68,14 +77,6 @@ class GemmMemory : public kernel::detail::LaunchMemory {
   }
 
  private:
-  /// One row of whole blocks over packed weights is dealt in ranges, as the weights were packed.
-  static kernel::detail::Dealing dealing_for(std::span<const GemmJob> jobs) {
-    const bool slices = jobs.size() == 1 && jobs[0].grid.blocks() == jobs[0].grid.columns &&
-                        jobs[0].outline.shared_slots == 0 &&
-                        jobs[0].recipe.work.b.storage == block::Storage::panels;
-    return slices ? kernel::detail::Dealing::in_ranges : kernel::detail::Dealing::in_turn;
-  }
-
   static void privatize_small_copies(GemmJob& job) {
     if (!job.recipe.chip.empty() || job.recipe.prepared_elements() > elements_worth_sharing) return;
     job.has_own_copies = true;

@@ -35,8 +35,8 @@ struct GraphCounts {
 /// Operator calls that are recorded once, and replayed as one launch. docs/graph.md describes it.
 ///
 /// A recorded call is checked and planned, and does not run. The graph keeps its packed weights,
-/// its PagedKVCache and its options. It borrows the arrays and the lists of indices, and reads them
-/// anew in each replay. One thread at a time may use a graph.
+/// its PagedKVCache and its options. It borrows any Tuning, and the arrays and lists of indices,
+/// which it reads anew in each replay. One thread at a time may use a graph.
 class Graph {
  public:
   /// Of the context, only the executor counts: replays run on it.
@@ -53,7 +53,7 @@ class Graph {
     if (detail::recording != nullptr)
       return invalid_value("a graph is already recording on this thread");
     TILEWRIGHT_TRY(acquire());
-    begun_ = {entries_.size(), checks_.size(), kept_.size()};
+    begun_ = mark();
     detail::recording = this;
     return {};
   }
@@ -65,12 +65,7 @@ class Graph {
     const detail::ScopeExit release([&] { is_busy_.clear(std::memory_order_release); });
     Status status;
     if (kept) status = detail::catching_refusal([&] { return lay_out(); });
-    if (!kept || !status.ok()) {
-      layout_.reset();
-      entries_.resize(begun_[0]);
-      checks_.resize(begun_[1]);
-      kept_.truncate(begun_[2]);
-    }
+    if (!kept || !status.ok()) go_back_to(begun_);
     return status;
   }
 
@@ -122,6 +117,14 @@ class Graph {
 
   // The rest is for operators that record themselves.
 
+  /// Calls a function that records one operator in several parts. If it fails, none of them stays.
+  Status all_or_none(FunctionRef<Status()> call) {
+    const Mark before = mark();
+    Status status = detail::catching_allocation(call);
+    if (!status.ok() && is_recording()) go_back_to(before);
+    return status;
+  }
+
   /// Returns a copy of `value` that lasts as long as the graph.
   template <class T>
   std::remove_cvref_t<T>& keep(T&& value) {
@@ -158,11 +161,13 @@ class Graph {
   /// Adds a check of the indices that `indices` reads. It runs before the launch, or else as soon
   /// as the calls that may write them have ended.
   void add_check(const GraphArrays& indices, std::function<Status()> check) {
-    const auto may_write = [&](const detail::Recorded& entry) {
-      return entry.arrays.feeds(indices) || entry.arrays.is_unknown();
-    };
-    if (std::ranges::any_of(entries_, may_write)) add_task(indices.as_written(), check);
-    if (!writes(indices)) checks_.push_back(std::move(check));
+    const bool is_computed = writes(indices);
+    if (is_computed ||
+        std::ranges::any_of(entries_, &GraphArrays::is_unknown, &detail::Recorded::arrays)) {
+      add_task(indices.as_written(), check);  // So the calls that use them wait for it.
+      entries_.back().only_checks = true;
+    }
+    if (!is_computed) checks_.push_back(std::move(check));
   }
 
   /// Adds a function that runs before the launch, and may change the memory that nodes need.
@@ -170,8 +175,9 @@ class Graph {
 
   /// Whether a recorded call is known to write anything that `arrays` reads.
   bool writes(const GraphArrays& arrays) const {
-    return std::ranges::any_of(
-        entries_, [&](const detail::Recorded& entry) { return entry.arrays.feeds(arrays); });
+    return std::ranges::any_of(entries_, [&](const detail::Recorded& entry) {
+      return !entry.only_checks && entry.arrays.feeds(arrays);
+    });
   }
 
  private:
@@ -185,6 +191,21 @@ class Graph {
       detail::require_ok(task());
     }
   };
+
+  struct Mark {
+    std::size_t entries = 0;
+    std::size_t checks = 0;
+    std::size_t kept = 0;
+  };
+
+  Mark mark() const { return {entries_.size(), checks_.size(), kept_.size()}; }
+
+  void go_back_to(const Mark& earlier) {
+    layout_.reset();
+    entries_.resize(earlier.entries);
+    checks_.resize(earlier.checks);
+    kept_.truncate(earlier.kept);
+  }
 
   void add_entry(detail::Recorded entry) {
     entry.after = std::ssize(entries_);
@@ -222,7 +243,7 @@ class Graph {
   std::vector<detail::Recorded> entries_;
   std::vector<std::function<Status()>> checks_;
   std::optional<detail::GraphLayout> layout_;
-  std::array<std::size_t, 3> begun_{};  ///< The numbers of entries, checks and kept objects.
+  Mark begun_;
   std::atomic_flag is_busy_;
 };
 

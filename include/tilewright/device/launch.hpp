@@ -100,8 +100,8 @@ class ProgramNode final : public GraphNode {
 
 /// Adds a tile program that uses only `arrays` to a graph, which keeps a copy of the body.
 template <class... Chosen>
-Status record_launch(Graph& graph, GraphArrays arrays, const auto& schedule, const Tiling& tiling,
-                     const auto& given_body, LaunchOptions options) {
+Status record_launch(Graph& graph, const GraphArrays& arrays, const auto& schedule,
+                     const Tiling& tiling, const auto& given_body, LaunchOptions options) {
   options.context = options.context.settled();
   options.kind.name = graph.keep(std::string(options.kind.name));
   const auto& body = graph.keep(given_body);
@@ -111,11 +111,11 @@ Status record_launch(Graph& graph, GraphArrays arrays, const auto& schedule, con
   constexpr bool commits = requires { body.commit; };
   if constexpr (!commits) {
     if (!planned.plan().shares_products) {
-      graph.add(std::move(arrays), graph.make<ProgramNode<PartsOf<Chosen...>>>(planned, body));
+      graph.add(arrays, graph.make<ProgramNode<PartsOf<Chosen...>>>(planned, body));
       return {};
     }
   }
-  graph.add_call(std::move(arrays), [&planned, &body, context = options.context] {
+  graph.add_call(arrays, [&planned, &body, context = options.context] {
     return with_workers(
         context, planned.plan().workers, planned.plan().workspace_bytes, nullptr,
         [&] { return planned.facts(); },

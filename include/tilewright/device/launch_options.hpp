@@ -49,6 +49,9 @@ struct LaunchOptions {
 
   /// An operator that settles `workers` for itself says here how, for `explain_call`.
   detail::ChoiceSource source{};
+
+  /// Whether each worker is dealt consecutive shares, as suits slices of packed weights.
+  bool deals_ranges = false;
 };
 
 /// What a launch has decided, and what it has learnt by asking the body.

@@ -78,7 +78,10 @@ class Launcher : LaunchChooser<Parts> {
     ScratchAllocator own;
     planned.attach(worker, own, nullptr, {});
     job.worker_bytes = own.bytes();
-    planned.memory_ = kernel::detail::LaunchMemory(static_cast<int>(job.grid.workers));
+    planned.memory_ =
+        kernel::detail::LaunchMemory(static_cast<int>(job.grid.workers),
+                                     options_.deals_ranges ? kernel::detail::Dealing::in_ranges
+                                                           : kernel::detail::Dealing::in_turn);
     planned.memory_.add(job);
     plan_.workspace_bytes = planned.memory_.bytes();
     plan_.partial_result_bytes = job.outline.shared_slots * job.slot_bytes;

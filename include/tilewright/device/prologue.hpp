@@ -79,6 +79,18 @@ class AnyPrologue {
 
   Status check(const AnyArray& a, const AnyArray& out) const { return check_(prologue_, a, out); }
 
+  /// Also checks that the epilogue stores to nothing that a Norm reads.
+  Status check(const AnyArray& a, const AnyArray& out, const auto& epilogue) const {
+    Status status = check(a, out);
+    epilogue.for_each_operand([&](const epilogue::Operand& own) {
+      if (!status.ok() || !own.written || norm_ == nullptr) return;
+      status =
+          check_output(own.name, own.array,
+                       {{"the norm's weight", norm_->weight}, {"the norm's bias", norm_->bias}});
+    });
+    return status;
+  }
+
   void apply(Isa isa, const tile::InputRow& from, const tile::OutputRow& to) const {
     apply_(prologue_, isa, from, to);
   }

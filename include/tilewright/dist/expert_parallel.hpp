@@ -91,7 +91,7 @@ class ExpertExchange {
                                   std::array{epilogue::Operand{"x", x_}}));
     if (given_.epilogue.products() > 1)
       return invalid_value("the epilogue reads 2 products; it must read 1");
-    if (given_.x.prologue) TILEWRIGHT_TRY(given_.x.prologue->check(x_, out_));
+    if (given_.x.prologue) TILEWRIGHT_TRY(given_.x.prologue->check(x_, out_, given_.epilogue));
     const Index experts = given_.experts.count;
     if (experts == 0) return {};
     TILEWRIGHT_TRY(check_expert_count("the layer", experts));

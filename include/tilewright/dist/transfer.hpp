@@ -123,7 +123,7 @@ class ClusterPlanner {
 
   /// Returns the target size of a cluster that is multiplied. Between hosts it aims for 16
   /// clusters, or for as few as 4 if they would be so small that the fixed cost of a message
-  /// matters.
+  /// matters. 8 or 32 clusters hide no more.
   Index cluster_bytes(Index all_bytes) const {
     if (!remote_) return 2048 * kib;
     return std::clamp(all_bytes / 16, std::clamp(all_bytes / 4, 4 * kib, 32 * kib), 2048 * kib);

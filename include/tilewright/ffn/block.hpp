@@ -105,7 +105,7 @@ class FeedForwardCall {
     shape.set(0, size_.output_size, 1);
     TILEWRIGHT_TRY(check_shaped("out", out, shape));
     TILEWRIGHT_TRY(check_output("out", out, {{"x", x}}));
-    if (prologue) TILEWRIGHT_TRY(prologue->check(x, out));
+    if (prologue) TILEWRIGHT_TRY(prologue->check(x, out, epilogue));
     TILEWRIGHT_TRY(check_epilogue(epilogue, out, out.layout(),
                                   std::array{epilogue::Operand{"x", x}}, Reductions::allowed));
     if (epilogue.products() > 1)

@@ -3,11 +3,11 @@
 #include <atomic>
 #include <limits>
 
-#include "tilewright/core/index.hpp"
+#include "tilewright/runtime/executor.hpp"
 
 // How a launch's shares reach its workers. Each worker is dealt the same ones every time, and has a
-// counter of its own. One that has finished takes over from a few others, so a slow core delays
-// nobody, and no counter is shared by all.
+// counter of its own. One that has finished takes over from a few others, so a slow core does
+// less, and no counter is shared by all.
 
 namespace tilewright::kernel::detail {
 
@@ -32,8 +32,12 @@ struct Deal {
 
   Hand hand(int worker) const {
     if (dealing == Dealing::in_turn) return {worker, workers, ceil_div(shares - worker, workers)};
-    const Index first = ceil_div(worker * shares, workers);
-    return {first, 1, ceil_div((worker + 1) * shares, workers) - first};
+    const Range own = tilewright::detail::tasks_of(worker, workers, shares);
+    return {own.begin, 1, own.size};
+  }
+
+  Index owner_of(Index share) const {
+    return dealing == Dealing::in_turn ? share % workers : share * workers / shares;
   }
 };
 
@@ -68,16 +72,24 @@ class ShareQueue {
       const int owner = worker_ ^ bit_;
       if (owner >= deal_.workers) continue;
       const std::atomic_ref<Index> counter = unclaimed(owner);
-      for (Index left = counter.load(std::memory_order_relaxed); left > 0;) {
-        if (!counter.compare_exchange_weak(left, left - 1, std::memory_order_relaxed)) continue;
+      // Others take from the far end of a range, so that its owner goes on reading in order.
+      const bool takes_last =
+          bit_ > 0 && deal_.dealing == Dealing::in_ranges && deal_.shares < 1 << 20;
+      for (Index seen = counter.load(std::memory_order_relaxed); seen > 0;) {
+        const Index left = seen % one_taken;
+        const Index next = left == 1 ? 0 : seen - 1 + (takes_last ? one_taken : 0);
+        if (!counter.compare_exchange_weak(seen, next, std::memory_order_relaxed)) continue;
         const Hand hand = bit_ == 0 ? own_ : deal_.hand(owner);
-        return hand[hand.size - left];
+        return hand[hand.size - seen / one_taken - (takes_last ? 1 : left)];
       }
     }
     return none;
   }
 
  private:
+  /// A counter holds the shares that are left, plus this for each that was taken from the far end.
+  static constexpr Index one_taken = Index{1} << 42;
+
   std::atomic_ref<Index> unclaimed(int worker) const {
     return std::atomic_ref(*reinterpret_cast<Index*>(counters_ + worker * cache_line_bytes));
   }

@@ -61,23 +61,26 @@ class SlicedMoe final : public GraphNode {
     const Index workers =
         useful_workers(call_.cycles(1) * real(size().inner_size * route_count()), *threads);
     options.workers = workers;
+    options.deals_ranges = true;
 
     // The experts are in enough groups to give the workers equal shares, and two each if possible.
-    const Axis inner = sliced(size().inner_size, workers);
-    const Index wanted = workers / std::gcd(workers, ceil_div(inner.size, inner.block));
+    // The groups of one slice are consecutive shares, so the slice stays with the same few workers.
+    inner_ = sliced(size().inner_size, workers);
+    const Index slices = ceil_div(inner_.size, inner_.block);
+    const Index wanted = workers / std::gcd(workers, slices);
     groups_ = std::min(std::max<Index>(wanted, workers > 1 ? 2 : 1), most_blocks());
-    const auto keep = [&](auto& kept, const Tiling& tiling, const auto& body) {
+    const auto keep = [&](auto& kept, const Axis& axis, const Tiling& tiling, const auto& body) {
       // Only the last slice may be narrower.
       const std::array<Index, 2> samples{0, tiling.grid(1).blocks() - 1};
-      options.samples =
-          std::span(samples).first(tiling.columns.size % tiling.columns.block == 0 ? 1 : 2);
+      options.samples = std::span(samples).first(axis.size % axis.block == 0 ? 1 : 2);
       auto planned = keep_launch<Parts>(whole_blocks, tiling, body, options, is_to_run);
       if (planned.ok()) kept.emplace(std::move(*planned));
       return planned.status();
     };
-    TILEWRIGHT_TRY(keep(up_, {.batches = groups_, .columns = inner}, up_body(nullptr)));
+    TILEWRIGHT_TRY(keep(up_, inner_, {.batches = slices * groups_}, up_body(nullptr)));
     options.kind.name = "moe_down";
-    return keep(down_, {.columns = sliced(size().output_size, workers)}, down_body(nullptr));
+    const Axis outputs = sliced(size().output_size, workers);
+    return keep(down_, outputs, {.columns = outputs}, down_body(nullptr));
   }
 
   /// The first stage sorts the routes, which have been checked.
@@ -170,14 +173,15 @@ class SlicedMoe final : public GraphNode {
     return [this, shared](auto& worker, const Item& item) {
       std::optional<Staged> staged;
       std::span<const Index> staged_tokens;
-      for_each_block(worker, item.batch, groups_, [&](const Block& block) {
+      const Range slice = inner_.range({item.batch / groups_, 1});
+      for_each_block(worker, item.batch % groups_, groups_, [&](const Block& block) {
         const auto tokens = sorted_.tokens().subspan(static_cast<std::size_t>(block.rows.begin),
                                                      static_cast<std::size_t>(block.rows.size));
         if (!std::ranges::equal(tokens, std::exchange(staged_tokens, tokens)))
           staged.emplace(call_.stage(worker, item, IndexList(tokens), false));
-        const View<void> own = intermediate_in(shared).rows(block.rows).columns(item.columns);
-        call_.intermediate(worker, block.expert, experts_.weights(block.expert), *staged,
-                           item.columns, [&](const Tile& /*ups*/) { return own; });
+        const View<void> own = intermediate_in(shared).rows(block.rows).columns(slice);
+        call_.intermediate(worker, block.expert, experts_.weights(block.expert), *staged, slice,
+                           [&](const Tile& /*ups*/) { return own; });
       });
     };
   }
@@ -233,6 +237,7 @@ class SlicedMoe final : public GraphNode {
   ExpertRows sorted_;
   std::vector<Block> blocks_;
   Routing routing_ = Routing::given;
+  Axis inner_{};
   Index groups_ = 1;
   std::optional<PlannedLaunch<Parts>> up_;
   std::optional<PlannedLaunch<Parts>> down_;

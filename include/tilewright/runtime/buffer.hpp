@@ -50,6 +50,14 @@ class Buffer {
   std::byte* data() const { return mapping_ ? mapping_.get() + offset_ : nullptr; }
   Index size() const { return mapping_ ? size_ : 0; }
 
+  /// Call it before the memory is touched.
+  void use_small_pages() const {
+#ifdef MADV_NOHUGEPAGE
+    if (size() >= huge_page_bytes)
+      madvise(data(), static_cast<std::size_t>(size()), MADV_NOHUGEPAGE);
+#endif
+  }
+
   /// Takes the first `bytes` off this buffer, with the rest of their last page, as a buffer that is
   /// freed on its own. They must be fewer than the buffer has, by at least a page.
   Buffer split(Index bytes) {

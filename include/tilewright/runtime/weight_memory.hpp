@@ -1,7 +1,7 @@
 #pragma once
 
+#include "tilewright/runtime/row_shares.hpp"
 #include "tilewright/runtime/topology.hpp"
-#include "tilewright/runtime/workspace.hpp"
 
 namespace tilewright::detail {
 
@@ -13,6 +13,7 @@ struct WeightArena;
 /// KiB.
 ///
 /// With several NUMA nodes each has its own mapping, so that a worker's slice is on its own node.
+/// A page lies on one node, so the pages are small unless each node's part is many huge ones.
 inline Result<Buffer> allocate_weights(Index bytes) {
   constexpr Index least_bytes = Index{64} << 10;
   constexpr Index most_bytes = 16 * huge_page_bytes;
@@ -24,7 +25,19 @@ inline Result<Buffer> allocate_weights(Index bytes) {
     }
     if (arena->size() > 0) return arena->split(bytes);
   }
-  return Buffer::allocate(bytes, "packed weights");
+  Result<Buffer> own = Buffer::allocate(bytes, "packed weights");
+  if (own.ok() && numa_nodes() > 1 && bytes < 8 * huge_page_bytes * numa_nodes())
+    own->use_small_pages();
+  return own;
+}
+
+/// Calls `fill` for shares of a weight's `rows`, which take `bytes`. The thread that first touches
+/// a page decides its node, so with several nodes even a small weight is shared among all threads.
+inline Status fill_weights(const Context& context, Index rows, Index granule, Index bytes,
+                           FunctionRef<void(Range)> fill, Index nodes = numa_nodes()) {
+  constexpr Index enough_for_any_pool = Index{1} << 28;
+  return for_each_share(context, rows, granule,
+                        nodes > 1 ? std::max(bytes, enough_for_any_pool) : bytes, fill);
 }
 
 }  // namespace tilewright::detail

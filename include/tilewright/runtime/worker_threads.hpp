@@ -15,70 +15,75 @@
 
 namespace tilewright::detail {
 
-/// Waits for a condition, by spinning briefly and then sleeping.
-class Waiter {
+/// Spins until `ready`, or else returns false after a time that bridges the gap between a model's
+/// operators. It yields every few microseconds, in case the awaited thread needs this core.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  constexpr std::chrono::microseconds spin_time{300};
+  std::chrono::steady_clock::time_point start;
+  for (bool first = true;; first = false) {
+    for (int poll = 0; poll < 128; ++poll) {
+      if (ready()) return true;
+      spin_hint();
+    }
+    const auto now = std::chrono::steady_clock::now();
+    if (first) start = now;
+    if (now - start > spin_time) return false;
+    std::this_thread::yield();
+  }
+}
+
+/// Where helpers wait for work. They sleep on an atomic, and so wake without queueing for a lock.
+class WorkPosted {
  public:
   /// `ready` must read sequentially consistent atomics that are written before `notify`.
   template <class Ready>
   void wait(const Ready& ready) {
-    if (spin(ready)) return;
-    std::unique_lock lock(mutex_);
+    if (spin_until(ready)) return;
     ++sleepers_;
-    wake_.wait(lock, ready);
+    for (int seen = wakes_; !ready(); seen = wakes_) wakes_.wait(seen);
     --sleepers_;
   }
 
-  /// As `wait`, for the calling thread while helpers finish its work. They learn of an interrupt
-  /// only through that thread, so it wakes periodically to poll.
+  /// It may follow stores that are only releases.
+  void notify() {
+    if (sleepers_.fetch_add(0) == 0) return;
+    ++wakes_;
+    wakes_.notify_all();
+  }
+
+ private:
+  std::atomic<int> sleepers_{0};
+  std::atomic<int> wakes_{0};
+};
+
+/// Where the calling thread waits while helpers finish its work. They learn of an interrupt only
+/// through that thread, so it wakes periodically to poll.
+class WorkDone {
+ public:
+  /// `ready` must read sequentially consistent atomics that are written before `notify`.
   template <class Ready>
-  void wait_for_helpers(const Ready& ready) {
-    if (spin(ready)) return;
+  void wait(const Ready& ready) {
+    if (spin_until(ready)) return;
     for (bool done = false; !done;) {
       static_cast<void>(is_interrupt_requested());
       std::unique_lock lock(mutex_);
-      ++sleepers_;
+      is_asleep_ = true;
       done = wake_.wait_for(lock, Interrupt::period / 2, ready);
-      --sleepers_;
+      is_asleep_ = false;
     }
   }
 
   void notify() {
-    if (sleepers_ != 0) wake();
-  }
-
-  /// As `notify`, after any number of stores that are only releases.
-  void notify_of_releases() {
-    if (sleepers_.fetch_add(0) != 0) wake();
+    if (!is_asleep_) return;
+    { const std::lock_guard between_its_check_and_its_sleep(mutex_); }
+    wake_.notify_one();
   }
 
  private:
-  void wake() {
-    { const std::lock_guard between_its_check_and_its_sleep(mutex_); }
-    wake_.notify_all();
-  }
-
-  /// Long enough to bridge the gap between a model's operators.
-  static constexpr std::chrono::microseconds spin_time{300};
-
-  /// Yields every few microseconds, in case the thread that it waits for needs this core.
-  template <class Ready>
-  static bool spin(const Ready& ready) {
-    std::chrono::steady_clock::time_point start;
-    for (bool first = true;; first = false) {
-      for (int poll = 0; poll < 128; ++poll) {
-        if (ready()) return true;
-        spin_hint();
-      }
-      const auto now = std::chrono::steady_clock::now();
-      if (first) start = now;
-      if (now - start > spin_time) return false;
-      std::this_thread::yield();
-    }
-  }
-
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::atomic<int> sleepers_{0};
+  std::atomic<bool> is_asleep_{false};
 };
 
 /// A ThreadPool's threads within one process. They help one caller at a time. Each has a mailbox
@@ -107,13 +112,12 @@ class WorkerThreads {
     const auto helping = std::span(mailboxes_).first(threads_.size());
     for (Index thread = 1; Mailbox & mailbox : helping)
       mailbox.post(tasks_of(thread++, threads, count), guarded);
-    work_posted_.notify_of_releases();
+    work_posted_.notify();
 
     for (int index = 0; index < tasks_of(0, threads, count).size; ++index) guarded(index);
     // The caller runs any unclaimed tasks instead of waiting for a helper.
     for (Mailbox& mailbox : helping) work(mailbox);
-    for (Mailbox& mailbox : helping)
-      work_done_.wait_for_helpers([&] { return mailbox.unfinished == 0; });
+    for (Mailbox& mailbox : helping) work_done_.wait([&] { return mailbox.unfinished == 0; });
     busy_.clear(std::memory_order_release);
     failure.rethrow();
     return true;
@@ -184,11 +188,11 @@ class WorkerThreads {
   int started_ = 0;
   std::vector<std::thread> threads_;
   std::vector<Mailbox> mailboxes_;
-  Waiter work_posted_;
+  WorkPosted work_posted_;
 
   // Spinning and finishing helpers read these, so they are apart from what each call writes.
   alignas(cache_line_bytes) std::atomic<bool> stopping_{false};
-  Waiter work_done_;
+  WorkDone work_done_;
 };
 
 }  // namespace tilewright::detail

@@ -87,7 +87,7 @@ class PackedWeights {
         [&]() -> Result<PackedWeights> { return PackedWeights(std::move(*buffer), n, k); });
     TILEWRIGHT_TRY(packed.status());
     TILEWRIGHT_TRY(
-        detail::for_each_share(context, k > 0 ? n : 0, width, packed->bytes(), [&](Range own) {
+        detail::fill_weights(context, k > 0 ? n : 0, width, packed->bytes(), [&](Range own) {
           for (Index offset = 0; offset < own.size; offset += width) {
             fill(own.part(offset, width), packed->panels().slice_columns(own.part(offset, width)));
           }

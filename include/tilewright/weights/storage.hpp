@@ -62,7 +62,7 @@ struct WeightStorage {
 
   /// Calls `fill` on several threads with ranges of rows, no two of which share a panel.
   Status fill_rows(const Context& context, FunctionRef<void(Range)> fill) const {
-    return for_each_share(context, k > 0 ? n : 0, tile::panel_width, buffer.size(), fill);
+    return fill_weights(context, k > 0 ? n : 0, tile::panel_width, buffer.size(), fill);
   }
 
   block::detail::QuantizedSource source(ActivationFormat activations) const {

@@ -85,7 +85,7 @@ class Stored:
 
     def values(self) -> NDArray[Any]:
         if self.type in FLOAT_BYTES:
-            return self.data.view(float_type(self.type))
+            return np.asarray(self.data.view(float_type(self.type)))
         return self.packed().dequantize()
 
 

@@ -50,6 +50,8 @@ def map_bytes(path: Path, offset: int, count: int) -> NDArray[np.uint8]:
     if count == 0:
         return np.empty(0, np.uint8)
     skipped = offset % mmap.ALLOCATIONGRANULARITY
+    if path.stat().st_size < offset + count:
+        raise ValueError(f"{path} was cut short while it was being read")
     with path.open("rb") as file:
         pages = mmap.mmap(
             file.fileno(),

@@ -23,7 +23,7 @@ class Sampler:
     """Whether `top_p` and `min_p` see the logits before the temperature does, as in llama.cpp."""
 
     def choose(self, logits: Floats, random: np.random.Generator) -> int:
-        filters = self.top_k, self.top_p, self.min_p, self.temperature_last
+        filters = min(self.top_k, len(logits)), self.top_p, self.min_p, self.temperature_last
         return _native._sample(logits, random.random(), self.temperature, *filters)
 
 

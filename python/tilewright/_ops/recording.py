@@ -7,6 +7,8 @@ import numpy as np
 from tilewright import _native
 from tilewright._ops.dlpack import is_tensor
 
+_ADVICE = "give a contiguous array, of floats unless it holds indices"
+
 
 def uncopied(converted: Any, given: Any, name: str) -> Any:
     """Returns `converted`. While a graph records it must be a view, or replays would be stale."""
@@ -17,5 +19,5 @@ def uncopied(converted: Any, given: Any, name: str) -> Any:
     else:
         is_view = hasattr(given, "shape") and np.may_share_memory(converted, given)
     if not is_view and 0 not in converted.shape:
-        raise ValueError(f"{name} would be copied; a graph must read it where it lies")
+        raise ValueError(f"{name} would be copied, so replays would be stale; {_ADVICE}")
     return converted

@@ -38,9 +38,8 @@ class Room:
     def serves(self, layer: Any, tokens: int) -> bool:
         """Whether the layer still holds our views, and `tokens` more fit behind them."""
         return (
-            len(self._views) == 2
-            and self._views[0]() is layer.keys
-            and self._views[1]() is layer.values
+            _is_start_of(layer.keys, self._keys, self.length)
+            and _is_start_of(layer.values, self._values, self.length)
             and self._is_inference == torch.is_inference_mode_enabled()
             and self.length + tokens <= self.cache.block_size
         )
@@ -60,6 +59,12 @@ class Room:
             layer.update(*(view[:, :, :0] for view in views))
         self._views = tuple(weakref.ref(view, partial(_forget, self._layer)) for view in views)
         layer.keys, layer.values = views
+
+
+def _is_start_of(view: Any, whole: Any, length: int) -> bool:
+    if view is None or view.ndim != whole.ndim or view.shape[2] != length:
+        return False
+    return bool(view.data_ptr() == whole.data_ptr() and view.stride() == whole.stride())
 
 
 def _forget(layer: weakref.ref[Any], _: object) -> None:

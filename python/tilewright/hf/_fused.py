@@ -122,7 +122,7 @@ class DecoderLayer(Fused):
 def _run_layer(parts: dict[str, Any], x: Any, kwargs: dict[str, Any]) -> Any:
     """Returns None, and has changed nothing, if the layer must run part by part."""
     attention, mlp = parts.get("self_attn"), parts.get("mlp")
-    if mlp is None or x.ndim != 3 or x.numel() == 0:
+    if attention is None or mlp is None or x.ndim != 3 or x.numel() == 0:
         return None
     if (layer := _layer_terms(parts, x)) is None:
         return None
@@ -151,9 +151,9 @@ def _run_layer(parts: dict[str, Any], x: Any, kwargs: dict[str, Any]) -> Any:
 
 def _layer_terms(parts: dict[str, Any], x: Any) -> decoder.DecoderLayer | None:
     """Describes a layer, without its FFN if that must be called. None means that all must be."""
-    attention, mlp = parts.get("self_attn"), parts["mlp"]
+    attention, mlp = parts["self_attn"], parts["mlp"]
     role = role_of(attention)
-    if attention is None or role not in (ATTENTION, NORMED_ATTENTION):
+    if role not in (ATTENTION, NORMED_ATTENTION):
         return None
     own = attention._modules
     modules = [parts.get("input_layernorm"), parts.get("post_attention_layernorm")]

@@ -12,7 +12,10 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from tilewright import _native
 
 Name = tuple[Any, str]
 """A class or a Python module, and one of its attributes."""
@@ -87,6 +90,8 @@ def register(kind: type, role: str, names: Iterable[Name]) -> None:
 
 def runs_stock_code(module: Any) -> bool:
     """Whether a module's fused `forward`, once called, may stand in for its stock one."""
+    if not is_compiling() and _native._is_recording():
+        raise ValueError("a graph is recording, and cannot record a model's own torch code")
     known = _roles.get(type(module))
     own = module.__dict__
     return (

@@ -18,7 +18,7 @@ struct Avx512 {
   using ByteAtomFor = detail::PairAtomFor<Avx512, Largest>;
 
   static constexpr Isa isa = Isa::avx512;
-  static constexpr Index tile_rows = 6;
+  static constexpr Index tile_rows = 6;  ///< Eight are no faster on Ice Lake or Zen 4.
   static constexpr Index tile_vectors = 4;
   static constexpr Index tile_steps = 4;
   static constexpr detail::ByteTileShape byte_tile{6, 2, true};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory_resource>
 #include <span>
 #include <utility>
@@ -35,11 +36,10 @@ class Keeper {
   /// Returns the latest T that `matches`, or null.
   template <class T>
   T* find(const auto& matches) const {
-    for (auto kept = objects_.rbegin(); kept != objects_.rend(); ++kept) {
-      auto* const object = static_cast<T*>(kept->object);
-      if (kept->type == &type_of<T> && matches(*object)) return object;
-    }
-    return nullptr;
+    const auto found = std::find_if(objects_.rbegin(), objects_.rend(), [&](const Object& kept) {
+      return kept.type == &type_of<T> && matches(*static_cast<T*>(kept.object));
+    });
+    return found != objects_.rend() ? static_cast<T*>(found->object) : nullptr;
   }
 
   /// Returns the memory of the objects that have been made since the last call, or its last part.

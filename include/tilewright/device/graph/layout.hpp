@@ -14,6 +14,7 @@ struct Recorded {
   std::function<Status()> call;
   Index after;  ///< How many of the entries must have ended before it begins.
   std::span<const std::byte> state;
+  bool only_checks = false;  ///< If so, it does not really write its arrays.
 };
 
 /// A recording as it runs on some number of threads: its launches, and their memory.

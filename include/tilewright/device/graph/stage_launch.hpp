@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <numeric>
 #include <thread>
 
@@ -56,7 +57,7 @@ class WeightPrefetcher {
 };
 
 /// Runs a list of stages in one launch. Each worker has its own list of tasks, the same in every
-/// run, and waits before one only for the stages that it needs. There is no barrier.
+/// run, and waits before one for the last stage that it needs, and for all before that.
 ///
 /// An executor need not run its tasks at once. So a worker that has waited for long takes the tasks
 /// of the awaited stage from those that have not begun them, and one worker can finish the launch.
@@ -87,7 +88,7 @@ class StageLaunch {
     for (TaskList& list : lists_) list.claimed.store(0, std::memory_order_relaxed);
     workers.run([this, own, own_bytes](int worker, Tracer tracer) {
       try {
-        Runner(*this, own + worker * own_bytes, tracer).run(nth(lists_, worker));
+        Runner(*this, worker, own + worker * own_bytes, tracer).run();
       } catch (...) {
         std::atomic_ref(has_failed_).store(true, std::memory_order_relaxed);
         throw;
@@ -160,10 +161,15 @@ class StageLaunch {
   /// One worker in one run.
   class Runner {
    public:
-    Runner(StageLaunch& launch, std::byte* own, Tracer tracer)
-        : launch_(launch), own_(own), tracer_(tracer), prefetcher_(launch.streams_) {}
+    Runner(StageLaunch& launch, int number, std::byte* own, Tracer tracer)
+        : launch_(launch),
+          number_(static_cast<std::size_t>(number)),
+          own_(own),
+          tracer_(tracer),
+          prefetcher_(launch.streams_) {}
 
-    void run(TaskList& list) {
+    void run() {
+      TaskList& list = launch_.lists_[number_];
       for (std::size_t next = 0; (next = list.claimed) < list.tasks.size();) {
         const Task& task = list.tasks[next];
         const Stage& stage = nth(launch_.stages_, task.stage);
@@ -201,16 +207,20 @@ class StageLaunch {
         if (++polls < patience || polls % 128 != 0) continue;
         if (std::atomic_ref(launch_.has_failed_).load(std::memory_order_relaxed)) return false;
         check_interrupt();
-        is_helping_ = help();
+        is_helping_ = polls % patience == 0 && help();
         if (!is_helping_) std::this_thread::yield();
       }
       return true;
     }
 
-    /// Runs the tasks of stage `ended_` that nobody has begun, and returns whether there were any.
+    /// Runs the tasks of stage `ended_` that nobody has begun, the nearest first, and returns
+    /// whether there were any.
     bool help() {
       bool helped = false;
-      for (TaskList& list : launch_.lists_) {
+      std::vector<TaskList>& lists = launch_.lists_;
+      for (std::size_t distance = 0; distance < std::bit_ceil(lists.size()); ++distance) {
+        if ((number_ ^ distance) >= lists.size()) continue;
+        TaskList& list = lists[number_ ^ distance];
         const std::size_t next = list.claimed;
         if (next < list.tasks.size() && list.tasks[next].stage == ended_)
           helped = try_task(list, next) || helped;
@@ -219,6 +229,7 @@ class StageLaunch {
     }
 
     StageLaunch& launch_;
+    std::size_t number_;
     std::byte* own_;
     Tracer tracer_;
     WeightPrefetcher prefetcher_;

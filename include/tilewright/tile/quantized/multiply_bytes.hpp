@@ -329,7 +329,7 @@ void sweep_bytes(const ByteRows& a, const BytePanel<typename Atom::Operands>* pa
   cover.template operator()<VectorAtom<Atom>, 1>();
 }
 
-/// The most rows that share one staged copy of B.
+/// The most rows that share one staged copy of B. Twice as many are no faster.
 inline constexpr Index most_byte_rows = 144;
 
 /// Multiplies up to `most_byte_rows` rows by up to a tile's width, over the whole depth. Partial
