@@ -297,8 +297,11 @@ class QuantizedLinearCase final : public Case {
   static constexpr Index deepest = 96;
 
   Status call(const TestMatrix& out, const Context& context) const override {
-    const auto values = array(codes_.data(), {x_.rows(), x_.columns()});
-    const Array<f32> scales(factors_.data(),
+    // A graph needs these to outlive the call, and several threads may run one case at once.
+    thread_local std::array<i8, most_rows * deepest> codes{};
+    thread_local std::array<f32, most_rows * deepest / 32> factors{};
+    const auto values = array(codes.data(), {x_.rows(), x_.columns()});
+    const Array<f32> scales(factors.data(),
                             *ops::activation_scales_shape(x_.array().layout(), 32));
     TILEWRIGHT_TRY(
         ops::quantize_activations(x_.array(), ActivationFormat::int8, 32, values, scales, context));
@@ -312,8 +315,6 @@ class QuantizedLinearCase final : public Case {
   TestMatrix values_;
   Layer w_;
   Choice choice_;
-  mutable std::array<i8, most_rows * deepest> codes_{};
-  mutable std::array<f32, most_rows * deepest / 32> factors_{};
 };
 
 }  // namespace

@@ -221,6 +221,12 @@ class Planner {
     const auto& chosen = schedule(candidate.schedule);
     schedule::Grid grid =
         kernel::detail::grid_of(work_, blocking.output_block(), candidate.workers, {});
+    // A launch's workers are spread over the NUMA nodes, so idle ones would crowd the blocks onto
+    // the first nodes, away from the weights.
+    if (!forced_.workers && !forced_.block && !chosen.splits_k()) {
+      grid.workers = std::clamp<Index>(grid.blocks(), 1, grid.workers);
+      candidate.workers = static_cast<int>(grid.workers);
+    }
     grid.swizzle = candidate.swizzle =
         forced_.swizzle.value_or(chosen.swizzle().value_or(best_swizzle(work_, blocking, grid)));
     candidate.cycles = CostModel(work_, machine_, blocking).cycles(chosen, grid);
