@@ -217,9 +217,10 @@ class RegisterTile {
     TILEWRIGHT_UNROLL
     for (Index k = 0; k < Group; k += Atom::depth) {
       V right[Vectors];
-      if constexpr (Vectors == 2 && Group == 1 && !Ragged &&
+      if constexpr (Vectors % 2 == 0 && Group == 1 && !Ragged &&
                     requires { V::load_two(b.data(), right); }) {
-        V::load_two(b.data(), right);
+        TILEWRIGHT_UNROLL
+        for (Index v = 0; v < Vectors; v += 2) V::load_two(b.address(0, v * V::lanes), right + v);
       } else {
         TILEWRIGHT_UNROLL
         for (Index v = 0; v < Vectors; ++v) right[v] = operand(b, k, v);

@@ -37,7 +37,12 @@ struct PageGroup {
   Index across;
   Index down;
 
-  RowMajor<const T> page(Index number) const { return {starts.data()[number], first.layout()}; }
+  /// Views a page as panels. With `joins`, it is one panel wide, and the next page is the second.
+  Panels<const T, 1, Index> as_panels(Index number, bool joins) const {
+    const T* const* const own = starts.data() + number;
+    return panels<1>(own[0], first.rows(), joins ? 2 * panel_width : first.columns(),
+                     first.row_stride(), joins ? own[1] - own[0] : panel_width);
+  }
 };
 
 /// Multiplies as many of the `columns` of page `across` as tiles of Rows × Vectors can cover, and
@@ -45,9 +50,9 @@ struct PageGroup {
 template <class Target, Index Rows, Index Vectors, bool Ragged, class T>
 TILEWRIGHT_INLINE inline Range multiply_page_columns(const RowMajor<const f32>& a,
                                                      const PageGroup<T>& b, Index across,
-                                                     Range columns, const RowMajor<f32>& sums,
-                                                     Update update, Index passes,
-                                                     PacedPrefetch& ahead) {
+                                                     bool joins, Range columns,
+                                                     const RowMajor<f32>& sums, Update update,
+                                                     Index passes, PacedPrefetch& ahead) {
   using Atom = std::conditional_t<Vectors == 1, FoldingAtom<Target>, arch::FloatAtom<Target>>;
   using Tile = RegisterTile<Atom, Rows, Vectors, Ragged>;
   constexpr Index steps_per_burst = ceil_div(Lines::burst_bytes, Tile::width * bytes_of<T>);
@@ -64,7 +69,7 @@ TILEWRIGHT_INLINE inline Range multiply_page_columns(const RowMajor<const f32>& 
       tile.start(out, update == Update::resume);
       for (Index down = 0; down < b.down; ++down) {
         tile.template multiply<turn>(a.slice({row, Rows}, {down * depth, depth}),
-                                     as_panels(b.page(across + down).slice_columns(own)),
+                                     b.as_panels(across + down, joins).slice_columns(own),
                                      passes * steps_per_burst, ahead);
       }
       tile.write(out, update);
@@ -84,16 +89,26 @@ void multiply_streamed(const RowMajor<const f32>& a, const PageGroup<T>& b,
   for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
     Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
       PacedPrefetch ahead = shared;  // A local copy can stay in registers.
+      // A tile of one panel would have too few sums to hide the latency of a multiply.
+      constexpr Index two_panels = 2 * panel_width / lanes;
+      constexpr bool widens = Rows * two_panels <= 8;
       for (Index across = 0; across < b.across; ++across) {
-        Range rest{0, b.first.columns()};
+        const bool joins = widens && b.first.columns() == panel_width && across + 1 < b.across;
+        Range rest{0, joins ? 2 * panel_width : b.first.columns()};
         const auto cover = [&]<Index Vectors, bool Ragged>() TILEWRIGHT_INLINE {
           rest = multiply_page_columns<Target, Rows, Vectors, Ragged>(
-              a.slice_rows(rows), b, across, rest, sums.slice_rows(rows), update, passes, ahead);
+              a.slice_rows(rows), b, across, joins, rest, sums.slice_rows(rows), update, passes,
+              ahead);
         };
+        if constexpr (widens && two_panels > Target::tile_vectors)
+          cover.template operator()<two_panels, false>();
         cover.template operator()<Target::tile_vectors, false>();
+        if constexpr (widens && two_panels < Target::tile_vectors)
+          cover.template operator()<two_panels, false>();
         if constexpr (Target::tile_vectors * lanes > panel_width && lanes == panel_width)
           cover.template operator()<1, false>();
         cover.template operator()<1, true>();
+        if (joins) ++across;
       }
       shared = ahead;
     });
