@@ -7,6 +7,7 @@ option(TILEWRIGHT_EXAMPLES "Build the examples" OFF)
 option(TILEWRIGHT_PYTHON "Build the Python extension" OFF)
 option(TILEWRIGHT_STRICT "Treat warnings in our own code as errors" OFF)
 option(TILEWRIGHT_INSTALL "Build every library, and install the package" ${PROJECT_IS_TOP_LEVEL})
+set(TILEWRIGHT_LLAMA_SOURCE "" CACHE PATH "The source of a llama.cpp to build the ggml plug-in for")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -54,17 +55,21 @@ function(tilewright_library name kind)
   endif()
 endfunction()
 
-# Makes a folder of src/ a library that exports only the C functions in its exports.map, and needs no
-# C++ to use. It is never unloaded, as its threads outlive any call.
+# Has a shared library export only what the file `exports` lists. It is never unloaded, as its
+# threads outlive any call.
+function(tilewright_export_only target exports)
+  target_link_options(${target} PRIVATE
+    "LINKER:--version-script=${exports}" "LINKER:--gc-sections" "LINKER:-z,nodelete")
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}")
+endfunction()
+
+# Makes a folder of src/ a library of the C functions in its exports.map, which needs no C++ to use.
 function(tilewright_c_library name)
   tilewright_library(${name} SHARED)
   tilewright_source_unit(tilewright_${name} ${name} ${name})
-  set(exports "${PROJECT_SOURCE_DIR}/src/${name}/exports.map")
   target_include_directories(tilewright_${name} INTERFACE ${include_folder})
   target_link_libraries(tilewright_${name} PRIVATE tilewright::ops)
-  target_link_options(tilewright_${name} PRIVATE
-    "LINKER:--version-script=${exports}" "LINKER:--gc-sections" "LINKER:-z,nodelete")
-  set_target_properties(tilewright_${name} PROPERTIES LINK_DEPENDS "${exports}")
+  tilewright_export_only(tilewright_${name} "${PROJECT_SOURCE_DIR}/src/${name}/exports.map")
 endfunction()
 
 # The ready operators.
@@ -92,6 +97,9 @@ tilewright_c_library(blas)
 
 if(TILEWRIGHT_INSTALL)
   include(cmake/install.cmake)
+endif()
+if(TILEWRIGHT_LLAMA_SOURCE)
+  add_subdirectory(integrations/ggml)
 endif()
 if(TILEWRIGHT_PYTHON)
   add_subdirectory(python)

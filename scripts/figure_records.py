@@ -126,7 +126,7 @@ def records_of(saved: dict[str, Any]) -> Iterator[Record]:
     """`saved` is what `tilewright bench SUITE --json` printed."""
     if saved["suite"] == "comm":
         return _comm_records(CommReport.from_json(saved))
-    if saved["suite"] == "model":
+    if saved["suite"] in ("model", "plugin"):
         return _model_records(ModelReport.from_json(saved))
     if saved["suite"] == "scaling":
         return _scaling_records(saved)

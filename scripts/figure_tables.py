@@ -144,9 +144,7 @@ def suite_table(suite: str) -> Table:
     return _without_gaps(["", *COLUMNS[suite]], lines)
 
 
-def _model_cell(record: Record | None) -> str:
-    if record is None:
-        return ""
+def _model_cell(record: Record) -> str:
     if "seconds" in record:
         memory = float(record["peak_mb"]) / float(record["weights_mb"])
         parts = [f"{record['seconds']} s", f"{memory:.2f}×"]
@@ -162,11 +160,28 @@ def real_shape_records(records: list[Record]) -> dict[str, Record]:
     return {record["row"]: record for record in records if record["row"].startswith(names)}
 
 
+def plugin_table(machine: Machine, records: dict[str, Record]) -> Table:
+    """A cell has our rate, and the speed-ups over llama.cpp and over ik_llama.cpp."""
+
+    def cell(record: Record) -> str:
+        ours = record["tokens_a_second"]
+        peers = (record[peer] for peer in ("llama.cpp", "ik_llama.cpp") if peer in record)
+        text = ", ".join([ours, *(f"{float(ours) / float(peer):.2f}×" for peer in peers)])
+        return f"**{text}**" if record.get("targets") == "missed" else text
+
+    return _shape_table(machine.link("plugin"), records, cell)
+
+
 def model_table(machine: Machine, records: dict[str, Record]) -> Table:
+    return _shape_table(machine.link("model"), records, _model_cell)
+
+
+def _shape_table(title: str, records: dict[str, Record], cell: Callable[[Record], str]) -> Table:
     """A line for each real shape and format."""
     phases = [*(case.label for case in file_cases()), "start"]
+    cells = {label: cell(record) for label, record in records.items()}
     lines = [
-        [file.name, *(_model_cell(records.get(f"{file.name} {phase}")) for phase in phases)]
+        [file.name, *(cells.get(f"{file.name} {phase}", "") for phase in phases)]
         for file in real_shapes()
     ]
-    return _without_gaps([machine.link("model"), *phases], lines)
+    return _without_gaps([title, *phases], lines)

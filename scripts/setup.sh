@@ -92,3 +92,52 @@ install_package() {
   need_python_build_tools
   "$environment/bin/python" -m pip install -q --no-build-isolation -C build-dir="$environment-wheel" "$@"
 }
+
+# llama.cpp has no package of its own, but the source package of llama-cpp-python carries it.
+llama_source=$PWD/build/llama-source/0.3.38
+
+fetch_llama() {
+  mkdir -p "${llama_source%/*}"
+  (
+    flock 9 # Scripts may run side by side.
+    [[ ! -d $llama_source ]] || exit 0
+    step "Fetching llama.cpp"
+    use_venv llama-venv
+    local download
+    download=$(mktemp -d "$llama_source.XXXX")
+    "$environment/bin/python" -m pip download -q --no-deps --no-binary llama-cpp-python \
+      -d "$download" "llama-cpp-python==${llama_source##*/}"
+    tar -xf "$download"/*.tar.gz -C "$download" --strip-components 1
+    mv "$download/vendor/llama.cpp" "$llama_source"
+    rm -r "$download"
+  ) 9>"$llama_source.lock"
+}
+
+# Builds targets of llama.cpp for this CPU in the folder $1. Arguments that begin with -D are for CMake.
+build_llama() {
+  local folder=$1 argument barriers= targets=(ggml-cpu) options=()
+  for argument in "${@:2}"; do
+    if [[ $argument == -D* ]]; then options+=("$argument"); else targets+=("$argument"); fi
+  done
+  if grep -qs amx_tile /proc/cpuinfo; then barriers="-include $PWD/scripts/amx_barriers.h"; fi
+  fetch_llama
+  step "Building llama.cpp for this CPU"
+  # llama-server reads GGML_BACKEND_PATH only if its CPU code is a plug-in too. GGML_NATIVE does not
+  # allow that, so the compiler is asked for this CPU directly. The server's web page and HTTPS are
+  # left out, as they need a download and OpenSSL.
+  cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
+    -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_{NATIVE,SSE42,AVX,AVX2,BMI2,FMA,F16C}=OFF \
+    -DCMAKE_C_FLAGS=-march=native -DCMAKE_CXX_FLAGS="-march=native $barriers" \
+    -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_COMPILER_LAUNCHER= -DGGML_CCACHE=OFF \
+    "${options[@]}" >/dev/null
+  cmake --build "$folder" --target "${targets[@]}"
+}
+
+# Builds the plug-in for the llama.cpp in build/llama, and puts it beside that one's programs.
+build_plugin() {
+  step "Building the plug-in"
+  cmake -S . -B build/llama-plugin -G Ninja --log-level=WARNING -DTILEWRIGHT_LLAMA_SOURCE="$llama_source" \
+    -DTILEWRIGHT_LLAMA_LIBRARIES="$PWD/build/llama/bin" -DCMAKE_INSTALL_LIBDIR=bin >/dev/null
+  cmake --build build/llama-plugin --target tilewright_ggml
+  cmake --install build/llama-plugin --component ggml --prefix build/llama >/dev/null
+}

@@ -8,7 +8,15 @@ from pathlib import Path
 
 from figure_files import DOCS, FIGURES, Record, merge_records
 from figure_records import records_of
-from figure_tables import COLUMNS, Machine, by_machine, model_table, real_shape_records, suite_table
+from figure_tables import (
+    COLUMNS,
+    Machine,
+    by_machine,
+    model_table,
+    plugin_table,
+    real_shape_records,
+    suite_table,
+)
 from matplotlib.figure import Figure
 
 from tilewright._tools.bench.model.random_gguf import SHAPES
@@ -32,9 +40,9 @@ def replace_section(page: Path, name: str, text: str) -> None:
     page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
 
 
-def real_shapes_by_machine() -> dict[Machine, dict[str, Record]]:
+def real_shapes_by_machine(suite: str = "model") -> dict[Machine, dict[str, Record]]:
     """The machine with the most rows comes first."""
-    every = ((machine, real_shape_records(own)) for machine, own in by_machine("model").items())
+    every = ((machine, real_shape_records(own)) for machine, own in by_machine(suite).items())
     return dict(sorted((one for one in every if one[1]), key=lambda one: -len(one[1])))
 
 
@@ -68,6 +76,8 @@ def write_page() -> None:
         parts.append(markdown_table(*model_table(machine, records)))
         parts += dict.fromkeys(record["note"] for record in records.values() if "note" in record)
     replace_section(PAGE, "real shapes", "\n\n".join(parts))
+    plugin = (plugin_table(*one) for one in real_shapes_by_machine("plugin").items())
+    replace_section(PAGE, "plugin", "\n\n".join(markdown_table(*table) for table in plugin))
     for suite in COLUMNS:
         replace_section(PAGE, suite, markdown_table(*suite_table(suite)))
 

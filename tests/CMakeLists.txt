@@ -80,8 +80,8 @@ tilewright_test(targets target_tests)
 
 # The ready operators among threads, without memory, and on hostile input.
 find_package(OpenMP REQUIRED)
-set(host_sources block/panel_ring_test.cpp ops/host_test.cpp ops/sample_test.cpp
-  runtime/executor_test.cpp runtime/interrupt_test.cpp)
+set(host_sources block/panel_ring_test.cpp ops/engine_test.cpp ops/host_test.cpp
+  ops/sample_test.cpp runtime/executor_test.cpp runtime/interrupt_test.cpp)
 set(fuzz_sources
   fuzz/loaders_test.cpp fuzz/tuning_file_test.cpp ops/graph_test.cpp ops/memory_test.cpp
   support/allocations.cpp)
@@ -132,6 +132,10 @@ endif()
 add_subdirectory(interfaces)
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize") # The rest runs others' programs, which are not instrumented.
   return()
+endif()
+
+if(TILEWRIGHT_LLAMA_SOURCE)
+  add_subdirectory(ggml)
 endif()
 
 add_executable(mpi_tests comm/mpi_test.cpp)

@@ -59,6 +59,19 @@ Status check_new_tokens_count(const attention::Paged& sequences, Index tokens) {
   return {};
 }
 
+/// Checks that the mask has a row for each query of a sequence, and a column for each key.
+Status check_mask_covers(const AnyArray& mask, const attention::Paged& sequences, Index tokens) {
+  const auto& [table, lengths, starts] = sequences;
+  TILEWRIGHT_TRY(attention::detail::check_starts("query_start_loc", starts, tokens));
+  for (std::size_t i = 0; i < lengths.size() && i + 1 < starts.size(); ++i) {
+    const Index queries = starts[i + 1] - starts[i];
+    if (lengths[i] <= mask.columns() && (queries <= mask.rows() || mask.rows() == 1)) continue;
+    return invalid_value("attn_mask has shape ", mask.layout().shape_text(), "; it must cover the ",
+                         queries, " queries and ", lengths[i], " keys of sequence ", i);
+  }
+  return {};
+}
+
 /// Returns the options with the process's tuning, if they have none of their own.
 Result<AttentionOptions> tuned(AttentionOptions options) {
   if (options.tuning != nullptr) return options;
@@ -81,12 +94,15 @@ Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& val
     return composition.record(*detail::recording, query, key, value, out, layout,
                               GraphArrays().read(scores.mask, scores.alibi_slopes));
   };
-  if constexpr (Layout::tokens_first) {
-    if (scores.mask) return invalid_value("a mask is given; only dense attention takes one");
+  if constexpr (std::same_as<Layout, attention::Varlen>) {
+    if (scores.mask)
+      return invalid_value("a mask is given; only dense and paged attention take one");
   } else if (scores.mask) {
-    if (scores.mask->dtype() == DType::u8) return with(detail::Masked<u8>{scores});
-    return with_element(scores.mask->dtype(),
-                        [&]<class T>(T) { return with(detail::Masked<T>{scores}); });
+    const auto masked = [&]<class T>(T) {
+      return with(detail::Masked<T>{scores, Layout::tokens_first});
+    };
+    return scores.mask->dtype() == DType::u8 ? masked(u8{})
+                                             : with_element(scores.mask->dtype(), masked);
   }
   return scores.softcap.value_or(0) != 0 || scores.alibi_slopes ? with(detail::Biased{scores})
                                                                 : with(attention::Plain{});
@@ -148,6 +164,16 @@ Status paged_attention(const AnyArray& query, const ScaledArray& key_cache,
   TILEWRIGHT_TRY(check_array("key_cache", key_cache.values, tilewright::detail::Kinds::cached));
   TILEWRIGHT_TRY(
       check_scores(scores, std::ssize(sequences.seq_lens), query.rows(), out, options.lse));
+  if (const auto& mask = scores.mask) {
+    TILEWRIGHT_TRY(
+        check_mask(*mask, ArrayLayout(std::array{std::ssize(sequences.seq_lens), query.rows(),
+                                                 mask->rows(), mask->columns()})));
+    TILEWRIGHT_TRY(
+        detail::check_indices([&] { return sequences.indices(); },
+                              [own = *mask, sequences, tokens = query.layout().extent(2)] {
+                                return check_mask_covers(own, sequences, tokens);
+                              }));
+  }
   if (options.causal && query.layout().rank() == 3) {
     TILEWRIGHT_TRY(detail::check_indices([&] { return sequences.indices(); },
                                          [sequences, tokens = query.layout().extent(2)] {

@@ -36,6 +36,7 @@ struct Biased {
 template <class T>
 struct Masked {
   const ScoreOptions& options;
+  bool by_sequence;  ///< Whether the mask's axis before the heads counts packed sequences.
 
   struct Row {
     Biased::Row biased;
@@ -57,8 +58,9 @@ struct Masked {
   };
 
   Row for_query(const attention::Query& query) const {
+    const BatchIndex matrix = by_sequence ? BatchIndex{query.head, query.sequence} : query.batch;
     return {Biased{options}.for_query(query),
-            options.mask->at<T>({query.batch, {query.index, 1}, {0, options.mask->columns()}})};
+            options.mask->at<T>({matrix, {query.index, 1}, {0, options.mask->columns()}})};
   }
 };
 

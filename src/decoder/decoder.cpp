@@ -5,6 +5,7 @@
 #include "tilewright/device/gemm_arguments.hpp"
 #include "tilewright/ops/dist.hpp"
 #include "tilewright/ops/norm.hpp"
+#include "tilewright/ops/rows.hpp"
 #include "tilewright/runtime/scratch_allocator.hpp"
 
 namespace tilewright::ops {
@@ -85,8 +86,8 @@ class LayerCall : LayerBuffers {
     const bool has_ffn = layer_.ffn.index() > 0;
     const AnyOutput& sum = has_ffn ? hidden : out_;
     if (step_.kept_tokens) {
-      TILEWRIGHT_TRY(keep_tokens(attended, kept_attended));
-      TILEWRIGHT_TRY(keep_tokens(x_, hidden));
+      TILEWRIGHT_TRY(gather_rows(attended, *step_.kept_tokens, kept_attended, context_));
+      TILEWRIGHT_TRY(gather_rows(x_, *step_.kept_tokens, hidden, context_));
     }
     TILEWRIGHT_TRY(add_product(kept_attended, layer_.output, step_.kept_tokens ? hidden : x_, sum));
     if (const auto* dense = std::get_if<GatedFfn>(&layer_.ffn)) return feed_forward(*dense);
@@ -153,17 +154,6 @@ class LayerCall : LayerBuffers {
     };
     return attention(by_sequence(query), filled(cache_.keys), filled(cache_.values),
                      by_sequence(result), step_.attention, step_.scores);
-  }
-
-  Status keep_tokens(const AnyArray& from, const AnyOutput& to) const {
-    const std::span<const Index> tokens = *step_.kept_tokens;
-    const auto arrays = [&] { return GraphArrays().read(from, tokens).write(to); };
-    return detail::run_rows(
-        context_, arrays, std::ssize(tokens), 2 * from.columns() * bytes_of<f32>,
-        [=]<class Target>(Target, Range rows) {
-          for (Index row = rows.begin; row < rows.end(); ++row)
-            tile::detail::copy_row<Target>({from, tokens.data()[row]}, {to, row});
-        });
   }
 
   /// to = residual + projection(from), summed over the ranks.

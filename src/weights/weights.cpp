@@ -54,14 +54,15 @@ Status Weights::dequantize(const Matrix<f32>& out) const {
       });
 }
 
-Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out) const {
+Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out,
+                     const Context& context) const {
   TILEWRIGHT_TRY(tilewright::detail::check_matrix("out", out, std::ssize(ids), k()));
   TILEWRIGHT_TRY(detail::check_indices(
       [&] { return GraphArrays().read(ids); },
       [ids, count = n()] { return detail::check_row_numbers("ids", ids, count); }));
   const auto arrays = [&] { return GraphArrays().read(ids).write(AnyArray(out)); };
   return detail::run_rows(
-      {}, arrays, std::ssize(ids), tile::panel_width * k(),
+      context, arrays, std::ssize(ids), tile::panel_width * k(),
       [&own = detail::kept(*this), ids, out](auto /*target*/, Range rows) {
         for (Index row = rows.begin; row < rows.end(); ++row)
           tilewright::detail::require_ok(read(own, {ids.data()[row], 1}, out.slice_rows({row, 1})));

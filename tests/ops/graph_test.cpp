@@ -197,7 +197,7 @@ TEST(Graph, ASliceOfAWeightIsReadOnTheNodeThatPackedIt) {
     void run(int count, TaskRef task) override {
       for (int thread = 0; thread < 192; ++thread) {
         node = thread / 48;
-        const Range own = detail::tasks_of(thread, 192, count);
+        const Range own = tasks_of(thread, 192, count);
         for (Index i = own.begin; i < own.end(); ++i) task(static_cast<int>(i));
       }
     }

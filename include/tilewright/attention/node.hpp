@@ -108,7 +108,7 @@ class Node final : public tilewright::detail::GraphNode {
   void run(int /*stage*/, int task, const tilewright::detail::TaskMemory& memory,
            tilewright::detail::Tracer tracer) override {
     if (!plan_.launch) return;
-    const Range own = tilewright::detail::tasks_of(task, tasks_, plan_.launch->memory().workers());
+    const Range own = tasks_of(task, tasks_, plan_.launch->memory().workers());
     if (own.size == 0) return;
     Call call = recording_.call;
     call.sequences = plan_.sequences;

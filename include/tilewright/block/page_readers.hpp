@@ -20,6 +20,7 @@ struct StreamedRun {
   Range numbers;  ///< Counted from the first row that was loaded.
   Index room;     ///< The rows that may be read, from its first row to the end of the page.
   const void* first;
+  Index row_stride;
 };
 
 /// How many runs ahead the StreamingReader prefetches.
@@ -154,7 +155,6 @@ class StreamingReader final : public PageReader {
       : scratch_(scratch),
         runs_(scratch.runs),
         by_columns_(is_by_columns(like, scratch)),
-        row_stride_(like.page().stride),
         column_stride_(like.column_stride()) {}
 
   /// A transposed B that is stored by rows takes dot products, which do not sum in order.
@@ -202,8 +202,10 @@ class StreamingReader final : public PageReader {
     for (Index done = 0; most > 0 && done < source.rows.size; --most) {
       const Range wanted = source.rows.part(done, longest_run - done % longest_run);
       const Matrix<const T> run = source.values.run<T>(wanted);
-      runs_[count_++] = {
-          {done, run.rows()}, source.values.rows_to_page_end(wanted.begin), run.data()};
+      runs_[count_++] = {{done, run.rows()},
+                         source.values.rows_to_page_end(wanted.begin),
+                         run.data(),
+                         run.row_stride()};
       done += run.rows();
     }
   }
@@ -215,9 +217,9 @@ class StreamingReader final : public PageReader {
   [[gnu::flatten]] void for_each_group(Range part, Index most_columns,
                                        const Function& function) const {
     const bool joins = by_columns_ || !scratch_.transposed;
-    const auto as_stored = [&](const T* first, Index count) {
+    const auto as_stored = [&](const T* first, Index count, const StreamedRun& run) {
       return by_columns_ ? row_major(first, scratch_.columns, count, column_stride_)
-                         : row_major(first, count, scratch_.columns, row_stride_);
+                         : row_major(first, count, scratch_.columns, run.row_stride);
     };
     const auto start = [&](Index number) {
       return static_cast<const T*>(runs_[std::min(number, count_ - 1)].first);
@@ -233,13 +235,14 @@ class StreamingReader final : public PageReader {
       }
       const Index next = round_down(i, runs_ahead) + runs_ahead;
       const tile::Lines later =
-          next >= count_ ? tile::Lines{}
-                         : tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size),
-                                                {start(next + 1), start(next + 2), start(next + 3)},
-                                                {i % runs_ahead, count});
-      const T* const first = start(i) + (own.begin - runs_[i].numbers.begin) * row_stride_;
+          next >= count_
+              ? tile::Lines{}
+              : tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size, runs_[next]),
+                                     {start(next + 1), start(next + 2), start(next + 3)},
+                                     {i % runs_ahead, count});
+      const T* const first = start(i) + (own.begin - runs_[i].numbers.begin) * runs_[i].row_stride;
       function(Range{own.begin - part.begin, count * own.size},
-               Group{as_stored(first, own.size),
+               Group{as_stored(first, own.size, runs_[i]),
                      {first, start(i + 1), start(i + 2), start(i + 3)},
                      by_columns_ ? count : 1,
                      by_columns_ ? 1 : count},
@@ -248,7 +251,7 @@ class StreamingReader final : public PageReader {
   }
 
   /// Counts the runs in the group that starts at run `first`, whose rows in the part are `own`.
-  /// Later runs of the same set of four join it if they are equally long and fit the byte limit.
+  /// Later runs of the same set of four join it if they have its layout and fit the byte limit.
   Index group_size(Index first, Range own, Range part) const {
     const Index run_bytes = own.size * scratch_.columns * bytes_of<T>;
     const Index end = std::min(round_down(first, runs_ahead) + runs_ahead, own_);
@@ -256,7 +259,9 @@ class StreamingReader final : public PageReader {
     Index count = 1;
     for (; first + count < end && (count + 1) * run_bytes <= most_bytes; ++count) {
       const Range numbers = runs_[first + count].numbers;
-      if (numbers.size != own.size || numbers.end() > part.end()) break;
+      if (numbers.size != own.size || numbers.end() > part.end() ||
+          runs_[first + count].row_stride != runs_[first].row_stride)
+        break;
     }
     return count;
   }
@@ -264,7 +269,6 @@ class StreamingReader final : public PageReader {
   const PageScratch& scratch_;
   StreamedRun* runs_;
   bool by_columns_;
-  Index row_stride_;
   Index column_stride_;
   Index count_ = 0;
   Index own_ = 0;  // The runs after these are only prefetched.

@@ -15,12 +15,14 @@ struct PagedMatrix {
   Index column_stride() const { return layout.mode<1>().stride; }
   Mode<> page() const { return layout.mode<0>().inner; }
 
-  /// Returns the leading rows of `rows` that lie in one page. T must match `dtype`.
+  /// Returns the leading rows of `rows` that lie in one page, or in evenly spaced pages of one row.
+  /// T must match `dtype`.
   template <class T>
   Matrix<const T> run(Range rows) const {
-    const Index count = std::min(rows.size, rows_to_page_end(rows.begin));
-    return {static_cast<const T*>(data) + layout(rows.begin, 0),
-            Layout(page().resized(count), layout.mode<1>())};
+    const Mode<> own = page().extent == 1 && rows.size > 1
+                           ? evenly_spaced(rows)
+                           : page().resized(std::min(rows.size, rows_to_page_end(rows.begin)));
+    return {static_cast<const T*>(data) + layout(rows.begin, 0), Layout(own, layout.mode<1>())};
   }
 
   Index rows_to_page_end(Index row) const { return page().extent - row % page().extent; }
@@ -32,6 +34,17 @@ struct PagedMatrix {
       const Matrix<const T> own = run<T>(rows.part(done, rows.size));
       function(own, std::exchange(done, done + own.rows()));
     }
+  }
+
+ private:
+  /// Sequences that take their slots in turn leave such runs, and one that is alone a single run.
+  Mode<> evenly_spaced(Range rows) const {
+    const Indexed& pages = layout.mode<0>().outer;
+    const Index stride = pages(rows.begin + 1) - pages(rows.begin);
+    if (stride <= 0) return {1, 0};
+    Index row = rows.begin + 2;
+    while (row < rows.end() && pages(row) - pages(row - 1) == stride) ++row;
+    return {row - rows.begin, stride};
   }
 };
 

@@ -82,7 +82,9 @@ class Attention {
 
     GraphArrays indices;
     if constexpr (requires { layout.indices(); }) indices = layout.indices();
-    const bool shares_plans = is_plain && (indices.has_reads() || std::is_empty_v<Layout>);
+    // Of a variant's hooks, only `keys` can change a plan.
+    const bool shares_plans =
+        !attention::detail::HasKeys<Variant> && (indices.has_reads() || std::is_empty_v<Layout>);
     return attention::detail::Node<Storage, TargetList>::record(
         graph,
         {arguments.call({}), own.options_, std::move(indices), shares_plans,

@@ -32,7 +32,7 @@ struct Deal {
 
   Hand hand(int worker) const {
     if (dealing == Dealing::in_turn) return {worker, workers, ceil_div(shares - worker, workers)};
-    const Range own = tilewright::detail::tasks_of(worker, workers, shares);
+    const Range own = tasks_of(worker, workers, shares);
     return {own.begin, 1, own.size};
   }
 

@@ -17,8 +17,9 @@ struct ScoreOptions {
   /// position.
   std::optional<AnyArray> alibi_slopes{};
 
-  /// It broadcasts to [..., heads, queries, keys]. Floats are added; of u8, 0 hides a key. Only
-  /// `attention` takes one.
+  /// It broadcasts to [..., heads, queries, keys]. Floats are added; of u8, 0 hides a key. For
+  /// `paged_attention` it is [sequences, heads, most queries, most keys]. `attention_varlen` takes
+  /// none.
   std::optional<AnyArray> mask{};
 };
 

@@ -33,7 +33,8 @@ class Weights {
   Status dequantize(const Matrix<f32>& out) const;
 
   /// Writes the rows that `ids` name to `out`, which is [ids.size(), K].
-  Status rows(std::span<const Index> ids, const Matrix<f32>& out) const;
+  Status rows(std::span<const Index> ids, const Matrix<f32>& out,
+              const Context& context = {}) const;
 
   /// A copy of some rows and columns, with the same values.
   Result<Weights> slice(Range rows, Range columns, const Context& context = {}) const;

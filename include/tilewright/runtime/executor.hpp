@@ -38,15 +38,15 @@ class SerialExecutor final : public Executor {
   }
 };
 
-namespace detail {
-
 /// Returns the tasks that belong to one of `threads`. Fewer tasks than threads are spread evenly,
 /// so a task's place in its launch decides its NUMA node, whatever the launch's size. A worker
-/// thereby reads the slice of a weight that it packed.
+/// thereby reads the slice of a weight that it packed. An Executor should deal its tasks so.
 constexpr Range tasks_of(Index thread, Index threads, Index tasks) {
   const Index first = ceil_div(thread * tasks, threads);
   return {first, ceil_div((thread + 1) * tasks, threads) - first};
 }
+
+namespace detail {
 
 /// Carries the first exception from any thread to the one that started the tasks.
 class FirstException {

@@ -11,7 +11,7 @@ from tilewright._cli.output import print_json, print_table, printable
 from tilewright._tools import host
 from tilewright._tools.bench import peers
 from tilewright._tools.bench.comm.jobs import run_comm
-from tilewright._tools.bench.model.engines import find_engines
+from tilewright._tools.bench.model.engines import Plugin, find_engines
 from tilewright._tools.bench.model.scaling import run_scaling
 from tilewright._tools.bench.model.suite import ModelSuite
 from tilewright._tools.bench.run import run_suite
@@ -20,6 +20,7 @@ from tilewright._tools.bench.suites import SUITES, SUITES_WITH_PEERS
 
 JOB = "time a suite beside the installed peers"
 EXAMPLE = "tilewright bench linear --shape 8x4096x4096 --only bf16"
+_MODEL_SUITES = ("model", "plugin", "scaling")
 
 
 def _folder(text: str) -> Path:
@@ -30,14 +31,14 @@ def _folder(text: str) -> Path:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=[*SUITES, "comm", "model", "scaling"])
+    add("suite", choices=[*SUITES, "comm", *_MODEL_SUITES])
     add("--shape", type=shape, action="append", metavar="MxNxK", help="in place of the suite's")
     add(
         "--tokens",
         type=positive,
         action="append",
         default=[],
-        help="likewise, for comm; for model and scaling, of the prompt",
+        help="likewise, for comm; for the suites of models, of the prompt",
     )
     add(
         "--only",
@@ -48,13 +49,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--model",
-        help="for model and scaling: a GGUF file, a folder or a name on the hub "
+        help="for model, plugin and scaling: a GGUF file, a folder or a name on the hub "
         "(default: Qwen3's shapes with random weights)",
     )
     add(
         "--rounds",
         type=positive,
-        help="samples of each contender (default: 9, or 3 for model and scaling)",
+        help="samples of each contender (default: 9, or 3 for the suites of models)",
     )
     add("--threads", type=positive, help="for every contender (default: the CPUs allowed)")
     add("--no-peers", action="store_true", help="time only Tilewright and the limits")
@@ -70,7 +71,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--ik-llama-bench",
         type=Path,
         metavar="PROGRAM",
-        help="for model: the llama-bench of ik_llama.cpp, which is then a peer",
+        help="for model and plugin: the llama-bench of ik_llama.cpp, which is then a peer",
     )
 
 
@@ -101,12 +102,15 @@ def _run_comm(options: argparse.Namespace, only: Selection) -> None:
 def _run_model(options: argparse.Namespace, only: Selection) -> None:
     with_peers = not options.no_peers
     engines = find_engines(options.libraries, options.ik_llama_bench) if with_peers else []
-    suite = ModelSuite(only, options.tokens, options.rounds or 3, engines, with_peers, _progress())
+    plugin = Plugin(options.libraries) if options.suite == "plugin" else None
+    suite = ModelSuite(
+        only, options.tokens, options.rounds or 3, engines, with_peers, _progress(), plugin
+    )
     report = suite.run(options.model)
     if options.json:
         print_json(report.as_json())
         return
-    print(f"model: on {host.summary(report.machine)}")
+    print(f"{report.suite}: on {host.summary(report.machine)}")
     for table in report.tables():
         print_table(*table)
     _print_peers(report.peers)
@@ -158,9 +162,9 @@ def _run_operators(options: argparse.Namespace, only: Selection) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     suite = options.suite
-    if options.model and suite not in ("model", "scaling"):
+    if options.model and suite not in _MODEL_SUITES:
         raise ValueError(f"the {suite} suite takes no --model")
-    if options.ik_llama_bench and suite != "model":
+    if options.ik_llama_bench and suite not in ("model", "plugin"):
         raise ValueError(f"the {suite} suite takes no --ik-llama-bench")
     if options.tokens and suite in SUITES:
         raise ValueError(f"the {suite} suite takes --shape, and no --tokens")
@@ -172,5 +176,10 @@ def run(options: argparse.Namespace) -> None:
     _check(options)
     if options.threads is not None:
         tw.set_num_threads(options.threads)
-    runners = {"comm": _run_comm, "model": _run_model, "scaling": _run_scaling}
+    runners = {
+        "comm": _run_comm,
+        "model": _run_model,
+        "plugin": _run_model,
+        "scaling": _run_scaling,
+    }
     runners.get(options.suite, _run_operators)(options, Selection(options.only))

@@ -1,4 +1,4 @@
-"""The peers that read GGUF files: llama.cpp and ik_llama.cpp, through their own benchmarks."""
+"""llama.cpp, with and without the plug-in, and ik_llama.cpp, through their own benchmarks."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from tilewright._tools.bench.model.cases import Case, Paces, Run, Speeds, passes
 from tilewright._tools.bench.model.processes import ContenderError, run_program
 
 _BATCHED_BENCH = "llama-batched-bench"
+_PLUGIN, _PLUGIN_VARIABLE = "libggml-tilewright.so", "GGML_BACKEND_PATH"
 _UNKNOWN_VERSION = "of an unknown version"
 
 
@@ -31,15 +32,22 @@ class Engine(Protocol):
         """Returns each way to run the file. Its name is the engine's, a comma and the mode's."""
 
 
-def _output_of(program: Path, *arguments: object) -> str:
+def _output_of(program: Path, *arguments: object, plugin: Path | None = None) -> str:
     """Returns both streams. The program runs in a scratch folder, as it may write a log there."""
+    environment = {name: value for name, value in os.environ.items() if name != _PLUGIN_VARIABLE}
+    if plugin is not None:
+        environment[_PLUGIN_VARIABLE] = str(plugin)
     with tempfile.TemporaryDirectory() as folder:
-        run = run_program(program.name, [program, *arguments], Path(folder))
+        run = run_program(program.name, [program, *arguments], Path(folder), environment)
     return f"{run.stdout}\n{run.stderr}"
 
 
 def _batched_bench(
-    program: Path, setup: Setup, flags: Sequence[str], cases: Sequence[Case]
+    program: Path,
+    setup: Setup,
+    flags: Sequence[str],
+    cases: Sequence[Case],
+    plugin: Path | None = None,
 ) -> Speeds:
     """The program times every combination of its lists, so each batch size gets its own run."""
     paces: Paces = {}
@@ -51,6 +59,7 @@ def _batched_bench(
             *("-m", setup.path, "-t", setup.threads, "-tb", setup.threads, *flags),
             *("-c", sequences * (max(prompts) + new + 256), "-npl", sequences),
             *("-npp", ",".join(map(str, prompts)), "-ntg", new),
+            plugin=plugin,
         )
         for line in re.findall(r"^\|((?: *[\d.]+ *\|){10})", output, re.MULTILINE):
             prompt, _, batch, _, _, reading, _, decoding, *_ = line.split("|")
@@ -74,6 +83,26 @@ class LlamaCpp:
             f"{self.name}, {mode}": partial(_batched_bench, self._program, setup, ["-fa", flash])
             for mode, flash in (("flash", "on"), ("no flash", "off"))
         }
+
+
+class Plugin:
+    """llama.cpp with the plug-in that lies beside it, and with its default flags."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        for folder in map(Path.absolute, folders):
+            self._program, self._plugin = folder / _BATCHED_BENCH, folder / _PLUGIN
+            if self._program.exists() and self._plugin.exists():
+                break
+        else:
+            raise ValueError(
+                f"--libraries must name a folder with {_BATCHED_BENCH} and {_PLUGIN}, "
+                "such as the one that scripts/llama builds"
+            )
+
+    def run(self, setup: Setup) -> Run:
+        """The device is named, so that llama.cpp fails if it has not loaded the plug-in."""
+        flags = ["--device", "Tilewright"]
+        return partial(_batched_bench, self._program, setup, flags, plugin=self._plugin)
 
 
 class IkLlamaCpp:

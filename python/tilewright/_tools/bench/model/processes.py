@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,16 @@ class ContenderError(ValueError):
 
 
 def run_program(
-    name: str, command: Sequence[object], folder: Path | None = None
+    name: str,
+    command: Sequence[object],
+    folder: Path | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command in `folder`. If it fails, the error gives `name` and its last message."""
     run = subprocess.run(
         [*map(str, command)],
         cwd=folder,
+        env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

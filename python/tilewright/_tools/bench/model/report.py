@@ -1,4 +1,4 @@
-"""The `model` suite's results as tables, and beside its targets."""
+"""The results of the `model` and `plugin` suites as tables, and beside their targets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -94,6 +94,30 @@ class Row:
             yield Target(f"{what}: worst beside the fastest peer", self.speedup, least, RATIO)
 
 
+class PluginRow(Row):
+    """A row of llama.cpp with the plug-in. Its speed-up is over llama.cpp without."""
+
+    def beside(self, peer: str) -> float | None:
+        mode = self.best_modes.get(peer)
+        return self.speed() / self.speed(mode) if mode else None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.beside("llama.cpp")
+
+    def targets(self, isa: str) -> Iterator[Target]:
+        if not self.case.decodes:
+            what, least = "Prompts", 2.2
+        elif self.case.sequences > 1 or self.case.prompt >= LONG_PROMPT:
+            what, least = "Decoding a batch, or after a long prompt", 1.6
+        else:
+            what, least = "Decoding one sequence", 1.05
+        if self.speedup is not None:
+            yield Target(f"{what}: worst beside llama.cpp", self.speedup, least, RATIO)
+        if (lead := self.beside("ik_llama.cpp")) is not None:
+            yield Target("Worst beside ik_llama.cpp", lead, 1, RATIO)
+
+
 @dataclass(frozen=True)
 class Start:
     """From starting `tilewright generate` as a new process to its first token."""
@@ -140,6 +164,7 @@ class ModelReport:
     rows: list[Row] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    suite: str = "model"
 
     def tables(self) -> Iterator[Table]:
         peers = sorted({peer for row in self.rows for peer in row.best_modes})
@@ -155,7 +180,8 @@ class ModelReport:
             ]
 
         if self.rows:
-            header = ["tokens a second", OURS, *peers, "× fastest", "of reads"]
+            beside = "× llama.cpp" if self.suite == "plugin" else "× fastest"
+            header = ["tokens a second", OURS, *peers, beside, "of reads"]
             yield header, [*map(cells, self.rows)]
         if self.starts:
             header = ["first token", "seconds", "target", "weights, MB", "peak, MB", "× weights"]
@@ -176,14 +202,17 @@ class ModelReport:
             return {"label": row.label, **asdict(row), "case": row.case._asdict(), **figures}
 
         rows, targets = [*map(saved, self.rows)], [*map(str, self.targets())]
-        return {"suite": "model", **asdict(self), "rows": rows, "targets": targets}
+        return {**asdict(self), "rows": rows, "targets": targets}
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "ModelReport":
         def row(values: dict[str, Any]) -> Row:
             footprint = Footprint(**values["footprint"]) if values["footprint"] else None
             case = Case(**values["case"])
-            return Row(values["model"], case, values["samples"], footprint, values["bandwidths"])
+            kind = PluginRow if saved["suite"] == "plugin" else Row
+            return kind(values["model"], case, values["samples"], footprint, values["bandwidths"])
 
         rows, starts = [*map(row, saved["rows"])], [Start(**one) for one in saved["starts"]]
-        return ModelReport(saved["machine"], saved["peers"], rows, starts, saved["notes"])
+        return ModelReport(
+            saved["machine"], saved["peers"], rows, starts, saved["notes"], saved["suite"]
+        )

@@ -1,7 +1,11 @@
-"""The `model` suite: `generate` beside other engines, and `accelerate` beside transformers."""
+"""The suites of whole models.
+
+`model` times `generate` beside other engines, and `accelerate` beside transformers. `plugin` times
+llama.cpp with the plug-in beside the same engines.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata, util
 from pathlib import Path
@@ -10,10 +14,10 @@ import tilewright as tw
 from tilewright._tools.bench.model import files
 from tilewright._tools.bench.model.cases import Case, Run, accelerate_cases, file_cases
 from tilewright._tools.bench.model.contender import Job
-from tilewright._tools.bench.model.engines import Engine, Setup
+from tilewright._tools.bench.model.engines import Engine, Plugin, Setup
 from tilewright._tools.bench.model.footprint import footprint_of
 from tilewright._tools.bench.model.processes import run_job, time_job
-from tilewright._tools.bench.model.report import OURS, ModelReport, Row, Start
+from tilewright._tools.bench.model.report import OURS, ModelReport, PluginRow, Row, Start
 from tilewright._tools.bench.model.rounds import Samples, WithBandwidth, race
 from tilewright._tools.bench.selection import Selection
 from tilewright._tools.host import describe
@@ -36,6 +40,9 @@ class ModelSuite:
     """Whether `accelerate` is timed beside stock transformers."""
 
     announce: Callable[[str], object] = lambda progress: None
+    plugin: Plugin | None = None
+    """If it is given, it is timed in place of `generate` and `accelerate`."""
+
     report: ModelReport = field(default_factory=lambda: ModelReport(describe()))
 
     def run(self, model: str | None) -> ModelReport:
@@ -44,13 +51,14 @@ class ModelSuite:
         name, path = files.find_model(model) if model else (Path(MODEL).name, None)
         for file in files.files_of(name, path) if path else files.real_shapes():
             self._time_file(file)
-        if path is None or path.is_dir():
+        if self.plugin is None and (path is None or path.is_dir()):
             self._time_accelerate(name, path)
+        suite = "plugin" if self.plugin else "model"
         if not self.report.rows and not self.report.starts:
             if self.report.notes:
                 raise ValueError(self.report.notes[0])
-            raise self.only.no_row_error("model")
-        return self.report
+            raise self.only.no_row_error(suite)
+        return replace(self.report, suite=suite)
 
     def _kept(self, model: str, cases: Sequence[Case]) -> list[Case]:
         return [case for case in cases if self.only.keeps(f"{model} {case.label}")]
@@ -66,17 +74,20 @@ class ModelSuite:
 
     def _time_file(self, file: files.ModelFile) -> None:
         cases = self._kept(file.name, file_cases(self.lengths))
-        with_start = self.only.keeps(Start.label_of(file.name))
+        with_start = self.plugin is None and self.only.keeps(Start.label_of(file.name))
         if not cases and not with_start:
             return
         with file.open() as path:
             footprint, threads = footprint_of(path), tw.get_num_threads()
-            ours = WithBandwidth(partial(time_job, Job("generate", str(path), threads)))
+            setup = Setup(path, threads, footprint.expert_bytes > 0)
+            generate = partial(time_job, Job("generate", str(path), threads))
+            ours = WithBandwidth(self.plugin.run(setup) if self.plugin else generate)
             contenders: dict[str, Run] = {OURS: ours}
             for engine in self.engines:
-                contenders |= engine.modes(Setup(path, threads, footprint.expert_bytes > 0))
+                contenders |= engine.modes(setup)
             for case, samples in self._race(file.name, contenders, cases).items():
-                row = Row(file.name, case, samples, footprint, ours.bandwidths[case])
+                kind = PluginRow if self.plugin else Row
+                row = kind(file.name, case, samples, footprint, ours.bandwidths[case])
                 self.report.rows.append(row)
                 timed = (engine for engine in self.engines if engine.name in row.best_modes)
                 self.report.peers.update({engine.name: engine.version for engine in timed})

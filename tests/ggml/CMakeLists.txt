@@ -1,0 +1,44 @@
+# The plug-in's tests. TILEWRIGHT_LLAMA_LIBRARIES must also hold libllama.so and test-backend-ops.
+
+# python/tests/test_llama.py runs this, with the plug-in that lies beside it.
+add_executable(run_model run_model.cpp)
+target_compile_features(run_model PRIVATE cxx_std_20)
+target_compile_definitions(run_model PRIVATE TILEWRIGHT_LLAMA_LIBRARIES="${TILEWRIGHT_LLAMA_LIBRARIES}")
+target_include_directories(run_model SYSTEM PRIVATE "${TILEWRIGHT_LLAMA_SOURCE}/include")
+target_link_libraries(run_model PRIVATE "${TILEWRIGHT_LLAMA_LIBRARIES}/libllama.so" tilewright_ggml_base)
+set_target_properties(tilewright_ggml PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
+# Runs those of llama.cpp's own cases whose operator is in the list, and whose parameters match.
+function(tilewright_backend_test name operators parameters)
+  add_test(NAME ggml_${name} COMMAND "${TILEWRIGHT_LLAMA_LIBRARIES}/test-backend-ops" -b Tilewright
+                                     -o "${operators}" -p "${parameters}")
+  # It also succeeds if it finds no such back end, or no such case.
+  set_tests_properties(ggml_${name} PROPERTIES
+    ENVIRONMENT "GGML_BACKEND_PATH=$<TARGET_FILE:tilewright_ggml>"
+    PASS_REGULAR_EXPRESSION " [1-9][0-9]*/[0-9]+ tests passed[^a-z]*Backend Tilewright: [^a-z]*m?OK")
+endfunction()
+
+# Checks what the plug-in says if it was compiled with `from` replaced by `to` in ggml's headers.
+function(tilewright_compatibility_test name from to message)
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}")
+  file(GLOB headers "${TILEWRIGHT_LLAMA_SOURCE}/ggml/include/*.h" "${TILEWRIGHT_LLAMA_SOURCE}/ggml/src/*.h")
+  foreach(header IN LISTS headers)
+    file(READ "${header}" text)
+    string(REPLACE "${from}" "${to}" text "${text}")
+    cmake_path(GET header FILENAME file)
+    file(WRITE "${folder}/${file}.new" "${text}")
+    file(COPY_FILE "${folder}/${file}.new" "${folder}/${file}" ONLY_IF_DIFFERENT)
+  endforeach()
+  add_executable(ggml_${name} compatibility_test.cpp ../../integrations/ggml/compatibility.cpp)
+  target_compile_options(ggml_${name} PRIVATE -O0)
+  target_include_directories(ggml_${name} SYSTEM BEFORE PRIVATE "${folder}")
+  target_link_libraries(ggml_${name} PRIVATE tilewright::headers tilewright_ggml_base)
+  add_test(NAME ggml_${name} COMMAND ggml_${name})
+  set_tests_properties(ggml_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${message}")
+endfunction()
+
+tilewright_compatibility_test(other_tensors "int32_t flags;" "int32_t flags, more[2];" "differs in its tensors")
+tilewright_compatibility_test(other_graphs "uint64_t uid;" "uint64_t uid, more;" "differs in its graphs")
+tilewright_compatibility_test(other_operators "GGML_OP_DIAG," "GGML_OP_DIAG, GGML_OP_MORE," "differs in its operators")
+tilewright_compatibility_test(other_buffers "// clear the entire buffer" "void* more;" "differs in its buffers")
+tilewright_compatibility_test(other_backends "// (optional) event synchronization" "void* more;" "differs in its back ends")
