@@ -26,7 +26,7 @@ MOE = random_gguf.ModelShape(2, 256, 4, 2, 256, experts=4, top_k=2, head_dim=64,
 BATCHED_BENCH = """
 if "--version" in words:
     sys.exit(print("version: 1 (abc123)", file=sys.stderr))
-gain = 2 if "-rtr" in words or value("-fa") == "off" else 1
+gain = 2 if "-rtr" in words or "off" in words else 1
 print("|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s | T s | S |")
 for prompt in map(int, value("-npp").split(",")):
     batch = int(value("-npl"))
@@ -87,6 +87,19 @@ def test_the_model_suite_runs_beside_both_engines(bench, programs):
     assert start.peak_bytes > start.weight_bytes > 0
     assert len(saved["targets"]) == 6
     assert all(len(cells) == len(header) for header, rows in report.tables() for cells in rows)
+
+
+def test_the_plugin_suite_sets_the_variable_for_one_contender_only(bench, programs, monkeypatch):
+    with_plugin = "gain = 6 if 'GGML_BACKEND_PATH' in __import__('os').environ else gain\n"
+    mock(
+        programs / "llama-batched-bench",
+        BATCHED_BENCH.replace('print("|    PP', with_plugin + 'print("|    PP'),
+    )
+    (programs / "libggml-tilewright.so").touch()
+    monkeypatch.setenv("GGML_BACKEND_PATH", "the user's own")
+    saved = json.loads(bench("plugin", "--only=tiny q4_0", "--libraries", programs, "--json"))
+    assert [row.speedup for row in ModelReport.from_json(saved).rows] == pytest.approx([3, 3, 3])
+    assert "Prompts: worst beside llama.cpp: 3.00× (target 2.20×, met)" in saved["targets"]
 
 
 def test_a_users_file_is_timed_and_a_failing_peer_is_named(bench, tmp_path):

@@ -167,7 +167,8 @@ class StreamingReader final : public PageReader {
     count_ = 0;
     add_runs(own, own.rows.size);
     own_ = count_;
-    add_runs(next, 2 * runs_ahead);
+    wide_next_ = next.side_by_side > 1 ? &next : nullptr;
+    if (wide_next_ == nullptr) add_runs(next, 2 * runs_ahead);
   }
 
   void multiply(const RowMajor<const f32>& a, Range part, const RowMajor<f32>& sums,
@@ -234,12 +235,14 @@ class StreamingReader final : public PageReader {
         own.size = std::min(part.begin + width, runs_[i].numbers.begin + runs_[i].room) - own.begin;
       }
       const Index next = round_down(i, runs_ahead) + runs_ahead;
-      const tile::Lines later =
-          next >= count_
-              ? tile::Lines{}
-              : tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size, runs_[next]),
+      tile::Lines later{};
+      if (wide_next_ != nullptr) {
+        later = wide_lines({own.begin, count * own.size});
+      } else if (next < count_) {
+        later = tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size, runs_[next]),
                                      {start(next + 1), start(next + 2), start(next + 3)},
                                      {i % runs_ahead, count});
+      }
       const T* const first = start(i) + (own.begin - runs_[i].numbers.begin) * runs_[i].row_stride;
       function(Range{own.begin - part.begin, count * own.size},
                Group{as_stored(first, own.size, runs_[i]),
@@ -248,6 +251,18 @@ class StreamingReader final : public PageReader {
                      by_columns_ ? 1 : count},
                later);
     }
+  }
+
+  /// Returns the same share of the next rows, across all their matrices, as `own` is of the loaded.
+  tile::Lines wide_lines(Range own) const {
+    const Range next = wide_next_->rows;
+    const Index loaded = runs_[own_ - 1].numbers.end();
+    const Index first = own.begin * next.size / loaded;
+    const Range rows = next.part(first, own.end() * next.size / loaded - first);
+    if (rows.size == 0) return {};
+    const Matrix<const T> run = wide_next_->values.template run<T>(rows);
+    return tile::Lines::of(Matrix<const T>(row_major(
+        run.data(), run.rows(), run.columns() * wide_next_->side_by_side, run.row_stride())));
   }
 
   /// Counts the runs in the group that starts at run `first`, whose rows in the part are `own`.
@@ -270,6 +285,7 @@ class StreamingReader final : public PageReader {
   StreamedRun* runs_;
   bool by_columns_;
   Index column_stride_;
+  const PagedRows* wide_next_ = nullptr;
   Index count_ = 0;
   Index own_ = 0;  // The runs after these are only prefetched.
 };

@@ -3,6 +3,8 @@
 
 #include "tilewright/ops/attention.hpp"
 
+#include <numeric>
+
 #include "matchers.hpp"
 #include "tilewright/ops/rows.hpp"
 
@@ -27,6 +29,7 @@ struct AttentionNodes {
         key_rows(node->src[5]) {}
 
   Index sequences() const { return query->ne[3]; }
+  Index tokens() const { return query->ne[1]; }  ///< Of each sequence.
   Index keys() const { return key_rows != nullptr ? key_rows->ne[0] : key->ne[1]; }
   bool reads_in_place() const {
     return key->type == value->type && is_floats(key) && is_floats(value);
@@ -40,43 +43,74 @@ AnyOutput with_tokens_and_heads_swapped(const AnyOutput& array) {
   return array.with_layout(layout);
 }
 
-/// Lists of rows as a block table, in which a block is one row. Layers share it, and so one plan.
-struct RowTable {
-  Node key_rows;
-  Index tokens;  ///< Of each sequence.
-  std::vector<Index> blocks =
-      std::vector<Index>(static_cast<std::size_t>(ggml_nelements(key_rows)));
-  std::vector<Index> lengths{};
-  std::vector<Index> starts{};
+/// The sequences of a step, as paged attention takes them. A block is a sequence's whole cache, or
+/// one row of a cache that is shared. Layers share the table, and so one plan.
+class BlockTable {
+ public:
+  explicit BlockTable(const AttentionNodes& nodes)
+      : nodes_(nodes),
+        blocks_(static_cast<std::size_t>(nodes.sequences() * width())),
+        lengths_(static_cast<std::size_t>(nodes.sequences())) {
+    std::iota(blocks_.begin(), blocks_.end(), 0);
+    for (Index i = 0; i <= nodes.sequences(); ++i) starts_.push_back(i * nodes.tokens());
+  }
 
-  /// A negative row is padding, which the mask hides.
+  bool serves(const AttentionNodes& other) const {
+    return other.mask == nodes_.mask && other.key_rows == nodes_.key_rows &&
+           other.tokens() == nodes_.tokens() && other.sequences() == nodes_.sequences();
+  }
+
   void update() {
-    const Index width = key_rows->ne[0];
-    const auto* const rows = static_cast<const i32*>(key_rows->data);
-    std::transform(rows, rows + blocks.size(), blocks.begin(),
-                   [](i32 row) { return std::max(row, 0); });
-    lengths.resize(static_cast<std::size_t>(key_rows->ne[1]));
-    starts.resize(lengths.size() + 1);
-    for (Index i = 0; Index & length : lengths) {
-      for (length = width; length > 0 && rows[i * width + length - 1] < 0;) --length;
-      ++i;
-      starts.data()[i] = i * tokens;
-    }
+    for (Index sequence = 0; Index & length : lengths_) length = visible_length(sequence++);
+    if (nodes_.key_rows == nullptr) return;
+    // A negative row is padding, which the mask hides.
+    const std::span rows(static_cast<const i32*>(nodes_.key_rows->data), blocks_.size());
+    std::ranges::transform(rows, blocks_.begin(), [](i32 row) { return std::max(row, 0); });
   }
 
   attention::Paged sequences() const {
-    return {row_major(blocks.data(), key_rows->ne[1], key_rows->ne[0]), lengths, starts};
+    return {row_major(blocks_.data(), nodes_.sequences(), width()), lengths_, starts_};
   }
+
+ private:
+  Index width() const { return nodes_.key_rows != nullptr ? nodes_.keys() : 1; }
+
+  /// llama.cpp pads the keys. If they counted, some workers would be given nothing but padding.
+  Index visible_length(Index sequence) const {
+    const Matrix<f16> mask =
+        array_of(nodes_.mask).at<f16>({{0, sequence}, {0, nodes_.tokens()}, {0, nodes_.keys()}});
+    const f16 hidden(-std::numeric_limits<f32>::infinity());
+    Index longest = 0;
+    for (Index row = mask.rows() - 1; row >= 0; --row) {
+      Index length = mask.columns();
+      while (length > longest && mask.address(row, length - 1)->bits == hidden.bits) --length;
+      longest = length;
+    }
+    return longest;
+  }
+
+  AttentionNodes nodes_;
+  std::vector<Index> blocks_;
+  std::vector<Index> lengths_;
+  std::vector<Index> starts_;
 };
 
-const RowTable& row_table(const AttentionNodes& nodes, Recorder& recorder) {
-  const Index tokens = nodes.query->ne[1];
-  auto* table = recorder.find<RowTable>(
-      [&](const RowTable& own) { return own.key_rows == nodes.key_rows && own.tokens == tokens; });
+const BlockTable& block_table(const AttentionNodes& nodes, Recorder& recorder) {
+  auto* table = recorder.find<BlockTable>([&](const BlockTable& own) { return own.serves(nodes); });
   if (table != nullptr) return *table;
-  table = &recorder.keep(RowTable{nodes.key_rows, tokens});
+  table = &recorder.keep(BlockTable(nodes));
   recorder.before_each_replay([table] { table->update(); });
   return *table;
+}
+
+/// Whether a BlockTable can be made before the graph runs, and the queries lie end to end.
+bool can_be_paged(const AttentionNodes& nodes, const Nodes& graph) {
+  const auto is_given = [&](Node own) { return own == nullptr || !graph.contains(owner_of(own)); };
+  const Node query = nodes.query;
+  return nodes.mask != nullptr && nodes.mask->type == GGML_TYPE_F16 && nodes.mask->ne[2] == 1 &&
+         nodes.mask->view_src == nullptr && is_given(nodes.mask) && is_given(nodes.key_rows) &&
+         (nodes.tokens() == 1 || nodes.sequences() == 1 ||
+          stride_of(query, 3) == nodes.tokens() * stride_of(query, 1));
 }
 
 /// The memory in which layers take turns to hold their decoded keys, or their values.
@@ -124,14 +158,14 @@ Result<AnyArray> decoded(const AttentionNodes& nodes, bool is_values, Recorder& 
   return AnyArray(out);
 }
 
-Status record_attention(Node node, Recorder& recorder) {
+Status record_attention(Node node, bool is_paged, Recorder& recorder) {
   const AttentionNodes nodes(node);
   AttentionOptions options{.scale = parameter<f32>(node, 0), .context = recorder.context()};
   if (nodes.sinks != nullptr) options.sinks = array_of(nodes.sinks, 1);
   ops::ScoreOptions scores{.softcap = parameter<f32>(node, 2)};
   if (nodes.mask != nullptr) {
     ArrayLayout layout = array_of(nodes.mask).layout();
-    layout.set(1, nodes.query->ne[1], layout.stride(1));  // It may have rows of padding.
+    layout.set(1, nodes.tokens(), layout.stride(1));  // It may have rows of padding.
     scores.mask = array_of(nodes.mask).with_layout(layout);
   }
   const AnyOutput query = array_of(nodes.query);
@@ -144,7 +178,7 @@ Status record_attention(Node node, Recorder& recorder) {
     TILEWRIGHT_TRY(value.status());
     return ops::attention(query, *key, *value, out, options, scores);
   }
-  if (nodes.key_rows == nullptr)
+  if (!is_paged)
     return ops::attention(query, array_of(nodes.key), array_of(nodes.value), out, options, scores);
 
   const auto end_to_end = [](const AnyOutput& by_sequence) {
@@ -155,11 +189,13 @@ Status record_attention(Node node, Recorder& recorder) {
                     std::array{stride, own.stride(2), own.stride(0)}));
   };
   const auto pool = [&](Node cache) {
+    if (nodes.key_rows == nullptr)
+      return ScaledArray(with_tokens_and_heads_swapped(array_of(cache)));
     const AnyOutput rows = end_to_end(array_of(cache));
     return ScaledArray(rows.with_layout(rows.layout().with_axis(2)));
   };
   return ops::paged_attention(end_to_end(query), pool(nodes.key), pool(nodes.value),
-                              row_table(nodes, recorder).sequences(), end_to_end(out), options,
+                              block_table(nodes, recorder).sequences(), end_to_end(out), options,
                               scores);
 }
 
@@ -178,11 +214,9 @@ std::optional<Step> match_attention(const Fusion& fusion, Node node) {
   if (!is_floats(query) ||
       !(nodes.reads_in_place() || (can_decode(nodes.key) && can_decode(nodes.value))))
     return std::nullopt;
-  const bool is_end_to_end = query->ne[1] == 1 || query->ne[3] == 1 ||
-                             stride_of(query, 3) == query->ne[1] * stride_of(query, 1);
-  if (nodes.key_rows != nullptr && (!is_end_to_end || fusion.nodes().contains(nodes.key_rows)))
-    return std::nullopt;
-  return Step{node, {}, std::bind_front(record_attention, node)};
+  const bool is_paged = can_be_paged(nodes, fusion.nodes());
+  if (nodes.key_rows != nullptr && !is_paged) return std::nullopt;
+  return Step{node, {}, std::bind_front(record_attention, node, is_paged)};
 }
 
 }  // namespace tilewright::ggml
