@@ -7,7 +7,7 @@
 #include "device.hpp"
 #include "errors.hpp"
 #include "ggml-backend-impl.h"
-#include "program.hpp"
+#include "recording.hpp"
 
 namespace tilewright::ggml {
 namespace {
@@ -15,14 +15,15 @@ namespace {
 class Backend {
  public:
   Cpus cpus;
-  int threads = GGML_DEFAULT_N_THREADS;
+  int threads = *get_num_threads();  // llama.cpp's image and audio encoders never set it.
 
   static Backend& of(ggml_backend_t backend) { return *static_cast<Backend*>(backend->context); }
 
   /// The scheduler calls this for each part of a new graph, before it gives the tensors memory.
+  /// It plans that memory anew if the number of dependencies changes, so idle nodes get theirs too.
   void prepare(const ggml_cgraph& graph, const ggml_backend_graph_optimize_params& allocator) {
-    programs_.clear();
-    for (const Step& step : steps_of(Nodes(graph))) {
+    recordings_.clear();
+    for (const Step& step : steps_of(Nodes(graph, Nodes::Idle::kept))) {
       if (step.fused.empty()) continue;
       for (const Node input : step.inputs()) {
         if (owner_of(input)->buffer != nullptr) continue;
@@ -35,20 +36,20 @@ class Backend {
   Status compute(const ggml_cgraph& graph) {
     cpus.team.set_threads(threads);
     const std::pair setting(threads, packing_generation());
-    if (std::exchange(setting_, setting) != setting) programs_.clear();
-    if (const auto found = programs_.find(graph.uid); found != programs_.end())
+    if (std::exchange(setting_, setting) != setting) recordings_.clear();
+    if (const auto found = recordings_.find(graph.uid); found != recordings_.end())
       return found->second->replay();
 
-    Result<std::unique_ptr<Program>> program = Program::record(Nodes(graph), cpus);
-    TILEWRIGHT_TRY(program.status());
-    TILEWRIGHT_TRY((*program)->replay());
-    if (graph.uid != 0) programs_.emplace(graph.uid, std::move(*program));
+    Result<std::unique_ptr<Recording>> recording = Recording::record(Nodes(graph), cpus);
+    TILEWRIGHT_TRY(recording.status());
+    TILEWRIGHT_TRY((*recording)->replay());
+    if (graph.uid != 0) recordings_.emplace(graph.uid, std::move(*recording));
     return {};
   }
 
  private:
-  std::pair<int, std::uint64_t> setting_;  // What the programs were recorded for.
-  std::map<std::uint64_t, std::unique_ptr<Program>> programs_;
+  std::pair<int, std::uint64_t> setting_;  // What the recordings were recorded for.
+  std::map<std::uint64_t, std::unique_ptr<Recording>> recordings_;
 };
 
 ggml_backend_i backend_functions() {

@@ -3,6 +3,8 @@
 
 #include "compatibility.hpp"
 
+#include <dlfcn.h>
+
 #include <cstring>
 
 #include "ggml-backend-impl.h"
@@ -141,7 +143,8 @@ bool has_same_buffers(ggml_context* memory) {
   using Type = ggml_backend_buffer;
   StandIn<Type> own;
   if (!own.is_at(offsetof(Type, buft), ggml_backend_buffer_get_type(own.get())) ||
-      !own.is_at(offsetof(Type, size), ggml_backend_buffer_get_size(own.get())))
+      !own.is_at(offsetof(Type, size), ggml_backend_buffer_get_size(own.get())) ||
+      !own.is_at(offsetof(Type, usage), ggml_backend_buffer_get_usage(own.get())))
     return false;
   own.get()->buft = ggml_backend_cpu_buffer_type();
   std::array<f32, 1> data{};
@@ -198,6 +201,31 @@ bool has_same_registry() {
          own.calls(offsetof(Type, iface.get_proc_address), ggml_backend_reg_get_proc_address, "");
 }
 
+/// Has a scheduler call `graph_optimize`, whose last argument must be on the scheduler's stack and
+/// begin with one of ggml's own functions.
+bool passes_allocator(ggml_context* memory) {
+  thread_local const void* outer_frame;
+  thread_local bool is_passed;
+  const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+  outer_frame = __builtin_frame_address(0);
+  is_passed = false;
+  cpu->iface.graph_optimize = [](ggml_backend_t, ggml_cgraph*,
+                                 ggml_backend_graph_optimize_params* allocator) {
+    Dl_info given{};
+    Dl_info known{};
+    is_passed = __builtin_frame_address(0) < allocator && allocator < outer_frame &&
+                dladdr(reinterpret_cast<void*>(allocator->add_alloc_dep), &given) != 0 &&
+                dladdr(ggml_version(), &known) != 0 && given.dli_fbase == known.dli_fbase;
+  };
+  ggml_backend_t only = cpu.get();
+  const ggml_backend_sched_ptr scheduler(
+      ggml_backend_sched_new(&only, nullptr, 1, 4, false, false));
+  ggml_cgraph* const graph = ggml_new_graph_custom(memory, 4, false);
+  ggml_build_forward_expand(graph, ggml_sqr(memory, ggml_new_tensor_1d(memory, GGML_TYPE_F32, 1)));
+  ggml_backend_sched_split_graph(scheduler.get(), graph);
+  return is_passed;
+}
+
 }  // namespace
 
 Status check_compatibility() {
@@ -208,7 +236,10 @@ Status check_compatibility() {
   TILEWRIGHT_TRY(require(has_same_buffers(memory.get()), "its buffers"));
   TILEWRIGHT_TRY(require(has_same_backends(), "its back ends"));
   TILEWRIGHT_TRY(require(has_same_devices(), "its devices"));
-  return require(has_same_registry(), "its registry");
+  TILEWRIGHT_TRY(require(has_same_registry(), "its registry"));
+  if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) == nullptr)
+    return invalid_value("ggml's CPU back end must be loaded first");
+  return require(passes_allocator(memory.get()), "its scheduler");
 }
 
 }  // namespace tilewright::ggml

@@ -27,6 +27,10 @@ Node custom_node(ggml_context* memory, ggml_custom_op_t function, void* data) {
 
 ggml_backend_dev_t cpu_device() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
 
+bool cpu_binds_threads() {
+  return cpu_function<decltype(ggml_is_numa)>("ggml_backend_cpu_is_numa")();
+}
+
 CpuGraph::CpuGraph(std::span<const Node> nodes)
     : memory_(make_context(nodes.size())),
       graph_(ggml_new_graph_custom(memory_.get(), nodes.size(), false)) {

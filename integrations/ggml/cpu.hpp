@@ -21,6 +21,9 @@ struct CpuFailure : std::exception {
 /// Returns null if no CPU back end is registered.
 ggml_backend_dev_t cpu_device();
 
+/// Whether ggml binds a thread to a NUMA node whenever it begins a graph, and frees it at the end.
+bool cpu_binds_threads();
+
 /// A graph of some existing nodes, in the given order.
 class CpuGraph {
  public:
@@ -34,7 +37,7 @@ class CpuGraph {
 };
 
 /// An instance of the CPU back end. As an Executor, it runs tasks as a custom node of a ggml graph.
-/// Our operators and ggml's thereby share one pool, whether that is OpenMP's or ggml's own.
+/// Our operators and the nodes left to ggml thereby share a pool, with or without OpenMP.
 class Cpu final : public Executor {
  public:
   explicit Cpu(int threads);

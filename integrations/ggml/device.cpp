@@ -111,7 +111,6 @@ ggml_backend_device make_device() {
 
 Status check_usable() {
   TILEWRIGHT_TRY(check_compatibility());
-  if (cpu_device() == nullptr) return invalid_value("ggml's CPU back end must be loaded first");
   TILEWRIGHT_TRY(AllTargets::choose().status());
   return get_num_threads().status();
 }

@@ -12,10 +12,14 @@ namespace tilewright::ggml {
 /// The nodes of a ggml graph, and who uses each. The graph may be only a part of a larger one.
 class Nodes {
  public:
-  explicit Nodes(const ggml_cgraph& graph) {
+  /// An idle node is empty, or in a branch that this batch does not take.
+  enum class Idle : std::uint8_t { skipped, kept };
+
+  explicit Nodes(const ggml_cgraph& graph, Idle idle = Idle::skipped) {
     for (int i = 0; i < graph.n_nodes; ++i) {
       const Node node = graph.nodes[i];
-      if ((node->flags & GGML_TENSOR_FLAG_COMPUTE) == 0 || ggml_is_empty(node)) continue;
+      const bool is_idle = (node->flags & GGML_TENSOR_FLAG_COMPUTE) == 0 || ggml_is_empty(node);
+      if (is_idle && idle == Idle::skipped) continue;
       for (const Node source : node->src) {
         if (const auto found = facts_.find(source); found != facts_.end())
           found->second.users.push_back(node);

@@ -60,6 +60,7 @@ def check(model, **options):
 def graphs(log):
     """The steps, the launches and the operators left to ggml, of each graph that was recorded."""
     found = re.findall(r"Tilewright: steps (\d+), launches (\d+), left to ggml: (.*)", log)
+    assert found
     assert "Tilewright: refused" not in log
     return [(int(steps), int(launches), set(left.split())) for steps, launches, left in found]
 
@@ -99,6 +100,8 @@ def test_a_step_is_one_fused_graph_that_is_replayed(tmp_path, family, steps, lef
     [
         {"flash": 0},
         {"embeddings": 1},
+        {"chunk": 16},
+        {"shift": 7},
         {"threads": 1},
         {"threads": 5},
         {"layers": 0},
@@ -109,7 +112,9 @@ def test_a_step_is_one_fused_graph_that_is_replayed(tmp_path, family, steps, lef
     ids=str,
 )
 def test_llamas_options_go_on_working(tmp_path, options):
-    assert "set to disabled" not in check(write_model(tmp_path / "model.gguf", "llama"), **options)
+    log = check(write_model(tmp_path / "model.gguf", "llama"), **options)
+    assert graphs(log)
+    assert "set to disabled" not in log
 
 
 @pytest.mark.parametrize("unified", [0, 1])
@@ -131,7 +136,7 @@ def test_caches_of_other_types_are_as_accurate_as_stocks(tmp_path, types, unifie
 def test_an_adapter_changes_the_logits_as_in_stock(tmp_path, family):
     model = write_model(tmp_path / "model.gguf", family)
     adapter = write_adapter(tmp_path / "adapter.gguf", family)
-    check(model, lora=adapter)
+    assert graphs(check(model, lora=adapter))
     assert error(run(model, lora=adapter)[0], run(model)[0]) > 0.1
 
 
@@ -139,7 +144,7 @@ def test_a_bad_setting_leaves_llama_to_itself(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_ISA", "abacus")
     log = check(write_model(tmp_path / "model.gguf", "llama"))
     assert "Tilewright: TILEWRIGHT_ISA is 'abacus'" in log
-    assert not graphs(log)
+    assert "Tilewright: steps" not in log
 
 
 @pytest.mark.parametrize("file_type", ["Q8_0", "Q4_K_M"])

@@ -42,6 +42,7 @@ llama_context_params context_params(const Options& options) {
   params.n_seq_max = options.number("sequences", 1U);
   params.n_ctx = 512 * params.n_seq_max;
   params.n_threads = params.n_threads_batch = options.number("threads", 2);
+  params.n_ubatch = options.number("chunk", params.n_ubatch);
   params.kv_unified = options.number("unified", false);
   params.embeddings = options.number("embeddings", false);
   params.pooling_type = LLAMA_POOLING_TYPE_NONE;
@@ -63,6 +64,7 @@ bool run(llama_context* context, const Options& options, std::ofstream out) {
   const std::vector<llama_token> tokens(std::istream_iterator<llama_token>(std::cin), {});
   const int sequences = options.number("sequences", 1);
   const int length = static_cast<int>(tokens.size()) / sequences;
+  const int shift = options.number("shift", 0);  // The tokens to forget after the prompt.
   const bool embeds = options.number("embeddings", false);
   const llama_model* const model = llama_get_model(context);
   const int width =
@@ -76,7 +78,8 @@ bool run(llama_context* context, const Options& options, std::ofstream out) {
       for (int position = begin; position < end; ++position) {
         const int i = llama_batch_ext_add_token(batch.get(), sequence,
                                                 tokens.data()[sequence * length + position]);
-        const llama_pos on_each_axis[] = {position, position, position, 0};
+        const llama_pos own = begin > 0 ? position - shift : position;
+        const llama_pos on_each_axis[] = {own, own, own, 0};
         llama_batch_ext_set_pos(batch.get(), i, on_each_axis);
         set_output(batch.get(), i, true);
       }
@@ -88,6 +91,10 @@ bool run(llama_context* context, const Options& options, std::ofstream out) {
       out.write(reinterpret_cast<const char*>(row), width * std::streamsize{sizeof(float)});
     }
     if (begin == 0 && options.number("restore", false) && !restore_state(context)) return false;
+    if (begin == 0 && shift > 0) {
+      llama_memory_seq_rm(llama_get_memory(context), 0, 0, shift);
+      llama_memory_seq_add(llama_get_memory(context), 0, shift, -1, -shift);
+    }
   }
   return true;
 }

@@ -152,9 +152,11 @@ Result<AnyArray> decoded(const AttentionNodes& nodes, bool is_values, Recorder& 
       }
     }
   };
-  TILEWRIGHT_TRY(ops::for_each_range({GraphArrays().read(memory_of(stored)).write(out),
-                                      nodes.sequences() * keys, heads * size * bytes_of<f32>},
-                                     decode, recorder.context()));
+  GraphArrays arrays = GraphArrays().read(memory_of(stored)).write(out);
+  if (nodes.key_rows != nullptr) arrays.read(memory_of(nodes.key_rows));
+  TILEWRIGHT_TRY(
+      ops::for_each_range({arrays, nodes.sequences() * keys, heads * size * bytes_of<f32>}, decode,
+                          recorder.context()));
   return AnyArray(out);
 }
 

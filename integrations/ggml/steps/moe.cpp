@@ -52,6 +52,9 @@ class MoeMatcher {
  private:
   bool take(Node node, ggml_op op, std::size_t users = 1) {
     if (node == nullptr || node->op != op || fusion_.users(node).size() != users) return false;
+    const bool is_checked_later =
+        op == GGML_OP_VIEW || op == GGML_OP_GLU || op == GGML_OP_MUL_MAT_ID;
+    if (!is_checked_later && !has_at_most(node, op == GGML_OP_ADD_ID ? 3 : 2, 0)) return false;
     fused.push_back(node);
     return true;
   }
@@ -155,7 +158,7 @@ Status record_moe(const MoeNodes& moe, Node out, Recorder& recorder) {
 std::optional<Step> moe_step(const Fusion& fusion, Node node, Node sum, Node residual) {
   MoeMatcher matcher(fusion);
   if (sum != node) matcher.fused.push_back(sum);
-  if (!is_float_rows(node) || !matcher.match(sum)) return std::nullopt;
+  if (!is_float_rows(node) || !has_at_most(node, 2, 0) || !matcher.match(sum)) return std::nullopt;
   matcher.found.residual = residual;
   Step step{node, matcher.fused, std::bind_front(record_moe, matcher.found, node)};
   for (const ExpertLayer& layer : {matcher.found.gate, matcher.found.up, matcher.found.down}) {

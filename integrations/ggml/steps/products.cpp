@@ -12,6 +12,7 @@ namespace {
 
 /// A product's parameters are the precision of its sums, a hint, and that of each source.
 constexpr int product_parameters = 4;
+constexpr int product_hint = 1;  // With one, ggml has a faster way, such as a Hadamard transform.
 constexpr int activation_precision = 3;
 
 /// Quantised weights outside the packed buffer are packed for each use, which few rows do not
@@ -39,11 +40,16 @@ Status multiply_by_experts(Node node, Recorder& recorder) {
   for (Index token = 0; token < ids->rows(); ++token) {
     for (Index choice = 0; choice < ids->columns(); ++choice) {
       const Index expert = (*ids)(token, choice);
+      const Index result = token * ids->columns() + choice;
+      if (expert == -1) {  // It marks an unused choice.
+        std::fill_n(static_cast<f32*>(node->data) + result * node->ne[0], node->ne[0], 0.0F);
+        continue;
+      }
       if (expert < 0 || expert >= std::ssize(*weights))
         return invalid_value(node->name, " has expert ", expert, "; there are ", weights->size());
       Rows& rows = by_expert[expert];
       rows.offsets.push_back(token * stride_of(x, 2) + choice % x->ne[1] * stride_of(x, 1));
-      rows.results.push_back(token * ids->columns() + choice);
+      rows.results.push_back(result);
     }
   }
 
@@ -82,7 +88,8 @@ AnyOutput in_groups(Node tensor, Node shared) {
 
 bool is_product_of_floats(Node node, ggml_op op, int sources) {
   return node->op == op && has_at_most(node, sources, product_parameters) &&
-         node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) && is_floats(node->src[1]);
+         parameter<int>(node, product_hint) == 0 && node->type == GGML_TYPE_F32 &&
+         ggml_is_contiguous(node) && is_floats(node->src[1]);
 }
 
 }  // namespace
@@ -94,6 +101,7 @@ bool is_linear(Node node) {
 
 bool is_expert_product(Node node) {
   return is_product_of_floats(node, GGML_OP_MUL_MAT_ID, 3) && is_float_rows(node->src[1]) &&
+         !ggml_is_empty(node->src[0]) &&
          takes_weights(node->src[0], ggml_nrows(node) / node->src[0]->ne[2]);
 }
 

@@ -12,14 +12,15 @@ struct Cpus {
 };
 
 /// One of ggml's graphs, recorded as a Graph. It borrows the nodes and the Cpus.
-class Program {
+class Recording {
  public:
-  static Result<std::unique_ptr<Program>> record(const Nodes& nodes, Cpus& cpus);
+  static Result<std::unique_ptr<Recording>> record(const Nodes& nodes, Cpus& cpus);
 
   Status replay() { return graph_.replay(); }
 
  private:
-  explicit Program(Cpus& cpus) : cpus_(cpus), graph_({&cpus.team}), recorder_(cpus.team, &graph_) {}
+  explicit Recording(Cpus& cpus)
+      : cpus_(cpus), graph_({&cpus.team}), recorder_(cpus.team, &graph_) {}
 
   /// Sets `refused` to the result of a step that an operator refuses.
   Status add_steps(std::span<const Step> steps, Node& refused);

@@ -1,4 +1,4 @@
-#include "program.hpp"
+#include "recording.hpp"
 
 #include <set>
 
@@ -41,19 +41,19 @@ void log_summary(std::span<const Step> steps, const GraphCounts& counts) {
 
 }  // namespace
 
-Result<std::unique_ptr<Program>> Program::record(const Nodes& nodes, Cpus& cpus) {
+Result<std::unique_ptr<Recording>> Recording::record(const Nodes& nodes, Cpus& cpus) {
   std::unordered_map<Node, Handling> handling;
   while (true) {
     const std::vector<Step> steps = steps_of(nodes, handling);
     TILEWRIGHT_TRY(unpack_plain_inputs(steps));
-    std::unique_ptr<Program> program(new Program(cpus));
+    std::unique_ptr<Recording> recording(new Recording(cpus));
     Node refused = nullptr;
     const Status status =
-        program->graph_.record([&] { return program->add_steps(steps, refused); });
+        recording->graph_.record([&] { return recording->add_steps(steps, refused); });
     if (status.ok()) {
-      if (const Result<GraphCounts> counts = program->graph_.counts(); counts.ok())
+      if (const Result<GraphCounts> counts = recording->graph_.counts(); counts.ok())
         log_summary(steps, *counts);
-      return program;
+      return recording;
     }
     if (refused == nullptr || status.code() == StatusCode::out_of_memory) return status;
     GGML_LOG_DEBUG("Tilewright: refused %s %s: %s\n", ggml_op_desc(refused), refused->name,
@@ -63,7 +63,7 @@ Result<std::unique_ptr<Program>> Program::record(const Nodes& nodes, Cpus& cpus)
   }
 }
 
-Status Program::add_steps(std::span<const Step> steps, Node& refused) {
+Status Recording::add_steps(std::span<const Step> steps, Node& refused) {
   while (!steps.empty()) {
     const Step& first = steps.front();
     std::size_t count = 1;
@@ -79,7 +79,7 @@ Status Program::add_steps(std::span<const Step> steps, Node& refused) {
   return {};
 }
 
-Status Program::add_own(const Step& step) {
+Status Recording::add_own(const Step& step) {
   // Weights in plain memory may change at any time, so they are packed again for each replay.
   const bool packs = std::ranges::any_of(step.weights, [](Node weights) {
     return !float_type(weights->type) && packed_matrices(weights).empty();
@@ -87,7 +87,7 @@ Status Program::add_own(const Step& step) {
   return packs ? recorder_.between_launches(step.arrays(), step.record) : step.record(recorder_);
 }
 
-void Program::add_left_to_ggml(std::span<const Step> steps) {
+void Recording::add_left_to_ggml(std::span<const Step> steps) {
   std::vector<Node> nodes;
   GraphArrays arrays;
   for (const Step& step : steps) {
@@ -96,7 +96,7 @@ void Program::add_left_to_ggml(std::span<const Step> steps) {
     for (const Node input : step.inputs()) arrays.write(memory_of(input));
     arrays.write(memory_of(step.result));
   }
-  Cpu& cpu = std::ranges::all_of(nodes, is_small) ? cpus_.solo : cpus_.team;
+  Cpu& cpu = std::ranges::all_of(nodes, is_small) && !cpu_binds_threads() ? cpus_.solo : cpus_.team;
   const auto compute = [&cpu, &own = graph_.make<CpuGraph>(nodes)] {
     cpu.compute(own);
     return Status();
