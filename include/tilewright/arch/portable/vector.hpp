@@ -93,9 +93,7 @@ struct PortableVector {
     return {std::bit_cast<Floats>(__builtin_convertvector((x + shifter - shifter).raw, Integers))};
   }
   friend V look_up_bytes(const void* table, const V& indices) {
-    auto bytes = std::bit_cast<std::array<u8, 16>>(indices.raw);
-    for (u8& byte : bytes) byte = static_cast<const u8*>(table)[byte];
-    return {std::bit_cast<Floats>(bytes)};
+    return of(look_up(static_cast<const u8*>(table), indices.words()));
   }
   friend V look_up_floats(const f32* table, const V& indices) {
     const Words at = indices.words();
@@ -110,6 +108,18 @@ struct PortableVector {
   }
 
  private:
+  /// It is not inlined, because its copies would be most of the code of every format with levels.
+  [[gnu::noinline]] static Words look_up(const u8* table, Words indices) {
+    Words found{};
+    TILEWRIGHT_UNROLL
+    for (int lane = 0; lane < lanes; ++lane) {
+      const auto byte = [&](int shift) {
+        return std::uint32_t{table[indices[lane] >> shift & 0xff]} << shift;
+      };
+      found[lane] = byte(0) | byte(8) | byte(16) | byte(24);
+    }
+    return found;
+  }
   static Words widen_halves(const void* address) {
     return __builtin_convertvector(tilewright::detail::read_unaligned<Halves>(address), Words);
   }
