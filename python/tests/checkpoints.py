@@ -20,6 +20,19 @@ GGUF_SCALES = {
     "Q6_K": [208],
     "IQ4_NL": [0],
     "MXFP4": [],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "IQ1_S": [0],
+    "IQ1_M": [],
+    "IQ2_XXS": [0],
+    "IQ2_XS": [0],
+    "IQ2_S": [0],
+    "IQ3_XXS": [0],
+    "IQ3_S": [0],
+    "IQ4_XS": [0],
+    "TQ1_0": [52],
+    "TQ2_0": [64],
+    "NVFP4": [],
 }
 
 
@@ -40,6 +53,10 @@ def gguf_bytes(name, n, k):
         blocks[:, offset : offset + 2] = scales.view(np.uint8)
     if name == "MXFP4":
         blocks[:, 0] = rng.integers(115, 125, len(blocks))
+    if name == "NVFP4":
+        blocks[:, :4] %= 24
+    if name == "IQ1_M":  # Its scale's sign and three bits of its exponent are in the last byte.
+        blocks[:, -1] &= 0x9F
     return blocks.reshape(n, -1)
 
 

@@ -9,7 +9,15 @@ SIZE = 64
 
 
 def write(
-    path, pieces=LETTERS, kinds=None, keys=(), tensors=(), *, in_turn=False, architecture="llama"
+    path,
+    pieces=LETTERS,
+    kinds=None,
+    keys=(),
+    tensors=(),
+    *,
+    in_turn=False,
+    architecture="llama",
+    size=SIZE,
 ):
     """With `in_turn` each token is followed by the next, and otherwise the weights are random.
 
@@ -19,8 +27,8 @@ def write(
     values = {
         ".block_count": 1,
         ".context_length": 256,
-        ".embedding_length": SIZE,
-        ".feed_forward_length": SIZE,
+        ".embedding_length": size,
+        ".feed_forward_length": size,
         ".attention.head_count": 2,
         ".attention.layer_norm_rms_epsilon": 1e-5,
         "tokenizer.ggml.model": "llama",
@@ -34,14 +42,14 @@ def write(
             writer.add_key_value(name, value, kind or gguf.GGUFValueType.get_type(value))
 
     arrays = {
-        f"{name}.weight": np.ones(SIZE)
+        f"{name}.weight": np.ones(size)
         for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
     }
     for name, offset in (("token_embd", 0), ("output", -1)):
-        shape = len(pieces), SIZE
+        shape = len(pieces), size
         arrays[f"{name}.weight"] = np.eye(*shape, offset) if in_turn else random.normal(size=shape)
     for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
-        arrays[f"blk.0.{name}.weight"] = random.normal(0, 0 if in_turn else 0.25, (SIZE, SIZE))
+        arrays[f"blk.0.{name}.weight"] = random.normal(0, 0 if in_turn else 0.25, (size, size))
     for name, array in (arrays | dict(tensors)).items():
         if isinstance(array, tuple):
             writer.add_tensor(name, array[0], raw_dtype=array[1])

@@ -33,6 +33,22 @@ def test_values_are_the_checkpoints_own_and_take_little_more_room(name):
     assert packed.nbytes <= 1.1 * source_bytes
 
 
+@pytest.mark.parametrize("kind", gguf.GGMLQuantizationType, ids=lambda kind: kind.name)
+def test_any_bytes_have_the_values_that_gguf_gives_them(kind):
+    """That covers every scale, finite or not, and every entry of a codebook."""
+    depth, size = gguf.GGML_QUANT_SIZES[kind]
+    raw = np.random.default_rng(0).integers(0, 256, (2048, size), np.uint8)
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):
+            values = gguf.dequantize(raw, kind)
+    except NotImplementedError:
+        with pytest.raises(ValueError, match=f"'{kind.name}'; it must be one of"):
+            tw.pack_gguf(raw, kind, (len(raw), depth))
+    else:
+        ours = tw.pack_gguf(raw, kind, values.shape).dequantize()
+        assert np.array_equal(ours, values, equal_nan=True)
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("size", [8, 16, 20, 48])
@@ -224,9 +240,9 @@ QWEIGHT, QZEROS, SCALES = np.zeros((16, 8), np.int32), np.zeros((2, 1), np.int32
             "K is 64; it must be a multiple of 256",
         ),
         (
-            lambda: tw.pack_gguf(RAW, "IQ2_XS", (16, 64)),
+            lambda: tw.pack_gguf(RAW, "Q8_K", (16, 64)),
             ValueError,
-            "'IQ2_XS'; it must be one of Q8_0",
+            "'Q8_K'; it must be one of Q8_0",
         ),
         (lambda: tw.pack_gguf(RAW, "Q4_0", (64, 16)), ValueError, r"not \(K, N\)"),
         (lambda: tw.pack_gguf(RAW, "Q4_0", (-16, -64)), ValueError, "N must be from 0"),

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import small_gguf
+from checkpoints import gguf_bytes
 from generating import PASSAGE
 from small_gguf import BYTE, CONTROL, NORMAL, SIZE, UNKNOWN, UNUSED, USER_DEFINED
 
@@ -74,6 +75,26 @@ def test_a_tensor_of_rope_factors_gives_llama_cpps_answer(answer):
         answer(kinds=KINDS, tensors={"rope_freqs.weight": np.linspace(1, 8, 16)})["text"]
         == "onzogogog"
     )
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+        ("Q2_K", "Q3_K", "IQ4_XS", "TQ1_0", "TQ2_0", "NVFP4", "Q4_K"),
+    ],
+)
+def test_a_mixture_of_types_answers_as_its_values_do(types, answer, generate, tmp_path):
+    modules = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+    tensors = {
+        f"blk.0.{module}.weight": (gguf_bytes(name, 256, 256), gguf.GGMLQuantizationType[name])
+        for module, name in zip(modules, types, strict=True)
+    }
+    file = small_gguf.write(tmp_path / "mixed.gguf", kinds=KINDS, tensors=tensors, size=256)
+    found = generate(file, prompts=["the fox"], max_tokens=3)["answers"][0]
+    values = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items()}
+    expected = answer(kinds=KINDS, tensors=values, size=256, prompt="the fox")
+    assert found["tokens"] == expected["tokens"][:3]
 
 
 def test_suppressed_tokens_never_come(answer):

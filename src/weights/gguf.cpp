@@ -1,6 +1,7 @@
-#include "tilewright/weights/formats/gguf.hpp"
-
 #include "loading.hpp"
+#include "tilewright/weights/formats/gguf_codebook.hpp"
+#include "tilewright/weights/formats/gguf_k.hpp"
+#include "tilewright/weights/formats/gguf_ternary.hpp"
 
 namespace tilewright::ops {
 namespace {
@@ -26,12 +27,15 @@ constexpr GgufType type_of() {
           }};
 }
 
-constexpr std::array gguf_types{
-    type_of<formats::detail::Q8_0>(),   type_of<formats::detail::Q4_0>(),
-    type_of<formats::detail::Q4_1>(),   type_of<formats::detail::Q5_0>(),
-    type_of<formats::detail::Q5_1>(),   type_of<formats::detail::Q4_K>(),
-    type_of<formats::detail::Q5_K>(),   type_of<formats::detail::Q6_K>(),
-    type_of<formats::detail::IQ4_NL>(), type_of<formats::detail::Mxfp4>()};
+constexpr std::array gguf_types = [] {
+  using namespace formats::detail;
+  return std::array{type_of<Q8_0>(),    type_of<Q4_0>(),   type_of<Q4_1>(),   type_of<Q5_0>(),
+                    type_of<Q5_1>(),    type_of<Q2_K>(),   type_of<Q3_K>(),   type_of<Q4_K>(),
+                    type_of<Q5_K>(),    type_of<Q6_K>(),   type_of<IQ1_S>(),  type_of<IQ1_M>(),
+                    type_of<IQ2_XXS>(), type_of<IQ2_XS>(), type_of<IQ2_S>(),  type_of<IQ3_XXS>(),
+                    type_of<IQ3_S>(),   type_of<IQ4_NL>(), type_of<IQ4_XS>(), type_of<TQ1_0>(),
+                    type_of<TQ2_0>(),   type_of<Mxfp4>(),  type_of<Nvfp4>()};
+}();
 
 Result<GgufType> find_type(std::string_view name) {
   for (const GgufType& type : gguf_types) {

@@ -68,17 +68,13 @@ class Forger {
 
 Result<ops::Weights> forged_gguf(Draws& draws, Forger& forge) {
   using Type = std::tuple<const char*, Index, Index>;
-  const auto [name, depth, bytes] = draws.among(std::array<Type, 11>{{{"Q4_0", 32, 18},
-                                                                      {"Q4_1", 32, 20},
-                                                                      {"Q5_0", 32, 22},
-                                                                      {"Q5_1", 32, 24},
-                                                                      {"Q8_0", 32, 34},
-                                                                      {"Q4_K", 256, 144},
-                                                                      {"Q5_K", 256, 176},
-                                                                      {"Q6_K", 256, 210},
-                                                                      {"IQ4_NL", 32, 18},
-                                                                      {"MXFP4", 32, 17},
-                                                                      {"BF16", 1, 2}}});
+  const auto [name, depth, bytes] = draws.among(std::array<Type, 24>{
+      {{"Q4_0", 32, 18},   {"Q4_1", 32, 20},     {"Q5_0", 32, 22},     {"Q5_1", 32, 24},
+       {"Q8_0", 32, 34},   {"Q4_K", 256, 144},   {"Q5_K", 256, 176},   {"Q6_K", 256, 210},
+       {"IQ4_NL", 32, 18}, {"MXFP4", 32, 17},    {"Q2_K", 256, 84},    {"Q3_K", 256, 110},
+       {"IQ1_S", 256, 50}, {"IQ1_M", 256, 56},   {"IQ2_XXS", 256, 66}, {"IQ2_XS", 256, 74},
+       {"IQ2_S", 256, 82}, {"IQ3_XXS", 256, 98}, {"IQ3_S", 256, 110},  {"IQ4_XS", 256, 136},
+       {"TQ1_0", 256, 54}, {"TQ2_0", 256, 66},   {"NVFP4", 64, 36},    {"BF16", 1, 2}}});
   const Index n = draws.up_to(20);
   const Index blocks = draws.up_to(2);
   const auto raw = forge.bytes(n * blocks * bytes);

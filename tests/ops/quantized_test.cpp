@@ -8,7 +8,6 @@
 #include "support/targets.hpp"
 #include "tilewright/ops/formats.hpp"
 #include "tilewright/ops/matmul.hpp"
-#include "tilewright/tile/quantized/stream.hpp"
 
 namespace tilewright::test {
 namespace {
@@ -63,6 +62,19 @@ const std::vector<Format>& all_formats() {
                                            gguf("Q6_K", 256, 210, {209}),
                                            gguf("IQ4_NL", 32, 18, {1}),
                                            gguf("MXFP4", 32, 17, {0}, 120),
+                                           gguf("Q2_K", 256, 84, {81, 83}),
+                                           gguf("Q3_K", 256, 110, {109}),
+                                           gguf("IQ1_S", 256, 50, {1}),
+                                           gguf("IQ1_M", 256, 56, {55}),
+                                           gguf("IQ2_XXS", 256, 66, {1}),
+                                           gguf("IQ2_XS", 256, 74, {1}),
+                                           gguf("IQ2_S", 256, 82, {1}),
+                                           gguf("IQ3_XXS", 256, 98, {1}),
+                                           gguf("IQ3_S", 256, 110, {1}),
+                                           gguf("IQ4_XS", 256, 136, {1}),
+                                           gguf("TQ1_0", 256, 54, {53}),
+                                           gguf("TQ2_0", 256, 66, {65}),
+                                           gguf("NVFP4", 64, 36, {0, 1, 2, 3}),
                                            rounded("int8", 1),
                                            rounded("int8", 1, 64),
                                            rounded("int4", 1, 128),
@@ -220,20 +232,41 @@ TEST_P(LowPrecision, IntegersAreExactOverTheirWholeRange) {
 TEST(Streams, EveryNumberOfRowsIsDealtIntoTiles) {
   for (const Format& format :
        {all_formats().front(), gguf("Q5_0", 32, 22, {1}), gguf("Q6_K", 256, 210, {209}),
-        rounded("int4", 1, 16), rounded("fp8", 1)}) {
+        gguf("IQ2_S", 256, 82, {1}), rounded("int4", 1, 16), rounded("fp8", 1)}) {
     const Result<ops::Weights> weights = format.make(19, round_up(64, format.depth));
     const TestMatrix b = values_of(*weights);
     for (const ActivationFormat mode : {ActivationFormat::floating, ActivationFormat::int8}) {
       if (!weights->quantized()->with_activations(mode).ok()) continue;
       for (const Isa isa : available_isas()) {
-        const bool bytes = mode == ActivationFormat::int8;
-        for (Index m = 1; m <= tile::detail::most_streamed_rows<255>(isa, bytes) + 1; ++m) {
+        const Index most = quantized_source(*weights->quantized())
+                               .decoder->most_streamed_rows(isa, mode == ActivationFormat::int8);
+        for (Index m = 1; m <= most + 1; ++m) {
           const TestMatrix x = representable(m, b.rows(), DType::f32, 127);
           const TestMatrix out(m, b.columns());
           ASSERT_OK(ops::linear(x.array(), *weights, out.array(),
                                 {.execution = {{.isa = isa}}, .activations = mode}));
           ASSERT_TRUE(is_product(out, x, b)) << format.name << ", " << name_of(isa) << ", " << m;
         }
+      }
+    }
+  }
+}
+
+TEST(Superblocks, OneScaleOfActivationsServesAWholeBlock) {
+  for (const Format& format : all_formats()) {
+    if (format.depth != formats::superblock_depth) continue;
+    const Result<ops::Weights> weights = format.make(17, 512);
+    const TestMatrix b = values_of(*weights);
+    for (const Index m : {1, 7, 17}) {
+      // Row i has the signs of column i's weights, so that no product cancels another.
+      const TestMatrix x = TestMatrix(m, b.rows()).fill([&](Index i, Index k) {
+        const auto code = static_cast<f32>(k % 16 == 0 ? 127 : 127 - (i + k) % 11);
+        return std::ldexp(b(k, i) < 0 ? -code : code, static_cast<int>(k / 256 - i % 3));
+      });
+      for (const Isa isa : available_isas()) {
+        const TestMatrix out(m, b.columns());
+        ASSERT_OK(ops::linear(x.array(), *weights, out.array(), {.execution = {{.isa = isa}}}));
+        EXPECT_TRUE(is_product(out, x, b)) << format.name << ", " << name_of(isa) << ", " << m;
       }
     }
   }

@@ -38,6 +38,21 @@ struct BytePairAtom {
   TILEWRIGHT_INLINE static V to_floats(const V& scaled) { return words_to_floats(scaled); }
 };
 
+/// Widens each pair of byte products at once, for codes so large that two pairs could overflow.
+template <class OnTarget>
+struct SinglePairAtom : WordSums<typename OnTarget::Vector> {
+  using Target = OnTarget;
+  using Operands = PlainBytes<Target>;
+  using V = typename Target::Vector;
+
+  TILEWRIGHT_INLINE static V product(const V& weights, const V& activations) {
+    return BytePairAtom<Target, 1>::widen(V::byte_pairs(weights, activations));
+  }
+  TILEWRIGHT_INLINE static V add_product(const V& sum, const V& weights, const V& activations) {
+    return sum.plus_words(product(weights, activations));
+  }
+};
+
 /// Operands that are both widened to 16 bits.
 template <class OnTarget>
 struct WidenedBytes {
@@ -73,9 +88,11 @@ struct HalfPairAtom : WordSums<typename OnTarget::Vector> {
 
 /// Chooses an atom that cannot saturate: Burst × 2 × Largest × -128 must not be below -32768.
 template <class Target, int Largest>
-using PairAtomFor = std::conditional_t<(Largest > 64), HalfPairAtom<Target>,
-                                       BytePairAtom<Target, (Largest <= 16   ? 8
-                                                             : Largest <= 32 ? 4
-                                                                             : 2)>>;
+using PairAtomFor =
+    std::conditional_t<(Largest > 128), HalfPairAtom<Target>,
+                       std::conditional_t<(Largest > 64), SinglePairAtom<Target>,
+                                          BytePairAtom<Target, (Largest <= 16   ? 8
+                                                                : Largest <= 32 ? 4
+                                                                                : 2)>>>;
 
 }  // namespace tilewright::arch::detail

@@ -75,18 +75,23 @@ TILEWRIGHT_INLINE inline void store_bits(const V& value, void* address) {
 
 namespace detail {
 
-/// Converts 8-bit floats, sign-extended in each lane, to f32. No step has a subnormal operand.
+/// Converts floats that have no sign, infinity or NaN to f32. Their exponent, whose bias is Bias,
+/// is `placed` at the bottom of an f32's. No step has a subnormal operand.
+template <int Bias, Vector V>
+TILEWRIGHT_INLINE inline V widen_magnitude(const V& placed) {
+  const V biased = add_words(placed, from_bits<V>((127 - Bias) << 23));
+  // For a subnormal, `biased` has gained a leading 1 and is halved. The multiply-add undoes both.
+  return at_most(biased, multiply_add(biased, V::splat(2), V::splat(-2.0F / (1 << Bias))));
+}
+
+/// Converts 8-bit floats, sign-extended in each lane, to f32.
 template <class T, Vector V>
 TILEWRIGHT_INLINE inline V widen_float8(const V& bytes) {
   constexpr bool e4m3 = std::same_as<T, f8_e4m3>;
   constexpr int shift = e4m3 ? 20 : 21;
   const V placed = bytes.template shift_left<shift>();
-  const V biased =
-      add_words(placed & from_bits<V>(0x7fU << shift), from_bits<V>((e4m3 ? 120U : 112U) << 23));
-  // For a subnormal, `biased` has gained a leading 1 and is halved. The multiply-add undoes both.
-  const V finite =
-      at_most(biased, multiply_add(biased, V::splat(2), V::splat(e4m3 ? -0x1p-6F : -0x1p-14F)));
-  const V size = if_less(V::splat(T::largest), biased, biased | from_bits<V>(0x7f800000), finite);
+  const V finite = widen_magnitude<(e4m3 ? 7 : 15)>(placed & from_bits<V>(0x7fU << shift));
+  const V size = if_less(V::splat(T::largest), finite, finite | from_bits<V>(0x7f800000), finite);
   return size | (placed & V::splat(-0.0F));
 }
 

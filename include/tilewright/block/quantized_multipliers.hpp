@@ -30,7 +30,6 @@ void for_each_staging(const tile::detail::Encoded& b, Index deepest, Index width
 template <class Target>
 class DecodingMultiplier final : public Multiplier {
   using Atom = arch::FloatAtom<Target>;
-  static constexpr Index streamed_rows = tile::detail::float_streaming<Target>.most_rows;
 
  public:
   DecodingMultiplier(const ActivationRows& a, const Products<QuantizedSource>& b,
@@ -38,6 +37,7 @@ class DecodingMultiplier final : public Multiplier {
       : a_(a),
         b_(b),
         kernels_(b[0].decoder->kernels(Target::isa)),
+        streamed_rows_(b[0].decoder->most_streamed_rows(Target::isa, false)),
         layout_(layout),
         worker_context_(worker_context) {}
 
@@ -49,9 +49,9 @@ class DecodingMultiplier final : public Multiplier {
     worker_context_.tracer.enter(Phase::multiply);
     const bool in_order = layout_.update() == tile::Update::resume && b.rows() > 0;
     const auto stream = in_order ? kernels_.stream_floats_in_order : kernels_.stream_floats;
-    if (b.rows() == 0 || (a.rows() <= streamed_rows && stream != nullptr)) {
-      for (Index row = 0; row < a.rows(); row += streamed_rows) {
-        const Range rows = Range{0, a.rows()}.part(row, streamed_rows);
+    if (b.rows() == 0 || (a.rows() <= streamed_rows_ && stream != nullptr)) {
+      for (Index row = 0; row < a.rows(); row += streamed_rows_) {
+        const Range rows = Range{0, a.rows()}.part(row, streamed_rows_);
         stream(a.slice_rows(rows), b, sums.slice_rows(rows), step.update);
       }
     } else {
@@ -92,6 +92,7 @@ class DecodingMultiplier final : public Multiplier {
   const ActivationRows& a_;
   const Products<QuantizedSource>& b_;
   tile::detail::FormatKernels kernels_;
+  Index streamed_rows_;
   const ScratchLayout& layout_;
   WorkerContext worker_context_;
   Place copied_a_;

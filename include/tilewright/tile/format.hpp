@@ -20,7 +20,10 @@
 // the block's. In place of `scaling`, it has
 // - `block_scaling<V>(column)`, which returns a Scale or a ScaleAndOffset;
 // - `scales`, an array with a PerColumn of i8 or u8 for each group, and `offsets` likewise if the
-//   block has an offset.
+//   block has an offset. To store these integers in fewer bits, it has `group_scale<V>(group,
+//   column)` and `group_offset<V>(group, column)` instead, which return them as i32 lanes.
+//
+// tile/compressed_codes.hpp has types for `codes` that take fewer bits than a Codes.
 //
 // A format can also be multiplied by quantised activations, unless its levels are f32.
 
@@ -99,15 +102,30 @@ class Codes {
     }
   }
 
- private:
-  template <class F, arch::Vector V>
-  friend class tile::detail::Unit;
+  /// Sets a column's codes to those of a column of `from`.
+  void copy(Index column, const Codes& from, Index from_column) {
+    for (Index unit = 0; unit < Depth / unit_depth; ++unit) {
+      for (Index line = 0; line < Bits; ++line)
+        std::memcpy(lines_[unit][line] + 4 * column, from.lines_[unit][line] + 4 * from_column, 4);
+    }
+  }
 
   /// Returns a unit's four codes from 4 × `number` on, as the bytes of each lane.
   template <arch::Vector V>
   TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
     return extract<V>(unit, number / 2, number % 2, column, 0, 0xffffffff, 0);
   }
+
+  /// Sets a quad of the first unit, for a vector of columns.
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE void set_quad(Index number, Index column, const V& codes) {
+    static_assert(Bits == 8, "Smaller codes share their bytes with other quads.");
+    arch::store_bits(codes, lines_[0][number] + 4 * column);
+  }
+
+ private:
+  template <class F, arch::Vector V>
+  friend class tile::detail::Unit;
 
   /// Returns a unit's code 8 × `eight` + `rest` in each lane, shifted left by `place`. `place` is
   /// either 0 or `place_of(rest)`, which takes fewer operations.

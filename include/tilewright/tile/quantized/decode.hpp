@@ -14,12 +14,13 @@ TILEWRIGHT_INLINE inline void for_each_level(const Unit<F, V>& unit, Index group
                                              const std::array<Scaling, Vectors>& scalings,
                                              const Function& function) {
   constexpr Index eights = Traits<F>::group / 8;
+  const auto& codes = unit.codes_of(group);
 #pragma GCC unroll 1
   for (Index eight = group * eights; eight < (group + 1) * eights; ++eight) {
     TILEWRIGHT_UNROLL
     for (Index rest = 0; rest < 8; ++rest) {
       Line<V> terms;
-      unit.terms(eight, rest, scalings, terms);
+      unit.terms(codes, eight, rest, scalings, terms);
       TILEWRIGHT_UNROLL
       for (std::size_t v = 0; v < Vectors; ++v) function(8 * eight, rest, v, terms[v]);
     }

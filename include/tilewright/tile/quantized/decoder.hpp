@@ -41,10 +41,12 @@ struct Decoder {
   FormatKernels (*kernels)(Isa);
   Index (*most_streamed_rows)(Isa, bool bytes);
 
-  // These functions access one column of a block.
-  void (*get_codes)(const std::byte* block, Index column, u8* codes);
-  void (*set_codes)(std::byte* block, Index column, const u8* codes);
-  void (*copy_column)(const std::byte* from, Index from_column, std::byte* to, Index to_column);
+  // These functions access one column of a block. A format that shares scales has the first two,
+  // and any other has the last.
+  void (*get_codes)(const std::byte* block, Index column, u8* codes) = nullptr;
+  void (*set_codes)(std::byte* block, Index column, const u8* codes) = nullptr;
+  void (*copy_column)(const std::byte* from, Index from_column, std::byte* to,
+                      Index to_column) = nullptr;
 };
 
 template <formats::Format F>
@@ -90,7 +92,7 @@ class DecoderOf {
         return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
     }
     const auto run = [&]<Finish Kind>() {
-      if (a.rows() <= byte_streaming<VectorAtom<Atom>>.most_rows)
+      if (a.rows() <= byte_streaming<F, VectorAtom<Atom>>.most_rows)
         return stream_bytes<F, VectorAtom<Atom>, Kind>(a, b, sums, update);
       multiply_bytes<Atom, Kind, Is::group>(a, stage, sums, update, ahead);
     };
@@ -135,9 +137,8 @@ class DecoderOf {
 
   static void copy_column(const std::byte* from, Index from_column, std::byte* to,
                           Index to_column) {
-    std::array<u8, Is::Codes::depth> codes;
-    get_codes(from, from_column, codes.data());
-    set_codes(to, to_column, codes.data());
+    reinterpret_cast<F*>(to)->codes.copy(to_column, reinterpret_cast<const F*>(from)->codes,
+                                         from_column);
     std::apply(
         [&](auto... field) {
           (copy_field(reinterpret_cast<const F*>(from)->*field, from_column,
@@ -148,20 +149,26 @@ class DecoderOf {
   }
 
  public:
-  static constexpr Decoder value{F::name,
-                                 Is::Codes::depth,
-                                 bytes_of<F>,
-                                 Is::group,
-                                 Is::multiplies_bytes,
-                                 general,
-                                 Is::has_superblocks&& Is::multiplies_bytes,
-                                 SharesZeroPoints<F>,
-                                 static_cast<u8>(Is::zero),
-                                 &kernels,
-                                 &most_streamed_rows<Is::largest>,
-                                 &get_codes,
-                                 &set_codes,
-                                 &copy_column};
+  static constexpr Decoder value = [] {
+    Decoder decoder{F::name,
+                    Is::Codes::depth,
+                    bytes_of<F>,
+                    Is::group,
+                    Is::multiplies_bytes,
+                    general,
+                    Is::has_superblocks && Is::multiplies_bytes,
+                    SharesZeroPoints<F>,
+                    static_cast<u8>(Is::zero),
+                    &kernels,
+                    &most_streamed_rows<F>};
+    if constexpr (formats::detail::SharesScales<F>) {
+      decoder.get_codes = &get_codes;
+      decoder.set_codes = &set_codes;
+    } else {
+      decoder.copy_column = &copy_column;
+    }
+    return decoder;
+  }();
 };
 
 /// Returns the Decoder of F. Instantiating this compiles the format's kernels for every target.

@@ -76,9 +76,22 @@ template <class F>
 concept HasGroup = std::is_pointer_v<decltype(&F::group)>;
 
 template <class F>
-concept HasOffsets = requires {
+concept HasPackedScales = requires(const F& block) {
+  block.template group_scale<arch::PortableVector>(0, 0);
+};
+
+template <class F>
+concept HasPackedOffsets = requires(const F& block) {
+  block.template group_offset<arch::PortableVector>(0, 0);
+};
+
+template <class F>
+concept HasOffsets = HasPackedOffsets<F> || requires {
   &F::offsets;
 };
+
+template <class F>
+concept HasCompressedCodes = decltype(F::codes)::compressed;
 
 template <class F>
 concept SharesZeroPoints = formats::detail::SharesScales<F> && F::zero_points;
@@ -207,7 +220,7 @@ class Unit {
       }
     } else if constexpr (Is::has_superblocks) {
       auto own = block_scaling(column);
-      own.scale = own.scale * formats::load<V>(block_->scales[in_block(group)], column);
+      own.scale = own.scale * words_to_floats(integer_scale(group, column));
       if constexpr (Is::has_integer_offsets)
         own.offset = own.offset * integer_offset(in_block(group), column);
       return own;
@@ -227,14 +240,22 @@ class Unit {
 
   /// Returns the scale of the unit's group 0 or 1, as i32.
   TILEWRIGHT_INLINE V integer_scale(Index group, Index column) const {
-    return V::widen(block_->scales[in_block(group)].data() + column);
+    if constexpr (HasPackedScales<F>) {
+      return block_->template group_scale<V>(in_block(group), column);
+    } else {
+      return V::widen(block_->scales[in_block(group)].data() + column);
+    }
   }
 
   /// Returns the offset of any group of the unit's block, as f32.
   TILEWRIGHT_INLINE V integer_offset(Index group_of_block, Index column) const {
-    if constexpr (Is::has_integer_offsets)
+    if constexpr (HasPackedOffsets<F>) {
+      return words_to_floats(block_->template group_offset<V>(group_of_block, column));
+    } else if constexpr (Is::has_integer_offsets) {
       return formats::load<V>(block_->offsets[group_of_block], column);
-    return V::splat(0);
+    } else {
+      return V::splat(0);
+    }
   }
 
   /// Returns level - lowest for the four weights of quad `number`, as the bytes of each lane.
@@ -248,13 +269,32 @@ class Unit {
     }
   }
 
+  /// Returns the codes that `terms` needs for the unit's group 0 or 1. Compressed ones are
+  /// expanded.
+  TILEWRIGHT_INLINE decltype(auto) codes_of([[maybe_unused]] Index group) const {
+    if constexpr (HasCompressedCodes<F>) {
+      const Index first = Is::group == unit_depth ? 0 : group * (Is::group / 4);
+      formats::Codes<8> codes;
+#pragma GCC unroll 1
+      for (Index column = 0; column < panel_width; column += V::lanes) {
+        TILEWRIGHT_UNROLL
+        for (Index i = 0; i < Is::group / 4; ++i)
+          codes.set_quad(first + i, column,
+                         block_->codes.template quad<V>(number_, first + i, column));
+      }
+      return codes;
+    } else {
+      return (block_->codes);
+    }
+  }
+
   /// Sets `line` to `before_sum` of level - zero at depth 8 × `eight` + `rest`. The caller must
   /// still apply `with_factor`.
   template <class Scalings>
-  TILEWRIGHT_INLINE void terms(Index eight, Index rest, const Scalings& scalings,
+  TILEWRIGHT_INLINE void terms(const auto& codes, Index eight, Index rest, const Scalings& scalings,
                                Line<V>& line) const {
     [[maybe_unused]] formats::PerColumn<f16> halves;
-    if constexpr (Is::has_float_codes) block_->codes.line(eight, rest, halves);
+    if constexpr (Is::has_float_codes) codes.line(eight, rest, halves);
     TILEWRIGHT_UNROLL
     for (std::size_t v = 0; v < line.size(); ++v) {
       const auto column = static_cast<Index>(v) * V::lanes;
@@ -262,10 +302,10 @@ class Unit {
         line[v] = formats::load<V>(halves, column);
       } else if constexpr (Is::has_levels) {
         static constexpr auto table = levels_as<f32>(Is::zero);
-        const V code = block_->codes.template single<V>(number_, eight, rest, column, 0);
+        const V code = codes.template single<V>(in_codes(), eight, rest, column, 0);
         line[v] = before_sum(scalings[v], look_up_floats(table.data(), code));
       } else {
-        line[v] = integer_term(eight, rest, column, scalings[v]);
+        line[v] = integer_term(codes, eight, rest, column, scalings[v]);
       }
     }
   }
@@ -278,6 +318,9 @@ class Unit {
  private:
   Index in_block(Index group) const { return number_ * (unit_depth / Is::group) + group; }
 
+  /// Returns which unit of `codes_of` this is.
+  Index in_codes() const { return HasCompressedCodes<F> ? 0 : number_; }
+
   template <class T>
   static constexpr std::array<T, 16> levels_as(int zero) {
     std::array<T, 16> table{};
@@ -289,12 +332,12 @@ class Unit {
   /// Converts a code to f32 by ORing it into the mantissa of a power of two, which adds the two.
   /// One exact subtraction then removes that power and the format's zero or integer zero point.
   template <class Scaling>
-  TILEWRIGHT_INLINE V integer_term(Index eight, Index rest, Index column,
+  TILEWRIGHT_INLINE V integer_term(const auto& codes, Index eight, Index rest, Index column,
                                    const Scaling& scaling) const {
-    const int place = Codes::place_of(rest);
+    const int place = codes.place_of(rest);
     const auto power = static_cast<f32>(1 << (23 - place));
     const V raised =
-        block_->codes.template single<V>(number_, eight, rest, column, place) | V::splat(power);
+        codes.template single<V>(in_codes(), eight, rest, column, place) | V::splat(power);
     if constexpr (SharesZeroPoints<F>) {
       return raised - (scaling.zero + power);
     } else {

@@ -8,7 +8,7 @@
 
 namespace tilewright::tile::detail {
 
-/// Up to this many rows are streamed on every target.
+/// Up to this many rows are streamed on every target, unless the codes are compressed.
 inline constexpr Index most_single_rows = 2;
 
 /// Row limits for a multiply that decodes in registers.
@@ -17,13 +17,20 @@ struct Streaming {
   Index shared_rows = 1;  ///< Rows that share one decoding, as registers allow: 1, 2 or 4.
 };
 
-template <class Target>
-inline constexpr Streaming float_streaming{
-    arch::kernel_profile(Target::Vector::lanes).streamed_float_rows,
-    arch::kernel_profile(Target::Vector::lanes).rows_sharing_floats};
+/// Compressed codes cost so much to decode that staging them adds little, and kernels for more rows
+/// would take several times as long to compile.
+inline constexpr Streaming compressed_streaming{1, 1};
 
-template <class Atom>
+template <class F, class Target>
+inline constexpr Streaming float_streaming = [] {
+  if (HasCompressedCodes<F>) return compressed_streaming;
+  constexpr arch::KernelProfile profile = arch::kernel_profile(Target::Vector::lanes);
+  return Streaming{profile.streamed_float_rows, profile.rows_sharing_floats};
+}();
+
+template <class F, class Atom>
 inline constexpr Streaming byte_streaming = [] {
+  if (HasCompressedCodes<F>) return compressed_streaming;
   using Target = typename Atom::Target;
   constexpr arch::KernelProfile profile = arch::kernel_profile(Target::Vector::lanes);
   const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
@@ -31,13 +38,13 @@ inline constexpr Streaming byte_streaming = [] {
   return Target::Vector::lanes < 8 ? Streaming{} : Streaming{profile.streamed_rows_without_dots, 4};
 }();
 
-/// Returns `most_rows` of `byte_streaming` or `float_streaming` on `isa`, for levels up to Largest.
-template <int Largest>
+/// Returns `most_rows` of `byte_streaming` or `float_streaming` on `isa`.
+template <class F>
 Index most_streamed_rows(Isa isa, bool bytes) {
   Index most = 0;
   AllTargets::dispatch(isa, [&]<class Target>(Target) {
-    using Atom = VectorAtom<typename Target::template ByteAtomFor<Largest>>;
-    most = (bytes ? byte_streaming<Atom> : float_streaming<Target>).most_rows;
+    using Atom = VectorAtom<typename Target::template ByteAtomFor<Traits<F>::largest>>;
+    most = (bytes ? byte_streaming<F, Atom> : float_streaming<F, Target>).most_rows;
   });
   return most;
 }
@@ -183,7 +190,7 @@ void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const R
                    Update update) {
   using V = typename Target::Vector;
   Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, float_streaming<Target>>(
+    stream<F, V, float_streaming<F, Target>>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
           const RowMajor<const f32> own = a.slice_columns({k, unit_depth});
@@ -213,7 +220,7 @@ TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group
   };
   if constexpr (has_superblocks(Kind)) {
     constexpr Index groups = formats::superblock_depth / run;
-    f32* const scaled = totals + byte_streaming<Atom>.most_rows * panel_width;
+    f32* const scaled = totals + byte_streaming<F, Atom>.most_rows * panel_width;
     const auto factor = [&](Index v) TILEWRIGHT_INLINE {
       return Atom::factor(unit.integer_scale(group, v * V::lanes));
     };
@@ -253,7 +260,7 @@ void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>
                   Update update) {
   using V = typename Atom::Target::Vector;
   Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, byte_streaming<Atom>, has_superblocks(Kind) ? 2 : 1>(
+    stream<F, V, byte_streaming<F, Atom>, has_superblocks(Kind) ? 2 : 1>(
         weights, sums, update,
         [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
           TILEWRIGHT_UNROLL

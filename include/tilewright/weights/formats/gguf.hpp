@@ -2,28 +2,24 @@
 
 #include "tilewright/tile/format.hpp"
 
-// GGUF's formats. `read(column, bytes)` takes one block as the file has it, of `source_bytes`.
+// GGUF's formats of small blocks, and what all of its formats share. `read(column, bytes)` takes
+// one block as the file has it, of `source_bytes`.
 
 namespace tilewright::formats::detail {
 
 using tilewright::detail::read_unaligned;
+using tilewright::detail::write_unaligned;
 
-/// `count` bytes hold the first codes in their low halves, and as many more in their high halves.
-inline void split_nibbles(const u8* bytes, Index count, u8* codes) {
-  for (Index i = 0; i < count; i += 8) {
+/// Splits `Count` bytes into fields of Bits bits. `codes` gets every byte's lowest field, then
+/// every byte's next field, and so on.
+template <int Bits, Index Count>
+void split_planes(const u8* bytes, u8* codes) {
+  constexpr std::uint64_t mask = ((1U << Bits) - 1) * 0x0101010101010101U;
+  for (Index i = 0; i < Count; i += 8) {
     const auto eight = read_unaligned<std::uint64_t>(bytes + i);
-    tilewright::detail::write_unaligned(codes + i, eight & 0x0f0f0f0f0f0f0f0f);
-    tilewright::detail::write_unaligned(codes + count + i, eight >> 4 & 0x0f0f0f0f0f0f0f0f);
-  }
-}
-
-/// Gives each of 32 codes `width` bits above its four, from bit `first` on of its own byte.
-inline void add_high_bits(const u8* bytes, int first, int width, u8* codes) {
-  const std::uint64_t mask = ((1U << width) - 1) * 0x0101010101010101U;
-  for (Index i = 0; i < unit_depth; i += 8) {
-    const std::uint64_t high = read_unaligned<std::uint64_t>(bytes + i) >> first & mask;
-    tilewright::detail::write_unaligned(codes + i,
-                                        read_unaligned<std::uint64_t>(codes + i) | high << 4);
+    TILEWRIGHT_UNROLL
+    for (int plane = 0; plane < 8 / Bits; ++plane)
+      write_unaligned(codes + plane * Count + i, eight >> plane * Bits & mask);
   }
 }
 
@@ -31,7 +27,7 @@ inline void add_high_bits(const u8* bytes, int first, int width, u8* codes) {
 template <int Bits>
 void read_codes(Codes<Bits>& codes, Index column, const u8* bytes) {
   std::array<u8, unit_depth> values;
-  split_nibbles(bytes + 4 * (Bits - 4), unit_depth / 2, values.data());
+  split_planes<4, unit_depth / 2>(bytes + 4 * (Bits - 4), values.data());
   if constexpr (Bits == 5) {
     const auto fifth = read_unaligned<std::uint32_t>(bytes);
     for (std::size_t i = 0; i < values.size(); ++i)
@@ -43,6 +39,11 @@ void read_codes(Codes<Bits>& codes, Index column, const u8* bytes) {
 template <class T>
 T& at(PerColumn<T>& field, Index column) {
   return field[static_cast<std::size_t>(column)];
+}
+
+/// Reads 256 codes of 2 bits, stored as two halves of four planes each.
+inline void split_two_bit_codes(const u8* bytes, u8* codes) {
+  for (Index half = 0; half < 2; ++half) split_planes<2, 32>(bytes + 32 * half, codes + 128 * half);
 }
 
 /// 32 weights with one scale.
@@ -87,47 +88,6 @@ struct Shifted {
   }
 };
 
-/// 256 weights, whose eight scales and offsets are 6-bit multiples of the block's.
-template <int Bits>
-struct Nested {
-  PerColumn<f16> scale;
-  PerColumn<f16> offset;
-  PerColumn<u8> scales[8];
-  PerColumn<u8> offsets[8];
-  Codes<Bits, 256> codes;
-
-  static constexpr std::tuple fields{&Nested::scale, &Nested::offset, &Nested::scales,
-                                     &Nested::offsets};
-  static constexpr Index source_bytes = 16 + 32 * Bits;
-
-  template <class V>
-  TILEWRIGHT_INLINE ScaleAndOffset<V> block_scaling(Index column) const {
-    return {load<V>(scale, column), load<V>(offset, column)};
-  }
-
-  void read(Index column, const u8* bytes) {
-    at(scale, column) = read_unaligned<f16>(bytes);
-    at(offset, column) = read_unaligned<f16>(bytes + 2);
-    at(offset, column).bits ^= 0x8000;  // GGUF subtracts its offset, so negate it.
-
-    // The last four scales and offsets keep their top bits in the bytes of the first four.
-    for (Index i = 0; i < 4; ++i) {
-      const int first_scale = bytes[4 + i], first_offset = bytes[8 + i], rest = bytes[12 + i];
-      at(scales[i], column) = static_cast<u8>(first_scale & 63);
-      at(offsets[i], column) = static_cast<u8>(first_offset & 63);
-      at(scales[i + 4], column) = static_cast<u8>((rest & 15) | first_scale >> 6 << 4);
-      at(offsets[i + 4], column) = static_cast<u8>(rest >> 4 | first_offset >> 6 << 4);
-    }
-
-    u8 values[256];
-    for (Index i = 0; i < 4; ++i)
-      split_nibbles(bytes + source_bytes - 128 + 32 * i, 32, values + 64 * i);
-    for (int group = 0; Bits == 5 && group < 8; ++group)
-      add_high_bits(bytes + 16, group, 1, values + 32 * group);
-    codes.set(column, values);
-  }
-};
-
 // NOLINTBEGIN(readability-identifier-naming): they are GGUF's names.
 
 struct Q4_0 : Scaled<4> {
@@ -160,43 +120,6 @@ struct Q5_1 : Shifted<5> {
   static constexpr std::string_view name = "q5_1";
 };
 
-struct Q4_K : Nested<4> {
-  static constexpr std::string_view name = "q4_k";
-};
-
-struct Q5_K : Nested<5> {
-  static constexpr std::string_view name = "q5_k";
-};
-
-struct Q6_K {
-  static constexpr std::string_view name = "q6_k";
-  static constexpr int zero = 32;
-  static constexpr Index group = 16;
-  static constexpr Index source_bytes = 210;
-
-  PerColumn<f16> scale;
-  PerColumn<i8> scales[16];
-  Codes<6, 256> codes;
-
-  static constexpr std::tuple fields{&Q6_K::scale, &Q6_K::scales};
-
-  template <class V>
-  TILEWRIGHT_INLINE Scale<V> block_scaling(Index column) const {
-    return {load<V>(scale, column)};
-  }
-
-  void read(Index column, const u8* bytes) {
-    u8 values[256];
-    for (Index half = 0; half < 2; ++half)
-      split_nibbles(bytes + 64 * half, 64, values + 128 * half);
-    for (int i = 0; i < 8; ++i)
-      add_high_bits(bytes + 128 + i / 4 * 32, i % 4 * 2, 2, values + 32 * i);
-    codes.set(column, values);
-    for (Index i = 0; i < 16; ++i) at(scales[i], column) = static_cast<i8>(bytes[192 + i]);
-    at(scale, column) = read_unaligned<f16>(bytes + 208);
-  }
-};
-
 struct IQ4_NL : Scaled<4> {
   static constexpr std::string_view name = "iq4_nl";
   static constexpr std::array<i8, 16> levels{-127, -104, -83, -65, -49, -35, -22, -10,
@@ -217,6 +140,35 @@ struct Mxfp4 : Scaled<4, bf16> {
   void read(Index column, const u8* bytes) {
     at(scale, column) = bf16(scale_for(bytes[0]));
     read_codes(codes, column, bytes + 1);
+  }
+};
+
+/// Mxfp4's levels, with a scale for each 16 that is an e4m3 float without a sign.
+struct Nvfp4 {
+  static constexpr std::string_view name = "nvfp4";
+  static constexpr std::array<i8, 16> levels = Mxfp4::levels;
+  static constexpr Index group = 16;
+  static constexpr Index source_bytes = 36;
+
+  PerColumn<u8> scales[4];
+  Codes<4, 64> codes;
+
+  static constexpr std::tuple fields{&Nvfp4::scales};
+
+  /// A bias of 8, where e4m3 has 7, halves the scale.
+  template <class V>
+  TILEWRIGHT_INLINE Scale<V> scaling(Index number, Index column) const {
+    return {arch::detail::widen_magnitude<8>(V::widen(scales[number].data() + column).shifted(20))};
+  }
+
+  void read(Index column, const u8* bytes) {
+    u8 values[64];
+    for (Index i = 0; i < 4; ++i) {
+      // GGUF ignores the top bit, and reads e4m3's positive NaN as zero.
+      at(scales[i], column) = bytes[i] == 0x7f ? u8{0} : static_cast<u8>(bytes[i] & 0x7f);
+      split_planes<4, 8>(bytes + 4 + 8 * i, values + 16 * i);
+    }
+    codes.set(column, values);
   }
 };
 

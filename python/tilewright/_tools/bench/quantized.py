@@ -37,6 +37,8 @@ class Format:
     """What K must be a multiple of."""
 
     bits: int
+    """The width of its codes or, if it has a codebook, of the range of its levels."""
+
     activations: str = "int8"
     """The argument of `linear`, or "per token" for int8 that the caller has quantised."""
 
@@ -44,7 +46,7 @@ class Format:
 def byte_peak_multiple(bits: int, isa: str) -> int:
     """The peak rate of multiplying codes of that many bits by bytes, divided by the f32 peak.
 
-    Without a dot-product instruction, 8-bit codes must first be widened to 16 bits.
+    Without a dot-product instruction, codes of more than 6 bits take twice the multiplies.
     """
     has_dot_product = isa not in ("portable", "neon", "avx2", "avx512")
     return 4 if has_dot_product or bits <= 6 else 2
@@ -67,6 +69,10 @@ def _gguf(name: str, bits: int, depth: int, size: int, *scales_at: int) -> tuple
             blocks[:, offset : offset + 2] = _scales(len(blocks), 1).view(np.uint8)
         if name == "mxfp4":
             blocks[:, 0] = 118 + blocks[:, 0] % 3
+        if name == "nvfp4":
+            blocks[:, :4] = 8 + blocks[:, :4] % 16
+        if name == "iq1_m":  # The top of its scale is the top of its last byte.
+            blocks[:, -1] = 0x10 + blocks[:, -1] % 16
         if name == "q8_0":  # Its quantiser never gives -128, and ggml relies on that.
             blocks[:, 2:][blocks[:, 2:] == 128] = 0
         return Source(lambda: tw.pack_gguf(blocks.ravel(), name, (n, k)), blocks.nbytes, blocks)
@@ -119,6 +125,19 @@ FORMATS: dict[str, Format] = dict(
         _gguf("q5_k", 5, 256, 176, 0, 2),
         _gguf("q6_k", 6, 256, 210, 208),
         _gguf("q8_0", 8, 32, 34, 0),
+        _gguf("q2_k", 2, 256, 84, 80, 82),
+        _gguf("q3_k", 3, 256, 110, 108),
+        _gguf("iq1_s", 5, 256, 50, 0),
+        _gguf("iq1_m", 5, 256, 56),
+        _gguf("iq2_xxs", 7, 256, 66, 0),
+        _gguf("iq2_xs", 7, 256, 74, 0),
+        _gguf("iq2_s", 7, 256, 82, 0),
+        _gguf("iq3_xxs", 6, 256, 98, 0),
+        _gguf("iq3_s", 5, 256, 110, 0),
+        _gguf("iq4_xs", 4, 256, 136, 0),
+        _gguf("tq1_0", 2, 256, 54, 52),
+        _gguf("tq2_0", 2, 256, 66, 64),
+        _gguf("nvfp4", 4, 64, 36),
         ("w8a8", Format(_int8, 1, 8)),
         ("w8a8_per_token", Format(_int8, 1, 8, "per token")),
         ("w4a8", Format(_int4, 8, 4)),
