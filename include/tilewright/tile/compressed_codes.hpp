@@ -43,8 +43,7 @@ class CodebookCodes {
     }
   }
 
-  /// Sets a column's signs. `eight(i)` returns a byte of them from weight 8 × i on, the lowest
-  /// first.
+  /// Sets a column's signs. Bit j of the byte `eight(i)` is that of weight 8 × i + j.
   void set_signs(Index column, const auto& eight) requires Signs {
     static constexpr auto spread = [] {
       std::array<std::uint32_t, 256> words{};

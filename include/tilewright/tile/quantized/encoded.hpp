@@ -269,8 +269,7 @@ class Unit {
     }
   }
 
-  /// Returns the codes that `terms` needs for the unit's group 0 or 1. Compressed ones are
-  /// expanded.
+  /// Returns the codes that `terms` needs for the unit's group 0 or 1, expanding compressed ones.
   TILEWRIGHT_INLINE decltype(auto) codes_of([[maybe_unused]] Index group) const {
     if constexpr (HasCompressedCodes<F>) {
       const Index first = Is::group == unit_depth ? 0 : group * (Is::group / 4);
