@@ -33,7 +33,8 @@ class StandIn {
   /// Whether `value`, which one of ggml's functions read, came from this offset.
   template <class T>
   bool is_at(std::size_t offset, T value) const {
-    return std::memcmp(&slots_[offset / sizeof(Slot)], &value, sizeof(T)) == 0;
+    const auto bytes = std::as_bytes(std::span(&value, 1));
+    return std::memcmp(&slots_[offset / sizeof(Slot)], bytes.data(), bytes.size()) == 0;
   }
 
   /// Whether `call(the struct, arguments...)` goes through the function at this offset.

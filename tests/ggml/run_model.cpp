@@ -76,8 +76,8 @@ bool run(llama_context* context, const Options& options, std::ofstream out) {
     llama_batch_ext_clear(batch.get());
     for (int sequence = 0; sequence < sequences; ++sequence) {
       for (int position = begin; position < end; ++position) {
-        const int i = llama_batch_ext_add_token(batch.get(), sequence,
-                                                tokens.data()[sequence * length + position]);
+        const int i =
+            llama_batch_ext_add_token(batch.get(), sequence, tokens[sequence * length + position]);
         const llama_pos own = begin > 0 ? position - shift : position;
         const llama_pos on_each_axis[] = {own, own, own, 0};
         llama_batch_ext_set_pos(batch.get(), i, on_each_axis);

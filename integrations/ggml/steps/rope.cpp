@@ -33,9 +33,9 @@ struct RopeParameters {
   int axis_of(int pair) const {
     if ((mode & GGML_ROPE_TYPE_MROPE) == 0) return 0;
     int rest = pair % (sections[0] + sections[1] + sections[2] + sections[3]);
-    if (mode == GGML_ROPE_TYPE_IMROPE) return rest / 3 < sections.data()[rest % 3] ? rest % 3 : 3;
+    if (mode == GGML_ROPE_TYPE_IMROPE) return rest / 3 < sections[rest % 3] ? rest % 3 : 3;
     int axis = 0;
-    while (rest >= sections.data()[axis]) rest -= sections.data()[axis++];
+    while (rest >= sections[axis]) rest -= sections[axis++];
     return axis;
   }
 };
@@ -59,10 +59,9 @@ void fill_table(Node node, f32* table, Range tokens) {
   for (Index token = tokens.begin; token < tokens.end(); ++token) {
     std::array<f32, GGML_MROPE_SECTIONS> angles{};
     for (int axis = 0; axis < axes; ++axis)
-      angles.data()[axis] = static_cast<f32>(positions[axis * node->ne[2] + token]);
+      angles[axis] = static_cast<f32>(positions[axis * node->ne[2] + token]);
     for (int pair = 0; pair < pairs; ++pair) {
-      const f32 plain =
-          angles.data()[rope.axis_of(pair)] / (divisors != nullptr ? divisors[pair] : 1);
+      const f32 plain = angles[rope.axis_of(pair)] / (divisors != nullptr ? divisors[pair] : 1);
       f32 angle = plain * rope.frequency_scale;
       if (rope.extrapolation != 0) {
         const f32 along = (static_cast<f32>(pair) - ramp[0]) / std::max(ramp[1] - ramp[0], 0.001F);
