@@ -301,8 +301,7 @@ class QuantizedLinearCase final : public Case {
     thread_local std::array<i8, most_rows * deepest> codes{};
     thread_local std::array<f32, most_rows * deepest / 32> factors{};
     const auto values = array(codes.data(), {x_.rows(), x_.columns()});
-    const Array<f32> scales(factors.data(),
-                            *ops::activation_scales_shape(x_.array().layout(), 32));
+    const Array<f32> scales(factors.data(), *ops::activation_scales_shape(x_.array().layout(), 32));
     TILEWRIGHT_TRY(
         ops::quantize_activations(x_.array(), ActivationFormat::int8, 32, values, scales, context));
     return ops::quantized_linear({values, scales, {}, 32}, w_.weights(), out.array(),
