@@ -25,13 +25,15 @@ Node weight_being_placed(Node node) {
 
 /// Whether the node uses weights or a cache of a layer that was given to another device. Rows of
 /// weights do not count: llama.cpp always gives the embedding to the CPU, whose threads need not
-/// wake for it.
+/// wake for it. A table of integers does count: the cache of experts fills its own only while the
+/// scheduler copies it to a device, which never happens in host memory.
 bool belongs_elsewhere(Node node) {
   return std::ranges::any_of(node->src, [&](Node source) {
     const ggml_backend_buffer* const buffer =
         source != nullptr ? owner_of(source)->buffer : nullptr;
     if (buffer == nullptr || buffer->buft->device == device()) return false;
-    if (buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS) return node->op != GGML_OP_GET_ROWS;
+    if (buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+      return node->op != GGML_OP_GET_ROWS || source->type == GGML_TYPE_I32;
     return buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
   });
 }
