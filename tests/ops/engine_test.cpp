@@ -25,7 +25,7 @@ TEST(Evaluate, BroadcastsAndWorksInPlaceOnRowsOfAnyLength) {
     program.call(add, program.load(out), program.load(array(by_batch.data(), {2, 1, 1})));
     ASSERT_OK(ops::evaluate(program, out));
     std::vector<f32> expected = counting(6 * columns);
-    for (Index i = 0; f32 & value : expected) value += i++ < 3 * columns ? 10 : 20;
+    for (Index i = 0; f32 & value : expected) value += i++ < 3 * columns ? 10.0F : 20.0F;
     EXPECT_EQ(x, expected);
   }
 }
