@@ -98,7 +98,7 @@ class CodebookCodes {
     return word >> (column * index_bits - 8 * first) & index_mask;
   }
 
-  /// Returns the entries for a vector of columns. On Zen 3, the gather instruction is slower.
+  /// Returns the entries for a vector of columns. A gather instruction was slower on AVX2.
   template <arch::Vector V, Index... Lane>
   TILEWRIGHT_INLINE static V gather(const u8* row, Index column,
                                     std::integer_sequence<Index, Lane...> /*lanes*/) {
