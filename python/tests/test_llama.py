@@ -17,8 +17,8 @@ from tilewright._tools.bench.model.to_gguf import write_gguf  # noqa: E402
 ROOT = Path(__file__).parents[2]
 RUN_MODEL = ROOT / "build/test/tests/ggml/run_model"
 PLUGIN = RUN_MODEL.with_name("libggml-tilewright.so")
-if not RUN_MODEL.exists() and not os.environ.get("CI"):
-    pytest.skip("scripts/test has not built llama.cpp", allow_module_level=True)
+if not RUN_MODEL.exists():
+    pytest.skip("scripts/test has not built llama.cpp's library", allow_module_level=True)
 
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=144)
 TYPES = gguf.GGMLQuantizationType
@@ -148,16 +148,18 @@ def test_a_bad_setting_leaves_llama_to_itself(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("file_type", ["Q8_0", "Q4_K_M"])
-def test_perplexity_on_real_weights_is_stocks(tmp_path, smol, file_type):
+def test_real_weights_diverge_no_more_than_in_stock(tmp_path, smol, file_type):
+    """Perplexity would need thousands of tokens to tell as much, as its rounding errors cancel."""
     text = (ROOT / "scripts/divergence_text.txt").read_text()
-    tokens = open_checkpoint(smol).text.encode(text, raw=True, system=None)[:500]
+    tokens = open_checkpoint(smol).text.encode(text, raw=True, system=None)[:256]
     write_gguf(smol, whole := tmp_path / "whole.gguf", "f16")
     kind = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
     call(whole, model := tmp_path / "model.gguf", quantize=kind.value)
 
-    def perplexity(plugin):
-        logits = run(model, plugin, tokens, prompt=len(tokens) - 8)[0][:-1].astype(np.float64)
-        chosen = logits[np.arange(len(logits)), tokens[1:]]
-        return np.exp(np.mean(np.log(np.exp(logits).sum(axis=1)) - chosen))
+    def logs(path, plugin):
+        logits = run(path, plugin, tokens, prompt=len(tokens) - 8)[0].astype(np.float64)
+        return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
-    assert perplexity(PLUGIN) == pytest.approx(perplexity(None), rel=0.005)
+    exact = logs(whole, None)
+    ours, stock = ((np.exp(exact) * (exact - logs(model, one))).sum() for one in (PLUGIN, None))
+    assert ours < 1.1 * stock

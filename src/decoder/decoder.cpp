@@ -52,10 +52,13 @@ struct LayerBuffers {
     Index width = 0;
     for (const Projection& projection : layer.qkv) width += outputs_of(projection);
     const Index heads_width = layer.output.weights.layout().extent(0);
+    hidden = take(kept, x.columns(), x.dtype());
+    const ScratchAllocator after_hidden = memory;
     qkv = take(x.rows(), width, x.dtype());
     attended = take(x.rows(), heads_width, x.dtype());
     kept_attended = step.kept_tokens ? take(kept, heads_width, x.dtype()) : attended;
-    hidden = take(kept, x.columns(), x.dtype());
+    // Attention's buffers are dead once the FFN begins, so the FFN's reuse their memory.
+    const ScratchAllocator after_attention = std::exchange(memory, after_hidden);
     if (const auto* dense = std::get_if<GatedFfn>(&layer.ffn))  // f16 could overflow here.
       inner =
           take(kept, outputs_of(dense->up), x.dtype() == DType::bf16 ? DType::bf16 : DType::f32);
@@ -65,6 +68,7 @@ struct LayerBuffers {
       ids = row_major(memory.take<Index>(kept * choices), kept, choices);
       shares = row_major(memory.take<f32>(kept * choices), kept, choices);
     }
+    if (after_attention.bytes() > memory.bytes()) memory = after_attention;
   }
 };
 

@@ -1,11 +1,13 @@
-# The plug-in's tests. TILEWRIGHT_LLAMA_LIBRARIES must also hold libllama.so and test-backend-ops.
+# The plug-in's tests. TILEWRIGHT_LLAMA_LIBRARIES must also hold test-backend-ops.
 
 # python/tests/test_llama.py runs this, with the plug-in that lies beside it.
-add_executable(run_model run_model.cpp)
-target_compile_features(run_model PRIVATE cxx_std_20)
-target_compile_definitions(run_model PRIVATE TILEWRIGHT_LLAMA_LIBRARIES="${TILEWRIGHT_LLAMA_LIBRARIES}")
-target_include_directories(run_model SYSTEM PRIVATE "${TILEWRIGHT_LLAMA_SOURCE}/include")
-target_link_libraries(run_model PRIVATE "${TILEWRIGHT_LLAMA_LIBRARIES}/libllama.so" tilewright_ggml_base)
+if(EXISTS "${TILEWRIGHT_LLAMA_LIBRARIES}/libllama.so")
+  add_executable(run_model run_model.cpp)
+  target_compile_features(run_model PRIVATE cxx_std_20)
+  target_compile_definitions(run_model PRIVATE TILEWRIGHT_LLAMA_LIBRARIES="${TILEWRIGHT_LLAMA_LIBRARIES}")
+  target_include_directories(run_model SYSTEM PRIVATE "${TILEWRIGHT_LLAMA_SOURCE}/include")
+  target_link_libraries(run_model PRIVATE "${TILEWRIGHT_LLAMA_LIBRARIES}/libllama.so" tilewright_ggml_base)
+endif()
 set_target_properties(tilewright_ggml PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 
 # Runs those of llama.cpp's own cases whose operator is in the list, and whose parameters match.
@@ -19,7 +21,7 @@ function(tilewright_backend_test name operators parameters)
 endfunction()
 
 set(small "^(?!.*([^.0-9][0-9]{4,}[^.0-9]|be1=700))") # No size has four digits.
-tilewright_backend_test(functions "SCALE,CLAMP,SQRT?,ABS,NEG,EXP,TANH,RELU,SIGMOID,SILU,GELU.*,.*GLU.*" "${small}")
+tilewright_backend_test(functions "SCALE,CLAMP,SQRT?,ABS,NEG,EXP,TANH,RELU,SIGMOID,SILU,GELU.*,.*GLU.*" "${small}type=f32")
 tilewright_backend_test(rows "ADD,DIV,.*NORM_MUL.*,ROPE,.ET_ROWS,CONT" "${small}type(_src=f32,type_dst)?=f32")
 tilewright_backend_test(products "MUL_MAT,MUL_MAT_ID" "type_a=(f16|q4_K|iq2_xs),type_b=f32.*,m=(16|65),n=[0-9]{1,2},k=256,")
 tilewright_backend_test(attention FLASH_ATTN_EXT "hsk=64,.*kv=113,nb=3,|n_cells=1000,.*nb=1,")

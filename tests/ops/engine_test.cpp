@@ -71,11 +71,10 @@ TEST(OwnRowWork, CoversEachItemOnceAndWaitsForWhatItReads) {
   Graph graph({&pool});
   ASSERT_OK(graph.record([&] {
     const auto fill = [&](Range own) {
-      for (Index i = own.begin; i < own.end(); ++i)
-        first.data()[i] += static_cast<f32>(count - 1 - i);
+      for (Index i = own.begin; i < own.end(); ++i) first[i] += static_cast<f32>(count - 1 - i);
     };
     const auto reverse = [&](Range own) {
-      for (Index i = own.begin; i < own.end(); ++i) second.data()[i] = first.data()[count - 1 - i];
+      for (Index i = own.begin; i < own.end(); ++i) second[i] = first[count - 1 - i];
     };
     TILEWRIGHT_TRY(ops::for_each_range({GraphArrays().write(one), count, 1024}, fill, {&pool}));
     return ops::for_each_range(

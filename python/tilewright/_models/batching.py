@@ -1,5 +1,6 @@
 """Runs several prompts together: each joins when there is room, and leaves when it ends."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,7 +31,12 @@ class Sequence:
         return self.generated[:-1] if self.ending == "stop" else self.generated
 
     def next_tokens(self, most: int) -> list[int]:
-        return self.generated[-1:] or self.prompt[self.cached : self.cached + most]
+        """A long prompt is cut evenly, so that no step needs more memory than it must."""
+        if self.generated or most <= 0:
+            return self.generated[-1:]
+        rest = len(self.prompt) - self.cached
+        steps = max(math.ceil(rest / most), 1)
+        return self.prompt[self.cached : self.cached + math.ceil(rest / steps)]
 
 
 @dataclass
