@@ -141,7 +141,9 @@ class Planner {
     if (keys.stride(2) <= 0) return;
     if (keys.stride(0) == 1 && keys.stride(2) < keys.stride(1)) {
       group(long_piece_bytes / head_bytes, 64, workers);  // Each piece is one key.
-      size.heads_are_interleaved = keys.stride(2) == keys.extent(0);
+      // Pages that are shorter than a tile are up to a quarter slower so, unless they form runs.
+      const bool has_long_runs = keys.extent(1) == 1 || keys.extent(1) >= size.keys;
+      size.heads_are_interleaved = keys.stride(2) == keys.extent(0) && has_long_runs;
     } else if (keys.stride(2) <= long_piece_bytes / bytes) {
       // Each piece is a page, or a whole short sequence. More heads or shorter tiles gain nothing.
       group(8, 256, 2 * workers);
