@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tilewright/arch/targets.hpp"
-#include "tilewright/tile/quantized/stream.hpp"
+#include "tilewright/tile/quantized/stream_bytes.hpp"
 
 // A format as a run-time value. The layers above see only this, so they are compiled once for all
 // formats, and a user's format runs in the ready operators.
@@ -92,7 +92,7 @@ class DecoderOf {
         return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
     }
     const auto run = [&]<Finish Kind>() {
-      if (a.rows() <= byte_streaming<F, VectorAtom<Atom>>.most_rows)
+      if (a.rows() <= most_streamed_byte_rows<F, Atom>)
         return stream_bytes<F, VectorAtom<Atom>, Kind>(a, b, sums, update);
       multiply_bytes<Atom, Kind, Is::group>(a, stage, sums, update, ahead);
     };

@@ -193,9 +193,11 @@ class Unit {
     }
   }
 
+  /// The share of a block's bytes that belongs to one unit.
+  static constexpr Index share = bytes_of<F> * unit_depth / Codes::depth;
+
   /// Prefetches one unit's worth of bytes, `distance` bytes ahead.
   void prefetch(Index distance) const {
-    constexpr Index share = bytes_of<F> * unit_depth / Codes::depth;
     constexpr Index bytes = share + (formats::detail::SharesScales<F> ? cache_line_bytes : 0);
     const char* const first = reinterpret_cast<const char*>(block_) + number_ * share + distance;
     TILEWRIGHT_UNROLL

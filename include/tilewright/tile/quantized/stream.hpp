@@ -1,10 +1,10 @@
 #pragma once
 
 #include "tilewright/arch/cpu_profiles.hpp"
-#include "tilewright/arch/targets.hpp"
 #include "tilewright/tile/quantized/decode.hpp"
 
-// The multiplies of a few rows, which decode in registers as the weights stream from memory.
+// How a few rows are multiplied by weights that are decoded in registers as they stream from
+// memory, and that multiply for rows of floats.
 
 namespace tilewright::tile::detail {
 
@@ -17,37 +17,18 @@ struct Streaming {
   Index shared_rows = 1;  ///< Rows that share one decoding, as registers allow: 1, 2 or 4.
 };
 
-/// Compressed codes cost so much to decode that staging them adds little, and kernels for more rows
-/// would take several times as long to compile.
-inline constexpr Streaming compressed_streaming{1, 1};
+/// The rows that are streamed on every target. Compressed codes cost so much to decode that staging
+/// them adds little, and kernels for more rows would take several times as long to compile.
+template <class F>
+inline constexpr Streaming single_streaming =
+    HasCompressedCodes<F> ? Streaming{1, 1} : Streaming{most_single_rows, most_single_rows};
 
 template <class F, class Target>
 inline constexpr Streaming float_streaming = [] {
-  if (HasCompressedCodes<F>) return compressed_streaming;
+  if (HasCompressedCodes<F>) return single_streaming<F>;
   constexpr arch::KernelProfile profile = arch::kernel_profile(Target::Vector::lanes);
   return Streaming{profile.streamed_float_rows, profile.rows_sharing_floats};
 }();
-
-template <class F, class Atom>
-inline constexpr Streaming byte_streaming = [] {
-  if (HasCompressedCodes<F>) return compressed_streaming;
-  using Target = typename Atom::Target;
-  constexpr arch::KernelProfile profile = arch::kernel_profile(Target::Vector::lanes);
-  const bool dots = Atom::burst == arch::detail::endless && Atom::Operands::parts == 1;
-  if (dots && Target::byte_tile.holds_totals) return Streaming{profile.streamed_rows_with_dots, 4};
-  return Target::Vector::lanes < 8 ? Streaming{} : Streaming{profile.streamed_rows_without_dots, 4};
-}();
-
-/// Returns `most_rows` of `byte_streaming` or `float_streaming` on `isa`.
-template <class F>
-Index most_streamed_rows(Isa isa, bool bytes) {
-  Index most = 0;
-  AllTargets::dispatch(isa, [&]<class Target>(Target) {
-    using Atom = VectorAtom<typename Target::template ByteAtomFor<Traits<F>::largest>>;
-    most = (bytes ? byte_streaming<F, Atom> : float_streaming<F, Target>).most_rows;
-  });
-  return most;
-}
 
 /// Count consecutive rows of A.
 template <Index Count>
@@ -57,17 +38,39 @@ struct StreamedRows {
   Index operator[](Index i) const { return first + i; }
 };
 
-/// Calls `function(lanes, i)` for each vector in a panel of sums; i is its index in the totals.
-template <arch::Vector V, class Function>
-TILEWRIGHT_INLINE inline void for_each_total(const RowMajor<f32>& sums, Index panel,
-                                             const Function& function) {
-  const Range columns = Range{0, sums.columns()}.part(panel * panel_width, panel_width);
-  for (Index row = 0; row < sums.rows(); ++row) {
-    for_each_in_row<V>(row, columns, [&](const auto& lanes) TILEWRIGHT_INLINE {
-      function(lanes, row * panel_width + lanes.column - columns.begin);
-    });
+/// The totals of one panel of `sums`, in a local buffer whose rows are Stride apart.
+template <arch::Vector V, Index Stride>
+struct PanelTotals {
+  const RowMajor<f32>& sums;
+  Index panel;
+  f32* totals;
+
+  TILEWRIGHT_INLINE void start(Update update) const {
+    for (Index row = 0; row < sums.rows(); ++row) {
+      TILEWRIGHT_UNROLL
+      for (Index lane = 0; lane < panel_width; lane += V::lanes)
+        V::splat(0).store(arch::detail::opaque(totals + row * Stride) + lane);  // Not a memset.
+    }
+    if (update == Update::overwrite) return;
+    for_each([&](const auto& lanes, f32* total)
+                 TILEWRIGHT_INLINE { lanes.read(sums).store(total); });
   }
-}
+
+  TILEWRIGHT_INLINE void write() const {
+    for_each([&](const auto& lanes, const f32* total)
+                 TILEWRIGHT_INLINE { lanes.write(V::load(total), sums); });
+  }
+
+ private:
+  TILEWRIGHT_INLINE void for_each(const auto& function) const {
+    const Range columns = Range{0, sums.columns()}.part(panel * panel_width, panel_width);
+    for (Index row = 0; row < sums.rows(); ++row) {
+      for_each_in_row<V>(row, columns, [&](const auto& lanes) TILEWRIGHT_INLINE {
+        function(lanes, totals + row * Stride + (lanes.column - columns.begin));
+      });
+    }
+  }
+};
 
 /// Calls `add(unit, rows, k, totals)` for each unit and each group of rows, to add to their totals.
 /// If there are two Planes, as many sums again follow the totals of `most_rows` rows. They begin as
@@ -92,14 +95,7 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
         function(panel, totals[i]);
     };
     for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
-      TILEWRIGHT_UNROLL
-      for (Index lane = 0; lane < plane; lane += V::lanes) {
-        if (lane < sums.rows() * panel_width) V::splat(0).store(own + lane);
-      }
-      if (update == Update::overwrite) return;
-      for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
-        lanes.read(sums).store(own + at);
-      });
+      PanelTotals<V, panel_width>{sums, panel, own}.start(update);
     });
     for (Index k = 0; k < weights.rows(); k += unit_depth) {
       const auto add_rows = [&](const auto& rows) TILEWRIGHT_INLINE {
@@ -119,10 +115,8 @@ TILEWRIGHT_INLINE inline void stream(const Encoded weights, const RowMajor<f32> 
       }
       for (; row < sums.rows(); ++row) add_rows(StreamedRows<1>{row});
     }
-    for_each_stream([&](Index panel, const f32* own) TILEWRIGHT_INLINE {
-      for_each_total<V>(sums, panel, [&](const auto& lanes, Index at) TILEWRIGHT_INLINE {
-        lanes.write(V::load(own + at), sums);
-      });
+    for_each_stream([&](Index panel, f32* own) TILEWRIGHT_INLINE {
+      PanelTotals<V, panel_width>{sums, panel, own}.write();
     });
   }
 }
@@ -201,71 +195,6 @@ void stream_floats(const RowMajor<const f32>& a, const Encoded& weights, const R
             } else {
               add_float_group<Target>(unit, group, own, rows, totals);
             }
-          }
-        });
-  });
-}
-
-/// Adds one group's products to `totals`. The group begins at depth k of `a`.
-template <class Atom, Finish Kind, class F, arch::Vector V, Index Rows>
-TILEWRIGHT_INLINE inline void add_byte_group(const Unit<F, V>& unit, Index group, const ByteRows& a,
-                                             const StreamedRows<Rows>& rows, Index k, f32* totals) {
-  using Operands = typename Atom::Operands;
-  constexpr Index vectors = panel_width / V::lanes;
-  constexpr Index run = Traits<F>::group;
-  const auto activations = [&](Index i) { return a.codes(rows[i]) + k * Operands::parts; };
-  const auto weights = [&](Index step, Index v) TILEWRIGHT_INLINE {
-    return Operands::part(unit.quad(group * run / 4 + step / Operands::parts, v * V::lanes),
-                          step % Operands::parts);
-  };
-  if constexpr (has_superblocks(Kind)) {
-    constexpr Index groups = formats::superblock_depth / run;
-    f32* const scaled = totals + byte_streaming<F, Atom>.most_rows * panel_width;
-    const auto factor = [&](Index v) TILEWRIGHT_INLINE {
-      return Atom::factor(unit.integer_scale(group, v * V::lanes));
-    };
-    const auto terms = [&](Index i) { return a.terms(rows[i]) + k / run; };
-    multiply_in_superblock<Atom, Kind, run, Rows, vectors>(
-        activations, terms, weights, [&](const auto& partial) TILEWRIGHT_INLINE {
-          add_to_superblock<Atom, Rows, vectors>(
-              [&](Index i, Index v) TILEWRIGHT_INLINE { return partial[i][v]; }, factor, scaled);
-        });
-    if ((group + 1) * run < unit_depth || !unit.ends_block()) return;
-    finish_superblock<Atom, Kind, run, Rows, vectors>(
-        [&](Index i) { return terms(i) + 1 - groups; },
-        [&](Index own, Index v)
-            TILEWRIGHT_INLINE { return unit.integer_offset(own, v * V::lanes); },
-        [&](Index v) TILEWRIGHT_INLINE { return unit.block_scaling(v * V::lanes); }, scaled,
-        totals);
-  } else {
-    V dots[Rows][vectors];
-    multiply_run<Atom, run, true>(dots, activations, weights);
-    ColumnTerms<V> columns[vectors];
-    TILEWRIGHT_UNROLL
-    for (Index v = 0; v < vectors; ++v) {
-      const auto scaling = unit.scaling(group, v * V::lanes);
-      columns[v] = {scaling.scale, weight_at<Traits<F>::byte_offset + Operands::centre>(scaling),
-                    V::splat(0)};
-    }
-    TILEWRIGHT_UNROLL
-    for (Index i = 0; i < Rows; ++i)
-      finish_run<Kind>(dots[i], a.terms(rows[i])[k / run], columns, totals + i * panel_width);
-  }
-}
-
-/// Multiplies up to `byte_streaming`'s `most_rows`. The runs of a must be the format's groups, with
-/// no offsets. The result matches `multiply_bytes` bit for bit.
-template <formats::Format F, class Atom, Finish Kind>
-void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>& sums,
-                  Update update) {
-  using V = typename Atom::Target::Vector;
-  Atom::Target::enter([=]() TILEWRIGHT_INLINE {
-    stream<F, V, byte_streaming<F, Atom>, has_superblocks(Kind) ? 2 : 1>(
-        weights, sums, update,
-        [a](const Unit<F, V>& unit, const auto& rows, Index k, f32* totals) TILEWRIGHT_INLINE {
-          TILEWRIGHT_UNROLL
-          for (Index group = 0; group < unit_depth / Traits<F>::group; ++group) {
-            add_byte_group<Atom, Kind>(unit, group, a, rows, k + group * Traits<F>::group, totals);
           }
         });
   });
