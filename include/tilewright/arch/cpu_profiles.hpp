@@ -111,7 +111,7 @@ struct CpuProfile {
 };
 
 inline constexpr std::array cpu_profiles{
-    // One stream is as fast as eight here, and prefetching several short ones loses up to 12%.
+    // Two streams are the fastest here, and a quarter faster at this distance than at 1 KiB.
     CpuProfile{.name = "Zen 5",
                .vendor = "AuthenticAMD",
                .families = {26, 1},
@@ -119,7 +119,7 @@ inline constexpr std::array cpu_profiles{
                .most_widening_rows = 160,
                .transposes_for_free = true,
                .least_tile_share = 0.375,
-               .streams = {{1, 1024}}},
+               .streams = {{2, 4096}}},
     // Four streams read a third faster than one, and up to 10% faster than eight.
     CpuProfile{.name = "Zen 3",
                .vendor = "AuthenticAMD",

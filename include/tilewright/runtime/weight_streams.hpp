@@ -41,7 +41,7 @@ inline Index time_streams(std::span<const Index> words, const arch::WeightStream
 /// of three tries, and must beat an earlier one by 4%, so that noise does not decide.
 arch::WeightStreams fastest_streams(const auto& time) {
   constexpr auto candidates = std::to_array<arch::WeightStreams>(
-      {{4, 1024}, {8, 512}, {2, 1024}, {1, 1024}, {4, 0}, {8, 0}, {1, 0}});
+      {{4, 1024}, {8, 512}, {2, 1024}, {2, 4096}, {1, 1024}, {4, 0}, {8, 0}});
   std::array<Index, candidates.size()> times{};
   for (int round = 0; round < 3; ++round) {
     for (std::size_t i = 0; i < candidates.size(); ++i) {
