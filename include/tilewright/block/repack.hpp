@@ -18,14 +18,18 @@ class Repacked {
 
   Repacked(const AnyArray& source, Storage storage, std::byte* memory)
       : by_columns_(storage == Storage::columns),
-        source_(by_columns_ ? source.transposed() : source) {
-    ArrayLayout layout = source_.layout();
-    Index stride = stride_bytes(source_.columns(), source.dtype()) / element_bytes(source.dtype());
+        source_(by_columns_ ? source.transposed() : source),
+        copy_(room_for(source_, source.dtype(), memory)) {}
+
+  /// Lays out a copy of `source` by rows, in another type, and leaves it unfilled.
+  static AnyOutput room_for(const AnyArray& source, DType dtype, std::byte* memory) {
+    ArrayLayout layout = source.layout();
+    Index stride = stride_bytes(source.columns(), dtype) / element_bytes(dtype);
     layout.set(0, layout.extent(0), 1);
     for (int axis = 1; axis < layout.rank(); stride *= layout.extent(axis++)) {
       layout.set(axis, layout.extent(axis), stride);
     }
-    copy_ = {memory, source.dtype(), layout};
+    return {memory, dtype, layout};
   }
 
   AnyArray array() const { return by_columns_ ? copy_.transposed() : copy_; }

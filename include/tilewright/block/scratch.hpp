@@ -24,7 +24,7 @@ class ScratchLayout {
         !blocking.copy_a && work.a.storage == Storage::rows &&
         work.a.dtype == (unpacked ? DType::f32 : operand) &&
         ((work.b.dtype != DType::bf16 && operand != DType::bf16) || work.shape.k % 2 == 0);
-    if (work.encoding) a_in_place_ = work.converts_a();
+    if (work.encoding || work.converts_a()) a_in_place_ = work.converts_a();
     a_stride_ = padded(k);
     b_by_columns_ = work.b.storage == Storage::columns;
     update_ = tile::detail::update_for(work.batch_invariant);

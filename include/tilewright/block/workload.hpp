@@ -111,8 +111,12 @@ struct Workload {
     return fast_math || both_bf16 ? DType::bf16 : DType::f32;
   }
 
-  /// Whether A is converted to bytes or bf16 in advance, once for all blocks.
-  bool converts_a() const { return multiplies_bytes() || rounds_weights(); }
+  /// Whether A is converted to bytes or bf16 in advance, once for all blocks. Blocks of packed
+  /// weights are narrow, so converting it for each would take up to a fifth of the time.
+  bool converts_a() const {
+    if (encoding) return multiplies_bytes() || rounds_weights();
+    return fast_math && b.storage == Storage::panels && a.dtype != DType::bf16;
+  }
 
   /// Bᵀ × Aᵀ, whose sums are transposed on their way out. Requires one product, and B not packed.
   Workload transposed() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/block/activation_rows.hpp"
 #include "tilewright/block/float_multiplier.hpp"
 #include "tilewright/kernel/gemm_recipe.hpp"
 
@@ -50,6 +51,17 @@ struct FloatOperands {
 
   template <class Parts>
   void prepare(const GemmRecipe& recipe, std::byte* shared, Index worker, Index workers) const {
+    if (recipe.work.converts_a()) {
+      return with_rounded_a<Parts>(recipe, shared, [&]<class Atom>(Atom, const AnyOutput& copy) {
+        const AnyArray given = a;
+        const std::optional<block::detail::RowScales> no_scales;
+        const block::detail::ActivationRows source(given, no_scales, {});
+        source.round<typename Atom::Target>(
+            even_part(source.all_rows(), workers, worker),
+            row_major(static_cast<bf16*>(copy.data()), source.all_rows(), a.columns(),
+                      copy.layout().stride(1)));
+      });
+    }
     repacked(recipe, shared,
              [&](const block::detail::Repacked& copy) { copy.fill(worker, workers); });
   }
@@ -58,12 +70,43 @@ struct FloatOperands {
   void with_multiplier(const GemmRecipe& recipe, std::byte* shared,
                        const block::detail::WorkerContext& worker_context,
                        UseMultiplier use) const {
+    if (recipe.work.converts_a()) {
+      return with_rounded_a<Parts>(recipe, shared, [&]<class Atom>(Atom, const AnyArray& copy) {
+        use_multiplier<Parts, Atom>(copy.as<bf16>(), b, recipe, worker_context, use);
+      });
+    }
     if (!recipe.prepares()) return multiply<Parts>(recipe, worker_context, use);
     const FloatOperands copies = repacked(recipe, shared, [](const block::detail::Repacked&) {});
     copies.template multiply<Parts>(recipe, worker_context, use);
   }
 
  private:
+  /// Whether fast maths means that `converts_a`.
+  static constexpr bool can_convert_a = packed && !std::same_as<A, bf16>;
+
+  /// Calls `function(atom, copy)` with the bf16 atom, and the place in `shared` of A's rounded
+  /// copy.
+  template <class Parts>
+  void with_rounded_a(const GemmRecipe& recipe, std::byte* shared, const auto& function) const {
+    Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
+      using Fast = typename Target::template AtomFor<bf16, bf16>;
+      if constexpr (Parts::fast_math && can_convert_a && Fast::depth > 1) {
+        function(Fast{}, block::detail::Repacked::room_for(a, DType::bf16,
+                                                           shared + recipe.prepared_a_offset()));
+      }
+    });
+  }
+
+  template <class Parts, class Atom, class Left, class Right>
+  static void use_multiplier(const Array<const Left>& left,
+                             const block::detail::Products<Right>& right, const GemmRecipe& recipe,
+                             const block::detail::WorkerContext& worker_context,
+                             UseMultiplier use) {
+    block::detail::FloatMultiplier<Atom, Left, Right, typename Parts::Copies> multiplier(
+        left, right, recipe.blocking, recipe.scratch, worker_context);
+    use(multiplier);
+  }
+
   /// Returns operands that point to the repacked copies in `shared`, and calls `visit` on each.
   FloatOperands repacked(const GemmRecipe& recipe, std::byte* shared,
                          FunctionRef<void(const block::detail::Repacked&)> visit) const {
@@ -87,11 +130,8 @@ struct FloatOperands {
   void multiply(const GemmRecipe& recipe, const block::detail::WorkerContext& worker_context,
                 UseMultiplier use) const {
     const auto with_atom = [&]<class Atom>(Atom) {
-      const auto with = [&]<class Left, class Right>(const Array<const Left>& left,
-                                                     const block::detail::Products<Right>& right) {
-        block::detail::FloatMultiplier<Atom, Left, Right, typename Parts::Copies> multiplier(
-            left, right, recipe.blocking, recipe.scratch, worker_context);
-        use(multiplier);
+      const auto with = [&](const auto& left, const auto& right) {
+        use_multiplier<Parts, Atom>(left, right, recipe, worker_context, use);
       };
       if constexpr (!packed) {
         if (recipe.blocking.transposed)
@@ -100,7 +140,7 @@ struct FloatOperands {
       with(a, b);
     };
     Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
-      if constexpr (Parts::fast_math) {
+      if constexpr (Parts::fast_math && !can_convert_a) {
         using Fast = typename Target::template AtomFor<bf16, bf16>;
         if constexpr (Fast::depth > 1) {
           if (recipe.work.fast_math) return with_atom(Fast{});

@@ -46,9 +46,9 @@ class CostModel {
 
  private:
   double loop_cycles(GemmShape shape, Index steps) const {
-    const bool copies_a = work_.encoding ? !work_.converts_a()
-                                         : blocking_.copy_a || work_.a.dtype != machine_.operand ||
-                                               work_.a.storage != block::Storage::rows;
+    const bool copies_a = !work_.converts_a() && (work_.encoding || blocking_.copy_a ||
+                                                  work_.a.dtype != machine_.operand ||
+                                                  work_.a.storage != block::Storage::rows);
     const double multiply =
         multiply_cycles(shape, steps) + prices_.per_step * real(steps) +
         (copies_a ? prices_.per_copy_of_a : prices_.per_read_of_a) * real(shape.m) * real(shape.k);
