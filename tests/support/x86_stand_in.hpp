@@ -243,6 +243,7 @@ inline __m512i add_halves(__m512i x, __m512i y) {
 
 // NOLINTBEGIN(*-reserved-identifier,*-identifier-naming,*-macro-parentheses)
 #define STAND_IN ::tilewright::test::avx512
+#define _mm256_cvtepi8_epi16 STAND_IN::convert<__m256i, std::int16_t, i8>
 #define _mm256_dpbusd_avx_epi32 STAND_IN::dot_eight
 #define _mm256_loadu_si256(address) STAND_IN::load<__m256i>(0xffff, address)
 #define _mm256_mask_storeu_epi16 STAND_IN::store<__m256i>

@@ -28,8 +28,10 @@ class PageProducts {
       loaded_.scales.for_each_run<T>(loaded_.rows, [&](const Matrix<const T>& run, Index first) {
         // A run is a page's few scales, for which a tile's copy would take longer to set up.
         f32* const to = scratch_.scales.address(0, first);
-        if (std::same_as<T, f32> && run.row_stride() == 1 && run.rows() == tile::panel_width)
-          return static_cast<void>(std::memcpy(to, run.data(), tile::panel_width * sizeof(f32)));
+        if (std::same_as<T, f32> && run.row_stride() == 1) {
+          std::memcpy(to, run.data(), static_cast<std::size_t>(run.rows()) * sizeof(f32));
+          return;
+        }
         tile::copy<Target>(Matrix<const T>(run.transposed()), row_major(to, 1, run.rows()));
       });
     });

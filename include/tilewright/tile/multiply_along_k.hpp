@@ -52,6 +52,13 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   f32 totals[Rows * Columns];
   Index done = 0;
   if constexpr (requires { V::sum_four(sums, totals); }) {
+    if (Columns % 4 == 0 && update == Update::overwrite && out.rows() == Rows &&
+        out.columns() == Columns) {
+      TILEWRIGHT_UNROLL
+      for (Index i = 0; i + 4 <= Rows * Columns; i += 4)
+        V::sum_four(sums + i, out.address(i / Columns, i % Columns));
+      return;
+    }
     TILEWRIGHT_UNROLL
     for (; done + 4 <= Rows * Columns; done += 4) V::sum_four(sums + done, totals + done);
   }

@@ -14,6 +14,8 @@ namespace tilewright::arch {
 
 struct alignas(64) Avx512Vector {
   using V = Avx512Vector;
+  using Words = std::uint32_t __attribute__((vector_size(64)));
+  using Halves = std::uint16_t __attribute__((vector_size(32)));
 
   static constexpr Index lanes = 16;
   __m512 raw;
@@ -33,6 +35,14 @@ struct alignas(64) Avx512Vector {
   template <Element T>
   TILEWRIGHT_AVX512 static V load(const T* address) {
     return widen_halves<T>(_mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(address)));
+  }
+  TILEWRIGHT_AVX512 static V load(const f8_e5m2* address) {
+    return _mm512_cvtph_ps(reinterpret_cast<__m256i>(sign_extended(address) << 8));
+  }
+  /// Converts as Avx2Vector does.
+  TILEWRIGHT_AVX512 static V load(const f8_e4m3* address) {
+    const Halves placed = sign_extended(address) << 7;
+    return _mm512_cvtph_ps(reinterpret_cast<__m256i>(placed ^ ((placed + 0x80) & 0x4000))) * 256;
   }
   template <Element T>
   TILEWRIGHT_AVX512 static V load_masked(const T* address, Index count) {
@@ -101,6 +111,22 @@ struct alignas(64) Avx512Vector {
     return _mm512_cvtss_f32(two + _mm512_shuffle_ps(two, two, 0xb1));
   }
 
+  /// Gives the same bits as four calls of `sum_lanes`, in under half the operations.
+  TILEWRIGHT_AVX512 static void sum_four(const V* x, f32* sums) {
+    const auto eights = [](const V& one, const V& other) TILEWRIGHT_AVX512 -> V {
+      return _mm512_shuffle_f32x4(one.raw, other.raw, 0x44) +
+             _mm512_shuffle_f32x4(one.raw, other.raw, 0xee);
+    };
+    const __m512 low = eights(x[0], x[1]).raw;
+    const __m512 high = eights(x[2], x[3]).raw;
+    const __m512 fours =
+        _mm512_shuffle_f32x4(low, high, 0x88) + _mm512_shuffle_f32x4(low, high, 0xdd);
+    const __m512 twos = fours + _mm512_shuffle_ps(fours, fours, 0x4e);
+    const __m512 firsts = _mm512_permutexvar_ps(reinterpret_cast<__m512i>(Words{0, 4, 8, 12}),
+                                                twos + _mm512_shuffle_ps(twos, twos, 0xb1));
+    std::memcpy(sums, &firsts, 4 * sizeof(f32));
+  }
+
   TILEWRIGHT_AVX512 friend f32 max_lanes(const V& x) {
     const __m512 eight = _mm512_max_ps(x.raw, _mm512_shuffle_f32x4(x.raw, x.raw, 0x4e));
     const __m512 four = _mm512_max_ps(eight, _mm512_shuffle_f32x4(eight, eight, 0xb1));
@@ -119,7 +145,6 @@ struct alignas(64) Avx512Vector {
     _mm_storeu_si128(static_cast<__m128i_u*>(address), _mm512_cvtepi32_epi8(words()));
   }
   TILEWRIGHT_AVX512 V shifted(int left) const {
-    using Words = std::uint32_t __attribute__((vector_size(64)));
     const auto bits = reinterpret_cast<Words>(raw);
     return reinterpret_cast<__m512>(left < 0 ? bits >> -left : bits << left);
   }
@@ -196,6 +221,10 @@ struct alignas(64) Avx512Vector {
 
   TILEWRIGHT_AVX512 static __m128i sixteen(const void* bytes) {
     return _mm_loadu_si128(static_cast<const __m128i_u*>(bytes));
+  }
+
+  TILEWRIGHT_AVX512 static Halves sign_extended(const void* bytes) {
+    return reinterpret_cast<Halves>(_mm256_cvtepi8_epi16(sixteen(bytes)));
   }
 
   template <Element T>
