@@ -17,7 +17,7 @@ from tilewright._tools.bench.model.to_gguf import write_gguf  # noqa: E402
 ROOT = Path(__file__).parents[2]
 RUN_MODEL = ROOT / "build/test/tests/ggml/run_model"
 PLUGIN = RUN_MODEL.with_name("libggml-tilewright.so")
-if not RUN_MODEL.exists():
+if not RUN_MODEL.exists() and not os.environ.get("CI"):
     pytest.skip("scripts/test has not built llama.cpp's library", allow_module_level=True)
 
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=144)
