@@ -137,10 +137,7 @@ class Block {
     PageSlice next = tile_at(0);
     for (Index turn = 1; next.rows.size > 0; ++turn) {
       const PageSlice tile = std::exchange(next, tile_at(turn));
-      attend_to_tile(
-          tile,
-          size_.heads_are_interleaved ? share_of(tile_at(turn - 1 + item_.columns.size)) : next,
-          *current);
+      attend_to_tile(tile, next, *current);
       const bool has_more = next.rows.size > 0;
       if (segment_keys == 0 ||
           (has_more && next.rows.begin / segment_keys == tile.rows.begin / segment_keys))
@@ -148,14 +145,6 @@ class Block {
       if (std::exchange(current, &segment) == &segment) softmax.merge(worker_, segment);
       if (has_more) segment.clear(worker_);
     }
-  }
-
-  /// While the heads take turns at a tile, each prefetches a share of the next tile for them all.
-  PageSlice share_of(const PageSlice& tile) const {
-    const Index heads = item_.columns.size;
-    const Index share = ceil_div(tile.rows.size, heads);
-    const Index first = std::min(tile.matrix * share, tile.rows.size);
-    return {tile.rows.part(first, share), 0, heads};
   }
 
   void attend_to_tile(const PageSlice& tile, const PageSlice& next, const OnlineSoftmax& softmax) {

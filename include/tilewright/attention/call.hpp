@@ -53,9 +53,6 @@ struct Blocking {
 
   bool batch_invariant = false;
 
-  /// Whether the block's key heads lie side by side for each key, and are prefetched together.
-  bool heads_are_interleaved = false;
-
   /// In batch-invariant mode, keys are taken in segments of this many tiles. Each has its own
   /// softmax, and those are merged in order, so the bits do not depend on which workers take them.
   Index segment_tiles() const { return batch_invariant ? ceil_div(512, keys) : 0; }

@@ -126,28 +126,18 @@ class Planner {
   /// keys may be short pieces far apart, which memory delivers at as little as half speed, and its
   /// neighbours' keys fill the gaps. Enough tiles are left for every worker.
   void group_heads(Blocking& size, Index workers) const {
-    constexpr Index long_piece_bytes = 8 << 10;
+    // More heads gain nothing. A shorter tile has too few runs to be prefetched side by side.
+    constexpr Index most_heads = 8;
+    constexpr Index shortest = 256;
     const ArrayLayout& keys = call_.keys.values.layout();
     const Index bytes = element_bytes(call_.keys.values.dtype());
-    const Index head_bytes = std::max<Index>(keys.extent(0) * bytes, 1);
-    const auto group = [&](Index most_heads, Index shortest, Index least_tiles) {
-      const Index most =
-          std::min({call_.key_heads(), most_heads, tiles_seen(shortest) / least_tiles});
-      if (most < 2) return;
-      size.heads = even_piece(call_.key_heads(), most, 1);
-      const Index fitting = (128 << 10) / (size.heads * head_bytes);
-      size.keys = std::clamp(round_down(fitting, shortest), shortest, size.keys);
-    };
-    if (keys.stride(2) <= 0) return;
-    if (keys.stride(0) == 1 && keys.stride(2) < keys.stride(1)) {
-      group(long_piece_bytes / head_bytes, 64, workers);  // Each piece is one key.
-      // Pages that are shorter than a tile are up to a quarter slower so, unless they form runs.
-      const bool has_long_runs = keys.extent(1) == 1 || keys.extent(1) >= size.keys;
-      size.heads_are_interleaved = keys.stride(2) == keys.extent(0) && has_long_runs;
-    } else if (keys.stride(2) <= long_piece_bytes / bytes) {
-      // Each piece is a page, or a whole short sequence. More heads or shorter tiles gain nothing.
-      group(8, 256, 2 * workers);
-    }
+    if (keys.stride(2) <= 0 || keys.stride(2) > (8 << 10) / bytes) return;
+    const Index most =
+        std::min({call_.key_heads(), most_heads, tiles_seen(shortest) / (2 * workers)});
+    if (most < 2) return;
+    size.heads = even_piece(call_.key_heads(), most, 1);
+    const Index fitting = (128 << 10) / (size.heads * std::max<Index>(keys.extent(0) * bytes, 1));
+    size.keys = std::clamp(round_down(fitting, shortest), shortest, size.keys);
   }
 
   /// How many tiles of `size` keys the sequences' first queries see, over all key heads.

@@ -3,7 +3,6 @@
 #include "tilewright/arch/targets.hpp"
 #include "tilewright/block/pages.hpp"
 #include "tilewright/runtime/scratch_allocator.hpp"
-#include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
 #include "tilewright/tile/multiply_streamed.hpp"
 #include "tilewright/tile/pack.hpp"
@@ -167,8 +166,7 @@ class StreamingReader final : public PageReader {
     count_ = 0;
     add_runs(own, own.rows.size);
     own_ = count_;
-    wide_next_ = next.side_by_side > 1 ? &next : nullptr;
-    if (wide_next_ == nullptr) add_runs(next, 2 * runs_ahead);
+    add_runs(next, 2 * runs_ahead);
   }
 
   void multiply(const RowMajor<const f32>& a, Range part, const RowMajor<f32>& sums,
@@ -181,10 +179,7 @@ class StreamingReader final : public PageReader {
       } else if (by_columns_) {
         tile::detail::multiply_streamed<Target>(a, b, sums.slice_columns(own), update, later);
       } else if constexpr (Element<T>) {
-        tile::Lookahead ahead;
-        ahead.add(later);
-        tile::multiply<arch::FloatAtom<Target>>(a, b.first.transposed(), sums.slice_columns(own),
-                                                update, ahead);
+        tile::detail::multiply_streamed_along_k<Target>(a, b, sums.slice_columns(own), later);
       }
     });
   }
@@ -212,12 +207,10 @@ class StreamingReader final : public PageReader {
   }
 
   /// Calls `function(its place in the part, group, later)` for groups of runs. Four runs prefetch
-  /// the next four side by side, because memory delivers less to a single stream. Dot products take
-  /// one run at a time.
+  /// the next four side by side, because memory delivers less to a single stream.
   template <class Function>
   [[gnu::flatten]] void for_each_group(Range part, Index most_columns,
                                        const Function& function) const {
-    const bool joins = by_columns_ || !scratch_.transposed;
     const auto as_stored = [&](const T* first, Index count, const StreamedRun& run) {
       return by_columns_ ? row_major(first, scratch_.columns, count, column_stride_)
                          : row_major(first, count, scratch_.columns, run.row_stride);
@@ -227,21 +220,20 @@ class StreamingReader final : public PageReader {
     };
     for (Index i = 0, count = 0; i < own_; i += count) {
       Range own = intersection(runs_[i].numbers, part);
-      count = joins ? group_size(i, own, part) : 1;
+      count = group_size(i, own, part);
       if (own.size == 0) continue;
       if (by_columns_ && own.end() == part.end()) {
         // Filling the last panel, as far as the page allows, costs less than a remainder does.
         const Index width = std::min(round_up(part.size, tile::panel_width), most_columns);
         own.size = std::min(part.begin + width, runs_[i].numbers.begin + runs_[i].room) - own.begin;
       }
-      const Index next = round_down(i, runs_ahead) + runs_ahead;
+      // The last loaded runs may be fewer than four, and still prefetch as many.
+      const Index next = std::min(round_down(i, runs_ahead) + runs_ahead, own_);
+      const Range quarters{i % runs_ahead, i + count == next ? runs_ahead - i % runs_ahead : count};
       tile::Lines later{};
-      if (wide_next_ != nullptr) {
-        later = wide_lines({own.begin, count * own.size});
-      } else if (next < count_) {
+      if (next < count_) {
         later = tile::Lines::of_four(as_stored(start(next), runs_[next].numbers.size, runs_[next]),
-                                     {start(next + 1), start(next + 2), start(next + 3)},
-                                     {i % runs_ahead, count});
+                                     {start(next + 1), start(next + 2), start(next + 3)}, quarters);
       }
       const T* const first = start(i) + (own.begin - runs_[i].numbers.begin) * runs_[i].row_stride;
       function(Range{own.begin - part.begin, count * own.size},
@@ -251,18 +243,6 @@ class StreamingReader final : public PageReader {
                      by_columns_ ? 1 : count},
                later);
     }
-  }
-
-  /// Returns the same share of the next rows, across all their matrices, as `own` is of the loaded.
-  tile::Lines wide_lines(Range own) const {
-    const Range next = wide_next_->rows;
-    const Index loaded = runs_[own_ - 1].numbers.end();
-    const Index first = own.begin * next.size / loaded;
-    const Range rows = next.part(first, own.end() * next.size / loaded - first);
-    if (rows.size == 0) return {};
-    const Matrix<const T> run = wide_next_->values.template run<T>(rows);
-    return tile::Lines::of(Matrix<const T>(row_major(
-        run.data(), run.rows(), run.columns() * wide_next_->side_by_side, run.row_stride())));
   }
 
   /// Counts the runs in the group that starts at run `first`, whose rows in the part are `own`.
@@ -285,7 +265,6 @@ class StreamingReader final : public PageReader {
   StreamedRun* runs_;
   bool by_columns_;
   Index column_stride_;
-  const PagedRows* wide_next_ = nullptr;
   Index count_ = 0;
   Index own_ = 0;  // The runs after these are only prefetched.
 };

@@ -54,10 +54,6 @@ struct PagedRows {
   PagedMatrix scales;
   Range rows;
 
-  /// For rows that are only prefetched: how many matrices' rows lie side by side in memory, if they
-  /// are to be prefetched together.
-  Index side_by_side = 1;
-
   bool has_scales() const { return scales.data != nullptr; }
 };
 
@@ -67,11 +63,6 @@ struct PagedSource : PagedRows {
   Index value_stride = 0;  ///< In bytes, from one matrix to the next.
   Index scale_stride = 0;
   Index pool_pages = 1;
-
-  bool lie_side_by_side() const {
-    return values.column_stride() == 1 &&
-           value_stride == values.columns() * element_bytes(values.dtype);
-  }
 
   /// Points `to`, which has the same layouts, at some rows of one of the matrices.
   void select(Range part, Index matrix, PagedRows& to) const {

@@ -26,11 +26,6 @@ struct PageSlice {
   /// To take them from the matrix that is so much further along the innermost batch axis, such as
   /// a later head's.
   Index matrix = 0;
-
-  /// Rows that are only prefetched may be those of several matrices, from `matrix` on. If their
-  /// rows lie side by side, memory delivers them up to twice as fast together as one matrix at a
-  /// time.
-  Index matrices = 1;
 };
 
 /// Holds the rows of one PagedView that a worker has fetched, as the `b` of several products. It
@@ -130,7 +125,6 @@ class PageOperations : public TileTransfers<TargetList> {
             " rows are fetched; the buffer was made for ", buffer.scratch_.rows);
     select(buffer.source_, slice, buffer.loaded_);
     select(buffer.source_, next, buffer.next_);
-    buffer.next_.side_by_side = buffer.source_.lie_side_by_side() ? next.matrices : 1;
     buffer.is_fetched_ = true;
     if (!this->is_running()) {
       const double elements = real(slice.rows.size) * real(buffer.scratch_.columns);
@@ -246,7 +240,7 @@ class PageOperations : public TileTransfers<TargetList> {
               block::detail::PagedRows& to) const {
     using tilewright::detail::within;
     source.select(within(slice.rows, source.rows.size, "rows"),
-                  within({slice.matrix, slice.matrices}, source.matrices, "matrices").begin, to);
+                  within({slice.matrix, 1}, source.matrices, "matrices").begin, to);
     if (this->pass_ == detail::Pass::plan) require(source.check_pages(slice.rows));
   }
 

@@ -9,29 +9,22 @@ namespace tilewright::tile {
 namespace detail {
 
 /// Computes Rows × Columns dot products. The rows of `columns` are B's columns. If either operand
-/// has fewer rows than the tile, its last row is repeated.
+/// has fewer rows than the tile, its last row is repeated. It calls `prefetch(k)` at each step.
 template <arch::Atom Atom, Index Rows, Index Columns, class T>
 TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
                                        const RowMajor<const T>& columns, const RowMajor<f32>& out,
-                                       Update update) {
+                                       Update update, const auto& prefetch) {
   using V = typename Atom::Target::Vector;
   V sums[Rows * Columns];
   TILEWRIGHT_UNROLL
   for (V& sum : sums) sum = V::splat(0);
 
-  // Short rows, such as keys, are not prefetched past: what follows may belong to something else.
-  const Index distance = a.columns() >= 512 ? 640 : 0;
   for_each_in_row<V>(0, {0, a.columns()}, [&](auto lanes) TILEWRIGHT_INLINE {
     const auto read = [&](const auto& matrix, Index row) TILEWRIGHT_INLINE {
       lanes.row = std::min(row, matrix.rows() - 1);
       return lanes.read(matrix);
     };
-    if constexpr (Rows > 1) {
-      TILEWRIGHT_UNROLL
-      for (Index i = 0; i < Columns; ++i)
-        prefetch_stream<V, CacheLevel::l1>(
-            columns.address(std::min(i, columns.rows() - 1), lanes.column), distance);
-    }
+    prefetch(lanes.column);
     // The tile's shorter side is held in registers while the longer side streams past.
     constexpr bool hold_a = Rows < Columns;
     constexpr Index shorter = std::min(Rows, Columns);
@@ -79,6 +72,8 @@ template <arch::Atom Atom, class T>
 void multiply(const RowMajor<const f32>& a, const ColumnMajor<const T>& b,
               const RowMajor<f32>& sums, Update update, Lookahead& ahead) {
   if (a.rows() == 0) return;
+  // Short rows are not prefetched past: what follows may belong to something else.
+  const Index distance = a.columns() >= 512 ? 640 : 0;
   const Index height = ceil_div(a.rows(), ceil_div(a.rows(), Atom::rows));
   with_constant<Atom::rows>(height, [&]<Index Rows>(Int<Rows>) {
     constexpr Index width = std::min(2 * Atom::vectors, Atom::rows * Atom::vectors / Rows);
@@ -87,11 +82,17 @@ void multiply(const RowMajor<const f32>& a, const ColumnMajor<const T>& b,
       for (Index column = 0; column < b.columns(); column += width) {
         ahead.pause();
         const Range columns = Range{0, b.columns()}.part(column, width);
+        const RowMajor<const T> own = b.slice_columns(columns).transposed();
+        const auto prefetch = [&](Index k) TILEWRIGHT_INLINE {
+          TILEWRIGHT_UNROLL
+          for (Index i = 0; i < (Rows > 1 ? width : 0); ++i)
+            detail::prefetch_stream<typename Atom::Target::Vector, detail::CacheLevel::l1>(
+                own.address(std::min(i, own.rows() - 1), k), distance);
+        };
         for (Index row = 0; row < a.rows(); row += Rows) {
           const Range rows = Range{0, a.rows()}.part(row, Rows);
-          detail::dot_tile<Atom, Rows, width>(a.slice_rows(rows),
-                                              b.slice_columns(columns).transposed(),
-                                              sums.slice(rows, columns), update);
+          detail::dot_tile<Atom, Rows, width>(a.slice_rows(rows), own, sums.slice(rows, columns),
+                                              update, prefetch);
         }
       }
     });

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "tilewright/tile/multiply.hpp"
+#include <bit>
+
+#include "tilewright/tile/multiply_along_k.hpp"
 
 // The multiply of a few rows by many small matrices that stream from memory, as the pages of
 // a KV cache do. Setting up and keeping a Lookahead would take an eighth of its time.
@@ -109,6 +111,46 @@ void multiply_streamed(const RowMajor<const f32>& a, const PageGroup<T>& b,
           cover.template operator()<1, false>();
         cover.template operator()<1, true>();
         if (joins) ++across;
+      }
+      shared = ahead;
+    });
+  });
+  while (shared.more) shared.pause();
+}
+
+/// sums = a × bᵀ as dot products, for pages that are stacked. Otherwise as `multiply_streamed`.
+template <class Target, class T>
+void multiply_streamed_along_k(const RowMajor<const f32>& a, const PageGroup<T>& b,
+                               const RowMajor<f32>& sums, const Lines& later) {
+  using Atom = arch::FloatAtom<Target>;
+  constexpr Index tallest = 4;
+  const Index per_burst = ceil_div(a.rows(), tallest) * Lines::burst_bytes;
+  PacedPrefetch shared{later};
+  for_each_group_height<tallest>(a.rows(), [&]<Index Rows>(Range rows, Int<Rows>) {
+    // A power of two, so that tiles fill a page.
+    constexpr auto width = static_cast<Index>(std::bit_floor<std::size_t>(
+        std::min(2 * Atom::vectors, Atom::rows * Atom::vectors / Rows)));
+    Target::enter([=, &shared, &a, &b, &sums]() TILEWRIGHT_INLINE {
+      PacedPrefetch ahead = shared;
+      Index bytes = 0;
+      const auto prefetch = [&](Index /*k*/) TILEWRIGHT_INLINE {
+        for (bytes += width * Target::Vector::lanes * bytes_of<T>; bytes >= per_burst;
+             bytes -= per_burst)
+          ahead.pause();
+      };
+      const Index height = b.first.rows();
+      for (Index down = 0; down < b.down; ++down) {
+        const RowMajor<const T> page(b.starts.data()[down], b.first.layout());
+        const auto multiply = [&](Range own) TILEWRIGHT_INLINE {
+          for (Index row = rows.begin; row < rows.end(); row += Rows)
+            dot_tile<Atom, Rows, width>(
+                a.slice_rows({row, Rows}), page.slice_rows(own),
+                sums.slice({row, Rows}, {down * height + own.begin, own.size}), Update::overwrite,
+                prefetch);
+        };
+        Index done = 0;
+        for (; done + width <= height; done += width) multiply({done, width});
+        if (done < height) multiply({done, height - done});
       }
       shared = ahead;
     });
