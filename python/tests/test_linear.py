@@ -26,7 +26,7 @@ def test_bias_activation_and_residual(leading, n, k, x_type, w_type, packed):
     assert_product(result, x, w.T, lambda y: silu(y + wide(bias)) + wide(residual), gain=2)
 
 
-@pytest.mark.parametrize("m", [1, 2, 5, 67, 133, 300])
+@pytest.mark.parametrize("m", [1, 2, 5, 8, 67, 133, 300])
 @pytest.mark.parametrize(("n", "k"), [(1100, 577), (130, 9001)])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_layers_of_a_real_size(m, n, k, dtype):

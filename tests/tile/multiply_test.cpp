@@ -1,6 +1,7 @@
 #include "support/matrix.hpp"
 #include "support/targets.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
+#include "tilewright/tile/multiply_two_streams.hpp"
 #include "tilewright/tile/pack.hpp"
 
 namespace tilewright::test {
@@ -60,6 +61,24 @@ TEST(Multiply, APackedEdgeIsReadNoFartherThanItsPanel) {
       tile::multiply<arch::FloatAtom<Plain>>(a, tile::Panels<const f32, 1>(panels), out, update,
                                              ahead);
     });
+  });
+}
+
+TEST(Multiply, TwoStreamsTakeThePairsOfWholePanels) {
+  for_each_target([]<class Target>(Target) {
+    using Atom = arch::FloatAtom<arch::Plain<Target>>;
+    if constexpr (Target::Vector::lanes == tile::panel_width) {
+      expect_every_tile_right(Form::rows, [](auto a, auto b, auto out, auto update, auto& ahead) {
+        const GuardedMemory memory(tile::packed_bytes<f32, 1>(b.rows(), b.columns()));
+        const auto room = tile::packed_panels<1>(memory.data<f32>(), b.rows(), b.columns());
+        tile::pack<arch::Plain<Target>>(b, room);
+        const tile::Panels<const f32, 1> panels(room);
+        const Index done = tile::detail::multiply_in_two_streams<Atom>(a, panels, out, update);
+        EXPECT_EQ(done, a.rows() <= 8 ? round_down(b.columns(), 32) : 0);
+        const Range rest{done, b.columns() - done};
+        tile::multiply<Atom>(a, panels.slice_columns(rest), out.slice_columns(rest), update, ahead);
+      });
+    }
   });
 }
 

@@ -76,6 +76,9 @@ struct WeightStreams {
   Index prefetch_bytes = 1024;  ///< How far ahead each is prefetched, or 0 for not at all.
 };
 
+/// The most rows of a register tile that reads packed floats as two streams.
+inline constexpr Index most_two_stream_rows = 8;
+
 /// What the planner knows of one model of CPU, when it runs vectors of one width.
 struct CpuProfile {
   std::string_view name;
@@ -101,6 +104,9 @@ struct CpuProfile {
   /// Only a row for particular models has this. Other CPUs are probed.
   std::optional<WeightStreams> streams{};
 
+  /// Whether a few rows read packed floats fastest as two long streams. It needs 16 lanes.
+  bool reads_floats_in_two_streams = false;
+
   Prices prices{};
 
   constexpr bool matches(const CpuModel& cpu) const {
@@ -119,7 +125,8 @@ inline constexpr std::array cpu_profiles{
                .most_widening_rows = 160,
                .transposes_for_free = true,
                .least_tile_share = 0.375,
-               .streams = {{2, 4096}}},
+               .streams = {{2, 4096}},
+               .reads_floats_in_two_streams = true},
     // Four streams read a third faster than one, and up to 10% faster than eight.
     CpuProfile{.name = "Zen 3",
                .vendor = "AuthenticAMD",

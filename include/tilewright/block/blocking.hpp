@@ -64,6 +64,9 @@ struct Blocking {
   /// Whether the epilogue gets a block's full width at once, because the multiply needs it whole.
   bool finishes_whole = false;
 
+  /// Whether a few rows read packed floats in one pass, with a stream in each half of the block.
+  bool two_streams = false;
+
   /// The block, in the caller's terms.
   GemmShape output_block() const { return transposed ? block.transposed() : block; }
 };

@@ -4,6 +4,7 @@
 #include "tilewright/tile/copies.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_bf16.hpp"
+#include "tilewright/tile/multiply_two_streams.hpp"
 
 namespace tilewright::block::detail {
 
@@ -19,6 +20,9 @@ class FloatMultiplier final : public Multiplier {
   /// if a policy stages them, which spares compiling a second set of tiles.
   static constexpr bool may_stage = !packed || (Atom::depth == 1 && !std::same_as<B, f32> &&
                                                 tile::tile_width<Atom> > tile::panel_width);
+  static constexpr bool may_take_two_streams = packed && !arch::HasMatrixUnit<Atom> &&
+                                               Atom::Target::Vector::lanes == tile::panel_width &&
+                                               (Atom::depth == 1 || std::same_as<B, Operand>);
 
  public:
   /// Everything is borrowed.
@@ -42,11 +46,14 @@ class FloatMultiplier final : public Multiplier {
 
   void multiply(const Step& step, const Piece& strip, const RowMajor<f32>& sums,
                 tile::Lookahead& ahead) override {
+    const auto sums_of = [&](Range columns) {
+      return sums.slice_columns({columns.begin - strip.columns.begin, columns.size});
+    };
     const auto with = [&]<class StepAtom>(StepAtom, const auto& panel, Range columns) {
       if (columns.size == 0) return;
       const auto left = a_strip<typename StepAtom::Operand>(step.region.slice(strip));
       const auto right = panel.slice_columns(columns);
-      const auto own = sums.slice_columns({columns.begin - strip.columns.begin, columns.size});
+      const auto own = sums_of(columns);
       worker_context_.tracer.enter(Phase::multiply);
       if constexpr (StepAtom::depth == 1) {
         tile::multiply<StepAtom>(left, right, own, step.update, ahead);
@@ -63,6 +70,15 @@ class FloatMultiplier final : public Multiplier {
         if (copied.size == strip.columns.size) return;
         in_place = strip.columns.part(copied.size, strip.columns.size);
         ahead = {};  // A Lookahead serves only one multiply.
+      }
+    }
+    if constexpr (may_take_two_streams) {
+      if (blocking_.two_streams) {
+        const auto left = a_strip<Operand>(step.region.slice(strip));
+        worker_context_.tracer.enter(Phase::multiply);
+        const Index done = tile::detail::multiply_in_two_streams<Atom>(
+            left, b_tile(step).slice_columns(in_place), sums_of(in_place), step.update);
+        in_place = in_place.part(done, in_place.size);
       }
     }
     if constexpr (packed) {

@@ -90,6 +90,13 @@ struct FewRows {
     const auto [m, n, k] = work.shape;
     const GemmShape block = largest_block(work, machine);
     const Storage storage = work.b.storage;
+    if (takes_two_streams(work, machine)) {
+      return {.block = block,
+              .strip_rows = most_rows,
+              .staging = Staging::in_place,
+              .finishes_whole = true,
+              .two_streams = true};
+    }
     // A single pass reads B at an even pace, which the hardware prefetches better than software.
     const Index even_rows =
         storage != Storage::rows && machine.has_wide_tile() ? machine.tile_rows : 2;
@@ -110,9 +117,19 @@ struct FewRows {
   /// Whether B's rows are so short that it is nearly as compact as a packed B.
   static bool is_narrow(const Workload& work) { return work.shape.n <= 128; }
 
+  static bool takes_two_streams(const Workload& work, const Machine& machine) {
+    return machine.cpu->reads_floats_in_two_streams && work.b.storage == Storage::panels &&
+           work.shape.m <= arch::most_two_stream_rows && detail::outgrows_l2(work, machine);
+  }
+
   static GemmShape largest_block(const Workload& work, const Machine& machine) {
     const auto [m, n, k] = work.shape;
     if (work.b.storage == Storage::scattered) return {most_rows, 64, 512};
+    if (takes_two_streams(work, machine)) {
+      // The streams are as long as a block's halves.
+      const Index columns = ceil_div(4 << 20, std::max<Index>(k, 1) * element_bytes(work.b.dtype));
+      return {most_rows, std::min<Index>(round_up(columns, machine.tile_width), 4096), 16384};
+    }
     if (work.b.storage == Storage::rows) {
       if (is_narrow(work)) return {most_rows, 128, 1024};
       // Each row of B is a stream, and long rows may share cache sets, so steps are shallow. A wide

@@ -101,12 +101,13 @@ class RegisterTile {
   /// Whether this is a full-size tile. If so, a branch in `start` would make g++ spill some sums.
   static constexpr bool fills_registers = Rows == Atom::rows && Vectors == Atom::vectors;
 
-  TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, bool resumes) {
+  /// Here and in `write`, the tile's vectors begin `spacing` columns apart in `out`.
+  TILEWRIGHT_INLINE void start(const RowMajor<f32>& out, bool resumes, Index spacing = V::lanes) {
     TILEWRIGHT_UNROLL
     for (Index i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] = V::splat(0);
     if (resumes) [[unlikely]] {
       // Without `opaque`, these addresses would be kept for `write` in registers the loop needs.
-      add({arch::detail::opaque(out.data()), out.layout()});
+      add({arch::detail::opaque(out.data()), out.layout()}, spacing);
     }
   }
 
@@ -147,32 +148,33 @@ class RegisterTile {
     }
   }
 
-  TILEWRIGHT_INLINE void write(const RowMajor<f32>& out, Update update) {
-    if (update == Update::accumulate) add(out);
+  TILEWRIGHT_INLINE void write(const RowMajor<f32>& out, Update update, Index spacing = V::lanes) {
+    if (update == Update::accumulate) add(out, spacing);
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) {
       TILEWRIGHT_UNROLL
-      for (Index v = 0; v < Vectors; ++v) lanes(row, v, out.columns()).write(sums_[row][v], out);
+      for (Index v = 0; v < Vectors; ++v)
+        lanes(row, v, out.columns(), spacing).write(sums_[row][v], out);
     }
   }
 
  private:
-  TILEWRIGHT_INLINE void add(const RowMajor<f32>& out) {
+  TILEWRIGHT_INLINE void add(const RowMajor<f32>& out, Index spacing) {
     TILEWRIGHT_UNROLL
     for (Index row = 0; row < Rows; ++row) {
       TILEWRIGHT_UNROLL
       for (Index v = 0; v < Vectors; ++v) {
-        sums_[row][v] = sums_[row][v] + lanes(row, v, out.columns()).read(out);
+        sums_[row][v] = sums_[row][v] + lanes(row, v, out.columns(), spacing).read(out);
       }
     }
   }
 
-  static auto lanes(Index row, Index vector, Index columns) {
+  static auto lanes(Index row, Index vector, Index columns, Index spacing) {
     if constexpr (Ragged) {
-      return Lanes<V, Index>{row, vector * V::lanes,
-                             vector + 1 < Vectors ? V::lanes : columns - vector * V::lanes};
+      return Lanes<V, Index>{row, vector * spacing,
+                             vector + 1 < Vectors ? V::lanes : columns - vector * spacing};
     } else {
-      return Lanes<V, Int<V::lanes>>{row, vector * V::lanes, {}};
+      return Lanes<V, Int<V::lanes>>{row, vector * spacing, {}};
     }
   }
 
