@@ -1,5 +1,6 @@
 #include "support/matrix.hpp"
 #include "support/targets.hpp"
+#include "tilewright/block/repack.hpp"
 #include "tilewright/tile/multiply_along_k.hpp"
 #include "tilewright/tile/multiply_two_streams.hpp"
 #include "tilewright/tile/pack.hpp"
@@ -80,6 +81,50 @@ TEST(Multiply, TwoStreamsTakeThePairsOfWholePanels) {
       });
     }
   });
+}
+
+/// K is odd, so the last pair of bf16 has padding.
+template <class Atom, class T>
+void expect_two_streams_right() {
+  using Operand = typename Atom::Operand;
+  constexpr Index group = tile::packed_group<T>;
+  for (const Index m : {1, 8}) {
+    const TestMatrix a = TestMatrix(m, 19, dtype_of<Operand>).randomize(1);
+    const TestMatrix b = TestMatrix(19, 96, dtype_of<T>).randomize(2);
+    const TestMatrix out(m, 96);
+    const GuardedMemory padded(m * 32 * bytes_of<Operand>);
+    std::memset(padded.data(), 0, static_cast<std::size_t>(m * 32 * bytes_of<Operand>));
+    const RowMajor<Operand> left = row_major(padded.data<Operand>(), m, 19, 32);
+    tile::copy<arch::Portable>(a.matrix<Operand>(), left);
+    const GuardedMemory memory(tile::packed_bytes<T, group>(19, 96));
+    const auto panels = tile::packed_panels<group>(memory.data<T>(), 19, 96);
+    tile::pack<arch::Portable>(Matrix<const T>(b.matrix<T>()), panels);
+    tile::detail::multiply_in_two_streams<Atom>(left, tile::Panels<const T, group>(panels),
+                                                as_row_major(out.matrix()),
+                                                tile::Update::overwrite);
+    EXPECT_TRUE(is_product(out, a, b)) << m;
+  }
+}
+
+TEST(Multiply, TwoStreamsReadWeightsOf16Bits) {
+  for_each_target([]<class Target>(Target) {
+    using Narrow = typename Target::template AtomFor<bf16, bf16>;
+    if constexpr (Target::Vector::lanes == tile::panel_width && !arch::HasMatrixUnit<Narrow>) {
+      expect_two_streams_right<arch::FloatAtom<arch::Plain<Target>>, f16>();
+      expect_two_streams_right<Narrow, bf16>();
+    }
+  });
+}
+
+TEST(SpreadRows, LieWhereTheirOneMatrixHasThem) {
+  const GuardedMemory memory(Index{1} << 12);
+  for (const Index rows : {1, 2}) {
+    const auto batch = block::detail::spread_rows(ArrayLayout(std::array<Index, 3>{3, rows, 40}),
+                                                  DType::bf16, memory.data<std::byte>());
+    const auto flat = block::detail::spread_bf16_rows(3 * rows, 40, memory.data<std::byte>());
+    EXPECT_EQ(flat.row_stride(), 96);
+    EXPECT_EQ(batch.at<bf16>({{2}, {rows - 1, 1}, {0, 40}}).data(), flat.address(3 * rows - 1, 0));
+  }
 }
 
 TEST(Multiply, AlongNOverwritesAndAccumulates) {

@@ -69,6 +69,7 @@ struct CpuModel {
 };
 
 /// How a multiply of a few rows reads quantised weights from memory. It changes no bit of a result.
+/// `StreamedByteTiles` always prefetches at least its next stretch of K.
 struct WeightStreams {
   static constexpr Index most = 8;
 

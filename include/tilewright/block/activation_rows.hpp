@@ -18,8 +18,8 @@ struct RowScales {
   Index group_size;
 };
 
-/// Reads an A of any type for a product with quantised or integer weights: in the weights' order
-/// along K, and padded to their depth.
+/// Reads an A of any type that a product converts: in the weights' order along K, and padded to
+/// their depth.
 class ActivationRows {
  public:
   /// Everything is borrowed. `order` gives the column for each depth, or -1; if it is empty, they
@@ -78,7 +78,8 @@ class ActivationRows {
                    });
   }
 
-  /// Rounds `rows` to bf16 for Target's bf16 atom. The rows of `out` are whole vectors.
+  /// Rounds `rows` to bf16 for Target's bf16 atom. `out`'s stride must pad its rows to whole
+  /// vectors.
   template <class Target>
   void round(Range rows, const RowMajor<bf16>& out) const {
     for_each_piece(rows, out.columns(),

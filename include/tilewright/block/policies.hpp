@@ -118,8 +118,11 @@ struct FewRows {
   static bool is_narrow(const Workload& work) { return work.shape.n <= 128; }
 
   static bool takes_two_streams(const Workload& work, const Machine& machine) {
-    return machine.cpu->reads_floats_in_two_streams && work.b.storage == Storage::panels &&
-           work.shape.m <= arch::most_two_stream_rows && detail::outgrows_l2(work, machine);
+    // Weights that fast maths must round go through a buffer.
+    const bool is_read_in_place = machine.operand == DType::f32 || machine.operand == work.b.dtype;
+    return machine.cpu->reads_floats_in_two_streams && is_read_in_place &&
+           work.b.storage == Storage::panels && work.shape.m <= arch::most_two_stream_rows &&
+           detail::outgrows_l2(work, machine);
   }
 
   static GemmShape largest_block(const Workload& work, const Machine& machine) {

@@ -7,30 +7,40 @@
 
 namespace tilewright::block::detail {
 
+/// Returns an odd number of cache lines, so that successive rows use all the cache sets.
+inline Index spread_stride_bytes(Index length, DType dtype) {
+  return (ceil_div(length * element_bytes(dtype), cache_line_bytes) | 1) * cache_line_bytes;
+}
+
+/// Lays out an array of this shape in `memory`, with all its rows `spread_stride_bytes` apart.
+inline AnyOutput spread_rows(ArrayLayout shape, DType dtype, std::byte* memory) {
+  Index stride = spread_stride_bytes(shape.extent(0), dtype) / element_bytes(dtype);
+  shape.set(0, shape.extent(0), 1);
+  for (int axis = 1; axis < shape.rank(); stride *= shape.extent(axis++)) {
+    shape.set(axis, shape.extent(axis), stride);
+  }
+  return {memory, dtype, shape};
+}
+
+/// Views the same memory as one matrix of bf16 that has the rows of the whole batch.
+inline RowMajor<bf16> spread_bf16_rows(Index rows, Index columns, std::byte* memory) {
+  return row_major(reinterpret_cast<bf16*>(memory), rows, columns,
+                   spread_stride_bytes(columns, DType::bf16) / bytes_of<bf16>);
+}
+
 /// A copy of a whole operand that has a contiguous axis, and whose other stride does not alias.
 class Repacked {
  public:
   /// The room that a copy takes: a whole number of cache lines.
   static Index bytes(Index rows, Index columns, const OperandForm& form) {
     if (form.storage == Storage::columns) std::swap(rows, columns);
-    return form.matrices * rows * stride_bytes(columns, form.dtype);
+    return form.matrices * rows * spread_stride_bytes(columns, form.dtype);
   }
 
   Repacked(const AnyArray& source, Storage storage, std::byte* memory)
       : by_columns_(storage == Storage::columns),
         source_(by_columns_ ? source.transposed() : source),
-        copy_(room_for(source_, source.dtype(), memory)) {}
-
-  /// Lays out a copy of `source` by rows, in another type, and leaves it unfilled.
-  static AnyOutput room_for(const AnyArray& source, DType dtype, std::byte* memory) {
-    ArrayLayout layout = source.layout();
-    Index stride = stride_bytes(source.columns(), dtype) / element_bytes(dtype);
-    layout.set(0, layout.extent(0), 1);
-    for (int axis = 1; axis < layout.rank(); stride *= layout.extent(axis++)) {
-      layout.set(axis, layout.extent(axis), stride);
-    }
-    return {memory, dtype, layout};
-  }
+        copy_(spread_rows(source_.layout(), source.dtype(), memory)) {}
 
   AnyArray array() const { return by_columns_ ? copy_.transposed() : copy_; }
 
@@ -53,11 +63,6 @@ class Repacked {
   }
 
  private:
-  /// Returns an odd number of cache lines, so that successive rows use all the cache sets.
-  static Index stride_bytes(Index length, DType dtype) {
-    return (ceil_div(length * element_bytes(dtype), cache_line_bytes) | 1) * cache_line_bytes;
-  }
-
   bool by_columns_;
   AnyArray source_;
   AnyOutput copy_;

@@ -92,8 +92,12 @@ struct GemmRecipe {
   Index prepared_b_offset(int product) const {
     using block::detail::Repacked;
     const auto [m, n, k] = work.shape;
-    if (work.converts_a())
-      return prepared_a_offset() + work.a.matrices * m * tile::detail::ByteRows::most_row_bytes(k);
+    if (work.converts_a()) {
+      const Index row_bytes = work.multiplies_bytes()
+                                  ? tile::detail::ByteRows::most_row_bytes(k)
+                                  : block::detail::spread_stride_bytes(k, DType::bf16);
+      return prepared_a_offset() + work.a.matrices * m * row_bytes;
+    }
     return prepared_a_offset() + (blocking.repack_a ? Repacked::bytes(m, k, work.a) : 0) +
            (blocking.repack_b ? product * Repacked::bytes(k, n, work.b) : 0);
   }

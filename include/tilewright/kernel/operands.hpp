@@ -52,14 +52,14 @@ struct FloatOperands {
   template <class Parts>
   void prepare(const GemmRecipe& recipe, std::byte* shared, Index worker, Index workers) const {
     if (recipe.work.converts_a()) {
-      return with_rounded_a<Parts>(recipe, shared, [&]<class Atom>(Atom, const AnyOutput& copy) {
+      return with_rounding_atom<Parts>(recipe.isa, [&]<class Atom>(Atom) {
         const AnyArray given = a;
         const std::optional<block::detail::RowScales> no_scales;
         const block::detail::ActivationRows source(given, no_scales, {});
         source.round<typename Atom::Target>(
             even_part(source.all_rows(), workers, worker),
-            row_major(static_cast<bf16*>(copy.data()), source.all_rows(), a.columns(),
-                      copy.layout().stride(1)));
+            block::detail::spread_bf16_rows(source.all_rows(), a.columns(),
+                                            shared + recipe.prepared_a_offset()));
       });
     }
     repacked(recipe, shared,
@@ -71,7 +71,9 @@ struct FloatOperands {
                        const block::detail::WorkerContext& worker_context,
                        UseMultiplier use) const {
     if (recipe.work.converts_a()) {
-      return with_rounded_a<Parts>(recipe, shared, [&]<class Atom>(Atom, const AnyArray& copy) {
+      const AnyArray copy =
+          block::detail::spread_rows(a.layout(), DType::bf16, shared + recipe.prepared_a_offset());
+      return with_rounding_atom<Parts>(recipe.isa, [&]<class Atom>(Atom) {
         use_multiplier<Parts, Atom>(copy.as<bf16>(), b, recipe, worker_context, use);
       });
     }
@@ -81,19 +83,15 @@ struct FloatOperands {
   }
 
  private:
-  /// Whether fast maths means that `converts_a`.
+  /// Whether fast maths rounds A in advance. It must agree with `Workload::converts_a`.
   static constexpr bool can_convert_a = packed && !std::same_as<A, bf16>;
 
-  /// Calls `function(atom, copy)` with the bf16 atom, and the place in `shared` of A's rounded
-  /// copy.
+  /// Calls `function` with the bf16 atom, which every workload that converts A has.
   template <class Parts>
-  void with_rounded_a(const GemmRecipe& recipe, std::byte* shared, const auto& function) const {
-    Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
+  static void with_rounding_atom(Isa isa, const auto& function) {
+    Parts::TargetList::dispatch(isa, [&]<class Target>(Target) {
       using Fast = typename Target::template AtomFor<bf16, bf16>;
-      if constexpr (Parts::fast_math && can_convert_a && Fast::depth > 1) {
-        function(Fast{}, block::detail::Repacked::room_for(a, DType::bf16,
-                                                           shared + recipe.prepared_a_offset()));
-      }
+      if constexpr (Parts::fast_math && can_convert_a && Fast::depth > 1) function(Fast{});
     });
   }
 

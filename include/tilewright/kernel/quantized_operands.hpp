@@ -103,15 +103,12 @@ struct QuantizedOperands {
  private:
   block::detail::ActivationRows rows() const { return {a, a_scales, b[0].order}; }
 
-  /// Calls `function(atom, rows)` with the memory for A's rows rounded to bf16. They use the space
-  /// reserved for A's bytes, and are an odd number of cache lines apart.
+  /// Calls `function(atom, rows)` with the memory for A's rows rounded to bf16.
   template <class Parts, class Function>
   void with_rounded_rows(const GemmRecipe& recipe, std::byte* shared,
                          const Function& function) const {
-    const Index depth = recipe.work.shape.k;
-    const auto all =
-        row_major(reinterpret_cast<bf16*>(shared + recipe.prepared_a_offset()), rows().all_rows(),
-                  depth, tile::detail::ByteRows::most_row_bytes(depth) / bytes_of<bf16>);
+    const RowMajor<bf16> all = block::detail::spread_bf16_rows(
+        rows().all_rows(), recipe.work.shape.k, shared + recipe.prepared_a_offset());
     Parts::TargetList::dispatch(recipe.isa, [&]<class Target>(Target) {
       using Atom = typename Target::template AtomFor<bf16, bf16>;
       if constexpr (Parts::fast_math && arch::HasMatrixUnit<Atom>) function(Atom{}, all);

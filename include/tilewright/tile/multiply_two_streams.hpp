@@ -53,7 +53,7 @@ Index multiply_in_two_streams(const RowMajor<const typename Atom::Operand>& a,
   constexpr Index tallest = arch::most_two_stream_rows;
   constexpr Index turn = TwoStreams::pace / (panel_width * bytes_of<T>);
   const Index half = round_down(b.columns() / 2, panel_width);
-  if (a.rows() > tallest || b.rows() < turn) return 0;
+  if (a.rows() == 0 || a.rows() > tallest || half == 0 || b.rows() < turn) return 0;
   const Index stride = b.column_mode().outer.stride;
   const Index apart = half / panel_width * stride;
   const Index length = round_down(b.rows(), turn) * panel_width * bytes_of<T>;

@@ -92,7 +92,7 @@ class DecoderOf {
         return multiply_bytes<Atom, Finish::general, 0>(a, stage, sums, update, ahead);
     }
     const auto run = [&]<Finish Kind>() {
-      if (a.rows() <= most_streamed_byte_rows<F, Atom>)
+      if (a.rows() <= most_streamed_byte_rows<F, VectorAtom<Atom>>)
         return stream_bytes<F, VectorAtom<Atom>, Kind>(a, b, sums, update);
       multiply_bytes<Atom, Kind, Is::group>(a, stage, sums, update, ahead);
     };

@@ -151,7 +151,7 @@ class StreamedByteTiles {
   TILEWRIGHT_INLINE static void add_stretch(const ByteRows& a, const Encoded& weights, Index first,
                                             Index last, Range depth, f32* totals) {
     constexpr Index share = Unit<F, V>::share;
-    const Index tiles = ceil_div(a.rows(), tallest);
+    const Index tiles = std::max<Index>(ceil_div(a.rows(), tallest), 1);
     const Index pace = share / tiles;
     Index distance = std::max(weights.streams.prefetch_bytes, stretch / unit_depth * share);
     const auto add = [&]<Index Rows>(const StreamedRows<Rows>& rows) TILEWRIGHT_INLINE {
@@ -179,7 +179,7 @@ class StreamedByteTiles {
 template <formats::Format F, class Atom, Finish Kind>
 void stream_bytes(const ByteRows& a, const Encoded& weights, const RowMajor<f32>& sums,
                   Update update) {
-  if constexpr (most_streamed_byte_rows < F, Atom >> most_single_rows) {
+  if constexpr (most_single_rows < most_streamed_byte_rows<F, Atom>) {
     using Tiles = StreamedByteTiles<F, Atom, Kind>;
     // If a tile reads as many streams as the CPU wants, its plainer loop suits single rows too.
     if (a.rows() > most_single_rows || weights.streams.count == Tiles::panels)
