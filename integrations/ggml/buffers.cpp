@@ -106,7 +106,6 @@ ggml_backend_buffer_type make_buffer_type() {
   type.iface.get_alignment = [](ggml_backend_buffer_type_t) -> std::size_t {
     return cache_line_bytes;
   };
-  type.iface.is_host = [](ggml_backend_buffer_type_t own) { return own == plain_buffer_type(); };
   type.device = device();
   return type;
 }

@@ -6,8 +6,11 @@
 #include "tensors.hpp"
 #include "tilewright/ops/weights.hpp"
 
-// The device's two types of buffer. The plain one is host memory in ggml's layout. The packed one
-// packs each matrix as it is loaded, and leaves the tensor's own memory untouched.
+// The device's two types of buffer. The plain one has ggml's layout. The packed one packs each
+// matrix as it is loaded, and leaves the tensor's own memory untouched.
+//
+// Neither says that it is host memory. llama.cpp would then leave the cache out when it fits the
+// context to the device's memory.
 
 namespace tilewright::ggml {
 

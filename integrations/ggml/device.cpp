@@ -2,6 +2,8 @@
 
 #include "device.hpp"
 
+#include <fstream>
+
 #include "buffers.hpp"
 #include "compatibility.hpp"
 #include "errors.hpp"
@@ -23,6 +25,12 @@ Node weight_being_placed(Node node) {
   return found != std::end(node->src) ? *found : nullptr;
 }
 
+/// `--split-mode tensor` wraps the devices in a meta device, which then asks each of them.
+bool is_ours(ggml_backend_dev_t owner) {
+  return owner == device() ||
+         (owner != nullptr && ggml_backend_dev_type(owner) == GGML_BACKEND_DEVICE_TYPE_META);
+}
+
 /// Whether the node uses weights or a cache of a layer that was given to another device. Rows of
 /// weights do not count: llama.cpp always gives the embedding to the CPU, whose threads need not
 /// wake for it. A table of integers does count: the cache of experts fills its own only while the
@@ -31,7 +39,7 @@ bool belongs_elsewhere(Node node) {
   return std::ranges::any_of(node->src, [&](Node source) {
     const ggml_backend_buffer* const buffer =
         source != nullptr ? owner_of(source)->buffer : nullptr;
-    if (buffer == nullptr || buffer->buft->device == device()) return false;
+    if (buffer == nullptr || is_ours(buffer->buft->device)) return false;
     if (buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
       return node->op != GGML_OP_GET_ROWS || source->type == GGML_TYPE_I32;
     return buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
@@ -51,6 +59,16 @@ bool supports_op(ggml_backend_dev_t /*device*/, Node node) {
   return !belongs_elsewhere(node) && ggml_backend_dev_supports_op(cpu_device(), node);
 }
 
+/// ggml's CPU device calls all memory free, as the pages of a mapped model can be dropped. Packed
+/// weights cannot be.
+void get_memory(ggml_backend_dev_t /*device*/, std::size_t* free, std::size_t* total) {
+  ggml_backend_dev_memory(cpu_device(), free, total);
+  std::ifstream facts("/proc/meminfo");
+  for (std::string word; facts >> word;) {
+    if (std::size_t kib = 0; word == "MemAvailable:" && facts >> kib) *free = kib << 10;
+  }
+}
+
 void get_props(ggml_backend_dev_t own, ggml_backend_dev_props* props) {
   props->name = ggml_backend_dev_name(own);
   props->description = ggml_backend_dev_description(own);
@@ -65,6 +83,11 @@ ggml_backend_buffer_type_t* extra_buffer_types(ggml_backend_dev_t /*device*/) {
   return types.data();
 }
 
+/// With one device, splitting by rows changes nothing. llama.cpp only requires that it may ask.
+ggml_backend_buffer_type_t split_buffer_type(int /*device*/, const float* /*shares*/) {
+  return nullptr;
+}
+
 void* get_proc_address(ggml_backend_reg_t /*registry*/, const char* name) {
   const std::string_view wanted = name;
   if (wanted == "ggml_backend_set_n_threads") return reinterpret_cast<void*>(&set_threads);
@@ -72,6 +95,8 @@ void* get_proc_address(ggml_backend_reg_t /*registry*/, const char* name) {
     return reinterpret_cast<void*>(&set_abort_callback);
   if (wanted == "ggml_backend_dev_get_extra_bufts")
     return reinterpret_cast<void*>(&extra_buffer_types);
+  if (wanted == "ggml_backend_split_buffer_type")
+    return reinterpret_cast<void*>(&split_buffer_type);
   return nullptr;
 }
 
@@ -94,9 +119,7 @@ ggml_backend_device make_device() {
   own.iface.get_description = [](ggml_backend_dev_t) {
     return ggml_backend_dev_description(cpu_device());
   };
-  own.iface.get_memory = [](ggml_backend_dev_t, std::size_t* free, std::size_t* total) {
-    ggml_backend_dev_memory(cpu_device(), free, total);
-  };
+  own.iface.get_memory = get_memory;
   // Only a GPU is given whole layers, with their caches and their flash attention. An integrated
   // one shares the host's memory, and gives way to a real GPU.
   own.iface.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_IGPU; };
@@ -105,7 +128,7 @@ ggml_backend_device make_device() {
   own.iface.get_buffer_type = [](ggml_backend_dev_t) { return plain_buffer_type(); };
   own.iface.supports_op = supports_op;
   own.iface.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {
-    return type == packed_buffer_type() || ggml_backend_buft_is_host(type);
+    return type->device == device() || ggml_backend_buft_is_host(type);
   };
   own.reg = registry();
   return own;

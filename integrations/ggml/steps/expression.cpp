@@ -86,7 +86,9 @@ class Expression {
         step_.fused.size() >= most_fused)
       return false;
     if (is_linear(node)) return products_.empty() || (products_.size() == 1 && pairs_with(node));
-    return is_function(node) && !norm_ending_in(fusion_, node) && !match_moe(fusion_, node);
+    // ggml's own fusions end at a gated activation, so its tests read those without marking them.
+    return is_function(node) && node->op != GGML_OP_GLU && !norm_ending_in(fusion_, node) &&
+           !match_moe(fusion_, node);
   }
 
   /// Whether one launch can compute this product and the first, with one copy of their input.
