@@ -22,6 +22,7 @@ if not RUN_MODEL.exists() and not os.environ.get("CI"):
 
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=144)
 TYPES = gguf.GGMLQuantizationType
+SPLIT_BY_ROWS, SPLIT_TENSORS = 2, 3
 
 
 def call(model, out, plugin=None, tokens=(), **options):
@@ -106,6 +107,7 @@ def test_a_step_is_one_fused_graph_that_is_replayed(tmp_path, family, steps, lef
         {"threads": 5},
         {"layers": 0},
         {"layers": 2},
+        {"split": SPLIT_BY_ROWS},
         {"restore": 1, "sequences": 2, "unified": 1},
         {"key_type": TYPES.F32.value, "value_type": TYPES.F32.value},
     ],
@@ -115,6 +117,12 @@ def test_llamas_options_go_on_working(tmp_path, options):
     log = check(write_model(tmp_path / "model.gguf", "llama"), **options)
     assert graphs(log)
     assert "set to disabled" not in log
+
+
+def test_tensors_may_be_split_although_stock_has_no_device_for_that(tmp_path):
+    model = write_model(tmp_path / "model.gguf", "llama")
+    (ours, _), (stock, _) = run(model, split=SPLIT_TENSORS), run(model, None)
+    np.testing.assert_allclose(ours, stock, atol=0.01 * stock.std())
 
 
 @pytest.mark.parametrize("unified", [0, 1])

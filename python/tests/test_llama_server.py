@@ -94,6 +94,18 @@ def test_clients_get_right_answers_while_others_cancel_and_memory_stays_level(mo
         assert resident_after(2000) < 1.05 * warm
 
 
+def test_a_long_trained_context_is_cut_to_fit_the_memory(model):
+    """The cache would take 45 GB, and 4 are left. The limit on addresses then stops the server."""
+    available = int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])
+    command = ["prlimit", f"--as={2 << 30}", TOOLS / "llama-server", "-m", model, "-v", "-t", "2"]
+    command += ["--host", model.with_suffix(".sock"), "--fit-target", str((available >> 10) - 4000)]
+    command += ["--override-kv", "llama.context_length=int:2000000"]
+    environment = os.environ | {"GGML_BACKEND_PATH": str(TOOLS / "libggml-tilewright.so")}
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=120, check=False)
+    assert b"of free device memory" in done.stderr
+    assert b"context size reduced from 2000000" in done.stderr
+
+
 def test_a_draft_model_gives_right_answers(model):
     with serving(model, "--model-draft", model, "--spec-type", "draft-simple") as (client, _):
         check_answers(client)

@@ -113,6 +113,7 @@ int main(int count, char** words) {
   }
   llama_model_params params = llama_model_default_params();
   params.n_gpu_layers = options.number("layers", params.n_gpu_layers);
+  params.split_mode = options.number("split", params.split_mode);
   const llama_model_ptr model(llama_model_load_from_file(words[1], params));
   if (!model) return 1;
   const llama_context_ptr context(llama_init_from_model(model.get(), context_params(options)));
