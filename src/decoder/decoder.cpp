@@ -15,13 +15,6 @@ using tilewright::detail::ScratchAllocator;
 
 Index outputs_of(const Projection& projection) { return projection.weights.layout().extent(1); }
 
-AnyOutput columns_of(const AnyOutput& matrix, Range columns) {
-  ArrayLayout layout = matrix.layout();
-  layout.set(0, columns.size, 1);
-  return {static_cast<std::byte*>(matrix.data()) + columns.begin * element_bytes(matrix.dtype()),
-          matrix.dtype(), layout};
-}
-
 /// Whether one launch can multiply by both, with one prepared copy of its input.
 bool can_pair(const LinearWeights& first, const LinearWeights& second) {
   const Weights* const one = first.packed();
@@ -102,7 +95,7 @@ class LayerCall : LayerBuffers {
   /// Views `count` heads of a matrix as [tokens, heads, size].
   AnyOutput heads_of(const AnyOutput& matrix, Index first, Index count) const {
     const Index size = cache_.keys.columns();
-    return columns_of(matrix, {first * size, count * size})
+    return part_of(matrix, 0, {first * size, count * size})
         .with_layout(ArrayLayout(std::array{matrix.rows(), count, size},
                                  std::array{matrix.layout().stride(1), size, Index{1}}));
   }
@@ -118,7 +111,7 @@ class LayerCall : LayerBuffers {
     }
     for (Index first = 0; const Projection& own : layer_.qkv) {
       TILEWRIGHT_TRY(
-          linear(x_, own.weights, columns_of(qkv, {first, outputs_of(own)}),
+          linear(x_, own.weights, part_of(qkv, 0, {first, outputs_of(own)}),
                  {.bias = own.bias, .execution = {context_}, .norm = layer_.attention_norm}));
       first += outputs_of(own);
     }
@@ -152,9 +145,7 @@ class LayerCall : LayerBuffers {
       return tilewright::detail::swap_heads(tokens.with_layout(layout));
     };
     const auto filled = [&](const AnyOutput& blocks) {
-      ArrayLayout layout = blocks.layout();
-      layout.set(2, length, layout.stride(2));
-      return tilewright::detail::swap_heads(blocks.with_layout(layout));
+      return tilewright::detail::swap_heads(part_of(blocks, 2, {0, length}));
     };
     return attention(by_sequence(query), filled(cache_.keys), filled(cache_.values),
                      by_sequence(result), step_.attention, step_.scores);

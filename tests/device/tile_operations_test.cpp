@@ -96,6 +96,21 @@ TEST(TileOperations, BroadcastMaskAndTranspose) {
   }
 }
 
+TEST(TileOperations, MultiplyTilesOfSeveralBandsAndSteps) {
+  const TestMatrix a = whole_numbers(243, 131);
+  const TestMatrix b = whole_numbers(131, 19);
+  const auto compute = [&](AnyWorker& w) {
+    const Tile left = w.load(view(a.matrix()));
+    const Tile right = w.load(view(b.matrix()));
+    w.prefetch(view(a.matrix()));
+    const Tile sums = w.matmul(left, right);
+    w.matmul_add(sums, left, right);
+    return sums;
+  };
+  expect_tile(243, 19, compute,
+              [&](Index i, Index j) { return Expected{2 * product_at(a, b, i, j).value}; });
+}
+
 TEST(TileOperations, SolveReadsOnlyTheLowerTriangle) {
   constexpr Index size = 9;
   for (const Diagonal diagonal : {Diagonal::stored, Diagonal::unit}) {

@@ -161,6 +161,18 @@ TILEWRIGHT_INLINE inline void store_first(const V& value, T* address, Index coun
   }
 }
 
+/// Sets each of Count `totals` to the sum of one vector's lanes.
+template <Index Count, Vector V>
+TILEWRIGHT_INLINE inline void sum_each(const V* vectors, f32* totals) {
+  Index done = 0;
+  if constexpr (requires { V::sum_four(vectors, totals); }) {
+    TILEWRIGHT_UNROLL
+    for (; done + 4 <= Count; done += 4) V::sum_four(vectors + done, totals + done);
+  }
+  TILEWRIGHT_UNROLL
+  for (; done < Count; ++done) totals[done] = sum_lanes(vectors[done]);
+}
+
 /// value × 2^power for a whole `power` from -252 to 254, with gradual underflow.
 template <Vector V>
 TILEWRIGHT_INLINE inline V scale_by_power_of_two(const V& value, const V& power) {

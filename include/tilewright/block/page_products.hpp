@@ -18,7 +18,8 @@ class PageProducts {
       : reader_(reader), scratch_(scratch), loaded_(loaded) {}
 
   void load(const PagedRows& next) const {
-    reader_.load(loaded_, next);
+    loaded_.values.is_scattered(loaded_.rows) ? reader_.load(collected(), {})
+                                              : reader_.load(loaded_, next);
     if (!loaded_.has_scales()) return;
     with_element(loaded_.scales.dtype, [&]<class T>(T) {
       // Without this prefetch, the next copy would stall for a tenth of the time.
@@ -69,6 +70,30 @@ class PageProducts {
   }
 
  private:
+  /// Copies the loaded rows into one page. A reader would spend longer on setting up each row's
+  /// run.
+  PagedRows collected() const {
+    constexpr Index rows_ahead = 8;
+    static constexpr Index only_page = 0;
+    const PagedMatrix& from = loaded_.values;
+    const Range rows = loaded_.rows;
+    const auto row_at = [&, pages = from.layout.mode<0>().outer](Index number) {
+      return tile::InputRow(static_cast<const std::byte*>(from.data) +
+                                pages(rows.begin + number) * element_bytes(from.dtype),
+                            from.dtype, from.layout.mode<1>());
+    };
+    const Index bytes = from.columns() * element_bytes(from.dtype);
+    for (Index row = -rows_ahead; row < rows.size; ++row) {
+      if (row + rows_ahead < rows.size) row_at(row + rows_ahead).prefetch();
+      if (row >= 0)
+        std::memcpy(scratch_.collected + row * bytes, row_at(row).address(0),
+                    static_cast<std::size_t>(bytes));
+    }
+    const Layout layout(nest(mode(rows.size, from.columns()), Indexed{&only_page, 1, 1, 0}),
+                        from.layout.mode<1>());
+    return {{scratch_.collected, from.dtype, layout}, {}, {0, rows.size}};
+  }
+
   /// Returns the part's scales as one row that broadcasts to every row.
   RowMajor<const f32> scales_of(Range part) const {
     return row_major(scratch_.scales.address(0, part.begin), 1, part.size, 0);

@@ -39,27 +39,30 @@ struct PageScratch {
   RowMajor<f32> scaled;    ///< A times the scales.
   RowMajor<f32> narrowed;  ///< A, in the atom's type.
   RowMajor<f32> product;   ///< A product that is checked before it is added to the sums.
+  std::byte* collected;    ///< Room for a copy of the loaded rows, if each may be a page.
 
-  PageScratch(Index most_rows, Index width, Index a_rows, bool turned, bool one_chain,
+  PageScratch(Index most_rows, const PagedMatrix& like, Index a_rows, bool turned, bool one_chain,
               tilewright::detail::ScratchAllocator& memory)
       : rows(round_up(most_rows, tile::panel_width)),
-        columns(width),
+        columns(like.columns()),
         transposed(turned),
         in_order(one_chain),
         runs(memory.take<StreamedRun>(rows + 2 * runs_ahead)),
-        panels(memory.take<std::byte>(turned ? tile::packed_bytes<f32, 1>(width + 1, rows)
-                                             : tile::packed_bytes<f32, 1>(rows, width))),
-        gathered(memory.take_floats(tile::panel_width, width)),
+        panels(memory.take<std::byte>(turned ? tile::packed_bytes<f32, 1>(columns + 1, rows)
+                                             : tile::packed_bytes<f32, 1>(rows, columns))),
+        gathered(memory.take_floats(tile::panel_width, columns)),
         scales(memory.take_floats(1, rows)),
         scaled(memory.take_floats(turned ? 0 : a_rows, rows)),
-        narrowed(memory.take_floats(a_rows, turned ? width : rows)),
-        product(memory.take_floats(turned ? 0 : a_rows, width)) {}
+        narrowed(memory.take_floats(a_rows, turned ? columns : rows)),
+        product(memory.take_floats(turned ? 0 : a_rows, columns)),
+        collected(memory.take<std::byte>(
+            like.has_row_pages() ? rows * columns * element_bytes(like.dtype) : 0)) {}
 };
 
 /// The part of a product with paged rows that knows their type and the atom.
 class PageReader {
  public:
-  /// Loads `own`. `next` may be prefetched. Both are borrowed until the next load.
+  /// Loads `own`. `next` may be prefetched. The memory of both is borrowed until the next load.
   virtual void load(const PagedRows& own, const PagedRows& next) = 0;
 
   /// Multiplies `a` by a part of the loaded rows, which begins at a panel. If B is their transpose,

@@ -25,6 +25,17 @@ struct PagedMatrix {
     return {static_cast<const T*>(data) + layout(rows.begin, 0), Layout(own, layout.mode<1>())};
   }
 
+  /// Whether each page is one contiguous row.
+  bool has_row_pages() const { return page().extent == 1 && column_stride() == 1; }
+
+  /// Whether some rows are each a page, and begin with no run that is long enough to be read in
+  /// place.
+  bool is_scattered(Range rows) const {
+    constexpr Index shortest_run = 16;
+    const Range first = rows.part(0, shortest_run);
+    return has_row_pages() && first.size > 1 && evenly_spaced(first).extent < first.size;
+  }
+
   Index rows_to_page_end(Index row) const { return page().extent - row % page().extent; }
 
   /// Calls `function(run, rows before it)` for each run of `rows`.

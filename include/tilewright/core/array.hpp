@@ -281,4 +281,26 @@ Array<T> array(T* data, std::initializer_list<Index> shape,
   return {data, ArrayLayout(shape, strides)};
 }
 
+/// Views a range of one axis of an array. Axes are numbered from the innermost.
+template <class T>
+Array<T> part_of(const Array<T>& whole, int axis, Range range) {
+  ArrayLayout along;
+  along.set(1, whole.layout().extent(axis), whole.layout().stride(axis));
+  ArrayLayout layout = whole.layout();
+  layout.set(axis, range.size, layout.stride(axis));
+  return whole.with_layout(along).from({}, range.begin, layout);
+}
+
+namespace detail {
+
+/// Returns a view with the axes of heads and tokens swapped.
+template <class T>
+Array<T> swap_heads(const Array<T>& array) {
+  ArrayLayout layout = array.layout();
+  layout.set(1, array.layout().extent(2), array.layout().stride(2));
+  layout.set(2, array.layout().extent(1), array.layout().stride(1));
+  return array.with_layout(layout);
+}
+
+}  // namespace detail
 }  // namespace tilewright

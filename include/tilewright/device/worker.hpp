@@ -105,6 +105,13 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     return sums;
   }
 
+  /// A product of two tiles is not planned, as both are in cache.
+  Tile matmul(const Tile& a, const Tile& b) {
+    const Tile sums = this->tile(a.height(), b.width());
+    update(sums, a, b, false);
+    return sums;
+  }
+
   /// A new tile with a × b, where `b` is paged rows that have been fetched.
   Tile matmul(const Tile& a, const PageBuffer::Part& b) {
     const Tile sums = this->tile(a.height(), round_up(b.width(), tile::panel_width));
@@ -236,6 +243,22 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
     this->multiply_pages(sums, a, b, adds);
   }
 
+  void update(const Tile& sums, const Tile& a, const Tile& b, bool adds) {
+    require_depth(a, b);
+    if (pass_ == Pass::plan || pass_ == Pass::size) name_operands("f32", "f32");
+    this->multiply_tiles(sums, a, b, adds);
+  }
+
+  static void require_depth(const auto& a, const auto& b) {
+    require(a.width() == b.height(), "matmul's a is ", a.height(), "x", a.width(), " and its b is ",
+            b.height(), "x", b.width(), "; a's columns must be as many as b's rows");
+  }
+
+  void name_operands(std::string_view a, std::string_view b) {
+    if (products_.a == "none") products_.a = a;
+    if (products_.b == "none") products_.b = b;
+  }
+
   template <class A, class B>
   void update(const Tile& sums, const A& a, const B& b, bool adds) {
     Base::require_shape("the tile of sums", sums, {a.height(), b.width()});
@@ -253,8 +276,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
   template <class A, class Kind>
   void multiply(const Tile& sums, const A& a, const TransposedWeights<Kind>& b, bool is_layer,
                 bool adds) {
-    require(a.width() == b.height(), "matmul's a is ", a.height(), "x", a.width(), " and its b is ",
-            b.height(), "x", b.width(), "; a's columns must be as many as b's rows");
+    require_depth(a, b);
     if (sums.height() == 0 || sums.width() == 0) return;
     if (pass_ != Pass::run) count(a.height(), b);
     if (pass_ == Pass::price) return;
@@ -274,8 +296,7 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
       require(needed.status());
       Index& bytes = is_staged ? products_.staged_bytes : products_.other_bytes;
       bytes = std::max(bytes, *needed);
-      if (products_.a == "none") products_.a = name_of(slice.a.dtype());
-      if (products_.b == "none") products_.b = b.weights_.format();
+      name_operands(name_of(slice.a.dtype()), b.weights_.format());
     } else {
       typename Gemm::Prepared none;
       require(products_.gemm.template run<Kind>(slice, team_,

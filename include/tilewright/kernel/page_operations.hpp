@@ -135,12 +135,10 @@ class PageOperations : public TileTransfers<TargetList> {
   }
 
  protected:
-  using Base::elements, Base::require, Base::real;
+  using Base::elements, Base::require, Base::real, Base::lanes_;
 
   PageOperations(detail::Pass pass, Isa isa, bool batch_invariant)
-      : Base(pass, isa), batch_invariant_(batch_invariant) {
-    TargetList::dispatch(isa, [&]<class Target>(Target) { lanes_ = Target::Vector::lanes; });
-  }
+      : Base(pass, isa), batch_invariant_(batch_invariant) {}
   ~PageOperations() = default;
 
   /// Sets `sums` to a × b, or adds that if `adds`, where `b` is fetched rows.
@@ -152,19 +150,13 @@ class PageOperations : public TileTransfers<TargetList> {
     if (a.height() == 0 || b.width() == 0) return;
     if (b.height() == 0) return adds ? void() : this->assign(sums, 0);
 
-    const Index products = a.height() * b.height() * b.width();
-    this->tally_.cycles += tilewright::detail::multiply_cycles(real(products), lanes_);
-    this->tally_.operations += 2 * real(products);
     with_products(buffer, Phase::multiply, [&](const auto& own) {
       if (buffer.is_transposed())
         return own.multiply_transposed(elements(a), b.rows, elements(sums));
       own.multiply(elements(a), b.rows, elements(sums), adds, b.skips_zeros);
     });
-    this->tracer_.count(2 * products);
-    tilewright::detail::poll_interrupt(products);
+    this->count_products(a.height() * b.height() * b.width());
   }
-
-  Index lanes_ = 1;
 
  private:
   template <class T>
@@ -185,8 +177,7 @@ class PageOperations : public TileTransfers<TargetList> {
     }
 
     const auto scratch_in = [&](tilewright::detail::ScratchAllocator& memory) {
-      return PageScratch(options.rows, like.columns(), options.a_rows, transposed, batch_invariant_,
-                         memory);
+      return PageScratch(options.rows, like, options.a_rows, transposed, batch_invariant_, memory);
     };
     tilewright::detail::ScratchAllocator counted;
     scratch_in(counted);

@@ -5,11 +5,12 @@
 #include "tilewright/epilogue/functions.hpp"
 #include "tilewright/kernel/prices.hpp"
 #include "tilewright/kernel/worker_memory.hpp"
-#include "tilewright/tile/pack.hpp"
+#include "tilewright/tile/multiply_tiles.hpp"
 #include "tilewright/tile/reduce.hpp"
 #include "tilewright/tile/select.hpp"
 #include "tilewright/tile/softmax.hpp"
 #include "tilewright/tile/solve.hpp"
+#include "tilewright/tile/transpose.hpp"
 
 namespace tilewright::kernel {
 
@@ -91,7 +92,7 @@ class TileOperations : public WorkerMemory {
   }
 
   // A row or column with a NaN gives NaN.
-  Tile row_sum(const epilogue::Tree auto& value) { return row_reduce(value, add, 0); }
+  Tile row_sum(const epilogue::Tree auto& value) { return row_reduce(value, tile::Sum{}, 0); }
   Tile row_max(const epilogue::Tree auto& value) { return row_reduce(value, maximum, -infinity); }
   Tile row_cumsum(const epilogue::Tree auto& value) { return row_scan(value, add, 0); }
   Tile column_sum(const epilogue::Tree auto& value) { return column_reduce(value, add, 0); }
@@ -105,8 +106,7 @@ class TileOperations : public WorkerMemory {
     require_live(from);
     const Tile result = tile(from.width(), from.height());
     compute({from.height(), from.width()}, [&]<class Target>(Target) {
-      const Matrix<const f32> turned = elements(from).transposed();
-      tile::pack<Target>(turned, tile::as_panels(elements(result)));
+      tile::transpose<Target>(RowMajor<const f32>(elements(from)), elements(result));
     });
     return result;
   }
@@ -202,11 +202,10 @@ class TileOperations : public WorkerMemory {
   }
 
   /// Calls a tile-level routine of your own, as `routine(target, elements...)`, with a
-  /// RowMajor<f32> for each tile. It is called only when the launch runs, and is priced as one pass
-  /// over the first.
-  template <class Routine, std::same_as<Tile>... More>
-  void call(const Routine& routine, const Tile& first, const More&... more) {
-    (require_live(first), ..., require_live(more));
+  /// RowMajor<f32> for each tile, and a Matrix for each View. It is called only when the launch
+  /// runs, and is priced as one pass over the first.
+  void call(const auto& routine, const Tile& first, const auto&... more) {
+    (check_operand(first), ..., check_operand(more));
     compute({first.height(), first.width()},
             [&](auto target) { routine(target, elements(first), elements(more)...); });
   }
@@ -217,13 +216,23 @@ class TileOperations : public WorkerMemory {
     Index columns;
   };
 
-  TileOperations(detail::Pass pass, Isa isa) : WorkerMemory(pass), isa_(isa) {}
+  TileOperations(detail::Pass pass, Isa isa) : WorkerMemory(pass), isa_(isa) {
+    TargetList::dispatch(isa, [&]<class Target>(Target) { lanes_ = Target::Vector::lanes; });
+  }
   ~TileOperations() = default;
 
   static constexpr double real(Index value) { return tilewright::detail::real(value); }
 
   static const RowMajor<f32>& elements(const Tile& tile) {
     return tilewright::detail::TileAccess::elements(tile);
+  }
+
+  /// Requires a view within one matrix.
+  template <class T>
+  static Matrix<T> elements(const View<T>& view) {
+    static_assert(!std::is_void_v<T>, "A routine takes only views whose type is known.");
+    return tilewright::detail::TileAccess::span(view).matrix()->template at<std::remove_const_t<T>>(
+        {{}, {0, view.height()}, {0, view.width()}});
   }
 
   /// Adds the cost of a pass over `shape`, and calls `function(target)` if the launch is running.
@@ -259,9 +268,45 @@ class TileOperations : public WorkerMemory {
     return tilewright::detail::may_overlap(elements(first), elements(second));
   }
 
+  /// Sets `sums` to a × b, or adds that if `adds`. a's columns must be as many as b's rows.
+  void multiply_tiles(const Tile& sums, const Tile& a, const Tile& b, bool adds) {
+    require_shape("the tile of sums", sums, {a.height(), b.width()});
+    if (pass_ == detail::Pass::plan) {
+      (require_live(a), require_live(b));
+      require(!overlap(sums, a), "the tile of sums overlaps a");
+      require(!overlap(sums, b), "the tile of sums overlaps b");
+    }
+    if (b.height() == 0) return adds ? void() : assign(sums, 0);
+    compute(
+        {},
+        [&]<class Target>(Target) {
+          tile::multiply_tiles<Target>(elements(a), elements(b), elements(sums), adds, ahead_);
+        },
+        Phase::multiply);
+    count_products(a.height() * b.height() * b.width());
+  }
+
+  /// Adds multiply-adds that have just been done, or asked about, to the costs and the trace.
+  void count_products(Index products) {
+    tally_.cycles += tilewright::detail::multiply_cycles(real(products), lanes_);
+    tally_.operations += 2 * real(products);
+    tracer_.count(2 * products);
+    tilewright::detail::poll_interrupt(products);
+  }
+
   Isa isa_;
+  Index lanes_ = 1;
+  tile::Lookahead ahead_;  ///< What the next product of tiles is to prefetch.
 
  private:
+  void check_operand(const Tile& own) const { require_live(own); }
+
+  template <class T>
+  static void check_operand(const View<T>& view) {
+    require(tilewright::detail::TileAccess::span(view).matrix().has_value(),
+            "the rows of a routine's view are not evenly spaced in memory; load it first");
+  }
+
   template <class Value>
   static auto bound(const Value& value, Shape shape) {
     return value.bind({{}, {{}, {0, shape.rows}, {0, shape.columns}}});

@@ -3,7 +3,6 @@
 #include "tilewright/epilogue/program_evaluation.hpp"
 #include "tilewright/epilogue/rows.hpp"
 #include "tilewright/kernel/tile_operations.hpp"
-#include "tilewright/tile/multiply.hpp"
 
 namespace tilewright::kernel {
 
@@ -30,16 +29,34 @@ class TileTransfers : public TileOperations<TargetList> {
     check_type(from.dtype());
     require_shape("the tile that is loaded", to, {from.height(), from.width()});
     const auto copy = [&]<class Target>(Target) {
-      for_each_matrix(from, to,
-                      [factor](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
-                        tile::generate<Target>(
-                            own, [matrix, ahead, factor](const auto& lanes) TILEWRIGHT_INLINE {
-                              prefetch(matrix, lanes, ahead);
-                              return lanes.read(matrix) * factor;
-                            });
-                      });
+      for_each_matrix(
+          from, to,
+          [factor]<class U>(const Matrix<U>& matrix, const RowMajor<f32>& own, Index ahead) {
+            if constexpr (Element<std::remove_const_t<U>>) {
+              if (is_by_columns(matrix))
+                return tile::transpose<Target>(RowMajor<const U>(as_row_major(matrix.transposed())),
+                                               own, factor);
+            }
+            tile::generate<Target>(own,
+                                   [matrix, ahead, factor](const auto& lanes) TILEWRIGHT_INLINE {
+                                     prefetch_ahead(matrix, lanes, ahead);
+                                     return lanes.read(matrix) * factor;
+                                   });
+          });
     };
     compute({from.height(), from.width()}, copy, Phase::pack);
+  }
+
+  /// Has the next product of two tiles prefetch a view that will soon be loaded or stored.
+  template <class T>
+  void prefetch(const View<T>& view) {
+    if (!this->is_running()) return;
+    const auto matrix = Access::span(view).matrix();
+    if (!matrix || matrix->layout().stride(0) != 1) return;
+    const Index bytes = element_bytes(view.dtype());
+    this->ahead_.add(tile::Lines::of(
+        Matrix<const u8>(row_major(static_cast<const u8*>(matrix->data()), view.height(),
+                                   view.width() * bytes, matrix->layout().stride(1) * bytes))));
   }
 
   /// A new tile with some rows of the view, which may repeat.
@@ -58,12 +75,19 @@ class TileTransfers : public TileOperations<TargetList> {
     const Tile from = this->as_tile(value);
     begin_store(to, from);
     compute({to.height(), to.width()}, [&]<class Target>(Target) {
-      for_each_matrix(to, from, [](const auto& matrix, const RowMajor<f32>& own, Index ahead) {
-        tile::generate<Target>(matrix, [matrix, own, ahead](const auto& lanes) TILEWRIGHT_INLINE {
-          prefetch(matrix, lanes, ahead);
-          return lanes.read(own);
-        });
-      });
+      for_each_matrix(to, from,
+                      []<class U>(const Matrix<U>& matrix, const RowMajor<f32>& own, Index ahead) {
+                        if constexpr (Element<U>) {
+                          if (is_by_columns(matrix))
+                            return tile::transpose<Target>(RowMajor<const f32>(own),
+                                                           as_row_major(matrix.transposed()));
+                        }
+                        tile::generate<Target>(
+                            matrix, [matrix, own, ahead](const auto& lanes) TILEWRIGHT_INLINE {
+                              prefetch_ahead(matrix, lanes, ahead);
+                              return lanes.read(own);
+                            });
+                      });
     });
   }
 
@@ -180,7 +204,12 @@ class TileTransfers : public TileOperations<TargetList> {
     });
   }
 
-  TILEWRIGHT_INLINE static void prefetch(const auto& matrix, const auto& lanes, Index ahead) {
+  /// Whether transposing in registers is faster than gathering each row.
+  static bool is_by_columns(const auto& matrix) {
+    return matrix.row_stride() == 1 && matrix.columns() > 1 && matrix.column_stride() != 1;
+  }
+
+  TILEWRIGHT_INLINE static void prefetch_ahead(const auto& matrix, const auto& lanes, Index ahead) {
     tile::detail::prefetch_beyond<tile::detail::CacheLevel::l1>(
         matrix.address(lanes.row, lanes.column), ahead);
   }

@@ -115,6 +115,11 @@ class Lookahead {
     bursts_ += lines.bursts();
   }
 
+  void clear() {
+    bursts_ = bursts_per_pause_ = 0;
+    next_ = size_ = 0;
+  }
+
   /// Spreads the prefetches over `loops` loops of `steps` steps. Call it once, after the last
   /// `add`. Every loop then pauses at the same steps, which keeps its branches predictable.
   void spread_over(Index loops, Index steps, Index granule) {

@@ -43,7 +43,6 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
   });
 
   f32 totals[Rows * Columns];
-  Index done = 0;
   if constexpr (requires { V::sum_four(sums, totals); }) {
     if (Columns % 4 == 0 && update == Update::overwrite && out.rows() == Rows &&
         out.columns() == Columns) {
@@ -52,11 +51,8 @@ TILEWRIGHT_INLINE inline void dot_tile(const RowMajor<const f32>& a,
         V::sum_four(sums + i, out.address(i / Columns, i % Columns));
       return;
     }
-    TILEWRIGHT_UNROLL
-    for (; done + 4 <= Rows * Columns; done += 4) V::sum_four(sums + done, totals + done);
   }
-  TILEWRIGHT_UNROLL
-  for (; done < Rows * Columns; ++done) totals[done] = sum_lanes(sums[done]);
+  arch::sum_each<Rows * Columns>(sums, totals);
   TILEWRIGHT_UNROLL
   for (Index i = 0; i < Rows * Columns; ++i) {
     if (i / Columns >= out.rows() || i % Columns >= out.columns()) continue;

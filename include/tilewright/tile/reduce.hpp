@@ -7,11 +7,24 @@
 // shape and the target.
 
 namespace tilewright::tile {
+
+/// Addition, whose lanes the targets combine faster than they can by any other function.
+struct Sum {
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE V operator()(const V& x, const V& y) const {
+    return x + y;
+  }
+};
+
 namespace detail {
 
-/// Combines all the lanes, and returns the result in every lane.
+template <arch::Vector V>
+TILEWRIGHT_INLINE inline f32 combine_lanes(const V& vector, const Sum& /*combine*/) {
+  return sum_lanes(vector);
+}
+
 template <arch::Vector V, class Combine>
-TILEWRIGHT_INLINE inline V combine_lanes(V vector, const Combine& combine) {
+TILEWRIGHT_INLINE inline f32 combine_lanes(V vector, const Combine& combine) {
   std::array<f32, 2 * V::lanes> twice;
   TILEWRIGHT_UNROLL
   for (Index distance = V::lanes / 2; distance > 0; distance /= 2) {
@@ -19,7 +32,8 @@ TILEWRIGHT_INLINE inline V combine_lanes(V vector, const Combine& combine) {
     vector.store(twice.data() + V::lanes);
     vector = combine(vector, V::load(twice.data() + distance));
   }
-  return vector;
+  vector.store(twice.data());
+  return twice[0];
 }
 
 }  // namespace detail
@@ -45,8 +59,7 @@ void reduce_rows(const RowMajor<f32>& out, Index columns, const Value& value,
         current = other;
         other = combined;
       });
-      arch::store_first(detail::combine_lanes(combine(current, other), combine),
-                        out.address(row, 0), 1);
+      out(row, 0) = detail::combine_lanes(combine(current, other), combine);
     }
   });
 }
