@@ -32,10 +32,7 @@ Status run_or_record(const auto& composition, const auto&... arguments) {
 /// Checks some indices now, and if a graph is recording, again in each replay. `indices()` gives
 /// their GraphArrays. The graph keeps a copy of `check`.
 Status check_indices(const auto& indices, const auto& check) {
-  if (recording == nullptr) return check();
-  if (!recording->writes(indices())) TILEWRIGHT_TRY(check());
-  recording->add_check(indices(), check);
-  return {};
+  return recording != nullptr ? recording->add_check(indices(), check) : check();
 }
 
 }  // namespace tilewright::ops::detail

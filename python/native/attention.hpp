@@ -29,6 +29,18 @@ class AttentionArguments {
               call.optional_array(option("alibi_slopes"), "alibi_slopes")};
     if (const nb::handle mask = option("attn_mask"); !mask.is_none())
       scores.mask = call.array(mask, "attn_mask", Access::read, Kinds::any);
+    if (const nb::handle mask = option("block_mask"); !mask.is_none()) {
+      const auto [queries, keys] =
+          pair_argument(option("block_size"), "block_size", "(queries, keys)");
+      options.block_mask = {call.array(mask, "block_mask", Access::read, Kinds::any), queries,
+                            keys};
+    }
+    if (const nb::handle indices = option("key_indices"); !indices.is_none()) {
+      const Indices& read = call.indices(indices, "key_indices");
+      std::vector<Index> shape;
+      for (const nb::handle size : read.shape) shape.push_back(nb::cast<Index>(size));
+      options.key_indices = {read.values.data(), ArrayLayout(shape)};
+    }
   }
 
   /// Returns an option by name, or None if the Python function has no such argument.

@@ -40,6 +40,9 @@ class AttentionCase : public Case {
 
   virtual Keys keys_of(Index row) const = 0;
 
+  /// Whether the query at `row` keeps a key, which is numbered within its sequence.
+  virtual bool keeps(Index /*row*/, Index /*number*/) const { return true; }
+
   AttentionOptions options(const Context& context) const {
     AttentionOptions own = options_;
     own.context = context;
@@ -93,7 +96,8 @@ class AttentionCase : public Case {
       for (Index i = 0; i < size; ++i)
         score += query(row, head * size + i) * key(key_row, key_head * size + i) * *options_.scale;
       if (softcap_ > 0) score = softcap_ * std::tanh(score / softcap_);
-      scores.push_back(sees(std::ssize(values) - keys.position) ? score : -HUGE_VAL);
+      const Index number = std::ssize(values);
+      scores.push_back(sees(number - keys.position) && keeps(row, number) ? score : -HUGE_VAL);
       Row& own = values.emplace_back();
       for (Index i = 0; i < value_size; ++i)
         own.push_back({value(key_row, key_head * value_size + i)});
@@ -117,10 +121,23 @@ class AttentionCase : public Case {
   f32 softcap_;
 };
 
+/// What a dense case keeps of the keys.
+enum class Kept : std::uint8_t { all, blocks, indices };
+
 class DenseCase final : public AttentionCase {
  public:
-  DenseCase(Draws& draws, const Context& setting)
-      : DenseCase(draws, setting, {draws.size(2), draws.size(24), draws.size(60)}) {}
+  DenseCase(Draws& draws, const Context& setting, Kept kept)
+      : DenseCase(draws, setting, {draws.size(2), draws.size(24), draws.size(60)}) {
+    if (kept == Kept::blocks) {
+      block_ = {draws.up_to(9), draws.up_to(20)};
+      mask_.emplace(static_cast<std::size_t>(ceil_div(sizes_.queries, block_[0]) *
+                                             ceil_div(sizes_.keys, block_[1])));
+      for (u8& block : *mask_) block = draws.one_in(2) ? 1 : 0;
+    }
+    if (kept != Kept::indices) return;
+    chosen_ = &index_list("key_indices", std::max<Index>(sizes_.queries, 1) * chosen_keys);
+    for (Index& number : *chosen_) number = draws.up_to(sizes_.keys + 1) - 2;
+  }
 
  private:
   struct Sizes {
@@ -135,10 +152,19 @@ class DenseCase final : public AttentionCase {
     const auto batched = [&](const TestMatrix& x, Index tokens, Index count) {
       return detail::swap_heads(shaped(x, {sizes_.batch, tokens}, {count, x.columns() / count}));
     };
-    return ops::attention(batched(query, sizes_.queries, heads),
-                          batched(key, sizes_.keys, key_heads),
-                          batched(value, sizes_.keys, key_heads),
-                          batched(out, sizes_.queries, heads), options(context), scores());
+    AttentionOptions own = options(context);
+    if (mask_ || chosen_ != nullptr) own.choice.tile.reset();
+    if (mask_) {
+      own.block_mask = {array(mask_->data(), {ceil_div(sizes_.queries, block_[0]),
+                                              ceil_div(sizes_.keys, block_[1])}),
+                        block_[0], block_[1]};
+    }
+    if (chosen_ != nullptr)
+      own.key_indices = {chosen_->data(),
+                         ArrayLayout(std::array{std::max<Index>(sizes_.queries, 1), chosen_keys})};
+    return ops::attention(
+        batched(query, sizes_.queries, heads), batched(key, sizes_.keys, key_heads),
+        batched(value, sizes_.keys, key_heads), batched(out, sizes_.queries, heads), own, scores());
   }
 
   Keys keys_of(Index row) const override {
@@ -146,7 +172,21 @@ class DenseCase final : public AttentionCase {
     return among({row / queries * keys, keys}, {round_down(row, queries), queries}, row);
   }
 
+  bool keeps(Index row, Index number) const override {
+    const Index own = row % sizes_.queries;
+    if (mask_)
+      return nth(*mask_, own / block_[0] * ceil_div(sizes_.keys, block_[1]) + number / block_[1]) !=
+             0;
+    return chosen_ == nullptr || std::count(chosen_->begin() + own * chosen_keys,
+                                            chosen_->begin() + (own + 1) * chosen_keys, number) > 0;
+  }
+
+  static constexpr Index chosen_keys = 25;
+
   Sizes sizes_;
+  std::array<Index, 2> block_{};
+  std::optional<std::vector<u8>> mask_;
+  std::vector<Index>* chosen_ = nullptr;
 };
 
 class VarlenCase final : public AttentionCase {
@@ -333,7 +373,9 @@ class CacheCase final : public Case {
 }  // namespace
 
 std::vector<Operator> attention_cases() {
-  return {{"attention", make<DenseCase>},
+  return {{"attention", make<DenseCase, Kept::all>},
+          {"attention_on_blocks", make<DenseCase, Kept::blocks>},
+          {"attention_on_indices", make<DenseCase, Kept::indices>},
           {"attention_varlen", make<VarlenCase>},
           {"paged_attention", make<PagedCase>},
           {"merge_attention", make<MergeCase>},

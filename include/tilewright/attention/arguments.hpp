@@ -36,18 +36,14 @@ struct AttentionOptions {
   /// Borrowed. It is used if there is no plan, and `choice` leaves everything open. For a ready
   /// operator, null means the process's.
   const Tuning* tuning = nullptr;
+
+  /// At most one of these, for the Dense layout. A query then sees only keys that it keeps, and the
+  /// others cost nothing.
+  std::optional<attention::BlockMask> block_mask{};
+  std::optional<attention::KeyIndices> key_indices{};
 };
 
 namespace detail {
-
-/// Returns a view with the axes of heads and tokens swapped.
-template <class T>
-Array<T> swap_heads(const Array<T>& array) {
-  ArrayLayout layout = array.layout();
-  layout.set(1, array.layout().extent(2), array.layout().stride(2));
-  layout.set(2, array.layout().extent(1), array.layout().stride(1));
-  return array.with_layout(layout);
-}
 
 /// One call's arrays, as the caller has them.
 struct AttentionArguments {
@@ -69,6 +65,7 @@ struct AttentionArguments {
     }
     TILEWRIGHT_TRY(check_shapes());
     TILEWRIGHT_TRY(check_options());
+    TILEWRIGHT_TRY(check_selection());
     TILEWRIGHT_TRY(check_written("out", out));
     if (!options.lse) return {};
     TILEWRIGHT_TRY(check_disjoint("lse", *options.lse, "out", out));
@@ -98,10 +95,39 @@ struct AttentionArguments {
               : std::nullopt,
         options.align.value_or(tokens_first ? Align::bottom_right : Align::top_left),
         {options.window.left, options.causal ? 0 : options.window.right},
-        sequences};
+        sequences,
+        selection()};
+  }
+
+  /// Checks the indices among the options, which a graph must do again in each replay.
+  Status check_indices() const {
+    return options.key_indices ? selection()->check_indices(key.values.rows()) : Status();
+  }
+
+  std::optional<attention::detail::Selection> selection() const {
+    using attention::detail::Selection;
+    if (options.block_mask) return Selection(*options.block_mask);
+    return options.key_indices ? std::optional(Selection(*options.key_indices)) : std::nullopt;
   }
 
  private:
+  Status check_selection() const {
+    const std::optional<attention::detail::Selection> own = selection();
+    if (!own) return {};
+    if (options.block_mask && options.key_indices)
+      return invalid_value("both block_mask and key_indices are given; a call takes one of them");
+    if (tokens_first || options.plan != nullptr || options.choice.tile)
+      return invalid_value(
+          "block_mask and key_indices are for dense arrays, with no plan and no tile");
+    if (options.block_mask && options.block_mask->kept.dtype() != DType::u8)
+      return invalid_type("block_mask is ", name_of(options.block_mask->kept.dtype()),
+                          "; it must be boolean");
+    TILEWRIGHT_TRY(own->check(out.layout(), key.values.layout()));
+    const std::string_view name = options.block_mask ? "block_mask" : "key_indices";
+    TILEWRIGHT_TRY(check_disjoint("out", out, name, own->memory()));
+    return options.lse ? check_disjoint("lse", *options.lse, name, own->memory()) : Status();
+  }
+
   Index heads(const AnyArray& array) const { return array.layout().extent(tokens_first ? 1 : 2); }
   Index tokens(const AnyArray& array) const { return array.layout().extent(tokens_first ? 2 : 1); }
 

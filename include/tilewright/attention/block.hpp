@@ -12,7 +12,7 @@ namespace tilewright::attention::detail {
 /// Each tile of keys meets the block's rows a strip at a time: a product gives their scores, the
 /// online softmax turns those into weights, and a second product adds the weighted values. A strip
 /// skips the keys at either end that none of its rows sees, and a tile that no strip needs is not
-/// read.
+/// read. If only some keys are kept, the item lists their pages, and its tiles are of those.
 template <class Storage, class Worker>
 class Block {
  public:
@@ -30,6 +30,10 @@ class Block {
         heads_per_view_(sequence_.queries.size == 1 && numbers_.size == group_ ? item.columns.size
                                                                                : 1),
         rows_(worker.template list<QueryRow>(item.columns.size * numbers_.size)),
+        pages_(worker.template list<Index>(
+            call.selection ? call.selection->most_pages(sequence_.keys.size) : 0)),
+        marks_(worker.template list<std::uint64_t>(
+            call.selection ? call.selection->marks(sequence_.keys.size) : 0)),
         queries_(worker.tile(std::ssize(rows_), call.queries.columns())),
         scores_(worker.tile(size.strip_rows, size.keys)),
         keys_(worker.page_buffer(transposed(pages_of(call.keys)), buffer_options())),
@@ -56,16 +60,31 @@ class Block {
 
  private:
   PageBufferOptions buffer_options() const {
+    // Keys that are stored by columns are read in place to the end of their page, which a
+    // selection's last page may not have.
+    const bool must_pack = call_.selection && call_.keys.values.layout().stride(1) == 1;
     return {.rows = size_.keys,
             .a_rows = size_.strip_rows,
-            .passing_rows = numbers_.size,
+            .passing_rows = must_pack ? std::numeric_limits<Index>::max() : numbers_.size,
             .a_type = call_.queries.dtype()};
   }
 
   /// The sequence's keys or values, for the item's first key head.
   PagedView<Storage> pages_of(const ScaledArray& array) const {
     BatchIndex matrix = sequence_.batch;
-    matrix[0] = item_.columns.begin;
+    matrix[0] = call_.stored_head(item_.columns.begin);
+    if (call_.selection) {
+      const auto pool = [&, page = call_.selection->page_keys()](const AnyArray& own) {
+        const ArrayLayout& given = own.layout();
+        return own.from(
+            matrix, 0,
+            ArrayLayout(std::array{ceil_div(sequence_.keys.size, page), page, given.extent(0)},
+                        std::array{page * given.stride(1), given.stride(1), given.stride(0)}));
+      };
+      const auto scales = array.scales ? std::optional(pool(*array.scales)) : std::nullopt;
+      return PagedView<Storage>({pool(array.values), scales}, {},
+                                {pages_.data(), std::ssize(pages_)});
+    }
     const Matrix<const Index>& table = sequence_.blocks;
     if (!sequence_.is_paged) return PagedView<Storage>(array, matrix).rows(sequence_.keys);
     return PagedView<Storage>(array, matrix, {table.data(), table.columns(), table.column_stride()})
@@ -118,6 +137,28 @@ class Block {
     return {begin, (item_.is_last ? sequence_.keys.size : item_.depth.end()) - begin};
   }
 
+  /// Lists any pages that the item keeps, and returns the places of the keys that its rows need.
+  Range select_keys() {
+    const Range seen = keys_of(rows_);
+    if (!call_.selection) return intersection(own_keys(), seen);
+    const Index page = call_.selection->page_keys();
+    const auto pages_from = [&](Index begin, Index end) {
+      return Range{begin, ceil_div(end, page) - begin};
+    };
+    // In batch-invariant mode, a key's place must not depend on the other rows' windows.
+    const Index first = size_.batch_invariant ? 0 : seen.begin / page;
+    // A page belongs to the piece that has its first key.
+    const Range wanted =
+        intersection(pages_from(ceil_div(own_keys().begin, page), own_keys().end()),
+                     pages_from(first, seen.end()));
+    BatchIndex matrix = sequence_.batch;
+    matrix[0] = item_.columns.begin;
+    const Index count =
+        call_.selection->list_pages(matrix, numbers_.begin / group_, wanted, marks_, pages_.data());
+    kept_ = {pages_.first(static_cast<std::size_t>(count)), page};
+    return kept_.places_of(seen);
+  }
+
   /// Extends `keys` back to the start of a panel.
   static Range from_panel_start(Range keys) {
     const Index lead = keys.size > 0 ? keys.begin % tile::panel_width : 0;
@@ -125,7 +166,7 @@ class Block {
   }
 
   void attend_to_tiles(const OnlineSoftmax& softmax, const OnlineSoftmax& segment) {
-    const Range needed = from_panel_start(intersection(own_keys(), keys_of(rows_)));
+    const Range needed = from_panel_start(select_keys());
     const auto tile_at = [&, heads = item_.columns.size](Index turn) {
       const Index number = needed.begin / size_.keys + turn / heads;
       const Range keys = intersection(needed, {number * size_.keys, size_.keys});
@@ -151,7 +192,8 @@ class Block {
     bool is_fetched = false;
     for (const Range strip : worker_.steps(rows_of({tile.matrix, 1}), size_.strip_rows)) {
       const QueryRows rows(rows_.data() + strip.begin, rows_.data() + strip.end());
-      const Range seen = from_panel_start(scorer_.visible(rows, tile.rows));
+      const Range seen =
+          from_panel_start(kept_.places_of(scorer_.visible(rows, kept_.keys_at(tile.rows))));
       if (seen.size == 0) continue;
       if (!std::exchange(is_fetched, true)) {
         worker_.fetch(keys_, tile, next);
@@ -163,11 +205,15 @@ class Block {
 
       const Tile scores = room.columns({0, seen.size});
       if (keys_.rounds()) worker_.assign(scores, scores * call_.scale);
-      const bool hides = scorer_.hides_any(rows, seen);
+      const bool hides = scorer_.hides_any(rows, kept_.keys_at(seen));
       if (hides) {
-        worker_.call(
-            [&](auto /*target*/, const RowMajor<f32>& own) { scorer_.adjust(rows, seen, own); },
-            scores);
+        const auto adjust = [&](auto /*target*/, const RowMajor<f32>& own) {
+          kept_.for_each_page(seen, [&](Range places) {
+            scorer_.adjust(rows, kept_.keys_at(places),
+                           own.slice_columns({places.begin - seen.begin, places.size}));
+          });
+        };
+        worker_.call(adjust, scores);
       }
       const OnlineSoftmax own = softmax.rows(strip);
       own.update(worker_, scores);
@@ -202,6 +248,9 @@ class Block {
   Index heads_per_view_;
 
   std::span<QueryRow> rows_;  ///< The queries of each of the item's key heads in turn.
+  std::span<Index> pages_;    ///< Room for the pages that a selection keeps.
+  std::span<std::uint64_t> marks_;
+  KeptKeys kept_;
   Tile queries_;
   Tile scores_;
   PageBuffer keys_;

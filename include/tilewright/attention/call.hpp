@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tilewright/attention/scorer.hpp"
+#include "tilewright/attention/selection.hpp"
 #include "tilewright/attention/sequence.hpp"
 #include "tilewright/core/scaled_array.hpp"
 
@@ -19,9 +20,20 @@ struct Call {
   Align align;
   Window window;
   std::span<const Sequence> sequences;
+  std::optional<Selection> selection;
 
   Index heads() const { return out.layout().extent(2); }
-  Index key_heads() const { return keys.values.layout().extent(2); }
+
+  /// Query heads that keep different keys cannot share a product, so each then counts as a key
+  /// head.
+  Index key_heads() const {
+    return selection && selection->heads() == heads() ? heads() : keys.values.layout().extent(2);
+  }
+
+  /// Returns the head of the arrays that a key head reads.
+  Index stored_head(Index key_head) const {
+    return key_head * keys.values.layout().extent(2) / key_heads();
+  }
 
   /// How many query heads share a key head. They are rows of one product, token by token.
   Index group() const { return heads() / std::max<Index>(key_heads(), 1); }

@@ -23,7 +23,7 @@ struct Recipe {
 
   /// Identifies the launch by one product's rows, keys and head size, and the number of products.
   ProgramKind kind(const Call& call) const {
-    return {"attention",
+    return {call.selection ? "sparse_attention" : "attention",
             {tiling.rows.size, tiling.depth.size, call.queries.columns()},
             tiling.batches * call.key_heads(),
             name_of(call.queries.dtype()),
@@ -49,7 +49,8 @@ class Planner {
       const Index rows = call_.rows_of(number);
       const Index keys = call_.sequences.data()[number].keys.size;
       // Reading and finishing a row cost as much as a panel of keys.
-      if (rows > 0) cycles += real(call_.key_heads()) * key_cycles(rows, keys + tile::panel_width);
+      if (rows > 0)
+        cycles += real(call_.key_heads()) * key_cycles(rows, most_kept(keys) + tile::panel_width);
       tiling.rows.size = std::max(tiling.rows.size, rows);
       tiling.depth.size = std::max(tiling.depth.size, keys);
     }
@@ -88,6 +89,13 @@ class Planner {
   }
 
  private:
+  /// Returns the most that a query can keep of some keys. The selection's values are not read, as
+  /// they may change between the replays of a graph.
+  Index most_kept(Index keys) const {
+    const std::optional<Selection>& selection = call_.selection;
+    return selection ? std::min(keys, selection->most_pages(keys) * selection->page_keys()) : keys;
+  }
+
   double key_cycles(Index rows, Index keys) const {
     return tilewright::detail::product_cycles(rows, real(keys) * real(sizes_), machine_.lanes);
   }
@@ -110,7 +118,10 @@ class Planner {
 
     const Index tallest = tiling.rows.size;
     size.rows = std::min(settled.rows.value_or(rows_for(size, tallest, settled.workers)), tallest);
-    if (!settled.depth && tallest <= block::detail::most_streaming_rows(machine_.tile_rows)) {
+    if (const Index group = std::max<Index>(call_.group(), 1); call_.selection) {
+      size.rows = std::min(group * call_.selection->alike_queries(768 / group), tallest);
+    } else if (!settled.depth &&
+               tallest <= block::detail::most_streaming_rows(machine_.tile_rows)) {
       // Keys are read in place, so no copy has to fit in the cache. But a row's bits depend on the
       // tile's size, so batch-invariant mode keeps the usual one.
       const Index packed_keys = std::exchange(size.keys, 512);
@@ -181,9 +192,10 @@ class Planner {
           const Index first = keys.size > 0 ? keys.begin / tile_keys : 0;
           const Index steps = keys.size > 0 ? ceil_div(keys.end(), tile_keys) - first : 1;
           item.k_steps = {first, steps};
-          const double step = key_cycles(rows.size, heads.size * ceil_div(keys.size + 1, steps));
-          all.push_back(
-              {item, static_cast<Index>(step) + 1, !invariant || rows.size <= most_segmented_rows});
+          const double step =
+              key_cycles(rows.size, heads.size * ceil_div(most_kept(keys.size) + 1, steps));
+          const bool has_segments = rows.size <= most_segmented_rows && !call_.selection;
+          all.push_back({item, static_cast<Index>(step) + 1, !invariant || has_segments});
         }
       }
     }

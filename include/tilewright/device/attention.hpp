@@ -58,8 +58,11 @@ class Attention {
   template <class Layout = attention::Dense>
   Status run(const AnyArray& query, const ScaledArray& key, const ScaledArray& value,
              const AnyOutput& out, const Layout& layout = {}) const {
-    return with_recipe({query, key, value, out, options_, Layout::tokens_first}, layout,
+    const detail::AttentionArguments arguments{query, key,      value,
+                                               out,   options_, Layout::tokens_first};
+    return with_recipe(arguments, layout,
                        [&](const Call& call, const Recipe& recipe, const Scorer& scorer) {
+                         TILEWRIGHT_TRY(arguments.check_indices());
                          return process(call, recipe, scorer, true).status();
                        });
   }
@@ -80,11 +83,19 @@ class Attention {
     const Result<Isa> isa = TargetList::choose(options_.context.isa);
     TILEWRIGHT_TRY(isa.status());
 
+    if (const auto selection = arguments.selection()) {
+      if (options_.key_indices) {
+        TILEWRIGHT_TRY(graph.add_check(GraphArrays().read(selection->memory()),
+                                       [&arguments] { return arguments.check_indices(); }));
+      }
+      arrays.read(selection->memory());
+    }
+
     GraphArrays indices;
     if constexpr (requires { layout.indices(); }) indices = layout.indices();
     // Of a variant's hooks, only `keys` can change a plan.
-    const bool shares_plans =
-        !attention::detail::HasKeys<Variant> && (indices.has_reads() || std::is_empty_v<Layout>);
+    const bool shares_plans = !attention::detail::HasKeys<Variant> && !arguments.selection() &&
+                              (indices.has_reads() || std::is_empty_v<Layout>);
     return attention::detail::Node<Storage, TargetList>::record(
         graph,
         {arguments.call({}), own.options_, std::move(indices), shares_plans,

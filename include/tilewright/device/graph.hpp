@@ -159,15 +159,17 @@ class Graph {
   }
 
   /// Adds a check of the indices that `indices` reads. It runs before the launch, or else as soon
-  /// as the calls that may write them have ended.
-  void add_check(const GraphArrays& indices, std::function<Status()> check) {
+  /// as the calls that may write them have ended. Unless the graph computes them, it also runs now.
+  Status add_check(const GraphArrays& indices, std::function<Status()> check) {
     const bool is_computed = writes(indices);
+    if (!is_computed) TILEWRIGHT_TRY(check());
     if (is_computed ||
         std::ranges::any_of(entries_, &GraphArrays::is_unknown, &detail::Recorded::arrays)) {
       add_task(indices.as_written(), check);  // So the calls that use them wait for it.
       entries_.back().only_checks = true;
     }
     if (!is_computed) checks_.push_back(std::move(check));
+    return {};
   }
 
   /// Adds a function that runs before the launch, and may change the memory that nodes need.

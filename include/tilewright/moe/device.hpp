@@ -108,9 +108,10 @@ class Moe {
       sliced = &graph.make<Sliced>(call, experts, routes);
       TILEWRIGHT_TRY(sliced->plan(Sliced::Routing::any, false));
     }
-    graph.add_check(GraphArrays().read(routes.ids), [ids = routes.ids, count = experts.count] {
+    const auto check_ids = [ids = routes.ids, count = experts.count] {
       return detail::check_expert_ids(ids, count);
-    });
+    };
+    TILEWRIGHT_TRY(graph.add_check(GraphArrays().read(routes.ids), check_ids));
     if (sliced != nullptr) {
       graph.add(std::move(arrays), *sliced);
       return {};

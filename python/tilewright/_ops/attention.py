@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import numpy as np
+
 from tilewright import _native
 from tilewright._native import AttentionPlan
 from tilewright._ops.cache import pool_of
@@ -19,6 +21,39 @@ def as_bytes_if_boolean(mask: Any) -> Any:
     return as_bytes(mask) if name == "bool" else mask
 
 
+def _block_size(tokens: int, blocks: int) -> int:
+    """Returns the power of two that gives so many blocks, unless another size is as likely."""
+    if blocks <= 1 or tokens == 0:
+        return max(tokens, 1)
+    least = -(-tokens // blocks)
+    size = 1 << (least - 1).bit_length()
+    if -(-tokens // size) != blocks or (tokens % blocks == 0 and least != size):
+        raise ValueError(
+            f"block_mask has {blocks} blocks for {tokens} tokens, which does not tell their size; "
+            "give block_size"
+        )
+    return size
+
+
+def _block_options(mask: Any, size: Any, query: Any, key: Any) -> dict[str, Any]:
+    if mask is None:
+        raise ValueError("block_size is given, but block_mask is not")
+    mask = as_known_array(mask, "block_mask")
+    if type_name(mask) not in ("bool", "uint8"):
+        what = type_name(mask) or type(mask).__name__
+        raise TypeError(f"block_mask has type {what}; it must be an array of bool")
+    if size is None:
+        shapes = [np.shape(as_known_array(*one)) for one in ((query, "query"), (key, "key"))]
+        if min(mask.ndim, *map(len, shapes)) < 2:
+            raise ValueError("query, key and block_mask must each have at least two dimensions")
+        size = (
+            _block_size(shapes[0][-2], mask.shape[-2]),
+            _block_size(shapes[1][-2], mask.shape[-1]),
+        )
+    pair = size if isinstance(size, Iterable) else (size, size)
+    return {"block_mask": as_bytes(mask), "block_size": pair}
+
+
 def attention(
     query: Any,
     key: Any,
@@ -33,6 +68,9 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    block_mask: Any = None,
+    block_size: int | tuple[int, int] | None = None,
+    key_indices: Any = None,
     return_lse: bool = False,
     out: Any = None,
     out_dtype: Any = None,
@@ -46,8 +84,14 @@ def attention(
     right) of that, or -1 for all, and ALiBi takes slope * distance off a score. `softcap` applies
     to the scaled scores, before that and the mask. `sinks` has a score for each head that takes
     weight and has no value. With `return_lse`, each row's log-sum-exp is returned too.
+
+    A query sees only the keys that it keeps, and the others cost nothing. `block_mask` is boolean,
+    [B, H, blocks of queries, blocks of keys], for blocks of `block_size`. `key_indices` is [B, H,
+    L, count], with -1 as padding. In both, B and H may be 1, and H may count the key's heads.
     """
     options = locals() | {"causal": is_causal, "attn_mask": as_bytes_if_boolean(attn_mask)}
+    if block_mask is not None or block_size is not None:
+        options |= _block_options(block_mask, block_size, query, key)
     return _native._attention(query, key, value, enable_gqa, options)
 
 
