@@ -52,7 +52,7 @@ target_link_libraries(test_support PUBLIC tilewright::headers tilewright_gtest)
 
 set(case_sources
   cases/attention.cpp cases/distributed.cpp cases/feed_forward.cpp cases/parts.cpp cases/products.cpp
-  cases/rows.cpp)
+  cases/recurrent.cpp cases/rows.cpp)
 add_library(test_cases STATIC)
 tilewright_unit(test_cases cases ${case_sources})
 target_link_libraries(test_cases PUBLIC test_support tilewright::ops)

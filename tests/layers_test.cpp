@@ -28,6 +28,7 @@ std::vector<std::string> layers_below(const std::string& layer) {
       {"attention", {"device"}},
       {"ffn", {"device"}},
       {"moe", {"ffn"}},
+      {"recurrent", {"device"}},
       {"dist", {"moe", "comm"}},
       {"ops", {"gemm", "attention", "dist"}}};
   return below.at(layer);

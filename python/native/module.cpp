@@ -69,6 +69,7 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_feed_forward(module);
   bind_rows(module);
+  bind_recurrent(module);
   bind_team(module);
   bind_decoder(module);
   bind_graph(module);

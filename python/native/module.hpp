@@ -12,6 +12,7 @@ void bind_cache(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_feed_forward(nanobind::module_& module);
 void bind_rows(nanobind::module_& module);
+void bind_recurrent(nanobind::module_& module);
 void bind_decoder(nanobind::module_& module);
 void bind_graph(nanobind::module_& module);
 void bind_team(nanobind::module_& module);

@@ -184,6 +184,12 @@ def calls():
         alike("rope", x, offs, table, interleaved=True, offset=8),
         alike("attention", q, k, v, mask, enable_gqa=True, softcap=2.0, sinks=uniform(4)),
         with_lse("attention", q, k, v, is_causal=True, enable_gqa=True, window=(1, 0)),
+        alike("attention", q, k, v, enable_gqa=True, block_mask=mask[:2, :3], block_size=(2, 2)),
+        alike("attention", q, k, v, enable_gqa=True, key_indices=torch.tensor([[4, 0, -1]])),
+        alike("gated_delta_rule", k, -k, v, -k[..., 0].abs(), k[..., 1], qk_l2norm=True),
+        alike("ssd_scan", ragged[0], uniform(6, 4), uniform(4), *[ragged[2]] * 2, cu_seqlens=ends),
+        alike("causal_conv1d", x.half(), uniform(32, 1, 4), vector, activation="silu"),
+        alike("causal_conv1d", x, uniform(32, 2), state=uniform(2, 32, 4)),
         alike("attention_varlen", *ragged),
         with_lse("attention_varlen", *ragged, causal=True),
         (

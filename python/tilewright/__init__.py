@@ -49,6 +49,7 @@ from tilewright._ops.formats import (
     quantize_activations,
 )
 from tilewright._ops.logits import TopK, linear_cross_entropy, linear_logsumexp, linear_topk
+from tilewright._ops.recurrent import causal_conv1d, gated_delta_rule, ssd_scan
 from tilewright._ops.rows import LayerNorm, RMSNorm, layer_norm, rms_norm, rope, rope_table
 from tilewright._paths import get_blas_library, get_cmake_dir, get_include
 from tilewright._tools.planning import (
@@ -82,11 +83,13 @@ __all__ = [
     "aicore",
     "attention",
     "attention_varlen",
+    "causal_conv1d",
     "dist",
     "explain",
     "explain_call",
     "expr",
     "ffn",
+    "gated_delta_rule",
     "get_blas_library",
     "get_cmake_dir",
     "get_include",
@@ -123,6 +126,7 @@ __all__ = [
     "set_batch_invariant",
     "set_fast_math",
     "set_num_threads",
+    "ssd_scan",
     "trace",
     "tune",
     "tune_call",

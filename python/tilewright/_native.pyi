@@ -222,6 +222,23 @@ def _linear_cross_entropy(
 def _linear_topk(
     x: Any, w: Any, k: int, options: tuple[Any, ...], out_dtype: Any, /
 ) -> tuple[Any, Any]: ...
+def _gated_delta_rule(
+    q: Any,
+    k: Any,
+    v: Any,
+    g: Any,
+    beta: Any,
+    scale: float | None,
+    qk_l2norm: bool,
+    shared: tuple[Any, ...],
+    /,
+) -> tuple[Any, Any]: ...
+def _ssd_scan(
+    x: Any, dt: Any, a: Any, b: Any, c: Any, d: Any, shared: tuple[Any, ...], /
+) -> tuple[Any, Any]: ...
+def _causal_conv1d(
+    x: Any, weight: Any, bias: Any, activation: str | None, shared: tuple[Any, ...], /
+) -> tuple[Any, Any]: ...
 def _rope(x: Any, rope: tuple[Any, ...], out: Any, out_dtype: Any, /) -> Any: ...
 def _rope_table(
     positions: int, frequencies: list[float], scale: float, /

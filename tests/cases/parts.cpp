@@ -8,8 +8,8 @@ namespace tilewright::test {
 const std::vector<Operator>& all_operators() {
   static const std::vector<Operator> operators = [] {
     std::vector<Operator> all;
-    for (const auto family :
-         {product_cases, attention_cases, feed_forward_cases, row_cases, distributed_cases})
+    for (const auto family : {product_cases, attention_cases, feed_forward_cases, recurrent_cases,
+                              row_cases, distributed_cases})
       std::ranges::copy(family(), std::back_inserter(all));
     return all;
   }();

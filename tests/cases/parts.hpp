@@ -17,6 +17,7 @@ std::unique_ptr<Case> make(Draws& draws, const Context& setting) {
 std::vector<Operator> product_cases();
 std::vector<Operator> attention_cases();
 std::vector<Operator> feed_forward_cases();
+std::vector<Operator> recurrent_cases();
 std::vector<Operator> row_cases();
 std::vector<Operator> distributed_cases();
 

@@ -164,10 +164,35 @@ _define(
     _shapes.same,
 )
 
+_STATE = f"Tensor? state=None, Tensor? cu_seqlens=None, {_OUT}"
+_define(
+    "gated_delta_rule",
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, *, float? scale=None, "
+    f"bool qk_l2norm=False, {_STATE}",
+    tw.gated_delta_rule,
+    _shapes.gated_delta_rule,
+    _PAIR,
+)
+_define(
+    "ssd_scan",
+    f"Tensor x, Tensor dt, Tensor a, Tensor b, Tensor c, *, Tensor? d=None, {_STATE}",
+    tw.ssd_scan,
+    _shapes.ssd_scan,
+    _PAIR,
+)
+_define(
+    "causal_conv1d",
+    f"Tensor x, Tensor weight, Tensor? bias=None, *, str? activation=None, {_STATE}",
+    tw.causal_conv1d,
+    _shapes.causal_conv1d,
+    _PAIR,
+)
+
 _define_attention(
     "attention",
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
-    "bool enable_gqa=False, str causal_align='top_left'",
+    "bool enable_gqa=False, str causal_align='top_left', Tensor? block_mask=None, "
+    "int[2]? block_size=None, Tensor? key_indices=None",
     tw.attention,
     _shapes.attention,
 )

@@ -73,6 +73,29 @@ def add_norm(x: Any, residual: Any, *_: Any, **options: Any) -> tuple[Any, Any]:
     return _new(x, x.shape, options), residual.new_empty(x.shape)
 
 
+def _with_state(
+    x: Any, rank: int, each: Sequence[Any], dtype: Any, options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """`rank` is x's with a batch, and `each` is the shape of a sequence's state."""
+    state, ends = options.get("state"), options.get("cu_seqlens")
+    if state is not None:
+        return _new(x, x.shape, options), state.new_empty(state.shape)
+    sequences = ends.shape[0] - 1 if ends is not None else x.shape[0] if x.ndim == rank else 1
+    return _new(x, x.shape, options), x.new_empty((sequences, *each), dtype=dtype)
+
+
+def gated_delta_rule(_q: Any, k: Any, v: Any, *_: Any, **options: Any) -> tuple[Any, Any]:
+    return _with_state(v, 4, (v.shape[-2], k.shape[-1], v.shape[-1]), torch.float32, options)
+
+
+def ssd_scan(x: Any, _dt: Any, _a: Any, b: Any, *_: Any, **options: Any) -> tuple[Any, Any]:
+    return _with_state(x, 4, (*x.shape[-2:], b.shape[-1]), torch.float32, options)
+
+
+def causal_conv1d(x: Any, weight: Any, *_: Any, **options: Any) -> tuple[Any, Any]:
+    return _with_state(x, 3, (x.shape[-1], weight.shape[-1] - 1), x.dtype, options)
+
+
 def attention(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     return _new(query, (*batch, *query.shape[-3:-1], value.shape[-1]), options)
