@@ -151,6 +151,72 @@ def test_a_weight_that_the_format_cannot_hold_is_packed_as_it_is():
     assert report.replaced["1"] == "packed linear, q4_0"
 
 
+def test_patterns_choose_formats_and_the_first_that_matches_counts():
+    formats = {
+        "layers.0.*.down_proj": None,
+        "self_attn": "q8_0",
+        "shared_expert_gate": "bf16",
+        "*": "q4_0",
+    }
+    replaced = tw.hf.accelerate(small("qwen2_moe"), formats).replaced
+    expected = {
+        "model.layers.0.mlp.shared_expert.down_proj": "f32",
+        "model.layers.1.mlp.shared_expert.down_proj": "q4_0",
+        "model.layers.1.mlp.experts": "q4_0",
+        "model.layers.1.mlp.shared_expert_gate": "bf16",
+        "model.layers.1.self_attn.k_proj": "q8_0",
+        "lm_head": "q8_0",
+    }
+    assert {name: replaced[name].partition(", ")[2] for name in expected} == expected
+    replaced = tw.hf.accelerate(small("llama"), {"lm_head": "q4_0"}).replaced
+    assert replaced["lm_head"] == "packed linear, q4_0"
+    assert replaced["model.layers.0.mlp.up_proj"] == "packed linear, f32"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_skipped_modules_run_the_stock_code(family):
+    stock = small(family)
+    model = copy.deepcopy(stock)
+    report = tw.hf.accelerate(model, skip=["layers.0", "embed_tokens", "layers.1.*.k_proj"])
+    assert not any("layers.0" in name or "k_proj" in name for name in report.replaced)
+    assert report.left["model.layers.0.self_attn"] == "it is skipped"
+    assert ("lm_head" in report.left) == stock.config.tie_word_embeddings
+    assert [*map(type, model.model.layers[0].modules())] == [
+        *map(type, stock.model.layers[0].modules())
+    ]
+    with torch.profiler.profile() as profile:
+        logits(model, batch())
+    assert {"aten::scaled_dot_product_attention", "aten::bmm"} & {
+        event.name for event in profile.events()
+    }
+    assert_same_generation(model, stock, batch(), max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"skip": "q_prj"}, ValueError, "skip has 'q_prj', which matches no module"),
+        ({"weights": {"mlp": "q4_0", "layers.2": "q8_0"}}, ValueError, "weights has 'layers.2'"),
+        ({"weights": {"mlp": "q4_0", "*": "q9"}}, ValueError, "q9"),
+        ({"weights": {"*": "q4_0", "down_proj": "q8_0"}}, ValueError, "first match of no weight"),
+        ({"weights": {"norm": "q8_0"}}, ValueError, "first match of no weight"),
+        ({"skip": [""]}, ValueError, "matches no module"),
+        ({"skip": [torch.nn.Linear]}, TypeError, "a pattern must be a string"),
+    ],
+)
+def test_a_wrong_pattern_changes_nothing(options, error, words):
+    model = small("llama")
+    with pytest.raises(error, match=words):
+        tw.hf.accelerate(model, **options)
+    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+
+
+def test_attention_keeps_its_setting_if_all_of_it_is_skipped():
+    model = small("llama")
+    tw.hf.accelerate(model, skip="self_attn")
+    assert model.config._attn_implementation == "eager"
+
+
 def test_routers_are_not_quantised():
     report = tw.hf.accelerate(small("qwen2_moe"), "q4_0")
     assert report.replaced["model.layers.0.mlp.shared_expert_gate"] == "packed linear, f32"

@@ -1,6 +1,7 @@
 """Walks a model, and replaces what `_recognize` knows."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-import tilewright as tw
-from tilewright._models.loading import return_freed_memory, vocabulary_format
-from tilewright.hf import _activations, _attention, _fused, _packed, _recognize, _stock
+from tilewright._models.loading import return_freed_memory
+from tilewright.hf import _activations, _attention, _fused, _packed, _recognize, _recurrent, _stock
 from tilewright.hf._activations import activation_of
+from tilewright.hf._choices import Choices, Weights
 from tilewright.hf._mixin import Fused, fuse, stock_class
 from tilewright.hf._parameter import Order, PackedParameter, replace_in_place
 from tilewright.hf._recognize import is_like
@@ -20,26 +21,44 @@ from tilewright.hf._report import Report
 from tilewright.hf._stored import FLOAT_TYPES
 from tilewright.torch import threads
 
-# Routers are tiny, and a rounding error in one would pick another expert.
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_SKIPPED = "it is skipped"
+
+# Each family and class whose code a mixin stands in for. Other families have copies of them.
+_MIXERS: dict[tuple[str, str], type[_recurrent.Mixer]] = {
+    ("qwen3_5", "Qwen3_5GatedDeltaNet"): _recurrent.GatedDeltaNet,
+    ("qwen3_next", "Qwen3NextGatedDeltaNet"): _recurrent.InterleavedGatedDeltaNet,
+    ("mamba2", "Mamba2Mixer"): _recurrent.Mamba2Mixer,
+}
+_NORMS: dict[tuple[str, str], type[Fused]] = {
+    ("llama", "LlamaRMSNorm"): _fused.RMSNorm,
+    ("gpt_oss", "GptOssRMSNorm"): _fused.RMSNorm,
+    ("gemma2", "Gemma2RMSNorm"): _fused.GemmaRMSNorm,
+    ("qwen3_5", "Qwen3_5RMSNormGated"): _recurrent.NormThenGate,
+    ("mamba2", "Mamba2RMSNormGated"): _recurrent.GateThenNorm,
+}
 
 
-def accelerate(model: Any, weights: str | None = None) -> Report:
+def accelerate(model: Any, weights: Weights = None, *, skip: str | Iterable[str] = ()) -> Report:
     """Puts a transformers model on Tilewright's operators, in place and for inference only.
 
     The weights are packed and their tensors dropped. They keep their values, unless `weights` is a
-    format of `tw.quantize`, such as "q4_0", or "bf16", "f16" or "f32". The result says what was
-    replaced and what was left. A later change to the model acts as it does on the stock one.
+    format of `tw.quantize`, such as "q4_0", or "bf16", "f16" or "f32". It may also map patterns of
+    module names to formats. Modules that match a pattern in `skip` are left alone. The result says
+    what was replaced and what was left. A later change to the model acts as on the stock one.
     """
     _check(model, weights)
-    report = Report()
+    choices, report = Choices(model, weights, skip), Report()
     _activations.register()
     with torch.no_grad(), threads():
-        _pack_linears(model, weights, report)
+        _pack_linears(model, choices, report)
         for name, module in model.named_modules():
-            if what := _fuse(module) or _pack_experts(module, weights):
+            if choices.skips(name) or (_mixer_for(module) and choices.skips(f"{name}.conv1d")):
+                continue
+            if what := _fuse(module) or _pack_experts(module, choices.format_of([name])):
                 report.replaced[name] = what
-        _set_attention(model, report)
+            if isinstance(module, _recurrent.Mixer):
+                report.replaced[f"{name}.conv1d"] = "causal convolution"
+        _set_attention(model, choices, report)
         for parameter in model.parameters():
             parameter.requires_grad_(False)
             # A view of the checkpoint would keep all of the file mapped.
@@ -48,27 +67,18 @@ def accelerate(model: Any, weights: str | None = None) -> Report:
     for name, module in model.named_modules():
         ours = name in report.replaced or isinstance(module, Fused)
         if not ours and list(module.parameters(recurse=False)):
-            report.left.setdefault(name, _why_left(module))
+            report.left.setdefault(name, _SKIPPED if choices.skips(name) else _why_left(module))
     model.eval()
     return_freed_memory()
     return report
 
 
-def _check(model: Any, weights: str | None) -> None:
+def _check(model: Any, weights: Weights) -> None:
     """Checks the arguments before anything is changed."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
-    if weights is not None:
-        if not isinstance(weights, str):
-            raise TypeError(f"weights is of type {type(weights).__name__}; it must be a string")
-        if weights not in FLOAT_TYPES:
-            try:
-                with threads():
-                    tw.quantize(torch.zeros(1, 128, dtype=torch.float32), weights)
-            except ValueError as error:
-                raise ValueError(f"weights: {error}; or f32, f16 or bf16") from None
-        if any(map(_is_packed, model.parameters())):
-            raise ValueError("the model is accelerated already; load it again for other weights")
+    if weights is not None and any(map(_is_packed, model.parameters())):
+        raise ValueError("the model is accelerated already; load it again for other weights")
     for name, parameter in model.named_parameters():
         if not parameter.is_cpu:
             raise ValueError(f"{name} is on {parameter.device}; it must be on the CPU")
@@ -105,12 +115,13 @@ def _obstacle(model: Any, name: str) -> str | None:
         return "it has hooks"
     if not _recognize.is_unpatched(stock_class(module), (functional, "linear")):
         return "its code is patched"
-    if _recognize.reads_weight(model.get_submodule(parent), child):
+    owner = model.get_submodule(parent)
+    if _recognize.reads_weight(owner, child) and not _mixer_for(owner):
         return "the model reads its weight"
     return None
 
 
-def _pack_linears(model: Any, format: str | None, report: Report) -> None:
+def _pack_linears(model: Any, choices: Choices, report: Report) -> None:
     """One weight at a time, for all its owners or for none, so that there is no second copy."""
     owners = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -128,10 +139,12 @@ def _pack_linears(model: Any, format: str | None, report: Report) -> None:
         obstacle = next(filter(None, (_obstacle(model, name) for name in names)), None)
         if Conv1D in kinds and len(kinds) > 1:
             obstacle = "its weight is shared, transposed"
+        if any(map(choices.skips, names)):
+            obstacle = _SKIPPED
         if obstacle:
             report.left.update(dict.fromkeys(names, obstacle))
         else:
-            _pack_shared(model, names, format, report)
+            _pack_shared(model, names, choices.format_of(names), report)
 
 
 def _pack(weights: list[tuple[Any, Order]], format: str | None) -> tuple[list[Any], str]:
@@ -159,10 +172,6 @@ def _install(owners: list[Any], name: str, packed: Any) -> None:
 def _pack_shared(model: Any, names: list[str], format: str | None, report: Report) -> None:
     modules = [model.get_submodule(name) for name in names]
     linear = _packed.Conv1D if isinstance(modules[0], Conv1D) else _packed.Linear
-    if getattr(model, "get_output_embeddings", lambda: None)() in modules:
-        format = vocabulary_format(format)
-    if names[0].rpartition(".")[2] in _ROUTERS:
-        format = None
     [packed], what = _pack([(modules[0].weight, linear.order)], format)
     _install(modules, "weight", packed)
     for name, module in zip(names, modules, strict=True):
@@ -198,14 +207,22 @@ def _has_packed(module: Any, child: str) -> bool:
     return isinstance(module._modules.get(child), _packed.Linear)
 
 
+def _mixer_for(module: Any) -> type[_recurrent.Mixer] | None:
+    known = _MIXERS.items()
+    return next(
+        (one for name, one in known if _recognize.calls_like(module, *name, one.functions)), None
+    )
+
+
 def _fuse(module: Any) -> str | None:
     """Fuses a module that is recognised. Returns a description, or None if it is unchanged."""
-    if is_like(module, "llama", "LlamaRMSNorm") or is_like(module, "gpt_oss", "GptOssRMSNorm"):
-        fuse(module, _fused.RMSNorm)
-        return "RMS norm"
-    if is_like(module, "gemma2", "Gemma2RMSNorm"):
-        fuse(module, _fused.GemmaRMSNorm)
-        return "RMS norm"
+    if mixer := _mixer_for(module):
+        fuse(module, mixer, *_stock.globals_of(stock_class(module), *mixer.functions))
+        return mixer.role
+    for known, norm in _NORMS.items():
+        if is_like(module, *known):
+            fuse(module, norm)
+            return norm.role
     if _recognize.is_layer_norm(module):
         fuse(module, _fused.LayerNorm, (functional, "layer_norm"))
         return "layer norm"
@@ -229,19 +246,25 @@ def _fuse(module: Any) -> str | None:
     return f"fused FFN, {activation}"
 
 
-def _set_attention(model: Any, report: Report) -> None:
+def _set_attention(model: Any, choices: Choices, report: Report) -> None:
     """Sets our attention for all of a model's parts or for none, as transformers does."""
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     why = next(filter(None, map(_recognize.why_attention_stays, parts)), None)
     if not parts:
         why = "it is not part of a transformers model"
+    own = {
+        name: one for name, one in model.named_modules() if type(one).__name__.endswith("Attention")
+    }
+    if own and all(map(choices.skips, own)):
+        why = _SKIPPED
     for part in () if why else parts:
         part.set_attn_implementation(_attention.NAME)
-    for name, module in model.named_modules():
-        if not type(module).__name__.endswith("Attention"):
-            continue
+    for name, module in own.items():
         if why or isinstance(module, nn.MultiheadAttention):
             report.left[name] = why or "it is torch's own"
+        elif choices.skips(name):
+            _attention.leave_to_stock(module)
+            report.left[name] = _SKIPPED
         else:
             report.replaced[name] = "attention"
 

@@ -16,9 +16,15 @@ from tilewright.torch._threads import on_torch_threads
 
 NAME = "tilewright"
 
+_IS_SKIPPED = "_tilewright_skips"
 _SCORE_CHANGES = ("dropout", "softcap", "s_aux", "position_bias")
 
 _attention = on_torch_threads(tw.attention)
+
+
+def leave_to_stock(module: Any) -> None:
+    """Has `attend` run the stock attention for one module. A model's modules share one setting."""
+    setattr(module, _IS_SKIPPED, True)
 
 
 def attend(
@@ -47,7 +53,7 @@ def attend(
     batch, heads, length, _ = query.shape
     causal = attention_mask is None and length > 1 and _is_causal(module, is_causal)
     # Our operator supports neither dropout nor float64.
-    if dropout or query.dtype is torch.float64:
+    if dropout or query.dtype is torch.float64 or hasattr(module, _IS_SKIPPED):
         inputs, common = (module, query, key, value), {"dropout": dropout, "scaling": scaling}
         if softcap is None and s_aux is None:
             bias = {} if position_bias is None else {"position_bias": position_bias}
@@ -118,7 +124,7 @@ AttentionMaskInterface.register(NAME, sdpa_mask)
 def layer_options(module: Any, length: int, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The options with which a decoder layer attends as `module` would, or else None."""
     is_ours = module.config._attn_implementation == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend
-    if not is_ours or (module.training and module.attention_dropout):
+    if not is_ours or _IS_SKIPPED in vars(module) or (module.training and module.attention_dropout):
         return None
     if kwargs.get("output_attentions") or not kwargs.keys().isdisjoint(_SCORE_CHANGES):
         return None

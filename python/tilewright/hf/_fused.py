@@ -29,6 +29,12 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _FFN_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
+def rms_norm(x: Any, weight: Any, eps: float, **options: Any) -> Any:
+    return (torch.ops.tilewright.rms_norm if is_compiling() else _rms_norm)(
+        x, weight, eps, **options
+    )
+
+
 class RMSNorm(Fused):
     role = "RMS norm"
 
@@ -45,8 +51,7 @@ class RMSNorm(Fused):
         terms = self.terms(hidden_states) if usable else None
         if terms is None:
             return super().forward(hidden_states)
-        operator = torch.ops.tilewright.rms_norm if is_compiling() else _rms_norm
-        return operator(hidden_states, *terms)
+        return rms_norm(hidden_states, *terms)
 
 
 class GemmaRMSNorm(RMSNorm):

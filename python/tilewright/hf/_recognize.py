@@ -10,6 +10,8 @@ import importlib
 import inspect
 import re
 import sys
+from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -27,9 +29,20 @@ ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 _BEYOND_SDPA = ("gemma2", "gpt_oss")
 
 
-def _code(kind: type, method: str) -> tuple[Any, ...] | None:
-    code = getattr(inspect.unwrap(getattr(kind, method, object)), "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_consts)
+def _instructions(code: CodeType, docstring: str | None = None) -> tuple[Any, ...]:
+    """Returns what the code does, without its docstring and its place in a file."""
+    constants = [None if one is docstring else one for one in code.co_consts]
+    nested = (_instructions(one) if isinstance(one, CodeType) else one for one in constants)
+    return code.co_code, code.co_names, *nested
+
+
+def _code(owner: Any, name: str) -> tuple[Any, ...] | None:
+    function = getattr(owner, name, object)
+    if isinstance(function, nn.Module):  # The `kernels` package wraps functions in modules.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", object)
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
+    return code and _instructions(code, function.__doc__)
 
 
 @functools.cache
@@ -58,6 +71,16 @@ def is_like(module: Any, family: str, name: str) -> bool:
         and is_unpatched(kind)
         and is_unpatched(known)
     )
+
+
+def calls_like(module: Any, family: str, name: str, functions: Sequence[str]) -> bool:
+    """Whether it `is_like` that class, and so are these functions of its file."""
+    if not is_like(module, family, name):
+        return False
+    kind = stock_class(module)
+    own, known = (sys.modules[one.__module__] for one in (kind, _known_class(family, name)))
+    are_alike = all(_code(own, one) and _code(own, one) == _code(known, one) for one in functions)
+    return are_alike and is_unpatched(kind, *_stock.globals_of(kind, *functions))
 
 
 def _is_stock(module: Any, suffix: str, *functions: str) -> bool:
@@ -95,9 +118,10 @@ def _source(code: Any) -> str:
 
 
 def reads_weight(parent: Any, child: str) -> bool:
-    """Whether the parent's `forward` reaches into the child for its weight."""
+    """Whether the parent's `forward` reaches into the child for its weight's values."""
     kind: Any = stock_class(parent)
-    return f"self.{child}.weight" in _source(kind.forward)
+    pattern = rf"self\.{re.escape(child)}\.weight(?!\.(dtype|device|shape)\b)"
+    return re.search(pattern, _source(kind.forward)) is not None
 
 
 def why_attention_stays(model: Any) -> str | None:
