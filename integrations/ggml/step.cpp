@@ -66,6 +66,8 @@ std::vector<Step> steps_of(const Nodes& nodes, const std::unordered_map<Node, Ha
   std::unordered_set<Node> read;
   for (auto next = nodes.all().rbegin(); next != nodes.all().rend(); ++next) {
     const Node node = *next;
+    if (is_view(node) && (read.contains(node) || nodes.private_users(node).empty()))
+      read.insert(node->src[0]);
     if (is_view(node) || (fused.contains(node) && !read.contains(node))) continue;
     const auto found = handling.find(node);
     const Step& step = steps.emplace_back(

@@ -48,6 +48,17 @@ _DELTA = _norms("attn") | {
 }
 _GATED = _ATTENTION | _HEAD_NORMS | {"attn_q.weight": (2 * HEADS * HEAD, HIDDEN)}
 
+_MAMBA = _norms("attn") | {
+    "ssm_in.weight": (4 * HIDDEN + 72, HIDDEN),
+    "ssm_conv1d.weight": (2 * HIDDEN + 64, 4),
+    "ssm_conv1d.bias": (2 * HIDDEN + 64,),
+    "ssm_dt.bias": (8,),
+    "ssm_a": (8, 1),
+    "ssm_d": (8, 1),
+    "ssm_norm.weight": (2, HIDDEN),
+    "ssm_out.weight": (HIDDEN, 2 * HIDDEN),
+}
+
 FAMILIES = {
     "llama": ("llama", {}, [_ATTENTION | _FFN | _norms("ffn")]),
     "mixtral": ("llama", _ROUTING, [_ATTENTION | _MOE | _norms("ffn")]),
@@ -84,6 +95,17 @@ FAMILIES = {
             "ssm.group_count": 2,
         },
         [mixer | _FFN | _norms("post_attention") for mixer in (_DELTA, _GATED)],
+    ),
+    "mamba2": (
+        "mamba2",
+        {
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": 2 * HIDDEN,
+            "ssm.state_size": 16,
+            "ssm.time_step_rank": 8,
+            "ssm.group_count": 2,
+        },
+        [_MAMBA],
     ),
 }
 """The architecture, its own settings, and the shapes of each kind of layer, which take turns."""
@@ -123,7 +145,7 @@ def write_model(path, family, weights="F32"):
         shapes |= {f"blk.{number}.{name}": s for name, s in layers[number % len(layers)].items()}
     for name, shape in shapes.items():
         values = random.standard_normal(shape, np.float32)
-        is_matrix = len(shape) > 1 and name.endswith("weight")
+        is_matrix = len(shape) > 1 and name.endswith("weight") and "norm" not in name
         values = values / np.float32(shape[-1] ** 0.5) if is_matrix else values / 4
         values = values + 1 if "norm" in name else -abs(values) if "ssm_a" in name else values
         is_packed = is_matrix and shape[-1] % 32 == 0 and "gate_inp" not in name

@@ -71,7 +71,8 @@ def graphs(log):
 def test_logits_are_stocks(tmp_path, family, batch):
     log = check(write_model(tmp_path / "model.gguf", family), **batch)
     assert "set to disabled" not in log
-    assert all("FLASH_ATTN_EXT" not in left and "MUL_MAT" not in left for *_, left in graphs(log))
+    ours = {"FLASH_ATTN_EXT", "MUL_MAT", "GATED_DELTA_NET", "SSM_SCAN", "SSM_CONV", "CONCAT"}
+    assert not any(ours & left for *_, left in graphs(log))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

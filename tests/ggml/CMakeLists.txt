@@ -21,10 +21,12 @@ function(tilewright_backend_test name operators parameters)
 endfunction()
 
 set(small "^(?!.*([^.0-9][0-9]{4,}[^.0-9]|be1=700))") # No size has four digits.
-tilewright_backend_test(functions "SCALE,CLAMP,SQRT?,ABS,NEG,EXP,TANH,RELU,SIGMOID,SILU,GELU.*,.*GLU.*" "${small}type=f32")
+tilewright_backend_test(functions "SCALE,CLAMP,SQRT?,ABS,NEG,EXP,TANH,RELU,SIGMOID,SILU,SOFTPLUS,GELU.*,.*GLU.*" "${small}type=f32")
 tilewright_backend_test(rows "ADD,DIV,.*NORM_MUL.*,ROPE,.ET_ROWS,CONT" "${small}type(_src=f32,type_dst)?=f32")
 tilewright_backend_test(products "MUL_MAT,MUL_MAT_ID" "type_a=(f16|q4_K|iq2_xs),type_b=f32.*,m=(16|65),n=[0-9]{1,2},k=256,")
 tilewright_backend_test(shared_experts MUL_MAT_ID_SHARED "n=[19]")
+tilewright_backend_test(recurrent "SSM_CONV.*,SSM_SCAN.*,GATED_DELTA_NET"
+                        "ne_b=.4,1024,|n_head=16,.*n_seq_tokens=([148]|65),n_seqs=2|head_count=[48],head_size=(32|64),n_seq_tokens=([14]|65),")
 tilewright_backend_test(attention FLASH_ATTN_EXT "hsk=64,.*kv=113,nb=3,|n_cells=1000,.*nb=1,")
 
 # Checks what the plug-in says if it was compiled with `from` replaced by `to` in ggml's headers.

@@ -67,12 +67,7 @@ class Expression {
   /// One source holds a gate and what it multiplies, side by side.
   Value load_half(Node gated, int number) {
     const Index half = parameter<int>(gated, 1) != 0 ? 1 - number : number;
-    const AnyOutput both = array_of(gated->src[0]);
-    ArrayLayout layout = both.layout();
-    layout.set(0, gated->ne[0], 1);
-    const Index offset = half * gated->ne[0] * element_bytes(both.dtype());
-    return program_.load(
-        AnyArray(static_cast<std::byte*>(both.data()) + offset, both.dtype(), layout));
+    return program_.load(part_of(array_of(gated->src[0]), 0, {half * gated->ne[0], gated->ne[0]}));
   }
 
   Value value_of(Node node) {
@@ -88,7 +83,7 @@ class Expression {
     if (is_linear(node)) return products_.empty() || (products_.size() == 1 && pairs_with(node));
     // ggml's own fusions end at a gated activation, so its tests read those without marking them.
     return is_function(node) && node->op != GGML_OP_GLU && !norm_ending_in(fusion_, node) &&
-           !match_moe(fusion_, node);
+           !match_moe(fusion_, node) && !match_convolution(fusion_, node);
   }
 
   /// Whether one launch can compute this product and the first, with one copy of their input.

@@ -36,6 +36,10 @@ std::string_view function_name(Node node) {
   return found != known.end() ? found->name : std::string_view();
 }
 
+bool is_softplus(Node node) {
+  return node->op == GGML_OP_UNARY && parameter<int>(node, 0) == GGML_UNARY_OP_SOFTPLUS;
+}
+
 Value clamped(epilogue::Program& program, Value x, f32 least, f32 most) {
   return program.call(maximum, program.call(minimum, x, program.scalar(most)),
                       program.scalar(least));
@@ -65,11 +69,17 @@ bool broadcasts_to(Node source, Node node) {
 
 }  // namespace
 
+Value softplus(epilogue::Program& program, Value x) {
+  const Value small = program.call(exp, program.call(negative, program.call(abs, x)));
+  return program.call(add, program.call(relu, x), program.call(log1p, small));
+}
+
 bool is_function(Node node) {
   const auto is_rows = [](Node own) { return own == nullptr || is_float_rows(own); };
   if (!is_rows(node) || !std::ranges::all_of(node->src, is_rows)) return false;
   if (node->op == GGML_OP_SCALE || node->op == GGML_OP_CLAMP) return has_at_most(node, 1, 2);
   if (node->op == GGML_OP_SQR) return has_at_most(node, 1, 0);
+  if (is_softplus(node)) return has_at_most(node, 1, 1);
   if (function_name(node).empty()) return false;
   if (node->op == GGML_OP_GLU) return has_at_most(node, 2, 4);
   return has_at_most(node, 2, 1) && (node->src[1] == nullptr || broadcasts_to(node->src[1], node));
@@ -78,6 +88,7 @@ bool is_function(Node node) {
 Value apply_function(epilogue::Program& program, Node node, FunctionRef<Value(int)> operand) {
   const Value x = operand(0);
   if (node->op == GGML_OP_GLU) return apply_gate(program, node, x, operand(1));
+  if (is_softplus(node)) return softplus(program, x);
   if (node->op == GGML_OP_SQR) return program.call(multiply, x, x);
   if (node->op == GGML_OP_CLAMP)
     return clamped(program, x, parameter<f32>(node, 0), parameter<f32>(node, 1));

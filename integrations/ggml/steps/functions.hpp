@@ -17,4 +17,7 @@ bool is_function(Node node);
 /// 0 is the gate and 1 is what it multiplies.
 Value apply_function(epilogue::Program& program, Node node, FunctionRef<Value(int)> operand);
 
+/// Adds log(1 + e^x) to the program.
+Value softplus(epilogue::Program& program, Value x);
+
 }  // namespace tilewright::ggml
