@@ -117,6 +117,20 @@ COLUMNS: dict[str, dict[str, Cell]] = {
     },
     "ffn": _BY_TYPE | {"of limit": _share("(32|16)$")},
     "moe": _BY_TYPE | {"of limit": _share()},
+    "recurrent": {
+        **{
+            f"{name}, {phase}": _speedup(f"{rows}.* {name}")
+            for name in ("gated_delta_rule", "ssd_scan")
+            for phase, rows in (("1 token", _ONE_ROW), ("prompts", r"^\d\d+×"))
+        },
+        "of limit": _share("rule|scan"),
+        "causal_conv1d": _speedup("conv1d"),
+    },
+    "hybrid": {
+        f"{name} {phase}": _speedup(f"{name}.* accelerate .*{rows}")
+        for name in ("Qwen3.5", "Mamba-2")
+        for phase, rows in (("prompts", "prompt"), ("decoding", "decode"))
+    },
     "comm": {
         "beside gloo, f32": _speedup("^(?!all_reduce).* f32", "beside_PyTorch + gloo"),
         "beside its steps": _speedup("shm", "beside_steps"),

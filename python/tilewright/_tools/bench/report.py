@@ -10,6 +10,7 @@ from tilewright._tools.bench.targets import Target, targets_of
 _SHAPES = {
     "attention": "length×heads×size",
     "decode": "batch×length×size",
+    "recurrent": "tokens×heads×size",
     "ffn": "tokens×intermediate×hidden",
     "moe": "tokens×intermediate×hidden",
 }

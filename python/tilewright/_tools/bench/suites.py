@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._tools.bench import choices, layers, quantized
+from tilewright._tools.bench import choices, layers, quantized, recurrent
 from tilewright._tools.bench.heat import LINEAR_SHAPES, Entry, Heat, Shape, entry_of, name_of
 from tilewright._tools.bench.problem import Array, Problem, gemm_problem, random, right_operands
 from tilewright._tools.bench.race import repeating
@@ -105,5 +105,6 @@ SUITES = {
     "decode": layers.decode,
     "ffn": layers.ffn,
     "moe": layers.moe,
+    "recurrent": recurrent.recurrent,
 }
-SUITES_WITH_PEERS = ("gemm", "linear", "epilogue", "quant", "attention", "decode", "ffn", "moe")
+SUITES_WITH_PEERS = tuple(name for name in SUITES if name not in ("schedule", "policy"))

@@ -70,7 +70,17 @@ def _decode_targets(rows: list[Row]) -> Iterator[Target]:
     yield from worst("The caller's arrays beside our layout", speeds, 0.85, SHARE)
 
 
+def _recurrent_targets(rows: list[Row]) -> Iterator[Target]:
+    scans = [row for row in rows if not row.label.endswith("conv1d")]
+    yield from worst("Worst beside ggml", filter(None, (row.speedup for row in rows)), 2, RATIO)
+    yield from worst(
+        "Scans: lowest share of the limit", (row.share_of_limit for row in scans), 0.6, SHARE
+    )
+
+
 def targets_of(suite: str, isa: str, rows: list[Row]) -> list[Target]:
+    if suite == "recurrent":
+        return list(_recurrent_targets(rows))
     if suite == "quant":
         return list(_quant_targets(rows, isa))
     return list(_decode_targets(rows)) if suite == "decode" else []

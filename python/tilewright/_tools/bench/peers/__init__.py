@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from tilewright._tools.bench.peers import blas, ggml, layers, onednn, pytorch
+from tilewright._tools.bench.peers import blas, ggml, ggml_recurrent, layers, onednn, pytorch
 from tilewright._tools.bench.race import Contender
 
 
@@ -27,6 +27,8 @@ def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Pe
     if suite == "quant":
         both: list[Peer | None] = [ggml.find(threads, folders), onednn.find(threads, folders)]
         return [peer for peer in both if peer is not None]
+    if suite == "recurrent":
+        return [ggml_recurrent.GgmlRecurrent(own)] if (own := ggml.find(threads, folders)) else []
     if suite in layers.SUITES:
         return [rival] if (rival := layers.find(suite, pytorch.find(threads))) else []
     found: list[Peer | None] = [

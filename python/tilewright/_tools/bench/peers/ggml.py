@@ -43,55 +43,55 @@ class _Parameters(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("memory", c_void_p), ("no_alloc", c_bool))
 
 
-def _call(function: Any, *arguments: Any, returns: Any = c_void_p) -> Any:
+def call(function: Any, *arguments: Any, returns: Any = c_void_p) -> Any:
     """Integers are passed as 64 bits, which also serves the pointers among them."""
     function.restype = returns
     return function(*(c_void_p(value) if type(value) is int else value for value in arguments))
 
 
-class _Tensors:
+class Tensors:
     """A ggml context and its memory, which are freed with this."""
 
     def __init__(self, library: ctypes.CDLL, count: int) -> None:
-        self._library, self.buffer = library, None
-        self.context = _call(library.ggml_init, _Parameters(count * 4096 + 65536, None, True))
+        self.library, self.buffer = library, None
+        self.context = call(library.ggml_init, _Parameters(count * 4096 + 65536, None, True))
 
     def new(self, type: int, rows: int, columns: int) -> int:
-        return int(_call(self._library.ggml_new_tensor_2d, self.context, type, columns, rows))
+        return int(call(self.library.ggml_new_tensor_2d, self.context, type, columns, rows))
 
     def allocate(self, kind: int) -> None:
         """Allocates the tensors in huge pages, as our own weights are."""
-        library = self._library
-        self.buffer = _call(library.ggml_backend_alloc_ctx_tensors_from_buft, self.context, kind)
-        base = _call(library.ggml_backend_buffer_get_base, self.buffer)
-        size = _call(library.ggml_backend_buffer_get_size, self.buffer)
-        _call(ctypes.CDLL(None).madvise, base - base % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
+        library = self.library
+        self.buffer = call(library.ggml_backend_alloc_ctx_tensors_from_buft, self.context, kind)
+        base = call(library.ggml_backend_buffer_get_base, self.buffer)
+        size = call(library.ggml_backend_buffer_get_size, self.buffer)
+        call(ctypes.CDLL(None).madvise, base - base % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
 
     def fill(self, tensor: int, array: Array) -> None:
-        _call(self._library.ggml_backend_tensor_set, tensor, array.ctypes.data, 0, array.nbytes)
+        call(self.library.ggml_backend_tensor_set, tensor, array.ctypes.data, 0, array.nbytes)
 
     def __del__(self) -> None:
-        _call(self._library.ggml_backend_buffer_free, self.buffer)
-        _call(self._library.ggml_free, self.context)
+        call(self.library.ggml_backend_buffer_free, self.buffer)
+        call(self.library.ggml_free, self.context)
 
 
 class Ggml:
     name = "ggml"
 
     def __init__(self, library: ctypes.CDLL, threads: int) -> None:
-        self._library = library
+        self.library = library
         self._ignore = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)(lambda *_: None)
-        _call(library.ggml_log_set, self._ignore, None)
-        self._backend = _call(library.ggml_backend_cpu_init)
-        _call(library.ggml_backend_cpu_set_n_threads, self._backend, threads)
-        self._device = _call(library.ggml_backend_get_device, self._backend)
-        self._plain = _call(library.ggml_backend_cpu_buffer_type)
-        self._kinds = [self._plain, *self._repacking_kinds()]
+        call(library.ggml_log_set, self._ignore, None)
+        self.backend = call(library.ggml_backend_cpu_init)
+        call(library.ggml_backend_cpu_set_n_threads, self.backend, threads)
+        self._device = call(library.ggml_backend_get_device, self.backend)
+        self.plain = call(library.ggml_backend_cpu_buffer_type)
+        self._kinds = [self.plain, *self._repacking_kinds()]
         self.version = (
             f"{text(library.ggml_version)} ({text(library.ggml_commit).removesuffix('-dirty')})"
         )
         self._source: Array | None = None
-        self._weights: list[tuple[_Tensors, list[int]]] = []
+        self._weights: list[tuple[Tensors, list[int]]] = []
 
     def contenders(self, problem: Problem) -> Iterator[Contender]:
         if (weights := problem.quantized) is None or weights.gguf is None:
@@ -104,51 +104,49 @@ class Ggml:
             yield self._contender(tensors, problem)
 
     def _repacking_kinds(self) -> Iterator[int]:
-        registry = _call(self._library.ggml_backend_cpu_reg)
+        registry = call(self.library.ggml_backend_cpu_reg)
         name = c_char_p(b"ggml_backend_dev_get_extra_bufts")
-        address = _call(self._library.ggml_backend_reg_get_proc_address, registry, name)
+        address = call(self.library.ggml_backend_reg_get_proc_address, registry, name)
         kinds = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address)(self._device)
         yield from iter(iter(kinds).__next__, None)
 
     def _load(self, kind: int, type: int, raw: Array, copies: int, problem: Problem) -> None:
         m, n, k = problem.shape
-        held, probe = _Tensors(self._library, copies), _Tensors(self._library, 2)
+        held, probe = Tensors(self.library, copies), Tensors(self.library, 2)
         tensors = [held.new(type, n, k) for _ in range(copies)]
         held.allocate(kind)
-        product = _call(
-            self._library.ggml_mul_mat, probe.context, tensors[0], probe.new(_F32, m, k)
-        )
-        if _call(self._library.ggml_backend_dev_supports_op, self._device, product, returns=c_bool):
+        product = call(self.library.ggml_mul_mat, probe.context, tensors[0], probe.new(_F32, m, k))
+        if call(self.library.ggml_backend_dev_supports_op, self._device, product, returns=c_bool):
             for tensor in tensors:
                 held.fill(tensor, raw)
             self._weights.append((held, tensors))
 
     def _contender(self, weights: list[int], problem: Problem) -> Contender:
         """Every copy's graph writes the same output, so that it is as warm as ours."""
-        library, (m, _, k) = self._library, problem.shape
-        shared, graphs = _Tensors(library, 2), _Tensors(library, len(weights))
+        library, (m, _, k) = self.library, problem.shape
+        shared, graphs = Tensors(library, 2), Tensors(library, len(weights))
         x = shared.new(_F32, m, k)
-        result = _call(library.ggml_mul_mat, shared.context, weights[0], x)
-        shared.allocate(self._plain)
+        result = call(library.ggml_mul_mat, shared.context, weights[0], x)
+        shared.allocate(self.plain)
         shared.fill(x, problem.a)
         out = problem.new_output()
         shared.fill(result, out)
 
         calls = []
         for tensor in weights:
-            product = _call(library.ggml_mul_mat, graphs.context, tensor, x)
-            _call(
+            product = call(library.ggml_mul_mat, graphs.context, tensor, x)
+            call(
                 library.ggml_backend_tensor_alloc,
                 shared.buffer,
                 product,
-                _call(library.ggml_get_data, result),
+                call(library.ggml_get_data, result),
             )
-            graph = _call(library.ggml_new_graph_custom, graphs.context, 4, 0)
-            _call(library.ggml_build_forward_expand, graph, product)
-            calls.append((self._backend, graph))
+            graph = call(library.ggml_new_graph_custom, graphs.context, 4, 0)
+            call(library.ggml_build_forward_expand, graph, product)
+            calls.append((self.backend, graph))
 
         def read(_kept_alive: object = (shared, graphs)) -> Array:
-            _call(library.ggml_backend_tensor_get, result, out.ctypes.data, 0, out.nbytes)
+            call(library.ggml_backend_tensor_get, result, out.ctypes.data, 0, out.nbytes)
             return out
 
         return Contender(
