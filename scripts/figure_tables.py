@@ -129,7 +129,7 @@ COLUMNS: dict[str, dict[str, Cell]] = {
     "hybrid": {
         f"{name} {phase}": _speedup(f"{name}.* accelerate .*{rows}")
         for name in ("Qwen3.5", "Mamba-2")
-        for phase, rows in (("prompts", "prompt"), ("decoding", "decode"))
+        for phase, rows in (("prompts", "prompt of"), ("decoding", "decode after"))
     },
     "comm": {
         "beside gloo, f32": _speedup("^(?!all_reduce).* f32", "beside_PyTorch + gloo"),
