@@ -72,8 +72,7 @@ class CodebookCodes {
   TILEWRIGHT_INLINE V quad(Index unit, Index number, Index column) const {
     const auto eight = static_cast<int>(number >> 1);
     const auto half = static_cast<int>(number & 1) * 4;
-    V codes = gather<V>(units_[unit] + (Length == 4 ? number : eight) * row_bytes, column,
-                        std::make_integer_sequence<Index, V::lanes>{});
+    V codes = entries<V>(units_[unit] + (Length == 4 ? number : eight) * row_bytes, column);
     if constexpr (Signs) {
       const V signs = arch::load_bits<V>(units_[unit] + signs_at(column));
       if constexpr (Length == 4)
@@ -98,7 +97,46 @@ class CodebookCodes {
     return word >> (column * index_bits - 8 * first) & index_mask;
   }
 
-  /// Returns the entries for a vector of columns. A gather instruction was slower on AVX2.
+  // If the codes use at most half of their bits, a word holds an entry from each half of the
+  // codebook. That halves the permutes of a lookup. More than 8 are slower than loads.
+  static constexpr int half_shift = 16 / Length;
+  static constexpr std::uint32_t low_half = Length == 4 ? 0x0f0f0f0f : 0x33333333;
+  static constexpr int pair_count = Entries.size() / 2;
+  static constexpr bool has_pairs =
+      pair_count <= 256 &&
+      std::ranges::all_of(Entries, [](std::uint32_t entry) { return (entry & ~low_half) == 0; });
+  alignas(cache_line_bytes) static constexpr auto pairs = [] {
+    std::array<std::uint32_t, pair_count> words{};
+    for (std::size_t i = 0; i < words.size(); ++i)
+      words[i] = Entries[i] | Entries[i + words.size()] << half_shift;
+    return words;
+  }();
+
+  /// Returns the entries for a vector of columns.
+  template <arch::Vector V>
+  TILEWRIGHT_INLINE static V entries(const u8* row, Index column) {
+    if constexpr (has_pairs && requires(const V& v) { v.look_up_32(pairs.data()); }) {
+      const V indices = V::template load_fields<index_bits>(row);
+      const V both = permute<pair_count>(pairs.data(), indices);
+      return indices.if_bit(pair_count, both.shifted(-half_shift), both) &
+             arch::from_bits<V>(low_half);
+    } else {
+      return gather<V>(row, column, std::make_integer_sequence<Index, V::lanes>{});
+    }
+  }
+
+  /// Looks up the indices' low bits in a table of Size words.
+  template <int Size, arch::Vector V>
+  TILEWRIGHT_INLINE static V permute(const std::uint32_t* table, const V& indices) {
+    if constexpr (Size == 32) {
+      return indices.look_up_32(table);
+    } else {
+      return indices.if_bit(Size / 2, permute<Size / 2>(table + Size / 2, indices),
+                            permute<Size / 2>(table, indices));
+    }
+  }
+
+  /// Loads the entries one at a time. A gather instruction was slower on AVX2.
   template <arch::Vector V, Index... Lane>
   TILEWRIGHT_INLINE static V gather(const u8* row, Index column,
                                     std::integer_sequence<Index, Lane...> /*lanes*/) {

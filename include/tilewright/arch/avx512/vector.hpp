@@ -166,6 +166,28 @@ struct alignas(64) Avx512Vector {
     return _mm512_permutexvar_ps(indices.words(), load(table).raw);
   }
 
+  /// Loads consecutive fields of Bits each. A lane's higher bits are unspecified.
+  template <unsigned Bits>
+  TILEWRIGHT_AVX512 static V load_fields(const void* address) {
+    const Words first = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * Bits;
+    const __m512i pairs =
+        _mm512_permutexvar_epi16(reinterpret_cast<__m512i>(first / 16 * 0x10001 + 0x10000),
+                                 _mm512_maskz_loadu_epi16((1U << Bits) - 1, address));
+    return _mm512_srlv_epi32(pairs, reinterpret_cast<__m512i>(first % 16));
+  }
+
+  /// Returns `then` in the lanes that have the one-bit mask `bit`, and `otherwise` in the rest.
+  TILEWRIGHT_AVX512 V if_bit(int bit, const V& then, const V& otherwise) const {
+    return _mm512_mask_blend_ps(_mm512_test_epi32_mask(words(), _mm512_set1_epi32(bit)),
+                                otherwise.raw, then.raw);
+  }
+
+  /// Looks up each lane's low 5 bits in a table of 32 words.
+  TILEWRIGHT_AVX512 V look_up_32(const std::uint32_t* table) const {
+    return _mm512_permutex2var_epi32(_mm512_loadu_si512(table), words(),
+                                     _mm512_loadu_si512(table + lanes));
+  }
+
   // The next five functions are explained in Avx2Vector.
   TILEWRIGHT_AVX512 V plus_product(const V& x, const V& y) const {
     __m512 sum = raw;
