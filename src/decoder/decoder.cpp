@@ -184,8 +184,10 @@ class LayerCall : LayerBuffers {
   }
 
   Status feed_forward(const RoutedFfn& ffn) const {
+    Context exact = context_;  // A rounding error would pick another expert.
+    exact.fast_math = false;
     TILEWRIGHT_TRY(
-        linear(hidden, ffn.router, inner, {.execution = {context_}, .norm = layer_.ffn_norm}));
+        linear(hidden, ffn.router, inner, {.execution = {exact}, .norm = layer_.ffn_norm}));
     TILEWRIGHT_TRY(
         route(inner, ids, shares, {.renormalize = ffn.renormalize, .context = context_}));
     FfnOptions options{.norm = layer_.ffn_norm, .context = context_};
