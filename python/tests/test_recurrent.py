@@ -159,6 +159,15 @@ def test_a_gate_of_minus_infinity_clears_the_state(tokens, rng):
     check(DeltaRule, own, shared, normal(rng, *shape))
 
 
+def test_positive_gates_grow_the_state_until_it_overflows(rng):
+    own, shared, shape = DeltaRule.draw(rng, 32)
+    own["g"][:] = 0.01
+    check(DeltaRule, own, shared, normal(rng, *shape))
+    own["g"][:] = 3
+    _, last = DeltaRule.run(**own, **shared, state=normal(rng, 1, *shape) * 1e-3)
+    assert not np.isfinite(last).any()
+
+
 @each_operator
 def test_a_batch_and_packed_sequences_give_each_its_own_bits(operator, rng):
     ends = [0, 1, 1, 70, 73, 120]

@@ -141,6 +141,14 @@ struct RecurrentArrays {
   }
 };
 
+/// Checks all of a call's arguments, and returns its sequences.
+Result<Sequences> check_call(const auto& inputs, const RecurrentArrays& arrays) {
+  Result<Sequences> sequences = check_inputs(inputs, arrays.options);
+  TILEWRIGHT_TRY(sequences.status());
+  TILEWRIGHT_TRY(arrays.check(states_for(inputs, sequences->count(), arrays.options)));
+  return sequences;
+}
+
 /// Runs or records a body whose items all need no more memory than the first.
 Status launch_sequences(const auto& call, const auto& body, const RecurrentArrays& arrays,
                         const ProgramKind& kind) {
@@ -210,14 +218,13 @@ Result<ArrayLayout> state_shape(const ConvolutionInputs& inputs, const Recurrent
 Status gated_delta_rule(const DeltaRuleInputs& in, const AnyOutput& out, const AnyOutput& state_out,
                         const RecurrentOptions& options) {
   using tilewright::detail::swap_heads;
-  const Result<Sequences> sequences = check_inputs(in, options);
-  TILEWRIGHT_TRY(sequences.status());
   const RecurrentArrays arrays{
       out,
       state_out,
       options,
       {{"v", in.v, true}, {"q", in.q}, {"k", in.k}, {"g", in.g}, {"beta", in.beta}}};
-  TILEWRIGHT_TRY(arrays.check(states_for(in, sequences->count(), options)));
+  const Result<Sequences> sequences = check_call(in, arrays);
+  TILEWRIGHT_TRY(sequences.status());
   const auto size = static_cast<f32>(std::max<Index>(in.k.columns(), 1));
   return launch_scan("gated_delta_rule",
                      {.sequences = *sequences,
@@ -238,14 +245,13 @@ Status gated_delta_rule(const DeltaRuleInputs& in, const AnyOutput& out, const A
 Status ssd_scan(const SsdInputs& in, const AnyOutput& out, const AnyOutput& state_out,
                 const RecurrentOptions& options) {
   using tilewright::detail::swap_heads;
-  const Result<Sequences> sequences = check_inputs(in, options);
-  TILEWRIGHT_TRY(sequences.status());
   const RecurrentArrays arrays{
       out,
       state_out,
       options,
       {{"x", in.x, true}, {"dt", in.dt}, {"a", in.a}, {"b", in.b}, {"c", in.c}, {"d", in.d}}};
-  TILEWRIGHT_TRY(arrays.check(states_for(in, sequences->count(), options)));
+  const Result<Sequences> sequences = check_call(in, arrays);
+  TILEWRIGHT_TRY(sequences.status());
   return launch_scan("ssd_scan",
                      {.sequences = *sequences,
                       .q = swap_heads(in.c),
@@ -263,11 +269,10 @@ Status ssd_scan(const SsdInputs& in, const AnyOutput& out, const AnyOutput& stat
 
 Status causal_conv1d(const ConvolutionInputs& in, const AnyOutput& out, const AnyOutput& state_out,
                      const RecurrentOptions& options) {
-  const Result<Sequences> sequences = check_inputs(in, options);
-  TILEWRIGHT_TRY(sequences.status());
   const RecurrentArrays arrays{
       out, state_out, options, {{"x", in.x, true}, {"weight", in.weight}, {"bias", in.bias}}};
-  TILEWRIGHT_TRY(arrays.check(states_for(in, sequences->count(), options)));
+  const Result<Sequences> sequences = check_call(in, arrays);
+  TILEWRIGHT_TRY(sequences.status());
   recurrent::detail::Convolution<epilogue::Program> call{*sequences,
                                                          in.x,
                                                          out,

@@ -29,7 +29,7 @@ struct RecurrentOptions {
 struct DeltaRuleInputs {
   AnyArray q, k;     ///< [batch, tokens, key heads, key size]
   AnyArray v;        ///< [batch, tokens, heads, value size]. A key head serves consecutive heads.
-  AnyArray g, beta;  ///< [batch, tokens, heads]. g is the decay's logarithm, at most 0.
+  AnyArray g, beta;  ///< [batch, tokens, heads]. g is the decay's logarithm.
 
   std::optional<f32> scale{};  ///< By default, 1 / √(key size).
   bool qk_l2norm = false;      ///< Whether each q and k is first divided by √(Σ x² + 10⁻⁶).
@@ -44,7 +44,7 @@ Status gated_delta_rule(const DeltaRuleInputs& inputs, const AnyOutput& out,
 struct SsdInputs {
   AnyArray x;     ///< [batch, tokens, heads, size]
   AnyArray dt;    ///< [batch, tokens, heads], after any bias and softplus.
-  AnyArray a;     ///< [heads]. dt × a must be at most 0.
+  AnyArray a;     ///< [heads]. dt × a is the decay's logarithm.
   AnyArray b, c;  ///< [batch, tokens, groups, state size]. A group serves consecutive heads.
   std::optional<AnyArray> d{};  ///< [heads] or [heads, size]
 };

@@ -72,6 +72,16 @@ struct Scan {
   }
 };
 
+/// Returns e^g. A gate is normally at most 0. One that grows a state beyond the floats gives
+/// infinity, where `softmax_weight` alone would give a wrong finite number.
+template <epilogue::Tree G>
+auto decay_of(const G& g) {
+  return map(g, []<class V>(const V& own) TILEWRIGHT_INLINE {
+    return if_less(V::splat(88), own, V::splat(tile::detail::infinity),
+                   tile::detail::softmax_weight(own));
+  });
+}
+
 /// The body of the scan's tile program, for one item.
 template <class Worker>
 class ScanBlock {
@@ -198,8 +208,7 @@ class ScanBlock {
                  corrects}
                 .run<Target>(before, after);
           },
-          read, both, load_values(head, token),
-          worker_.evaluate(softmax_weight(load_gates(head, token))),
+          read, both, load_values(head, token), worker_.evaluate(decay_of(load_gates(head, token))),
           load(call_.strength, head, token), state_in(states.as<f32>(), number, head),
           state_in(call_.state_out.as<f32>(), item_.batch, head));
       store_output(head, token, read);
@@ -241,11 +250,11 @@ class ScanBlock {
       // latter is summed on its own, as a difference of two long sums would lose small gates after
       // a large one.
       const Tile g = load_gates(head, tokens);
-      const Tile since_start = worker_.evaluate(softmax_weight(worker_.column_cumsum(g)));
+      const Tile since_start = worker_.evaluate(decay_of(worker_.column_cumsum(g)));
       const Tile square = worker_.tile(tokens.size, tokens.size);
       worker_.assign(square, lower_triangle(g, -1));
       const Tile between = worker_.column_cumsum(square);
-      worker_.assign(between, softmax_weight(between));
+      worker_.assign(between, decay_of(between));
 
       const Tile strength = load(call_.strength, head, tokens);
       const Tile written = load_values(head, tokens);
