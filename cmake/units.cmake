@@ -19,7 +19,7 @@ endfunction()
 
 function(tilewright_add_operators target)
   tilewright_source_unit(${target} products planning products)
-  tilewright_source_unit(${target} attention attention rows decoder)
+  tilewright_source_unit(${target} attention attention rows layer)
   tilewright_source_unit(${target} recurrent recurrent)
   tilewright_source_unit(${target} weights weights)
 endfunction()

@@ -126,6 +126,11 @@ COLUMNS: dict[str, dict[str, Cell]] = {
         "of limit": _share("rule|scan"),
         "causal_conv1d": _speedup("conv1d"),
     },
+    "encoder": {
+        f"{name}, {precision}": _speedup(f"^{rows}.* {precision}$")
+        for name, rows in (("1 query", "1×"), ("16 × 128", "16×"), ("ragged", "32×"))
+        for precision in ("f32", "bf16", "int8")
+    },
     "hybrid": {
         f"{name} {phase}": _speedup(f"{name}.* accelerate .*{rows}")
         for name in ("Qwen3.5", "Mamba-2")

@@ -17,10 +17,8 @@ class Call {
   AnyOutput array(nb::handle object, std::string_view name, Access access = Access::read,
                   Kinds kinds = Kinds::floats) {
     BorrowedArray borrowed = borrow(object, name, access, kinds);
-    if (count_ == owners_.size()) {
-      raise(invalid_value("the epilogue has more than ", Program::max_operands, " arrays"));
-    }
-    owners_[count_++] = std::move(borrowed.owner);
+    (count_ < owners_.size() ? owners_[count_++] : more_owners_.emplace_front()) =
+        std::move(borrowed.owner);
     return borrowed.view;
   }
 
@@ -47,7 +45,8 @@ class Call {
     return Norm{nb::cast<bool>(object.attr("_centres")) ? NormKind::layer : NormKind::rms,
                 optional_array(object.attr("weight"), "the norm's weight"),
                 optional_array(object.attr("bias"), "the norm's bias"),
-                number_argument(object.attr("eps"), "eps")};
+                number_argument(object.attr("eps"), "eps"),
+                nb::cast<bool>(object.attr("_zero_centred"))};
   }
 
   const Indices& indices(nb::handle object, std::string_view name) {
@@ -108,7 +107,8 @@ class Call {
 
   Kinds terms_ = Kinds::floats;
   Program program_;
-  std::array<nb::object, Program::max_operands + 12> owners_;
+  std::array<nb::object, 16> owners_;  // A small call allocates nothing.
+  std::forward_list<nb::object> more_owners_;
   std::forward_list<Indices> indices_;
   std::size_t count_ = 0;
 };
@@ -168,6 +168,24 @@ class Output {
   nb::handle out_;
   BorrowedArray array_;
 };
+
+inline std::optional<ops::Lora> lora_of(Call& call, nb::handle lora) {
+  if (lora.is_none()) return std::nullopt;
+  if (!nb::isinstance<nb::tuple>(lora))
+    raise(invalid_type("lora is of type ", class_name(lora), "; it must be a tuple (a, b, scale)"));
+  if (nb::len(lora) != 3)
+    raise(invalid_value("lora has ", nb::len(lora), " items; it must be (a, b, scale)"));
+  const auto item = [&](int number) { return PyTuple_GET_ITEM(lora.ptr(), number); };
+  return {{call.weights(item(0), "lora's a"), call.weights(item(1), "lora's b"),
+           number_argument(item(2), "lora's scale")}};
+}
+
+/// Views a convolution's weight as [channels, taps]. A depthwise nn.Conv1d has [channels, 1, taps].
+inline AnyArray taps_of(const AnyArray& weight) {
+  const ArrayLayout& shape = weight.layout();
+  return shape.rank() == 3 && shape.extent(1) == 1 ? weight.with_layout(shape.without_axis(1))
+                                                   : weight;
+}
 
 inline ops::Activation activation_of(nb::handle name) {
   if (name.is_none()) return ops::Activation::none;

@@ -47,23 +47,10 @@ nb::object moe(nb::handle x, nb::handle gate_up, nb::handle down, nb::handle up,
   });
 }
 
-ops::Scoring scoring_of(nb::handle given) {
-  const std::string_view name = string_argument(given, "scoring");
-  if (name == "softmax") return ops::Scoring::softmax;
-  if (name == "sigmoid") return ops::Scoring::sigmoid;
-  raise(invalid_value("scoring is '", name, "'; it must be softmax or sigmoid"));
-}
-
 nb::tuple route(nb::handle logits, nb::handle top_k, const nb::dict& given) {
   Call call;
   const AnyArray input = call.array(logits, "logits");
-
-  const ops::RouteOptions options{scoring_of(given["scoring"]),
-                                  flag_argument(given["renormalize"], "renormalize"),
-                                  number_argument(given["scale"], "scale"),
-                                  call.optional_array(given["bias"], "bias"),
-                                  integer_argument(given["groups"], "groups"),
-                                  optional_integer(given["top_groups"], "top_groups")};
+  const ops::RouteOptions options = route_options(call, given);
   const Index choices = integer_argument(top_k, "top_k");
   if (choices < 1 || choices > input.columns())
     raise(invalid_value("top_k is ", choices, "; it must be from 1 to the ", input.columns(),

@@ -3,25 +3,47 @@
 #include "call.hpp"
 #include "choices.hpp"
 #include "tilewright/ops/feed_forward.hpp"
+#include "tilewright/ops/route.hpp"
 
 // The arguments that the FFN, the MoE and the distributed operators share.
 
 namespace tilewright::python {
 
-inline ops::FfnOptions ffn_options(Call& call, const nb::dict& given, int products) {
+/// The options that say what an FFN computes between its products.
+inline ops::FfnOptions gate_options(Call& call, const nb::dict& given, int products) {
   const nb::object activation = given["activation"];
   const bool own = PyCallable_Check(activation.ptr()) != 0;
-  return {
-      own ? ops::Activation::none : activation_of(activation),
-      own ? call.program(activation, products) : nullptr,
-      call.optional_array(given["gate_bias"], "gate_bias"),
-      call.optional_array(given["up_bias"], "up_bias"),
-      call.optional_array(given["down_bias"], "down_bias"),
-      call.optional_array(given["residual"], "residual"),
-      call.norm(given["norm"]),
-      unwrap(ops::parse_activation_format(string_argument(given["activations"], "activations"))),
-      {},
-      fused_choice(given["schedule"], given["tile"], given["workers"])};
+  return {own ? ops::Activation::none : activation_of(activation),
+          own ? call.program(activation, products) : nullptr,
+          call.optional_array(given["gate_bias"], "gate_bias"),
+          call.optional_array(given["up_bias"], "up_bias"),
+          call.optional_array(given["down_bias"], "down_bias")};
+}
+
+inline ops::FfnOptions ffn_options(Call& call, const nb::dict& given, int products) {
+  ops::FfnOptions options = gate_options(call, given, products);
+  options.residual = call.optional_array(given["residual"], "residual");
+  options.norm = call.norm(given["norm"]);
+  options.activations =
+      unwrap(ops::parse_activation_format(string_argument(given["activations"], "activations")));
+  options.choice = fused_choice(given["schedule"], given["tile"], given["workers"]);
+  return options;
+}
+
+inline ops::Scoring scoring_of(nb::handle given) {
+  const std::string_view name = string_argument(given, "scoring");
+  if (name == "softmax") return ops::Scoring::softmax;
+  if (name == "sigmoid") return ops::Scoring::sigmoid;
+  raise(invalid_value("scoring is '", name, "'; it must be softmax or sigmoid"));
+}
+
+inline ops::RouteOptions route_options(Call& call, const nb::dict& given) {
+  return {scoring_of(given["scoring"]),
+          flag_argument(given["renormalize"], "renormalize"),
+          number_argument(given["scale"], "scale"),
+          call.optional_array(given["bias"], "bias"),
+          integer_argument(given["groups"], "groups"),
+          optional_integer(given["top_groups"], "top_groups")};
 }
 
 /// A tuple with weights for each expert, or one array.

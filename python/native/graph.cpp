@@ -76,12 +76,15 @@ class PythonGraph {
     check(status);
   }
 
+  template <bool ChecksArrays>
   void replay() {
     check_idle();
     is_replaying_ = true;
     const tilewright::detail::ScopeExit end([&] { is_replaying_ = false; });
     for (WatchedIndices& indices : indices_) indices.update();
-    for (const WatchedArray& array : arrays_) array.check_unchanged();
+    if constexpr (ChecksArrays) {
+      for (const WatchedArray& array : arrays_) array.check_unchanged();
+    }
     check(without_gil([&] { return graph_.replay(); }));
   }
 
@@ -174,8 +177,10 @@ void bind_graph(nb::module_& module) {
       .def(nb::init<>())
       .def("__enter__", &PythonGraph::enter)
       .def("__exit__", &PythonGraph::exit, any, any, any)
-      .def("replay", &PythonGraph::replay,
+      .def("replay", &PythonGraph::replay<true>,
            "Runs the recorded calls, with the same bits as if they were made one by one.")
+      .def("_replay_unchecked", &PythonGraph::replay<false>,
+           "For a caller that knows that no array has moved. A tensor's check takes microseconds.")
       .def("counts", &PythonGraph::counts, "Counts what a replay does on the current threads.");
   module.def("_is_recording", [] { return recording_graph() != nullptr; });
 }

@@ -62,6 +62,7 @@ NB_MODULE(_native, module) {
   module.def("_view_dlpack", &view_dlpack);
   bind_settings(module);
   bind_weights(module);
+  bind_published(module);
   bind_products(module);
   bind_logits(module);
   bind_grouped(module);
@@ -71,7 +72,9 @@ NB_MODULE(_native, module) {
   bind_rows(module);
   bind_recurrent(module);
   bind_team(module);
-  bind_decoder(module);
+  bind_layer(module);
+  bind_sampling(module);
+  bind_snapshots(module);
   bind_graph(module);
   bind_distributed(module);
   bind_planning(module);

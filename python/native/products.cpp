@@ -64,17 +64,6 @@ std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle
   return result;
 }
 
-std::optional<ops::Lora> lora_of(Call& call, nb::handle lora) {
-  if (lora.is_none()) return std::nullopt;
-  if (!nb::isinstance<nb::tuple>(lora))
-    raise(invalid_type("lora is of type ", class_name(lora), "; it must be a tuple (a, b, scale)"));
-  if (nb::len(lora) != 3)
-    raise(invalid_value("lora has ", nb::len(lora), " items; it must be (a, b, scale)"));
-  const auto item = [&](int number) { return PyTuple_GET_ITEM(lora.ptr(), number); };
-  return {{call.weights(item(0), "lora's a"), call.weights(item(1), "lora's b"),
-           number_argument(item(2), "lora's scale")}};
-}
-
 nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
                   nb::handle residual, nb::handle activations, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype, nb::handle out_scale, nb::handle out_zero_point,

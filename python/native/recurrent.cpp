@@ -53,11 +53,8 @@ nb::tuple ssd_scan(nb::handle x, nb::handle dt, nb::handle a, nb::handle b, nb::
 nb::tuple causal_conv1d(nb::handle x, nb::handle weight, nb::handle bias, nb::handle activation,
                         const nb::tuple& shared) {
   Call call;
-  ops::ConvolutionInputs inputs{call.array(x, "x"), call.array(weight, "weight"),
-                                call.optional_array(bias, "bias"), activation_of(activation)};
-  // A depthwise nn.Conv1d has [channels, 1, taps].
-  if (const ArrayLayout& shape = inputs.weight.layout(); shape.rank() == 3 && shape.extent(1) == 1)
-    inputs.weight = inputs.weight.with_layout(shape.without_axis(1));
+  const ops::ConvolutionInputs inputs{call.array(x, "x"), taps_of(call.array(weight, "weight")),
+                                      call.optional_array(bias, "bias"), activation_of(activation)};
   return run_recurrent(ops::causal_conv1d, call, inputs, x, inputs.x, inputs.x.dtype(), shared);
 }
 

@@ -196,6 +196,10 @@ void bind_weights(nb::module_& module) {
       .def("rows", &rows, "ids"_a, "The rows that `ids` name, as a float32 NumPy array.")
       .def("__getitem__", &slice, "index"_a.none(),
            "w[a:b] and w[:, c:d] are packed copies, with the same values.")
+      .def("__reduce__",
+           [](nb::handle self) {
+             return nb::module_::import_("tilewright._pickled").attr("reduce_weights")(self);
+           })
       // Packed weights never change, so a copy of a model can share them.
       .def("__copy__", [](const nb::object& self) { return self; })
       .def("__deepcopy__", [](const nb::object& self, nb::handle /*memo*/) { return self; })

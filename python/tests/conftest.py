@@ -29,3 +29,16 @@ def batch_invariant():
     yield
     tw.set_batch_invariant(False)
     tw.set_num_threads(threads)
+
+
+@pytest.fixture
+def layer_calls(monkeypatch):
+    """Counts the layers that are called or recorded, and not replayed."""
+    calls, native = [], tw._native._transformer_layer
+
+    def counted(*arguments):
+        calls.append(arguments[1])
+        native(*arguments)
+
+    monkeypatch.setattr(tw._native, "_transformer_layer", counted)
+    return calls

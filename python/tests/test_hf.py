@@ -1,7 +1,6 @@
 import copy
 import gc
 import inspect
-import pickle
 import weakref
 
 import pytest
@@ -384,13 +383,9 @@ def test_refusals_leave_the_model_as_it_was():
     assert model.state_dict().keys() == small("llama").state_dict().keys()
 
 
-def test_an_accelerated_model_is_for_inference():
+def test_a_second_acceleration_changes_nothing():
     model = accelerated(small("llama"))
     expected = logits(model, batch())
-    with pytest.raises(ValueError, match="requires a gradient"):
-        model(inputs_embeds=torch.ones(1, 2, 64, requires_grad=True))
-    with pytest.raises(pickle.PicklingError):
-        pickle.dumps(model)
     with pytest.raises(ValueError, match="accelerated already"):
         tw.hf.accelerate(model, "q4_0")
     assert torch.equal(logits(accelerated(model), batch()), expected)

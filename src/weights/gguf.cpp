@@ -13,17 +13,25 @@ struct GgufType {
   Index depth;
   Index bytes;
   Result<QuantizedWeights> (*pack)(Index n, Index k, GgufBlocks blocks, const Context& context);
+  const tile::detail::Decoder& (*decoder)();
+  void (*write)(const std::byte* block, Index column, u8* bytes);
 };
 
 template <class F>
 constexpr GgufType type_of() {
-  return {F::name, decltype(F::codes)::depth, F::source_bytes,
+  return {F::name,
+          decltype(F::codes)::depth,
+          F::source_bytes,
           [](Index n, Index k, GgufBlocks blocks, const Context& context) {
             const auto fill = [&](F& block, Index column, Index row, Index first) {
               std::array<u8, F::source_bytes> buffer;
               block.read(column, blocks(row, first, buffer.data()));
             };
             return QuantizedWeights::pack<F>(n, k, fill, context);
+          },
+          &tile::detail::decoder_of<F>,
+          [](const std::byte* block, Index column, u8* bytes) {
+            reinterpret_cast<const F*>(block)->write(column, bytes);
           }};
 }
 
@@ -61,6 +69,29 @@ Result<Weights> detail::pack_gguf_blocks(std::string_view type, Index n, Index k
   const Result<GgufType> found = find_type(type);
   TILEWRIGHT_TRY(found.status());
   return weights_of(found->pack(n, k, blocks, context));
+}
+
+Result<Index> detail::gguf_block_depth(std::string_view type) {
+  const Result<GgufType> found = find_type(type);
+  TILEWRIGHT_TRY(found.status());
+  return found->depth;
+}
+
+Result<std::vector<u8>> detail::unpack_gguf(const tilewright::detail::WeightStorage& storage,
+                                            const Context& context) {
+  const Result<GgufType> type = find_type(storage.decoder->name);
+  if (!type.ok() || &type->decoder() != storage.decoder)
+    return invalid_value(storage.decoder->name, " is your own format, with no published layout");
+  const Index blocks =
+      storage.k > 0 ? ceil_div(storage.first_column() + storage.k, type->depth) : 0;
+  std::vector<u8> raw(static_cast<std::size_t>(storage.n * blocks * type->bytes));
+  TILEWRIGHT_TRY(storage.fill_rows(context, [&](Range rows) {
+    for (Index i = rows.begin * blocks; i < rows.end() * blocks; ++i) {
+      type->write(storage.panel_of(i / blocks) + i % blocks * storage.decoder->block_bytes,
+                  i / blocks % tile::panel_width, raw.data() + i * type->bytes);
+    }
+  }));
+  return raw;
 }
 
 Result<Weights> pack_gguf(std::span<const u8> raw, std::string_view type, Index n, Index k,

@@ -19,6 +19,12 @@ using GgufBlocks = FunctionRef<const u8*(Index row, Index k, u8* buffer)>;
 Result<Weights> pack_gguf_blocks(std::string_view type, Index n, Index k, GgufBlocks blocks,
                                  const Context& context);
 
+Result<Index> gguf_block_depth(std::string_view type);
+
+/// Returns the GGUF blocks that hold the weights' columns, row by row.
+Result<std::vector<u8>> unpack_gguf(const tilewright::detail::WeightStorage& storage,
+                                    const Context& context);
+
 /// Which group each of `k` columns is in.
 struct Grouping {
   Index k;

@@ -7,9 +7,9 @@
 #include "support/allocations.hpp"
 #include "support/executors.hpp"
 #include "tilewright/device/launch.hpp"
-#include "tilewright/ops/decoder.hpp"
 #include "tilewright/ops/explain.hpp"
 #include "tilewright/ops/formats.hpp"
+#include "tilewright/ops/layer.hpp"
 #include "tilewright/ops/norm.hpp"
 
 namespace tilewright::test {
@@ -60,16 +60,20 @@ class TwoLayers {
     const std::vector<ops::LinearWeights> gates{gate_, up_, gate_, up_};
     const std::vector<ops::LinearWeights> ups{up_, gate_, gate_, up_};
     const std::vector<ops::LinearWeights> downs(4, down_);
-    ops::DecoderLayer layer{
-        {}, qkv, Norm{}, Norm{}, {output_}, {}, ops::GatedFfn{{gate_}, {up_}, {down_}}};
-    if (has_experts_) layer.ffn = ops::RoutedFfn{router_, top_k, true, {gates, downs, ups}};
-    const ops::DecoderStep step{
-        {positions, rotations_.array()},
+    ops::Layer layer{{Norm{}},
+                     ops::SelfAttention{qkv, head_size, Norm{}, Norm{}},
+                     {output_},
+                     {Norm{}},
+                     ops::DenseFfn{{up_}, {down_}, ops::Projection{gate_}}};
+    if (has_experts_) layer.ffn = ops::RoutedFfn{{router_}, top_k, {gates, downs, ups}};
+    const ops::LayerStep step{
+        ops::Rope{positions, rotations_.array()},
         slots,
         attention::Paged{row_major(table.data(), tokens, 2), lengths, starts_},
         {.causal = true, .context = {executor}}};
     for (const ops::PagedKVCache& cache : caches_)
-      TILEWRIGHT_TRY(ops::decoder_layer(x.array(), layer, cache, step, x.array()));
+      TILEWRIGHT_TRY(
+          ops::transformer_layer(x.array(), layer, ops::KVCache(cache), step, x.array()));
     return {};
   }
 

@@ -27,6 +27,7 @@ struct Norm {
   std::optional<AnyArray> weight{};
   std::optional<AnyArray> bias{};
   f32 eps = kind == NormKind::rms ? 1e-6F : 1e-5F;
+  bool zero_centred = false;  ///< Whether rows are multiplied by 1 + `weight`, as in Gemma.
 
   Status check(const AnyArray& x, const AnyArray& out) const {
     if (!(eps >= 0) || std::isinf(eps))
@@ -42,7 +43,8 @@ struct Norm {
     const auto row = [](const std::optional<AnyArray>& vector) {
       return vector ? std::optional(tile::InputRow(*vector, {}, 0)) : std::nullopt;
     };
-    tile::detail::normalize<Target>(from, to, kind == NormKind::layer, eps, row(weight), row(bias));
+    tile::detail::normalize<Target>(from, to, kind == NormKind::layer, eps, row(weight), row(bias),
+                                    zero_centred);
   }
 };
 

@@ -91,6 +91,33 @@ struct CompressedTensors {
 Result<Weights> pack_compressed_tensors(const CompressedTensors& tensors,
                                         const Context& context = {});
 
+/// Weights in their format's published layout, which unlike the packed one never changes.
+struct PublishedWeights {
+  std::string format;  ///< As `Weights::format` gives it.
+  Index n = 0;
+  Index k = 0;
+
+  /// Row after row, of floats, of GGUF's blocks, or else of codes. Integer codes count from 0. Two
+  /// of 4 bits share a byte, the first in the low half, and each row begins at a byte.
+  std::vector<u8> data{};
+
+  /// For GGUF's blocks: where the first column lies in the first block, which a slice may have cut.
+  Index first_column = 0;
+
+  // The rest is for codes.
+
+  std::vector<Index> g_idx{};  ///< Each column's group.
+  DType scale_type = DType::f32;
+  std::vector<u8> scales{};       ///< [N, groups] of `scale_type`.
+  std::vector<u8> zero_points{};  ///< [N, groups] of codes, if those are integers.
+  ActivationFormat activations = ActivationFormat::automatic;  ///< What "auto" stands for.
+};
+
+/// The inverse of packing. It fails for a format of your own.
+Result<PublishedWeights> unpack(const Weights& weights, const Context& context = {});
+
+Result<Weights> pack_published(const PublishedWeights& published, const Context& context = {});
+
 namespace detail {
 
 /// Infers the group size from `k` columns and their number of groups.

@@ -60,10 +60,23 @@ class CodebookCodes {
     }
   }
 
+  /// Returns what `set_indices` was given for `i`.
+  int index(Index column, Index i) const {
+    return static_cast<int>(index_in(units_[i / rows] + i % rows * row_bytes, column));
+  }
+
+  /// Returns what `set_signs` was given for `i`.
+  u8 signs(Index column, Index i) const requires Signs {
+    const std::uint32_t word =
+        tilewright::detail::read_unaligned<std::uint32_t>(units_[i / 4] + signs_at(column))
+        << i % 4;
+    std::uint32_t eight = 0;
+    for (int j = 0; j < 8; ++j) eight |= (word >> (j % 4 * 8 + j / 4 * 4 + 3) & 1) << j;
+    return static_cast<u8>(eight);
+  }
+
   void copy(Index column, const CodebookCodes& from, Index from_column) {
-    set_indices(column, [&](Index i) {
-      return index_in(from.units_[i / rows] + i % rows * row_bytes, from_column);
-    });
+    set_indices(column, [&](Index i) { return from.index(from_column, i); });
     for (Index unit = 0; Signs && unit < units; ++unit)
       std::memcpy(units_[unit] + signs_at(column), from.units_[unit] + signs_at(from_column), 4);
   }
@@ -176,6 +189,18 @@ class TernaryCodes {
     for (u8& number : numbers) number = static_cast<u8>((number * 256 + 242) / 243);
     fractions_.set(column, numbers);
     for (Index i = 0; i < 3; ++i) rest_[i].set(column, rest[i]);
+  }
+
+  void get(Index column, u8* codes) const {
+    u8 stored[4][unit_depth];
+    fractions_.get(column, stored[0]);
+    for (Index i = 0; i < 3; ++i) rest_[i].get(column, stored[1 + i]);
+    for (Index at = 0; at < unit_depth; ++at) {
+      u8* const own = codes + at / 4 * unit_depth + at % 4;
+      for (Index i = 0, fraction = stored[0][at]; i < 5; ++i, fraction = fraction * 3 % 256)
+        own[4 * i] = static_cast<u8>(fraction * 3 >> 8);
+      for (Index i = 0; i < 3; ++i) own[4 * (5 + i)] = stored[1 + i][at];
+    }
   }
 
   void copy(Index column, const TernaryCodes& from, Index from_column) {

@@ -30,11 +30,20 @@ f32 mean_of(const InputRow& row, const Function& function) {
   return total / static_cast<f32>(row.size());
 }
 
-/// Computes to = (from - mean) / √(variance + eps) × weight + bias. The mean is taken as 0 unless
-/// `centres` is set. `to` may be `from`.
+/// Computes to = (given - mean) / √(variance + eps) × weight + bias. The mean is taken as 0 unless
+/// `centres` is set. A `zero_centred` weight stands for 1 + weight. `to` may be `given`.
 template <class Target>
-void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
-               const std::optional<InputRow>& weight, const std::optional<InputRow>& bias) {
+void normalize(const InputRow& given, const OutputRow& to, bool centres, f32 eps,
+               const std::optional<InputRow>& weight, const std::optional<InputRow>& bias,
+               bool zero_centred = false) {
+  // A short row is converted to f32 once, for all the passes.
+  alignas(cache_line_bytes) f32 buffers[3][row_piece];
+  const Index size = given.size();
+  const InputRow from =
+      size > row_piece
+          ? given
+          : InputRow(given.floats<Target>({0, size}, buffers[0]).data(), DType::f32, {size, 1});
+
   // A second pass corrects the first one's rounding error, which a small variance would magnify.
   f32 mean = 0;
   for (int pass = 0; centres && pass < 2; ++pass)
@@ -50,8 +59,7 @@ void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
              }));
   }
 
-  alignas(cache_line_bytes) f32 buffers[3][row_piece];
-  for_each_piece(from.size(), [&](Range piece) {
+  for_each_piece(size, [&](Range piece) {
     const RowMajor<const f32> x = from.floats<Target>(piece, buffers[0]);
     const RowMajor<const f32> gains = weight ? weight->floats<Target>(piece, buffers[1]) : x;
     const RowMajor<const f32> offsets = bias ? bias->floats<Target>(piece, buffers[2]) : x;
@@ -59,7 +67,8 @@ void normalize(const InputRow& from, const OutputRow& to, bool centres, f32 eps,
                      [=, scales = weight.has_value(), shifts = bias.has_value()](const auto& lanes)
                          TILEWRIGHT_INLINE {
                            auto y = (lanes.read(x) - mean) * factor;
-                           if (scales) y = y * lanes.read(gains);
+                           if (scales)
+                             y = y * (zero_centred ? lanes.read(gains) + 1 : lanes.read(gains));
                            return shifts ? y + lanes.read(offsets) : y;
                          });
     to.write<Target>(piece, buffers[0]);

@@ -113,44 +113,61 @@ class GroupedPacker {
   bool in_order_ = true;
 };
 
+/// Reads some columns of packed weights back, as a GroupedPacker takes them.
+class GroupedReader {
+  using Site = tile::detail::Site;
+
+ public:
+  /// It borrows `from`. The groups are numbered in the order in which they are stored.
+  GroupedReader(const WeightStorage& from, Range columns)
+      : from_(from), places_(static_cast<std::size_t>(columns.size)), group_of_(places_.size()) {
+    std::map<i32, i32> group_at;  // By its header.
+    for (i32 k = 0; k < from.depth.size; ++k) {
+      const Index column = (from.order.empty() ? k : nth(from.order, k)) - columns.begin;
+      if (column < 0 || column >= columns.size) continue;
+      const i32 header = nth(from.sites, k / Site::depth).scales;
+      const auto [group, is_new] = group_at.try_emplace(header, static_cast<i32>(groups()));
+      if (is_new) headers_.push_back(header);
+      nth(places_, column) = k;
+      nth(group_of_, column) = group->second;
+    }
+  }
+
+  Index groups() const { return std::ssize(headers_); }
+  std::span<const i32> group_of() const { return group_of_; }
+
+  void read(Index row, const GroupedRow& to) const {
+    const std::byte* const panel = from_.panel_of(row);
+    const Index column = row % tile::panel_width;
+    const Index scale_bytes = element_bytes(from_.scale_type);
+    for (Index group = 0; const i32 header : headers_) {
+      std::copy_n(panel + header + column * scale_bytes, scale_bytes,
+                  to.scales + group * scale_bytes);
+      if (from_.decoder->zero_points)
+        to.zero_points[group] =
+            static_cast<u8>(panel[header + tile::panel_width * scale_bytes + column]);
+      ++group;
+    }
+    std::vector<u8> codes(static_cast<std::size_t>(from_.depth.size));
+    for (std::size_t k = 0; k < codes.size(); k += formats::unit_depth)
+      from_.decoder->get_codes(panel + from_.sites[k / Site::depth].block, column, &codes[k]);
+    std::ranges::transform(places_, to.codes, [&](i32 k) { return nth(codes, k); });
+  }
+
+ private:
+  const WeightStorage& from_;
+  std::vector<i32> places_;  // Where each column lies along a panel.
+  std::vector<i32> group_of_;
+  std::vector<i32> headers_;
+};
+
 /// Copies some rows and columns of weights that share scales, and arranges their groups again.
 inline Result<WeightStorage> slice_groups(const WeightStorage& from, Range rows, Range columns,
                                           const Context& context) {
-  using tile::detail::Site;
-  std::vector<i32> places(static_cast<std::size_t>(columns.size));
-  std::vector<i32> group_of(places.size());
-  std::vector<i32> headers;
-  std::map<i32, i32> group_at;  // By its header.
-  for (i32 k = 0; k < from.depth.size; ++k) {
-    const Index column =
-        (from.order.empty() ? k : from.order[static_cast<std::size_t>(k)]) - columns.begin;
-    if (column < 0 || column >= columns.size) continue;
-    const i32 header = from.sites[static_cast<std::size_t>(k / Site::depth)].scales;
-    const auto [group, is_new] = group_at.try_emplace(header, static_cast<i32>(headers.size()));
-    if (is_new) headers.push_back(header);
-    places[static_cast<std::size_t>(column)] = k;
-    group_of[static_cast<std::size_t>(column)] = group->second;
-  }
-
-  const Index scale_bytes = element_bytes(from.scale_type);
-  return GroupedPacker(*from.decoder, rows.size, group_of, std::ssize(headers), from.scale_type)
-      .pack(context, [&](Index row, const GroupedRow& to) {
-        const std::byte* const panel = from.panel_of(rows.begin + row);
-        const Index column = (rows.begin + row) % tile::panel_width;
-        for (Index group = 0; const i32 header : headers) {
-          std::copy_n(panel + header + column * scale_bytes, scale_bytes,
-                      to.scales + group * scale_bytes);
-          if (from.decoder->zero_points)
-            to.zero_points[group] =
-                static_cast<u8>(panel[header + tile::panel_width * scale_bytes + column]);
-          ++group;
-        }
-        std::vector<u8> codes(static_cast<std::size_t>(from.depth.size));
-        for (std::size_t k = 0; k < codes.size(); k += formats::unit_depth)
-          from.decoder->get_codes(panel + from.sites[k / Site::depth].block, column, &codes[k]);
-        std::transform(places.begin(), places.end(), to.codes,
-                       [&](i32 k) { return codes[static_cast<std::size_t>(k)]; });
-      });
+  const GroupedReader reader(from, columns);
+  return GroupedPacker(*from.decoder, rows.size, reader.group_of(), reader.groups(),
+                       from.scale_type)
+      .pack(context, [&](Index row, const GroupedRow& to) { reader.read(rows.begin + row, to); });
 }
 
 }  // namespace tilewright::detail

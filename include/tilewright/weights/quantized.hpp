@@ -87,6 +87,10 @@ class QuantizedWeights {
     });
   }
 
+  friend const detail::WeightStorage& storage_of(const QuantizedWeights& weights) {
+    return *weights.storage_;
+  }
+
   friend block::detail::QuantizedSource quantized_source(const QuantizedWeights& weights) {
     return weights.storage_->source(weights.activations_);
   }

@@ -60,6 +60,11 @@ struct WeightStorage {
     return buffer.data() + row / tile::panel_width * panel_bytes;
   }
 
+  /// For a block format, where the first column lies in the first block. A slice may cut one.
+  Index first_column() const {
+    return depth.begin + (std::find(order.begin(), order.end(), 0) - order.begin());
+  }
+
   /// Calls `fill` on several threads with ranges of rows, no two of which share a panel.
   Status fill_rows(const Context& context, FunctionRef<void(Range)> fill) const {
     return fill_weights(context, k > 0 ? n : 0, tile::panel_width, buffer.size(), fill);
@@ -80,8 +85,7 @@ struct WeightStorage {
 inline Result<WeightStorage> slice_blocks(const WeightStorage& from, Range rows, Range columns,
                                           const Context& context) {
   const tile::detail::Decoder& decoder = *from.decoder;
-  const auto padding = std::find(from.order.begin(), from.order.end(), 0) - from.order.begin();
-  const Index first = from.depth.begin + padding + columns.begin;
+  const Index first = from.first_column() + columns.begin;
   const Index first_block = first / decoder.block_depth;
   const Index blocks =
       columns.size > 0 ? ceil_div(first + columns.size, decoder.block_depth) - first_block : 0;

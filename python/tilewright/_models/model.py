@@ -11,7 +11,8 @@ from tilewright._models.loading import return_freed_memory
 from tilewright._models.products import Modes, running_with
 from tilewright._models.sampling import Floats
 from tilewright._models.weights import Loader
-from tilewright._ops.decoder import DecoderStep, decoder_layer
+from tilewright._ops.layer import Step as LayerStep
+from tilewright._ops.layer import transformer_layer
 
 Integers = NDArray[np.int64]
 
@@ -115,15 +116,15 @@ class Model:
         """Overwrites x."""
         rope = step.positions, self._rotations, self.config.interleaved, 0
         team = self._team if self._team.size > 1 else None
-        shared = DecoderStep(rope, step.slots, step.tables, {"causal": True}, team=team)
+        shared = LayerStep({"causal": True}, rope, step.slots, step.tables, team=team)
         *earlier, last = zip(self._layers, self._caches, strict=True)
         with running_with(fast_math=self.modes.prompt if step.has_prompt else self.modes.generated):
             for layer, cache in earlier:
-                decoder_layer(x, layer, cache, shared, x)
+                transformer_layer(x, layer, cache, shared, x)
             out = x
             if len(step.wanted) < len(x):  # No later layer needs the other tokens.
                 out, shared = x[step.wanted], shared._replace(kept_tokens=step.wanted)
-            decoder_layer(x, *last, shared, out)
+            transformer_layer(x, *last, shared, out)
         with running_with(fast_math=self.modes.generated):
             return self._project(out)
 

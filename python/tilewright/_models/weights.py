@@ -18,7 +18,8 @@ from tilewright._models.checkpoint import (
 from tilewright._models.loading import vocabulary_format
 from tilewright._models.products import joined_projections, vocabulary_parts
 from tilewright._models.sampling import Floats
-from tilewright._ops.decoder import DecoderLayer, GatedFfn, Projection, RoutedFfn
+from tilewright._ops import layer
+from tilewright._ops.layer import DenseFfn, Layer, Norms, Projection, RoutedFfn
 
 
 def share(size: int, parts: int, part: int, granule: int = 1) -> range:
@@ -56,7 +57,7 @@ class Loader:
     def norm(self, name: str) -> tw.RMSNorm:
         return tw.RMSNorm(self._vector(f"{name}.weight"), self._checkpoint.config.eps)
 
-    def layer(self, number: int) -> DecoderLayer:
+    def layer(self, number: int) -> Layer:
         config, prefix = self._checkpoint.config, f"model.layers.{number}"
         attention, width = f"{prefix}.self_attn", config.head_dim
         query_norm, key_norm = (
@@ -64,14 +65,13 @@ class Loader:
             for part in "qk"
         )
         columns = range(self.queries.start * width, self.queries.stop * width)
+        qkv = [self._joined(rows) for rows in self._qkv_rows(attention)]
         experts = config.experts_of(number)
-        return DecoderLayer(
-            self.norm(f"{prefix}.input_layernorm"),
-            [self._joined(rows) for rows in self._qkv_rows(attention)],
-            query_norm,
-            key_norm,
+        return Layer(
+            Norms(self.norm(f"{prefix}.input_layernorm")),
+            layer.SelfAttention(qkv, width, query_norm, key_norm),
             self._columns(f"{attention}.o_proj", columns),
-            self.norm(f"{prefix}.post_attention_layernorm"),
+            Norms(self.norm(f"{prefix}.post_attention_layernorm")),
             self._moe(f"{prefix}.mlp", experts) if experts else self._mlp(f"{prefix}.mlp"),
         )
 
@@ -89,24 +89,25 @@ class Loader:
         if rest:
             first = replace(first, data=np.concatenate([one.data for one in (first, *rest)]))
         biases = [bias for name, own in rows.items() if (bias := self._bias(name, own)) is not None]
-        return self._kept(_packed(first, self._format)), np.concatenate(biases) if biases else None
+        weight = self._kept(_packed(first, self._format))
+        return Projection(weight, np.concatenate(biases) if biases else None)
 
     def _moe(self, name: str, experts: Experts) -> RoutedFfn:
         each = [self._mlp(f"{name}.experts.{number}") for number in range(experts.count)]
+        gates = tuple(one.gate.weight for one in each if one.gate)
+        downs, ups = tuple(one.down.weight for one in each), tuple(one.up.weight for one in each)
         return RoutedFfn(
-            self._kept(_packed(self._read(f"{name}.gate.weight"), None)),
+            Projection(self._kept(_packed(self._read(f"{name}.gate.weight"), None))),
             experts.top_k,
-            experts.renormalize,
-            tuple(one.gate[0] for one in each),
-            tuple(one.up[0] for one in each),
-            tuple(one.down[0] for one in each),
+            layer.Routing(experts.renormalize),
+            layer.Experts(gates, downs, ups),
         )
 
-    def _mlp(self, name: str) -> GatedFfn:
+    def _mlp(self, name: str) -> DenseFfn:
         size = self._checkpoint.shapes[f"{name}.up_proj.weight"][0]
         own = share(size, self._ranks, self._rank, 32)
         gate, up = (self._joined({f"{name}.{part}_proj": own}) for part in ("gate", "up"))
-        return GatedFfn(gate, up, self._columns(f"{name}.down_proj", own))
+        return DenseFfn(up, self._columns(f"{name}.down_proj", own), gate)
 
     def _columns(self, name: str, own: range) -> Projection:
         """Returns some of a weight's columns, and its whole bias.
@@ -116,7 +117,7 @@ class Loader:
         """
         whole = _packed(self._read(f"{name}.weight"), self._format)
         part = whole if len(own) == whole.shape[1] else whole[:, own.start : own.stop]
-        return self._kept(part), self._bias(name)
+        return Projection(self._kept(part), self._bias(name))
 
     def _bias(self, name: str, own: range | None = None) -> Floats | None:
         if f"{name}.bias" not in self._checkpoint.shapes:

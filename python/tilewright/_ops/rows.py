@@ -19,6 +19,13 @@ class RMSNorm:
     eps: float = 1e-6
     bias: ClassVar[None] = None
     _centres: ClassVar[bool] = False
+    _zero_centred: ClassVar[bool] = False
+
+
+class ZeroCentredRMSNorm(RMSNorm):
+    """Gemma's, which multiplies by 1 + weight."""
+
+    _zero_centred = True
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class LayerNorm:
     bias: Any = None
     eps: float = 1e-5
     _centres: ClassVar[bool] = True
+    _zero_centred: ClassVar[bool] = False
 
 
 def rms_norm(

@@ -8,6 +8,7 @@ if int(_transformers.__version__.partition(".")[0]) < 5:
     )
 
 from tilewright.hf._accelerate import accelerate
+from tilewright.hf._loading import from_pretrained
 from tilewright.hf._report import Report
 
-__all__ = ["Report", "accelerate"]
+__all__ = ["Report", "accelerate", "from_pretrained"]

@@ -1,4 +1,4 @@
-"""The activation modules that a fused FFN or MoE can compute."""
+"""The activations, and the other simple modules, that a fused parent can compute."""
 
 import functools
 from typing import Any
@@ -11,6 +11,10 @@ from tilewright.hf import _stock
 
 # Each class, our name for it, and the function of `torch.nn.functional` that it calls.
 _KNOWN = (
+    (nn, "Identity", "identity", "dropout"),
+    (nn, "Dropout", "dropout", "dropout"),
+    (nn, "Embedding", "plain embedding", "embedding"),
+    (nn, "Linear", "plain linear", "linear"),
     (nn, "SiLU", "silu", "silu"),
     (nn, "ReLU", "relu", "relu"),
     (activations, "SiLUActivation", "silu", "silu"),
@@ -24,7 +28,7 @@ _NAMES = ("silu", "relu", "gelu", "gelu_tanh")
 def register() -> None:
     """Registers the activations that this version of transformers has, unless they are patched."""
     for package, class_name, name, function in _KNOWN:
-        if kind := getattr(package, class_name, None):
+        if (kind := getattr(package, class_name, None)) and not _stock.watched_code(kind):
             code = _stock.code_of(kind, (functional, function))
             if _stock.are_original(code):
                 _stock.register(kind, name, code)
@@ -32,7 +36,7 @@ def register() -> None:
 
 def activation_of(module: Any) -> str | None:
     """Returns our name for an activation module, or None if the module must be called."""
-    name = _stock.role_of(module)
+    name: str | None = _stock.role_of(module)
     if name not in _NAMES:
         return None
     # The GELUs of transformers call the function in their attribute `act`.

@@ -11,13 +11,13 @@ from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tilewright as tw
-from tilewright._ops.attention import as_bytes_if_boolean
+from tilewright.hf._stock import needs_gradient
+from tilewright.torch._gradients import can_differentiate_attention
 from tilewright.torch._threads import on_torch_threads
 
 NAME = "tilewright"
 
 _IS_SKIPPED = "_tilewright_skips"
-_SCORE_CHANGES = ("dropout", "softcap", "s_aux", "position_bias")
 
 _attention = on_torch_threads(tw.attention)
 
@@ -50,10 +50,20 @@ def attend(
             "output_attentions needs the scores, which are never stored; call "
             "model.set_attn_implementation('eager') first"
         )
+    if "read_index" in kwargs and attention_mask is None:
+        return _attend_packed(
+            query, key, value, kwargs, scale=scaling, softcap=softcap, sinks=s_aux
+        ), None
     batch, heads, length, _ = query.shape
     causal = attention_mask is None and length > 1 and _is_causal(module, is_causal)
+    trains = needs_gradient(query, key, value, attention_mask, s_aux, position_bias)
+    lacks_gradient = trains and not (
+        softcap is None
+        and position_bias is None
+        and can_differentiate_attention(query, key, value, attention_mask)
+    )
     # Our operator supports neither dropout nor float64.
-    if dropout or query.dtype is torch.float64 or hasattr(module, _IS_SKIPPED):
+    if dropout or lacks_gradient or query.dtype is torch.float64 or hasattr(module, _IS_SKIPPED):
         inputs, common = (module, query, key, value), {"dropout": dropout, "scaling": scaling}
         if softcap is None and s_aux is None:
             bias = {} if position_bias is None else {"position_bias": position_bias}
@@ -66,7 +76,7 @@ def attend(
         return out, None
     mask = attention_mask if position_bias is None else _biased(attention_mask, position_bias)
     options = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    if is_compiling():
+    if is_compiling() or trains:
         out = torch.ops.tilewright.attention(
             query, key, value, mask, is_causal=causal, enable_gqa=True, **options
         )
@@ -84,6 +94,21 @@ def attend(
         **options,
     )
     return out, None
+
+
+def _attend_packed(query: Any, key: Any, value: Any, kwargs: dict[str, Any], **options: Any) -> Any:
+    """Serves continuous batching, whose cache has gathered each sequence's keys end to end."""
+    starts = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"]
+    if isinstance(starts[1], dict):
+        raise ValueError(
+            "this model does not tell its attention where the sequences of a continuous batch lie; "
+            "call model.set_attn_implementation('eager') first"
+        )
+    window = kwargs.get("sliding_window")
+    inputs = (one[0].transpose(0, 1) for one in (query, key, value))
+    return torch.ops.tilewright.attention_varlen(
+        *inputs, *starts, causal=True, window=(window - 1, 0) if window else None, **options
+    )[None]
 
 
 def _is_causal(module: Any, stated: bool | None) -> bool:
@@ -121,16 +146,8 @@ AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 
 
-def layer_options(module: Any, length: int, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The options with which a decoder layer attends as `module` would, or else None."""
+def runs_our_operator(module: Any) -> bool:
+    """Whether an attention module would call `attend`, and that our operator."""
     is_ours = module.config._attn_implementation == NAME and ALL_ATTENTION_FUNCTIONS[NAME] is attend
-    if not is_ours or _IS_SKIPPED in vars(module) or (module.training and module.attention_dropout):
-        return None
-    if kwargs.get("output_attentions") or not kwargs.keys().isdisjoint(_SCORE_CHANGES):
-        return None
-    mask = kwargs.get("attention_mask")
-    return {
-        "scale": module.scaling,
-        "causal": mask is None and length > 1 and _is_causal(module, kwargs.get("is_causal")),
-        "attn_mask": as_bytes_if_boolean(mask),
-    }
+    has_dropout = module.training and getattr(module, "attention_dropout", 0)
+    return bool(is_ours and _IS_SKIPPED not in vars(module) and not has_dropout)

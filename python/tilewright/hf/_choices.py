@@ -36,7 +36,7 @@ def _owners_of_weights(modules: Mapping[str, Any]) -> list[list[str]]:
     return [owners[key] for key in packable]
 
 
-def _check_format(format: Any) -> None:
+def check_format(format: Any) -> None:
     if format is not None and not isinstance(format, str):
         raise TypeError(
             f"weights is of type {type(format).__name__}; it must be a string, or map patterns of "
@@ -58,7 +58,7 @@ class Choices:
         self._output_layer = getattr(model, "get_output_embeddings", lambda: None)()
         self._modules = dict(model.named_modules(remove_duplicate=False))
         for format in self._formats.values():
-            _check_format(format)
+            check_format(format)
         for argument, patterns in (("weights", self._formats), ("skip", self._skipped)):
             for pattern in patterns:
                 if not isinstance(pattern, str):

@@ -4,11 +4,14 @@ So the module keeps its parameters, attributes, children and hooks, `isinstance`
 stock `forward` is there for the calls that a fused one cannot serve.
 """
 
+import copy
 import functools
 from typing import Any, ClassVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from tilewright import _pickled
 from tilewright.hf import _stock
 
 
@@ -18,13 +21,44 @@ class Fused(nn.Module):  # type: ignore[misc]
     role: ClassVar[str]
     """The kind of module that a parent treats this one as. See `_stock.role_of`."""
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        arguments = (stock_class(self),)
+        return (
+            _pickled.new_module,
+            arguments,
+            self.__getstate__(),
+            None,
+            None,
+            _pickled.restore_module,
+        )
+
+    # The `copy` module cannot use that form of `__reduce_ex__`.
+
+    def __copy__(self) -> Any:
+        other = _pickled.new_module(type(self))
+        other.__setstate__(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        other = memo[id(self)] = _pickled.new_module(type(self))
+        other.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return other
+
 
 _stock_classes: dict[type, type] = {}
 
 
 @functools.cache
-def _fused_class(mixin: type, stock: type) -> type:
-    fused = type(f"Fused{stock.__name__}", (mixin, stock), {"__module__": __name__})
+def _fused_class(mixin: Any, stock: Any) -> type:
+    name, members = f"Fused{stock.__name__}", dict[str, Any](__module__=__name__)
+    if issubclass(stock, PreTrainedModel):
+        # Libraries look a model up by its class's name and file, and read its arguments.
+        @functools.wraps(stock.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return mixin.forward(*args, **kwargs)
+
+        name, members = stock.__name__, {"__module__": stock.__module__, "forward": forward}
+    fused = type(name, (mixin, stock), members)
     _stock_classes[fused] = stock
     return fused
 

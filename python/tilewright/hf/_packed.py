@@ -11,15 +11,19 @@ from torch import nn
 from torch.compiler import is_compiling
 
 import tilewright as tw
+from tilewright._ops import layer
 from tilewright.hf._activations import activation_of
 from tilewright.hf._mixin import Fused
 from tilewright.hf._parameter import Order, PackedParameter
-from tilewright.hf._stock import role_of, runs_stock_code
+from tilewright.hf._stock import needs_gradient, role_of, runs_stock_code
+from tilewright.torch._handles import handle_of_source
 from tilewright.torch._kernels import gpt_oss_gate
 from tilewright.torch._threads import on_torch_threads
 
 _linear = on_torch_threads(tw.linear)
 _moe = on_torch_threads(tw.moe)
+
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 # These implementations of experts all compute the same. Any other is the user's own.
 _STOCK_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm")
@@ -82,7 +86,9 @@ class Linear(Packed):
         terms = self.terms() if runs_stock_code(self) else None
         if terms is None:
             return super().forward(input)
-        return (torch.ops.tilewright.linear if is_compiling() else _linear)(input, *terms)
+        if not is_compiling() and not needs_gradient(input, terms[1]):
+            return _linear(input, *terms)
+        return torch.ops.tilewright.linear(input, self._parameters["weight"].handle, terms[1])
 
 
 class Conv1D(Linear):
@@ -120,6 +126,54 @@ class Experts(Packed):
         down = _operand(parameters.get("down_proj"), self.orders[1])
         return None if gate_up is None or down is None else (gate_up, down)
 
+    def options(self) -> dict[str, Any] | None:
+        """Returns the other arguments of `moe`, or None if only the stock code knows them."""
+        raise NotImplementedError
+
+    def gated(self, gate: Any, up: Any) -> Any:
+        """The activation, in torch's operators."""
+        raise NotImplementedError
+
+    def terms(self) -> layer.Experts | None:
+        weights, options = self.weights(), self.options()
+        if weights is None or options is None:
+            return None
+        gate_up, down = (
+            tuple(one) if isinstance(one, tw.PackedExperts) else one for one in weights
+        )
+        return layer.Experts(gate_up, down, **options)
+
+    def compute(self, x: Any, ids: Any, shares: Any) -> Any:
+        """Returns None if only the stock code can run the experts."""
+        weights, options = self.weights(), self.options()
+        if weights is None or options is None:
+            return None
+        if needs_gradient(x, shares, *self._parameters.values()):
+            is_packed = all(isinstance(one, tw.PackedExperts) for one in weights)
+            return self._one_by_one(x, ids, shares, weights, options) if is_packed else None
+        operator = torch.ops.tilewright.moe if is_compiling() else _moe
+        return operator(x, *weights, ids, shares, **options)
+
+    def _one_by_one(self, x: Any, ids: Any, shares: Any, weights: Any, options: Any) -> Any:
+        """Runs each expert through `linear`, which passes gradients on."""
+
+        def linear(x: Any, packed: Any) -> Any:
+            return torch.ops.tilewright.linear(
+                x, handle_of_source(lambda: packed, packed.shape, (0, 0))
+            )
+
+        def biased(values: Any, name: str, expert: int) -> Any:
+            return values + options[name][expert] if name in options else values
+
+        out = torch.zeros_like(x)
+        for expert in ids[ids < len(weights[0])].unique().tolist():
+            tokens, choices = torch.where(ids == expert)
+            gate, up = linear(x[tokens], weights[0][expert]).chunk(2, -1)
+            inner = self.gated(biased(gate, "gate_bias", expert), biased(up, "up_bias", expert))
+            own = biased(linear(inner, weights[1][expert]), "down_bias", expert)
+            out.index_add_(0, tokens, (own * shares[tokens, choices, None]).to(out.dtype))
+        return out
+
 
 class MixtralExperts(Experts):
     """The experts of Mixtral, Qwen-MoE and similar models."""
@@ -132,13 +186,16 @@ class MixtralExperts(Experts):
         "has_post_expert_norm": False,
     }
 
-    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    def options(self) -> dict[str, Any] | None:
         activation = activation_of(self._modules.get("act_fn"))
-        weights = self.weights() if activation else None
-        if weights is None:
-            return super().forward(hidden_states, top_k_index, top_k_weights)
-        operator = torch.ops.tilewright.moe if is_compiling() else _moe
-        return operator(hidden_states, *weights, top_k_index, top_k_weights, activation=activation)
+        return None if activation is None else {"activation": activation}
+
+    def gated(self, gate: Any, up: Any) -> Any:
+        return self.act_fn(gate) * up
+
+    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        out = self.compute(hidden_states, top_k_index, top_k_weights)
+        return super().forward(hidden_states, top_k_index, top_k_weights) if out is None else out
 
 
 class GptOssExperts(Experts):
@@ -147,11 +204,7 @@ class GptOssExperts(Experts):
     orders = "interleaved", "columns"
     flags: ClassVar = MixtralExperts.flags | {"has_bias": True, "is_transposed": True}
 
-    def forward(self, hidden_states: Any, router_indices: Any, routing_weights: Any) -> Any:
-        routes = router_indices, routing_weights
-        weights = self.weights()
-        if weights is None:
-            return super().forward(hidden_states, *routes)
+    def options(self) -> dict[str, Any] | None:
         both = self.gate_up_proj_bias
         biases = {
             "gate_bias": both[:, 0::2],
@@ -159,9 +212,18 @@ class GptOssExperts(Experts):
             "down_bias": self.down_proj_bias,
         }
         if is_compiling():
-            gate = {"gpt_oss_alpha": self.alpha, "gpt_oss_limit": self.limit}
-            return torch.ops.tilewright.moe(
-                hidden_states, *weights, *routes, activation="gpt_oss", **gate, **biases
-            )
-        gated = gpt_oss_gate(self.alpha, self.limit)
-        return _moe(hidden_states, *weights, *routes, activation=gated, **biases)
+            return biases | {
+                "activation": "gpt_oss",
+                "gpt_oss_alpha": self.alpha,
+                "gpt_oss_limit": self.limit,
+            }
+        return biases | {"activation": gpt_oss_gate(self.alpha, self.limit)}
+
+    def gated(self, gate: Any, up: Any) -> Any:
+        return self._apply_gate(torch.stack((gate, up), -1).flatten(-2))
+
+    def forward(self, hidden_states: Any, router_indices: Any, routing_weights: Any) -> Any:
+        out = self.compute(hidden_states, router_indices, routing_weights)
+        return (
+            super().forward(hidden_states, router_indices, routing_weights) if out is None else out
+        )

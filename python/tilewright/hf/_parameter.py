@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._pytree import tree_map_only
 
+from tilewright import _pickled
 from tilewright.hf._stored import FLOAT_TYPES, Stored
 from tilewright.torch._handles import handle_of_source, source_of
 
@@ -51,8 +52,22 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def pack(weight: Any, format: str | None, order: Order) -> Any:
         """A parameter with the values of `weight`, rounded to `format`."""
-        stored = Stored(_oriented(weight.detach(), order), format, order == "interleaved")
+        stored = Stored.pack(_oriented(weight.detach(), order), format, order == "interleaved")
         return nn.Parameter(_of_stored(stored, order), requires_grad=False)
+
+    @staticmethod
+    def of_packed(
+        packed: Any,
+        order: Order,
+        dtype: Any,
+        format: str | None = None,
+        requires_grad: bool = False,
+    ) -> Any:
+        """A parameter of type `dtype` whose values are `packed`, with any gate's rows first."""
+        shape = _oriented(torch.empty(packed.shape, device="meta"), order).shape
+        meta = _oriented(torch.empty(shape, dtype=dtype, device="meta"), order)
+        stored = Stored(packed, meta, format, order == "interleaved")
+        return nn.Parameter(_of_stored(stored, order), requires_grad)
 
     @property
     def data(self) -> Any:
@@ -135,10 +150,17 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
         return f"PackedParameter({self._read()!r})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = self._read().clone()
-        if isinstance(self, nn.Parameter):
-            values = nn.Parameter(values, self.requires_grad)
-        return values.__reduce_ex__(protocol)
+        """A parameter stays packed. A state dict's entry becomes a plain tensor, as stock's is."""
+        if not isinstance(self, nn.Parameter):
+            return self._read().clone().__reduce_ex__(protocol)
+        stored = copy.deepcopy(self.stored)  # The copy is packed, even if this one is open.
+        fields = {"packed": stored.packed, "order": self.order, "dtype": self.dtype}
+        fields |= {"format": stored.format, "requires_grad": self.requires_grad}
+        attributes = _foreign_attributes(self)
+        return _pickled.load_parameter, (_pickled.VERSION, fields), attributes
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
 
     def __copy__(self) -> Any:
         """Returns a copy that shares the weight, as a stock tensor's copy does."""

@@ -18,12 +18,10 @@ from torch import nn
 from torch.nn import functional
 
 from tilewright.hf import _stock
-from tilewright.hf._mixin import stock_class
+from tilewright.hf._families import FORMS
+from tilewright.hf._mixin import Fused, stock_class
 
-_LLAMA_SHAPED = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")
-
-ROTARY = ("apply_rotary_pos_emb", "rotate_half")
-"""The functions in an attention class's module that a fused layer replaces."""
+_METHODS = ("forward", *_stock.HELPERS)
 
 # These families lack "sdpa" only because it has no softcap or sinks.
 _BEYOND_SDPA = ("gemma2", "gpt_oss")
@@ -60,45 +58,53 @@ def is_unpatched(kind: type, *functions: _stock.Name) -> bool:
     return _stock.are_original(_stock.code_of(kind, *functions))
 
 
-def is_like(module: Any, family: str, name: str) -> bool:
-    """Whether it runs the code that the class `name` in transformers' model `family` came with."""
-    kind, known = stock_class(module), _known_class(family, name)
-    methods = ("forward", *_stock.HELPERS)
+def _has_code_of(kind: type, family: str, name: str, functions: Sequence[str] = ()) -> bool:
+    """Whether the class, and these functions of its file, are as those of a known class came."""
+    known = _known_class(family, name)
+    if known is None or any(_code(kind, one) != _code(known, one) for one in _METHODS):
+        return False
+    own, other = (sys.modules[one.__module__] for one in (kind, known))
     return (
-        known is not None
-        and all(_code(kind, method) == _code(known, method) for method in methods)
-        and vars(module).keys().isdisjoint(methods)
-        and is_unpatched(kind)
+        all(_code(own, one) and _code(own, one) == _code(other, one) for one in functions)
+        and is_unpatched(kind, *_stock.globals_of(kind, *functions))
         and is_unpatched(known)
     )
 
 
 def calls_like(module: Any, family: str, name: str, functions: Sequence[str]) -> bool:
-    """Whether it `is_like` that class, and so are these functions of its file."""
-    if not is_like(module, family, name):
-        return False
-    kind = stock_class(module)
-    own, known = (sys.modules[one.__module__] for one in (kind, _known_class(family, name)))
-    are_alike = all(_code(own, one) and _code(own, one) == _code(known, one) for one in functions)
-    return are_alike and is_unpatched(kind, *_stock.globals_of(kind, *functions))
+    """Whether it runs the code that the class `name` in transformers' model `family` came with.
+
+    That includes these functions of the class's file.
+    """
+    has_own_methods = not vars(module).keys().isdisjoint(_METHODS)
+    return not has_own_methods and _has_code_of(stock_class(module), family, name, functions)
 
 
-def _is_stock(module: Any, suffix: str, *functions: str) -> bool:
-    kind = stock_class(module)
-    return (
-        kind.__module__.startswith("transformers.models.")
-        and kind.__name__ in [family + suffix for family in _LLAMA_SHAPED]
-        and is_unpatched(kind, *_stock.globals_of(kind, *functions))
-    )
+def is_like(module: Any, family: str, name: str) -> bool:
+    return calls_like(module, family, name, ())
 
 
-def is_llama_layer(module: Any) -> bool:
-    return _is_stock(module, "DecoderLayer") and _is_stock(module.self_attn, "Attention", *ROTARY)
+_forms: dict[type, object] = {}
 
 
-def has_head_norms(attention: Any) -> bool:
-    """Whether its code calls `q_norm` and `k_norm`. Children of those names prove nothing."""
-    return "q_norm" in inspect.unwrap(type(attention).forward).__code__.co_names
+def form_of_class(kind: type) -> object:
+    """Returns the entry of FORMS for the code that the class had when it was first recognised."""
+    if kind not in _forms and kind.__module__.startswith("transformers.models."):
+        # A class that is listed itself comes first, which saves importing the other families.
+        for family, name in sorted(FORMS, key=lambda known: known[1] != kind.__name__):
+            form = FORMS[family, name]
+            if _has_code_of(kind, family, name, getattr(form, "functions", ())):
+                _forms[kind] = form
+                break
+    return _forms.get(kind)
+
+
+def register_form(kind: type) -> None:
+    """Makes a class's form the role of its modules, so that a parent may stand in for them."""
+    if not issubclass(kind, Fused) and (form := form_of_class(kind)) is not None:
+        functions = _stock.globals_of(kind, *getattr(form, "functions", ()))
+        if is_unpatched(kind, *functions):
+            _stock.register(kind, form, _stock.code_of(kind, *functions))
 
 
 def is_layer_norm(module: Any) -> bool:

@@ -6,7 +6,7 @@ adapted.
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
@@ -15,10 +15,10 @@ from torch.nn import functional
 import tilewright as tw
 from tilewright.hf._fused import rms_norm
 from tilewright.hf._mixin import Fused
-from tilewright.hf._stock import runs_stock_code
+from tilewright.hf._stock import needs_gradient, runs_stock_code
 from tilewright.torch._threads import on_torch_threads
 
-_SILU = ("silu", "swish")
+SILU = ("silu", "swish")
 _CONVOLUTION = (
     "apply_mask_to_padding_states",
     "causal_conv1d_forward",
@@ -27,7 +27,7 @@ _CONVOLUTION = (
 )
 
 # The stock code deals with packed sequences, and with the cache's earlier name.
-_STOCK_ARGUMENTS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx", "cache_params")
+STOCK_ARGUMENTS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx", "cache_params")
 
 
 def _stateful(name: str) -> Callable[..., Any]:
@@ -52,12 +52,65 @@ def _without_padding(x: Any, mask: Any) -> Any:
     return x if mask is None else (x * mask[:, :, None]).to(x.dtype)
 
 
+class NormThenGate(Fused):
+    """The norm of a gated delta network."""
+
+    role = "gated RMS norm"
+
+    def forward(self, hidden_states: Any, gate: Any) -> Any:
+        usable = self.weight.dtype is hidden_states.dtype is not torch.float64
+        if not (usable and self.activation in SILU and runs_stock_code(self)) or needs_gradient(
+            hidden_states, gate, self.weight
+        ):
+            return super().forward(hidden_states, gate)
+        normed = rms_norm(hidden_states, self.weight, self.variance_epsilon)
+        return normed.mul_(functional.silu(gate))
+
+
+class GateThenNorm(Fused):
+    """Mamba-2's norm, of each group of heads."""
+
+    role = "gated RMS norm"
+
+    def forward(self, hidden_states: Any, gate: Any = None) -> Any:
+        if (
+            gate is None
+            or hidden_states.dtype is not torch.float32
+            or not runs_stock_code(self)
+            or needs_gradient(hidden_states, gate)
+        ):
+            return super().forward(hidden_states, gate)
+        groups = (
+            functional.silu(gate.float()).mul_(hidden_states).unflatten(-1, (-1, self.group_size))
+        )
+        return self.weight * rms_norm(groups, None, self.variance_epsilon).flatten(-2)
+
+
+class StateShapes(NamedTuple):
+    """Those of one sequence."""
+
+    convolution: tuple[int, int]
+    scan: tuple[int, int, int]
+
+
 class Mixer(Fused):
     """The base of the layers. A short convolution comes before each one's recurrence."""
 
     role = "recurrent mixer"
     functions: ClassVar[tuple[str, ...]]
     """The functions in the stock class's module that `mix` stands in for."""
+
+    projections: ClassVar[tuple[str, ...]]
+    """The children that read the layer's input, in the order that a fused layer takes them."""
+
+    norm_class: ClassVar[type[Fused]]
+
+    def scan_shape(self) -> tuple[int, int, int]:
+        raise NotImplementedError
+
+    def state_shapes(self) -> StateShapes:
+        channels, _, taps = self.conv1d.weight.shape
+        return StateShapes((channels, taps), self.scan_shape())
 
     def mix(self, x: Any, state: Any, cache: Any, mask: Any) -> tuple[Any, Any]:
         """Returns the layer's output and its recurrent state, which may be `state` overwritten."""
@@ -70,8 +123,9 @@ class Mixer(Fused):
         usable = (
             runs_stock_code(self)
             and hidden_states.dtype is not torch.float64
-            and self.activation in _SILU
-            and all(kwargs.get(name) is None for name in _STOCK_ARGUMENTS)
+            and not (torch.is_grad_enabled() and needs_gradient(hidden_states, *self.parameters()))
+            and self.activation in SILU
+            and all(kwargs.get(name) is None for name in STOCK_ARGUMENTS)
             and (cache is None or not cache.is_recording_past(self.layer_idx))
         )
         if not usable:
@@ -107,6 +161,11 @@ class GatedDeltaNet(Mixer):
         "torch_recurrent_gated_delta_rule",
         "l2norm",
     )
+    projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+    norm_class = NormThenGate
+
+    def scan_shape(self) -> tuple[int, int, int]:
+        return self.num_v_heads, self.head_k_dim, self.head_v_dim
 
     def project(self, x: Any) -> tuple[Any, Any, Any, Any]:
         """Returns the queries, keys and values side by side, the output's gate, and b and a."""
@@ -128,6 +187,8 @@ class GatedDeltaNet(Mixer):
 class InterleavedGatedDeltaNet(GatedDeltaNet):
     """Qwen3-Next's, whose projections have the parts of each key head together."""
 
+    projections = ("in_proj_qkvz", "in_proj_ba")
+
     def project(self, x: Any) -> tuple[Any, Any, Any, Any]:
         *qkv, z, b, a = self.fix_query_key_value_ordering(self.in_proj_qkvz(x), self.in_proj_ba(x))
         return torch.cat([one.flatten(2) for one in qkv], -1), z, b, a
@@ -140,6 +201,11 @@ class Mamba2Mixer(Mixer):
         "mamba2_chunk_scan",
         "mamba2_selective_state_update",
     )
+    projections = ("in_proj",)
+    norm_class = GateThenNorm
+
+    def scan_shape(self) -> tuple[int, int, int]:
+        return self.num_heads, self.head_dim, self.ssm_state_size
 
     def mix(self, x: Any, state: Any, cache: Any, mask: Any) -> tuple[Any, Any]:
         inner, states = self.intermediate_size, self.n_groups * self.ssm_state_size
@@ -156,30 +222,3 @@ class Mamba2Mixer(Mixer):
         values, a = values.unflatten(-1, (self.num_heads, -1)), -self.A_log.float().exp()
         out, state = _ssd_scan(values, dt, a, b, c, d=self.D, state=state, out_dtype=torch.float32)
         return self.out_proj(self.norm(out.flatten(2), gate).to(x.dtype)), state
-
-
-class NormThenGate(Fused):
-    """The norm of a gated delta network."""
-
-    role = "gated RMS norm"
-
-    def forward(self, hidden_states: Any, gate: Any) -> Any:
-        usable = self.weight.dtype is hidden_states.dtype is not torch.float64
-        if not (usable and self.activation in _SILU and runs_stock_code(self)):
-            return super().forward(hidden_states, gate)
-        normed = rms_norm(hidden_states, self.weight, self.variance_epsilon)
-        return normed.mul_(functional.silu(gate))
-
-
-class GateThenNorm(Fused):
-    """Mamba-2's norm, of each group of heads."""
-
-    role = "gated RMS norm"
-
-    def forward(self, hidden_states: Any, gate: Any = None) -> Any:
-        if gate is None or hidden_states.dtype is not torch.float32 or not runs_stock_code(self):
-            return super().forward(hidden_states, gate)
-        groups = (
-            functional.silu(gate.float()).mul_(hidden_states).unflatten(-1, (-1, self.group_size))
-        )
-        return self.weight * rms_norm(groups, None, self.variance_epsilon).flatten(-2)

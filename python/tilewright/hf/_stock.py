@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
@@ -23,12 +24,12 @@ Name = tuple[Any, str]
 Definitions = tuple[tuple[Any, str, Any], ...]
 """Names, each with the value that it had."""
 
-HELPERS = ("_norm", "_apply_gate")
+HELPERS = ("_norm", "_apply_gate", "expand_kv", "feed_forward_chunk", "_create_attention_masks")
 """The methods that a stock `forward` of ours may call."""
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
 
-_roles: dict[type, tuple[str, Definitions]] = {}
+_roles: dict[type, tuple[Any, Definitions]] = {}
 
 
 def _home(function: Any) -> str:
@@ -82,10 +83,19 @@ def are_unchanged(definitions: Definitions) -> bool:
     return True
 
 
-def register(kind: type, role: str, names: Iterable[Name]) -> None:
+def register(kind: type, role: object, names: Iterable[Name]) -> None:
     """Modules of exactly this class have `role` while those names have their first values."""
     if kind not in _roles:
         _roles[kind] = role, snapshot(names)
+
+
+def watched_code(kind: type) -> list[Name]:
+    """Returns the names on which the role of a class depends, if it has one."""
+    return [(owner, name) for owner, name, _ in _roles.get(kind, (None, ()))[1]]
+
+
+def _has_own_helper(module: Any) -> bool:
+    return not module.__dict__.keys().isdisjoint(HELPERS)
 
 
 def runs_stock_code(module: Any) -> bool:
@@ -93,12 +103,13 @@ def runs_stock_code(module: Any) -> bool:
     if not is_compiling() and _native._is_recording():
         raise ValueError("a graph is recording, and cannot record a model's own torch code")
     known = _roles.get(type(module))
-    own = module.__dict__
-    return (
-        known is not None
-        and "_norm" not in own
-        and "_apply_gate" not in own
-        and are_unchanged(known[1])
+    return known is not None and not _has_own_helper(module) and are_unchanged(known[1])
+
+
+def needs_gradient(*tensors: Any) -> bool:
+    """Whether a gradient must reach one of them. Only `linear` and attention pass one on."""
+    return bool(torch.is_grad_enabled()) and any(
+        one is not None and one.requires_grad for one in tensors
     )
 
 
@@ -107,12 +118,19 @@ def is_unobserved(module: Any) -> bool:
     return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
-def role_of(module: Any) -> str | None:
-    """Returns what a parent may compute in place of the module, or None if it must be called."""
+def role_of(module: Any) -> Any:
+    """Returns what a parent may compute in place of the module, or None if it must be called.
+
+    A role is a name, or a form of `_families`.
+    """
     known = _roles.get(type(module))
     if known is None or _global_forward_hooks or _global_forward_pre_hooks:
         return None
-    own = module.__dict__
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in own or "_norm" in own:
+    if not is_unobserved(module) or _has_own_helper(module):
         return None
     return known[0] if are_unchanged(known[1]) else None
+
+
+def does_nothing(module: Any) -> bool:
+    role = role_of(module)
+    return bool(role == "identity" or (role == "dropout" and not (module.training and module.p)))

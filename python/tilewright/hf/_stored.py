@@ -10,6 +10,7 @@ import copy
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat1
 
 _lock = threading.RLock()
 _opened: "weakref.WeakSet[Stored]" = weakref.WeakSet()
+
+on_opening: list[Callable[[], None]] = []
+"""These are called whenever a weight is unpacked, to let go of any packed one that they hold."""
 
 
 def _fits_bfloat16(weight: Any) -> bool:
@@ -55,15 +59,29 @@ class Stored:
     first. Packed weights are never written, so copies of a model share them until one is changed.
     """
 
-    def __init__(self, matrix: Any, format: str | None, interleaved: bool = False) -> None:
-        """Rounds `matrix` to `format`, and keeps no reference to it."""
-        self.format, self.interleaved = format, interleaved
-        self.meta = torch.empty_like(matrix, device="meta")
-        self.packed = _pack(self._gate_first(matrix), format)
+    def __init__(self, packed: Any, meta: Any, format: str | None, interleaved: bool) -> None:
+        """`meta` has the weight's shape, strides and type. `format` is tried after a write."""
+        self.packed, self.meta, self.format, self.interleaved = packed, meta, format, interleaved
         self._tensor: Any = None
         self._pinned = False
         self._borrowed = False
-        self._packed_as = matrix.dtype  # The weight's type when it was last closed.
+        self._packed_as = meta.dtype  # The weight's type when it was last closed.
+
+    @staticmethod
+    def pack(matrix: Any, format: str | None, interleaved: bool) -> "Stored":
+        """Rounds `matrix` to `format`, and keeps no reference to it."""
+        stored = Stored(None, torch.empty_like(matrix, device="meta"), format, interleaved)
+        stored.packed = _pack(stored._gate_first(matrix), format)
+        return stored
+
+    @property
+    def is_open(self) -> bool:
+        return self._tensor is not None
+
+    @property
+    def format_name(self) -> str:
+        """The format that the values are packed in, or were before they were opened."""
+        return str(self.packed.dtype if self.packed is not None else self.format or "floats")
 
     def operand(self) -> Any:
         """The weights for an operator: packed, unless somebody can still write to them."""
@@ -132,6 +150,8 @@ class Stored:
     def _hold(self, tensor: Any) -> None:
         self._tensor = tensor
         _opened.add(self)
+        for function in on_opening:
+            function()
         # Floats can be packed again exactly. Quantised weights are kept in case nothing is written.
         packed = self.packed
         if packed is not None and (packed.dtype in FLOAT_TYPES or packed.shape != tensor.shape):

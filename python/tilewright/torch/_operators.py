@@ -11,19 +11,16 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 import tilewright as tw
-from tilewright.torch import _kernels, _shapes
+from tilewright.torch import _gradients, _kernels, _shapes
 from tilewright.torch._threads import on_torch_threads
 
 _library = torch.library.Library("tilewright", "DEF")
 
 
-def _needs_gradient(given: Any) -> bool:
+def _tensors_in(given: Any) -> list[Any]:
     if isinstance(given, list | tuple):
-        return any(map(_needs_gradient, given))
-    if not isinstance(given, torch.Tensor):
-        return False
-    backward = given.requires_grad and torch.is_grad_enabled()
-    return bool(backward or unpack_dual(given).tangent is not None)
+        return [tensor for one in given for tensor in _tensors_in(one)]
+    return [given] if isinstance(given, torch.Tensor) else []
 
 
 def _autograd_kernel(name: str) -> Callable[..., Any]:
@@ -34,16 +31,27 @@ def _autograd_kernel(name: str) -> Callable[..., Any]:
     """
     operator = getattr(torch.ops.tilewright, name).default
 
-    def refuse_gradients(*args: Any, **kwargs: Any) -> Any:
-        if _needs_gradient((*args, *kwargs.values())):
+    differentiate = _gradients.DIFFERENTIABLE.get(name)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        tensors = _tensors_in((*args, *kwargs.values()))
+        has_tangent = any(unpack_dual(one).tangent is not None for one in tensors)
+        if has_tangent or (torch.is_grad_enabled() and any(one.requires_grad for one in tensors)):
+            if (
+                differentiate
+                and not has_tangent
+                and (out := differentiate(*args, **kwargs)) is not None
+            ):
+                return out
             raise ValueError(
-                f"an input of tilewright.{name} requires a gradient, which it does not compute; "
+                f"an input of tilewright.{name} requires a gradient, which it does not compute"
+                f"{' with these arguments' if differentiate else ''}; "
                 "call it under torch.no_grad(), or detach the input"
             )
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*args, **kwargs)
 
-    return refuse_gradients
+    return kernel
 
 
 def _define(
@@ -102,6 +110,12 @@ _define(
     "Tensor? lora_a=None, Tensor? lora_b=None, float lora_scale=1.0",
     _kernels.linear,
     _shapes.linear,
+)
+_define(
+    "linear_input_gradient",
+    "Tensor gradient, Tensor w",
+    _gradients.linear_input_gradient,
+    lambda gradient, w: gradient.new_empty((*gradient.shape[:-1], w.shape[1])),
 )
 _define(
     "linear_logsumexp",

@@ -3,7 +3,8 @@
 #include "tilewright/tile/format.hpp"
 
 // GGUF's formats of small blocks, and what all of its formats share. `read(column, bytes)` takes
-// one block as the file has it, of `source_bytes`.
+// one block as the file has it, of `source_bytes`. `write` is its inverse, into bytes that are
+// zero.
 
 namespace tilewright::formats::detail {
 
@@ -23,6 +24,27 @@ void split_planes(const u8* bytes, u8* codes) {
   }
 }
 
+/// The inverse of `split_planes`. It takes the low Bits bits of each code.
+template <int Bits, Index Count>
+void join_planes(const u8* codes, u8* bytes) {
+  for (Index i = 0; i < Count * 8 / Bits; ++i)
+    bytes[i % Count] |= static_cast<u8>((codes[i] & ((1 << Bits) - 1)) << i / Count * Bits);
+}
+
+/// Adds field `i` of Bits bits, counting from the lowest bits of the first byte.
+template <int Bits>
+void set_field(u8* bytes, Index i, auto value) {
+  bytes[i / (8 / Bits)] |= static_cast<u8>((value & ((1 << Bits) - 1)) << i % (8 / Bits) * Bits);
+}
+
+/// Returns one column's codes.
+template <class StoredCodes>
+std::array<u8, StoredCodes::depth> codes_of(const StoredCodes& codes, Index column) {
+  std::array<u8, StoredCodes::depth> values;
+  codes.get(column, values.data());
+  return values;
+}
+
 /// Reads 32 codes, stored as four bytes of fifth bits (if Bits is 5) and then the nibbles.
 template <int Bits>
 void read_codes(Codes<Bits>& codes, Index column, const u8* bytes) {
@@ -36,14 +58,23 @@ void read_codes(Codes<Bits>& codes, Index column, const u8* bytes) {
   codes.set(column, values.data());
 }
 
-template <class T>
-T& at(PerColumn<T>& field, Index column) {
-  return field[static_cast<std::size_t>(column)];
+template <int Bits>
+void write_codes(const Codes<Bits>& codes, Index column, u8* bytes) {
+  const auto values = codes_of(codes, column);
+  join_planes<4, unit_depth / 2>(values.data(), bytes + 4 * (Bits - 4));
+  for (Index i = 0; Bits == 5 && i < unit_depth; ++i) set_field<1>(bytes, i, values.data()[i] >> 4);
 }
+
+/// Returns a column of a PerColumn.
+auto& at(auto& field, Index column) { return field[static_cast<std::size_t>(column)]; }
 
 /// Reads 256 codes of 2 bits, stored as two halves of four planes each.
 inline void split_two_bit_codes(const u8* bytes, u8* codes) {
   for (Index half = 0; half < 2; ++half) split_planes<2, 32>(bytes + 32 * half, codes + 128 * half);
+}
+
+inline void join_two_bit_codes(const u8* codes, u8* bytes) {
+  for (Index half = 0; half < 2; ++half) join_planes<2, 32>(codes + 128 * half, bytes + 32 * half);
 }
 
 /// 32 weights with one scale.
@@ -63,6 +94,11 @@ struct Scaled {
   void read(Index column, const u8* bytes) {
     at(scale, column) = read_unaligned<f16>(bytes);
     read_codes(codes, column, bytes + 2);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    write_codes(codes, column, bytes + 2);
   }
 };
 
@@ -85,6 +121,12 @@ struct Shifted {
     at(scale, column) = read_unaligned<f16>(bytes);
     at(offset, column) = read_unaligned<f16>(bytes + 2);
     read_codes(codes, column, bytes + 4);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    write_unaligned(bytes + 2, at(offset, column));
+    write_codes(codes, column, bytes + 4);
   }
 };
 
@@ -109,6 +151,13 @@ struct Q8_0 : Scaled<8> {
     auto values = read_unaligned<std::array<u8, unit_depth>>(bytes + 2);
     for (u8& value : values) value ^= 0x80;
     codes.set(column, values.data());
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    auto values = codes_of(codes, column);
+    for (u8& value : values) value ^= 0x80;
+    write_unaligned(bytes + 2, values);
   }
 };
 
@@ -141,6 +190,12 @@ struct Mxfp4 : Scaled<4, bf16> {
     at(scale, column) = bf16(scale_for(bytes[0]));
     read_codes(codes, column, bytes + 1);
   }
+
+  void write(Index column, u8* bytes) const {
+    const int bits = at(scale, column).bits;  // The two smallest scales are subnormal.
+    bytes[0] = static_cast<u8>(bits >= 0x80 ? (bits >> 7) + 1 : bits >> 6);
+    write_codes(codes, column, bytes + 1);
+  }
 };
 
 /// Mxfp4's levels, with a scale for each 16 that is an e4m3 float without a sign.
@@ -169,6 +224,15 @@ struct Nvfp4 {
       split_planes<4, 8>(bytes + 4 + 8 * i, values + 16 * i);
     }
     codes.set(column, values);
+  }
+
+  void write(Index column, u8* bytes) const {
+    const auto values = codes_of(codes, column);
+    for (Index i = 0; i < 4; ++i) {
+      // 0x7f came from the negative NaN, which GGUF reads as a number.
+      bytes[i] = at(scales[i], column) == 0x7f ? u8{0xff} : at(scales[i], column);
+      join_planes<4, 8>(values.data() + 16 * i, bytes + 4 + 8 * i);
+    }
   }
 };
 

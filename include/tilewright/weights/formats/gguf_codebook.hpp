@@ -93,6 +93,24 @@ struct OddScaled {
     codes.set_signs(column, [&](int i) { return even_signs(word(i / 4) >> i % 4 * 7); });
     set_scales(column, [&](int i) { return word(i) >> 28; });
   }
+
+  // The inverses of those.
+
+  void write_scale_pairs(Index column, u8* pairs) const {
+    for (const auto& pair : scale_pairs) *pairs++ = at(pair, column);
+  }
+
+  int scale_number(Index column, Index i) const {
+    return at(scale_pairs[i / 2], column) >> i % 2 * 4 & 15;
+  }
+
+  void write_signs_and_scales(Index column, u8* bytes, Index stride) const {
+    for (Index i = 0; i < 8; ++i) {
+      auto word = static_cast<std::uint32_t>(scale_number(column, i)) << 28;
+      for (Index j = 0; j < 4; ++j) word |= (codes.signs(column, 4 * i + j) & 127U) << 7 * j;
+      write_unaligned(bytes + i * stride, word);
+    }
+  }
 };
 
 /// Its levels are eight times -1, 0 and 1, plus or minus 1/8.
@@ -126,6 +144,19 @@ struct IQ1_S : Iq1<8> {
     set_scales(column, [&](int i) { return word(i) >> 12 & 7; });
     at(scale, column) = read_unaligned<f16>(bytes);
   }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index unit = 0; unit < 8; ++unit) {
+      int word = scale_number(column, unit) << 12;
+      for (Index i = 0; i < 4; ++i) {
+        const int index = codes.index(column, 4 * unit + i);
+        bytes[2 + 4 * unit + i] = static_cast<u8>(index);
+        word |= (index >> 8 & 7) << 3 * i | index >> 11 << 15;
+      }
+      write_unaligned(bytes + 34 + 2 * unit, static_cast<std::uint16_t>(word));
+    }
+  }
 };
 
 struct IQ1_M : Iq1<16> {
@@ -141,6 +172,18 @@ struct IQ1_M : Iq1<16> {
     at(scale, column).bits = static_cast<std::uint16_t>(words[0] >> 12 | words[1] >> 12 << 4 |
                                                         words[2] >> 12 << 8 | words[3] >> 12 << 12);
   }
+
+  void write(Index column, u8* bytes) const {
+    for (Index i = 0; i < 32; ++i) {
+      bytes[i] = static_cast<u8>(codes.index(column, i));
+      set_field<4>(bytes + 32, i, codes.index(column, i) >> 8);
+    }
+    for (Index i = 0; i < 4; ++i) {
+      int word = at(scale, column).bits >> 4 * i << 12;
+      for (Index j = 0; j < 4; ++j) word |= scale_number(column, 4 * i + j) << 3 * j;
+      write_unaligned(bytes + 48 + 2 * i, static_cast<std::uint16_t>(word));
+    }
+  }
 };
 
 struct IQ2_XXS : Iq2<iq2_xxs_grid, 8> {
@@ -151,6 +194,13 @@ struct IQ2_XXS : Iq2<iq2_xxs_grid, 8> {
     at(scale, column) = read_unaligned<f16>(bytes);
     codes.set_indices(column, [&](int i) { return bytes[2 + i / 4 * 8 + i % 4]; });
     read_signs_and_scales(column, bytes + 6, 8);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index i = 0; i < 32; ++i)
+      bytes[2 + i / 4 * 8 + i % 4] = static_cast<u8>(codes.index(column, i));
+    write_signs_and_scales(column, bytes + 6, 8);
   }
 };
 
@@ -165,6 +215,15 @@ struct IQ2_XS : Iq2<iq2_xs_grid, 16> {
     codes.set_signs(column, [&](int i) { return even_signs(word(i) >> 9); });
     set_scale_pairs(column, bytes + 66);
   }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index i = 0; i < 32; ++i) {
+      const int word = codes.index(column, i) | codes.signs(column, i) << 9;
+      write_unaligned(bytes + 2 + 2 * i, static_cast<std::uint16_t>(word));
+    }
+    write_scale_pairs(column, bytes + 66);
+  }
 };
 
 struct IQ2_S : Iq2<iq2_s_grid, 16> {
@@ -176,6 +235,16 @@ struct IQ2_S : Iq2<iq2_s_grid, 16> {
     codes.set_indices(column, [&](int i) { return bytes[2 + i] | field<2>(bytes + 66, i) << 8; });
     codes.set_signs(column, [&](int i) { return bytes[34 + i]; });
     set_scale_pairs(column, bytes + 74);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index i = 0; i < 32; ++i) {
+      bytes[2 + i] = static_cast<u8>(codes.index(column, i));
+      bytes[34 + i] = codes.signs(column, i);
+      set_field<2>(bytes + 66, i, codes.index(column, i) >> 8);
+    }
+    write_scale_pairs(column, bytes + 74);
   }
 };
 
@@ -190,6 +259,12 @@ struct IQ3_XXS : Iq3<iq3_xxs_grid, 2, 16> {
     codes.set_indices(column, [&](int i) { return bytes[2 + i]; });
     read_signs_and_scales(column, bytes + 66, 4);
   }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index i = 0; i < 64; ++i) bytes[2 + i] = static_cast<u8>(codes.index(column, i));
+    write_signs_and_scales(column, bytes + 66, 4);
+  }
 };
 
 struct IQ3_S : Iq3<iq3_s_grid, 1, 32> {
@@ -202,6 +277,16 @@ struct IQ3_S : Iq3<iq3_s_grid, 1, 32> {
     codes.set_indices(column, [&](int i) { return bytes[2 + i] | field<1>(bytes + 66, i) << 8; });
     codes.set_signs(column, [&](int i) { return bytes[74 + i]; });
     set_scale_pairs(column, bytes + 106);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    for (Index i = 0; i < 64; ++i) {
+      bytes[2 + i] = static_cast<u8>(codes.index(column, i));
+      set_field<1>(bytes + 66, i, codes.index(column, i) >> 8);
+    }
+    for (Index i = 0; i < 32; ++i) bytes[74 + i] = codes.signs(column, i);
+    write_scale_pairs(column, bytes + 106);
   }
 };
 

@@ -16,9 +16,14 @@ void add_high_bits(const u8* bytes, int first, u8* codes) {
   }
 }
 
-/// GGUF subtracts a super-block's offset, so this negates it.
-inline f16 read_offset(const u8* bytes) {
-  auto offset = read_unaligned<f16>(bytes);
+/// The inverse of `add_high_bits`.
+template <int Low>
+void write_high_bits(const u8* codes, int first, u8* bytes) {
+  for (Index i = 0; i < unit_depth; ++i) bytes[i] |= static_cast<u8>(codes[i] >> Low << first);
+}
+
+/// GGUF subtracts a super-block's offset, where ours is added.
+inline f16 negated(f16 offset) {
   offset.bits ^= 0x8000;
   return offset;
 }
@@ -43,7 +48,7 @@ struct Nested {
 
   void read(Index column, const u8* bytes) {
     at(scale, column) = read_unaligned<f16>(bytes);
-    at(offset, column) = read_offset(bytes + 2);
+    at(offset, column) = negated(read_unaligned<f16>(bytes + 2));
 
     // The last four scales and offsets keep their top bits in the bytes of the first four.
     for (Index i = 0; i < 4; ++i) {
@@ -60,6 +65,22 @@ struct Nested {
     for (int group = 0; Bits == 5 && group < 8; ++group)
       add_high_bits<4, 1>(bytes + 16, group, values + 32 * group);
     codes.set(column, values);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    write_unaligned(bytes + 2, negated(at(offset, column)));
+    for (Index i = 0; i < 4; ++i) {
+      const int last_scale = at(scales[i + 4], column), last_offset = at(offsets[i + 4], column);
+      bytes[4 + i] = static_cast<u8>(at(scales[i], column) | last_scale >> 4 << 6);
+      bytes[8 + i] = static_cast<u8>(at(offsets[i], column) | last_offset >> 4 << 6);
+      bytes[12 + i] = static_cast<u8>((last_scale & 15) | last_offset << 4);
+    }
+    const auto values = codes_of(codes, column);
+    for (Index i = 0; i < 4; ++i)
+      join_planes<4, 32>(values.data() + 64 * i, bytes + source_bytes - 128 + 32 * i);
+    for (int group = 0; Bits == 5 && group < 8; ++group)
+      write_high_bits<4>(values.data() + 32 * group, group, bytes + 16);
   }
 };
 
@@ -120,7 +141,14 @@ struct Q2_K {
     split_two_bit_codes(bytes + 16, values);
     codes.set(column, values);
     at(scale, column) = read_unaligned<f16>(bytes + 80);
-    at(offset, column) = read_offset(bytes + 82);
+    at(offset, column) = negated(read_unaligned<f16>(bytes + 82));
+  }
+
+  void write(Index column, u8* bytes) const {
+    for (Index i = 0; i < 16; ++i) bytes[i] = at(multiples[i], column);
+    join_two_bit_codes(codes_of(codes, column).data(), bytes + 16);
+    write_unaligned(bytes + 80, at(scale, column));
+    write_unaligned(bytes + 82, negated(at(offset, column)));
   }
 };
 
@@ -138,6 +166,18 @@ struct Q3_K : Centred<3, 16> {
     for (int i = 0; i < 16; ++i)
       set_six_bit_scale(column, i, bytes[96 + i % 8] >> i / 8 * 4, bytes[104 + i % 4] >> i / 4 * 2);
     at(scale, column) = read_unaligned<f16>(bytes + 108);
+  }
+
+  void write(Index column, u8* bytes) const {
+    const auto values = codes_of(codes, column);
+    join_two_bit_codes(values.data(), bytes + 32);
+    for (int i = 0; i < 8; ++i) write_high_bits<2>(values.data() + 32 * i, i, bytes);
+    for (int i = 0; i < 16; ++i) {
+      const int stored = at(scales[i], column) + 32;
+      set_field<4>(bytes + 96 + i % 8, i / 8, stored);
+      set_field<2>(bytes + 104 + i % 4, i / 4, stored >> 4);
+    }
+    write_unaligned(bytes + 108, at(scale, column));
   }
 };
 
@@ -164,6 +204,16 @@ struct Q6_K : Centred<6, 16> {
     for (Index i = 0; i < 16; ++i) at(scales[i], column) = static_cast<i8>(bytes[192 + i]);
     at(scale, column) = read_unaligned<f16>(bytes + 208);
   }
+
+  void write(Index column, u8* bytes) const {
+    const auto values = codes_of(codes, column);
+    for (Index half = 0; half < 2; ++half)
+      join_planes<4, 64>(values.data() + 128 * half, bytes + 64 * half);
+    for (int i = 0; i < 8; ++i)
+      write_high_bits<4>(values.data() + 32 * i, i % 4 * 2, bytes + 128 + i / 4 * 32);
+    for (Index i = 0; i < 16; ++i) bytes[192 + i] = static_cast<u8>(at(scales[i], column));
+    write_unaligned(bytes + 208, at(scale, column));
+  }
 };
 
 struct IQ4_XS : Centred<4, 32> {
@@ -180,6 +230,17 @@ struct IQ4_XS : Centred<4, 32> {
       split_planes<4, 16>(bytes + 8 + 16 * i, values + 32 * i);
     }
     codes.set(column, values);
+  }
+
+  void write(Index column, u8* bytes) const {
+    write_unaligned(bytes, at(scale, column));
+    const auto values = codes_of(codes, column);
+    for (int i = 0; i < 8; ++i) {
+      const int stored = at(scales[i], column) + 32;
+      set_field<4>(bytes + 4, i, stored);
+      set_field<2>(bytes + 2, i, stored >> 4);
+      join_planes<4, 16>(values.data() + 32 * i, bytes + 8 + 16 * i);
+    }
   }
 };
 

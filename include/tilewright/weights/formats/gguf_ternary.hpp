@@ -40,6 +40,17 @@ void split_digits(const u8* bytes, int digits, u8* codes) {
   }
 }
 
+/// The inverse of `split_digits`. Each fraction is rounded up, so that no digit comes out too low.
+template <Index Count>
+void join_digits(const u8* codes, int digits, u8* bytes) {
+  for (Index i = 0; i < Count; ++i) {
+    int number = 0;
+    for (int digit = 0; digit < 5; ++digit)
+      number = 3 * number + (digit < digits ? codes[digit * Count + i] : 0);
+    bytes[i] = static_cast<u8>((number * 256 + 242) / 243);
+  }
+}
+
 // NOLINTBEGIN(readability-identifier-naming): they are GGUF's names.
 
 struct TQ1_0 : Ternary<TernaryCodes> {
@@ -54,6 +65,14 @@ struct TQ1_0 : Ternary<TernaryCodes> {
     codes.set(column, values);
     at(scale, column) = read_unaligned<f16>(bytes + 52);
   }
+
+  void write(Index column, u8* bytes) const {
+    const auto values = codes_of(codes, column);
+    join_digits<32>(values.data(), 5, bytes);
+    join_digits<16>(values.data() + 160, 5, bytes + 32);
+    join_digits<4>(values.data() + 240, 4, bytes + 48);
+    write_unaligned(bytes + 52, at(scale, column));
+  }
 };
 
 struct TQ2_0 : Ternary<Codes<2, 256>> {
@@ -65,6 +84,11 @@ struct TQ2_0 : Ternary<Codes<2, 256>> {
     split_two_bit_codes(bytes, values);
     codes.set(column, values);
     at(scale, column) = read_unaligned<f16>(bytes + 64);
+  }
+
+  void write(Index column, u8* bytes) const {
+    join_two_bit_codes(codes_of(codes, column).data(), bytes);
+    write_unaligned(bytes + 64, at(scale, column));
   }
 };
 

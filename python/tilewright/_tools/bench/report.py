@@ -11,6 +11,7 @@ _SHAPES = {
     "attention": "length×heads×size",
     "decode": "batch×length×size",
     "recurrent": "tokens×heads×size",
+    "encoder": "batch×shortest×longest",
     "ffn": "tokens×intermediate×hidden",
     "moe": "tokens×intermediate×hidden",
 }

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 import tilewright as tw
 from tilewright import _native
-from tilewright._tools.bench import choices, layers, quantized, recurrent
+from tilewright._tools.bench import choices, encoder, layers, quantized, recurrent
 from tilewright._tools.bench.heat import LINEAR_SHAPES, Entry, Heat, Shape, entry_of, name_of
 from tilewright._tools.bench.problem import Array, Problem, gemm_problem, random, right_operands
 from tilewright._tools.bench.race import repeating
@@ -106,5 +106,6 @@ SUITES = {
     "ffn": layers.ffn,
     "moe": layers.moe,
     "recurrent": recurrent.recurrent,
+    "encoder": encoder.encoder,
 }
 SUITES_WITH_PEERS = tuple(name for name in SUITES if name not in ("schedule", "policy"))

@@ -78,7 +78,24 @@ def _recurrent_targets(rows: list[Row]) -> Iterator[Target]:
     )
 
 
+def _encoder_targets(rows: list[Row]) -> Iterator[Target]:
+    def kind(batch: int, shortest: int, longest: int) -> str:
+        return (
+            "One query"
+            if batch == 1
+            else "A full batch"
+            if shortest == longest
+            else "A ragged batch"
+        )
+
+    for name, least in (("One query", 1.0), ("A full batch", 1.25), ("A ragged batch", 2.0)):
+        speedups = filter(None, (row.speedup for row in rows if kind(*row.shape) == name))
+        yield from worst(f"{name}: worst beside the fastest peer", speedups, least, RATIO)
+
+
 def targets_of(suite: str, isa: str, rows: list[Row]) -> list[Target]:
+    if suite == "encoder":
+        return list(_encoder_targets(rows))
     if suite == "recurrent":
         return list(_recurrent_targets(rows))
     if suite == "quant":

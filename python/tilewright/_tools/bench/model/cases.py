@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 SHORT_PROMPT, USUAL_PROMPT, LONG_PROMPT = 16, 512, 4096
-NEW_TOKENS, BATCH = 32, 8
+NEW_TOKENS, BATCH = 64, 8
 
 
 class Case(NamedTuple):

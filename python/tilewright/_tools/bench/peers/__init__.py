@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from tilewright._tools.bench.peers import blas, ggml, ggml_recurrent, layers, onednn, pytorch
+from tilewright._tools.bench.peers import (
+    blas,
+    encoders,
+    ggml,
+    ggml_recurrent,
+    layers,
+    onednn,
+    pytorch,
+)
 from tilewright._tools.bench.race import Contender
 
 
@@ -27,6 +35,8 @@ def installed(suite: str, threads: int, folders: Sequence[Path] = ()) -> list[Pe
     if suite == "quant":
         both: list[Peer | None] = [ggml.find(threads, folders), onednn.find(threads, folders)]
         return [peer for peer in both if peer is not None]
+    if suite == "encoder":
+        return [*encoders.find(threads)]
     if suite == "recurrent":
         return [ggml_recurrent.GgmlRecurrent(own)] if (own := ggml.find(threads, folders)) else []
     if suite in layers.SUITES:
