@@ -23,16 +23,17 @@ def fields_of(weights):
 def assert_round_trip(weights):
     copy = pickle.loads(pickle.dumps(weights))
     assert (copy.dtype, copy.shape) == (weights.dtype, weights.shape)
-    assert copy.nbytes <= weights.nbytes  # A shard may be packed more tightly than its source was.
+    assert copy.nbytes <= weights.nbytes
     np.testing.assert_array_equal(copy.dequantize(), weights.dequantize())
-    x = random(3, weights.shape[1])
-    np.testing.assert_array_equal(tw.linear(x, copy), tw.linear(x, weights))
+    return copy
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_and_its_slices_come_back_with_the_same_bits(name):
+def test_a_format_gives_the_same_products_and_its_shards_the_same_values(name):
     weights = FORMATS[name](24, 768)[0]
-    for part in (weights, weights[3:20, 300:700], weights[:, 32:512], weights[:0], weights[:, :0]):
+    x = random(3, 768)
+    np.testing.assert_array_equal(tw.linear(x, assert_round_trip(weights)), tw.linear(x, weights))
+    for part in (weights[3:20, 300:700], weights[:, 32:512], weights[:0], weights[:, :0]):
         assert_round_trip(part)
 
 

@@ -95,7 +95,11 @@ def watched_code(kind: type) -> list[Name]:
 
 
 def _has_own_helper(module: Any) -> bool:
-    return not module.__dict__.keys().isdisjoint(HELPERS)
+    own = module.__dict__
+    for name in HELPERS:  # noqa: SIM110 (A generator takes twice as long.)
+        if name in own:
+            return True
+    return False
 
 
 def runs_stock_code(module: Any) -> bool:
