@@ -39,7 +39,8 @@ def assert_same_tokens(model, stock, inputs):
     assert type(ours) is type(theirs)
     assert ours.keys() == theirs.keys()
     assert_same(ours[0], theirs[0] * inputs["attention_mask"][..., None])
-    assert_same(ours[-1][:, 0], theirs[-1][:, 0])
+    if "pooler_output" in theirs:
+        assert_same(ours.pooler_output, theirs.pooler_output)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,12 +83,22 @@ def test_other_calls_and_changes_act_as_on_stock():
         each(**inputs, output_hidden_states=True).hidden_states for each in (model, stock)
     )
     assert_same(torch.stack(ours), torch.stack(theirs))
+    assert_same_tokens(model, stock, inputs)  # The hooks that remain are idle.
+    for each in (model, stock):
+        each.enable_input_require_grads()
+    assert model(**inputs)[0].requires_grad
+    assert_same(model(**inputs)[0], stock(**inputs)[0])
 
 
 def test_keep_padding_gives_stock_states_for_padding_too():
     stock, inputs = encoder(), texts(9, 5)
     tw.hf.accelerate(model := copy.deepcopy(stock), keep_padding=True)
     assert_same(model(**inputs)[0], stock(**inputs)[0])
+
+
+def test_question_answering_gives_stock_logits_for_padding_too():
+    stock, inputs = encoder("bert", transformers.AutoModelForQuestionAnswering), texts(9, 5)
+    assert_same(accelerated(stock)(**inputs).start_logits, stock(**inputs).start_logits)
 
 
 def test_a_reranker_gives_stock_scores_and_saves_as_stock(tmp_path):

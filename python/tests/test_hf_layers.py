@@ -19,6 +19,8 @@ from test_hf import (
 from test_hf_recurrent import DELTA_NET
 from test_hf_recurrent import FAMILIES as HYBRIDS
 
+from tilewright._ops.layer import Step, transformer_layer
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
@@ -146,6 +148,29 @@ def test_a_change_between_two_replays_takes_effect(change):
         results.append(last)
     assert distance(results[1], unchanged) > 1e-3
     assert_same(*results)
+
+
+@torch.no_grad()
+def test_a_parametrized_convolution_is_read_in_each_call():
+    stock, inputs = model_of("qwen3_5"), batch(padded=False)
+    for each in (model := accelerated(stock), stock):
+        convolution = torch.nn.utils.parametrizations.weight_norm(
+            each.model.layers[0].linear_attn.conv1d
+        )
+        logits(each, inputs)
+        convolution.parametrizations.weight.original0.mul_(-3)
+    assert_same(logits(model, inputs), logits(stock, inputs))
+
+
+def test_a_projection_of_the_wrong_shape_leaves_the_states_alone(layer_calls):
+    logits(accelerated(model_of("qwen3_5")), batch(padded=False))
+    layer, states = layer_calls[0], (torch.zeros(1, 96, 4), torch.zeros(1, 4, 16, 8))
+    down = layer.ffn.down
+    for wrong in (layer.output, down._replace(lora=(torch.ones(2, 5), torch.ones(64, 2), 1.0))):
+        own, x = layer._replace(ffn=layer.ffn._replace(down=wrong)), torch.ones(2, 64)
+        with pytest.raises(ValueError, match="has shape"):
+            transformer_layer(x, own, states, Step({}), x)
+        assert not any(one.any() for one in states)
 
 
 def test_graphs_keep_neither_a_cache_nor_a_model_alive():

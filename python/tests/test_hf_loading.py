@@ -212,3 +212,49 @@ def test_a_bad_folder_is_refused_by_its_cause(tmp_path):
         (folder / "next").replace(folder / "model.safetensors")
         with pytest.raises(ValueError, match=message):
             tw.hf.from_pretrained(folder)
+
+
+def test_gpt2_loads_with_options_and_its_adapter_saves(tmp_path):
+    def quantize(name, tensor):
+        if not name.endswith(("c_proj.weight", "c_fc.weight")):
+            return None
+        own, values = gptq(*tensor.T.shape)
+        return {name.removesuffix("weight") + end: one for end, one in own.items()}, values.T
+
+    stock = save_both(small("gpt2"), tmp_path, "gptq", METHODS["gptq"][1], quantize)
+    model = tw.hf.from_pretrained(
+        tmp_path / "quantised", skip="attn.c_proj", use_cache=False, dtype="auto"
+    )
+    assert not model.config.use_cache
+    assert_same(logits(model, batch()), logits(stock, batch()))
+    peft = pytest.importorskip("peft")
+    options = peft.LoraConfig(target_modules=["c_fc"], fan_in_fan_out=True)
+    peft.get_peft_model(model, options).save_pretrained(tmp_path / "adapter")
+    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(
+        tmp_path / "quantised"
+    )
+
+
+@pytest.mark.parametrize(
+    ("method", "dropped", "change"),
+    [
+        ("fp8", "weight_scale_inv", {}),
+        ("compressed-tensors", "weight_packed", {}),
+        (
+            "compressed-tensors",
+            "weight_zero_point",
+            {"config_groups": {"0": {"weights": {"symmetric": False}}}},
+        ),
+    ],
+)
+def test_a_missing_part_of_a_weight_is_refused(method, dropped, change, tmp_path):
+    save_quantised(small("qwen2"), tmp_path, method)
+    folder = tmp_path / "quantised"
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= change
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = safetensors.load((folder / "model.safetensors").read_bytes())
+    tensors.pop(f"model.layers.0.mlp.up_proj.{dropped}", None)
+    safetensors.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"_proj.* lacks its"):
+        tw.hf.from_pretrained(folder)

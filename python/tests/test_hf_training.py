@@ -11,6 +11,7 @@ from test_hf_peft import adapted
 import tilewright as tw
 
 torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -66,6 +67,15 @@ def test_attention_passes_gradients(masked):
     assert_same_gradients(
         lambda *x: ops.attention(*x, **options), lambda *x: stock(*x, **options), *shapes
     )
+
+
+def test_attention_passes_gradients_to_its_sinks():
+    def stock(q, k, v, sinks):
+        scores = torch.cat((q @ k.mT / 4, sinks[:, None, None].expand(1, 2, 3, 1)), -1)
+        return scores.softmax(-1)[..., :-1] @ v
+
+    shapes = *[(1, 2, 3, 16)] * 3, (2,)
+    assert_same_gradients(lambda *x: ops.attention(*x[:3], sinks=x[3]), stock, *shapes)
 
 
 @pytest.mark.parametrize(
@@ -138,3 +148,17 @@ def test_an_encoders_adapter_runs_fused_and_trains(layer_calls):
         assert ours.requires_grad == theirs.requires_grad
         if ours.requires_grad:
             assert_same(ours.grad, theirs.grad)
+
+
+def test_a_packed_head_trains_beside_an_adapter():
+    options = {"target_modules": ["query"], "task_type": "SEQ_CLS"}
+    base = encoder("roberta", transformers.AutoModelForSequenceClassification)
+    inputs, results = texts(6, 4), []
+    for each in (adapted(accelerated(base), options), adapted(base, options)):
+        optimizer = torch.optim.SGD([one for one in each.parameters() if one.requires_grad], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            each(**inputs, labels=torch.tensor([0, 1])).loss.backward()
+            optimizer.step()
+        results.append(each(**inputs).logits)
+    assert_same(*results)

@@ -94,7 +94,7 @@ Status feed_forward(LayerCall& call, const RoutedFfn& ffn, const LayerInput& inp
     options.residual = sum;
   }
   comm::Team* const team = call.step.team;
-  if (team != nullptr && team->rank() > 0) options.residual.reset();
+  if (team != nullptr && team->rank() > 0) options.residual = options.down_bias = std::nullopt;
   return call.run([&] {
     TILEWRIGHT_TRY(moe(input.x, ffn.experts, ids, shares, to.out, options));
     return team != nullptr ? dist::all_reduce(*team, to.out, to.out, call.context) : Status();

@@ -1,5 +1,6 @@
 #include "layer_call.hpp"
 
+#include "../products/lora.hpp"
 #include "../products/program_builder.hpp"
 #include "tilewright/ops/dist.hpp"
 
@@ -17,6 +18,7 @@ Status LayerCall::project(const LayerInput& input, const Projection& projection,
     if (projection.bias)
       TILEWRIGHT_TRY(
           tilewright::detail::check_vector("a bias", *projection.bias, to.out.columns()));
+    if (projection.lora) TILEWRIGHT_TRY(check_lora_shapes(*projection.lora, input.x, to.out));
     return input.norm ? input.norm->check(input.x, to.out) : Status();
   }
   if (!options.second_w) options.bias = projection.bias;  // A pair's epilogue has both biases.

@@ -50,7 +50,7 @@ class Columns {
 };
 
 /// One pass through a layer's code. The first has no memory and calls no operator: it counts the
-/// buffers and checks the weights' shapes, so that the second meets no error once it has written.
+/// buffers, and checks the projections and the norms before the second writes anything.
 class LayerCall {
  public:
   const LayerState& state;

@@ -13,14 +13,7 @@ Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& ou
   TILEWRIGHT_TRY(Products::check("w", view_of(w), out, options.activations));
   TILEWRIGHT_TRY(Products::check("lora's a", view_of(a), out, ActivationFormat::automatic));
   TILEWRIGHT_TRY(Products::check("lora's b", view_of(b), out, ActivationFormat::automatic));
-  const ArrayLayout down = a.layout();
-  const ArrayLayout up = b.layout();
-  if (down.extent(0) != x.columns() || up.extent(1) != out.columns() ||
-      down.extent(1) != up.extent(0)) {
-    return invalid_value("lora's a has shape ", down.shape_text(), " and its b has shape ",
-                         up.shape_text(), "; they must be [rank, ", x.columns(), "] and [",
-                         out.columns(), ", rank]");
-  }
+  TILEWRIGHT_TRY(check_lora_shapes(*options.lora, x, out));
   if (options.second_w || epilogue.products() > 1)
     return invalid_value("lora is given; w must then be one matrix, with one product");
   const Choice& choice = options.execution.choice;
@@ -40,6 +33,18 @@ Status check_lora(const AnyArray& x, const LinearWeights& w, const AnyOutput& ou
 }
 
 }  // namespace
+
+Status check_lora_shapes(const Lora& lora, const AnyArray& x, const AnyArray& out) {
+  const ArrayLayout down = lora.a.layout();
+  const ArrayLayout up = lora.b.layout();
+  if (down.extent(0) != x.columns() || up.extent(1) != out.columns() ||
+      down.extent(1) != up.extent(0)) {
+    return invalid_value("lora's a has shape ", down.shape_text(), " and its b has shape ",
+                         up.shape_text(), "; they must be [rank, ", x.columns(), "] and [",
+                         out.columns(), ", rank]");
+  }
+  return {};
+}
 
 Status lora_linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                    const epilogue::Program& epilogue, const LinearOptions& options) {

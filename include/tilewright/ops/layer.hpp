@@ -163,7 +163,8 @@ struct LayerStep {
 };
 
 /// Adds the tokens of x to `state`, and writes the layer's result. Both arrays are [tokens,
-/// hidden], and `out` may be `x`. If a weight has the wrong shape, nothing has been written.
+/// hidden], and `out` may be `x`. If a projection has the wrong shape, nothing has been
+/// written. An error in the experts or in a mixer's own arrays may come after `state` has changed.
 Status transformer_layer(const AnyArray& x, const Layer& layer, const LayerState& state,
                          const LayerStep& step, const AnyOutput& out);
 

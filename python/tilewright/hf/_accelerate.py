@@ -50,6 +50,10 @@ def accelerate(
 
 def accelerate_chosen(model: Any, choices: Choices, keep_padding: bool) -> Report:
     report, adapters = Report(), _adapters.adapter_parameters(model)
+    # Such a head takes a softmax over all positions, and so reads the states of padding.
+    keep_padding |= any(
+        type(one).__name__.endswith("ForQuestionAnswering") for one in model.modules()
+    )
     with torch.no_grad(), threads():
         notes = _pack_linears(model, choices, adapters, report)
         modules = dict(model.named_modules())

@@ -55,7 +55,9 @@ def attend(
             query, key, value, kwargs, scale=scaling, softcap=softcap, sinks=s_aux
         ), None
     batch, heads, length, _ = query.shape
-    causal = attention_mask is None and length > 1 and _is_causal(module, is_causal)
+    causal = needs_causal_flag(
+        getattr(module, "is_causal", True), is_causal, attention_mask, length
+    )
     trains = needs_gradient(query, key, value, attention_mask, s_aux, position_bias)
     lacks_gradient = trains and not (
         softcap is None
@@ -111,8 +113,9 @@ def _attend_packed(query: Any, key: Any, value: Any, kwargs: dict[str, Any], **o
     )[None]
 
 
-def _is_causal(module: Any, stated: bool | None) -> bool:
-    return bool(getattr(module, "is_causal", True) if stated is None else stated)
+def needs_causal_flag(by_default: bool, stated: bool | None, mask: Any, queries: int) -> bool:
+    """The rule of "sdpa": a mask says everything, and a single query sees all the keys."""
+    return mask is None and queries > 1 and bool(by_default if stated is None else stated)
 
 
 def _eager_attention(module: Any) -> Any:

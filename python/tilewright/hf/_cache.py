@@ -3,7 +3,7 @@
 A layer's keys and values become views of tensors with room to spare. Only that room is ever
 written, so a view that somebody holds never changes. Once anything else has replaced the views, as
 beam search and cropping do, they are copied to new tensors. So is a sliding window that has reached
-the end of its room.
+the end of its buffer.
 """
 
 import weakref
@@ -19,6 +19,7 @@ import tilewright as tw
 from tilewright._ops.attention import as_bytes_if_boolean
 from tilewright._ops.layer import Step
 from tilewright.hf import _stock
+from tilewright.hf._recurrent import StateShapes
 from tilewright.hf._rotary import Rope
 
 _LEAST_SPARE = 64
@@ -38,7 +39,7 @@ def _held(layer: Any) -> int:
     return layer.keys.shape[2] if layer is not None and layer.get_seq_length() else 0
 
 
-class Room:
+class KVBuffer:
     """A layer's keys and values, each [B, H, tokens, D], of which a range is filled."""
 
     def __init__(self, layer: Any, like: Any, shape: Shape, capacity: int) -> None:
@@ -117,7 +118,11 @@ class Room:
         layer.keys, layer.values = views
 
     def _is_filled_part(self, view: Any, whole: Any) -> bool:
-        if view is None or view.ndim != 4 or view.shape[2] != self._end - self._start:
+        if (
+            view is None
+            or view.ndim != 4
+            or view.shape[0::2] != (len(whole), self._end - self._start)
+        ):
             return False
         strides = whole.stride()
         address = whole.data_ptr() + self._start * strides[2] * whole.itemsize
@@ -125,20 +130,20 @@ class Room:
 
 
 def _forget(layer: weakref.ref[Any], _: object) -> None:
-    """Frees a layer's room, once something else has replaced its views."""
+    """Frees a layer's buffer, once something else has replaced its views."""
     if (own := layer()) is not None:
-        _rooms.pop(own, None)
+        _buffers.pop(own, None)
 
 
-_rooms: weakref.WeakKeyDictionary[Any, Room] = weakref.WeakKeyDictionary()
+_buffers: weakref.WeakKeyDictionary[Any, KVBuffer] = weakref.WeakKeyDictionary()
 
-RECURRENT_LAYER = getattr(cache_utils, "LinearAttentionLayer", None)
+_RECURRENT_LAYER = getattr(cache_utils, "LinearAttentionLayer", None)
 
 _UPDATES = [
     *((kind, "update") for kind in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)),
     *(
         (kind, name)
-        for kind in (DynamicCache, RECURRENT_LAYER)
+        for kind in (DynamicCache, _RECURRENT_LAYER)
         for name in ("update_conv_state", "update_recurrent_state")
         if hasattr(kind, name)
     ),
@@ -148,7 +153,7 @@ _UPDATE_NAMES = frozenset(name for _, name in _UPDATES)
 _stock_updates = _stock.snapshot(_UPDATES) if _stock.are_original(_UPDATES) else ()
 
 
-def layer_of(cache: Any, index: int, *kinds: Any) -> Any:
+def _layer_of(cache: Any, index: int, *kinds: Any) -> Any:
     """Returns a layer of the cache, or None unless all that would update it is the stock code."""
     plain = type(cache) is DynamicCache and not cache.offloading
     if not (plain and _stock_updates and _stock.are_unchanged(_stock_updates)):
@@ -162,12 +167,12 @@ def layer_of(cache: Any, index: int, *kinds: Any) -> Any:
     return layer if is_stock else None
 
 
-def room_for(cache: Any, index: int, x: Any, shape: Shape) -> Room | None:
+def buffer_for(cache: Any, index: int, x: Any, shape: Shape) -> KVBuffer | None:
     """Returns room for the tokens of x, [B, L, hidden], or None if `update` must be called."""
     batch, tokens, _ = x.shape
     if cache is None:
-        return Room(None, x, shape, tokens)
-    layer = layer_of(cache, index, DynamicLayer, DynamicSlidingWindowLayer)
+        return KVBuffer(None, x, shape, tokens)
+    layer = _layer_of(cache, index, DynamicLayer, DynamicSlidingWindowLayer)
     if layer is None or getattr(layer, "sliding_window", 2) < 2:
         return None
     if length := _held(layer):
@@ -177,8 +182,48 @@ def room_for(cache: Any, index: int, x: Any, shape: Shape) -> Room | None:
                 return None
             if _stock.needs_gradient(held):
                 return None
-    room = _rooms.get(layer)
-    if room is None or not room.serves(layer, tokens):
+    buffer = _buffers.get(layer)
+    if buffer is None or not buffer.serves(layer, tokens):
         needed = length + tokens
-        _rooms[layer] = room = Room(layer, x, shape, needed + max(needed // 4, _LEAST_SPARE))
-    return room
+        _buffers[layer] = buffer = KVBuffer(
+            layer, x, shape, needed + max(needed // 4, _LEAST_SPARE)
+        )
+    return buffer
+
+
+class RecurrentStates(NamedTuple):
+    tensors: tuple[Any, Any]
+    """Those of the convolution and of the scan, which a fused layer updates in place."""
+
+    layer: Any
+    are_new: bool
+
+    def extend(self, tokens: int) -> None:
+        """Shows the cache's layer, if there is one, that the states have taken in some tokens."""
+        if self.layer is None:
+            return
+        if self.are_new:
+            self.layer.update_conv_state(self.tensors[0])  # It counts each tap as a token.
+            self.layer.update_recurrent_state(self.tensors[1])
+            tokens -= self.tensors[0].shape[2]
+        self.layer.cumulative_length_linear.add_(tokens)
+
+
+def states_for(
+    cache: Any, index: int, x: Any, shapes: StateShapes, dtype: Any
+) -> RecurrentStates | None:
+    """Returns the states of x's sequences, or None if the cache's own methods must be called."""
+    layer = None if cache is None else _layer_of(cache, index, _RECURRENT_LAYER)
+    if cache is not None and (layer is None or cache.is_recording_past(index)):
+        return None
+    convolution, scan = ((len(x), *one) for one in shapes)
+    if layer is None or not layer.has_previous_state[0]:
+        zeros = x.new_zeros(convolution, dtype=dtype), x.new_zeros(scan, dtype=torch.float32)
+        return RecurrentStates(zeros, layer, are_new=True)
+    held = layer.conv_states[0], layer.recurrent_states[0]
+    fits = (held[0].shape, held[1].shape) == (convolution, scan)
+    return (
+        RecurrentStates(held, layer, are_new=False)
+        if fits and not _stock.needs_gradient(*held)
+        else None
+    )

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 import tilewright as tw
@@ -41,10 +42,18 @@ def require(condition: object) -> None:
 
 
 def child(module: Any, path: str) -> Any:
-    """Returns a descendant, or None."""
+    """Returns the descendant at a dotted path, or None."""
     for name in path.split("."):
         module = None if module is None else module._modules.get(name)
     return module
+
+
+def tensor_of(module: Any, name: str) -> Any:
+    """Returns a plain parameter or buffer. One that is computed or packed would go stale."""
+    require(name in module._parameters or name in module._buffers)
+    tensor = getattr(module, name)
+    require(tensor is None or type(tensor) in (nn.Parameter, torch.Tensor))
+    return tensor
 
 
 def form_of(module: Any, kind: type[_Part]) -> _Part:
@@ -56,7 +65,7 @@ def require_parts(module: Any, parts: tuple[tuple[str, str], ...]) -> None:
     require(all(role_of(child(module, path)) == role for path, role in parts))
 
 
-class Attending(NamedTuple):
+class AttentionNeeds(NamedTuple):
     """What a step needs to know of a layer's attention."""
 
     options: dict[str, Any]
@@ -73,9 +82,9 @@ class Attending(NamedTuple):
 class Described(NamedTuple):
     layer: layer.Layer
     layer_idx: int
-    needs: Attending | _recurrent.StateShapes
-    calls_ffn: bool
-    """Whether the layer has an FFN that is not in `layer`."""
+    needs: AttentionNeeds | _recurrent.StateShapes
+    calls_ffn: tuple[Any, Any] | None = None
+    """The names of the FFN's norm and of the FFN, if they are not in `layer`."""
 
 
 def norm_of(owner: Any, path: str | None, dtype: Any) -> layer.Norm | None:
@@ -90,7 +99,9 @@ def _norms(owner: Any, names: NormNames, dtype: Any) -> layer.Norms:
     return layer.Norms(*(norm_of(owner, name, dtype) for name in names))
 
 
-def _attention_mixer(module: Any, form: AttentionForm, dtype: Any) -> tuple[layer.Mixer, Attending]:
+def _attention_mixer(
+    module: Any, form: AttentionForm, dtype: Any
+) -> tuple[layer.Mixer, AttentionNeeds]:
     _require_idle(module, form.idle)
     size, qkv = getattr(module, form.head_size), [_projection(module, one) for one in form.qkv]
     has_norms = form.head_norms_if is None or getattr(module, form.head_norms_if)
@@ -98,22 +109,22 @@ def _attention_mixer(module: Any, form: AttentionForm, dtype: Any) -> tuple[laye
     options = {
         "scale": getattr(module, form.scale) if form.scale else None,
         "softcap": getattr(module, form.softcap) if form.softcap else None,
-        "sinks": getattr(module, form.sinks) if form.sinks else None,
+        "sinks": tensor_of(module, form.sinks) if form.sinks else None,
     }
     key_heads = (
         qkv[1].weight.shape[0] // size if qkv[1:] else getattr(module, "num_key_value_heads", 0)
     )
     most = getattr(module, form.rotated or form.head_size, size)
     rotated = range(most if form.rotated else 0, most + 1)
-    return layer.SelfAttention(qkv, size, norms[0], norms[1], form.gated), Attending(
+    return layer.SelfAttention(qkv, size, norms[0], norms[1], form.gated), AttentionNeeds(
         options, module.is_causal, form.rotary, rotated, key_heads, (size, size)
     )
 
 
-def _latent_mixer(module: Any, form: LatentForm, dtype: Any) -> tuple[layer.Mixer, Attending]:
+def _latent_mixer(module: Any, form: LatentForm, dtype: Any) -> tuple[layer.Mixer, AttentionNeeds]:
     expansion = child(module, "kv_b_proj")
     require(role_of(expansion) == "plain linear" and expansion.bias is None)
-    require(type(expansion.weight) is nn.Parameter and expansion.weight.dtype is dtype)
+    require(tensor_of(expansion, "weight").dtype is dtype)
     is_low_rank, rotated = module.q_lora_rank is not None, module.qk_rope_head_dim
     mixer = layer.LatentAttention(
         module.num_heads,
@@ -127,7 +138,7 @@ def _latent_mixer(module: Any, form: LatentForm, dtype: Any) -> tuple[layer.Mixe
     )
     sizes = module.kv_lora_rank, rotated
     options = {"scale": module.scaling}
-    return mixer, Attending(
+    return mixer, AttentionNeeds(
         options, module.is_causal, form.rotary, range(rotated, rotated + 1), 1, sizes
     )
 
@@ -139,18 +150,18 @@ def _recurrent_mixer(module: Any, dtype: Any) -> tuple[layer.Mixer, _recurrent.S
     require(getattr(norm, "activation", "silu") in _recurrent.SILU)
     inputs = layer.RecurrentInputs(
         [_projection(module, name) for name in module.projections],
-        convolution.weight,
-        convolution.bias,
-        module.A_log,
-        module.dt_bias,
+        tensor_of(convolution, "weight"),
+        tensor_of(convolution, "bias"),
+        tensor_of(module, "A_log"),
+        tensor_of(module, "dt_bias"),
     )
-    gain = tw.RMSNorm(norm.weight, norm.variance_epsilon)
+    gain = tw.RMSNorm(tensor_of(norm, "weight"), norm.variance_epsilon)
     if isinstance(module, _recurrent.GatedDeltaNet):
         is_interleaved = isinstance(module, _recurrent.InterleavedGatedDeltaNet)
         return layer.GatedDeltaNet(inputs, gain, is_interleaved), module.state_shapes()
     require(tuple(module.time_step_limit) == (0, math.inf))
     groups = module.intermediate_size // norm.group_size
-    return layer.Mamba2(inputs, module.D, gain, groups), module.state_shapes()
+    return layer.Mamba2(inputs, tensor_of(module, "D"), gain, groups), module.state_shapes()
 
 
 def _projection(owner: Any, path: str) -> layer.Projection:
@@ -178,7 +189,9 @@ def _routing(router: Any, form: RouterForm) -> layer.Routing:
         return routing
     routing = routing._replace(scale=router.routed_scaling_factor)
     if form.grouping == "by sigmoid":
-        routing = routing._replace(scoring="sigmoid", bias=router.e_score_correction_bias)
+        routing = routing._replace(
+            scoring="sigmoid", bias=tensor_of(router, "e_score_correction_bias")
+        )
     elif router.topk_method != "group_limited_greedy":
         require(router.topk_method == "greedy")
         return routing
@@ -194,11 +207,13 @@ def _ffn(module: Any, takes_scores: bool) -> layer.DenseFfn | layer.RoutedFfn:
         return _dense_ffn(module)
     router, experts = child(module, form.router), child(module, "experts")
     router_form = form_of(router, RouterForm)
-    require(form.returns_scores == takes_scores and type(router.weight) is nn.Parameter)
+    require(form.returns_scores == takes_scores)
     require(not (form.jitter and module.training and getattr(module, form.jitter)))
     require(role_of(experts) == _packed.Experts.role)
     return layer.RoutedFfn(
-        layer.Projection(router.weight, router.bias if router_form.has_bias else None),
+        layer.Projection(
+            tensor_of(router, "weight"), tensor_of(router, "bias") if router_form.has_bias else None
+        ),
         router.top_k,
         _routing(router, router_form),
         required(experts.terms()),
@@ -215,7 +230,7 @@ def describe_layer(
     _require_idle(module, form.idle)
     name = form.mixer if isinstance(form.mixer, str) else required(form.mixer.get(block_type or ""))
     role = role_of(own := child(module, name))
-    needs: Attending | _recurrent.StateShapes
+    needs: AttentionNeeds | _recurrent.StateShapes
     if role == _recurrent.Mixer.role:
         (mixer, needs), output = _recurrent_mixer(own, dtype), "out_proj"
     elif isinstance(role, LatentForm):
@@ -223,15 +238,15 @@ def describe_layer(
     else:
         role = form_of(own, AttentionForm)
         (mixer, needs), output = _attention_mixer(own, role, dtype), role.output
-    require(not isinstance(needs, Attending) or _attention.runs_our_operator(own))
+    require(not isinstance(needs, AttentionNeeds) or _attention.runs_our_operator(own))
 
-    mixing = layer.Layer(
+    without_ffn = layer.Layer(
         _norms(module, form.mixer_norms, dtype),
         mixer,
         _projection(module, form.output) if form.output else _projection(own, output),
     )
     if form.ffn is None:
-        return Described(mixing, own.layer_idx, needs, False)
+        return Described(without_ffn, own.layer_idx, needs)
     try:
         if isinstance(form.ffn, FfnForm):
             ffn: layer.DenseFfn | layer.RoutedFfn = _dense_ffn(module, form.ffn)
@@ -239,8 +254,8 @@ def describe_layer(
             ffn = _ffn(child(module, form.ffn), form.takes_scores)
         norms = _norms(module, form.ffn_norms, dtype)
     except MustBeCalled:
-        if form != LayerForm():
+        if not form.may_call_ffn:
             raise
-        return Described(mixing, own.layer_idx, needs, True)
-    whole = mixing._replace(ffn_norms=norms, ffn=ffn, parallel=form.parallel)
-    return Described(whole, own.layer_idx, needs, False)
+        return Described(without_ffn, own.layer_idx, needs, (form.ffn_norms.input, form.ffn))
+    whole = without_ffn._replace(ffn_norms=norms, ffn=ffn, parallel=form.parallel)
+    return Described(whole, own.layer_idx, needs)

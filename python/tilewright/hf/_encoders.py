@@ -16,7 +16,13 @@ from tilewright.hf._families import EncoderForm, LayerForm
 from tilewright.hf._memo import remembered
 from tilewright.hf._mixin import Fused, stock_class
 from tilewright.hf._replay import Replays
-from tilewright.hf._stock import does_nothing, needs_gradient, role_of, runs_stock_code
+from tilewright.hf._stock import (
+    does_nothing,
+    is_unobserved,
+    needs_gradient,
+    role_of,
+    runs_stock_code,
+)
 from tilewright.hf._stored import FLOAT_TYPES
 from tilewright.torch._threads import on_torch_threads
 
@@ -54,11 +60,16 @@ class _Embeddings:
         self.norm = _describe.required(_describe.norm_of(module, "LayerNorm", dtype))
         _describe.require(isinstance(self.norm, tw.LayerNorm))
 
-    def __call__(self, ids: Any, token_type_ids: Any = None) -> Any:
+    def __call__(self, ids: Any, kept: Any, token_type_ids: Any = None) -> Any:
+        """Returns [tokens, hidden], for the tokens that are `kept` or else for all."""
         positions = self._positions[0, : ids.shape[1]]
         types = self._usual_types[0, positions] if token_type_ids is None else token_type_ids
+        if kept is not None:
+            ids, types, positions = (
+                one.expand(ids.shape).take(kept) for one in (ids, types, positions)
+            )
         x = torch.embedding(self._words, ids).add_(torch.embedding(self._types, types))
-        return x.add_(torch.embedding(self._places, positions))
+        return x.add_(torch.embedding(self._places, positions)).flatten(0, -2)
 
 
 class _Layers:
@@ -77,14 +88,15 @@ class _Layers:
         self._layers: list[tuple[Any, dict[str, Any], str]] = []
         for module in _describe.child(model, form.layers):
             own = _describe.describe_layer(module, _describe.form_of(module, LayerForm), self.dtype)
-            assert isinstance(own.needs, _describe.Attending)
+            assert isinstance(own.needs, _describe.AttentionNeeds)
             _describe.require(not (own.needs.is_causal or own.calls_ffn))
             kind, options = getattr(module, "attention_type", ""), own.needs.options
             if kind == "sliding_attention":
                 options = options | {"window": (config.sliding_window,) * 2}
             self._layers.append((own.layer, options, kind))
         self.kinds = sorted({kind for *_, kind in self._layers}) if form.rotary_embedding else []
-        self._replays = Replays(most=32)
+        self._replays = Replays(most=_MOST_RECORDED_TOKENS)
+        self.has_hooked_embeddings = not all(map(is_unobserved, model.embeddings.modules()))
         self.embeddings = None
         with contextlib.suppress(_describe.MustBeCalled):
             self.embeddings = _Embeddings(model.embeddings, self.dtype)
@@ -137,7 +149,7 @@ def _lengths(mask: Any, batch: int, length: int) -> tuple[int, ...] | None:
 
 @on_torch_threads
 def _encode(model: Any, ids: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
-    """Returns None, and has called nothing, if the model must run part by part."""
+    """Returns None if the model must run part by part."""
     given = {name: value for name, value in kwargs.items() if value is not None}
     returns_dict = given.pop("return_dict", None)
     embedded = {name: given.pop(name) for name in _EMBEDDED if name in given}
@@ -159,28 +171,34 @@ def _encode(model: Any, ids: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
         return None
 
     form, parts = layers.form, model._modules
+    if torch.is_grad_enabled() and layers.has_hooked_embeddings:  # A hook may start a gradient.
+        return None
     positions = None
     if form.rotary_embedding:
         positions = embedded.pop("position_ids", torch.arange(length)[None])
         embedded.pop("token_type_ids", None)
+    kept = mask.flatten().nonzero()[:, 0] if is_padded else None
+
+    def unpadded(rows: Any) -> Any:
+        return rows if kept is None else rows[kept]
+
     if layers.embeddings and embedded.keys() <= {"token_type_ids"}:
-        x, norm = layers.embeddings(ids, **embedded), layers.embeddings.norm
+        x, norm = layers.embeddings(ids, kept, **embedded), layers.embeddings.norm
     else:
-        x, norm = parts["embeddings"](input_ids=ids, **embedded), None
-    kept = mask.flatten().nonzero()[:, 0] if is_padded else slice(None)
+        x, norm = unpadded(parts["embeddings"](input_ids=ids, **embedded).flatten(0, 1)), None
     tables = []
     for kind in layers.kinds:
         angles = parts[form.rotary_embedding](x, positions, kind)
-        places, table, *_ = _describe.required(_rotary.rotation(angles, "repeated", batch, length))
-        tables.append(table[places][kept])
-    tokens = x.flatten(0, 1)
-    out = layers.run(tokens[kept] if is_padded else tokens, lengths, tables, norm)
+        if (rope := _rotary.rotation(angles, "repeated", batch, length)) is None:
+            return None
+        tables.append(unpadded(rope[1][rope[0]]))
+    out = layers.run(x, lengths, tables, norm)
     if form.final_norm:
         out = parts[form.final_norm](out)
     if is_padded:
-        out = out.new_zeros(tokens.shape).index_copy_(0, kept, out)
+        out = out.new_zeros((batch * length, out.shape[1])).index_copy_(0, kept, out)
 
-    results = {"last_hidden_state": out.view(x.shape)}
+    results = {"last_hidden_state": out.view(batch, length, -1)}
     if form.pooler and parts.get(form.pooler) is not None:
         results["pooler_output"] = parts[form.pooler](results["last_hidden_state"])
     if layers.returns_dict if returns_dict is None else returns_dict:

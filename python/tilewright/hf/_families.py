@@ -79,7 +79,15 @@ class LayerForm(NamedTuple):
 
     parallel: bool = False
     takes_scores: bool = False
-    residual_in_fp32: str | None = None
+    converts_input: bool = False
+    """Whether it gives its input its first norm's type, and heeds `residual_in_fp32`."""
+
+    may_call_ffn: bool = False
+    """Whether it ends with x + ffn(norm(x)), so that the rest can be fused without the FFN."""
+
+    in_encoder: bool = False
+    """Whether it is fused only as part of its encoder, which removes the padding."""
+
     idle: tuple[str, ...] = ()
     parts: tuple[tuple[str, str], ...] = ()
     """Children that only pass values between others, and the role that each must have."""
@@ -110,7 +118,7 @@ _BERT = EncoderForm(
 
 FORMS: dict[tuple[str, str], object] = {
     # Llama, Mistral, Qwen and Gemma.
-    ("llama", "LlamaDecoderLayer"): LayerForm(),
+    ("llama", "LlamaDecoderLayer"): LayerForm(may_call_ffn=True),
     ("llama", "LlamaAttention"): AttentionForm(),
     ("mistral", "MistralAttention"): AttentionForm(),
     ("qwen2", "Qwen2Attention"): AttentionForm(),
@@ -119,7 +127,7 @@ FORMS: dict[tuple[str, str], object] = {
     ("gemma2", "Gemma2Attention"): AttentionForm(softcap="attn_logit_softcapping"),
     ("gemma3", "Gemma3Attention"): AttentionForm(head_norms=_HEAD_NORMS),
     # Their mixtures of experts.
-    ("mixtral", "MixtralDecoderLayer"): LayerForm(),
+    ("mixtral", "MixtralDecoderLayer"): LayerForm(may_call_ffn=True),
     ("mixtral", "MixtralSparseMoeBlock"): MoeForm(jitter="jitter_noise"),
     ("mixtral", "MixtralTopKRouter"): RouterForm(),
     ("qwen2_moe", "Qwen2MoeSparseMoeBlock"): _SHARED,
@@ -163,7 +171,7 @@ FORMS: dict[tuple[str, str], object] = {
         head_norms=_HEAD_NORMS, rotated=None, gated=True
     ),
     ("mamba2", "Mamba2Block"): LayerForm(
-        "mixer", NormNames("norm"), None, NormNames(), residual_in_fp32="residual_in_fp32"
+        "mixer", NormNames("norm"), None, NormNames(), converts_input=True
     ),
     # BERT, RoBERTa and XLM-R.
     ("bert", "BertModel"): _BERT,
@@ -175,6 +183,7 @@ FORMS: dict[tuple[str, str], object] = {
         FfnForm("intermediate.dense", "output.dense", "intermediate.intermediate_act_fn"),
         NormNames(sum="output.LayerNorm"),
         output="attention.output.dense",
+        in_encoder=True,
         idle=("attention.output.dropout", "output.dropout"),
         parts=(
             ("attention", "BERT's attention"),
@@ -194,7 +203,7 @@ FORMS: dict[tuple[str, str], object] = {
         "layers", "BaseModelOutput", final_norm="final_norm", rotary_embedding="rotary_emb"
     ),
     ("modernbert", "ModernBertEncoderLayer"): LayerForm(
-        "attn", NormNames("attn_norm"), "mlp", NormNames("mlp_norm")
+        "attn", NormNames("attn_norm"), "mlp", NormNames("mlp_norm"), in_encoder=True
     ),
     ("modernbert", "ModernBertAttention"): AttentionForm(
         qkv=("Wqkv",), output="Wo", scale=None, idle=("out_drop",)
@@ -202,6 +211,3 @@ FORMS: dict[tuple[str, str], object] = {
     ("modernbert", "ModernBertMLP"): FfnForm("Wi", "Wo", "act", idle=("drop",)),
 }
 """By family and class. A string is the role of a module that only passes values between others."""
-
-ENCODER_LAYERS = ("BertLayer", "ModernBertEncoderLayer")
-"""These run only within their encoder, which removes the padding."""

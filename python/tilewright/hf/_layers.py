@@ -7,8 +7,8 @@ import torch
 from torch.compiler import is_compiling
 
 from tilewright._ops.layer import LatentAttention, State, Step, transformer_layer
-from tilewright.hf import _batching, _cache, _recognize, _rotary
-from tilewright.hf._describe import Attending, Described, MustBeCalled, describe_layer
+from tilewright.hf import _attention, _batching, _cache, _recognize, _rotary
+from tilewright.hf._describe import AttentionNeeds, Described, MustBeCalled, describe_layer
 from tilewright.hf._families import LayerForm
 from tilewright.hf._memo import remembered
 from tilewright.hf._mixin import Fused, stock_class
@@ -38,7 +38,7 @@ class _Runner:
         # A graph keeps its cache's memory, and so must not outlive the cache.
         self._replays: weakref.WeakKeyDictionary[Any, Replays] = weakref.WeakKeyDictionary()
 
-    def attend(self, x: Any, needs: Attending, cache: Any, kwargs: dict[str, Any]) -> Any:
+    def attend(self, x: Any, needs: AttentionNeeds, cache: Any, kwargs: dict[str, Any]) -> Any:
         batch, length, _ = x.shape
         mask, index = kwargs.get("attention_mask"), self.described.layer_idx
         if kwargs.get("output_attentions") or not _SCORE_CHANGES.isdisjoint(kwargs):
@@ -55,59 +55,44 @@ class _Runner:
                 Step(needs.options | {"causal": True}, rope, pages.slots, pages.tables),
             )
 
-        room = _cache.room_for(
+        buffer = _cache.buffer_for(
             cache, index, x, _cache.Shape(needs.key_heads, *needs.sizes, is_latent)
         )
-        if room is None:
+        if buffer is None:
             return None
-        stated = kwargs.get("is_causal")
-        causal = mask is None and length > 1 and bool(needs.is_causal if stated is None else stated)
-        step = room.step(length, needs.options | {"causal": causal}, rope, mask)
+        causal = _attention.needs_causal_flag(
+            needs.is_causal, kwargs.get("is_causal"), mask, length
+        )
+        step = buffer.step(length, needs.options | {"causal": causal}, rope, mask)
         if isinstance(step.sequences, range) or cache is None:
-            out = self._call(x, room.cache, step)
+            out = self._call(x, buffer.cache, step)
         else:
-            kept = room.cache
+            kept = buffer.cache
 
             def call(x: Any, table: Any) -> Any:
                 return self._call(x, kept, step._replace(rope=(rope[0], table, *rope[2:])))
 
-            out = self._replays_of(room).run(
+            out = self._replays_of(buffer).run(
                 call, (x, rope[1]), id(step.attention.get("attn_mask"))
             )
-        room.extend(length)
+        buffer.extend(length)
         return out
 
-    def recur(self, x: Any, shapes: StateShapes, cache: Any, kwargs: dict[str, Any]) -> Any:
+    def scan(self, x: Any, shapes: StateShapes, cache: Any, kwargs: dict[str, Any]) -> Any:
         if any(kwargs.get(name) is not None for name in ("attention_mask", *STOCK_ARGUMENTS)):
             return None
-        batch, length, _ = x.shape
-        step, index = Step({}, dtype=self._dtype), self.described.layer_idx
-        layer = None if cache is None else _cache.layer_of(cache, index, _cache.RECURRENT_LAYER)
-        if cache is not None and (layer is None or cache.is_recording_past(index)):
+        own = _cache.states_for(cache, self.described.layer_idx, x, shapes, self._dtype)
+        if own is None:
             return None
-        if layer is None or not layer.has_previous_state[0]:
-            states = (
-                x.new_zeros((batch, *shapes.convolution), dtype=self._dtype),
-                x.new_zeros((batch, *shapes.scan), dtype=torch.float32),
-            )
-            out = self._call(x, states, step)
-            if layer is not None:
-                cache.update_conv_state(states[0], index)
-                cache.update_recurrent_state(states[1], index)
-                layer.cumulative_length_linear.add_(length - shapes.convolution[1])
-            return out
-
-        states = layer.conv_states[0], layer.recurrent_states[0]
-        if tuple(one.shape for one in states) != tuple(
-            (batch, *one) for one in shapes
-        ) or needs_gradient(*states):
-            return None
-        if length > 1:
+        states, step = own.tensors, Step({}, dtype=self._dtype)
+        if x.shape[1] > 1 or own.are_new:
             out = self._call(x, states, step)
         else:
             places = tuple((one.data_ptr(), one.dtype, one.stride()) for one in states)
-            out = self._replays_of(layer).run(lambda x: self._call(x, states, step), (x,), places)
-        layer.cumulative_length_linear.add_(length)
+            out = self._replays_of(own.layer).run(
+                lambda x: self._call(x, states, step), (x,), places
+            )
+        own.extend(x.shape[1])
         return out
 
     def _replays_of(self, owner: Any) -> Replays:
@@ -127,7 +112,7 @@ def _runner(module: Any, x_dtype: Any, block_type: str | None, in_fp32: bool) ->
     form = _recognize.form_of_class(stock_class(module))
     assert isinstance(form, LayerForm)
     dtype = out_dtype = x_dtype
-    if form.residual_in_fp32:  # Such a layer converts its input to its norm's type.
+    if form.converts_input:
         dtype = module.get_submodule(form.mixer_norms.input).weight.dtype
         out_dtype = torch.float32 if in_fp32 else torch.promote_types(x_dtype, dtype)
     if not {dtype, x_dtype} <= {*FLOAT_TYPES.values()}:
@@ -151,10 +136,11 @@ def _run_layer(module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
         return None
     # The argument has both names in transformers 5.
     cache, needs = kwargs.get("cache", kwargs.get("past_key_values")), runner.described.needs
-    if isinstance(needs, Attending):
+    if isinstance(needs, AttentionNeeds):
         out = runner.attend(x, needs, cache, kwargs)
     else:
-        out = runner.recur(x, needs, cache, kwargs)
+        out = runner.scan(x, needs, cache, kwargs)
     if out is not None and runner.described.calls_ffn:
-        return out + module.mlp(module.post_attention_layernorm(out))
+        norm, ffn = (module.get_submodule(one) for one in runner.described.calls_ffn)
+        return out + ffn(norm(out))
     return out

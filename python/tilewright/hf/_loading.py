@@ -19,9 +19,11 @@ from tilewright.hf import _packed, _quantized, _replace
 from tilewright.hf._accelerate import accelerate, accelerate_chosen
 from tilewright.hf._choices import Choices, Weights
 from tilewright.hf._parameter import Order, PackedParameter
+from tilewright.hf._stored import gate_first
 from tilewright.torch import threads
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
+_TYPE_OPTIONS = ("dtype", "torch_dtype")
 
 
 def from_pretrained(
@@ -39,16 +41,22 @@ def from_pretrained(
     applies to its other layers. `model_class` is by default the checkpoint's own, and `options` go
     to that class's `from_pretrained`.
     """
+    if options.get("output_loading_info"):
+        raise TypeError("output_loading_info is not supported; this returns only the model")
     where = {key: options[key] for key in (*_HUB_OPTIONS, "subfolder") if key in options}
     known: dict[str, Any] = {
         key: options[key] for key in ("trust_remote_code", "gguf_file") if key in options
     }
-    config = options.get("config") or transformers.AutoConfig.from_pretrained(
-        name, **where, **known
-    )
+    config, rest = options.get("config"), dict(options)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        # The options that the config has a field for are set in it. "auto" is no type.
+        own = {key: one for key, one in options.items() if key not in ("config", *_TYPE_OPTIONS)}
+        config, rest = transformers.AutoConfig.from_pretrained(
+            config or name, return_unused_kwargs=True, **own
+        )
     if model_class is None:
-        own = (config.architectures or [""])[0]
-        model_class = getattr(transformers, own, transformers.AutoModelForCausalLM)
+        architecture = (config.architectures or [""])[0]
+        model_class = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
     if not getattr(config, "quantization_config", None):
         model = model_class.from_pretrained(name, **options)
         accelerate(model, weights, skip=skip, keep_padding=keep_padding)
@@ -59,9 +67,12 @@ def from_pretrained(
         hub = {key: where[key] for key in _HUB_OPTIONS if key in where}
         folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], **hub))
     folder /= where.get("subfolder", "")
-    rest = {key: one for key, one in options.items() if key not in (*where, *known, "config")}
+    used = (*where, *known, *_TYPE_OPTIONS, "config", "name_or_path")
+    rest = {key: one for key, one in rest.items() if key not in used and not key.startswith("_")}
+    dtype = next((options[key] for key in _TYPE_OPTIONS if options.get(key)), "auto")
     with torch.no_grad(), threads():
-        model = _Loader(folder, config, model_class, weights, skip, known).load(rest)
+        model = _Loader(folder, config, model_class, weights, skip, known).load(dtype, rest)
+    model.config.name_or_path = model.name_or_path = str(name)
     accelerate_chosen(model, Choices(model, weights, skip), keep_padding)
     return model
 
@@ -102,8 +113,11 @@ class _Loader:
         with torch.device("meta"):
             make = getattr(model_class, "from_config", None)
             self._skeleton = make(self._config, **known) if make else model_class(self._config)
+        self._modules = dict(self._skeleton.named_modules())
         self._choices = Choices(self._skeleton, weights, skip)
         self._files: dict[str, Any] = {}
+        if not any(folder.glob("*.safetensors")):
+            raise ValueError(f"{folder} has no safetensors files, which a quantised model needs")
         for part in weight_files(folder, {}, lambda name: (folder / name).exists()):
             try:
                 file = safe_open(folder / part, "pt")
@@ -111,8 +125,7 @@ class _Loader:
                 raise ValueError(f"{folder / part} is cut off or damaged: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def load(self, options: dict[str, Any]) -> Any:
-        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    def load(self, dtype: Any, options: dict[str, Any]) -> Any:
         dtype = (self._config.dtype or torch.float32) if dtype == "auto" else dtype
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         state, packed = {}, {}
@@ -120,7 +133,7 @@ class _Loader:
             order = self._order_of(target, sources)
             if order is None:
                 for source in (one for _, one in sources):
-                    state[source.key] = self._floats(source).to(dtype)
+                    state[source.key] = self._floats(source, target).to(dtype)
                 continue
             packed[target] = PackedParameter.of_packed(self._joined(sources, order), order, dtype)
             if packed[target].shape != (shape := self._skeleton.get_parameter(target).shape):
@@ -129,11 +142,13 @@ class _Loader:
                     f"the config needs {list(shape)}"
                 )
             state[target] = torch.zeros((), dtype=dtype).expand(shape)
-        state |= {
-            name: file.get_tensor(name)
-            for name, file in self._files.items()
-            if not name.endswith(_quantized.UNUSED)
-        }
+        for name, file in self._files.items():
+            if not name.endswith(_quantized.UNUSED):
+                state[name] = tensor = file.get_tensor(name)
+                if name.endswith(".weight") and tensor.itemsize == 1:
+                    raise ValueError(
+                        f"{name} is {tensor.dtype}, and the checkpoint lacks its scales"
+                    )
 
         model, found = type(self._skeleton).from_pretrained(
             None,
@@ -152,7 +167,6 @@ class _Loader:
             setattr(model.get_submodule(owner), attribute, parameter)
         if model.can_generate() and (self._folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(self._folder)
-        model.config.name_or_path = model.name_or_path = self._folder
         return model
 
     def _sources(self) -> Iterator[_Source]:
@@ -185,9 +199,10 @@ class _Loader:
     def _order_of(self, target: str, sources: list[tuple[int | None, _Source]]) -> Order | None:
         """Returns how the parameter holds packed weights, or None if it must have floats."""
         name, _, attribute = target.rpartition(".")
-        if target not in dict(self._skeleton.named_parameters()) or self._choices.skips(name):
+        module: Any = self._modules.get(name)
+        if module is None or attribute not in module._parameters or self._choices.skips(name):
             return None
-        module, (place, source) = self._skeleton.get_submodule(name), sources[0]
+        place, source = sources[0]
         if experts := _replace.experts_mixin(module):
             is_known = (
                 place is None
@@ -207,7 +222,7 @@ class _Loader:
 
     def _joined(self, sources: list[tuple[int | None, _Source]], order: Order) -> Any:
         if sources[0][0] is None:
-            return self._pack(sources[0][1], gate_first=order == "interleaved")
+            return self._pack(sources[0][1], is_interleaved=order == "interleaved")
         experts = defaultdict(list)
         for _, source in sorted(sources, key=lambda pair: (_expert_of(pair[1]), pair[0])):
             experts[_expert_of(source)].append(source)
@@ -216,20 +231,21 @@ class _Loader:
             for own in experts.values()
         )
 
-    def _floats(self, source: _Source) -> Any:
+    def _floats(self, source: _Source, target: str) -> Any:
         values = torch.from_numpy(self._pack(source).dequantize())
-        return values.mT if values.ndim == 3 else values
+        owner = self._modules.get(target.rpartition(".")[0])
+        return values.mT if values.ndim == 3 or isinstance(owner, Conv1D) else values
 
-    def _pack(self, source: _Source, gate_first: bool = False) -> Any:
+    def _pack(self, source: _Source, is_interleaved: bool = False) -> Any:
         """Packs a source, and takes its tensors off the list of those that are still to load."""
         tensors = {
             end: self._files.pop(source.name + end).get_tensor(source.name + end)
             for end in source.endings
         }
+        if is_interleaved:
+            tensors = {end: gate_first(one) for end, one in tensors.items()}
         try:
-            return self._method.pack(
-                _quantized.gate_first(tensors) if gate_first else tensors, self._quantization
-            )
+            return self._method.pack(tensors, self._quantization)
         except KeyError as error:
             raise ValueError(
                 f"{source.name} cannot be loaded: the checkpoint lacks its {error}"

@@ -58,6 +58,7 @@ class _Snapshot:
             *(vars(config) for config in configs if hasattr(config, "__dict__")),
             *itertools.chain(*map(_containers_of, parts)),
         ]
+        self._config = vars(root).get("config")  # Its id must not be used again.
         self._contents = tuple(map(_contents, {id(one): one for one in containers}.values()))
         self.tensors = [*root.parameters(), *root.buffers()]
         self._attributes = (
@@ -94,7 +95,7 @@ class _Memo:
         _memos.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module has no memo."""
+        """A deep copy of the module, or a pickle, has no memo."""
         return type(None), ()
 
 
@@ -117,12 +118,15 @@ def remembered(module: Any, describe: Callable[..., _Value], *key: Any) -> _Valu
     """
     if (memo := vars(module).get(_ATTRIBUTE)) is None:
         memo = vars(module)[_ATTRIBUTE] = _Memo()
-    entry = memo.entry
-    if entry is None or entry[0] != key or not entry[1].holds():
+    entry, situation = (
+        memo.entry,
+        (key, id(module), id(vars(module).get("config")), _stock.is_capturing()),
+    )
+    if entry is None or entry[0] != situation or not entry[1].holds():
         memo.entry = None
         with torch.no_grad():
             value = describe(module, *key)
-        entry = key, _Snapshot(module), value
+        entry = situation, _Snapshot(module), value
         if not any(
             isinstance(one, PackedParameter) and one.stored.is_open for one in entry[1].tensors
         ):

@@ -307,7 +307,8 @@ def _mm(x: Any, weight: Any, bias: Any = None) -> Any:
         return None
     if any(isinstance(other, PackedParameter) for other in (x, bias)) or x.dtype != weight.dtype:
         return None
-    return torch.ops.tilewright.linear(x, weight.handle, bias, activations="float")
+    with torch.no_grad():  # This runs below autograd, which has recorded the call already.
+        return torch.ops.tilewright.linear(x, weight.handle, bias, activations="float")
 
 
 def _addmm(bias: Any, x: Any, weight: Any, **factors: Any) -> Any:

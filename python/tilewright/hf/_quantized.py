@@ -62,10 +62,16 @@ def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
             raise ValueError(f"its checkpoint has a {key}, which is not supported")
     if ".weight_global_scale" in tensors:
         raise ValueError("it is NVFP4 with a global scale, which is not supported")
-    weight, scale = tensors.get(".weight_packed", tensors.get(".weight")), tensors[".weight_scale"]
+    weight, scale = (
+        tensors[".weight" if ".weight" in tensors else ".weight_packed"],
+        tensors[".weight_scale"],
+    )
     if weight.dtype is torch.uint8:
         return tw.pack_mx(weight, scale)
     schemes = [one.get("weights") or {} for one in config.get("config_groups", {}).values()]
+
+    if bits := {one["num_bits"] for one in schemes if "num_bits" in one} - {4, 8}:
+        raise ValueError(f"its checkpoint has weights of {min(bits)} bits; they must have 4 or 8")
 
     def agreed(key: str) -> Any:
         """Where the checkpoint's schemes differ, the tensors' shapes decide."""
@@ -80,7 +86,9 @@ def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
         weight,
         scale,
         tensors[".weight_shape"].tolist() if ".weight_shape" in tensors else None,
-        tensors.get(".weight_zero_point"),
+        tensors[".weight_zero_point"]
+        if agreed("symmetric") is False
+        else tensors.get(".weight_zero_point"),
         tensors.get(".weight_g_idx"),
         bits=agreed("num_bits"),
         group_size=agreed("group_size"),
@@ -122,8 +130,3 @@ def join_rows(parts: Sequence[tw.PackedWeights]) -> tw.PackedWeights:
     return _native._pack_published(
         **joined | {key: b"".join(one[key] for one in fields) for key in _BY_ROW}
     )
-
-
-def gate_first(tensors: Tensors) -> Tensors:
-    """Reorders gpt-oss's rows, which alternate between the gate and up, as `moe` needs them."""
-    return {name: torch.cat((one[:, 0::2], one[:, 1::2]), 1) for name, one in tensors.items()}

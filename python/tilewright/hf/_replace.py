@@ -10,7 +10,7 @@ from tilewright.hf import _activations, _fused, _packed, _recognize, _recurrent,
 from tilewright.hf._activations import activation_of
 from tilewright.hf._adapters import projection_of
 from tilewright.hf._encoders import Encoder
-from tilewright.hf._families import ENCODER_LAYERS, FORMS, EncoderForm, LatentForm, LayerForm
+from tilewright.hf._families import EncoderForm, LatentForm, LayerForm
 from tilewright.hf._layers import DecoderLayer
 from tilewright.hf._mixin import Fused, fuse, stock_class
 from tilewright.hf._parameter import PackedParameter
@@ -30,7 +30,6 @@ _NORMS: dict[tuple[str, str], type[Fused]] = {
     ("qwen3_5", "Qwen3_5RMSNormGated"): _recurrent.NormThenGate,
     ("mamba2", "Mamba2RMSNormGated"): _recurrent.GateThenNorm,
 }
-_ENCODER_LAYERS = [form for (_, name), form in FORMS.items() if name in ENCODER_LAYERS]
 
 
 def is_plain_parameter(weight: Any) -> bool:
@@ -121,7 +120,7 @@ def _replace_ffn(module: Any) -> str | None:
 def _replace_whole(module: Any) -> str | None:
     """Fuses a decoder layer or an encoder, and registers the forms of their parts."""
     form = _recognize.form_of_class(stock_class(module))
-    if not isinstance(form, LayerForm | EncoderForm) or form in _ENCODER_LAYERS:
+    if not isinstance(form, LayerForm | EncoderForm) or getattr(form, "in_encoder", False):
         return None
     _, *parts = module.modules()
     for kind in set(map(type, parts)):

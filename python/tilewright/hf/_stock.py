@@ -27,6 +27,7 @@ Definitions = tuple[tuple[Any, str, Any], ...]
 HELPERS = ("_norm", "_apply_gate", "expand_kv", "feed_forward_chunk", "_create_attention_masks")
 """The methods that a stock `forward` of ours may call."""
 
+_CAPTURING = "transformers.utils.output_capturing"
 _LIBRARIES = ("torch.", "transformers.", "kernels.")
 
 _roles: dict[type, tuple[Any, Definitions]] = {}
@@ -77,6 +78,7 @@ def snapshot(names: Iterable[Name]) -> Definitions:
 
 
 def are_unchanged(definitions: Definitions) -> bool:
+    """This is Python so that torch.compile can trace it."""
     for owner, name, value in definitions:  # noqa: SIM110 (A generator takes twice as long.)
         if getattr(owner, name) is not value:
             return False
@@ -117,9 +119,25 @@ def needs_gradient(*tensors: Any) -> bool:
     )
 
 
+def is_capturing() -> bool:
+    """Whether transformers is collecting the outputs of a model's parts, such as hidden states."""
+    if is_compiling():
+        return True
+    collector = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    return collector is None or bool(collector.get())
+
+
 def is_unobserved(module: Any) -> bool:
-    """Whether it has neither hooks nor a `forward` of its own."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+    """Whether it has neither hooks nor a `forward` of its own.
+
+    transformers leaves its hooks in place once it has collected outputs. Idle ones do not count.
+    """
+    if module._forward_pre_hooks or "forward" in module.__dict__:
+        return False
+    hooks = module._forward_hooks
+    return not hooks or (
+        not is_capturing() and all(_home(one) == _CAPTURING for one in hooks.values())
+    )
 
 
 def role_of(module: Any) -> Any:

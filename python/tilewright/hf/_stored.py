@@ -43,6 +43,11 @@ def _pack(matrix: Any, format: str | None) -> Any:
     return tw.quantize(matrix, format)
 
 
+def gate_first(experts: Any) -> Any:
+    """Reorders rows that alternate between gate and up, as gpt-oss's do, for `moe`."""
+    return torch.cat((experts[:, 0::2], experts[:, 1::2]), 1)
+
+
 def _references(tensor: Any) -> int:
     """Counts the tensors and the Python references that share its storage, plus a constant."""
     storage = tensor.untyped_storage()
@@ -185,7 +190,7 @@ class Stored:
         return _pack(ordered, None)
 
     def _gate_first(self, matrix: Any) -> Any:
-        return torch.cat((matrix[:, 0::2], matrix[:, 1::2]), 1) if self.interleaved else matrix
+        return gate_first(matrix) if self.interleaved else matrix
 
     def _unpack(self, packed: Any, dtype: Any = None) -> Any:
         # A tensor that is made in inference mode could not be written outside it.

@@ -20,7 +20,7 @@ _MODELS = {
 _BATCHES: list[Shape] = [(1, 12, 12), (16, 128, 128), (32, 20, 200)]
 
 # How far a result may lie from float32's, as a share of its length.
-_TOLERANCES = {"f32": 1e-4, "bf16": 0.03, "int8": 0.3}
+_TOLERANCES = {"f32": 1e-4, "bf16": 0.03, "int8": 0.1}
 
 
 @dataclass(frozen=True)
