@@ -189,6 +189,31 @@ inline __m512 permute(__m512i indices, __m512 x) {
   return each([&](int i) { return x[as<Words>(indices)[i] % 16]; });
 }
 
+inline __m512i permute_two(__m512i low, __m512i indices, __m512i high) {
+  return each<__m512i, Words>([&](int i) {
+    const std::uint32_t index = as<Words>(indices)[i];
+    return as<Words>(index % 32 < 16 ? low : high)[index % 16];
+  });
+}
+
+inline __m512i shift_each_right(__m512i x, __m512i counts) {
+  return each<__m512i, Words>([&](int i) {
+    return as<Words>(counts)[i] < 32 ? as<Words>(x)[i] >> as<Words>(counts)[i] : 0;
+  });
+}
+
+[[gnu::noinline]] inline __mmask16 test_words(__m512i x, __m512i y) {
+  int mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= (as<Words>(x)[i] & as<Words>(y)[i]) != 0 ? 1 << i : 0;
+  return static_cast<__mmask16>(mask);
+}
+
+inline __m512i load_halves(__mmask32 mask, const void* address) {
+  return as<__m512i>(Lanes<__m256i>{
+      {load<__m256i>(static_cast<__mmask16>(mask), address),
+       load<__m256i>(static_cast<__mmask16>(mask >> 16), static_cast<const char*>(address) + 32)}});
+}
+
 [[gnu::noinline]] inline __m512i shuffle_bytes(__m512i x, __m512i indices) {
   const auto table = as<Lanes<u8>>(x);
   auto bytes = as<Lanes<u8>>(indices);
@@ -270,14 +295,17 @@ inline __m512i add_halves(__m512i x, __m512i y) {
 #define _mm512_dpbusd_epi32 STAND_IN::dot<i32, u8, i8>
 #define _mm512_fmadd_ps STAND_IN::fmadd
 #define _mm512_loadu_ps(address) STAND_IN::load<__m512>(0xffff, address)
+#define _mm512_loadu_si512(address) STAND_IN::load<__m512i>(0xffff, address)
 #define _mm512_madd_epi16(x, y) STAND_IN::dot<i32, std::int16_t, std::int16_t>(__m512i{}, x, y)
 #define _mm512_maddubs_epi16(x, y) STAND_IN::dot<std::int16_t, u8, i8>(__m512i{}, x, y)
 #define _mm512_mask_blend_ps STAND_IN::blend
 #define _mm512_mask_storeu_ps STAND_IN::store<__m512>
 #define _mm512_maskz_cvtps_ph(mask, x, to_nearest) STAND_IN::to_f16(mask, x)
+#define _mm512_maskz_loadu_epi16 STAND_IN::load_halves
 #define _mm512_maskz_loadu_ps STAND_IN::load<__m512>
 #define _mm512_max_ps STAND_IN::max
 #define _mm512_min_ps STAND_IN::min
+#define _mm512_permutex2var_epi32 STAND_IN::permute_two
 #define _mm512_permutexvar_epi16 STAND_IN::permute_halves
 #define _mm512_permutexvar_ps STAND_IN::permute
 #define _mm512_scalef_ps STAND_IN::scalef
@@ -289,7 +317,9 @@ inline __m512i add_halves(__m512i x, __m512i y) {
 #define _mm512_slli_epi32(x, bits) STAND_IN::as<__m512i>(STAND_IN::as<STAND_IN::Words>(x) << (bits))
 #define _mm512_sqrt_ps STAND_IN::sqrt
 #define _mm512_srli_epi32(x, bits) STAND_IN::as<__m512i>(STAND_IN::as<STAND_IN::Words>(x) >> (bits))
+#define _mm512_srlv_epi32 STAND_IN::shift_each_right
 #define _mm512_storeu_ps(address, x) STAND_IN::store<__m512>(address, 0xffff, x)
+#define _mm512_test_epi32_mask STAND_IN::test_words
 #define _mm512_unpackhi_ps(x, y) STAND_IN::unpack(x, y, 1)
 #define _mm512_unpacklo_ps(x, y) STAND_IN::unpack(x, y, 0)
 // NOLINTEND(*-reserved-identifier,*-identifier-naming,*-macro-parentheses)
