@@ -137,7 +137,7 @@ def test_a_step_reads_only_the_experts_that_it_uses(tmp_path):
 
 def test_one_pass_times_a_long_prompt_and_the_decoding_after_it(programs):
     cases = file_cases()
-    assert passes_for(cases) == [(1, 16, 32), (1, 512, 1), (1, 4096, 32), (8, 16, 32)]
+    assert passes_for(cases) == [(1, 16, 64), (1, 512, 1), (1, 4096, 64), (8, 16, 64)]
     modes = IkLlamaCpp(programs / "llama-bench").modes(Setup(programs, 1, has_experts=False))
     speeds = modes["ik_llama.cpp, repacked"](cases)
     assert [speeds[case] for case in cases] == [8.5, 8192, 8.5, 819.2, 25.6]

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,10 @@ def test_a_pickled_model_comes_back_packed_and_fused(name, weights):
     model = accelerated(small(name) if name in ("llama", "gpt2") else model_of(name), weights)
     expected = logits(model, batch())
     torch.save(model, file := io.BytesIO())
-    assert b"tilewright.hf" not in file.getvalue()  # Only the names in `_pickled` are stored.
+    assert set(re.findall(rb"c(tilewright[\w.]*)\n", file.getvalue())) == {
+        b"tilewright._pickled",
+        b"tilewright.hf._pickled",
+    }
     for other in (
         pickle.loads(pickle.dumps(model)),
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),

@@ -6,7 +6,7 @@ from tilewright import _safe_path  # noqa: F401
 import importlib as _importlib
 import typing as _typing
 
-from tilewright import _torch_hook, aicore, dist, expr
+from tilewright import _pickled, _torch_hook, aicore, dist, expr  # noqa: F401
 from tilewright._native import (
     AttentionPlan,
     Graph,

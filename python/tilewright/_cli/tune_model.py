@@ -84,7 +84,8 @@ def _as_generate_runs(
         for linear in dict.fromkeys(products.linears(config, types, options.weights)):
             if m <= _MOST_SEQUENCES or not linear.is_head:
                 operands = {"dtype": "f32", "dtype_b": linear.format, "layout_b": "packed"}
-                found.append(Product((m, linear.n, linear.k), operands, running))
+                own = partial(running, fast_math=False) if linear.is_router else running
+                found.append(Product((m, linear.n, linear.k), operands, own))
         for inner, format, experts, top_k in dict.fromkeys(
             products.moes(config, types, options.weights)
         ):

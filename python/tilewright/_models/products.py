@@ -15,6 +15,8 @@ class Linear(NamedTuple):
     k: int
     format: str
     is_head: bool = False
+    is_router: bool = False
+    """A router never runs with fast maths."""
 
 
 def joined_projections(types: Mapping[str, str], attention: str) -> list[str]:
@@ -48,7 +50,7 @@ def linears(config: Config, types: Mapping[str, str], format: str | None) -> Ite
         yield Linear(config.hidden, rows["q"], format or types[f"{attention}.o_proj.weight"])
         mlp = f"model.layers.{number}.mlp"
         if experts := config.experts_of(number):
-            yield Linear(experts.count, config.hidden, types[f"{mlp}.gate.weight"])
+            yield Linear(experts.count, config.hidden, types[f"{mlp}.gate.weight"], is_router=True)
             continue
         gate, up, down = (
             format or types[f"{mlp}.{part}_proj.weight"] for part in ("gate", "up", "down")

@@ -56,10 +56,5 @@ class PackedExperts(Sequence[PackedWeights]):
             return PackedExperts(self._experts[index], self._shape)
         return self._experts[index]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from tilewright import _pickled
-
-        return _pickled.load_experts, (_pickled.VERSION, list(self._experts), *self._shape)
-
     def __repr__(self) -> str:
         return f"PackedExperts(shape={self.shape}, dtype={self.dtype!r})"

@@ -7,6 +7,7 @@ if int(_transformers.__version__.partition(".")[0]) < 5:
         f"transformers is {_transformers.__version__}; tilewright.hf needs 5 or later"
     )
 
+from tilewright.hf import _pickled  # noqa: F401 (It registers how models are pickled.)
 from tilewright.hf._accelerate import accelerate
 from tilewright.hf._loading import from_pretrained
 from tilewright.hf._report import Report

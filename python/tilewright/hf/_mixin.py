@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from tilewright import _pickled
 from tilewright.hf import _stock
 
 
@@ -21,26 +20,15 @@ class Fused(nn.Module):  # type: ignore[misc]
     role: ClassVar[str]
     """The kind of module that a parent treats this one as. See `_stock.role_of`."""
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        arguments = (stock_class(self),)
-        return (
-            _pickled.new_module,
-            arguments,
-            self.__getstate__(),
-            None,
-            None,
-            _pickled.restore_module,
-        )
-
-    # The `copy` module cannot use that form of `__reduce_ex__`.
+    # `_pickled` gives this class a `__reduce_ex__` of a form that the `copy` module cannot use.
 
     def __copy__(self) -> Any:
-        other = _pickled.new_module(type(self))
+        other = object.__new__(type(self))
         other.__setstate__(vars(self))
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        other = memo[id(self)] = _pickled.new_module(type(self))
+        other = memo[id(self)] = object.__new__(type(self))
         other.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
         return other
 

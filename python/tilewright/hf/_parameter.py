@@ -11,7 +11,6 @@ from torch.compiler import is_compiling
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._pytree import tree_map_only
 
-from tilewright import _pickled
 from tilewright.hf._stored import FLOAT_TYPES, Stored
 from tilewright.torch._handles import handle_of_source, source_of
 
@@ -149,26 +148,13 @@ class PackedParameter(torch.Tensor):  # type: ignore[misc]
             return f"PackedParameter(size={tuple(self.shape)}, dtype={self.dtype})"
         return f"PackedParameter({self._read()!r})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A parameter stays packed. A state dict's entry becomes a plain tensor, as stock's is."""
-        if not isinstance(self, nn.Parameter):
-            return self._read().clone().__reduce_ex__(protocol)
-        stored = copy.deepcopy(self.stored)  # The copy is packed, even if this one is open.
-        fields = {"packed": stored.packed, "order": self.order, "dtype": self.dtype}
-        fields |= {"format": stored.format, "requires_grad": self.requires_grad}
-        attributes = _foreign_attributes(self)
-        return _pickled.load_parameter, (_pickled.VERSION, fields), attributes
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        self.__dict__.update(attributes)
-
     def __copy__(self) -> Any:
         """Returns a copy that shares the weight, as a stock tensor's copy does."""
         return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         other = _of_stored(copy.deepcopy(self.stored, memo), self.order)
-        vars(other).update(copy.deepcopy(_foreign_attributes(self), memo))
+        vars(other).update(copy.deepcopy(foreign_attributes(self), memo))
         return other.requires_grad_(self.requires_grad)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Order, Any]]:
@@ -220,7 +206,7 @@ def _of_stored(stored: Stored, order: Order) -> Any:
     return tensor
 
 
-def _foreign_attributes(parameter: Any) -> dict[str, Any]:
+def foreign_attributes(parameter: Any) -> dict[str, Any]:
     """Returns the attributes that other libraries have set, as transformers does on loading."""
     return {name: value for name, value in vars(parameter).items() if name not in _OWN_ATTRIBUTES}
 
@@ -230,7 +216,7 @@ def replace_in_place(old: Any, new: Any) -> None:
 
     It raises RuntimeError, and changes nothing, if a view or a compiled graph refers to `old`.
     """
-    attributes = _foreign_attributes(old)
+    attributes = foreign_attributes(old)
     torch.utils.swap_tensors(old, new)
     vars(old).update(attributes)
 
