@@ -48,6 +48,7 @@ MODELS = {
         for name in ("mistral", "mixtral", "qwen2_moe", "gemma", "gemma2", "gpt_oss")
     },
     "gemma3": ("gemma3_text", WINDOWS),
+    "gpt2": ("gpt2", {}),
     "phi": ("phi", {"qk_layernorm": True}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 7}),
     "deepseek_v2": (
@@ -190,7 +191,13 @@ def test_graphs_keep_neither_a_cache_nor_a_model_alive():
 
 @pytest.mark.parametrize(
     ("name", "is_paged"),
-    [("gemma3", True), ("gpt_oss", True), ("qwen2_moe", True), ("deepseek_v3", False)],
+    [
+        ("gemma3", True),
+        ("gpt2", True),
+        ("gpt_oss", True),
+        ("qwen2_moe", True),
+        ("deepseek_v3", False),
+    ],
 )
 def test_continuous_batching_gives_stock_tokens(name, is_paged, layer_calls):
     stock = model_of(name)

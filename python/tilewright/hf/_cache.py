@@ -81,7 +81,7 @@ class KVBuffer:
             and self._window == getattr(layer, "sliding_window", None)
         )
 
-    def step(self, tokens: int, options: dict[str, Any], rope: Rope, mask: Any) -> Step:
+    def step(self, tokens: int, options: dict[str, Any], rope: Rope | None, mask: Any) -> Step:
         """Returns the step that adds `tokens` to each sequence. `mask` covers the visible keys."""
         first = max(self._start, self._end - self._window + 1) if self._window else self._start
         keys = range(first, self._end + tokens)

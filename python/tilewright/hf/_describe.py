@@ -70,7 +70,7 @@ class AttentionNeeds(NamedTuple):
 
     options: dict[str, Any]
     is_causal: bool
-    rotary: Rotary
+    rotary: Rotary | None
     rotated: range
     """How many elements of a head the angles may rotate."""
 
@@ -111,9 +111,7 @@ def _attention_mixer(
         "softcap": getattr(module, form.softcap) if form.softcap else None,
         "sinks": tensor_of(module, form.sinks) if form.sinks else None,
     }
-    key_heads = (
-        qkv[1].weight.shape[0] // size if qkv[1:] else getattr(module, "num_key_value_heads", 0)
-    )
+    key_heads = qkv[1].weight.shape[0] // size if qkv[1:] else getattr(module, form.key_heads, 0)
     most = getattr(module, form.rotated or form.head_size, size)
     rotated = range(most if form.rotated else 0, most + 1)
     return layer.SelfAttention(qkv, size, norms[0], norms[1], form.gated), AttentionNeeds(

@@ -21,7 +21,10 @@ class AttentionForm(NamedTuple):
     head_size: str = "head_dim"
     head_norms: tuple[str, ...] = ()
     head_norms_if: str | None = None
-    rotary: Rotary = "repeated"
+    key_heads: str = "num_key_value_heads"
+    """The attribute that counts them, if one projection gives the queries, keys and values."""
+
+    rotary: Rotary | None = "repeated"
     rotated: str | None = "head_dim"
     """The attribute that says how much of a head is rotated. With None, the angles say."""
 
@@ -87,6 +90,9 @@ class LayerForm(NamedTuple):
 
     in_encoder: bool = False
     """Whether it is fused only as part of its encoder, which removes the padding."""
+
+    positional: tuple[str, ...] = ()
+    """The arguments that its model passes by position, after the hidden states."""
 
     idle: tuple[str, ...] = ()
     parts: tuple[tuple[str, str], ...] = ()
@@ -154,6 +160,23 @@ FORMS: dict[tuple[str, str], object] = {
     ("phi3", "Phi3DecoderLayer"): LayerForm(idle=("resid_attn_dropout", "resid_mlp_dropout")),
     ("phi3", "Phi3Attention"): AttentionForm(qkv=("qkv_proj",), rotated=None),
     ("phi3", "Phi3MLP"): FfnForm("gate_up_proj", "down_proj", "activation_fn"),
+    # GPT-2.
+    ("gpt2", "GPT2Block"): LayerForm(
+        "attn",
+        NormNames("ln_1"),
+        FfnForm("mlp.c_fc", "mlp.c_proj", "mlp.act", idle=("mlp.dropout",)),
+        NormNames("ln_2"),
+        positional=("cache", "attention_mask", "encoder_hidden_states"),
+        parts=(("mlp", "GPT-2 FFN"),),
+    ),
+    ("gpt2", "GPT2Attention"): AttentionForm(
+        (),
+        ("c_attn",),
+        "c_proj",
+        key_heads="num_heads",
+        rotary=None,
+        idle=("attn_dropout", "resid_dropout"),
+    ),
     # DeepSeek.
     ("deepseek_v2", "DeepseekV2Attention"): LatentForm(("apply_rotary_emb",), "complex"),
     ("deepseek_v2", "DeepseekV2TopkRouter"): RouterForm(False, grouping="by maximum"),

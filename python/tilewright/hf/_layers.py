@@ -25,8 +25,8 @@ class DecoderLayer(Fused):
     role = "decoder layer"
 
     def forward(self, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-        usable = not (is_compiling() or args) and runs_stock_code(self)
-        out = _run_layer(self, hidden_states, kwargs) if usable else None
+        usable = not is_compiling() and runs_stock_code(self)
+        out = _run_layer(self, hidden_states, args, kwargs) if usable else None
         return super().forward(hidden_states, *args, **kwargs) if out is None else out
 
 
@@ -43,9 +43,13 @@ class _Runner:
         mask, index = kwargs.get("attention_mask"), self.described.layer_idx
         if kwargs.get("output_attentions") or not _SCORE_CHANGES.isdisjoint(kwargs):
             return None
-        rope = _rotary.rotation(kwargs.get("position_embeddings"), needs.rotary, batch, length)
-        if rope is None or rope[1].shape[1] not in needs.rotated or needs_gradient(mask):
+        if needs_gradient(mask) or kwargs.get("encoder_hidden_states") is not None:
             return None
+        rope = None
+        if needs.rotary:
+            rope = _rotary.rotation(kwargs.get("position_embeddings"), needs.rotary, batch, length)
+            if rope is None or rope[1].shape[1] not in needs.rotated:
+                return None
         is_latent = isinstance(self.described.layer.mixer, LatentAttention)
         if "read_index" in kwargs:
             pages = None if is_latent else _batching.pages_of(cache, index, x, kwargs)
@@ -69,11 +73,11 @@ class _Runner:
         else:
             kept = buffer.cache
 
-            def call(x: Any, table: Any) -> Any:
-                return self._call(x, kept, step._replace(rope=(rope[0], table, *rope[2:])))
+            def call(x: Any, table: Any = None) -> Any:
+                return self._call(x, kept, step._replace(rope=rope and (rope[0], table, *rope[2:])))
 
             out = self._replays_of(buffer).run(
-                call, (x, rope[1]), id(step.attention.get("attn_mask"))
+                call, (x, rope[1]) if rope else (x,), id(step.attention.get("attn_mask"))
             )
         buffer.extend(length)
         return out
@@ -108,9 +112,14 @@ class _Runner:
         return out
 
 
-def _runner(module: Any, x_dtype: Any, block_type: str | None, in_fp32: bool) -> _Runner | None:
+def _form_of(module: Any) -> LayerForm:
     form = _recognize.form_of_class(stock_class(module))
     assert isinstance(form, LayerForm)
+    return form
+
+
+def _runner(module: Any, x_dtype: Any, block_type: str | None, in_fp32: bool) -> _Runner | None:
+    form = _form_of(module)
     dtype = out_dtype = x_dtype
     if form.converts_input:
         dtype = module.get_submodule(form.mixer_norms.input).weight.dtype
@@ -124,10 +133,15 @@ def _runner(module: Any, x_dtype: Any, block_type: str | None, in_fp32: bool) ->
 
 
 @on_torch_threads
-def _run_layer(module: Any, x: Any, kwargs: dict[str, Any]) -> Any:
+def _run_layer(module: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Returns None, and has changed nothing, if the layer must run part by part."""
     if x.ndim != 3 or x.numel() == 0 or needs_gradient(x):
         return None
+    if args:
+        names = _form_of(module).positional[: len(args)]
+        if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
+            return None
+        kwargs = kwargs | dict(zip(names, args, strict=True))
     own = vars(module)
     runner = remembered(
         module, _runner, x.dtype, own.get("block_type"), own.get("residual_in_fp32")
