@@ -90,6 +90,14 @@ def test_each_suite_of_layers_runs(suite, rows):
     assert len(json.loads(run.stdout)["rows"]) == rows
 
 
+def test_the_encoder_suite_runs():
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers", minversion="5")
+    options = "--shape", "2x3x5", "--only", "minilm", "--rounds", 1, "--no-peers", "--json"
+    rows = json.loads(command("bench", "encoder", *options).stdout)["rows"]
+    assert [row["label"].split()[-1] for row in rows] == ["f32", "bf16", "int8"]
+
+
 def test_the_quant_suite_runs_with_one_scale_for_a_row():
     only = ["--only", "w8a8", "--only", "PER_TOKEN"]
     run = command("bench", "quant", "--shape", "128x512x512", *only, "--rounds", 1, "--json")
