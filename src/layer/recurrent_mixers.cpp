@@ -11,8 +11,11 @@ class Recurrence {
  public:
   const RecurrentState& state;
   const Index heads;
+  const AnyOutput projected;  ///< The outputs of the projections, side by side.
 
-  static Result<Recurrence> of(LayerCall& call, const RecurrentInputs& inputs, Index tokens) {
+  static Result<Recurrence> of(LayerCall& call, const RecurrentInputs& inputs,
+                               const LayerInput& input) {
+    const Index tokens = input.x.rows();
     const auto* const state = std::get_if<RecurrentState>(&call.state);
     const ArrayLayout scan = state != nullptr ? state->scan.layout() : ArrayLayout();
     if (scan.rank() != 4 || scan.empty() || tokens % scan.extent(3) != 0) {
@@ -21,7 +24,9 @@ class Recurrence {
     }
     TILEWRIGHT_TRY(tilewright::detail::check_vector("a_log", inputs.a_log, scan.extent(2)));
     TILEWRIGHT_TRY(tilewright::detail::check_vector("dt_bias", inputs.dt_bias, scan.extent(2)));
-    return Recurrence(call, inputs, *state, tokens);
+    const Result<AnyOutput> outputs = call.project(input, inputs.projections);
+    TILEWRIGHT_TRY(outputs.status());
+    return Recurrence(call, inputs, *state, *outputs);
   }
 
   Index channels() const { return inputs_.conv_weight.rows(); }
@@ -59,12 +64,13 @@ class Recurrence {
 
  private:
   Recurrence(LayerCall& call, const RecurrentInputs& inputs, const RecurrentState& own,
-             Index tokens)
+             const AnyOutput& outputs)
       : state(own),
         heads(own.scan.layout().extent(2)),
+        projected(by_sequence(outputs)),
         call_(call),
         inputs_(inputs),
-        tokens_(tokens) {}
+        tokens_(outputs.rows()) {}
 
   LayerCall& call_;
   const RecurrentInputs& inputs_;
@@ -89,19 +95,17 @@ Status refuse_sizes(Index outputs, Index channels, const AnyArray& state) {
 
 Result<AnyOutput> mix(LayerCall& call, const GatedDeltaNet& mixer, const LayerInput& input,
                       Index width) {
-  const Result<Recurrence> own = Recurrence::of(call, mixer.inputs, input.x.rows());
+  const Result<Recurrence> own = Recurrence::of(call, mixer.inputs, input);
   TILEWRIGHT_TRY(own.status());
-  const Result<AnyOutput> projected = call.project(input, mixer.inputs.projections);
-  TILEWRIGHT_TRY(projected.status());
   const AnyOutput& state = own->state.scan;
   const Index heads = own->heads;
   const Index key_heads = (own->channels() - width) / (2 * state.rows());
   const Index keys = key_heads * state.rows();
   if (key_heads < 1 || heads % key_heads != 0 || width != heads * state.columns() ||
-      own->channels() != 2 * keys + width || projected->columns() != 2 * (keys + width + heads))
-    return refuse_sizes(projected->columns(), own->channels(), state);
+      own->channels() != 2 * keys + width || own->projected.columns() != 2 * (keys + width + heads))
+    return refuse_sizes(own->projected.columns(), own->channels(), state);
 
-  AnyOutput all = own->by_sequence(*projected);
+  AnyOutput all = own->projected;
   if (mixer.interleaved) {
     Columns from(all);
     all = own->take(all.columns());
@@ -138,24 +142,22 @@ Result<AnyOutput> mix(LayerCall& call, const GatedDeltaNet& mixer, const LayerIn
 }
 
 Result<AnyOutput> mix(LayerCall& call, const Mamba2& mixer, const LayerInput& input, Index width) {
-  const Result<Recurrence> own = Recurrence::of(call, mixer.inputs, input.x.rows());
+  const Result<Recurrence> own = Recurrence::of(call, mixer.inputs, input);
   TILEWRIGHT_TRY(own.status());
-  const Result<AnyOutput> projected = call.project(input, mixer.inputs.projections);
-  TILEWRIGHT_TRY(projected.status());
   const AnyOutput& state = own->state.scan;
   const Index heads = own->heads;
   const Index groups = (own->channels() - width) / (2 * state.columns());
   if (groups < 1 || width != heads * state.rows() ||
       own->channels() != width + 2 * groups * state.columns() ||
-      projected->columns() != width + own->channels() + heads)
-    return refuse_sizes(projected->columns(), own->channels(), state);
+      own->projected.columns() != width + own->channels() + heads)
+    return refuse_sizes(own->projected.columns(), own->channels(), state);
   if (mixer.norm_groups < 1 || width % mixer.norm_groups != 0 || mixer.norm.bias ||
       mixer.norm.zero_centred)
     return invalid_value("Mamba-2's norm must have a plain weight, and groups that divide ", width);
 
   const AnyOutput mixed = call.take(input.x.rows(), width);
   TILEWRIGHT_TRY(mixer.norm.check(mixed, mixed));
-  Columns parts(own->by_sequence(*projected));
+  Columns parts(own->projected);
   const AnyOutput gate = parts.take(width);
   const AnyOutput convolved = parts.take(own->channels());
   const AnyOutput dt = own->take(heads, DType::f32);
