@@ -174,6 +174,13 @@ def test_a_projection_of_the_wrong_shape_leaves_the_states_alone(layer_calls):
         assert not any(one.any() for one in states)
 
 
+@pytest.mark.parametrize("family", ["gemma", "gemma2"])
+def test_a_bidirectional_gemma_gives_stock_logits(family):
+    stock = small(family, use_bidirectional_attention=True, sliding_window=64)
+    for inputs in (batch(padded=False), batch()):
+        assert_same(logits(accelerated(stock), inputs), logits(stock, inputs))
+
+
 def test_graphs_keep_neither_a_cache_nor_a_model_alive():
     model = accelerated(model_of("gemma3"))
     gc.disable()

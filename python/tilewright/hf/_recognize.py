@@ -23,6 +23,10 @@ from tilewright.hf._mixin import Fused, stock_class
 
 _METHODS = ("forward", *_stock.HELPERS)
 
+# These families make causal masks even if they are bidirectional. "sdpa" drops such a mask where
+# there is no padding, and "eager" never does.
+_CAUSAL_IF_EAGER = ("gemma", "gemma2")
+
 # These families lack "sdpa" only because it has no softcap or sinks.
 _BEYOND_SDPA = ("gemma2", "gpt_oss")
 
@@ -136,6 +140,10 @@ def why_attention_stays(model: Any) -> str | None:
         return "it does not use transformers' AttentionInterface"
     if not (model._supports_sdpa or model.config.model_type in _BEYOND_SDPA):
         return "it needs more than scaled_dot_product_attention"
+    if model.config.model_type in _CAUSAL_IF_EAGER and getattr(
+        model.config, "use_bidirectional_attention", False
+    ):
+        return "its result depends on which attention it runs"
     source = _source(sys.modules[type(model).__module__])
     if re.search(r"_attn_implementation (==|!=|in|not in) .*\"sdpa\"", source):
         return "its code depends on which attention it runs"
