@@ -149,6 +149,8 @@ void transformer_layer(nb::handle x, nb::handle given, nb::handle state, nb::han
     own.kept_tokens = call.index_vector(kept, "kept_tokens");
   if (const nb::object team = step.attr("team"); !team.is_none())
     own.team = &*nb::cast<OpenTeam&>(team.attr("_native"));
+  if (const nb::object mask = step.attr("padding_mask"); !mask.is_none())
+    own.padding_mask = call.array(mask, "padding_mask");
   const ops::LayerState remembered = state_of(call, state);
   run_or_record([&] { return ops::transformer_layer(input, layer, remembered, own, output); });
 }

@@ -180,6 +180,10 @@ ops::Weights slice(const ops::Weights& weights, nb::handle index) {
   return made_by([&] { return weights.slice(own_rows, columns); });
 }
 
+ops::Weights with_activations(const ops::Weights& weights, const std::string& activations) {
+  return unwrap(weights.with_activations(unwrap(ops::parse_activation_format(activations))));
+}
+
 nb::tuple shape_of(const ops::Weights& weights) { return nb::make_tuple(weights.n(), weights.k()); }
 
 }  // namespace
@@ -194,6 +198,8 @@ void bind_weights(nb::module_& module) {
                    "'f32', 'f16', 'bf16', or the name of a quantised format.")
       .def("dequantize", &dequantize, "The weights, as a float32 NumPy array.")
       .def("rows", &rows, "ids"_a, "The rows that `ids` name, as a float32 NumPy array.")
+      .def("with_activations", &with_activations, "activations"_a,
+           "The same weights, for which activations='auto' stands for this. They share memory.")
       .def("__getitem__", &slice, "index"_a.none(),
            "w[a:b] and w[:, c:d] are packed copies, with the same values.")
       .def("__reduce__",

@@ -77,6 +77,9 @@ def test_a_family_runs_whole_layers_and_gives_stock_logits(name, layer_calls):
     # Each of two layers has a prompt and a first token, and then records its graph.
     assert len(layer_calls) == 2 * 3
     assert all(layer.ffn is not None for layer in layer_calls) or name == "mamba2"
+    layer_calls.clear()
+    assert_same(logits(model, batch()), logits(stock, batch()))
+    assert len(layer_calls) == 2  # A padded batch runs whole layers too.
     assert_same_generation(model, stock, batch(), max_new_tokens=5)
     assert_same_generation(model, stock, batch(), max_new_tokens=3, num_beams=2)
 

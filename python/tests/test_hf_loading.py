@@ -146,8 +146,8 @@ def assert_loads(folder, stock, packed_name):
     assert model.get_parameter(packed_name).stored.packed.dtype not in ("f32", "f16", "bf16")
     for name, values in stock.state_dict().items():
         assert torch.equal(model.state_dict()[name], values), name
-    # Activations are rounded to int8.
-    assert distance(logits(model, batch()), logits(stock, batch())) < 0.05
+    for own in (model, pickle.loads(pickle.dumps(model))):
+        assert_same(logits(own, batch()), logits(stock, batch()))
     return model
 
 
@@ -183,6 +183,31 @@ def test_mxfp4_experts_load_as_transformers_dequantises_them(tmp_path):
     torch.manual_seed(0)
     stock = save_both(model_of("gpt_oss"), tmp_path, "mxfp4", {}, quantize)
     assert_loads(tmp_path / "quantised", stock, "model.layers.1.mlp.experts.gate_up_proj")
+
+
+def test_compressed_tensors_mxfp4_keeps_float_activations(tmp_path):
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    levels = torch.cat([levels, -levels])
+
+    def quantize(name, tensor):
+        if not name.endswith("_proj.weight"):
+            return None
+        n, k = tensor.shape
+        codes, scales = torch.randint(16, (n, k)), torch.randint(120, 124, (n, k // 32))
+        values = levels[codes] * 2.0 ** (scales - 127).repeat_interleave(32, 1)
+        packed = codes[:, ::2] | codes[:, 1::2] << 4
+        return {f"{name}_packed": packed.byte(), f"{name}_scale": scales.byte()}, values
+
+    torch.manual_seed(0)
+    model = small("llama", intermediate_size=160)
+    stock = save_both(model, tmp_path, "compressed-tensors", {}, quantize)
+    assert_loads(tmp_path / "quantised", stock, "model.layers.1.mlp.up_proj.weight")
+
+
+def test_an_adapters_folder_is_refused_with_the_way_to_load_it(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"only an adapter.*PeftModel.from_pretrained"):
+        tw.hf.from_pretrained(tmp_path)
 
 
 def test_a_skipped_module_gets_floats_and_weights_apply_to_the_rest(tmp_path):

@@ -99,6 +99,17 @@ def test_a_damaged_pickle_is_refused_by_its_cause(name, change, message):
         load(version, fields | change)
 
 
+def test_chosen_activations_survive_a_pickle_and_a_slice():
+    random = np.random.default_rng(0)
+    x, values = (random.standard_normal((rows, 256), np.float32) for rows in (3, 32))
+    usual = tw.quantize(values, "q4_0")
+    chosen = pickle.loads(pickle.dumps(usual.with_activations("float")[:16]))
+    assert np.array_equal(tw.linear(x, chosen), tw.linear(x, usual[:16], activations="float"))
+    assert not np.array_equal(tw.linear(x, chosen), tw.linear(x, usual[:16]))
+    with pytest.raises(ValueError, match="f32 are not quantised"):
+        tw.pack(values).with_activations("int8")
+
+
 def test_a_later_version_is_refused():
     load, (_, fields) = tw.pack_gguf(gguf_bytes("Q8_0", 1, 32), "Q8_0", (1, 32)).__reduce__()
     with pytest.raises(ValueError, match=r"version 2, .* upgrade"):

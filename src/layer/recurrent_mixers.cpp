@@ -6,6 +6,30 @@ namespace {
 
 using epilogue::Program;
 
+/// Multiplies x, which is [sequences, tokens, columns], by any padding mask of the step.
+Status zero_padding(const LayerCall& call, const AnyOutput& x) {
+  if (!call.step.padding_mask) return {};
+  return call.compute(x, [&](Program& program) {
+    const Program::Value own = program.load(x);
+    program.call(multiply, own, program.load(*call.step.padding_mask));
+  });
+}
+
+Result<LayerInput> without_padding(LayerCall& call, const LayerInput& input, Index sequences) {
+  if (!call.step.padding_mask) return input;
+  const ArrayLayout shape(std::array<Index, 3>{sequences, input.x.rows() / sequences, 1});
+  TILEWRIGHT_TRY(tilewright::detail::check_array("padding_mask", *call.step.padding_mask));
+  if (!broadcasts(call.step.padding_mask->layout(), shape)) {
+    return invalid_value("padding_mask has shape ", call.step.padding_mask->layout().shape_text(),
+                         "; it must be ", shape.shape_text());
+  }
+  const AnyOutput own = call.take(input.x.rows(), input.x.columns());
+  TILEWRIGHT_TRY(call.copy(input.x, own));
+  TILEWRIGHT_TRY(call.normalize_in_place(own, input.norm));
+  TILEWRIGHT_TRY(zero_padding(call, split_axis(own, 1, sequences)));
+  return LayerInput{own};
+}
+
 /// What the two recurrent mixers share. Its arrays are [sequences, tokens, ...].
 class Recurrence {
  public:
@@ -24,7 +48,9 @@ class Recurrence {
     }
     TILEWRIGHT_TRY(tilewright::detail::check_vector("a_log", inputs.a_log, scan.extent(2)));
     TILEWRIGHT_TRY(tilewright::detail::check_vector("dt_bias", inputs.dt_bias, scan.extent(2)));
-    const Result<AnyOutput> outputs = call.project(input, inputs.projections);
+    const Result<LayerInput> masked = without_padding(call, input, scan.extent(3));
+    TILEWRIGHT_TRY(masked.status());
+    const Result<AnyOutput> outputs = call.project(*masked, inputs.projections);
     TILEWRIGHT_TRY(outputs.status());
     return Recurrence(call, inputs, *state, *outputs);
   }
@@ -165,6 +191,7 @@ Result<AnyOutput> mix(LayerCall& call, const Mamba2& mixer, const LayerInput& in
   const AnyOutput a = rates.with_layout(rates.layout().without_axis(1));
   const AnyOutput scanned = own->take(width, DType::f32);
   TILEWRIGHT_TRY(own->convolve(convolved));
+  TILEWRIGHT_TRY(zero_padding(call, convolved));
   TILEWRIGHT_TRY(
       call.compute(dt, [&](Program& program) { own->step_size(program, parts.take(heads)); }));
   TILEWRIGHT_TRY(call.compute(a, [&](Program& program) { own->rate(program); }));

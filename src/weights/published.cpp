@@ -104,9 +104,9 @@ Result<PublishedWeights> unpack(const Weights& weights, const Context& context) 
       return to;
     }
     const WeightStorage& storage = storage_of(*weights.quantized());
+    to.activations = weights.quantized()->activations();
     if (const auto codes = code_type_of(to.format);
         codes && storage.decoder->get_codes != nullptr) {
-      to.activations = weights.quantized()->activations();
       TILEWRIGHT_TRY(unpack_codes(storage, *codes, to, context));
       return to;
     }
@@ -132,6 +132,7 @@ Result<Weights> pack_published(const PublishedWeights& published, const Context&
     return invalid_value("first_column is ", first, "; it must lie within a block of ", depth);
   Result<Weights> whole =
       pack_gguf(published.data, published.format, n, round_up(first + k, depth), context);
+  if (whole.ok()) whole = whole->with_activations(published.activations);
   return !whole.ok() || whole->k() == k ? whole : whole->slice({0, n}, {first, k}, context);
 }
 

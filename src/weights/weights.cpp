@@ -69,6 +69,18 @@ Status Weights::rows(std::span<const Index> ids, const Matrix<f32>& out,
       });
 }
 
+Result<Weights> Weights::with_activations(ActivationFormat activations) const {
+  if (quantized() != nullptr) {
+    Result<QuantizedWeights> changed = quantized()->with_activations(activations);
+    TILEWRIGHT_TRY(changed.status());
+    return Weights(std::move(*changed));
+  }
+  if (activations == ActivationFormat::automatic || activations == ActivationFormat::floating)
+    return *this;
+  return invalid_value("activations is '", name_of(activations), "', but weights of ", format(),
+                       " are not quantised");
+}
+
 Result<Weights> Weights::slice(Range rows, Range columns, const Context& context) const {
   return visit_any(
       [&](const auto& packed) { return detail::weights_of(packed.slice(rows, columns, context)); });

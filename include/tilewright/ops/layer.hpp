@@ -160,6 +160,10 @@ struct LayerStep {
   /// If it is given, each rank has some of the heads and of the FFN's intermediate, and all have
   /// the whole bias of `output` and of `down`.
   comm::Team* team = nullptr;
+
+  /// [sequences, tokens, 1]: 0 for padding, and 1 for a token. A recurrent mixer multiplies its
+  /// input by it, and Mamba-2 also what its convolution gives. Attention has its own mask.
+  std::optional<AnyArray> padding_mask{};
 };
 
 /// Adds the tokens of x to `state`, and writes the layer's result. Both arrays are [tokens,

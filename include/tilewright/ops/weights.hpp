@@ -39,6 +39,9 @@ class Weights {
   /// A copy of some rows and columns, with the same values.
   Result<Weights> slice(Range rows, Range columns, const Context& context = {}) const;
 
+  /// The same weights, for which `ActivationFormat::automatic` stands for `activations`.
+  Result<Weights> with_activations(ActivationFormat activations) const;
+
   /// Calls a generic `function` with PackedWeights of their real type, as a Gemm takes them. They
   /// must not be quantised.
   template <class Function>

@@ -130,6 +130,7 @@ class Step(NamedTuple):
     dtype: Any = None
     kept_tokens: Any = None
     team: Team | None = None
+    padding_mask: Any = None
 
 
 State = PagedKVCache | tuple[Any, Any] | None

@@ -83,19 +83,24 @@ class _Runner:
         return out
 
     def scan(self, x: Any, shapes: StateShapes, cache: Any, kwargs: dict[str, Any]) -> Any:
-        if any(kwargs.get(name) is not None for name in ("attention_mask", *STOCK_ARGUMENTS)):
+        if any(kwargs.get(name) is not None for name in STOCK_ARGUMENTS):
+            return None
+        mask = kwargs.get("attention_mask")
+        if mask is not None and (getattr(mask, "shape", ()) != x.shape[:2] or needs_gradient(mask)):
             return None
         own = _cache.states_for(cache, self.described.layer_idx, x, shapes, self._dtype)
         if own is None:
             return None
-        states, step = own.tensors, Step({}, dtype=self._dtype)
+        states, inputs = own.tensors, (x,) if mask is None else (x, mask[..., None].float())
+
+        def call(x: Any, mask: Any = None) -> Any:
+            return self._call(x, states, Step({}, dtype=self._dtype, padding_mask=mask))
+
         if x.shape[1] > 1 or own.are_new:
-            out = self._call(x, states, step)
+            out = call(*inputs)
         else:
             places = tuple((one.data_ptr(), one.dtype, one.stride()) for one in states)
-            out = self._replays_of(own.layer).run(
-                lambda x: self._call(x, states, step), (x,), places
-            )
+            out = self._replays_of(own.layer).run(call, inputs, places)
         own.extend(x.shape[1])
         return out
 

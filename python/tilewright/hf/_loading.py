@@ -48,6 +48,11 @@ def from_pretrained(
         key: options[key] for key in ("trust_remote_code", "gguf_file") if key in options
     }
     config, rest = options.get("config"), dict(options)
+    if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
+        raise ValueError(
+            f"{name} holds only an adapter. Load its base model, and then call "
+            f"peft.PeftModel.from_pretrained(model, {str(name)!r})"
+        )
     if not isinstance(config, transformers.PreTrainedConfig):
         # The options that the config has a field for are set in it. "auto" is no type.
         own = {key: one for key, one in options.items() if key not in ("config", *_TYPE_OPTIONS)}

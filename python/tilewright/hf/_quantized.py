@@ -56,6 +56,11 @@ def _fp8(tensors: Tensors, config: Config) -> Any:
     return tw.pack_fp8(tensors[".weight"], scales, block=block)
 
 
+def _mx(elements: Any, exponents: Any) -> Any:
+    """transformers multiplies these weights by floats, whereas `pack_mx` follows ggml."""
+    return tw.pack_mx(elements, exponents).with_activations("float")
+
+
 def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
     for key in ("sparsity_config", "transform_config"):
         if (own := config.get(key)) and own.get("format") != "dense":
@@ -67,7 +72,7 @@ def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
         tensors[".weight_scale"],
     )
     if weight.dtype is torch.uint8:
-        return tw.pack_mx(weight, scale)
+        return _mx(weight, scale)
     schemes = [one.get("weights") or {} for one in config.get("config_groups", {}).values()]
 
     if bits := {one["num_bits"] for one in schemes if "num_bits" in one} - {4, 8}:
@@ -80,7 +85,7 @@ def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
 
     if weight.is_floating_point():
         if scale.dtype is torch.uint8:
-            return tw.pack_mx(weight, scale)
+            return _mx(weight, scale)
         return tw.pack_fp8(weight, scale, block=agreed("block_structure"))
     return tw.pack_compressed_tensors(
         weight,
@@ -97,7 +102,7 @@ def _compressed_tensors(tensors: Tensors, config: Config) -> Any:
 
 def _mxfp4(tensors: Tensors, _: Config) -> Any:
     """gpt-oss's experts, whose rows stay as the checkpoint has them."""
-    return tw.PackedExperts(map(tw.pack_mx, tensors["_blocks"], tensors["_scales"]))
+    return tw.PackedExperts(map(_mx, tensors["_blocks"], tensors["_scales"]))
 
 
 METHODS = {
