@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import grouped, words
-from test_hf import accelerated, assert_same, batch, distance, logits, small
+from test_hf import accelerated, assert_same, batch, logits, small
 from test_hf_encoders import encoder, texts
 from test_hf_layers import model_of
 
