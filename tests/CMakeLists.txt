@@ -110,7 +110,8 @@ target_link_libraries(program_tests PRIVATE test_support tilewright::ops)
 tilewright_test(tile_programs program_tests)
 
 add_executable(aicore_tests)
-tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/program_test.cpp)
+tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/launch_test.cpp
+  aicore/program_test.cpp)
 target_link_libraries(aicore_tests PRIVATE test_support)
 tilewright_test(aicore aicore_tests)
 

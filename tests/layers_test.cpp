@@ -40,13 +40,14 @@ bool may_include(const std::string& layer, const std::string& other) {
   return allowed;
 }
 
-/// The AI Core's folders count as the layers that they mirror, and its device layer is the GEMM's.
+/// The AI Core's folders count as the layers that they mirror. Its device/ is the GEMM's, and its
+/// launch/ is the device layer.
 /// Two operators keep their fronts in device/, where users include them from.
 std::string layer_of(const fs::path& header) {
   if (header == "device/gemm.hpp" || header == "device/attention.hpp") return header.stem();
   if (*header.begin() != "aicore") return *header.begin();
   const std::string mirrored = *std::next(header.begin());
-  return mirrored == "device" ? "gemm" : mirrored;
+  return mirrored == "device" ? "gemm" : mirrored == "launch" ? "device" : mirrored;
 }
 
 struct Line {

@@ -1,6 +1,6 @@
-// These are the native functions behind tilewright.aicore.
+// The options and runs of tilewright.aicore, and its products.
 
-#include "tilewright/ops/aicore.hpp"
+#include "aicore.hpp"
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -25,7 +25,7 @@ struct Constant {
   double Calibration::*value;
 };
 
-constexpr std::array<Constant, 10> constants{
+constexpr std::array<Constant, 11> constants{
     {{"launch_microseconds", &Calibration::launch_microseconds},
      {"issue_cycles", &Calibration::issue_cycles},
      {"start_cycles", &Calibration::start_cycles},
@@ -35,12 +35,14 @@ constexpr std::array<Constant, 10> constants{
      {"gm_efficiency", &Calibration::gm_efficiency},
      {"run_bytes", &Calibration::run_bytes},
      {"unaligned_speed", &Calibration::unaligned_speed},
-     {"contention", &Calibration::contention}}};
+     {"contention", &Calibration::contention},
+     {"cold_start_microseconds", &Calibration::cold_start_microseconds}}};
 static_assert(sizeof(Calibration) == constants.size() * sizeof(double));
 
-nb::dict calibration() {
+nb::dict calibration(std::string_view chip) {
+  const Calibration own = unwrap(aicore::find_chip(chip)).calibration;
   nb::dict result;
-  for (const auto& [name, value] : constants) result[name] = Calibration{}.*value;
+  for (const auto& [name, value] : constants) result[name] = own.*value;
   return result;
 }
 
@@ -57,47 +59,6 @@ void change_constants(nb::handle changes, Calibration& calibration) {
   }
 }
 
-/// Converts the keyword arguments of `simulate`. The result borrows from `options` and `call`.
-Settings settings_of(const nb::dict& options, DType operands, Call& call) {
-  if (is_byte(operands)) call.admit_integer_terms();
-  const auto given = [&](const char* name) -> nb::handle {
-    return PyDict_GetItemString(options.ptr(), name);
-  };
-  const auto integer = [&](const char* name) { return optional_integer(given(name), name); };
-  const auto flag = [&](const char* name) {
-    return given(name).is_none() ? std::nullopt : std::optional(flag_argument(given(name), name));
-  };
-  const auto layout = [&](const char* name) -> std::optional<aicore::Format> {
-    if (given(name).is_none()) return std::nullopt;
-    return unwrap(ops::aicore::parse_layout(string_argument(given(name), name), name));
-  };
-
-  const nb::handle none = Py_None;
-  Settings settings{string_argument(given("chip"), "chip"),
-                    ChoiceArguments{given("schedule"), given("pipeline"), none, given("swizzle"),
-                                    none, given("stages")}
-                        .choice(),
-                    {.l0_tile = tile_argument(given("l0_tile"), "l0_tile"),
-                     .layout_a = layout("layout_a"),
-                     .layout_b = layout("layout_b"),
-                     .hf32 = flag("hf32").value_or(false),
-                     .unit_flag = flag("unit_flag"),
-                     .shuffle_k = flag("shuffle_k"),
-                     .padding = flag("padding"),
-                     .l0a_stages = integer("l0a_stages"),
-                     .l0b_stages = integer("l0b_stages"),
-                     .l0c_stages = integer("l0c_stages"),
-                     .preload_stages = integer("preload_stages")},
-                    call.program(given("epilogue"), 1)};
-  settings.choice.block = tile_argument(given("l1_tile"), "l1_tile");
-  settings.choice.workers = integer("cores");
-  if (!given("calibration").is_none()) {
-    settings.on_chip.chip = unwrap(aicore::find_chip(settings.chip));
-    change_constants(given("calibration"), settings.on_chip.chip->calibration);
-  }
-  return settings;
-}
-
 DType operand_type(nb::handle dtype) {
   try {
     return parse_dtype(dtype, "dtype", Kinds::floats_or_bytes);
@@ -107,39 +68,23 @@ DType operand_type(nb::handle dtype) {
   }
 }
 
-/// Converts the tuple (m, n, k, batches, dtype, out_dtype).
+/// Converts the tuple (m, n, k, batches, types).
 ops::aicore::Problem problem_of(const nb::tuple& problem) {
+  const ops::aicore::Types types = chip_types(problem[4]);
   return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
            integer_argument(problem[2], "k")},
-          operand_type(problem[4]),
-          problem[5].is_none()
-              ? std::nullopt
-              : std::optional(parse_dtype(problem[5], "out_dtype", Kinds::numbers)),
-          integer_argument(problem[3], "batches")};
-}
-
-/// Returns the options that reproduce a run, and the run's report.
-nb::tuple result_of(ops::aicore::Run run) {
-  const aicore::Buffering& buffering = run.tiling.buffering;
-  nb::dict options = dict_of(run.choice);
-  options["cores"] = options.attr("pop")("workers");
-  options["l1_tile"] = options.attr("pop")("tile");
-  options["l0_tile"] = nb::make_tuple(run.tiling.l0.m, run.tiling.l0.n, run.tiling.l0.k);
-  options["shuffle_k"] = buffering.shuffle_k;
-  options["unit_flag"] = buffering.unit_flag;
-  options["padding"] = buffering.padding;
-  options["l0a_stages"] = buffering.l0a_stages;
-  options["l0b_stages"] = buffering.l0b_stages;
-  options["l0c_stages"] = buffering.l0c_stages;
-  options["preload_stages"] = buffering.preload_stages;
-  return nb::make_tuple(options, std::move(run.report));
+          types.dtype,
+          types.out_dtype,
+          integer_argument(problem[3], "batches"),
+          types.weights,
+          types.activations};
 }
 
 nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  const Settings settings = settings_of(options, problem.dtype, call);
-  return result_of(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
+  const Settings settings = chip_settings(options, problem.dtype, call);
+  return chip_result(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
 }
 
 nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out,
@@ -150,11 +95,11 @@ nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle o
   if (!dtype.is_none() && parse_dtype(dtype, "dtype", Kinds::floats_or_bytes) != left.dtype())
     raise(invalid_type("a is ", name_of(left.dtype()), "; it must be ", text_of(dtype),
                        " as dtype says"));
-  const Settings settings = settings_of(options, left.dtype(), call);
+  const Settings settings = chip_settings(options, left.dtype(), call);
   Output output(a, ops::aicore::result_type(left.dtype(), settings),
                 unwrap(ops::matmul_shape(left.layout(), right.layout())), out, out_dtype,
                 is_byte(left.dtype()) ? Kinds::numbers : Kinds::floats);
-  const nb::tuple run = result_of(unwrap(
+  const nb::tuple run = chip_result(unwrap(
       without_gil([&] { return ops::aicore::matmul(left, right, output.view(), settings); })));
   return nb::make_tuple(std::move(output).result(), run);
 }
@@ -162,7 +107,7 @@ nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle o
 nb::dict chip_explain(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  const Settings settings = settings_of(options, problem.dtype, call);
+  const Settings settings = chip_settings(options, problem.dtype, call);
   return dict_of(unwrap(without_gil([&] { return ops::aicore::explain(problem, settings); })),
                  problem.shape);
 }
@@ -171,11 +116,11 @@ nb::tuple chip_tune(const nb::tuple& sizes, const nb::dict& options, nb::handle 
                     nb::handle progress) {
   Call call;
   const ops::aicore::Problem problem = problem_of(sizes);
-  const Settings settings = settings_of(options, problem.dtype, call);
+  const Settings settings = chip_settings(options, problem.dtype, call);
   const double limit = number_argument(seconds, "seconds");
   auto tuned = unwrap(without_gil(
       [&] { return ops::aicore::tune(problem, settings, limit, progress_reporter(progress)); }));
-  return nb::make_tuple(result_of(std::move(tuned.best)), tuned.untuned_microseconds,
+  return nb::make_tuple(chip_result(std::move(tuned.best)), tuned.untuned_microseconds,
                         tuned.finished);
 }
 
@@ -183,6 +128,10 @@ void bind_report(nb::module_& module) {
   nb::class_<Report>(module, "_ChipReport")
       .def_ro("microseconds", &Report::microseconds)
       .def_ro("launch_microseconds", &Report::launch_microseconds)
+      .def_ro("start_microseconds", &Report::start_microseconds)
+      .def_ro("traced_microseconds", &Report::traced_microseconds)
+      .def_ro("cards", &Report::cards)
+      .def_ro("bytes_on_links", &Report::bytes_on_links)
       .def_ro("bytes_read", &Report::bytes_read)
       .def_ro("bytes_from_gm", &Report::bytes_from_gm)
       .def("bound", &Report::bound)
@@ -210,9 +159,101 @@ void bind_report(nb::module_& module) {
 
 }  // namespace
 
+Settings chip_settings(const nb::dict& options, DType operands, Call& call) {
+  if (is_byte(operands)) call.admit_integer_terms();
+  const auto given = [&](const char* name) -> nb::handle {
+    return PyDict_GetItemString(options.ptr(), name);
+  };
+  const auto integer = [&](const char* name) { return optional_integer(given(name), name); };
+  const auto flag = [&](const char* name) {
+    return given(name).is_none() ? std::nullopt : std::optional(flag_argument(given(name), name));
+  };
+  const auto layout = [&](const char* name) -> std::optional<aicore::Format> {
+    if (given(name).is_none()) return std::nullopt;
+    return unwrap(ops::aicore::parse_layout(string_argument(given(name), name), name));
+  };
+
+  const nb::handle none = Py_None;
+  Settings settings{string_argument(given("chip"), "chip"),
+                    ChoiceArguments{given("schedule"), given("pipeline"), none, given("swizzle"),
+                                    none, given("stages")}
+                        .choice(),
+                    {.sample = flag("sample").value_or(true),
+                     .l0_tile = tile_argument(given("l0_tile"), "l0_tile"),
+                     .layout_a = layout("layout_a"),
+                     .layout_b = layout("layout_b"),
+                     .hf32 = flag("hf32").value_or(false),
+                     .fp8_activations = options.contains("fp8_activations"),
+                     .unit_flag = flag("unit_flag"),
+                     .shuffle_k = flag("shuffle_k"),
+                     .padding = flag("padding"),
+                     .l0a_stages = integer("l0a_stages"),
+                     .l0b_stages = integer("l0b_stages"),
+                     .l0c_stages = integer("l0c_stages"),
+                     .preload_stages = integer("preload_stages")},
+                    call.program(given("epilogue"), 1)};
+  settings.choice.block = tile_argument(given("l1_tile"), "l1_tile");
+  settings.choice.workers = integer("cores");
+  aicore::Chip& chip = settings.on_chip.chip.emplace(unwrap(aicore::find_chip(settings.chip)));
+  if (!given("calibration").is_none()) change_constants(given("calibration"), chip.calibration);
+  if (const auto rate = given("link_gigabytes_a_second"); !rate.is_none())
+    chip.links.gigabytes_a_second = number_argument(rate, "link_gigabytes_a_second");
+
+  const nb::handle payload = given("payload");
+  if (!payload.is_none() && string_argument(payload, "payload") != "exact")
+    raise(
+        invalid_value("payload is '", text_of(payload), "'; on chips it must be 'exact' or None"));
+  const nb::str open("auto");
+  settings.communication = {
+      integer("interval"), integer("comm_cores"),
+      ChoiceArguments{open, open, none, given("comm_swizzle"), none, none}.choice().swizzle,
+      !payload.is_none()};
+  settings.measures_hidden = !options.contains("skips_hidden");
+  return settings;
+}
+
+ops::aicore::Types chip_types(nb::handle given) {
+  const nb::object weights = given[2];
+  const nb::object out = given[1];
+  return {
+      weights.is_none() ? operand_type(given[0]) : parse_dtype(given[0], "dtype", Kinds::any),
+      out.is_none() ? std::nullopt : std::optional(parse_dtype(out, "out_dtype", Kinds::numbers)),
+      weights.is_none() ? std::string_view() : string_argument(weights, "weights"),
+      unwrap(ops::parse_activation_format(string_argument(given[3], "activations")))};
+}
+
+nb::tuple chip_result(ops::aicore::Run run) {
+  const aicore::Buffering& buffering = run.tiling.buffering;
+  const bool has_tile = run.choice.block.has_value();
+  run.choice.block = run.choice.block.value_or(GemmShape{});
+  nb::dict options = dict_of(run.choice);
+  if (!has_tile) options["tile"] = nb::none();
+  options["cores"] = options.attr("pop")("workers");
+  options["l1_tile"] = options.attr("pop")("tile");
+  options["shuffle_k"] = buffering.shuffle_k;
+  if (const auto& own = run.communication) {
+    options["interval"] = *own->interval;
+    options["comm_cores"] = *own->cores;
+    options["comm_swizzle"] =
+        nb::make_tuple(own->swizzle->height, static_cast<int>(own->swizzle->direction));
+  }
+  const nb::object hidden = run.hidden ? nb::cast(*run.hidden) : nb::none();
+  if (run.tiling.l1.m == 0) return nb::make_tuple(options, std::move(run.report), hidden);
+
+  options["l0_tile"] = nb::make_tuple(run.tiling.l0.m, run.tiling.l0.n, run.tiling.l0.k);
+  options["unit_flag"] = buffering.unit_flag;
+  options["padding"] = buffering.padding;
+  options["l0a_stages"] = buffering.l0a_stages;
+  options["l0b_stages"] = buffering.l0b_stages;
+  options["l0c_stages"] = buffering.l0c_stages;
+  options["preload_stages"] = buffering.preload_stages;
+  return nb::make_tuple(options, std::move(run.report), hidden);
+}
+
 void bind_aicore(nb::module_& module) {
   using namespace nb::literals;
   bind_report(module);
+  bind_aicore_operators(module);
   module.def("_chip_names", [] {
     nb::list names;
     for (const aicore::Chip& chip : aicore::chips) names.append(chip.name);

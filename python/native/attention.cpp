@@ -7,62 +7,12 @@
 namespace tilewright::python {
 namespace {
 
-/// What every kind of attention takes beside its keys and values.
-class AttentionCall {
- public:
-  Call call;
-  AnyArray query;
-
-  AttentionCall(nb::handle given_query, const nb::dict& given)
-      : query(call.array(given_query, "query")), like_(given_query), given_(call, given) {}
-
-  const AttentionOptions& options() const { return given_.options; }
-
-  /// Returns the query's shape, with `value_size` as its last size.
-  ArrayLayout shape_with(Index value_size) const {
-    return tilewright::detail::contiguous_layout(query.layout().rank(), [&](int axis) {
-      return axis == 0 ? value_size : query.layout().extent(axis);
-    });
-  }
-
-  /// Returns the output that `operate(out, options, scores)` writes, and the lse if it is wanted.
-  template <class Operate>
-  nb::object run(const ArrayLayout& shape, const Operate& operate) {
-    Output output(like_, query.dtype(), shape, given_.option("out"), given_.option("out_dtype"));
-    const auto fill = [&] {
-      return std::move(output).fill(
-          [&](const AnyOutput& out) { return operate(out, given_.options, given_.scores); });
-    };
-    if (!flag_argument(given_.option("return_lse"), "return_lse")) return fill();
-    BorrowedArray lse = new_array(like_, rows_shape(shape), DType::f32);
-    given_.options.lse = lse.view;
-    const nb::object result = fill();
-    return nb::make_tuple(result, as_result(like_, std::move(lse)));
-  }
-
-  static ArrayLayout rows_shape(const ArrayLayout& shape) {
-    return tilewright::detail::contiguous_layout(std::max(shape.rank() - 1, 0),
-                                                 [&](int axis) { return shape.extent(axis + 1); });
-  }
-
- private:
-  nb::handle like_;
-  AttentionArguments given_;
-};
-
 nb::object dense(nb::handle query, nb::handle key, nb::handle value, nb::handle enable_gqa,
                  const nb::dict& options) {
   AttentionCall given(query, options);
   const AnyArray keys = given.call.array(key, "key");
   const AnyArray values = given.call.array(value, "value");
-  const ArrayLayout shape =
-      unwrap(ops::attention_shape(given.query.layout(), keys.layout(), values.layout()));
-  const Index key_heads = keys.layout().extent(2);
-  if (!flag_argument(enable_gqa, "enable_gqa") && key_heads != 1 && key_heads != shape.extent(2)) {
-    raise(invalid_value("query has ", shape.extent(2), " heads and key has ", key_heads,
-                        "; without enable_gqa, key must have as many, or 1"));
-  }
-  return given.run(shape, [&](const auto&... rest) {
+  return given.run(given.dense_shape(keys, values, enable_gqa), [&](const auto&... rest) {
     return ops::attention(given.query, keys, values, rest...);
   });
 }

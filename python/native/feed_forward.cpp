@@ -11,14 +11,6 @@
 namespace tilewright::python {
 namespace {
 
-/// Makes the output for `input`. `down` is the layout of the down weights.
-Output output_for(nb::handle x, const AnyArray& input, const ArrayLayout& down,
-                  const nb::dict& given) {
-  ArrayLayout shape = input.layout();
-  shape.set(0, down.extent(1), 1);
-  return {x, input.dtype(), contiguous_like(shape), given["out"], given["out_dtype"]};
-}
-
 nb::object ffn(nb::handle x, nb::handle up, nb::handle down, nb::handle gate,
                const nb::dict& given) {
   Call call;

@@ -30,6 +30,14 @@ inline ops::FfnOptions ffn_options(Call& call, const nb::dict& given, int produc
   return options;
 }
 
+/// Makes the output for `input`. `down` is the layout of the down weights.
+inline Output output_for(nb::handle x, const AnyArray& input, const ArrayLayout& down,
+                         const nb::dict& given) {
+  ArrayLayout shape = input.layout();
+  shape.set(0, down.extent(1), 1);
+  return {x, input.dtype(), contiguous_like(shape), given["out"], given["out_dtype"]};
+}
+
 inline ops::Scoring scoring_of(nb::handle given) {
   const std::string_view name = string_argument(given, "scoring");
   if (name == "softmax") return ops::Scoring::softmax;

@@ -2,10 +2,8 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include "call.hpp"
-#include "choices.hpp"
+#include "linear.hpp"
 #include "module.hpp"
-#include "tensors.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -44,59 +42,19 @@ nb::object matmul(nb::handle a, nb::handle b, nb::handle c, nb::handle alpha, nb
       .fill([&](const AnyOutput& result) { return ops::matmul(left, right, result, options); });
 }
 
-std::optional<ops::Requantization> requantization_of(nb::handle scale, nb::handle zero_point) {
-  if (scale.is_none() && zero_point.is_none()) return std::nullopt;
-  return {{number_argument(scale, "out_scale"),
-           zero_point.is_none() ? 0 : integer_argument(zero_point, "out_zero_point")}};
-}
-
-/// Converts `x` if it is a tilewright.QuantizedActivations, and otherwise returns nothing.
-std::optional<QuantizedActivations> quantized_activations(Call& call, nb::handle x) {
-  if (PyObject_CheckBuffer(x.ptr()) != 0 || is_tensor(x) || !nb::hasattr(x, "zero_points"))
-    return std::nullopt;
-  QuantizedActivations result{
-      call.array(x.attr("values"), "x's values", Access::read, Kinds::bytes),
-      call.array(x.attr("scales"), "x's scales")};
-  if (const nb::object zeros = x.attr("zero_points"); !zeros.is_none())
-    result.zero_points = call.array(zeros, "x's zero points", Access::read, Kinds::integers);
-  if (const nb::object size = x.attr("group_size"); !size.is_none())
-    result.group_size = integer_argument(size, "group_size");
-  return result;
-}
-
 nb::object linear(nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
                   nb::handle residual, nb::handle activations, nb::handle epilogue, nb::handle out,
                   nb::handle out_dtype, nb::handle out_scale, nb::handle out_zero_point,
                   nb::handle norm, nb::handle lora, nb::handle schedule, nb::handle pipeline,
                   nb::handle tile, nb::handle swizzle, nb::handle workers, nb::handle stages) {
   const ChoiceArguments chosen{schedule, pipeline, tile, swizzle, workers, stages};
-  Call call;
-  const OneOrTwo operands(w, "w", epilogue);
-  const std::optional<QuantizedActivations> bytes = quantized_activations(call, x);
-  const AnyArray input = bytes ? bytes->values : AnyArray(call.array(x, "x"));
-  const ops::LinearWeights weights = call.weights(operands.first, "w");
-  const ops::LinearOptions options{
-      .bias = call.optional_array(bias, "bias"),
-      .activation = activation_of(activation),
-      .residual = call.optional_array(residual, "residual"),
-      .epilogue = call.program(epilogue, operands.count()),
-      .second_w = operands.count() == 2
-                      ? std::optional(call.weights(operands.second, "the second w"))
-                      : std::nullopt,
-      .execution = {.choice = chosen.choice()},
-      .activations =
-          unwrap(ops::parse_activation_format(string_argument(activations, "activations"))),
-      .requantization = requantization_of(out_scale, out_zero_point),
-      .norm = call.norm(norm),
-      .lora = lora_of(call, lora)};
-  const ArrayLayout shape = unwrap(ops::linear_shape(input.layout(), weights.layout()));
-  const nb::object like = bytes ? x.attr("values") : nb::borrow(x);
-  const DType dtype = options.requantization ? DType::i8 : bytes ? DType::f32 : input.dtype();
-  return Output(like, dtype, shape, out, out_dtype, Kinds::floats_or_bytes)
-      .fill([&](const AnyOutput& result) {
-        return bytes ? ops::quantized_linear(*bytes, weights, result, options)
-                     : ops::linear(input, weights, result, options);
-      });
+  LinearArguments given(x, w, bias, activation, residual, activations, epilogue, out_scale,
+                        out_zero_point, norm, lora);
+  given.options.execution.choice = chosen.choice();
+  return given.output(x, out, out_dtype).fill([&](const AnyOutput& result) {
+    return given.bytes ? ops::quantized_linear(*given.bytes, given.weights, result, given.options)
+                       : ops::linear(given.input, given.weights, result, given.options);
+  });
 }
 
 }  // namespace

@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from tilewright import _native
 from tilewright._native import CommError
-from tilewright._ops.feed_forward import _by_token, _experts
-from tilewright._ops.formats import _scales
+from tilewright._ops.feed_forward import _experts, moe_operands
 from tilewright._ops.rows import LayerNorm, RMSNorm
 from tilewright._ops.team import Team
 from tilewright._ops.team import collective as _collective
@@ -213,6 +212,5 @@ def moe(
     The weights and biases are those of this rank's experts, which follow the earlier ranks' and may
     be none. `topk_ids` counts the experts of all.
     """
-    weights = _experts(gate_up, "gate_up"), _experts(down, "down"), _experts(up, "up")
-    routes = _by_token(topk_ids, x), _by_token(_scales(topk_weights), x)
-    return _native._expert_parallel_moe(team._native, x, *weights, *routes, locals())
+    given = locals()
+    return _native._expert_parallel_moe(team._native, x, *moe_operands(given).values(), given)

@@ -10,7 +10,7 @@ namespace {
 
 namespace model = tilewright::aicore;
 using model::Format;
-using tilewright::detail::catching_allocation;
+using tilewright::detail::catching_refusal;
 using tilewright::detail::GemmJob;
 using tilewright::detail::real;
 
@@ -45,9 +45,8 @@ Result<Planned> plan_product(const detail::Request& request) {
   return Planned{job, {{}, GemmPlan(job.recipe).choice(), *tiling}};
 }
 
-/// Plans the product and runs it on the model, without arithmetic.
-Result<Planned> run_timed(const Problem& problem, const Settings& settings) {
-  const Result<detail::Request> request = detail::request_for(problem, settings);
+/// Plans the request's one product, and runs it.
+Result<Planned> run_planned(const Result<detail::Request>& request) {
   TILEWRIGHT_TRY(request.status());
   Result<Planned> planned = plan_product(*request);
   TILEWRIGHT_TRY(planned.status());
@@ -77,7 +76,40 @@ Status list_work(const Planned& timed, double cycles_per_microsecond, Explanatio
   };
   return ops::detail::list_work(
       recipe, model::detail::nth(detail::Schedules::schedules, recipe.schedule_number),
-      report.launch_microseconds * cycles_per_microsecond, next_end, explanation);
+      report.start_microseconds * cycles_per_microsecond, next_end, explanation);
+}
+
+Result<detail::Request> request_of(model::detail::Product product, const Settings& settings) {
+  const Result<model::Chip> chip = model::find_chip(settings.chip);
+  TILEWRIGHT_TRY(chip.status());
+  return detail::Request(*chip, {.choice = settings.choice, .on_chip = &settings.on_chip},
+                         model::detail::policies_of(pipeline::Auto{}), detail::Schedules::schedules,
+                         {std::move(product)});
+}
+
+/// Returns the Settings' epilogue, once it has been checked against the output.
+const epilogue::Program& epilogue_of(const Settings& settings, const AnyArray& out) {
+  static const epilogue::Program none{};
+  const epilogue::Program& program = settings.epilogue != nullptr ? *settings.epilogue : none;
+  detail::require_ok(program.status());
+  detail::require(program.products() == 1, "the epilogue reads 2 products; it must read 1");
+  for (const epilogue::Operand& operand : program.operands())
+    detail::require_ok(tilewright::detail::check_operand_shape(operand, out.layout()));
+  return program;
+}
+
+model::detail::FusedProduct quantized_product(const Problem& problem, const Settings& settings) {
+  const auto [m, n, k] = problem.shape;
+  const Types types{problem.dtype, problem.out_dtype, problem.weights, problem.activations};
+  detail::require(problem.batches == 1, "batches is ", problem.batches,
+                  "; with quantised weights it must be 1");
+  detail::Placeholders arrays;
+  const AnyOutput out = arrays.array("out", detail::result_type(types), {m, n});
+  return {.x = arrays.activations(types, m, k),
+          .activations = problem.activations,
+          .weights = {arrays.weights(types, n, k, settings)},
+          .out = out,
+          .formula = detail::formula_of(epilogue_of(settings, out))};
 }
 
 }  // namespace
@@ -97,10 +129,40 @@ Status check_types(DType operands, DType out, const Settings& settings) {
                                                               : tilewright::detail::Kinds::floats);
 }
 
+Result<Request> request_for(model::detail::FusedProduct fused, const Settings& settings) {
+  const ChipWeights& weights = fused.weights[0];
+  const AnyArray x = fused.x.values;
+  const bool rounds = is_element(x.dtype()) && value_of(model::detail::rounding_for(
+                                                   weights, fused.activations, settings.on_chip)) !=
+                                                   model::detail::Rounding::none;
+  // The tiles are chosen for the type that the cube multiplies.
+  const DType dtype = rounds                                                 ? DType::i8
+                      : weights.scales || x.dtype() == weights.codes.dtype() ? x.dtype()
+                                                                             : DType::f32;
+  const GemmShape shape{view(fused.out).height(), weights.n(), weights.k};
+  model::detail::Product product{
+      {shape, 1, 1, {dtype}, {dtype}},
+      AnyArray(nullptr, dtype, ArrayLayout(std::array{shape.m, shape.k})),
+      {},
+      fused.out};
+  product.fused = std::make_shared<model::detail::FusedProduct>(std::move(fused));
+  return request_of(std::move(product), settings);
+}
+
+Result<Run> run_request(const Result<Request>& request) {
+  Result<Planned> planned = run_planned(request);
+  TILEWRIGHT_TRY(planned.status());
+  return std::move(planned->run);
+}
+
 Result<Request> request_for(const Problem& problem, const Settings& settings) {
-  const Result<model::Chip> chip = model::find_chip(settings.chip);
-  TILEWRIGHT_TRY(chip.status());
-  const DType out = problem.out_dtype.value_or(result_type(problem.dtype, settings));
+  if (!problem.weights.empty()) {
+    TILEWRIGHT_TRY(check_size(problem));
+    return request_for(quantized_product(problem, settings), without_arithmetic(settings));
+  }
+  if (settings.on_chip.fp8_activations || problem.activations > ActivationFormat::floating)
+    return invalid_value("activations is for quantised weights");
+  const DType out = problem.out_dtype.value_or(aicore::result_type(problem.dtype, settings));
   TILEWRIGHT_TRY(check_types(problem.dtype, out, settings));
   TILEWRIGHT_TRY(check_size(problem));
 
@@ -108,24 +170,15 @@ Result<Request> request_for(const Problem& problem, const Settings& settings) {
   const auto without_data = [&](DType dtype, Index rows, Index columns) {
     return AnyOutput(nullptr, dtype, ArrayLayout(std::array{problem.batches, rows, columns}));
   };
-  epilogue::Program none;
-  const epilogue::Program& program = settings.epilogue != nullptr ? *settings.epilogue : none;
+  const epilogue::Program& program = epilogue_of(settings, without_data(out, m, n));
   const block::Workload work{
       problem.shape,      problem.batches,
       program.products(), {problem.dtype},
       {problem.dtype},    program.is_identity() && out == model::sum_type(problem.dtype)};
   model::detail::Product product{work, without_data(problem.dtype, m, k),
                                  without_data(problem.dtype, k, n), without_data(out, m, n)};
-  TILEWRIGHT_TRY(program.status());
-  for (const epilogue::Operand& operand : program.operands())
-    TILEWRIGHT_TRY(tilewright::detail::check_operand_shape(operand, product.out.layout()));
   product.describe(program);
-
-  model::Options options = settings.on_chip;
-  options.arithmetic = model::Arithmetic::skipped;
-  return Request(*chip, {.choice = settings.choice, .on_chip = &options},
-                 model::detail::policies_of(pipeline::Auto{}), detail::Schedules::schedules,
-                 {product});
+  return request_of(std::move(product), without_arithmetic(settings));
 }
 
 Result<Run> resolve(const Problem& problem, const Settings& settings) {
@@ -151,15 +204,14 @@ DType result_type(DType operands, const Settings& settings) {
 }
 
 Result<Run> simulate(const Problem& problem, const Settings& settings) {
-  return catching_allocation([&]() -> Result<Run> {
-    Result<Planned> timed = run_timed(problem, settings);
-    TILEWRIGHT_TRY(timed.status());
-    return std::move(timed->run);
-  });
+  return catching_refusal(
+      [&] { return detail::run_request(detail::request_for(problem, settings)); });
 }
 
 Result<Explanation> explain(const Problem& problem, const Settings& settings) {
-  return catching_allocation([&]() -> Result<Explanation> {
+  if (!problem.weights.empty())
+    return invalid_value("explain is for plain products; simulate and tune take quantised weights");
+  return catching_refusal([&]() -> Result<Explanation> {
     const Result<detail::Request> request = detail::request_for(problem, settings);
     TILEWRIGHT_TRY(request.status());
     const auto ranked = request->rank_candidates();
@@ -175,7 +227,8 @@ Result<Explanation> explain(const Problem& problem, const Settings& settings) {
 
     Settings best = settings;
     best.choice = alternatives.front().choice;
-    const Result<Planned> timed = run_timed(problem, best);
+    best.on_chip.sample = false;  // Every item's time is listed.
+    const Result<Planned> timed = run_planned(detail::request_for(problem, best));
     TILEWRIGHT_TRY(timed.status());
     Explanation explanation{{.alternatives = alternatives}, GemmPlan(timed->job.recipe)};
     TILEWRIGHT_TRY(list_work(*timed, cycles_per_microsecond, explanation));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels.hpp"
 #include "tilewright/aicore/device/request.hpp"
-#include "tilewright/ops/aicore.hpp"
 
 namespace tilewright::ops::aicore::detail {
 
@@ -14,6 +14,11 @@ using Schedules =
 
 /// Builds the request for a product that is only timed, so its arrays have no memory.
 Result<Request> request_for(const Problem& problem, const Settings& settings);
+
+Result<Request> request_for(model::detail::FusedProduct product, const Settings& settings);
+
+/// Plans the request's one product, and runs it.
+Result<Run> run_request(const Result<Request>& request);
 
 /// Plans a product, and returns how it would run, with an empty report.
 Result<Run> resolve(const Problem& problem, const Settings& settings);

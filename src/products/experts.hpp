@@ -13,6 +13,15 @@ inline Result<FeedForwardSettings> settings_of(const FfnOptions& options) {
   return FeedForwardSettings{options.context, options.choice, options.activations, *tuning};
 }
 
+/// The ready FFN's activation and last epilogue. They borrow its arguments.
+struct FfnPrograms {
+  epilogue::Program gate;
+  epilogue::Program last;
+  Status status;
+
+  FfnPrograms(const FfnLayers& weights, const FfnOptions& options);
+};
+
 /// The ready MoE's arguments, as tw::Moe takes them. It borrows them. There may be no experts.
 class MoeCall {
  public:

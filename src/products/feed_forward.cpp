@@ -52,18 +52,12 @@ Status ffn(const AnyArray& x, const FfnLayers& weights, const AnyOutput& out,
   const FeedForwardWeights views{
       view_of(kept_weights(weights.up)), view_of(kept_weights(weights.down)),
       weights.gate ? std::optional(view_of(kept_weights(*weights.gate))) : std::nullopt};
-  Program gate;
-  TILEWRIGHT_TRY(build_gate(gate, options, weights.gate.has_value(), views.up.n(), std::nullopt));
-  if (options.down_bias)
-    TILEWRIGHT_TRY(check_vector("down_bias", *options.down_bias, views.down.n()));
-  Program last;
-  detail::ProgramBuilder builder(last);
-  builder.add_array("down_bias", options.down_bias);
-  builder.add_array("residual", options.residual);
+  const detail::FfnPrograms programs(weights, options);
+  TILEWRIGHT_TRY(programs.status);
   const Result<FeedForwardSettings> settings = detail::settings_of(options);
   TILEWRIGHT_TRY(settings.status());
   return detail::run_or_record(Ffn<void, detail::Parts>(*settings), with_norm(x, options.norm),
-                               views, out, gate, last);
+                               views, out, programs.gate, programs.last);
 }
 
 Status ExpertWeights::check(std::string_view name) const {
@@ -98,6 +92,16 @@ LinearWeights ExpertWeights::operator[](Index expert) const {
 }
 
 namespace detail {
+
+FfnPrograms::FfnPrograms(const FfnLayers& weights, const FfnOptions& options)
+    : status(build_gate(gate, options, weights.gate.has_value(), weights.up.layout().extent(1),
+                        std::nullopt)) {
+  if (status.ok() && options.down_bias)
+    status = check_vector("down_bias", *options.down_bias, weights.down.layout().extent(1));
+  ProgramBuilder builder(last);
+  builder.add_array("down_bias", options.down_bias);
+  builder.add_array("residual", options.residual);
+}
 
 MoeCall::MoeCall(const MoeWeights& weights, const FfnOptions& options)
     : weights_(weights), options_(options), status_(build()) {}

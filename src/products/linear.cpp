@@ -1,7 +1,7 @@
 #include "../recording.hpp"
 #include "any_gemm.hpp"
+#include "linear_call.hpp"
 #include "lora.hpp"
-#include "product_call.hpp"
 #include "program_builder.hpp"
 
 namespace tilewright::ops {
@@ -51,8 +51,23 @@ Status add_requantization(epilogue::Program& program, const std::optional<Requan
   return {};
 }
 
-/// Checks the arguments, and gives `call` the form that a Gemm takes.
-Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& options) {
+/// Multiplies by quantised weights. `x` is a Left or QuantizedActivations.
+Status run_quantized(const auto& x, const ProductCall& call, const QuantizedWeights& w,
+                     ActivationFormat activations, const LinearOptions& options) {
+  const Result<QuantizedWeights> first = w.with_activations(activations);
+  TILEWRIGHT_TRY(first.status());
+  if (!options.second_w)
+    return detail::quantized_gemm(x, *first, nullptr, call.out, call.program, options.execution);
+  const Result<QuantizedWeights> second =
+      quantized(*options.second_w)->with_activations(activations);
+  TILEWRIGHT_TRY(second.status());
+  return detail::quantized_gemm(x, *first, &*second, call.out, call.program, options.execution);
+}
+
+}  // namespace
+
+Status detail::prepare_linear(ProductCall& call, const LinearWeights& w,
+                              const LinearOptions& options) {
   const Result<ArrayLayout> shape = linear_shape(call.a.layout(), w.layout());
   TILEWRIGHT_TRY(shape.status());
   if (options.second_w) TILEWRIGHT_TRY(check_second(w, *options.second_w));
@@ -73,21 +88,6 @@ Status prepare(ProductCall& call, const LinearWeights& w, const LinearOptions& o
   call.fold_batches();
   return {};
 }
-
-/// Multiplies by quantised weights. `x` is a Left or QuantizedActivations.
-Status run_quantized(const auto& x, const ProductCall& call, const QuantizedWeights& w,
-                     ActivationFormat activations, const LinearOptions& options) {
-  const Result<QuantizedWeights> first = w.with_activations(activations);
-  TILEWRIGHT_TRY(first.status());
-  if (!options.second_w)
-    return detail::quantized_gemm(x, *first, nullptr, call.out, call.program, options.execution);
-  const Result<QuantizedWeights> second =
-      quantized(*options.second_w)->with_activations(activations);
-  TILEWRIGHT_TRY(second.status());
-  return detail::quantized_gemm(x, *first, &*second, call.out, call.program, options.execution);
-}
-
-}  // namespace
 
 Result<ActivationFormat> parse_activation_format(std::string_view name) {
   using enum ActivationFormat;
@@ -113,7 +113,7 @@ Status linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
               const LinearOptions& options) {
   TILEWRIGHT_TRY(check_array("x", x));
   ProductCall call(x, out);
-  TILEWRIGHT_TRY(prepare(call, w, options));
+  TILEWRIGHT_TRY(detail::prepare_linear(call, w, options));
   if (options.lora) return detail::lora_linear(call.a, w, call.out, call.program, options);
   const detail::Left a = tilewright::detail::with_norm(call.a, options.norm);
   if (quantized(w) != nullptr)
@@ -148,7 +148,7 @@ Status quantized_linear(const QuantizedActivations& x, const LinearWeights& w, c
     return invalid_value("x is quantised already; it can have no ", options.norm ? "norm" : "lora");
   ProductCall call(x.values, out);
   call.beside_a = {x.scales, x.zero_points};
-  TILEWRIGHT_TRY(prepare(call, w, options));
+  TILEWRIGHT_TRY(detail::prepare_linear(call, w, options));
   const QuantizedActivations folded{call.a, *call.beside_a[0], call.beside_a[1], x.group_size};
   return run_quantized(folded, call, *quantized(w), ActivationFormat::floating, options);
 }

@@ -34,7 +34,7 @@ std::vector<u8> unpack_floats(const PackedWeights<T>& packed) {
 
 Status unpack_codes(const WeightStorage& storage, CodeType codes, PublishedWeights& to,
                     const Context& context) {
-  const tilewright::detail::GroupedReader reader(storage, {0, to.k});
+  const tilewright::detail::GroupedReader reader(storage.source({}), {0, to.k});
   const Index groups = reader.groups();
   const Index row_bytes = row_bytes_of(codes, to.k);
   const Index scale_bytes = groups * element_bytes(storage.scale_type);

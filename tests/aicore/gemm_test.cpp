@@ -264,6 +264,39 @@ TEST(ChipGemm, DequantisesOnTheWayOut) {
   EXPECT_EQ(report.busy(Pipe::vector), 0);
 }
 
+TEST(ChipGemm, TakesAPrologueAPairAndQuantisedWeights) {
+  const TestMatrix x = TestMatrix(37, 128).randomize(1);
+  const TestMatrix gain = TestMatrix(1, 128).randomize(2);
+  const TestMatrix up = TestMatrix(128, 50).randomize(3);
+  const TestMatrix gate = TestMatrix(128, 50).randomize(4);
+  const Norm norm{NormKind::rms, array(gain.matrix().data(), {128})};
+  const auto blocks = QuantizedWeights::pack<formats::detail::Q8_0>(
+                          50, 128,
+                          [](auto& block, Index column, Index row, Index k) {
+                            std::array<u8, 34> bytes{0, 0x20};  // The scale is 2^-7.
+                            for (Index i = 2; i < 34; ++i)
+                              detail::nth(bytes, i) = static_cast<u8>(row * 31 + (k + i) * 17);
+                            block.read(column, bytes.data());
+                          })
+                          ->with_activations(ActivationFormat::floating);
+  const auto expect_as_on_cpu = [&]<class B>(B, const auto& b, const auto& epilogue) {
+    const TestMatrix expected(37, 50);
+    using OnCpu = typename Gemm<f32, B, f32>::template with<Targets<arch::Portable>>;
+    ASSERT_OK(OnCpu().run(with_prologue(x.matrix(), norm), b, expected.matrix(), epilogue));
+    for (const char* schedule : {"auto", "stream_k", "single_core_split_k"}) {
+      const TestMatrix out(37, 50);
+      const typename OnCpu::template with<arch::Ascend950> gemm(
+          {.choice = {.schedule = schedule, .block = GemmShape{32, 32, 48}, .workers = 3}});
+      ASSERT_OK(gemm.run(with_prologue(x.matrix(), norm), b, out.matrix(), epilogue));
+      for (Index i = 0; i < Index{37} * 50; ++i)
+        ASSERT_NEAR(out.matrix()(i / 50, i % 50), expected.matrix()(i / 50, i % 50), 1e-4)
+            << schedule;
+    }
+  };
+  expect_as_on_cpu(f32{}, both(gate.matrix(), up.matrix()), silu(acc) * acc2);
+  expect_as_on_cpu(Quantized{}, *blocks, gelu(acc));
+}
+
 TEST(ChipGemm, APlanServesOnlyItsTarget) {
   const TestMatrix a = TestMatrix(40, 40).randomize(1);
   const TestMatrix out(40, 40);

@@ -13,8 +13,12 @@ namespace tilewright::attention::detail {
 /// online softmax turns those into weights, and a second product adds the weighted values. A strip
 /// skips the keys at either end that none of its rows sees, and a tile that no strip needs is not
 /// read. If only some keys are kept, the item lists their pages, and its tiles are of those.
-template <class Storage, class Worker>
+///
+/// The Scorer may have `adjust(worker, ...)`, which changes the scores by the worker's operations.
+template <class Storage, class Worker, class Scorer = detail::Scorer>
 class Block {
+  using PageBuffer = typename Worker::PageBuffer;
+
  public:
   /// Everything is borrowed.
   Block(const Call& call, const Blocking& size, const Scorer& scorer, Worker& worker,
@@ -206,18 +210,29 @@ class Block {
       const Tile scores = room.columns({0, seen.size});
       if (keys_.rounds()) worker_.assign(scores, scores * call_.scale);
       const bool hides = scorer_.hides_any(rows, kept_.keys_at(seen));
-      if (hides) {
-        const auto adjust = [&](auto /*target*/, const RowMajor<f32>& own) {
-          kept_.for_each_page(seen, [&](Range places) {
-            scorer_.adjust(rows, kept_.keys_at(places),
-                           own.slice_columns({places.begin - seen.begin, places.size}));
-          });
-        };
-        worker_.call(adjust, scores);
-      }
+      if (hides) adjust(rows, seen, scores);
       const OnlineSoftmax own = softmax.rows(strip);
       own.update(worker_, scores);
       worker_.matmul_add(own.sums(), scores, values_.part(part).hidden_by_zeros(hides));
+    }
+  }
+
+  void adjust(QueryRows rows, Range seen, const Tile& scores) {
+    const auto for_each_page = [&](const auto& function) {
+      kept_.for_each_page(seen, [&](Range places) {
+        function(kept_.keys_at(places), Range{places.begin - seen.begin, places.size});
+      });
+    };
+    if constexpr (requires { scorer_.adjust(worker_, rows, seen, scores); }) {
+      for_each_page([&](Range keys, Range part) {
+        scorer_.adjust(worker_, rows, keys, scores.columns(part));
+      });
+    } else {
+      const auto routine = [&](auto /*target*/, const RowMajor<f32>& own) {
+        for_each_page(
+            [&](Range keys, Range part) { scorer_.adjust(rows, keys, own.slice_columns(part)); });
+      };
+      worker_.call(routine, scores);
     }
   }
 

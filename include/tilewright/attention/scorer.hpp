@@ -50,7 +50,7 @@ decltype(auto) hooks_for(const Variant& variant, const Query& query) {
 
 /// Implements Scorer with a variant's hooks.
 template <class Variant, class Target>
-class VariantScorer final : public Scorer {
+class VariantScorer : public Scorer {
   using V = typename Target::Vector;
   using Hooks = std::remove_cvref_t<decltype(hooks_for(std::declval<const Variant&>(), Query{}))>;
   static constexpr bool has_score = HasScore<Hooks>;

@@ -18,7 +18,7 @@ template <class Storage, class Variant = attention::Plain, class TargetList = Al
 class Attention {
   static_assert(std::is_void_v<Storage> || detail::Cached<Storage>,
                 "Attention<Storage> takes f32, f16, bf16, i8, f8_e4m3, f8_e5m2 or void.");
-  static_assert(!detail::ChipTag<Variant>, "Only Gemm and GroupedGemm run on a chip.");
+  static_assert(!detail::ChipTag<Variant>, "Only Gemm, GroupedGemm and launch take a chip.");
   static_assert(attention::detail::Variant<Variant> || detail::ChipTag<Variant>,
                 "An attention variant needs one of the hooks score, mask, keys and for_query.");
   using Call = attention::detail::Call;

@@ -51,7 +51,7 @@ struct Composition {
     static constexpr bool is_pipeline = pipeline::Pipeline<Part> || PipelineList<Part>;
     static constexpr bool is_schedule = schedule::Schedule<Part> || ScheduleList<Part>;
     static constexpr bool is_copies = std::is_base_of_v<tile::Copies, Part>;
-    static_assert(RunsOnChips || !ChipTag<Part>, "Only Gemm and GroupedGemm run on a chip.");
+    static_assert(RunsOnChips || !ChipTag<Part>, "Only Gemm, GroupedGemm and launch take a chip.");
     static_assert(
         is_pipeline || is_schedule || is_targets<Part> || ChipTag<Part> || is_copies ||
             std::same_as<Part, FastMath>,

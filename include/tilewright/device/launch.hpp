@@ -34,7 +34,7 @@ struct Composed {
 
 template <class Parts, class Next, class... More>
 struct Composed<Parts, Next, More...>
-    : Composed<typename Parts::template With<Next>::Type, More...> {};
+    : Composed<typename Parts::template With<Next, true>::Type, More...> {};
 
 template <class Parts, class P, class S, class T, class C, bool Fast, class... More>
 struct Composed<Parts, Composition<P, S, T, C, Fast>, More...>
@@ -140,6 +140,7 @@ Status record_launch(Graph& graph, const GraphArrays& arrays, const auto& schedu
 /// must do the same each time. On an error from that, nothing has been written.
 ///
 /// Parts are those of a Gemm: a list of targets, a pipeline policy for the products, or FastMath.
+/// With a chip of tilewright/aicore.hpp, the program runs on the model of that chip.
 template <class... Parts>
 Status launch(const detail::Scheduling auto& schedule, const Tiling& tiling, const auto& body,
               const LaunchOptions& options = {}) {

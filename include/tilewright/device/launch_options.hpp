@@ -2,7 +2,7 @@
 
 #include "tilewright/block/quantized_source.hpp"
 #include "tilewright/device/call_facts.hpp"
-#include "tilewright/device/tuning.hpp"
+#include "tilewright/device/options.hpp"
 #include "tilewright/kernel/item.hpp"
 #include "tilewright/runtime/context.hpp"
 
@@ -52,6 +52,9 @@ struct LaunchOptions {
 
   /// Whether each worker is dealt consecutive shares, as suits slices of packed weights.
   bool deals_ranges = false;
+
+  /// Options for a chip of tilewright/aicore.hpp. A CPU ignores them.
+  const aicore::Options* on_chip = nullptr;
 };
 
 /// What a launch has decided, and what it has learnt by asking the body.

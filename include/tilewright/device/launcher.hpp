@@ -4,9 +4,30 @@
 
 namespace tilewright::detail {
 
+/// Checks that a body, which did `tally` for the item at `position` of a share, supports the way in
+/// which the schedule has cut that item's block.
+inline Status check_cut(const schedule::detail::AnySchedule& schedule, const schedule::Grid& grid,
+                        bool is_in_order, const schedule::WorkItem& item, Index position,
+                        const kernel::detail::Tally& tally) {
+  const auto refuse = [&](std::string_view why) {
+    return invalid_value("schedule '", schedule.name(), "' ", why);
+  };
+  if (is_in_order && tally.combines)
+    return invalid_value("an InOrder's body must not call combine");
+  if (is_in_order)
+    return position == 0 ? Status() : refuse("has shares of several items; InOrder needs one each");
+  if (item.slots.size > 0 && !tally.combines)
+    return refuse("splits the depth between workers, so the body must call combine");
+  if (item.k_steps.size < grid.k_steps && !schedule.is_ragged() && tally.states == 0)
+    return refuse("cuts the depth, so the body must keep its results in a state");
+  return {};
+}
+
 /// Checks and plans one tile program. It is compiled once for all the bodies of a composition.
 template <class Parts>
 class Launcher : LaunchChooser<Parts> {
+  static_assert(is_targets<typename Parts::TargetList>,
+                "To run on a chip, include tilewright/aicore.hpp.");
   using Base = LaunchChooser<Parts>;
   using Base::body_, Base::call, Base::isa_, Base::job_, Base::kind_, Base::options_, Base::plan_,
       Base::schedule_;
@@ -63,7 +84,8 @@ class Launcher : LaunchChooser<Parts> {
       TILEWRIGHT_TRY(check_within("sampled shares", {share, 1}, job_.outline.shares));
       for (Index position = 0; const auto item = schedule_->item(job_.grid, share, position);
            ++position) {
-        TILEWRIGHT_TRY(check_cut(*item, position, ask(body_, worker, *item, false, planned)));
+        TILEWRIGHT_TRY(check_cut(*schedule_, job_.grid, commit_.has_value(), *item, position,
+                                 ask(body_, worker, *item, false, planned)));
         if (commit_) ask(*commit_, worker, *item, true, planned);
       }
     }
@@ -99,23 +121,6 @@ class Launcher : LaunchChooser<Parts> {
         commit_ || item.slots.size > 0 ? planned.job_.slot_bytes : planned.own_slot_bytes_;
     bytes = std::max(bytes, Access::state_bytes(worker));
     return tally;
-  }
-
-  /// Checks that the body supports the way in which the schedule has cut this item's block.
-  Status check_cut(const schedule::WorkItem& item, Index position,
-                   const kernel::detail::Tally& tally) const {
-    const auto refuse = [&](std::string_view why) {
-      return invalid_value("schedule '", schedule_->name(), "' ", why);
-    };
-    if (commit_ && tally.combines) return invalid_value("an InOrder's body must not call combine");
-    if (commit_)
-      return position == 0 ? Status()
-                           : refuse("has shares of several items; InOrder needs one each");
-    if (item.slots.size > 0 && !tally.combines)
-      return refuse("splits the depth between workers, so the body must call combine");
-    if (item.k_steps.size < job_.grid.k_steps && !schedule_->is_ragged() && tally.states == 0)
-      return refuse("cuts the depth, so the body must keep its results in a state");
-    return {};
   }
 
   std::optional<Body> commit_;

@@ -79,6 +79,9 @@ class AnyPrologue {
     return graph.keep(*norm_);
   }
 
+  /// Null if it is of another type.
+  const Norm* norm() const { return norm_; }
+
   Status check(const AnyArray& a, const AnyArray& out) const { return check_(prologue_, a, out); }
 
   /// Also checks that the epilogue stores to nothing that a Norm reads.

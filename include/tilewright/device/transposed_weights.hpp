@@ -28,6 +28,11 @@ class TransposedWeights {
   /// those of an act-order checkpoint not at all.
   TransposedWeights rows(Range part) const { return with(&TransposedWeights::depth_, part); }
 
+  /// Returns the whole weights, and this operand's rows and columns among theirs.
+  friend std::tuple<const WeightView&, Range, Range> parts_of(const TransposedWeights& own) {
+    return {own.weights_, own.depth_, own.columns_};
+  }
+
  private:
   template <class Parts>
   friend class Worker;

@@ -6,6 +6,10 @@
 
 namespace tilewright {
 
+namespace aicore {
+class Worker;
+}
+
 /// How `Worker::stage` makes its copy.
 struct StageOptions {
   /// The type of the weights that it will multiply. If they and the view are bf16, so is the copy.
@@ -30,6 +34,7 @@ class Staged {
  private:
   template <class Parts>
   friend class Worker;
+  friend class aicore::Worker;
 
   Staged(const AnyOutput& copy, Index number) : copy_(copy), number_(number) {}
 
@@ -89,6 +94,8 @@ class Worker : public kernel::PageOperations<typename Parts::TargetList> {
   using Base::elements, Base::require, Base::real, Base::tally_, Base::pass_, Base::scratch_;
 
  public:
+  using PageBuffer = tilewright::PageBuffer;
+
   /// A new tile with a × b, summed in f32.
   ///
   /// Each operand is a Tile or a View, perhaps `transposed`. `a` may also be Staged, and `b` may be

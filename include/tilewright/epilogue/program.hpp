@@ -20,6 +20,17 @@ class Program {
 
   enum class Value : std::uint8_t {};
 
+  enum class Kind : std::uint8_t { accumulator, scalar, load, store, call, copy };
+
+  using Inputs = std::array<Value, 3>;
+
+  struct Step {
+    Kind kind;
+    std::uint8_t number;  ///< The index of the product, operand or function.
+    Inputs inputs;
+    f32 scalar;
+  };
+
   Value accumulator(int product = 0) {
     if (product < 0 || product >= max_products) {
       return fail("the accumulator is number ", product, "; it must be 0 or 1");
@@ -59,7 +70,7 @@ class Program {
   Value call(std::string_view name, std::span<const Value> inputs) {
     const std::uint8_t number = find(name);
     if (number == signatures.size()) return fail("no epilogue function is called '", name, "'");
-    const auto arity = static_cast<std::size_t>(signatures[number].arity);
+    const std::size_t arity = arity_of(number);
     if (inputs.size() != arity) {
       return fail(name, " was given ", inputs.size(), " inputs; it takes ", arity);
     }
@@ -92,10 +103,6 @@ class Program {
   }
 
   const Status& status() const { return status_; }
-  Index calls() const {
-    return std::count_if(steps_.begin(), steps_.begin() + size_,
-                         [](const Step& step) { return step.kind == Kind::call; });
-  }
   int products() const { return size_ == 0 ? 1 : products_; }
   bool is_identity() const {
     return size_ == 0 || (size_ == 1 && steps_[0].kind == Kind::accumulator && products_ == 1);
@@ -107,6 +114,11 @@ class Program {
     for (Operand& operand : std::span(&operands_.array[0], operand_count_)) {
       operand.array = operand.array.with_layout(change(operand.array.layout()));
     }
+  }
+
+  std::span<const Step> steps() const { return {steps_.data(), size_}; }
+  static constexpr std::size_t arity_of(std::uint8_t function) {
+    return static_cast<std::size_t>(signatures[function].arity);
   }
 
   std::span<const Operand> operands() const { return {&operands_.array[0], operand_count_}; }
@@ -124,17 +136,6 @@ class Program {
  private:
   template <class Target>
   class Evaluation;
-
-  enum class Kind : std::uint8_t { accumulator, scalar, load, store, call, copy };
-
-  using Inputs = std::array<Value, 3>;
-
-  struct Step {
-    Kind kind;
-    std::uint8_t number;  // The index of the product, operand or function.
-    Inputs inputs;
-    f32 scalar;
-  };
 
   struct Signature {
     std::string_view name;

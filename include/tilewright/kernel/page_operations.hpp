@@ -5,6 +5,10 @@
 #include "tilewright/kernel/tile_transfers.hpp"
 
 namespace tilewright {
+namespace kernel {
+template <class TargetList>
+class PageOperations;
+}
 
 /// The sizes of the products that a PageBuffer serves.
 struct PageBufferOptions {
@@ -109,13 +113,13 @@ class PageOperations : public TileTransfers<TargetList> {
   /// Makes a buffer for the rows of a view.
   template <class T>
   PageBuffer page_buffer(const PagedView<T>& view, const PageBufferOptions& options) {
-    return make_buffer<T>(view.own_, options, false);
+    return make_buffer<T>(source_of(view), options, false);
   }
 
   /// Makes a buffer whose `b` is the transpose of the fetched rows, as attention's keys need.
   template <class T>
   PageBuffer page_buffer(const Transposed<PagedView<T>>& view, const PageBufferOptions& options) {
-    return make_buffer<T>(view.original.own_, options, true);
+    return make_buffer<T>(source_of(view.original), options, true);
   }
 
   /// Replaces the buffer's rows. `next` are the rows of the next fetch, which are prefetched.

@@ -5,10 +5,6 @@
 #include "tilewright/kernel/tile.hpp"
 
 namespace tilewright {
-namespace kernel {
-template <class TargetList>
-class PageOperations;
-}
 
 /// Rows of one of the caller's arrays that may lie in pages, as those of a KV cache do. It borrows
 /// the array and the list of pages. A worker reads it through a PageBuffer.
@@ -39,6 +35,8 @@ class PagedView {
   Index width() const { return own_.values.columns(); }
   DType dtype() const { return own_.values.dtype; }
 
+  friend const block::detail::PagedSource& source_of(const PagedView& view) { return view.own_; }
+
   PagedView rows(Range part) const {
     PagedView slice = *this;
     slice.own_.rows = {own_.rows.begin + detail::within(part, height(), "rows").begin, part.size};
@@ -46,9 +44,6 @@ class PagedView {
   }
 
  private:
-  template <class TargetList>
-  friend class kernel::PageOperations;
-
   static constexpr Index first_page = 0;
 
   PagedView(const ScaledArray& pool, const BatchIndex& matrix, IndexList pages, int page_axis) {

@@ -294,24 +294,6 @@ class TileOperations : public WorkerMemory {
     tilewright::detail::poll_interrupt(products);
   }
 
-  Isa isa_;
-  Index lanes_ = 1;
-  tile::Lookahead ahead_;  ///< What the next product of tiles is to prefetch.
-
- private:
-  void check_operand(const Tile& own) const { require_live(own); }
-
-  template <class T>
-  static void check_operand(const View<T>& view) {
-    require(tilewright::detail::TileAccess::span(view).matrix().has_value(),
-            "the rows of a routine's view are not evenly spaced in memory; load it first");
-  }
-
-  template <class Value>
-  static auto bound(const Value& value, Shape shape) {
-    return value.bind({{}, {{}, {0, shape.rows}, {0, shape.columns}}});
-  }
-
   template <class Value>
   Shape shape_of(const Value& value) const {
     require(value.products() == 0, "a tile program has no tw::acc; use the tile from `matmul`");
@@ -344,6 +326,24 @@ class TileOperations : public WorkerMemory {
       require(is_same || !overlap(leaf, to),
               "a value reads other elements of the tile that it is assigned to; evaluate it first");
     });
+  }
+
+  Isa isa_;
+  Index lanes_ = 1;
+  tile::Lookahead ahead_;  ///< What the next product of tiles is to prefetch.
+
+ private:
+  void check_operand(const Tile& own) const { require_live(own); }
+
+  template <class T>
+  static void check_operand(const View<T>& view) {
+    require(tilewright::detail::TileAccess::span(view).matrix().has_value(),
+            "the rows of a routine's view are not evenly spaced in memory; load it first");
+  }
+
+  template <class Value>
+  static auto bound(const Value& value, Shape shape) {
+    return value.bind({{}, {{}, {0, shape.rows}, {0, shape.columns}}});
   }
 
   template <class Value, class Combine>

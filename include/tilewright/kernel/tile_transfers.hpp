@@ -173,6 +173,40 @@ class TileTransfers : public TileOperations<TargetList> {
     }
   }
 
+  static void check_type(DType dtype) {
+    require(is_element(dtype) || is_byte(dtype) || dtype == DType::i32, "a view is of ",
+            name_of(dtype), "; it must be of f32, f16, bf16, i8, u8 or i32");
+  }
+
+  template <class T>
+  void begin_store(const View<T>& to, const Tile& from) {
+    static_assert(!std::is_const_v<T>, "store needs a view of an array that is not const.");
+    check_type(to.dtype());
+    require_shape("the stored tile", from, {to.height(), to.width()});
+    this->tally_.bytes += real(to.height() * to.width() * element_bytes(to.dtype()));
+  }
+
+  /// Checks that the epilogue's arrays have elements at `place`.
+  template <class E>
+  static void check_reach(const E& epilogue, const Place& place, int products) {
+    require(epilogue.status());
+    require(epilogue.products() <= products, "the epilogue reads acc2, but has only one tile");
+    epilogue.for_each_operand([&](const epilogue::Operand& operand) {
+      require(!operand.reduction || operand.totals != nullptr,
+              "an epilogue that reduces needs the launch to be within tw::with_reductions");
+      const ArrayLayout& layout = operand.array.layout();
+      for (int axis = 0; axis < std::min(layout.rank(), max_rank); ++axis) {
+        const Range own = axis == 0   ? place.columns
+                          : axis == 1 ? place.rows
+                                      : Range{tilewright::detail::nth(place.batch, axis - 2), 1};
+        if (layout.extent(axis) == 1 || (own.begin >= 0 && own.end() <= layout.extent(axis)))
+          continue;
+        require(false, operand.name, " has shape ", layout.shape_text(),
+                "; it must broadcast to the array that the tile belongs to");
+      }
+    });
+  }
+
  private:
   static tile::detail::OutputSpan span_of(const Tile& own) {
     return tile::detail::OutputSpan::whole(elements(own));
@@ -212,40 +246,6 @@ class TileTransfers : public TileOperations<TargetList> {
   TILEWRIGHT_INLINE static void prefetch_ahead(const auto& matrix, const auto& lanes, Index ahead) {
     tile::detail::prefetch_beyond<tile::detail::CacheLevel::l1>(
         matrix.address(lanes.row, lanes.column), ahead);
-  }
-
-  static void check_type(DType dtype) {
-    require(is_element(dtype) || is_byte(dtype) || dtype == DType::i32, "a view is of ",
-            name_of(dtype), "; it must be of f32, f16, bf16, i8, u8 or i32");
-  }
-
-  template <class T>
-  void begin_store(const View<T>& to, const Tile& from) {
-    static_assert(!std::is_const_v<T>, "store needs a view of an array that is not const.");
-    check_type(to.dtype());
-    require_shape("the stored tile", from, {to.height(), to.width()});
-    this->tally_.bytes += real(to.height() * to.width() * element_bytes(to.dtype()));
-  }
-
-  /// Checks that the epilogue's arrays have elements at `place`.
-  template <class E>
-  static void check_reach(const E& epilogue, const Place& place, int products) {
-    require(epilogue.status());
-    require(epilogue.products() <= products, "the epilogue reads acc2, but has only one tile");
-    epilogue.for_each_operand([&](const epilogue::Operand& operand) {
-      require(!operand.reduction || operand.totals != nullptr,
-              "an epilogue that reduces needs the launch to be within tw::with_reductions");
-      const ArrayLayout& layout = operand.array.layout();
-      for (int axis = 0; axis < std::min(layout.rank(), max_rank); ++axis) {
-        const Range own = axis == 0   ? place.columns
-                          : axis == 1 ? place.rows
-                                      : Range{tilewright::detail::nth(place.batch, axis - 2), 1};
-        if (layout.extent(axis) == 1 || (own.begin >= 0 && own.end() <= layout.extent(axis)))
-          continue;
-        require(false, operand.name, " has shape ", layout.shape_text(),
-                "; it must broadcast to the array that the tile belongs to");
-      }
-    });
   }
 };
 

@@ -162,11 +162,7 @@ class WorkerMemory {
   template <class Merge>
   [[nodiscard]] bool combine(const Tile& state, const Merge& merge) {
     const RowMajor<f32>& own = Access::elements(state);
-    require(tally_.states == 1 && own.data() == last_state_.data() &&
-                own.rows() == last_state_.rows() && own.columns() == last_state_.columns(),
-            "combine must be given the item's only state, whole; keep all that is to be merged in "
-            "columns of one state");
-    require(!std::exchange(tally_.combines, true), "an item may call combine only once");
+    begin_combine(state);
     const Range slots = work_.slots;
     const auto in_slot = [&](Index distance) {
       const Index pitch = is_running() ? slots_.shared_bytes : Index{1} << 44;
@@ -241,6 +237,15 @@ class WorkerMemory {
     const Index stride = padded_stride(rows, columns, dtype);
     return {region.take(rows * stride * element_bytes(dtype)), dtype,
             ArrayLayout(std::array{rows, columns}, std::array{stride, Index{1}})};
+  }
+
+  void begin_combine(const Tile& state) {
+    const RowMajor<f32>& own = Access::elements(state);
+    require(tally_.states == 1 && own.data() == last_state_.data() &&
+                own.rows() == last_state_.rows() && own.columns() == last_state_.columns(),
+            "combine must be given the item's only state, whole; keep all that is to be merged in "
+            "columns of one state");
+    require(!std::exchange(tally_.combines, true), "an item may call combine only once");
   }
 
   void require_live(const Tile& tile) const {

@@ -118,14 +118,14 @@ class GroupedReader {
   using Site = tile::detail::Site;
 
  public:
-  /// It borrows `from`. The groups are numbered in the order in which they are stored.
-  GroupedReader(const WeightStorage& from, Range columns)
+  /// It borrows the weights. The groups are numbered in the order in which they are stored.
+  GroupedReader(const block::detail::QuantizedSource& from, Range columns)
       : from_(from), places_(static_cast<std::size_t>(columns.size)), group_of_(places_.size()) {
     std::map<i32, i32> group_at;  // By its header.
-    for (i32 k = 0; k < from.depth.size; ++k) {
+    for (i32 k = 0; k < from.weights.depth.size; ++k) {
       const Index column = (from.order.empty() ? k : nth(from.order, k)) - columns.begin;
       if (column < 0 || column >= columns.size) continue;
-      const i32 header = nth(from.sites, k / Site::depth).scales;
+      const i32 header = from.weights.sites[k / Site::depth].scales;
       const auto [group, is_new] = group_at.try_emplace(header, static_cast<i32>(groups()));
       if (is_new) headers_.push_back(header);
       nth(places_, column) = k;
@@ -137,9 +137,10 @@ class GroupedReader {
   std::span<const i32> group_of() const { return group_of_; }
 
   void read(Index row, const GroupedRow& to) const {
-    const std::byte* const panel = from_.panel_of(row);
+    const tile::detail::Encoded& weights = from_.weights;
+    const std::byte* const panel = weights.slice({}, {row, 1}).data;
     const Index column = row % tile::panel_width;
-    const Index scale_bytes = element_bytes(from_.scale_type);
+    const Index scale_bytes = element_bytes(weights.scale_type);
     for (Index group = 0; const i32 header : headers_) {
       std::copy_n(panel + header + column * scale_bytes, scale_bytes,
                   to.scales + group * scale_bytes);
@@ -148,14 +149,14 @@ class GroupedReader {
             static_cast<u8>(panel[header + tile::panel_width * scale_bytes + column]);
       ++group;
     }
-    std::vector<u8> codes(static_cast<std::size_t>(from_.depth.size));
+    std::vector<u8> codes(static_cast<std::size_t>(weights.depth.size));
     for (std::size_t k = 0; k < codes.size(); k += formats::unit_depth)
-      from_.decoder->get_codes(panel + from_.sites[k / Site::depth].block, column, &codes[k]);
+      from_.decoder->get_codes(panel + weights.sites[k / Site::depth].block, column, &codes[k]);
     std::ranges::transform(places_, to.codes, [&](i32 k) { return nth(codes, k); });
   }
 
  private:
-  const WeightStorage& from_;
+  block::detail::QuantizedSource from_;
   std::vector<i32> places_;  // Where each column lies along a panel.
   std::vector<i32> group_of_;
   std::vector<i32> headers_;
@@ -164,7 +165,7 @@ class GroupedReader {
 /// Copies some rows and columns of weights that share scales, and arranges their groups again.
 inline Result<WeightStorage> slice_groups(const WeightStorage& from, Range rows, Range columns,
                                           const Context& context) {
-  const GroupedReader reader(from, columns);
+  const GroupedReader reader(from.source({}), columns);
   return GroupedPacker(*from.decoder, rows.size, reader.group_of(), reader.groups(),
                        from.scale_type)
       .pack(context, [&](Index row, const GroupedRow& to) { reader.read(rows.begin + row, to); });

@@ -29,6 +29,20 @@ class WeightView {
   WeightView(const QuantizedWeights& weights)
       : WeightView(quantized_source(weights), weights.n(), weights.k()) {}
 
+  explicit WeightView(const Quantization& source)
+      : WeightView(source, source.weights.columns(), source.k) {}
+
+  template <Element T>
+  explicit WeightView(const block::detail::PackedSource<T>& source)
+      : WeightView(source, source.panels.columns(), source.panels.rows()) {}
+
+  /// Calls `function(source, rows)` with the AnyArray, PackedSource or QuantizedSource that it
+  /// views, and its rows among theirs.
+  friend auto visit_source(const WeightView& view, const auto& function) {
+    return std::visit([&](const auto& source) { return function(source, view.rows_); },
+                      view.source_);
+  }
+
   Index n() const { return rows_.size; }
   Index k() const { return k_; }
 

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import aicore
@@ -78,19 +78,23 @@ def operands(
     return {"dtype": dtype, "dtype_b": options.dtype_b or dtype, "layout_b": layout}
 
 
-def declare_operator(parser: argparse.ArgumentParser) -> None:
+def declare_operator(parser: argparse.ArgumentParser, more: Sequence[str] = ()) -> None:
     add = parser.add_argument_group("another operator than a product").add_argument
     add(
         "--operator",
-        choices=OPERATORS,
+        choices=dict.fromkeys((*OPERATORS, *more)),
         help="MxNxK is then queries x keys x head size, or tokens x intermediate x input. "
         "B is the keys and values, or the weights, which are packed",
     )
+    declare_operator_sizes(add)
+
+
+def declare_operator_sizes(add: Callable[..., object]) -> None:
     add("--sequences", type=positive, help="of attention (default: 1)")
     add("--heads", type=positive, help="of attention's queries (default: 32)")
     add("--kv-heads", type=positive, help="of its keys and values (default: as many)")
     add("--causal", action="store_true", default=None, help="for attention")
-    add("--experts", type=positive, help="of a MoE (default: 8)")
+    add("--experts", type=positive, help="of a MoE (default: 8), or of one rank (default: 1)")
     add("--top-k", type=positive, help="the experts for each token (default: 2)")
 
 

@@ -16,6 +16,7 @@ from tilewright._cli.numbers import positive
 from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._cli.tune_model import Product, products_of_model
 from tilewright._tools.planning import chip_operands
+from tilewright._tools.sample_calls import OPERATORS
 
 JOB = "measure the fastest way to run some shapes, or a model's, and save it; or search a chip's"
 EXAMPLE = "tilewright tune --model HuggingFaceTB/SmolLM2-135M-Instruct --weights q8_0"
@@ -47,7 +48,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=positive, help="to tune for (default: the CPUs allowed)")
     add("--cores", type=positive, help="with --chip: the cube cores to tune for")
     arguments.declare_operands(parser, chips=True)
-    arguments.declare_operator(parser)
+    add("--ranks", type=positive, help="with --chip: the cards of a distributed --operator")
+    arguments.declare_operator(parser, tw.aicore.OPERATORS)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -59,7 +61,14 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(
             "a tuning file holds only a CPU's measured times; for a --chip, use --json"
         )
-    (_tune_chip if options.chip else _tune_cpu)(options, _products(options))
+    team = {name: getattr(options, name) for name in ("operator", "ranks", "experts", "top_k")}
+    if options.ranks is None and options.operator in (None, *OPERATORS):
+        (partial(_tune_chip, team={}) if options.chip else _tune_cpu)(options, _products(options))
+        return
+    if not (options.chip and options.ranks and options.operator in tw.aicore.OPERATORS):
+        raise ValueError("a distributed --operator, --ranks and --chip must be given together")
+    vars(options).update(dict.fromkeys(team))
+    _tune_chip(options, _products(options), {name: one for name, one in team.items() if one})
 
 
 def _products(options: argparse.Namespace) -> list[Product]:
@@ -96,9 +105,9 @@ def _search(products: list[Product], tune: Callable[[Product, _Progress], _Found
     return results
 
 
-def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
+def _simulate_command(run: tw.aicore.Run, dtype: str, team: dict[str, Any]) -> str:
     words = ["tilewright", "simulate", "x".join(map(str, run.shape)), "--dtype", dtype]
-    for name, value in simulate.set_options(run).items():
+    for name, value in (team | simulate.set_options(run)).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             implied = value == (name == "unit_flag") and run.options.pipeline not in (
@@ -107,15 +116,17 @@ def _simulate_command(run: tw.aicore.Run, dtype: str) -> str:
             )
             words += [] if implied else [f"--{flag}" if value else f"--no-{flag}"]
         elif isinstance(value, tuple):
-            words += [f"--{flag}", ("," if name == "swizzle" else "x").join(map(str, value))]
+            words += [f"--{flag}", ("," if name.endswith("swizzle") else "x").join(map(str, value))]
         else:
             words += [f"--{flag}", str(value)]
     return shlex.join(words)
 
 
-def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
+def _tune_chip(options: argparse.Namespace, products: list[Product], team: dict[str, Any]) -> None:
     products = [Product(one.shape, chip_operands(**one.operands)) for one in products]
-    tune = partial(tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds)
+    tune = partial(
+        tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds, **team
+    )
     results = _search(products, lambda one, told: tune(*one.shape, **one.operands, progress=told))
     if options.json:
         rows = [
@@ -130,7 +141,7 @@ def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
         (
             [
                 *(sizes(run.shape), run.options.pipeline, run.options.schedule),
-                *(sizes(run.options.l1_tile or ()), run.bound, f"{run.microseconds:,.1f}"),
+                *(sizes(run.options.l1_tile or ()) or "-", run.bound, f"{run.microseconds:,.1f}"),
                 f"{untuned / run.microseconds:.2f}×",
             ]
             for run, untuned in ((one.best, one.untuned_microseconds) for one in results)
@@ -140,7 +151,7 @@ def _tune_chip(options: argparse.Namespace, products: list[Product]) -> None:
         print("The time ran out; more --seconds may find a faster kernel.")
     print(f"These are estimates, from a model of {options.chip}. To see one:")
     for product, one in zip(products, results, strict=True):
-        print(" ", _simulate_command(one.best, product.operands["dtype"]))
+        print(" ", _simulate_command(one.best, product.operands["dtype"], team))
 
 
 def _cells(product: Product, tuned: tw.Tuned) -> list[str]:

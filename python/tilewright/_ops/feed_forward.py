@@ -56,6 +56,15 @@ def _by_token(routes: Any, x: Any) -> Any:
     return routes.reshape(math.prod(tokens), shape[-1])
 
 
+def moe_operands(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the weights and the routes among `moe`'s arguments, as the native side takes them."""
+    operands = {name: _experts(given[name], name) for name in ("gate_up", "down", "up")}
+    return operands | {
+        "topk_ids": _by_token(given["topk_ids"], given["x"]),
+        "topk_weights": _by_token(_scales(given["topk_weights"]), given["x"]),
+    }
+
+
 def moe(
     x: Any,
     gate_up: Any,

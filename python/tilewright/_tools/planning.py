@@ -117,7 +117,8 @@ def explain(
             schedule=schedule,
             stages=stages,
         )
-        facts = _native._chip_explain((m, n, k, 1, operands["dtype"], None), vars(options))
+        types = operands["dtype"], None, None, "auto"
+        facts = _native._chip_explain((m, n, k, 1, types), vars(options))
     return _plan(facts)
 
 

@@ -52,6 +52,19 @@ struct Calibration {
   double run_bytes = 154;          ///< Beginning a contiguous run costs as much as these bytes.
   double unaligned_speed = 0.523;  ///< Rows that are not 512-byte aligned have this relative speed.
   double contention = 0.0488;      ///< Each other reader of the same tile adds this relative delay.
+
+  /// After the launch, a core waits this long for its first instructions and addresses.
+  double cold_start_microseconds = 0;
+};
+
+/// The cards of one host are a full mesh, with a link in each direction between any two.
+struct Links {
+  static constexpr Index most_cards = 8;
+
+  double gigabytes_a_second = 28;
+  double efficiency = 0.7;            ///< Transfers reach this fraction of that.
+  double latency_microseconds = 0.5;  ///< A transfer takes this long to begin.
+  double barrier_microseconds = 7;    ///< The time of a barrier over all the cards.
 };
 
 /// The sizes and rates of one generation of the AI Core.
@@ -70,6 +83,16 @@ struct Chip {
   // These rates are in bytes a cycle.
   double l1_to_l0b;
   double l0c_to_ub;  ///< This is 0 if the chip has no such path.
+  double ub_to_l1;   ///< So is this.
+
+  /// The cycles that a vector instruction costs besides its passes. If this is 0, the chip chains
+  /// instructions through registers, and each takes one cycle for a vector.
+  double vector_start_cycles;
+
+  bool has_small_floats;  ///< Whether it has FP8 and the MX formats.
+
+  Calibration calibration{};
+
   double l1_to_l0a = 256;
   double gm_to_l1 = 256;
   double gm_to_ub = 128;
@@ -79,7 +102,10 @@ struct Chip {
 
   double f16_multiply_adds = 4096;  ///< The cube does this many in a cycle.
 
-  Calibration calibration{};
+  double barrier_microseconds = 1;  ///< The time of a barrier over one card's vector cores.
+  Links links{};
+
+  double cycles_in(double microseconds) const { return 1000 * gigahertz * microseconds; }
 
   /// Refuses parameters that would make the model overflow or divide by zero.
   Status check() const {
@@ -95,11 +121,13 @@ struct Chip {
       return invalid_value(
           "a chip has 1 to 1024 cores, 1 to 65536 MB of L2, and scratchpads of up to 64 MiB");
     if (all_from(0, {l0c_to_ub, fit.launch_microseconds, fit.issue_cycles, fit.start_cycles,
-                     fit.latency_cycles, fit.run_bytes, fit.contention}) &&
-        all_from(1e-6,
-                 {gigahertz, gm_terabytes_a_second, l2_terabytes_a_second, l1_to_l0a, l1_to_l0b,
-                  gm_to_l1, gm_to_ub, l0c_to_gm, ub_to_gm, vector_width, f16_multiply_adds,
-                  fit.gm_core_rate, fit.l2_core_rate, fit.gm_efficiency, fit.unaligned_speed})) {
+                     fit.latency_cycles, fit.run_bytes, fit.contention, fit.cold_start_microseconds,
+                     ub_to_l1, vector_start_cycles, barrier_microseconds,
+                     links.latency_microseconds, links.barrier_microseconds}) &&
+        all_from(1e-6, {gigahertz, gm_terabytes_a_second, l2_terabytes_a_second, l1_to_l0a,
+                        l1_to_l0b, gm_to_l1, gm_to_ub, l0c_to_gm, ub_to_gm, vector_width,
+                        f16_multiply_adds, fit.gm_core_rate, fit.l2_core_rate, fit.gm_efficiency,
+                        fit.unaligned_speed, links.gigabytes_a_second, links.efficiency})) {
       return {};
     }
     return invalid_value("a chip's constants must be from 0 to a million, and its rates above 0");
@@ -114,9 +142,10 @@ struct Chip {
 
 // clang-format off
 inline constexpr std::array<Chip, 2> chips{{
-  //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB
-  {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0},
-  {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128},
+  //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB  →L1  V   FP8
+  {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0,   0,   26, false},
+  {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128, 128, 0,  true,
+   {.launch_microseconds = 3}},
 }};
 // clang-format on
 

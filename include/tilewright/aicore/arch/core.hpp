@@ -24,6 +24,8 @@ class Core {
   Core& operator=(const Core&) = delete;
 
   const Chip& chip() const { return recorder_.listing().chip; }
+  std::string name() const { return recorder_.core_name(number_); }
+  bool computes() const { return recorder_.listing().computes; }
   Port port(Pipe pipe) const { return {number_, pipe}; }
 
   /// Allocates a tile in one of the core's scratchpads. Every bit starts as 1, so an unwritten
@@ -31,7 +33,7 @@ class Core {
   Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns) {
     constexpr Index largest = Index{1} << 24;
     if (memory == Memory::global || (memory == Memory::ub) == detail::is_cube_core(number_)) {
-      fail(detail::core_name(number_), " cannot allocate in ", name_of(memory));
+      fail(name(), " cannot allocate in ", name_of(memory));
       return {};
     }
     if (std::min(rows, columns) < 0 || std::max(rows, columns) > largest) {
@@ -56,6 +58,24 @@ class Core {
              pad.used}};
   }
 
+  /// Lends the bytes of `pool` from `offset` on to a new tile. Any earlier lease of those bytes
+  /// ends, so all that touched it must be ordered before all that touches this one.
+  Tile lease(const Tile& pool, Index offset, DType dtype, Format format, Index rows,
+             Index columns) {
+    auto& leases = recorder_.listing().leases;
+    Tile tile = pool;
+    tile.address += offset;
+    tile.dtype = dtype;
+    tile.format = format;
+    tile.layout = layout_of(format, dtype, rows, columns);
+    tile.box_rows = {0, rows};
+    tile.box_columns = {0, columns};
+    tile.lease = static_cast<int>(leases.size());
+    leases.push_back(detail::LocalAccess::Interval::of(
+        {tile.address, bytes_of_tile(format, dtype, rows, columns)}));
+    return tile;
+  }
+
   /// The result is negative if too much has been allocated.
   Index free_bytes(Memory memory) const {
     if (memory == Memory::global) return chip().capacity(memory);
@@ -66,8 +86,7 @@ class Core {
   Status check_room() const {
     for (const Memory memory : detail::scratchpads) {
       if (free_bytes(memory) >= 0) continue;
-      return invalid_value("the tiles overflow ", name_of(memory), " of ",
-                           detail::core_name(number_), ": they need ",
+      return invalid_value("the tiles overflow ", name_of(memory), " of ", name(), ": they need ",
                            chip().capacity(memory) - free_bytes(memory), " bytes, and ",
                            chip().name, " has ", chip().capacity(memory));
     }
@@ -102,11 +121,18 @@ class Core {
     recorder_.add(port(to), detail::Instruction::Kind::unit_wait, {port(from), port(to), id});
   }
 
-  /// Stops this vector core from issuing instructions until every vector core has reached its
-  /// barrier. A barrier orders only the work that their scalar pipes have waited for.
-  void barrier() {
+  /// Stops this vector core from issuing instructions until every vector core in `scope` has
+  /// reached its barrier. A barrier orders only the work that their scalar pipes have waited for.
+  /// `Program::insert_flags` has them wait for all that touches `arrays`, or else any array.
+  void barrier(Scope scope = Scope::card,
+               std::optional<std::span<const GlobalArray>> arrays = std::nullopt) {
     if (detail::is_cube_core(number_)) fail("only vector cores meet at a barrier");
-    recorder_.add(port(Pipe::scalar), detail::Instruction::Kind::barrier, 0);
+    detail::Listing& listing = recorder_.listing();
+    recorder_.add(port(Pipe::scalar), detail::Instruction::Kind::barrier, listing.barriers.size());
+    listing.barriers.push_back({scope, listing.operations.size(), std::nullopt});
+    if (!arrays) return;
+    std::vector<int>& numbers = listing.barriers.back().arrays.emplace();
+    for (const GlobalArray& array : *arrays) numbers.push_back(array.first.owner);
   }
 
   /// Returns the lowest flag id from `from` to `to` that has not been reserved yet.

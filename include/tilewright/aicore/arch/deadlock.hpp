@@ -20,8 +20,8 @@ class Deadlock {
     const Event* event = &stuck_.front();
     while (event != nullptr && std::ranges::count(path, event) == 0) {
       path.push_back(event);
-      steps.push_back(port_name(event->port) + " (instruction " + std::to_string(event->position) +
-                      ") ");
+      steps.push_back(listing_.names.port(event->port) + " (instruction " +
+                      std::to_string(event->position) + ") ");
       event = follow(*event, steps.back());
     }
     // Pipes that are merely queued behind the cause are left out of the message.
@@ -43,10 +43,10 @@ class Deadlock {
       return scalar;
     }
     const Instruction& instruction = listing_.instruction_at(event);
-    if (instruction.kind == Instruction::Kind::barrier) return follow_barrier(text);
+    if (instruction.kind == Instruction::Kind::barrier) return follow_barrier(event, text);
 
     const Flag& flag = listing_.flags[instruction.number];
-    text += "waits for " + flag_name(flag);
+    text += "waits for " + listing_.names.flag(flag);
     const Event* const setter = stuck_at(flag.from);
     if (setter != nullptr && has_ahead(*setter, Instruction::Kind::set, instruction.number))
       return setter;
@@ -54,26 +54,35 @@ class Deadlock {
     return nullptr;
   }
 
-  const Event* follow_barrier(std::string& text) const {
+  const Event* follow_barrier(const Event& event, std::string& text) const {
+    const auto scope_at = [&](const Event* own) -> std::optional<Scope> {
+      if (own == nullptr || listing_.instruction_at(*own).kind != Instruction::Kind::barrier)
+        return std::nullopt;
+      return listing_.barriers[listing_.instruction_at(*own).number].scope;
+    };
+    const Names& names = listing_.names;
+    const std::optional<Scope> scope = scope_at(&event);
     int core = 0;
     const Event* late = nullptr;
     for (; core < std::ssize(listing_.cores); ++core) {
-      if (is_cube_core(core)) continue;
+      const bool is_near = names.card_of(core) == names.card_of(event.port.core);
+      if (is_cube_core(core) || (scope == Scope::card && !is_near)) continue;
       late = stuck_at({core, Pipe::scalar});
-      if (late == nullptr || listing_.instruction_at(*late).kind != Instruction::Kind::barrier)
-        break;
+      if (scope_at(late) != scope) break;
     }
-    text += "waits at a barrier for " + core_name(core);
-    if (late != nullptr && has_ahead(*late, Instruction::Kind::barrier, 0)) return late;
+    text += "waits at a barrier for " + names.core(core);
+    if (late != nullptr && has_ahead(*late, Instruction::Kind::barrier, std::nullopt)) return late;
     text += ", which never comes to it";
     return nullptr;
   }
 
   /// Returns whether the core has such an instruction at or after `from`.
-  bool has_ahead(const Event& from, Instruction::Kind kind, std::uint32_t number) const {
+  bool has_ahead(const Event& from, Instruction::Kind kind,
+                 std::optional<std::uint32_t> number) const {
     const auto rest = std::span(nth(listing_.cores, from.port.core)).subspan(from.position);
-    return std::ranges::any_of(
-        rest, [&](const Instruction& next) { return next.kind == kind && next.number == number; });
+    return std::ranges::any_of(rest, [&](const Instruction& next) {
+      return next.kind == kind && next.number == number.value_or(next.number);
+    });
   }
 
   const Event* stuck_at(Port port) const {

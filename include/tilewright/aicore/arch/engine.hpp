@@ -3,7 +3,6 @@
 #include "tilewright/aicore/arch/deadlock.hpp"
 #include "tilewright/aicore/arch/flags.hpp"
 #include "tilewright/aicore/arch/memory_system.hpp"
-#include "tilewright/aicore/arch/report.hpp"
 #include "tilewright/core/interrupt.hpp"
 
 namespace tilewright::aicore::detail {
@@ -21,7 +20,8 @@ class Engine {
         flags_(listing),
         hazards_(listing),
         pipes_(static_cast<std::size_t>(listing.groups() * pipes_in_a_group)),
-        issuers_(listing.cores.size()) {
+        issuers_(listing.cores.size()),
+        arrived_(static_cast<std::size_t>(listing.names.cards) + 1) {
     for (int core = 0; core < std::ssize(listing.cores); ++core) {
       for (const Pipe pipe : all_pipes) {
         if (pipe_index({core, pipe}) >= 0) state_of({core, pipe}).port = {core, pipe};
@@ -61,6 +61,7 @@ class Engine {
     double began = 0;         // Its last operation began at this time.
     double earliest_end = 0;  // The unit flag keeps its next operation from ending sooner.
     bool transferring = false;
+    bool at_barrier = false;
     bool awake = false;
   };
 
@@ -150,7 +151,8 @@ class Engine {
     if (instruction.waits()) return wait(state, instruction);
     if (instruction.kind == Instruction::Kind::operation)
       return begin_operation(state, instruction.number);
-    if (instruction.kind == Instruction::Kind::barrier) return arrive_at_barrier(state);
+    if (instruction.kind == Instruction::Kind::barrier)
+      return arrive_at_barrier(state, listing_.barriers[instruction.number].scope);
 
     const Flag& flag = listing_.flags[instruction.number];
     const double crossing = flag.from.core != flag.to.core ? calibration_.latency_cycles : 0;
@@ -184,9 +186,9 @@ class Engine {
       return true;
     }
     const GlobalAccess& access = nth(listing_.global_accesses, operation.global);
-    if (!access.writes) report_.bytes_read += access.bytes;
-    memory_.request(access, state.time + calibration_.start_cycles, operation.cycles,
-                    chip_pipe_index(state.port));
+    memory_.request({&access, state.time + calibration_.start_cycles, operation.cycles,
+                     chip_pipe_index(state.port)},
+                    listing_.names.card_of(state.port.core));
     state.transferring = true;
     return false;
   }
@@ -210,21 +212,29 @@ class Engine {
   }
 
   /// Handles a barrier. The last vector core to arrive moves them all past it.
-  bool arrive_at_barrier(PipeState& state) {
-    if (std::ranges::count(arrived_, &state) == 0) arrived_.push_back(&state);
-    if (std::ssize(arrived_) < 2 * listing_.groups()) return false;
+  bool arrive_at_barrier(PipeState& state, Scope scope) {
+    const Names& names = listing_.names;
+    const bool of_team = scope == Scope::team;
+    auto& arrived = nth(arrived_, of_team ? names.cards : names.card_of(state.port.core));
+    if (!std::exchange(state.at_barrier, true)) arrived.push_back(&state);
+    if (std::ssize(arrived) < 2 * (of_team ? listing_.groups() : names.card_groups)) return false;
 
-    std::vector<Clock> groups(static_cast<std::size_t>(listing_.groups()));
+    std::vector<Clock> groups = hazards_.known_after(state.clock.barrier);
     double last = 0;
-    for (const PipeState* other : arrived_) {
+    for (const PipeState* other : arrived) {
       nth(groups, other->port.cube()).join(other->clock);
       last = std::max(last, other->time);
     }
-    hazards_.pass_barrier(groups);
-    for (PipeState* other : std::exchange(arrived_, {})) {
+    const Chip& chip = listing_.chip;
+    last += chip.cycles_in(of_team ? chip.links.barrier_microseconds : chip.barrier_microseconds);
+    if (arrived.front()->port.cube() < names.card_groups || of_team)
+      report_.barriers.push_back(microseconds(last));
+    const std::uint32_t number = hazards_.pass_barrier(groups);
+    for (PipeState* other : std::exchange(arrived, {})) {
       other->clock = nth(groups, other->port.cube());
-      ++other->clock.barriers;
-      other->time = last + calibration_.latency_cycles;
+      other->clock.barrier = number;
+      other->time = last;
+      other->at_barrier = false;
       step(*other);
       wake(other->port);
     }
@@ -232,7 +242,8 @@ class Engine {
   }
 
   double microseconds(double cycles) const {
-    return calibration_.launch_microseconds + cycles / (1000 * listing_.chip.gigahertz);
+    return calibration_.launch_microseconds + calibration_.cold_start_microseconds +
+           cycles / listing_.chip.cycles_in(1);
   }
 
   void add_span(const char* name, Port port, double begin, double end) {
@@ -258,11 +269,14 @@ class Engine {
     for (int core = 0; core < std::ssize(listing_.cores); ++core)
       end_issue_run(core, nth(issuers_, core).issued);
     report_.chip = listing_.chip.name;
-    report_.cores = listing_.groups();
-    report_.microseconds = report_.launch_microseconds = calibration_.launch_microseconds;
+    report_.cores = listing_.names.card_groups;
+    report_.cards = listing_.names.cards;
+    report_.launch_microseconds = calibration_.launch_microseconds;
+    report_.microseconds = report_.start_microseconds = microseconds(0);
     for (const Span& span : report_.spans)
       report_.microseconds = std::max(report_.microseconds, span.end);
-    report_.bytes_from_gm = memory_.bytes_from_gm();
+    report_.traced_microseconds = report_.microseconds;
+    memory_.count_bytes(report_);
     return std::move(report_);
   }
 
@@ -274,7 +288,7 @@ class Engine {
   std::vector<PipeState> pipes_;
   std::vector<Issuer> issuers_;
   std::vector<PipeState*> awake_;
-  std::vector<PipeState*> arrived_;
+  std::vector<std::vector<PipeState*>> arrived_;  // For each card, and then for the team.
   std::vector<std::uint32_t> order_;
   Report report_;
 };

@@ -30,7 +30,7 @@ class Flags {
       state.waits.pop_front();
     } else if (overflow_.ok()) {
       overflow_ = invalid_value(
-          "overflow: instruction ", position, " sets ", flag_name(flag), " while it may ",
+          "overflow: instruction ", position, " sets ", listing_.names.flag(flag), " while it may ",
           flag.depth() == 1 ? "still be set"
                             : "hold " + std::to_string(flag.depth()) + " sets already");
     }
@@ -53,7 +53,7 @@ class Flags {
   Status left_set() const {
     for (std::size_t i = 0; i < states_.size(); ++i) {
       if (states_[i].signals.empty()) continue;
-      return invalid_value("left set: ", flag_name(listing_.flags[i]), " has ",
+      return invalid_value("left set: ", listing_.names.flag(listing_.flags[i]), " has ",
                            states_[i].signals.size(), " set(s) that no wait consumes");
     }
     return {};

@@ -30,6 +30,9 @@ struct Port {
   friend bool operator==(const Port&, const Port&) = default;
 };
 
+/// Whose vector cores meet at a barrier: those of one card, or of all.
+enum class Scope : std::uint8_t { card, team };
+
 namespace detail {
 
 /// One pipe sets a flag and another waits for it. They are in the same core, or in a cube core and
@@ -50,7 +53,7 @@ struct Instruction {
 
   Kind kind;
   Pipe pipe;
-  std::uint32_t number;  ///< This indexes the Listing's operations or flags.
+  std::uint32_t number;  ///< This indexes the Listing's operations, flags or barriers.
 
   bool waits() const { return kind == Kind::wait || kind == Kind::unit_wait; }
 };
@@ -60,14 +63,6 @@ struct Event {
   Port port;
   std::uint32_t position = 0;  ///< This is an index into the core's instructions.
 };
-
-/// Returns a name such as "cube core 1" or "vector core 2".
-inline std::string core_name(int core) {
-  const int group = core / cores_in_a_group;
-  const int member = core % cores_in_a_group;
-  return member == 0 ? "cube core " + std::to_string(group)
-                     : "vector core " + std::to_string(2 * group + member - 1);
-}
 
 constexpr bool is_cube_core(int core) { return core % cores_in_a_group == 0; }
 
@@ -86,16 +81,36 @@ constexpr int pipe_index(Port port) {
 /// Numbers a pipe among those of all groups. The core must have that pipe.
 inline int chip_pipe_index(Port port) { return port.cube() * pipes_in_a_group + pipe_index(port); }
 
-inline std::string port_name(Port port) {
-  return std::string(name_of(port.pipe)) + " of " + core_name(port.core);
-}
+/// Names cores, pipes and flags. The groups of all cards are numbered together, card by card.
+struct Names {
+  int card_groups = 1;
+  int cards = 1;
 
-inline std::string flag_name(const Flag& flag) {
-  const std::string name = "flag " + std::to_string(flag.id) + " from ";
-  if (flag.from.core != flag.to.core)
-    return name + port_name(flag.from) + " to " + port_name(flag.to);
-  return name + std::string(name_of(flag.from.pipe)) + " to " + port_name(flag.to);
-}
+  int card_of(int core) const { return core / cores_in_a_group / card_groups; }
+
+  /// Returns a name such as "cube core 1", or "vector core 2 of card 3".
+  std::string core(int number) const {
+    const int group = number / cores_in_a_group % card_groups;
+    const int member = number % cores_in_a_group;
+    return (member == 0 ? "cube core " + std::to_string(group)
+                        : "vector core " + std::to_string(2 * group + member - 1)) +
+           of_card(card_of(number));
+  }
+
+  std::string of_card(int card) const {
+    return cards > 1 ? " of card " + std::to_string(card) : "";
+  }
+
+  std::string port(Port own) const {
+    return std::string(name_of(own.pipe)) + " of " + core(own.core);
+  }
+
+  std::string flag(const Flag& own) const {
+    const std::string name = "flag " + std::to_string(own.id) + " from ";
+    if (own.from.core != own.to.core) return name + port(own.from) + " to " + port(own.to);
+    return name + std::string(name_of(own.from.pipe)) + " to " + port(own.to);
+  }
+};
 
 /// An operation's access to a tile in a scratchpad.
 struct LocalAccess {
@@ -115,6 +130,7 @@ struct LocalAccess {
   Interval columns;
   /// Rows and columns count from this address. It is -1 if the tile was reshaped.
   std::int32_t allocation;
+  std::int32_t lease;
   std::uint16_t core;
   Memory memory;
   bool writes;
@@ -155,12 +171,22 @@ struct RecordedArray {
   std::optional<AnyArray> borrowed;  ///< This is empty if the Program owns the memory.
   bool writable;
   bool written = false;
+  int card = 0;
+};
+
+struct RecordedBarrier {
+  Scope scope;
+  std::size_t operations_before;
+
+  /// For `insert_flags`, the arrays whose accesses it must order. Without a list, it orders all.
+  std::optional<std::vector<int>> arrays;
 };
 
 /// A whole program: each core's instructions, and the tables that they refer to.
 struct Listing {
   Chip chip;
   bool computes;  ///< If this is false, the program is only checked and timed.
+  Names names{};
   std::vector<std::vector<Instruction>> cores{};
   std::vector<Flag> flags{};
   std::vector<RecordedOperation> operations{};
@@ -168,6 +194,8 @@ struct Listing {
   std::vector<LocalAccess> local_accesses{};
   std::vector<GlobalAccess> global_accesses{};
   std::vector<RecordedArray> arrays{};
+  std::vector<RecordedBarrier> barriers{};
+  std::vector<LocalAccess::Interval> leases{};  ///< The bytes that each has of its scratchpad.
 
   int groups() const { return static_cast<int>(cores.size()) / cores_in_a_group; }
 

@@ -2,6 +2,7 @@
 
 #include "tilewright/aicore/arch/core.hpp"
 #include "tilewright/aicore/arch/engine.hpp"
+#include "tilewright/aicore/arch/flag_insertion.hpp"
 #include "tilewright/core/overlap.hpp"
 
 namespace tilewright::aicore {
@@ -13,8 +14,10 @@ enum class Arithmetic : std::uint8_t { computed, skipped };
 /// instructions. It generates no code for a device.
 class Program {
  public:
-  Program(const Chip& chip, Index cube_cores, Arithmetic arithmetic = Arithmetic::computed)
-      : recorder_(chip, cube_cores, arithmetic == Arithmetic::computed) {
+  /// Each card has `cube_cores`. They are numbered on from one card to the next.
+  Program(const Chip& chip, Index cube_cores, Arithmetic arithmetic = Arithmetic::computed,
+          Index cards = 1)
+      : recorder_(chip, cube_cores, arithmetic == Arithmetic::computed, cards) {
     for (int core = 0; core < std::ssize(recorder_.listing().cores); ++core)
       cores_.emplace_back(recorder_, core);
   }
@@ -24,6 +27,12 @@ class Program {
 
   const Chip& chip() const { return recorder_.listing().chip; }
   Index cube_cores() const { return recorder_.listing().groups(); }
+
+  Index card_of(Index cube) const { return cube / recorder_.listing().names.card_groups; }
+
+  /// Returns false once an error has ended the recording.
+  bool is_recording() const { return recorder_.status().ok(); }
+  bool computes() const { return recorder_.listing().computes; }
 
   Core& cube(Index number) { return member(number, 0); }
 
@@ -36,10 +45,10 @@ class Program {
 
   /// Makes the caller's Tensor or Array a part of GM, with the same strides. The memory is
   /// borrowed. Two different views of the same bytes are refused if either is written, so slice one
-  /// view instead.
+  /// view instead. The vector cores of other cards can copy from and to it, over their links.
   template <std::convertible_to<AnyArray> Source>
-  GlobalArray global(std::string_view name, const Source& source) {
-    detail::RecordedArray& array = borrow(name, source);
+  GlobalArray global(std::string_view name, const Source& source, Index card = 0) {
+    detail::RecordedArray& array = borrow(name, source, card);
     array.writable |= std::convertible_to<Source, AnyOutput>;
     return array.array;
   }
@@ -47,7 +56,7 @@ class Program {
   /// Allocates an array in GM with `shape`'s extents. Its rows or columns begin at multiples of
   /// `alignment` bytes.
   GlobalArray allocate(std::string_view name, DType dtype, Format format, const ArrayLayout& shape,
-                       Index alignment = 1) {
+                       Index alignment = 1, Index card = 0) {
     const Index step = ceil_div(alignment, element_bytes(dtype));
     const Index rows = format == Format::col ? round_up(shape.extent(1), step) : shape.extent(1);
     const Index columns = format == Format::row ? round_up(shape.extent(0), step) : shape.extent(0);
@@ -59,14 +68,21 @@ class Program {
     }
     const auto bytes = static_cast<std::size_t>(computes() ? elements * element_bytes(dtype) : 0);
     return add(name, owned_.emplace_back(bytes, std::byte{0xff}).data(), dtype, format,
-               layout_of(format, dtype, rows, columns), batch, std::nullopt)
+               layout_of(format, dtype, rows, columns), batch, std::nullopt, card)
         .array;
   }
 
+  /// Adds the flags that keep the operations of each group in the order in which they were
+  /// recorded, wherever they touch the same memory. The program must have no flags of its own yet.
+  void insert_flags(bool unit_flag = true) {
+    for (int group = 0; group < cube_cores() && is_recording(); ++group)
+      detail::FlagInserter(recorder_, group, unit_flag).run();
+  }
+
   /// Copies an array into another format. The host does this before the launch, so it is not timed.
-  GlobalArray convert(std::string_view name, const AnyArray& array, Format format) {
-    const GlobalArray from = global(name, array);
-    const GlobalArray to = allocate(name, array.dtype(), format, array.layout());
+  GlobalArray convert(std::string_view name, const AnyArray& array, Format format, Index card = 0) {
+    const GlobalArray from = global(name, array, card);
+    const GlobalArray to = allocate(name, array.dtype(), format, array.layout(), 1, card);
     for (Index i = 0; computes() && i < array.layout().batch_count(); ++i)
       copy_tile(from.matrix(i), to.matrix(i));
     return to;
@@ -101,8 +117,6 @@ class Program {
   }
 
  private:
-  bool computes() const { return recorder_.listing().computes; }
-
   static bool is_same_view(const AnyArray& x, const AnyArray& y) {
     for (int axis = 0; axis < max_rank; ++axis) {
       if (x.layout().extent(axis) != y.layout().extent(axis)) return false;
@@ -118,23 +132,25 @@ class Program {
   }
 
   /// Returns the record of a view, and creates it on the view's first use.
-  detail::RecordedArray& borrow(std::string_view name, const AnyArray& array) {
+  detail::RecordedArray& borrow(std::string_view name, const AnyArray& array, Index card) {
     auto& arrays = recorder_.listing().arrays;
     const ArrayLayout& layout = array.layout();
     for (auto [at, end] = borrowed_.equal_range(array.data()); at != end; ++at) {
-      if (is_same_view(*arrays[at->second].borrowed, array)) return arrays[at->second];
+      detail::RecordedArray& own = arrays[at->second];
+      if (own.card == card && is_same_view(*own.borrowed, array)) return own;
     }
     if (array.data() != nullptr) borrowed_.emplace(array.data(), arrays.size());
     const bool by_columns = layout.stride(0) != 1 && layout.stride(1) == 1;
     return add(name, static_cast<std::byte*>(const_cast<void*>(array.data())), array.dtype(),
                by_columns ? Format::col : Format::row,
                detail::plain_layout(layout.matrix().mode<0>(), layout.matrix().mode<1>()), layout,
-               array);
+               array, card);
   }
 
   detail::RecordedArray& add(std::string_view name, std::byte* storage, DType dtype, Format format,
                              const FractalLayout& layout, const ArrayLayout& shape,
-                             const std::optional<AnyArray>& borrowed) {
+                             const std::optional<AnyArray>& borrowed, Index card) {
+    if (card < 0 || card >= Links::most_cards) recorder_.fail("there is no card ", card);
     auto& arrays = recorder_.listing().arrays;
     const Tile first{{Memory::global,
                       static_cast<int>(arrays.size()),
@@ -146,20 +162,27 @@ class Program {
                       layout,
                       {0, shape.extent(1)},
                       {0, shape.extent(0)}}};
-    return arrays.emplace_back(
-        detail::RecordedArray{std::string(name), {first, shape}, borrowed, !borrowed});
+    return arrays.emplace_back(detail::RecordedArray{
+        std::string(name), {first, shape}, borrowed, !borrowed, false, static_cast<int>(card)});
   }
 
   /// Refuses overlapping views of written memory, because races are detected only within one array.
   Status check_views() const {
-    const auto& arrays = recorder_.listing().arrays;
+    std::vector<std::pair<Range, const detail::RecordedArray*>> spans;
     for (const auto& [data, number] : borrowed_) {
-      if (!arrays[number].written) continue;
-      for (const auto& [other_data, other] : borrowed_) {
-        if (other == number ||
-            !tilewright::detail::may_overlap(*arrays[number].borrowed, *arrays[other].borrowed))
+      const detail::RecordedArray& array = recorder_.listing().arrays[number];
+      spans.emplace_back(tilewright::detail::address_span(*array.borrowed), &array);
+    }
+    std::ranges::sort(spans, {}, [](const auto& span) { return span.first.begin; });
+    for (auto one = spans.begin(); one != spans.end(); ++one) {
+      for (auto next = one + 1; next != spans.end() && next->first.begin < one->first.end();
+           ++next) {
+        const auto* const written = one->second->written ? one->second : next->second;
+        const auto* const other = written == one->second ? next->second : one->second;
+        if (!written->written ||
+            !tilewright::detail::may_overlap(*written->borrowed, *other->borrowed))
           continue;
-        return invalid_value(arrays[number].name, " is written, and overlaps ", arrays[other].name,
+        return invalid_value(written->name, " is written, and overlaps ", other->name,
                              "; they must be slices of one array in GM");
       }
     }

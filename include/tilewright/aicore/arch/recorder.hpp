@@ -72,12 +72,18 @@ inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation
 class Recorder {
  public:
   /// Invalid arguments are kept as the error, and replaced so that later calls are safe.
-  Recorder(const Chip& chip, Index cube_cores, bool computes)
+  Recorder(const Chip& chip, Index cube_cores, bool computes, Index cards)
       : status_(check_cores(chip, cube_cores)),
         listing_{chip.check().ok() ? chip : chips.front(), computes} {
-    listing_.cores.resize(
-        static_cast<std::size_t>((status_.ok() ? cube_cores : 1) * cores_in_a_group));
+    if (cards < 1 || cards > Links::most_cards)
+      fail("there are ", cards, " cards; there must be from 1 to ", Links::most_cards);
+    Names& names = listing_.names;
+    if (status_.ok()) names = {static_cast<int>(cube_cores), static_cast<int>(cards)};
+    listing_.cores.resize(static_cast<std::size_t>(names.card_groups) *
+                          static_cast<std::size_t>(names.cards) * cores_in_a_group);
   }
+
+  std::string core_name(int core) const { return listing_.names.core(core); }
 
   Listing& listing() { return listing_; }
   const Listing& listing() const { return listing_; }
@@ -129,12 +135,13 @@ class Recorder {
     const bool joined = from.core == to.core || (from.cube() == to.cube() &&
                                                  is_cube_core(from.core) != is_cube_core(to.core));
     if (!joined || to.core < 0 || to.core >= std::ssize(listing_.cores) || from.core < 0) {
-      fail("there is no ", flag_name(flag),
+      fail("there is no ", listing_.names.flag(flag),
            "; flags join only a cube core and its own vector cores");
     } else if (pipe_index(from) < 0 || pipe_index(to) < 0) {
-      fail("there is no ", flag_name(flag), ", as a core lacks that pipe");
+      fail("there is no ", listing_.names.flag(flag), ", as a core lacks that pipe");
     } else if (id < 0 || id >= Flag::ids) {
-      fail("there is no ", flag_name(flag), "; two pipes have the flags 0 to ", Flag::ids - 1);
+      fail("there is no ", listing_.names.flag(flag), "; two pipes have the flags 0 to ",
+           Flag::ids - 1);
     }
     return status_.ok();
   }
@@ -155,14 +162,18 @@ class Recorder {
       RecordedArray& array = nth(listing_.arrays, tile.owner);
       if (writes && !array.writable)
         fail(operation.name, " writes to ", array.name, ", which is const");
+      if (is_cube_core(core) && array.card != listing_.names.card_of(core))
+        fail(operation.name, " on ", core_name(core), " cannot reach ", array.name, " of card ",
+             array.card, "; only vector cores use the links");
       if (tile.reshaped)
         fail(operation.name, " reshapes ", array.name,
              "; only a scratchpad can hold another shape");
       array.written |= writes;
       return;
     }
-    // Only FIX can reach another core's memory, by writing to a vector core of its group.
-    const bool writes_to_own_group = operation.pipe == Pipe::fix && writes &&
+    // Only FIX and MTE3 can reach another core's memory, by writing to UB and L1 of their group.
+    const Pipe crossing = tile.memory == Memory::l1 ? Pipe::mte3 : Pipe::fix;
+    const bool writes_to_own_group = operation.pipe == crossing && writes &&
                                      tile.owner / cores_in_a_group == core / cores_in_a_group;
     if (tile.owner != core && !writes_to_own_group)
       return fail(operation.name, " on ", core_name(core), " cannot reach ", name_of(tile.memory),
@@ -179,8 +190,8 @@ class Recorder {
     listing_.local_accesses.push_back({Interval::of({begin, end - begin}),
                                        Interval::of(tile.box_rows), Interval::of(tile.box_columns),
                                        static_cast<std::int32_t>(tile.reshaped ? -1 : tile.address),
-                                       static_cast<std::uint16_t>(tile.owner), tile.memory,
-                                       writes});
+                                       tile.lease, static_cast<std::uint16_t>(tile.owner),
+                                       tile.memory, writes});
     ++recorded.locals;
   }
 

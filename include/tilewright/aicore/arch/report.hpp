@@ -19,14 +19,21 @@ struct Span {
 /// How a program ran on the model. Every time is an estimate.
 struct Report {
   std::string_view chip{};
-  Index cores = 0;  ///< This many cube cores had a program.
+  Index cores = 0;  ///< This many cube cores of each card had a program.
+  Index cards = 1;
   double microseconds = 0;
-  double launch_microseconds = 0;  ///< This part of the time precedes the first instruction.
+  double launch_microseconds = 0;
+  double start_microseconds = 0;  ///< The first instruction comes then, after the cold start.
+
+  /// The spans end then. It is less than `microseconds` if only a sample of the work was run.
+  double traced_microseconds = 0;
 
   double bytes_read = 0;     ///< All cores together read this much through L2.
   double bytes_from_gm = 0;  ///< This part of `bytes_read` missed in L2.
+  double bytes_on_links = 0;
 
-  std::vector<Span> spans{};  ///< The spans of each pipe are in order of time.
+  std::vector<double> barriers{};  ///< When the first card passed each barrier.
+  std::vector<Span> spans{};       ///< The spans of each pipe are in order of time.
 
   /// Returns the fraction of the time for which a pipe is busy, as a mean over the cores. If both
   /// kinds of core have the pipe, the busier kind counts.
@@ -38,7 +45,15 @@ struct Report {
       (detail::is_cube_core(span.port.core) ? of_cubes : of_vectors) += span.end - span.begin;
     }
     const double most = std::max(of_cubes, of_vectors / 2);
-    return most > 0 ? most / (detail::real(cores) * microseconds) : 0;
+    return most > 0 ? most / (detail::real(cores * cards) * traced_microseconds) : 0;
+  }
+
+  /// Adds the time of work that a sample left out, and bytes in proportion.
+  void extrapolate(double more_microseconds) {
+    if (more_microseconds <= 0) return;
+    const double factor = 1 + more_microseconds / (microseconds - start_microseconds);
+    microseconds += more_microseconds;
+    for (double* bytes : {&bytes_read, &bytes_from_gm, &bytes_on_links}) *bytes *= factor;
   }
 
   /// Names the busiest pipe's kind: "cube", "vector", "transfer" or "scalar".
@@ -61,13 +76,13 @@ struct Report {
                  << std::to_string(10 * (port.core + 1) + static_cast<int>(port.pipe));
     };
     std::vector<std::array<bool, all_pipes.size()>> named(
-        static_cast<std::size_t>(cores * detail::cores_in_a_group));
+        static_cast<std::size_t>(cards * cores * detail::cores_in_a_group));
+    const detail::Names names{static_cast<int>(cores), static_cast<int>(cards)};
     for (const auto& [name, port, begin, end] : spans) {
       auto& pipes = detail::nth(named, port.core);
       if (std::ranges::count(pipes, true) == 0) {
-        begin_event('M', "process_name", port)
-            << R"(,"args":{"name":")" << detail::core_name(port.core) << " (model of " << chip
-            << R"x()"}})x";
+        begin_event('M', "process_name", port) << R"(,"args":{"name":")" << names.core(port.core)
+                                               << " (model of " << chip << R"x()"}})x";
       }
       if (!std::exchange(pipes[static_cast<std::size_t>(port.pipe)], true))
         begin_event('M', "thread_name", port)

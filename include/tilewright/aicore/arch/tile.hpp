@@ -25,6 +25,7 @@ struct TileFields {
   Range box_columns;
 
   Index limit = 0;        ///< In a scratchpad, its allocation ends at this address.
+  int lease = -1;         ///< This is its number among the Listing's leases, if it is one.
   bool reshaped = false;  ///< Its layout differs from the one it was allocated with.
   bool outside = false;   ///< It reaches outside the tile that it was sliced from.
 };
@@ -69,6 +70,16 @@ struct Tile : detail::TileFields {
     return same;
   }
 
+  /// Views a tile of L1 as its transpose: the bytes of zN are those of the transpose's nZ.
+  Tile transposed() const {
+    Tile turned = *this;
+    turned.format = format == Format::zN ? Format::nZ : Format::zN;
+    turned.layout = Layout(layout.mode<1>(), layout.mode<0>());
+    std::swap(turned.box_rows, turned.box_columns);
+    turned.reshaped = true;
+    return turned;
+  }
+
   bool is_same_box(const Tile& other) const {
     return memory == other.memory && owner == other.owner && address == other.address &&
            box_rows == other.box_rows && box_columns == other.box_columns;
@@ -103,7 +114,7 @@ void for_each_element(const Tile& tile, const Function& function) {
 template <class Value>
 std::vector<Value> read_tile(const Tile& tile) {
   std::vector<Value> values(static_cast<std::size_t>(tile.rows() * tile.columns()));
-  with_number(tile.dtype, [&]<class T>(T) {
+  with_stored(tile.dtype, [&]<class T>(T) {
     detail::for_each_element(tile, [&](Index row, Index column, const std::byte* element) {
       using Exact = std::conditional_t<Integer<T>, i32, f32>;
       detail::nth(values, row * tile.columns() + column) =
@@ -116,7 +127,7 @@ std::vector<Value> read_tile(const Tile& tile) {
 /// Writes row-major values to a tile. They are rounded to its type, and integers saturate.
 template <class Value>
 void write_tile(const std::vector<Value>& values, const Tile& tile) {
-  with_number(tile.dtype, [&]<class T>(T) {
+  with_stored(tile.dtype, [&]<class T>(T) {
     detail::for_each_element(tile, [&](Index row, Index column, std::byte* element) {
       const Value value = detail::nth(values, row * tile.columns() + column);
       if constexpr (std::same_as<T, Value>) {
@@ -130,7 +141,7 @@ void write_tile(const std::vector<Value>& values, const Tile& tile) {
 
 /// Copies a tile and converts its format and type, for use in an operation's effect.
 inline void copy_tile(const Tile& from, const Tile& to) {
-  if (is_element(from.dtype)) return write_tile(read_tile<f32>(from), to);
+  if (!is_byte(from.dtype) && from.dtype != DType::i32) return write_tile(read_tile<f32>(from), to);
   write_tile(read_tile<i32>(from), to);
 }
 

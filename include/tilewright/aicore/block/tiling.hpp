@@ -65,4 +65,23 @@ struct Block {
   std::optional<Tile> bias{};
 };
 
+namespace detail {
+
+inline std::string shape_text(GemmShape shape) {
+  return std::to_string(shape.m) + "x" + std::to_string(shape.n) + "x" + std::to_string(shape.k);
+}
+
+inline Status check_tile(std::string_view name, GemmShape tile, DType dtype) {
+  constexpr Index largest = 1 << 16;
+  const Index depth = std::max(fractal_lines, line_bytes / element_bytes(dtype));
+  if (std::min({tile.m, tile.n, tile.k}) < 1 || std::max({tile.m, tile.n, tile.k}) > largest)
+    return invalid_value(name, " is ", shape_text(tile), "; its sizes must be from ", fractal_lines,
+                         " to ", largest);
+  if (tile.m % fractal_lines == 0 && tile.n % fractal_lines == 0 && tile.k % depth == 0) return {};
+  return invalid_value(name, " is ", shape_text(tile),
+                       "; it must be whole fractals: m and n multiples of ", fractal_lines,
+                       ", and k of ", depth);
+}
+
+}  // namespace detail
 }  // namespace tilewright::aicore

@@ -14,11 +14,13 @@ class Backend<A, B, Parts, Target> {
   using GemmRecipe = kernel::detail::GemmRecipe;
   using Request = aicore::detail::Request;
 
-  static constexpr bool has_types = std::same_as<A, B> && (Element<A> || std::same_as<A, i8>);
+  static constexpr bool has_types =
+      std::same_as<B, Quantized> || (std::same_as<A, B> && (Element<A> || std::same_as<A, i8>));
   static constexpr bool has_policy = requires(const Pipeline& part) {
     aicore::detail::policies_of(part);
   };
-  static_assert(has_types, "A chip multiplies A and B of one type: f16, bf16, f32 or i8.");
+  static_assert(has_types,
+                "A chip multiplies A and B of one type: f16, bf16, f32 or i8. Or B is Quantized.");
   static_assert(has_policy,
                 "On a chip, the pipeline is Small, Pingpong, Preload, PreloadAsync or ResidentA, "
                 "or is made of one.");
@@ -87,7 +89,7 @@ class Backend<A, B, Parts, Target> {
   template <class Outcome, class Call>
   Outcome with_request(Index count, GroupCalls<Call> groups, const auto& use) const {
     if constexpr (has_types && has_policy) {
-      return catching_allocation([&]() -> Outcome {
+      return catching_refusal([&]() -> Outcome {
         std::vector<aicore::detail::Product> products;
         for (Index group = 0; group < count; ++group) {
           groups(group,
@@ -103,24 +105,62 @@ class Backend<A, B, Parts, Target> {
     }
   }
 
+  /// Returns B as [N, K] weights: one for each matrix of `out`, or one for all.
+  template <class Source>
+  std::vector<aicore::Weights> weights_of(const Source& b, const AnyOutput& out) const {
+    std::vector<aicore::Weights> all;
+    if constexpr (std::convertible_to<Source, AnyArray>) {
+      for (Index i = 0; i < (b.layout().batch_count() > 1 ? out.layout().batch_count() : 1); ++i)
+        all.push_back({b.from(out.layout().batch_index(i), 0, b.layout().matrix()).transposed()});
+    } else {
+      all.push_back(aicore::detail::value_of(aicore::weights_for_chip(WeightView(b))));
+    }
+    for (aicore::Weights& own : all) {
+      if (options.on_chip != nullptr && options.on_chip->layout_b)
+        own.format = options.on_chip->layout_b;
+    }
+    return all;
+  }
+
+  template <class Call>
+  auto fused_product_of(const Call& call, const aicore::detail::Product& product) const {
+    if (!product.formula || call.origin) {
+      throw Refusal(invalid_value(
+          "on a chip, a product with a prologue, quantised weights or a second product cannot be "
+          "grouped, or have an epilogue with nodes of your own"));
+    }
+    const auto fused = std::make_shared<aicore::detail::FusedProduct>(
+        aicore::detail::FusedProduct{.x = {call.a},
+                                     .norm = aicore::detail::norm_of(call.prologue),
+                                     .weights = weights_of(call.b[0], call.out),
+                                     .out = call.out,
+                                     .formula = *product.formula});
+    if (call.b.count > 1) fused->second = weights_of(call.b[1], call.out);
+    if constexpr (Call::quantized) {
+      if (call.a_scales)
+        fused->x = aicore::detail::value_of(
+            aicore::detail::activations_of(call.a, *call.a_scales, fused->weights[0]));
+    }
+    return fused;
+  }
+
   /// A group's arguments live only during a call of `groups`, so `apply` asks for them again.
   template <class Call>
   aicore::detail::Product product_of(const Call& call, GroupCalls<Call> groups, Index group) const {
     aicore::detail::Product product{
         call.workload(), call.a, {}, call.out, call.origin.value_or(epilogue::detail::Origin{})};
+    product.describe(call.epilogue);
+    if (Call::quantized || call.b.count > 1 || call.prologue) {
+      product.fused = fused_product_of(call, product);
+      return product;
+    }
     if constexpr (Call::packed) {
-      const auto& panels = call.b[0].panels;
-      const auto plain = std::make_shared<std::vector<B>>();
-      for (Index k = 0; k < panels.rows(); ++k) {
-        for (Index n = 0; n < panels.columns(); ++n) plain->push_back(panels(k, n));
-      }
-      product.b = row_major(plain->data(), panels.rows(), panels.columns());
-      product.unpacked_b = plain;
+      const aicore::Weights weights = weights_of(call.b[0], call.out)[0];
+      product.b = weights.codes.transposed();
+      product.unpacked_b = weights.storage;
     } else {
       product.b = call.b[0];
     }
-
-    product.describe(call.epilogue);
     product.apply = [groups, group](const RowMajor<f32>& sums, const Place& place,
                                     const AnyOutput& to) {
       groups(group, [&](const Call& own) {

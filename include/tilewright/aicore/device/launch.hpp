@@ -1,8 +1,8 @@
 #pragma once
 
-#include "tilewright/aicore/device/options.hpp"
 #include "tilewright/aicore/kernel/group_kernel.hpp"
 #include "tilewright/aicore/kernel/padding.hpp"
+#include "tilewright/aicore/launch/options.hpp"
 #include "tilewright/device/gemm_jobs.hpp"
 
 namespace tilewright::aicore::detail {
@@ -33,8 +33,12 @@ class Launch {
       assign_tasks(job, placed, schedule, memory, workspace);
     }
     padding.finish();
+    if (options_.sample && !program_.computes()) keep_sample();
     record_cores();
   }
+
+  /// The busiest core's work, over that which was recorded.
+  double scale() const { return scale_; }
 
  private:
   /// Adds a product's arrays to GM, and decides whether the cube core applies its epilogue.
@@ -57,6 +61,7 @@ class Launch {
                                             : program_.global(own.name, own.array));
     }
 
+    if (product.formula) placed.slots = product.formula->slots();
     placed.finishes_on_cube = product.on_cube && has_room_for(*product.on_cube);
     if (placed.finishes_on_cube) {
       const CubeEpilogue& epilogue = *product.on_cube;
@@ -101,6 +106,32 @@ class Launch {
     }
   }
 
+  /// Cuts a large product down to each core's first blocks, and all pieces of split ones.
+  void keep_sample() {
+    constexpr double sample_multiplies = 200'000;
+    const auto multiplies = [&](const Task& task) {
+      return real(ceil_div(task.a.rows(), tiling_.l0.m) * ceil_div(task.b.columns(), tiling_.l0.n) *
+                  std::max<Index>(ceil_div(task.a.columns(), tiling_.l0.k), 1));
+    };
+    double most = 0;
+    double most_kept = 0;
+    for (std::vector<Task>& tasks : tasks_) {
+      double all = 0;
+      double kept = 0;
+      std::vector<Task> sample;
+      for (const Task& task : tasks) {
+        all += multiplies(task);
+        if (kept * real(std::ssize(tasks_)) >= sample_multiplies && !task.shared) continue;
+        kept += multiplies(task);
+        sample.push_back(task);
+      }
+      tasks = std::move(sample);
+      most = std::max(most, all);
+      most_kept = std::max(most_kept, kept);
+    }
+    if (most_kept > 0) scale_ = most / most_kept;
+  }
+
   void record_cores() {
     std::vector<Completion> completions;
     for (const Reduction& reduction : reductions_)
@@ -110,6 +141,8 @@ class Launch {
       return tasks.rend() - std::find_if(tasks.rbegin(), tasks.rend(),
                                          [](const Task& task) { return task.shared; });
     };
+    Index strips = 1;
+    for (const PlacedProduct& placed : placed_) strips = std::max(strips, placed.strips());
     Index latest = 0;
     for (const std::vector<Task>& tasks : tasks_)
       latest = std::max(latest, up_to_last_piece(tasks));
@@ -119,7 +152,7 @@ class Launch {
       // A core with no piece of a split block joins the reductions at about the same time as the
       // others.
       const Index own = up_to_last_piece(tasks);
-      GroupKernel(program_, core, tiling_, reductions_, completions)
+      GroupKernel(program_, core, tiling_, reductions_, completions, strips)
           .record(tasks, own > 0 ? own : std::min(latest, std::ssize(tasks)), own_loop_);
     }
   }
@@ -131,6 +164,7 @@ class Launch {
   std::deque<PlacedProduct> placed_;
   std::vector<std::vector<Task>> tasks_;
   std::vector<Reduction> reductions_;
+  double scale_ = 1;
 };
 
 }  // namespace tilewright::aicore::detail

@@ -4,6 +4,7 @@
 
 #include "tilewright/aicore/device/launch.hpp"
 #include "tilewright/aicore/device/tiling_choice.hpp"
+#include "tilewright/aicore/launch/grouped_products.hpp"
 #include "tilewright/device/options.hpp"
 #include "tilewright/device/planner/planner.hpp"
 #include "tilewright/runtime/buffer.hpp"
@@ -176,6 +177,13 @@ class Request {
     const GemmRecipe& recipe = jobs.front().recipe;
     const Result<Tiling> tiling = tiling_of(recipe);
     TILEWRIGHT_TRY(tiling.status());
+    if (products_.front().fused) {
+      Options own = options_;
+      std::tie(own.arithmetic, own.edit, own.l1_tile) = std::tie(arithmetic, edit, tiling->l1);
+      Result<Report> report = run_fused(recipe, tiling->buffering, own);
+      unfit = !report.ok();
+      return report;
+    }
     const Result<Buffer> own =
         Buffer::allocate(workspace == nullptr ? memory.bytes() : 0, "the workspace");
     TILEWRIGHT_TRY(own.status());
@@ -187,7 +195,25 @@ class Request {
                   workspace != nullptr ? workspace : own->data());
     if (edit) edit(program);
     unfit = !program.fits();
-    return program.run();
+    Result<Report> report = program.run();
+    if (report.ok())
+      report->extrapolate((report->microseconds - report->start_microseconds) *
+                          (launch.scale() - 1));
+    return report;
+  }
+
+  /// Runs the one product as a tile program. Of a policy, that follows only whether anything
+  /// overlaps, and ShuffleK.
+  Result<Report> run_fused(const GemmRecipe& recipe, const Buffering& buffering,
+                           Options options) const {
+    if (buffering.l1_stages == 1) options.preload_stages = 0;
+    options.shuffle_k = buffering.shuffle_k;
+    return tilewright::detail::catching_refusal([&] {
+      Kernel kernel(chip_, recipe.grid.workers, options);
+      products_.front().fused->add_to(kernel, recipe.grid.swizzle,
+                                      &nth(schedules_, recipe.schedule_number));
+      return kernel.run();
+    });
   }
 
   Options options_;

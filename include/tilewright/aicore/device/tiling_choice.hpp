@@ -1,29 +1,13 @@
 #pragma once
 
 #include "tilewright/aicore/block/policies.hpp"
-#include "tilewright/aicore/device/options.hpp"
 #include "tilewright/aicore/kernel/product.hpp"
+#include "tilewright/aicore/launch/options.hpp"
 #include "tilewright/schedule/one_of.hpp"
 
 namespace tilewright::aicore::detail {
 
 using schedule::detail::AnySchedule;
-
-inline std::string shape_text(GemmShape shape) {
-  return std::to_string(shape.m) + "x" + std::to_string(shape.n) + "x" + std::to_string(shape.k);
-}
-
-inline Status check_tile(std::string_view name, GemmShape tile, DType dtype) {
-  constexpr Index largest = 1 << 16;
-  const Index depth = std::max(fractal_lines, line_bytes / element_bytes(dtype));
-  if (std::min({tile.m, tile.n, tile.k}) < 1 || std::max({tile.m, tile.n, tile.k}) > largest)
-    return invalid_value(name, " is ", shape_text(tile), "; its sizes must be from ", fractal_lines,
-                         " to ", largest);
-  if (tile.m % fractal_lines == 0 && tile.n % fractal_lines == 0 && tile.k % depth == 0) return {};
-  return invalid_value(name, " is ", shape_text(tile),
-                       "; it must be whole fractals: m and n multiples of ", fractal_lines,
-                       ", and k of ", depth);
-}
 
 inline Status check_buffering(const Buffering& buffering) {
   constexpr Index most = Flag::ids / 2;  // A's and B's stages share two pipes' flags.
@@ -105,11 +89,8 @@ struct TilingChoice {
 
   Result<Tiling> tiling_for(const Policy& policy, const AnySchedule& schedule,
                             std::optional<GemmShape> given, std::optional<Index> stages) const {
-    for (const Product& product : products) {
-      if (product.work.products > 1 || product.work.prologue)
-        return invalid_value(
-            "a chip's kernel has one product and no prologue; run them one by one");
-    }
+    if (products.size() > 1 && products.front().fused)
+      return invalid_value("on a chip, grouped products take neither quantised weights nor pairs");
     const DType dtype = products.front().a.dtype();
     const Buffering buffering = buffering_for(policy, schedule, stages);
     TILEWRIGHT_TRY(check_buffering(buffering));
@@ -133,20 +114,25 @@ struct TilingChoice {
     if (l0.m > l1.m || l0.n > l1.n || l0.k > l1.k)
       return invalid_value("the L0 tile is ", shape_text(l0), "; it must fit in the L1 tile, ",
                            shape_text(l1));
-    TILEWRIGHT_TRY(check_size(l0));
+    TILEWRIGHT_TRY(check_size(l1, l0));
     return Tiling{dtype, buffering, l1, l0, depth > 0 ? depth : l1.k, options.hf32};
   }
 
   /// Refuses a product with too many instructions at once. The recorder would take a long time to
   /// reach its limit.
-  Status check_size(GemmShape l0) const {
+  Status check_size(GemmShape l1, GemmShape l0) const {
     constexpr double least_instructions_a_multiply = 6;
+    constexpr double most_blocks = 1 << 18;  // Even a sample lists them all.
     double multiplies = 0;
+    double blocks = 0;
     for (const Product& product : products) {
       const auto [m, n, k] = product.work.shape;
       multiplies += real(product.work.batches) * real(ceil_div(m, l0.m)) * real(ceil_div(n, l0.n)) *
                     real(std::max<Index>(ceil_div(k, l0.k), 1));
+      blocks += real(product.work.batches) * real(ceil_div(m, l1.m)) * real(ceil_div(n, l1.n));
     }
+    if (options.sample && options.arithmetic == Arithmetic::skipped && blocks <= most_blocks)
+      return {};
     if (multiplies * least_instructions_a_multiply <= real(most_instructions)) return {};
     return too_many_instructions();
   }

@@ -32,15 +32,18 @@ class Completion {
 /// writes the output, one strip of rows at a time.
 class Finisher {
  public:
-  /// Returns the height of a strip, for blocks of `width` columns.
-  static Index strip_rows(Index width) { return std::max<Index>(4096 / width, 1); }
-
-  Finisher(Core& core, DType sums, Index width)
+  /// The epilogues need `slots` strips at once. With the rings, they take about 112 KiB of UB.
+  Finisher(Core& core, DType sums, Index width, Index slots)
       : core_(core),
-        total_(core.allocate(Memory::ub, sums, Format::row, strip_rows(width), width)),
+        total_(core.allocate(Memory::ub, sums, Format::row,
+                             std::max<Index>(7 * 4096 / (6 + slots) / width, 1), width)),
         incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip(); }),
-        outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip(); }) {}
+        outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip(); }) {
+    for (slots_.push_back(total_); std::ssize(slots_) < slots;) slots_.push_back(allocate_strip());
+    slots_[0].dtype = DType::f32;
+  }
 
+  Index strip_rows() const { return total_.rows(); }
   Core& core() const { return core_; }
 
   /// Finishes `rows` of `block`, which count from its first row. `pieces` hold the partial sums of
@@ -55,8 +58,8 @@ class Finisher {
           (&piece == pieces.data() ? copy : add_to)(core_, sums, total);
         });
       }
-      write(placed, {block.batch, block.rows.part(rows.begin + row, strip.size), block.columns},
-            total);
+      const Place place{block.batch, block.rows.part(rows.begin + row, strip.size), block.columns};
+      placed.product->formula ? write(placed, place, total) : write_on_host(placed, place, total);
       completion.count({&core_, Pipe::mte3}, strip.size);
     }
   }
@@ -84,9 +87,65 @@ class Finisher {
     incoming_.consume([&](const Tile& stage) { use(stage.holding(tile)); });
   }
 
-  /// Applies the epilogue to a strip, and writes it out. The epilogue's own arrays are timed as
-  /// passing through UB, but its arithmetic accesses them in GM.
+  /// Casts a tile to the type of `to`, and copies it there.
+  void store(const Tile& from, const Tile& to) {
+    outgoing_.produce([&](const Tile& stage) { copy(core_, from, as_rows(stage, to)); });
+    outgoing_.consume([&](const Tile& stage) { copy(core_, as_rows(stage, to), to); });
+  }
+
+  /// Applies the epilogue to a strip, one operation at a time, and writes it out.
   void write(const PlacedProduct& placed, const Place& place, const Tile& total) {
+    using Kind = Formula::Kind;
+    const Formula& formula = *placed.product->formula;
+    if (formula.is_identity()) return store(total, placed.out.at(place));
+    const Tile sums = slots_[0].corner_for(total);
+    if (total.dtype != DType::f32) copy(core_, total, sums);
+
+    std::vector<Argument> values;
+    const auto spread = [&](const Argument& value) {
+      if (value.tile.rows() == sums.rows() && value.tile.columns() == sums.columns())
+        return value.tile;
+      const Tile whole = slots_.back().corner_for(sums);
+      execute(core_, broadcasting(), std::array{Argument{whole, {}, false, true}, value});
+      return whole;
+    };
+    for (const Formula::Step& step : formula.steps) {
+      const int slot = nth(placed.slots, std::ssize(values));
+      std::vector<Argument> arguments{{nth(slots_, std::max(slot, 0)), {}, false, true}};
+      Tile& result = arguments[0].tile;
+      if (step.kind == Kind::sums || step.kind == Kind::number) {
+        values.push_back(slot < 0 ? Argument{{}, step.number} : Argument{sums});
+      } else if (step.kind == Kind::store) {
+        values.push_back(nth(values, step.inputs[0]));
+        store(spread(values.back()), nth(placed.operands, step.which).at(place));
+      } else if (step.kind == Kind::load) {
+        const Tile array = nth(placed.operands, step.which).at(place);
+        values.push_back({result.corner_for(array)});
+        with_in_ub(array, [&](const Tile& own) { copy(core_, own, values.back().tile); });
+      } else if (step.kind == Kind::call) {
+        GemmShape shape{1, 1};
+        for (const int input : step.inputs) {
+          if (input < 0) break;
+          const Tile& own = nth(values, input).tile;
+          shape = {std::max(shape.m, own.rows()), std::max(shape.n, own.columns())};
+          arguments.push_back(nth(values, input));
+        }
+        values.push_back({arguments[0].tile = arguments[0].tile.slice({0, shape.m}, {0, shape.n})});
+        execute(core_, *step.operation, arguments);
+      } else {
+        const bool down = step.kind == Kind::row_index;
+        values.push_back(
+            {result = result.slice({0, down ? sums.rows() : 1}, {0, down ? 1 : sums.columns()})});
+        arguments.push_back({{}, f32(down ? place.rows.begin : place.columns.begin)});
+        execute(core_, numbering(), arguments);
+      }
+    }
+    store(spread(values.back()), placed.out.at(place));
+  }
+
+  /// Does the same for an epilogue that is CPU code. Its arrays are timed as passing through UB,
+  /// but its arithmetic accesses them in GM.
+  void write_on_host(const PlacedProduct& placed, const Place& place, const Tile& total) {
     const Product& product = *placed.product;
     for (std::size_t i = 0; i < placed.operands.size(); ++i) {
       if (product.operands[i].written) continue;
@@ -141,6 +200,7 @@ class Finisher {
   Tile total_;
   Staged<> incoming_;
   Staged<> outgoing_;
+  std::vector<Tile> slots_;  // The first is `total_` as f32. The last is for broadcasts.
 };
 
 }  // namespace tilewright::aicore::detail

@@ -19,15 +19,16 @@ class GroupKernel {
  public:
   /// All arguments are borrowed.
   GroupKernel(Program& program, Index number, const Tiling& tiling,
-              std::span<const Reduction> reductions, std::span<const Completion> completions)
+              std::span<const Reduction> reductions, std::span<const Completion> completions,
+              Index strips)
       : program_(program),
         number_(number),
         cube_(program.cube(number)),
         tiling_(tiling),
         reductions_(reductions),
         completions_(completions),
-        finishers_{Finisher(program.vector(number, 0), sums_type(), tiling.l1.n),
-                   Finisher(program.vector(number, 1), sums_type(), tiling.l1.n)} {}
+        finishers_{Finisher(program.vector(number, 0), sums_type(), tiling.l1.n, strips),
+                   Finisher(program.vector(number, 1), sums_type(), tiling.l1.n, strips)} {}
 
   /// Records the tasks. The group joins the reductions after the first `tasks_before_reductions`.
   void record(std::span<const Task> tasks, Index tasks_before_reductions, const OwnLoop& own_loop) {
@@ -172,7 +173,7 @@ class GroupKernel {
     order_once({&cube_, Pipe::fix}, {&finishers_[0].core(), Pipe::scalar});
     for (const Finisher& finisher : finishers_) finisher.core().barrier();
 
-    const Index height = Finisher::strip_rows(tiling_.l1.n);
+    const Index height = finishers_[0].strip_rows();
     Index strip = 0;
     for (std::size_t i = 0; i < reductions_.size(); ++i) {
       const auto& [placed, place, slots] = reductions_[i];

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "tilewright/aicore/arch/program.hpp"
+#include "tilewright/aicore/block/formula.hpp"
 #include "tilewright/block/workload.hpp"
-#include "tilewright/epilogue/program.hpp"
 #include "tilewright/epilogue/writer.hpp"
 
 // These types describe a product with its types erased, so that a chip's kernel is compiled only
@@ -55,7 +55,7 @@ std::optional<CubeEpilogue> cube_epilogue(const epilogue::Map<Function, X, Terms
   return std::nullopt;
 }
 
-// `functions_in` counts the functions in an epilogue tree. Each costs one pass of the vector pipe.
+// `functions_in` counts the functions in an epilogue tree, to time one that has no Formula.
 
 template <class E>
 inline constexpr Index functions_in = 0;
@@ -66,6 +66,8 @@ inline constexpr Index functions_in<epilogue::Map<Function, Children...>> =
 
 template <class Child, class T>
 inline constexpr Index functions_in<epilogue::Store<Child, T>> = functions_in<Child>;
+
+struct FusedProduct;
 
 /// The arguments of one matrix product.
 struct Product {
@@ -81,22 +83,30 @@ struct Product {
   /// This is empty if the epilogue needs the vector cores.
   std::optional<CubeEpilogue> on_cube = CubeEpilogue{};
   std::vector<epilogue::Operand> operands{};
-  Index passes = 0;  ///< The epilogue takes this many passes of the vector pipe.
 
-  /// Applies the epilogue to the sums for a place of `out`, and writes the result to the same place
-  /// of the given array.
+  /// This is empty if the epilogue has a node or a type of the user's own, which is CPU code.
+  std::optional<Formula> formula = Formula{};
+  Index passes = 0;  ///< Such an epilogue is timed as this many passes of the vector pipe.
+
+  /// Applies such an epilogue to the sums for a place of `out`, and writes the result to the same
+  /// place of the given array.
   std::function<void(const RowMajor<f32>&, const Place&, const AnyOutput&)> apply{};
 
   std::function<void(const Place&)> on_finished{};  ///< This may be empty.
+
+  /// This is set if the product has a prologue, quantised weights or a second product. It then runs
+  /// as a tile program, and `b` is not used.
+  std::shared_ptr<const FusedProduct> fused{};
 
   /// Fills in every field that describes the epilogue, except `apply`.
   template <class E>
   void describe(const E& epilogue) {
     on_cube = cube_epilogue(epilogue);
     passes = functions_in<E>;
-    if constexpr (std::derived_from<E, tilewright::epilogue::Program>) passes = epilogue.calls();
+    formula = Formula::of(epilogue);
     epilogue.for_each_operand(
         [&](const epilogue::Operand& operand) { operands.push_back(operand); });
+    if (formula) operands = formula->arrays;
   }
 };
 
@@ -112,6 +122,11 @@ struct PlacedProduct {
   bool finishes_on_cube = false;
   std::optional<GlobalArray> bias{};
   std::optional<GlobalArray> scales{};
+
+  std::vector<int> slots{};  ///< Those of its formula.
+
+  /// How many strips of UB its epilogue needs, with one for broadcasts.
+  Index strips() const { return slots.size() > 1 ? std::ranges::max(slots) + 2 : 1; }
 };
 
 }  // namespace tilewright::aicore::detail

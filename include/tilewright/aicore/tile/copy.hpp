@@ -25,7 +25,7 @@ struct Path {
   double Chip::*rate;
 };
 
-inline constexpr std::array<Path, 8> paths{{
+inline constexpr std::array<Path, 9> paths{{
     {Memory::global, Memory::l1, "GM→L1", Pipe::mte2, &Chip::gm_to_l1},
     {Memory::l1, Memory::l0a, "L1→L0A", Pipe::mte1, &Chip::l1_to_l0a},
     {Memory::l1, Memory::l0b, "L1→L0B", Pipe::mte1, &Chip::l1_to_l0b},
@@ -33,6 +33,7 @@ inline constexpr std::array<Path, 8> paths{{
     {Memory::l1, Memory::fixpipe, "L1→fixpipe", Pipe::fix, &Chip::l0c_to_gm},
     {Memory::global, Memory::ub, "GM→UB", Pipe::mte2, &Chip::gm_to_ub},
     {Memory::ub, Memory::global, "UB→GM", Pipe::mte3, &Chip::ub_to_gm},
+    {Memory::ub, Memory::l1, "UB→L1", Pipe::mte3, &Chip::ub_to_l1},
     {Memory::ub, Memory::ub, "UB→UB", Pipe::vector, &Chip::vector_width},
 }};
 
@@ -50,8 +51,8 @@ inline double padded_bytes(const Tile& tile) {
 }
 
 /// Records a copy that takes as long as `bytes` do, which may be more than the tile holds.
-inline void copy_along(Core& core, const Path& path, const Tile& from, const Tile& to,
-                       double bytes) {
+inline void copy_along(Core& core, const Path& path, const Tile& from, const Tile& to, double bytes,
+                       bool adds = false) {
   if (!check_same_shape(core, path.name, from, to)) return;
   const bool casts =
       path.pipe == Pipe::vector || to.memory == Memory::bias || to.memory == Memory::fixpipe;
@@ -63,9 +64,14 @@ inline void copy_along(Core& core, const Path& path, const Tile& from, const Til
               bytes / (core.chip().*path.rate),
               {&from},
               {&to},
-              false,
+              adds,
               bytes / std::max(real(from.bytes()), 1.0)},
-             [from, to] { copy_tile(from, to); });
+             [from, to, adds] {
+               if (!adds) return copy_tile(from, to);
+               std::vector<f32> sums = read_tile<f32>(to);
+               std::ranges::transform(sums, read_tile<f32>(from), sums.begin(), std::plus());
+               write_tile(sums, to);
+             });
 }
 
 }  // namespace detail
@@ -74,11 +80,19 @@ inline void copy_along(Core& core, const Path& path, const Tile& from, const Til
 /// within UB may also cast. To copy from L0C, use `write_out`.
 inline void copy(Core& core, const Tile& from, const Tile& to) {
   for (const detail::Path& path : detail::paths) {
-    if (path.from != from.memory || path.to != to.memory) continue;
+    if (path.from != from.memory || path.to != to.memory || core.chip().*path.rate == 0) continue;
     return detail::copy_along(core, path, from, to,
                               std::max(detail::padded_bytes(to), detail::real(from.bytes())));
   }
   core.fail("no copy goes from ", name_of(from.memory), " to ", name_of(to.memory));
+}
+
+/// Adds a tile in UB to one in GM, which other cores may do at the same time.
+inline void add_out(Core& core, const Tile& from, const Tile& to) {
+  if (from.memory != Memory::ub || to.memory != Memory::global)
+    return core.fail("add_out goes only from UB to GM");
+  detail::copy_along(core, {from.memory, to.memory, "add UB→GM", Pipe::mte3, &Chip::ub_to_gm}, from,
+                     to, detail::real(from.bytes()), true);
 }
 
 /// Copies from rows in GM to zN in L1. It moves no padding, but runs at half the speed of `copy`.

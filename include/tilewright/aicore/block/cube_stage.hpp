@@ -1,0 +1,200 @@
+#pragma once
+
+#include "tilewright/aicore/block/placement.hpp"
+#include "tilewright/aicore/tile/write_out.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// How a tile program's products use the cube core.
+struct CubeTiling {
+  Index rows = 128;  ///< A product is cut into blocks of sums of up to this size.
+  Index columns = 256;
+  std::optional<Index> depth{};  ///< Of one load. By default it is 512 bytes.
+  bool hf32 = false;
+  bool shuffle_k = false;
+
+  Index depth_for(DType dtype) const {
+    return depth ? round_up(*depth, mx_block) : 512 / element_bytes(dtype);
+  }
+
+  /// Returns the bytes of L1 that two loads of a product take, if none of its operands is there.
+  Index l1_bytes(const Dataflow& flow, const Node& product) const {
+    const auto operands = flow.operands_of(product);
+    const DType dtype = flow.value_of(operands[1]).dtype;
+    const Index lines = round_up(std::min(operands[0].height(), rows), line_bytes) +
+                        round_up(std::min(operands[0].width(), columns), line_bytes);
+    const Index own = std::min(depth_for(dtype), operands[1].width() * values_in(dtype));
+    return 2 * lines * round_up(own, line_bytes) * element_bytes(dtype) *
+           (operands.size() > 3 ? 17 : 16) / 16;
+  }
+};
+
+/// Records the products of one group. Each buffer is a Ring, so the pipes run as far ahead of each
+/// other as the buffers allow, within a product and from one to the next.
+class CubeStages {
+  using Where = Placement::Where;
+
+ public:
+  /// Loads go to the bytes `l1_room` of `l1`.
+  CubeStages(Core& core, const Dataflow& flow, Placement& placement, const CubeTiling& tiling,
+             const Tile& l1, Range l1_room, Index first_step)
+      : core_(core),
+        flow_(flow),
+        placement_(placement),
+        tiling_(tiling),
+        first_step_(first_step),
+        l1_{l1, Ring(l1_room)},
+        l0a_(buffer(Memory::l0a)),
+        l0b_(buffer(Memory::l0b)),
+        l0c_(buffer(Memory::l0c)) {}
+
+  void record(const Node& product, Index stage) {
+    const auto operands = flow_.operands_of(product);
+    for (const Operand& operand : operands.subspan(1, 2)) {
+      if (flow_.is_external(operand)) continue;
+      if (const std::optional<Tile> from = placement_.keep_in_l1(operand.value, stage))
+        copy(core_, *from, placement_.home(operand.value).tiles[0]);
+    }
+    const Range all_rows{0, operands[0].height()};
+    const Range all_columns{0, operands[0].width()};
+    for (Index row = 0; row < all_rows.size; row += tiling_.rows) {
+      for (Index column = 0; column < all_columns.size; column += tiling_.columns) {
+        const Range rows = all_rows.part(row, tiling_.rows);
+        const Range columns = all_columns.part(column, tiling_.columns);
+        if (product.follows < 0) {
+          sums_ = take(l0c_, sum_type(dtype_of(operands[1])), Format::zN, rows.size, columns.size);
+          l0c_.ring.release(sums_.address);
+        }
+        multiply_block(operands, rows, columns, product.follows >= 0);
+        if (!product.holds) write_block(operands[0].slice(rows, columns), product.adds);
+      }
+    }
+  }
+
+ private:
+  struct Buffer {
+    Tile pool;
+    Ring ring;
+  };
+
+  Buffer buffer(Memory memory) const {
+    return {whole_scratchpad(core_, memory), Ring({0, core_.chip().capacity(memory)})};
+  }
+
+  DType dtype_of(const Operand& operand) const { return flow_.value_of(operand).dtype; }
+
+  Tile take(Buffer& from, DType dtype, Format format, Index rows, Index columns) {
+    const Index bytes = bytes_of_tile(format, dtype, rows, columns);
+    const std::optional<Index> address = from.ring.take(bytes);
+    if (!address) refuse_overflow(core_, from.pool.memory, "beside any others, one needs", bytes);
+    return core_.lease(from.pool, *address, dtype, format, rows, columns);
+  }
+
+  /// Returns an operand in L1. If it is not at home there, it is loaded, until `loaded_` is freed.
+  Tile in_l1(const Operand& operand) {
+    const bool is_external = flow_.is_external(operand);
+    Tile tile;
+    if (!is_external && placement_.home(operand.value).where == Where::l1) {
+      tile = placement_.home(operand.value).at(operand.rows, operand.columns);
+    } else {
+      placement_.for_each_piece(operand, [&](const Tile& piece, Range rows) {
+        if (rows.begin == 0) {
+          tile =
+              take(l1_, piece.dtype, l1_format(piece.format), operand.rows.size, piece.columns());
+          loaded_.push_back(tile.address);
+        }
+        const bool by_rows = rows.size <= most_rows_by_rows && piece.format == Format::row;
+        (by_rows ? copy_by_rows : copy)(core_, piece, tile.slice(rows, {0, piece.columns()}));
+      });
+    }
+    return operand.is_transposed ? tile.transposed() : tile;
+  }
+
+  void multiply_block(std::span<const Operand> operands, Range rows, Range columns,
+                      bool continues) {
+    const Operand& a = operands[1];
+    const Operand& b = operands[2];
+    const Range all{0, a.width() * values_in(dtype_of(a))};
+    const Index step = tiling_.depth_for(dtype_of(a));
+    const Index steps = ceil_div(all.size, step);
+    for (Index turn = 0; turn < steps; ++turn) {
+      const Range depth = all.part((turn + first_step_) % steps * step, step);
+      const Tile left = in_l1(a.slice(rows, stored(depth, values_in(dtype_of(a)))));
+      const Tile right = in_l1(b.slice(stored(depth, values_in(dtype_of(b))), columns));
+      std::optional<std::array<Tile, 2>> exponents;
+      if (operands.size() > 3) {
+        exponents = {in_l1(operands[3].slice(rows, stored(depth, mx_block))),
+                     in_l1(operands[4].slice(columns, stored(depth, mx_block)))};
+      }
+      multiply_tiles(left, right, exponents, depth.size, continues || turn > 0);
+      for (const Index address : loaded_) l1_.ring.release(address);
+      loaded_.clear();
+    }
+  }
+
+  /// Converts a range along K to one of elements that each stand for `values`.
+  static Range stored(Range depth, Index values) {
+    return {depth.begin / values, depth.size / values};
+  }
+
+  /// Multiplies two tiles of L1, in steps of which L0A and L0B each hold two.
+  void multiply_tiles(const Tile& a, const Tile& b,
+                      const std::optional<std::array<Tile, 2>>& exponents, Index depth,
+                      bool accumulates) {
+    const auto deepest = [&](const Buffer& own, Index lines) {
+      return own.ring.size() / 2 / round_up(lines, fractal_lines) / element_bytes(a.dtype);
+    };
+    const Index least = exponents ? 2 * mx_block : line_bytes / element_bytes(a.dtype);
+    const Index step = std::max(
+        round_down(std::min(deepest(l0a_, a.rows()), deepest(l0b_, b.columns())), least), least);
+    const auto move = [&](const Tile& from, Buffer& to, Format format) {
+      const Tile tile = take(to, from.dtype, format, from.rows(), from.columns());
+      to.ring.release(tile.address);
+      copy(core_, from, tile);
+      return tile;
+    };
+    for (Index k = 0; k < depth; k += step) {
+      const Range own = Range{0, depth}.part(k, step);
+      const Tile left = move(a.slice({0, a.rows()}, stored(own, values_in(a.dtype))), l0a_,
+                             core_.chip().l0a_format);
+      const Tile right =
+          move(b.slice(stored(own, values_in(b.dtype)), {0, b.columns()}), l0b_, Format::nZ);
+      MultiplyOptions options{.accumulate = accumulates || k > 0,
+                              .hf32 = tiling_.hf32 && a.dtype == DType::f32};
+      std::optional<std::array<Tile, 2>> blocks = exponents;
+      if (blocks) {
+        for (Tile& tile : *blocks) tile = tile.slice({0, tile.rows()}, stored(own, mx_block));
+        options.exponents = &*blocks;
+      }
+      multiply(core_, left, right, sums_, options);
+    }
+  }
+
+  void write_block(const Operand& to, bool adds) {
+    if (!flow_.is_external(to)) {
+      if (const Placement::Home& home = placement_.home(to.value); home.where == Where::ub) {
+        const auto half = [&](Index number) {
+          return home.at(intersection(to.rows, home.rows_of(number)), to.columns, number);
+        };
+        return write_out(core_, sums_, {half(0), half(1)});
+      }
+    }
+    placement_.for_each_piece(to, [&](const Tile& piece, Range rows) {
+      write_out(core_, sums_.slice(rows, {0, piece.columns()}), piece, {.add = adds});
+    });
+  }
+
+  Core& core_;
+  const Dataflow& flow_;
+  Placement& placement_;
+  const CubeTiling& tiling_;
+  Index first_step_;
+  Buffer l1_;
+  Buffer l0a_;
+  Buffer l0b_;
+  Buffer l0c_;
+  std::vector<Index> loaded_;
+  Tile sums_;
+};
+
+}  // namespace tilewright::aicore::detail

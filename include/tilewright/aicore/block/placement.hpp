@@ -1,0 +1,238 @@
+#pragma once
+
+#include "tilewright/aicore/arch/program.hpp"
+#include "tilewright/aicore/block/pipelining.hpp"
+#include "tilewright/aicore/block/ring.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// Gives each temporary of a Dataflow a home, from its first stage to its last. What does not fit
+/// or cannot be reached on the cores lives in GM, and passes through them a strip at a time.
+class Placement {
+  using Kind = Node::Kind;
+
+ public:
+  enum class Where : std::uint8_t {
+    strips,  ///< One vector stage makes it and uses it up, so only a strip of it exists at a time.
+    ub,      ///< Each vector core has half of its rows, or a copy of its only row.
+    l1,      ///< The vector cores write it there, as an operand of the cube.
+    global,
+  };
+
+  struct Home {
+    Where where = Where::global;
+    Range rows{};  ///< The part of the value that is ever used.
+    Range columns{};
+    Index last_stage = -1;
+    std::array<Tile, 2> tiles{};  ///< In UB, each core's. Otherwise only the first.
+
+    /// Returns the rows that a vector core has in UB.
+    Range rows_of(Index half) const {
+      const Range own = rows.size == 1 ? Range{0, 1} : even_part(rows.size, 2, half);
+      return rows.part(own.begin, own.size);
+    }
+
+    Tile at(Range down, Range across, Index half = 0) const {
+      const Index top = where == Where::ub ? rows_of(half).begin : rows.begin;
+      return nth(tiles, half)
+          .slice({down.begin - top, down.size}, {across.begin - columns.begin, across.size});
+    }
+  };
+
+  /// The parts of UB: for strips on their way in, on their way out and in between; and for homes.
+  enum Part : std::uint8_t { incoming, outgoing, passing, resident };
+
+  /// `l1_room` are the bytes of L1 that the cube's own loads do not need.
+  Placement(Program& program, Index group, const Dataflow& flow, std::span<const Stage> stages,
+            const Tile& l1, Range l1_room)
+      : program_(program),
+        group_(group),
+        flow_(flow),
+        usage_(flow.values.size()),
+        l1_pool_(l1),
+        l1_(l1_room) {
+    for (Index stage = 0; stage < std::ssize(stages); ++stage) {
+      for (const int node : nth(stages, stage)) note(nth(flow.nodes, node), stage);
+    }
+    for (Index half = 0; half < 2; ++half)
+      nth(ub_pools_, half) = whole_scratchpad(program.vector(group, half), Memory::ub);
+    // Products that go straight to UB need room there, and no strips to bring them in.
+    const Chip& chip = program.chip();
+    const Index all = chip.capacity(Memory::ub);
+    const bool is_fed = chip.l0c_to_ub > 0 && std::ranges::any_of(usage_, &Usage::is_product);
+    const Index unit = round_down(is_fed ? all / 15 : all / 6, line_bytes);
+    const std::array sizes{is_fed ? unit : 2 * unit, is_fed ? 2 * unit : unit, unit};
+    Index used = 0;
+    for (std::size_t part = 0; part < sizes.size(); used += sizes[part++])
+      parts_[part] = {used, sizes[part]};
+    ub_ = Ring(parts_[resident] = {used, all - used});
+  }
+
+  Range part_of_ub(Part part) const { return parts_[part]; }
+  Ring& homes_in_ub() { return ub_; }
+
+  Tile lease_in_ub(Index half, Index address, DType dtype, Index rows, Index columns) {
+    return program_.vector(group_, half)
+        .lease(nth(ub_pools_, half), address, dtype, Format::row, rows, columns);
+  }
+
+  /// Returns the home of a temporary, and finds one at its first use.
+  const Home& home(int value) {
+    const auto [found, is_new] = homes_.try_emplace(value);
+    if (is_new) place(value, found->second);
+    return found->second;
+  }
+
+  /// Frees the homes of the values that a stage was the last to use.
+  void finish(const Stage& stage, Index number) {
+    for (const int node : stage) {
+      for (const Operand& operand : flow_.operands_of(nth(flow_.nodes, node))) {
+        if (operand.value < 0 || nth(usage_, operand.value).last_stage != number) continue;
+        if (const auto found = homes_.find(operand.value); found != homes_.end()) {
+          release(found->second);
+          homes_.erase(found);
+        }
+      }
+    }
+  }
+
+  /// Calls `function(tile, rows)` for each piece of an operand in GM or L1, as Dataflow does.
+  void for_each_piece(const Operand& operand, const auto& function) {
+    if (flow_.is_external(operand)) return flow_.for_each_piece(operand, function);
+    function(home(operand.value).at(operand.rows, operand.columns), Range{0, operand.rows.size});
+  }
+
+  /// For an operand in GM that many products read and that nothing writes meanwhile, such as a
+  /// block of queries: moves it to L1 if there is room, and returns where it must be copied from.
+  std::optional<Tile> keep_in_l1(int value, Index stage) {
+    const Usage& usage = nth(usage_, value);
+    const Home& old = home(value);
+    if (old.where != Where::global || usage.cube_reads < 3 || usage.last_other_stage > stage)
+      return std::nullopt;
+    const Home before = old;
+    if (!place_in_l1(before.tiles[0].dtype, homes_[value])) return std::nullopt;
+    release(before);
+    return before.tiles[0];
+  }
+
+ private:
+  struct Usage {
+    Range rows{};
+    Range columns{};
+    Index first_stage = -1;
+    Index last_stage = -1;
+    Index last_other_stage = -1;  // The last that does anything but multiply it.
+    Index cube_reads = 0;
+    bool is_product = false;
+    bool is_read_in_ub = false;
+    bool splits_evenly = true;  // Whether each vector core only ever needs its own half.
+  };
+
+  /// Buffers in GM of one type and shape, in the order in which they were freed.
+  using Shelf = std::deque<Tile>;
+
+  void note(const Node& node, Index stage) {
+    for (const Operand& operand : flow_.operands_of(node).subspan(node.holds ? 1 : 0)) {
+      if (operand.value < 0 || flow_.is_external(operand)) continue;
+      Usage& usage = nth(usage_, operand.value);
+      if (usage.first_stage < 0) usage = {operand.rows, operand.columns, stage};
+      usage.last_stage = stage;
+      const bool is_one_row = operand.rows.size == 1;
+      usage.splits_evenly &= operand.rows == usage.rows;
+      if (node.kind == Kind::vector) {
+        usage.is_read_in_ub |= operand.reads;
+        usage.splits_evenly &=
+            node.half < 0 && !node.adds &&
+            operand.cut == (is_one_row && node.extent > 1 ? Cut::none : Cut::rows);
+      } else if (operand.writes) {
+        usage.is_product = true;
+        usage.splits_evenly &= !node.adds && !is_one_row;
+      }
+      if (node.kind == Kind::product && !operand.writes) {
+        ++usage.cube_reads;
+      } else {
+        usage.last_other_stage = stage;
+      }
+      usage.rows = hull(usage.rows, operand.rows);
+      usage.columns = hull(usage.columns, operand.columns);
+    }
+  }
+
+  void place(int value, Home& own) {
+    const Usage& usage = nth(usage_, value);
+    const DType dtype = nth(flow_.values, value).dtype;
+    const Chip& chip = program_.chip();
+    own = {Where::global, usage.rows, usage.columns, usage.last_stage};
+    if (usage.cube_reads > 0) {
+      if (chip.ub_to_l1 > 0 && !usage.is_product && !usage.is_read_in_ub && place_in_l1(dtype, own))
+        return;
+    } else if (usage.first_stage == usage.last_stage && !usage.is_product) {
+      own.where = Where::strips;
+      return;
+    } else if (usage.splits_evenly && (!usage.is_product || chip.l0c_to_ub > 0)) {
+      // A product has room only if the next can arrive while it is in use.
+      const Index bytes = own.rows_of(0).size * own.columns.size * element_bytes(dtype);
+      const auto address =
+          bytes * (usage.is_product ? 5 : 3) <= 2 * ub_.size() ? ub_.take(bytes) : std::nullopt;
+      for (Index half = 0; address && half < 2; ++half) {
+        own.where = Where::ub;
+        nth(own.tiles, half) =
+            lease_in_ub(half, *address, dtype, own.rows_of(half).size, own.columns.size);
+      }
+      if (address) return;
+    }
+    own.tiles[0] = take_buffer(dtype, own.rows.size, own.columns.size);
+  }
+
+  bool place_in_l1(DType dtype, Home& own) {
+    const Index bytes = bytes_of_tile(Format::zN, dtype, own.rows.size, own.columns.size);
+    const auto address = 2 * bytes <= l1_.size() ? l1_.take(bytes) : std::nullopt;
+    if (!address) return false;
+    own.where = Where::l1;
+    own.tiles[0] = program_.cube(group_).lease(l1_pool_, *address, dtype, Format::zN, own.rows.size,
+                                               own.columns.size);
+    return true;
+  }
+
+  Shelf& shelf_for(DType dtype, Index rows, Index columns) {
+    return shelves_[{dtype, round_up(rows, fractal_lines), columns}];
+  }
+
+  /// A buffer is reused only after two later ones were freed, as its readers may lag behind.
+  Tile take_buffer(DType dtype, Index rows, Index columns) {
+    Shelf& shelf = shelf_for(dtype, rows, columns);
+    if (shelf.size() < 3) {
+      const GlobalArray array =
+          program_.allocate("a buffer of " + program_.cube(group_).name(), dtype, Format::row,
+                            ArrayLayout(std::array{round_up(rows, fractal_lines), columns}), 1,
+                            program_.card_of(group_));
+      shelf.push_front(array.first);
+    }
+    Tile buffer = shelf.front();
+    shelf.pop_front();
+    buffer.box_rows.size = rows;
+    return buffer;
+  }
+
+  void release(const Home& own) {
+    const Tile& tile = own.tiles[0];
+    if (own.where == Where::ub) ub_.release(tile.address);
+    if (own.where == Where::l1) l1_.release(tile.address);
+    if (own.where == Where::global)
+      shelf_for(tile.dtype, tile.rows(), tile.columns()).push_back(tile);
+  }
+
+  Program& program_;
+  Index group_;
+  const Dataflow& flow_;
+  std::vector<Usage> usage_;
+  std::unordered_map<int, Home> homes_;
+  std::array<Tile, 2> ub_pools_;
+  std::array<Range, 4> parts_;
+  Ring ub_;
+  Tile l1_pool_;
+  Ring l1_;
+  std::map<std::tuple<DType, Index, Index>, Shelf> shelves_;
+};
+
+}  // namespace tilewright::aicore::detail

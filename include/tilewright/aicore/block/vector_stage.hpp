@@ -1,0 +1,269 @@
+#pragma once
+
+#include "tilewright/aicore/block/placement.hpp"
+
+namespace tilewright::aicore::detail {
+
+/// Records the vector stages of one group. Each vector core takes half of a stage's rows. For each
+/// strip of those it loads what is not in UB, does all the nodes, and stores what is needed later.
+class VectorStages {
+  using Where = Placement::Where;
+  using Part = Placement::Part;
+
+ public:
+  VectorStages(Program& program, Index group, const Dataflow& flow, Placement& placement)
+      : cores_{&program.vector(group, 0), &program.vector(group, 1)},
+        flow_(flow),
+        placement_(placement) {
+    for (auto& rings : rings_) {
+      for (const Part part : strip_parts) rings[part] = Ring(placement.part_of_ub(part));
+    }
+  }
+
+  void record(const Stage& stage, Index number) {
+    bind(stage, number);
+    share_buffers(stage);
+    const Node& first = node(stage[0]);
+    height_ = strip_lines(ceil_div(first.extent, first.half >= 0 ? 1 : 2));
+    if (first.half >= 0) return record_part(stage, first.half, {0, first.extent});
+    if (first.extent > 1) {
+      for (Index half = 0; half < 2; ++half)
+        record_part(stage, half, even_part(first.extent, 2, half));
+      return;
+    }
+    // Both cores keep a single row, so both compute it. The one that stores comes last, because the
+    // other may load what it overwrites.
+    if (std::ranges::any_of(bindings_, [](const Binding& own) { return own.in_ub && own.writes; }))
+      record_part(stage, 1, {0, 1}, false);
+    record_part(stage, 0, {0, 1});
+  }
+
+ private:
+  static constexpr std::array strip_parts{Part::incoming, Part::outgoing, Part::passing};
+
+  /// All that the stage uses of one value. Positions count the stage's nodes.
+  struct Binding : Operand {
+    DType dtype = DType::f32;
+    const Placement::Home* in_ub = nullptr;
+    bool is_dying = false;  // Nothing reads it after the stage.
+    bool loads = false;
+    bool adds = false;
+    Range written{};  // The columns, if it is cut by rows.
+    Index first = 0;
+    Index last = 0;
+    Index last_write = -1;
+
+    Index owner = 0;       // The binding whose buffer it uses, which may be itself.
+    Index buffer_end = 0;  // For an owner, the last position that uses its buffer.
+    Tile strip{};
+    Ring* ring = nullptr;
+
+    bool stores() const { return writes && in_ub == nullptr && !is_dying; }
+    Part part() const { return loads ? Part::incoming : stores() ? Part::outgoing : Part::passing; }
+  };
+
+  const Node& node(int number) const { return nth(flow_.nodes, number); }
+
+  void bind(const Stage& stage, Index number) {
+    bindings_.clear();
+    bound_.assign(stage.size(), {});
+    for (Index position = 0; position < std::ssize(stage); ++position) {
+      const Node& own = node(nth(stage, position));
+      const auto operands = flow_.operands_of(own);
+      for (std::size_t i = operands.size(); i-- > 0;) {  // The result comes last.
+        const Operand& operand = operands[i];
+        if (operand.value < 0) continue;
+        Binding& binding = binding_for(operand, position, number);
+        nth(bound_, position)[i] = &binding - bindings_.data();
+        binding.columns = hull(binding.columns, operand.columns);
+        binding.last = binding.buffer_end = position;
+        const bool is_there = intersection(binding.written, operand.columns) == operand.columns;
+        const Range joined = hull(binding.written, operand.columns);
+        const bool leaves_gap = joined.size > binding.written.size + operand.columns.size;
+        binding.loads |= (operand.reads && !is_there) || (operand.writes && leaves_gap);
+        if (!operand.writes) continue;
+        binding.writes = true;
+        binding.adds = own.adds;
+        binding.written = joined;
+        binding.last_write = position;
+      }
+    }
+    for (Binding& binding : bindings_) {
+      const bool is_strips =
+          !flow_.is_external(binding) && placement_.home(binding.value).where == Where::strips;
+      binding.loads &= binding.in_ub == nullptr && !is_strips;
+    }
+  }
+
+  Binding& binding_for(const Operand& operand, Index position, Index stage) {
+    for (Binding& own : bindings_) {
+      if (own.value == operand.value && own.cut == operand.cut && own.rows == operand.rows &&
+          (own.cut == Cut::rows || own.columns == operand.columns))
+        return own;
+    }
+    Binding made{operand, flow_.value_of(operand).dtype};
+    made.writes = false;
+    made.first = position;
+    made.owner = std::ssize(bindings_);
+    if (!flow_.is_external(operand)) {
+      const Placement::Home& home = placement_.home(operand.value);
+      made.in_ub = home.where == Where::ub ? &home : nullptr;
+      made.is_dying = home.last_stage == stage;
+    }
+    return bindings_.emplace_back(made);
+  }
+
+  /// Computes in place where a node is the last to use an operand of its result's type and shape.
+  void share_buffers(const Stage& stage) {
+    for (Index position = 0; position < std::ssize(stage); ++position) {
+      const Node& own = node(nth(stage, position));
+      const auto operands = flow_.operands_of(own);
+      Binding& result = nth(bindings_, nth(bound_, position)[0]);
+      if ((own.operation != nullptr && !own.operation->is_elementwise) || result.in_ub != nullptr ||
+          result.loads || result.first != position || result.columns != operands[0].columns)
+        continue;
+      for (std::size_t i = 1; i < operands.size(); ++i) {
+        if (operands[i].value < 0) continue;
+        const Binding& input = nth(bindings_, nth(bound_, position)[i]);
+        Binding& owner = nth(bindings_, input.owner);
+        if (&input == &result || input.last != position || input.stores() ||
+            (input.in_ub != nullptr && !input.is_dying) || input.dtype != result.dtype ||
+            input.cut != result.cut || input.columns != operands[i].columns ||
+            input.columns.size != result.columns.size)
+          continue;
+        result.owner = input.owner;
+        owner.buffer_end = result.last;
+        break;
+      }
+    }
+  }
+
+  bool has_buffer(const Binding& binding) const {
+    return binding.in_ub == nullptr && &nth(bindings_, binding.owner) == &binding;
+  }
+
+  static Operand strip_of(Operand operand, Range strip) {
+    if (operand.cut == Cut::rows) operand.rows = operand.rows.part(strip.begin, strip.size);
+    if (operand.cut == Cut::columns)
+      operand.columns = operand.columns.part(strip.begin, strip.size);
+    return operand;
+  }
+
+  static Index bytes_in(const Binding& binding, Index lines) {
+    const Operand strip = strip_of(binding, {0, lines});
+    return strip.rows.size * strip.columns.size * element_bytes(binding.dtype);
+  }
+
+  /// Returns the tallest strip with which each part of UB could hold two strips' buffers, so that
+  /// loads and stores overlap the arithmetic. Strips are then made equal.
+  Index strip_lines(Index lines) const {
+    const auto fits = [&](Index count) {
+      return std::ranges::all_of(bindings_, [&](const Binding& own) {
+        Index bytes = 0;
+        for (const Binding& other : bindings_) {
+          if (has_buffer(other) && other.part() == own.part() && other.first <= own.first &&
+              own.first <= other.buffer_end)
+            bytes += bytes_in(other, count);
+        }
+        const Index room = placement_.part_of_ub(own.part()).size;
+        // Small operands, such as a number for each row, do not halve the strip.
+        return bytes <= (own.part() == Part::passing ? room : room / 2 + room / 32);
+      });
+    };
+    Index strips = 1;
+    while (strips < lines && !fits(ceil_div(lines, strips))) strips += ceil_div(strips, 2);
+    return ceil_div(lines, strips);
+  }
+
+  void record_part(const Stage& stage, Index half, Range lines, bool stores = true) {
+    Core& core = *nth(cores_, half);
+    for (Index done = 0; done < lines.size; done += height_) {
+      const Range strip = lines.part(done, height_);
+      for (Index position = 0; position < std::ssize(stage); ++position) {
+        for (Binding& binding : bindings_) {
+          if (binding.first == position) open(binding, half, strip);
+        }
+        compute(core, node(nth(stage, position)), nth(bound_, position), strip);
+        for (Binding& binding : bindings_) {
+          if (stores && binding.stores() && binding.last_write == position)
+            store(core, binding, strip);
+          if (has_buffer(binding) && binding.buffer_end == position)
+            binding.ring->release(binding.strip.address);
+        }
+      }
+    }
+  }
+
+  /// Finds a binding's strip in UB, or makes room for it and loads it.
+  void open(Binding& binding, Index half, Range lines) {
+    const Operand strip = strip_of(binding, lines);
+    if (binding.in_ub != nullptr) {
+      binding.strip = binding.in_ub->at(strip.rows, strip.columns, half);
+      return;
+    }
+    if (!has_buffer(binding)) {
+      binding.strip = nth(bindings_, binding.owner).strip;
+      return;
+    }
+    auto& rings = nth(rings_, half);
+    Core& core = *nth(cores_, half);
+    const Index bytes = bytes_in(binding, lines.size);
+    for (Ring* ring : {&rings[binding.part()], &rings[Part::passing], &rings[Part::incoming],
+                       &rings[Part::outgoing], &placement_.homes_in_ub()}) {
+      const std::optional<Index> address = ring->take(bytes);
+      if (!address) continue;
+      binding.ring = ring;
+      binding.strip = placement_.lease_in_ub(half, *address, binding.dtype, strip.rows.size,
+                                             strip.columns.size);
+      if (!binding.loads) return;
+      return placement_.for_each_piece(strip, [&](const Tile& piece, Range rows) {
+        copy(core, piece, binding.strip.slice(rows, {0, piece.columns()}));
+      });
+    }
+    refuse_overflow(core, Memory::ub, "beside the others, the smallest strip of one needs", bytes);
+  }
+
+  void store(Core& core, const Binding& binding, Range lines) {
+    Operand strip = strip_of(binding, lines);
+    const Index left = strip.columns.begin;
+    if (binding.cut == Cut::rows) strip.columns = binding.written;
+    placement_.for_each_piece(strip, [&](const Tile& piece, Range rows) {
+      const Tile from = binding.strip.slice(rows, {strip.columns.begin - left, piece.columns()});
+      (binding.adds ? add_out : copy)(core, from, piece);
+    });
+  }
+
+  void compute(Core& core, const Node& own, const std::array<Index, most_arguments>& bound,
+               Range lines) {
+    const auto operands = flow_.operands_of(own);
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      const Operand& operand = operands[i];
+      arguments_[i] = {{}, operand.number, false};
+      if (operand.value < 0) continue;
+      const Binding& binding = nth(bindings_, bound[i]);
+      const Range columns =
+          operand.cut == Cut::rows
+              ? Range{operand.columns.begin - binding.columns.begin, operand.columns.size}
+              : Range{0, binding.strip.columns()};
+      arguments_[i] = {binding.strip.slice({0, binding.strip.rows()}, columns), std::nullopt,
+                       operand.reads, operand.writes};
+    }
+    if (own.operation != nullptr)
+      return execute(core, *own.operation, std::span(arguments_).first(operands.size()),
+                     lines.begin);
+    if (!arguments_[0].tile.is_same_box(arguments_[1].tile))
+      copy(core, arguments_[1].tile, arguments_[0].tile);
+  }
+
+  std::array<Core*, 2> cores_;
+  const Dataflow& flow_;
+  Placement& placement_;
+  std::array<std::array<Ring, strip_parts.size()>, 2> rings_;
+
+  std::vector<Binding> bindings_;
+  std::vector<std::array<Index, most_arguments>> bound_;  // Each node's operands' bindings.
+  std::array<Argument, most_arguments> arguments_;
+  Index height_ = 1;  // Of the stage's strips.
+};
+
+}  // namespace tilewright::aicore::detail

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "call.hpp"
+#include "tilewright/ops/aicore.hpp"
+
+// What the bindings of tilewright.aicore share.
+
+namespace tilewright::python {
+
+/// Converts the fields of an aicore.Options. The result borrows from `options` and `call`.
+ops::aicore::Settings chip_settings(const nb::dict& options, DType operands, Call& call);
+
+/// Converts the tuple (dtype, out_dtype, weights, activations), from which the result borrows.
+ops::aicore::Types chip_types(nb::handle given);
+
+/// Returns the options that reproduce a run, its report, and its `hidden` or None.
+nb::tuple chip_result(ops::aicore::Run run);
+
+void bind_aicore_operators(nb::module_& module);
+
+}  // namespace tilewright::python

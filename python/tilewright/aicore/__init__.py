@@ -1,0 +1,58 @@
+"""A model of the Ascend AI Core: it runs, checks and times an operator without the device.
+
+It makes no code for a device, and every time is an estimate.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from tilewright import _native
+from tilewright.aicore._distributed import OPERATORS, distributed, simulate_distributed
+from tilewright.aicore._fused import (
+    attention,
+    ffn,
+    linear,
+    moe,
+    paged_attention,
+    simulate_attention,
+    simulate_ffn,
+    simulate_moe,
+)
+from tilewright.aicore._options import Options
+from tilewright.aicore._products import matmul, simulate, tune
+from tilewright.aicore._run import Run, Span, Tuned
+
+__all__ = [
+    "CALIBRATION",
+    "CHIPS",
+    "OPERATORS",
+    "Options",
+    "Run",
+    "Span",
+    "Tuned",
+    "attention",
+    "calibration",
+    "distributed",
+    "ffn",
+    "linear",
+    "matmul",
+    "moe",
+    "paged_attention",
+    "simulate",
+    "simulate_attention",
+    "simulate_distributed",
+    "simulate_ffn",
+    "simulate_moe",
+    "tune",
+]
+
+CHIPS: tuple[str, ...] = tuple(_native._chip_names())
+
+
+def calibration(chip: str) -> Mapping[str, float]:
+    """Returns a chip's constants that were fitted to measured times."""
+    return MappingProxyType(_native._chip_calibration(chip))
+
+
+CALIBRATION = calibration(CHIPS[0])
+"""Those of the Atlas A2."""
