@@ -26,6 +26,19 @@ if(TILEWRIGHT_TESTS)
   endforeach()
   target_compile_options(three_targets PRIVATE -O1 -Wno-psabi)
 
+  # A tile program needs only a tag to run on a chip.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS linear_logsumexp.cpp)
+  file(READ linear_logsumexp.cpp source)
+  string(REPLACE "tilewright/device/launch.hpp" "tilewright/aicore.hpp" source "${source}")
+  string(REPLACE "tw::launch(" "tw::launch<tw::arch::AtlasA2>(" source "${source}")
+  file(GENERATE OUTPUT logsumexp_on_chip.cpp CONTENT "${source}")
+  add_executable(logsumexp_on_chip ${CMAKE_CURRENT_BINARY_DIR}/logsumexp_on_chip.cpp)
+  target_include_directories(logsumexp_on_chip PRIVATE .)
+  target_link_libraries(logsumexp_on_chip PRIVATE tilewright::headers)
+  target_compile_options(logsumexp_on_chip PRIVATE -O0 -Wno-psabi)
+  set_target_properties(logsumexp_on_chip PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_test(NAME example_logsumexp_on_chip COMMAND logsumexp_on_chip 20 1100 40)
+
   add_test(NAME tutorial_page
     COMMAND ${CMAKE_COMMAND} -Dpage=docs/tutorial.md -Dsource=examples/tutorial.cpp -Dlanguage=cpp
             -Dprogram=$<TARGET_FILE:tutorial> -P tests/page_test.cmake

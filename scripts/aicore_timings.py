@@ -1,7 +1,7 @@
 """The published times of Ascend devices, and the model's for the same work."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Row(NamedTuple):
     shape: tuple[int, ...]
     options: dict[str, Any]
     microseconds: float
+    source: str = ""
     doubt: str = ""
     """Why the time says little about the chip. Such a row is never fitted to."""
 
@@ -67,17 +68,15 @@ def other_rows() -> list[Row]:
         if activation := own.pop("activation", None):
             own["epilogue"] = getattr(tw.expr, activation)
         names = row["kind"], row["kernel"], row["operator"]
-        rows.append(
-            Row(*names, _value(row["shape"]), own, float(row["microseconds"]), row["doubt"])
-        )
+        time = float(row["microseconds"])
+        rows.append(Row(*names, _value(row["shape"]), own, time, row["source"], row["doubt"]))
     return rows
 
 
-def errors(rows: Sequence[Row], constants: Mapping[str, dict[str, float]] | None = None) -> Vector:
-    """Returns the logarithm of each modelled time over the device's. `constants` are by chip."""
+def errors(rows: Sequence[Row], calibration: dict[str, float] | None = None) -> Vector:
+    """Returns the logarithm of each modelled time over the device's."""
 
     def error(row: Row) -> float:
-        calibration = None if constants is None else constants[row.options["chip"]]
         return float(np.log(row.simulate(calibration=calibration).microseconds / row.microseconds))
 
     with ThreadPoolExecutor(tw.get_num_threads()) as pool:

@@ -1,108 +1,108 @@
-"""Fits the AI Core model's constants to docs/aicore_timings.csv. It takes about five minutes.
+"""Fits each chip's constants to the published times of its products. It takes some minutes.
 
-Copy what it prints into `Calibration` in aicore/arch/chip.hpp, build, and run write_aicore.py.
+Copy what it prints into aicore/arch/chip.hpp, build, and run write_aicore.py. Attention and the
+collectives are never fitted to.
 """
 
-import csv
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from aicore_timings import Row, Vector, errors, other_rows, tuned_products
 from write_performance import DOCS, replace_section
-
-import tilewright as tw
-
-Vector = NDArray[np.float64]
 
 # A first guess, and the most that is physically possible.
 CONSTANTS = {
-    "launch_microseconds": (9, np.inf),
+    "launch_microseconds": (4, np.inf),
+    "cold_start_microseconds": (5, np.inf),
     "issue_cycles": (6, np.inf),
     "start_cycles": (20, np.inf),
-    "latency_cycles": (600, np.inf),
+    "latency_cycles": (500, np.inf),
     "gm_core_rate": (75, 256),
     "l2_core_rate": (140, 256),
     "gm_efficiency": (0.85, 1),
     "run_bytes": (80, np.inf),
     "unaligned_speed": (1 / 3, 1),
-    "contention": (0.05, np.inf),
+    "contention": (0.1, np.inf),
 }
-GUESS, MOST = np.log(list(CONSTANTS.values())).T
 
-# Fifteen rows do not settle ten constants. Moving one by a factor of e from its guess costs as much
+# The 950 has no cold start. Its rows say nothing about the constants that are not named here, which
+# are therefore the A2's.
+OF_THE_950 = ("launch_microseconds", "gm_core_rate", "l2_core_rate", "run_bytes", "contention")
+
+# So few rows do not settle the constants. Moving one by a factor of e from its guess costs as much
 # as this error in one row.
 PULL = 0.1
 
-
-def read_rows() -> list[dict[str, str]]:
-    with (DOCS / "aicore_timings.csv").open() as file:
-        return list(csv.DictReader(file))
+# A row's weight halves at this error, so that a poor kernel does not bend the model.
+OUTLIER = 0.15
 
 
-def simulate(row: dict[str, str], **options: Any) -> tw.aicore.Run:
-    def numbers(column: str) -> tuple[int, ...] | None:
-        return tuple(map(int, row[column].split("x"))) if row[column] else None
+class Fit:
+    """Gauss-Newton on the logarithms of the times and of the constants in `names`."""
 
-    options |= {name: numbers(name) for name in ("l1_tile", "l0_tile", "swizzle")}
-    options |= {
-        name: row[name] for name in ("dtype", "layout_a", "layout_b", "pipeline", "schedule")
-    }
-    m, n, k, cores, shuffle_k = (int(row[name]) for name in ("m", "n", "k", "cores", "shuffle_k"))
-    return tw.aicore.simulate(m, n, k, cores=cores, shuffle_k=bool(shuffle_k), **options)
+    def __init__(self, rows: Sequence[Row], names: Sequence[str], fixed: dict[str, float]) -> None:
+        self.rows, self.names, self.fixed = rows, names, fixed
+        self.guess, self.most = np.log([CONSTANTS[name] for name in names]).T
+        self.point: Vector = self.guess
+        for _ in range(4):
+            here = self.errors(rows, self.point)
+            step = 0.15  # Smaller ones would see the noise of who reads what when.
+            moved = [self.errors(rows, self.point + step * axis) for axis in np.eye(len(names))]
+            self.slope: Vector = (np.array(moved) - here).T / step
+            self.point = self.improved(here, self.slope, self.point)
+
+    def constants(self, point: Vector) -> dict[str, float]:
+        return dict(zip(self.names, np.exp(point).tolist(), strict=True))
+
+    def errors(self, rows: Sequence[Row], point: Vector) -> Vector:
+        return errors(rows, self.fixed | self.constants(point))
+
+    def improved(self, misses: Vector, slope: Vector, point: Vector) -> Vector:
+        weights = (1 + (misses / OUTLIER) ** 2) ** -0.5
+        matrix = np.vstack([weights[:, None] * slope, PULL * np.eye(len(point))])
+        misses = np.concatenate([weights * misses, PULL * (point - self.guess)])
+        step = np.linalg.lstsq(matrix, misses, rcond=None)[0]
+        moved: Vector = np.minimum(point - 0.8 * step, self.most)
+        return moved
+
+    def left_out(self, groups: Sequence[object]) -> Vector:
+        """Returns each row's error after a fit from the first guess, without the rows of its group.
+
+        The slopes are the model's own, and are not worked out again for each fit.
+        """
+        found = np.zeros(len(self.rows))
+        for group in set(groups):
+            is_out = np.array([one == group for one in groups])
+            out, others = (
+                [self.rows[number] for number in np.flatnonzero(chosen)]
+                for chosen in (is_out, ~is_out)
+            )
+            point = self.guess
+            for _ in range(4):
+                point = self.improved(self.errors(others, point), self.slope[~is_out], point)
+            found[is_out] = self.errors(out, point)
+        return np.expm1(found)
 
 
-def errors(rows: Sequence[dict[str, str]], point: Vector) -> Vector:
-    """Of each row, as a logarithm. So are the constants in `point`."""
-    constants = dict(zip(CONSTANTS, np.exp(point).tolist(), strict=True))
-    with ThreadPoolExecutor() as pool:
-        times = list(pool.map(lambda row: simulate(row, calibration=constants).microseconds, rows))
-    ratios: Vector = np.array(times) / [float(row["microseconds"]) for row in rows]
-    return np.log(ratios)
-
-
-def slopes(rows: Sequence[dict[str, str]], point: Vector) -> Vector:
-    step = 0.15  # Smaller ones would see the noise of who reads what when.
-    here = errors(rows, point)
-    return (
-        np.array([errors(rows, point + step * axis) - here for axis in np.eye(len(point))]).T / step
+def report(section: str, fit: Fit, groups: Sequence[object], what: str) -> None:
+    for name, value in fit.constants(fit.point).items():
+        print(f"{name} = {value:.3g}", flush=True)
+    sizes = np.abs(fit.left_out(groups))
+    text = (
+        f"With {what} left out of the fit in turn, the error has a median of "
+        f"{np.median(sizes):.1%},\na mean of {sizes.mean():.1%} and a worst of {sizes.max():.0%}."
     )
-
-
-def improved(rows: Sequence[dict[str, str]], point: Vector, slope: Vector) -> Vector:
-    """Most of a step of Gauss-Newton."""
-    matrix = np.vstack([slope, PULL * np.eye(len(point))])
-    misses = np.concatenate([errors(rows, point), PULL * (point - GUESS)])
-    moved: Vector = np.minimum(point - 0.7 * np.linalg.lstsq(matrix, misses, rcond=None)[0], MOST)
-    return moved
-
-
-def left_out_error(rows: list[dict[str, str]], number: int, slope: Vector) -> float:
-    """The slopes are the model's own, and are not worked out again for each fit."""
-    others, point = rows[:number] + rows[number + 1 :], GUESS
-    for _ in range(5):
-        point = improved(others, point, np.delete(slope, number, axis=0))
-    return float(np.expm1(errors([rows[number]], point)[0]))
+    print(text, flush=True)
+    replace_section(DOCS / "aicore_figures.md", section, text)
 
 
 def main() -> None:
-    rows, point = read_rows(), GUESS
-    for _ in range(5):
-        slope = slopes(rows, point)
-        point = improved(rows, point, slope)
-    for name, value in zip(CONSTANTS, np.exp(point), strict=True):
-        print(f"{name} = {value:.3g}")
-    print("errors:", np.expm1(errors(rows, point)).round(2), flush=True)
-
-    left_out = np.abs([left_out_error(rows, number, slope) for number in range(len(rows))])
-    text = (
-        "With each row left out of the fit in turn, its error has a median of "
-        f"{np.median(left_out):.1%},\n"
-        f"a mean of {left_out.mean():.1%} and a worst of {left_out.max():.0%}."
-    )
-    print(text)
-    replace_section(DOCS / "aicore_figures.md", "left out", text)
+    rows = tuned_products()
+    a2 = Fit(rows, list(CONSTANTS), {})
+    report("left out", a2, range(len(rows)), "each of the A2's rows")
+    rows = [row for row in other_rows() if row.kind == "950 products" and not row.doubt]
+    fit = Fit(rows, OF_THE_950, a2.constants(a2.point) | {"cold_start_microseconds": 0})
+    report("950 left out", fit, [row.source for row in rows], "each source of the 950's rows")
 
 
 if __name__ == "__main__":

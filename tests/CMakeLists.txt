@@ -112,7 +112,8 @@ tilewright_test(tile_programs program_tests)
 add_executable(aicore_tests)
 tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/launch_test.cpp
   aicore/program_test.cpp)
-target_link_libraries(aicore_tests PRIVATE test_support)
+tilewright_unit(aicore_tests aicore_faults aicore/faults_test.cpp)
+target_link_libraries(aicore_tests PRIVATE test_support tilewright::aicore)
 tilewright_test(aicore aicore_tests)
 
 # These only call the optimised library, or have small products. They compile in half the time so.

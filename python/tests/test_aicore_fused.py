@@ -127,7 +127,12 @@ def with_zero_points(matrix, bits, groups):
     codes = rng.integers(-(1 << bits - 1), 1 << bits - 1, (n, k), dtype=np.int8)
     zeros = rng.integers(-3, 3, (n, groups), dtype=np.int8)
     return tw.pack_compressed_tensors(
-        codes, np.abs(values(n, groups, scale=0.1 / 2**bits)), None, zeros, bits=bits
+        codes,
+        np.abs(values(n, groups, scale=0.1 / 2**bits)),
+        None,
+        zeros,
+        bits=bits,
+        group_size=k // groups,
     )
 
 
@@ -375,7 +380,7 @@ def test_the_simulate_command_draws_each_operator(flags, tmp_path, capsys):
     )
     text = capsys.readouterr().out
     assert "µs, modelled" in text
-    assert "█" in text
+    assert set("░▒▓█") & set(text)
     assert "modelled" in (tmp_path / "run.svg").read_text()
 
 
@@ -405,7 +410,6 @@ def test_a_sample_of_a_large_shape_gives_about_its_whole_time(simulate):
             lambda: aicore.simulate_attention(1, 1, 512, 512, 128, l1_tile=(256, 256, 64)),
             "overflow L0C",
         ),
-        (lambda: aicore.simulate_attention(1, 1, 128, 64, 1 << 16), "overflow UB"),
         (lambda: aicore.simulate_ffn(512, 4096, 512, l1_tile=(128, 256, 2048)), "overflow L1"),
         (lambda: aicore.simulate_ffn(8, 8, 8, l0a_stages=1), "l0a_stages is for a product"),
         (lambda: aicore.simulate_ffn(8, 8, 8, interval=8), "for a distributed operator"),
@@ -418,7 +422,7 @@ def test_a_sample_of_a_large_shape_gives_about_its_whole_time(simulate):
             "comm_cores is 41",
         ),
         (
-            lambda: aicore.linear(random(2, 64), tw.quantize(random(8, 64), "q4_1")),
+            lambda: aicore.linear(random(2, 64), tw.pack_gguf(bytes(8 * 40), "Q4_1", (8, 64))),
             "weights are q4_1",
         ),
         (lambda: aicore.ffn(random(2, 8), random(4, 8), random(8, 5)), "down has shape"),

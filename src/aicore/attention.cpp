@@ -78,18 +78,21 @@ class ChipScorer final : public parts::VariantScorer<tilewright::attention::Plai
 };
 
 /// Blocks of 128 queries fill the cube, and stay whole. Shorter ones are bound by reading the keys,
-/// so they take longer tiles, and are split along the keys between the cores.
+/// so they take longer tiles, and are split along the keys between the cores. Scores that go
+/// straight to UB take shorter tiles, so that several fit there.
 FusedChoice choice_for(const parts::Call& call, const FusedChoice& given, const Settings& settings,
-                       Index cores) {
+                       const detail::Kernel& kernel) {
   Index tallest = 0;
   for (Index number = 0; number < std::ssize(call.sequences); ++number)
     tallest = std::max(tallest, call.rows_of(number));
   const bool is_decoding = tallest < 64;
-  FusedChoice::Tile tile = given.tile.value_or(FusedChoice::Tile{128, is_decoding ? 512 : 256});
+  const Index prompt_keys = kernel.chip().l0c_to_ub > 0 ? 128 : 256;
+  FusedChoice::Tile tile =
+      given.tile.value_or(FusedChoice::Tile{128, is_decoding ? 512 : prompt_keys});
   if (const auto& block = settings.choice.block) tile = {block->m, block->n};
   const std::string_view schedule =
       settings.choice.schedule != "auto" ? settings.choice.schedule : given.schedule;
-  return {schedule == "auto" && !is_decoding ? "data_parallel" : schedule, tile, cores};
+  return {schedule == "auto" && !is_decoding ? "data_parallel" : schedule, tile, kernel.cores()};
 }
 
 template <class Layout>
@@ -110,7 +113,7 @@ Result<Run> run_attention(const AttentionArguments& arguments, const Layout& lay
 
     const ChipScorer scorer(scores, Layout::tokens_first);
     AttentionOptions options = arguments.options;
-    options.choice = choice_for(call, options.choice, settings, kernel.cores());
+    options.choice = choice_for(call, options.choice, settings, kernel);
     const block::Machine machine = block::Machine::of<arch::Portable, f32, f32>(caches(), 1);
     parts::Recipe recipe = detail::value_of(parts::Planner(call, scorer, machine).recipe(options));
     recipe.blocking.strip_rows = recipe.blocking.rows;

@@ -68,9 +68,14 @@ double operations_of(const Traffic& traffic, const Side& side, Index n) {
 Exchange::Stages::Stages(Kernel& kernel, const std::string& name, int ranks, Index count,
                          DType dtype, Index rows, Index columns)
     : count_(count), ranks_(ranks) {
+  // Long rows begin at aligned addresses, where transfers have their full speed.
+  const Index aligned = tilewright::aicore::detail::aligned_bytes / element_bytes(dtype);
+  const Index pitch = columns > aligned ? round_up(columns, aligned) : columns;
+  const ArrayLayout layout(std::array{rows, columns}, std::array<Index, 2>{pitch, 1});
   for (Index i = 0; i < count * ranks; ++i) {
-    arrays_.push_back(kernel.arrays().allocate("stage " + std::to_string(i / ranks) + " of " + name,
-                                               dtype, rows, columns, i % ranks));
+    const std::string own = "stage " + std::to_string(i / ranks) + " of " + name;
+    arrays_.push_back(
+        kernel.arrays().allocate(own, dtype, rows, pitch, i % ranks).with_layout(layout));
   }
 }
 
@@ -172,7 +177,7 @@ class Exchange::Gather {
         clusters_(traffic, x_.columns(), {interval(), std::max<Index>(x_.columns(), 1)}),
         kept_(exchange.kept_clusters(clusters_.count(),
                                      operations_of(traffic, sides[0], sides[0].out.columns()))),
-        skips_own_(has_own_rows && kept_ == clusters_.count()),
+        skips_own_(has_own_rows),
         sent_(kernel_, "the rows to send", traffic.ranks(), 2, x_.dtype(),
               tallest(clusters_, traffic.ranks(), &Clusters::at_home), x_.columns()),
         fetched_(kernel_, "the gathered rows", traffic.ranks(), exchange.stages(kept_), x_.dtype(),
@@ -194,8 +199,8 @@ class Exchange::Gather {
         kernel_.barrier(Scope::team, ordered);
       }
       for (int card = 0; card < kernel_.cards() && exchange_.computes(); ++card) {
-        if (turn == 0 && skips_own_) multiply_own_rows(card);
         if (turn > 0) multiply(turn - 1, card);
+        if (turn < kept_ && turn >= 0 && skips_own_) multiply_own_rows(turn, card);
       }
     }
     exchange_.note_repeat(first_barrier, kept_, clusters_.count());
@@ -263,10 +268,19 @@ class Exchange::Gather {
     products.add(groups);
   }
 
-  void multiply_own_rows(int card) {
-    const auto& [rows, at_site] = traffic_[{card, card, 0}];
+  /// These need no transfer, so they are a turn ahead. If the stages can hold all other rows, they
+  /// all come first, in fewer and taller blocks.
+  void multiply_own_rows(Index number, int card) {
+    const Index at_site = traffic_[{card, card, 0}].at_site;
+    const bool is_at_once = clusters_.count() <= 3;
     std::vector<Group> groups;
-    add_run(groups, nth(sides_, card), 0, rows, {at_site, rows.size});
+    for (Index own = number; own < (!is_at_once ? number + 1 : number == 0 ? kept_ : 0); ++own) {
+      for (const Piece& run : clusters_.at_site(own, card).runs) {
+        if (run.peer == card)
+          add_run(groups, nth(sides_, card), 0, {run.rows.begin - at_site, run.rows.size},
+                  run.rows);
+      }
+    }
     add_products(card, nth(sides_, card).x, groups);
   }
 

@@ -42,7 +42,7 @@ class Exchange {
   Exchange(Kernel& kernel, const Settings& settings, Halves halves, double budget);
 
   /// Sends rows from their homes to their sites, which multiply them. If `has_own_rows`, a site's
-  /// rows from its own home are x's, and are multiplied first, where they lie.
+  /// rows from its own home are x's, and are multiplied where they lie.
   void gather(const Traffic& traffic, std::span<const Side> sides, bool has_own_rows);
 
   /// Multiplies rows at their sites, and sends the results home as `wire`.

@@ -21,7 +21,8 @@ AnyOutput Placeholders::array(std::string_view name, DType dtype,
   return {reinterpret_cast<void*>(address), dtype, layout};  // NOLINT(*-no-int-to-ptr)
 }
 
-model::detail::Activations Placeholders::activations(const Types& types, Index rows, Index k) {
+model::detail::Activations Placeholders::activations(const Types& types, Index batches, Index rows,
+                                                     Index k) {
   const bool is_mx = types.weights.starts_with("mx");
   const bool has_small_weights = is_mx || types.weights.starts_with("fp8");
   const bool fits = types.dtype == DType::u8   ? is_mx
@@ -29,10 +30,12 @@ model::detail::Activations Placeholders::activations(const Types& types, Index r
                                                : has_small_weights;
   require(is_element(types.dtype) || (fits && types.dtype != DType::i32), "x is ",
           name_of(types.dtype), ", which weights of '", types.weights, "' cannot be multiplied by");
-  const AnyArray values = array("x", types.dtype, {rows, k / model::values_in(types.dtype)});
+  const AnyArray values =
+      array("x", types.dtype, {batches, rows, k / model::values_in(types.dtype)});
   if (is_element(types.dtype) || types.weights.empty()) return {values};
-  return {values, is_mx ? array("x's scales", DType::u8, {rows, k / model::mx_block})
-                        : array("x's scales", DType::f32, {rows, 1})};
+  return {values,
+          is_mx ? array("x's scales", DType::u8, {k / model::mx_block, batches * rows}).transposed()
+                : array("x's scales", DType::f32, {batches * rows, 1})};
 }
 
 ChipWeights Placeholders::weights(const Types& types, Index n, Index k, const Settings& settings) {
@@ -63,7 +66,7 @@ ChipWeights Placeholders::weights(const Types& types, Index n, Index k, const Se
   own.group = form->group > 0 ? form->group : std::max<Index>(k, 1);
   own.scales = array("the scales", DType::f32, {ceil_div(k, own.group), n});
   if (form->name.starts_with("mx"))
-    own.exponents = array("the scales", DType::u8, {n, k / own.group});
+    own.exponents = array("the scales", DType::u8, {k / own.group, n});
   own.rounds_activations = true;
   return own;
 }

@@ -26,7 +26,7 @@ class Placeholders {
   AnyOutput array(std::string_view name, DType dtype, std::initializer_list<Index> shape);
 
   /// The activations of a product, which may be bytes with scales.
-  model::detail::Activations activations(const Types& types, Index rows, Index k);
+  model::detail::Activations activations(const Types& types, Index batches, Index rows, Index k);
 
   /// [N, K] weights in the format that `types` names.
   ChipWeights weights(const Types& types, Index n, Index k, const Settings& settings);

@@ -101,15 +101,17 @@ const epilogue::Program& epilogue_of(const Settings& settings, const AnyArray& o
 model::detail::FusedProduct quantized_product(const Problem& problem, const Settings& settings) {
   const auto [m, n, k] = problem.shape;
   const Types types{problem.dtype, problem.out_dtype, problem.weights, problem.activations};
-  detail::require(problem.batches == 1, "batches is ", problem.batches,
-                  "; with quantised weights it must be 1");
+  detail::require(problem.batches <= 1 << 16, "batches is ", problem.batches,
+                  "; with quantised weights it must be at most 65536");
   detail::Placeholders arrays;
-  const AnyOutput out = arrays.array("out", detail::result_type(types), {m, n});
-  return {.x = arrays.activations(types, m, k),
-          .activations = problem.activations,
-          .weights = {arrays.weights(types, n, k, settings)},
-          .out = out,
-          .formula = detail::formula_of(epilogue_of(settings, out))};
+  const AnyOutput out = arrays.array("out", detail::result_type(types), {problem.batches, m, n});
+  model::detail::FusedProduct product{.x = arrays.activations(types, problem.batches, m, k),
+                                      .activations = problem.activations,
+                                      .out = out,
+                                      .formula = detail::formula_of(epilogue_of(settings, out))};
+  while (std::ssize(product.weights) < std::max<Index>(problem.batches, 1))
+    product.weights.push_back(arrays.weights(types, n, k, settings));
+  return product;
 }
 
 }  // namespace
@@ -139,7 +141,8 @@ Result<Request> request_for(model::detail::FusedProduct fused, const Settings& s
   const DType dtype = rounds                                                 ? DType::i8
                       : weights.scales || x.dtype() == weights.codes.dtype() ? x.dtype()
                                                                              : DType::f32;
-  const GemmShape shape{view(fused.out).height(), weights.n(), weights.k};
+  const GemmShape shape{fused.weights.size() > 1 ? fused.out.rows() : view(fused.out).height(),
+                        weights.n(), weights.k};
   model::detail::Product product{
       {shape, 1, 1, {dtype}, {dtype}},
       AnyArray(nullptr, dtype, ArrayLayout(std::array{shape.m, shape.k})),

@@ -336,7 +336,7 @@ TEST(Program, RefusesWhatTheChipLacks) {
 /// Returns an A2 that has only the published costs.
 Chip ideal_chip() {
   Chip chip = a2;
-  chip.calibration = {0, 0, 0, 0, 1e6, 1e6, 1, 0, 1.0 / 3, 0};
+  chip.calibration = {0, 0, 0, 0, 1e6, 1e6, 1, 0, 1.0 / 3, 0, 0};
   return chip;
 }
 

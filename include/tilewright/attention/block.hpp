@@ -59,7 +59,7 @@ class Block {
     if (!worker_.is_sizing()) return finish(softmax);
     // No item of this height makes more tiles than these in `finish`.
     worker_.tile(2 * std::ssize(rows_), 1);
-    worker_.tile(std::min(finished_rows, std::ssize(rows_)), call_.out.columns());
+    worker_.tile(std::min(finished_rows(), std::ssize(rows_)), call_.out.columns());
   }
 
  private:
@@ -243,12 +243,13 @@ class Block {
       if (call_.sinks) own.update(worker_, worker_.load(view_of(*call_.sinks, heads)));
       if (call_.lse) worker_.store(view_of(*call_.lse, heads), own.log_sum_exp());
       const View<void> out = view_of(call_.out, heads);
-      for (const Range rows : worker_.steps({0, out.height()}, finished_rows))
+      for (const Range rows : worker_.steps({0, out.height()}, finished_rows()))
         worker_.store(out.rows(rows), own.rows(rows).means(worker_));
     }
   }
 
-  static constexpr Index finished_rows = 32;  // Their means stay in L1 on their way out.
+  /// So many rows' means stay in L1 on their way out.
+  Index finished_rows() const { return std::max<Index>(size_.strip_rows, 32); }
 
   const Call& call_;
   const Blocking& size_;

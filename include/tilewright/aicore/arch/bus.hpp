@@ -100,7 +100,8 @@ class Bus {
     const double read_misses = access.writes ? 0 : flow.missing;
     const double cycles_per_byte =
         (read_misses / calibration_.gm_core_rate + (1 - read_misses) / calibration_.l2_core_rate) *
-        waste * access.effort * (1 + calibration_.contention * (flow.readers - 1));
+        waste * access.effort *
+        (1 + calibration_.contention * (flow.readers > 1 ? std::log2(flow.readers) : 0));
     flow.wanted_rate = 1 / std::max(cycles_per_byte, flow.least_cycles / access.bytes);
     flow.gm_load = flow.wanted_rate * run_overhead * flow.missing / flow.readers;
     flow.load = flow.wanted_rate * (cache_ ? waste : 1);

@@ -2,7 +2,7 @@
 
 #include "tilewright/aicore/arch/program.hpp"
 #include "tilewright/aicore/block/pipelining.hpp"
-#include "tilewright/aicore/block/ring.hpp"
+#include "tilewright/aicore/block/ub_homes.hpp"
 
 namespace tilewright::aicore::detail {
 
@@ -39,8 +39,8 @@ class Placement {
     }
   };
 
-  /// The parts of UB: for strips on their way in, on their way out and in between; and for homes.
-  enum Part : std::uint8_t { incoming, outgoing, passing, resident };
+  /// The parts of UB for strips: on their way in, on their way out, and in between.
+  enum Part : std::uint8_t { incoming, outgoing, passing };
 
   /// `l1_room` are the bytes of L1 that the cube's own loads do not need.
   Placement(Program& program, Index group, const Dataflow& flow, std::span<const Stage> stages,
@@ -56,20 +56,15 @@ class Placement {
     }
     for (Index half = 0; half < 2; ++half)
       nth(ub_pools_, half) = whole_scratchpad(program.vector(group, half), Memory::ub);
-    // Products that go straight to UB need room there, and no strips to bring them in.
-    const Chip& chip = program.chip();
-    const Index all = chip.capacity(Memory::ub);
-    const bool is_fed = chip.l0c_to_ub > 0 && std::ranges::any_of(usage_, &Usage::is_product);
-    const Index unit = round_down(is_fed ? all / 15 : all / 6, line_bytes);
-    const std::array sizes{is_fed ? unit : 2 * unit, is_fed ? 2 * unit : unit, unit};
-    Index used = 0;
-    for (std::size_t part = 0; part < sizes.size(); used += sizes[part++])
-      parts_[part] = {used, sizes[part]};
-    ub_ = Ring(parts_[resident] = {used, all - used});
+    divide_ub();
   }
 
   Range part_of_ub(Part part) const { return parts_[part]; }
-  Ring& homes_in_ub() { return ub_; }
+  /// Returns the room for homes, for a strip that fits nowhere else.
+  Ring& spare_ub() {
+    ub_.give_up_slots();
+    return ub_.large();
+  }
 
   Tile lease_in_ub(Index half, Index address, DType dtype, Index rows, Index columns) {
     return program_.vector(group_, half)
@@ -111,6 +106,21 @@ class Placement {
       return std::nullopt;
     const Home before = old;
     if (!place_in_l1(before.tiles[0].dtype, homes_[value])) return std::nullopt;
+    release(before);
+    return before.tiles[0];
+  }
+
+  /// Likewise moves a long-lived value to UB, if there was no room at first. That is usual for an
+  /// item's state, which begins before the last item's ends.
+  std::optional<Tile> keep_in_ub(int value, Index stage) {
+    constexpr Index least_stages = 8;
+    const Usage& usage = nth(usage_, value);
+    const Home& old = home(value);
+    if (old.where != Where::global || usage.is_product || stage == usage.first_stage ||
+        usage.last_stage - stage < least_stages)
+      return std::nullopt;
+    const Home before = old;
+    if (!place_in_ub(usage, before.tiles[0].dtype, homes_[value])) return std::nullopt;
     release(before);
     return before.tiles[0];
   }
@@ -169,19 +179,53 @@ class Placement {
     } else if (usage.first_stage == usage.last_stage && !usage.is_product) {
       own.where = Where::strips;
       return;
-    } else if (usage.splits_evenly && (!usage.is_product || chip.l0c_to_ub > 0)) {
-      // A product has room only if the next can arrive while it is in use.
-      const Index bytes = own.rows_of(0).size * own.columns.size * element_bytes(dtype);
-      const auto address =
-          bytes * (usage.is_product ? 5 : 3) <= 2 * ub_.size() ? ub_.take(bytes) : std::nullopt;
-      for (Index half = 0; address && half < 2; ++half) {
-        own.where = Where::ub;
-        nth(own.tiles, half) =
-            lease_in_ub(half, *address, dtype, own.rows_of(half).size, own.columns.size);
-      }
-      if (address) return;
+    } else if (place_in_ub(usage, dtype, own)) {
+      return;
     }
     own.tiles[0] = take_buffer(dtype, own.rows.size, own.columns.size);
+  }
+
+  /// Homes get a third of UB, or room for five products if those come straight from the cube.
+  /// Strips then mostly go out, and few come in.
+  void divide_ub() {
+    const Index all = program_.chip().capacity(Memory::ub);
+    Index homes = all / 3;
+    for (std::size_t value = 0; value < usage_.size(); ++value) {
+      const Usage& usage = usage_[value];
+      const Index bytes = half_bytes(usage, flow_.values[value].dtype);
+      if (usage.is_product && suits_ub(usage) && bytes <= all / 3)
+        homes = std::max(homes, std::min(5 * bytes + all / 31, all - all * 6 / 31));
+    }
+    const bool is_fed = homes > all / 2;
+    const Index unit = round_down((all - homes) / (is_fed ? 6 : 4), line_bytes);
+    const std::array sizes{is_fed ? unit : 2 * unit, is_fed ? 4 * unit : unit, unit};
+    Index used = 0;
+    for (std::size_t part = 0; part < sizes.size(); used += sizes[part++])
+      parts_[part] = {used, sizes[part]};
+    ub_ = UbHomes({used, all - used});
+  }
+
+  static Index half_bytes(const Usage& usage, DType dtype) {
+    return ceil_div(usage.rows.size, 2) * usage.columns.size * element_bytes(dtype);
+  }
+
+  bool suits_ub(const Usage& usage) const {
+    return usage.splits_evenly && usage.cube_reads == 0 &&
+           (!usage.is_product || program_.chip().l0c_to_ub > 0);
+  }
+
+  bool place_in_ub(const Usage& usage, DType dtype, Home& own) {
+    const Index bytes = half_bytes(usage, dtype);
+    if (!suits_ub(usage) || bytes * (usage.is_product ? 4 : 3) > 2 * ub_.large().size())
+      return false;
+    const std::optional<Index> address =
+        usage.is_product ? ub_.take_for_product(bytes) : ub_.take(bytes);
+    if (!address) return false;
+    own.where = Where::ub;
+    for (Index half = 0; half < 2; ++half)
+      nth(own.tiles, half) =
+          lease_in_ub(half, *address, dtype, own.rows_of(half).size, own.columns.size);
+    return true;
   }
 
   bool place_in_l1(DType dtype, Home& own) {
@@ -228,8 +272,8 @@ class Placement {
   std::vector<Usage> usage_;
   std::unordered_map<int, Home> homes_;
   std::array<Tile, 2> ub_pools_;
-  std::array<Range, 4> parts_;
-  Ring ub_;
+  std::array<Range, 3> parts_;
+  UbHomes ub_;
   Tile l1_pool_;
   Ring l1_;
   std::map<std::tuple<DType, Index, Index>, Shelf> shelves_;

@@ -9,9 +9,14 @@ namespace tilewright::aicore::detail {
 class Ring {
  public:
   Ring() = default;
-  explicit Ring(Range bytes) : all_(bytes), next_(bytes.begin) {}
+
+  /// If only one pipe uses the bytes, nothing is gained by a circle. Without `rotates`, the lowest
+  /// free bytes are taken, which leaves fewer gaps.
+  explicit Ring(Range bytes, bool rotates = true)
+      : all_(bytes), next_(bytes.begin), rotates_(rotates) {}
 
   Index size() const { return all_.size; }
+  bool holds(Index address) const { return address >= all_.begin && address < all_.end(); }
 
   /// Returns an address, or nothing if there is no room.
   std::optional<Index> take(Index bytes) {
@@ -22,7 +27,7 @@ class Ring {
       for (; next != taken_.end() && next->begin < address + bytes; ++next) address = next->end();
       if (address + bytes > all_.end()) continue;
       taken_.insert(next, {address, bytes});
-      next_ = address + bytes;
+      if (rotates_) next_ = address + bytes;
       return address;
     }
     return std::nullopt;
@@ -33,6 +38,7 @@ class Ring {
  private:
   Range all_;
   Index next_ = 0;
+  bool rotates_ = true;
   std::vector<Range> taken_;  // In order of address.
 };
 

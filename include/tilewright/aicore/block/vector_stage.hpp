@@ -16,7 +16,8 @@ class VectorStages {
         flow_(flow),
         placement_(placement) {
     for (auto& rings : rings_) {
-      for (const Part part : strip_parts) rings[part] = Ring(placement.part_of_ub(part));
+      for (const Part part : strip_parts)
+        rings[part] = Ring(placement.part_of_ub(part), part != Part::passing);
     }
   }
 
@@ -106,7 +107,14 @@ class VectorStages {
     made.first = position;
     made.owner = std::ssize(bindings_);
     if (!flow_.is_external(operand)) {
+      const std::optional<Tile> moved = placement_.keep_in_ub(operand.value, stage);
       const Placement::Home& home = placement_.home(operand.value);
+      for (Index half = 0; moved && half < 2; ++half) {
+        const Range rows = home.rows_of(half);
+        copy(*nth(cores_, half),
+             moved->slice({rows.begin - home.rows.begin, rows.size}, {0, moved->columns()}),
+             nth(home.tiles, half));
+      }
       made.in_ub = home.where == Where::ub ? &home : nullptr;
       made.is_dying = home.last_stage == stage;
     }
@@ -205,22 +213,26 @@ class VectorStages {
       binding.strip = nth(bindings_, binding.owner).strip;
       return;
     }
-    auto& rings = nth(rings_, half);
     Core& core = *nth(cores_, half);
-    const Index bytes = bytes_in(binding, lines.size);
-    for (Ring* ring : {&rings[binding.part()], &rings[Part::passing], &rings[Part::incoming],
-                       &rings[Part::outgoing], &placement_.homes_in_ub()}) {
-      const std::optional<Index> address = ring->take(bytes);
-      if (!address) continue;
-      binding.ring = ring;
-      binding.strip = placement_.lease_in_ub(half, *address, binding.dtype, strip.rows.size,
-                                             strip.columns.size);
-      if (!binding.loads) return;
-      return placement_.for_each_piece(strip, [&](const Tile& piece, Range rows) {
-        copy(core, piece, binding.strip.slice(rows, {0, piece.columns()}));
-      });
+    const Index address = take(binding, half, bytes_in(binding, lines.size));
+    binding.strip =
+        placement_.lease_in_ub(half, address, binding.dtype, strip.rows.size, strip.columns.size);
+    if (!binding.loads) return;
+    placement_.for_each_piece(strip, [&](const Tile& piece, Range rows) {
+      copy(core, piece, binding.strip.slice(rows, {0, piece.columns()}));
+    });
+  }
+
+  /// Takes room for a strip from the binding's own part of UB, or else from any other.
+  Index take(Binding& binding, Index half, Index bytes) {
+    for (const Part part : {binding.part(), Part::passing, Part::incoming, Part::outgoing}) {
+      binding.ring = &nth(rings_, half)[part];
+      if (const std::optional<Index> address = binding.ring->take(bytes)) return *address;
     }
-    refuse_overflow(core, Memory::ub, "beside the others, the smallest strip of one needs", bytes);
+    binding.ring = &placement_.spare_ub();
+    if (const std::optional<Index> address = binding.ring->take(bytes)) return *address;
+    refuse_overflow(*nth(cores_, half), Memory::ub,
+                    "beside the others, the smallest strip of one needs", bytes);
   }
 
   void store(Core& core, const Binding& binding, Range lines) {

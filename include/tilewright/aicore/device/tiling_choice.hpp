@@ -2,7 +2,7 @@
 
 #include "tilewright/aicore/block/policies.hpp"
 #include "tilewright/aicore/kernel/product.hpp"
-#include "tilewright/aicore/launch/options.hpp"
+#include "tilewright/aicore/launch/grouped_products.hpp"
 #include "tilewright/schedule/one_of.hpp"
 
 namespace tilewright::aicore::detail {
@@ -25,9 +25,10 @@ inline Status check_buffering(const Buffering& buffering) {
 }
 
 /// Returns the usual L1 tile for the type, reduced until its stages fit. `depth` is the depth of a
-/// resident A, or 0 if L1 holds A one step at a time.
+/// resident A, or 0 if L1 holds A one step at a time. A tile that `may_be_tall` is twice as high,
+/// if L0C has room.
 inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& buffering,
-                               Index depth) {
+                               Index depth, bool may_be_tall) {
   const Index size = element_bytes(dtype);
   const bool keeps_one_step = buffering.resident_a && depth == 0;
   Tiling tiling{dtype,
@@ -38,6 +39,8 @@ inline GemmShape usual_l1_tile(const Chip& chip, DType dtype, const Buffering& b
   GemmShape& tile = tiling.l1;
   const Index room = chip.capacity(Memory::l1);
   const Index most_sums = chip.capacity(Memory::l0c) / buffering.l0c_stages / bytes_of<f32>;
+  if (may_be_tall && !buffering.resident_a && 2 * tile.m * tile.n <= most_sums)
+    tile = {2 * tile.m, tile.n, tile.k / 2};
   while (tile.n > 32 && tile.m * tile.n > most_sums) tile.n /= 2;
   while (tile.m > fractal_lines && tile.m * depth * size > room * 7 / 8) tile.m /= 2;
   for (; tile.k > line_bytes; tile.k /= 2) {
@@ -84,6 +87,7 @@ struct TilingChoice {
     buffering.shuffle_k = options.shuffle_k.value_or(buffering.shuffle_k);
     buffering.padding = options.padding.value_or(buffering.padding);
     if (schedule.keeps_a()) buffering.resident_a = buffering.across_blocks = true;
+    if (products.front().fused) buffering.resident_a = false;
     return buffering;
   }
 
@@ -107,7 +111,11 @@ struct TilingChoice {
       if (buffering.resident_a && !schedule.keeps_a())
         depth = std::max({depth, product.a.columns(), Index{1}});
     }
-    const GemmShape l1 = given.value_or(usual_l1_tile(chip, dtype, buffering, depth));
+    // Sums that go on to the vector cores need room in UB.
+    const bool may_be_tall = std::ranges::all_of(products, [](const Product& product) {
+      return product.a.rows() > 128 && (!product.fused || product.fused->x.is_mx());
+    });
+    const GemmShape l1 = given.value_or(usual_l1_tile(chip, dtype, buffering, depth, may_be_tall));
     TILEWRIGHT_TRY(check_tile("the L1 tile", l1, dtype));
     const GemmShape l0 = options.l0_tile.value_or(usual_l0_tile(chip, dtype, buffering, l1));
     TILEWRIGHT_TRY(check_tile("the L0 tile", l0, dtype));

@@ -121,9 +121,11 @@ inline Activations prepare_activations(Kernel& kernel, const std::string& name, 
                                                                                  : DType::f8_e4m3,
                                                     height, x.columns());
   const bool is_mx = rounding == Rounding::mx;
-  const AnyOutput scales =
-      kernel.arrays().allocate("the scales of " + name, is_mx ? DType::u8 : DType::f32, height,
-                               is_mx ? x.columns() / mx_block : 1);
+  // They are stored by columns, so that the cube reads a step's exponents in long runs.
+  const AnyOutput scales = kernel.arrays()
+                               .allocate("the scales of " + name, is_mx ? DType::u8 : DType::f32,
+                                         is_mx ? x.columns() / mx_block : 1, height)
+                               .transposed();
   const Index block = std::clamp<Index>(ceil_div(height, kernel.cores()), 2, 32);
   const schedule::DataParallel<> whole;
   kernel.launch(

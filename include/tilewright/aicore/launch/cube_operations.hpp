@@ -20,7 +20,7 @@ class CubeOperations : public VectorOperations {
     const Range blocks{depth.begin / mx_block, depth.size / mx_block};
     product(sums,
             {operand_of(x, false), codes_of(w, columns, depth), operand_of(*exponents, false),
-             external(*w.exponents, columns, blocks)},
+             external(w.exponents->transposed(), columns, blocks)},
             adds);
   }
 

@@ -150,7 +150,8 @@ class Kernel {
   /// Past about this many operations between two barriers, a sample is large enough.
   static constexpr double sample_operations = 300'000;
 
-  Index lag() const { return options_.preload_stages.value_or(2); }
+  /// Products that go straight to UB arrive sooner than through GM, and have less room to wait in.
+  Index lag() const { return options_.preload_stages.value_or(chip().l0c_to_ub > 0 ? 2 : 3); }
 
   /// Counts an item, and returns whether to record it. A sample ends where all cores are level.
   bool deal(Index group, const Item& item, bool is_needed) {

@@ -21,7 +21,7 @@ struct Weights {
   Index group = k;                        ///< The weights along K that share a scale.
   std::optional<AnyArray> scales{};       ///< [groups, N] of f32, as are the zero points.
   std::optional<AnyArray> zero_points{};  ///< They count from the middle code.
-  std::optional<AnyArray> exponents{};  ///< For MX, the scales as the cube takes them: [N, groups].
+  std::optional<AnyArray> exponents{};    ///< For MX, the scales as the cube takes them, in u8.
 
   bool rounds_activations = false;  ///< Whether the format is usually run with int8 activations.
   std::shared_ptr<const void> storage{};
@@ -33,15 +33,6 @@ struct Weights {
   /// Whether the cube can multiply them by activations of int8.
   bool takes_int8() const {
     return !exponents && (has_nibbles() || (codes.dtype() == DType::i8 && !zero_points));
-  }
-
-  Weights rows(Range part) const {
-    Weights own = *this;
-    own.codes = part_of(codes, 1, part);
-    if (scales) own.scales = part_of(*scales, 0, part);
-    if (zero_points) own.zero_points = part_of(*zero_points, 0, part);
-    if (exponents) own.exponents = part_of(*exponents, 1, part);
-    return own;
   }
 };
 
@@ -144,6 +135,7 @@ class WeightsConverter {
       const auto* const blocks =
           reinterpret_cast<const Block*>(panel.data) + panel.depth.begin / mx_block;
       for (Index group = 0; group < groups_; ++group) {
+        bytes.fill(0);
         blocks[group].write((rows_.begin + row) % tile::panel_width, bytes.data());
         nth(own_->scales, group * rows_.size + row) =
             is_mx ? std::ldexp(1.0F, bytes[0] - 127)
@@ -164,10 +156,11 @@ class WeightsConverter {
     weights.scales = row_major(own_->scales.data(), groups_, n);
     if (!own_->zero_points.empty())
       weights.zero_points = row_major(own_->zero_points.data(), groups_, n);
-    for (Index i = 0; is_mx && i < n * groups_; ++i)
-      own_->exponents.push_back(
-          static_cast<u8>(std::ilogb(nth(own_->scales, i % groups_ * n + i / groups_)) + 127));
-    if (is_mx) weights.exponents = row_major(own_->exponents.data(), n, groups_);
+    if (is_mx) {
+      for (const f32 scale : own_->scales)
+        own_->exponents.push_back(static_cast<u8>(std::ilogb(scale) + 127));
+      weights.exponents = row_major(own_->exponents.data(), groups_, n);
+    }
     weights.rounds_activations = source_.activations == ActivationFormat::int8;
     weights.storage = own_;
     return weights;
