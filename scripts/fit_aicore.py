@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from aicore_timings import Row, Vector, errors, other_rows, tuned_products
+from numpy.typing import NDArray
 from write_performance import DOCS, replace_section
 
 # A first guess, and the most that is physically possible.
@@ -27,7 +28,14 @@ CONSTANTS = {
 
 # The 950 has no cold start. Its rows say nothing about the constants that are not named here, which
 # are therefore the A2's.
-OF_THE_950 = ("launch_microseconds", "gm_core_rate", "l2_core_rate", "run_bytes", "contention")
+OF_THE_950 = (
+    "launch_microseconds",
+    "gm_core_rate",
+    "l2_core_rate",
+    "run_bytes",
+    "unaligned_speed",
+    "contention",
+)
 
 # So few rows do not settle the constants. Moving one by a factor of e from its guess costs as much
 # as this error in one row.
@@ -44,12 +52,13 @@ class Fit:
         self.rows, self.names, self.fixed = rows, names, fixed
         self.guess, self.most = np.log([CONSTANTS[name] for name in names]).T
         self.point: Vector = self.guess
+        self.misses = self.errors(rows, self.point)
         for _ in range(4):
-            here = self.errors(rows, self.point)
             step = 0.15  # Smaller ones would see the noise of who reads what when.
             moved = [self.errors(rows, self.point + step * axis) for axis in np.eye(len(names))]
-            self.slope: Vector = (np.array(moved) - here).T / step
-            self.point = self.improved(here, self.slope, self.point)
+            self.slope: Vector = (np.array(moved) - self.misses).T / step
+            self.point = self.point + 0.8 * (self.best(np.ones(len(rows), bool)) - self.point)
+            self.misses = self.errors(rows, self.point)
 
     def constants(self, point: Vector) -> dict[str, float]:
         return dict(zip(self.names, np.exp(point).tolist(), strict=True))
@@ -57,30 +66,27 @@ class Fit:
     def errors(self, rows: Sequence[Row], point: Vector) -> Vector:
         return errors(rows, self.fixed | self.constants(point))
 
-    def improved(self, misses: Vector, slope: Vector, point: Vector) -> Vector:
-        weights = (1 + (misses / OUTLIER) ** 2) ** -0.5
-        matrix = np.vstack([weights[:, None] * slope, PULL * np.eye(len(point))])
-        misses = np.concatenate([weights * misses, PULL * (point - self.guess)])
-        step = np.linalg.lstsq(matrix, misses, rcond=None)[0]
-        moved: Vector = np.minimum(point - 0.8 * step, self.most)
-        return moved
+    def best(self, is_used: NDArray[np.bool_]) -> Vector:
+        """Returns the best constants for some rows, if the errors keep their present slopes."""
+        slope, point = self.slope[is_used], self.guess
+        for _ in range(50):
+            misses = self.misses[is_used] + slope @ (point - self.point)
+            weights = (1 + (misses / OUTLIER) ** 2) ** -0.5
+            matrix = np.vstack([weights[:, None] * slope, PULL * np.eye(len(point))])
+            wanted = np.concatenate([weights * misses, PULL * (point - self.guess)])
+            # A constant stays at its limit while the errors push it there.
+            matrix[:, (point >= self.most) & (wanted @ matrix < 0)] = 0
+            point = np.minimum(point - np.linalg.lstsq(matrix, wanted, rcond=None)[0], self.most)
+        best: Vector = point
+        return best
 
     def left_out(self, groups: Sequence[object]) -> Vector:
-        """Returns each row's error after a fit from the first guess, without the rows of its group.
-
-        The slopes are the model's own, and are not worked out again for each fit.
-        """
+        """Returns each row's error with the constants that are best without its group."""
         found = np.zeros(len(self.rows))
         for group in set(groups):
             is_out = np.array([one == group for one in groups])
-            out, others = (
-                [self.rows[number] for number in np.flatnonzero(chosen)]
-                for chosen in (is_out, ~is_out)
-            )
-            point = self.guess
-            for _ in range(4):
-                point = self.improved(self.errors(others, point), self.slope[~is_out], point)
-            found[is_out] = self.errors(out, point)
+            out = [self.rows[number] for number in np.flatnonzero(is_out)]
+            found[is_out] = self.errors(out, self.best(~is_out))
         return np.expm1(found)
 
 

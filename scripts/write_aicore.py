@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from fit_aicore import read_rows, simulate
+from aicore_timings import errors, other_rows, tuned_products
 from write_performance import DOCS, markdown_table, replace_section
 
 import tilewright as tw
@@ -24,19 +24,30 @@ POLICIES: dict[str, dict[str, Any]] = {
 
 
 def accuracy() -> str:
-    table, errors = [], []
-    for row in read_rows():
-        modelled = simulate(row).microseconds
-        errors.append(modelled / float(row["microseconds"]) - 1)
-        product = f"{row['m']}×{row['n']}×{row['k']}, {row['dtype']}, B {row['layout_b']}"
-        kernel = [row["l1_tile"].replace("x", "×"), row["pipeline"], row["schedule"]]
-        table.append(
-            [product, *kernel, row["microseconds"], f"{modelled:.1f}", f"{errors[-1]:+.0%}"]
-        )
+    rows = tuned_products()
+    misses, table = np.expm1(errors(rows)), []
+    for row, miss in zip(rows, misses, strict=True):
+        own = row.options
+        shape, tile = ("×".join(map(str, sizes)) for sizes in (row.shape, own["l1_tile"]))
+        times = [f"{row.microseconds:g}", f"{row.microseconds * (1 + miss):.1f}", f"{miss:+.0%}"]
+        product = f"{shape}, {own['dtype']}, B {own['layout_b']}"
+        table.append([product, tile, own["pipeline"], own["schedule"], *times])
     header = ["product", "L1 tile", "pipeline", "schedule", "device µs", "model µs", "error"]
-    sizes = np.abs(errors)
+    sizes = np.abs(misses)
     summary = f"The median error is {np.median(sizes):.1%}, and the worst {sizes.max():.0%}."
     return f"{markdown_table(header, table)}\n\n{summary}"
+
+
+def kinds() -> str:
+    rows = other_rows()
+    misses, table = np.expm1(errors(rows)), []
+    groups = [(row.kind, row.options["chip"], row.doubt.partition(":")[0]) for row in rows]
+    for group in sorted(set(groups), key=lambda one: (one[0], one[2], one[1])):
+        own = misses[[one == group for one in groups]]
+        spread = [f"{np.median(np.abs(own)):.1%}", f"{own.min():+.0%}", f"{own.max():+.0%}"]
+        table.append([*group, str(len(own)), *spread])
+    header = ["kind", "chip", "doubt", "rows", "median error", "lowest", "highest"]
+    return markdown_table(header, table)
 
 
 def policies() -> str:
@@ -54,6 +65,7 @@ def policies() -> str:
 
 def main() -> None:
     replace_section(PAGE, "accuracy", accuracy())
+    replace_section(PAGE, "kinds", kinds())
     replace_section(PAGE, "policies", policies())
     runs = [
         tw.aicore.simulate(512, 2048, 1280, cores=20, pipeline="preload", schedule=schedule)

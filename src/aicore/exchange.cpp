@@ -91,7 +91,7 @@ Exchange::Exchange(Kernel& kernel, const Settings& settings, Halves halves, doub
       chosen_(settings.communication),
       turns_(static_cast<std::size_t>(kernel.cards())) {
   kernel.never_sample();
-  chosen_.cores = chosen_.cores.value_or(kernel.cores());
+  chosen_.cores = chosen_.cores.value_or(2 * kernel.cores());
   chosen_.swizzle = chosen_.swizzle.value_or(RuntimeSwizzle{});
   require(*chosen_.cores >= 1 && *chosen_.cores <= 2 * kernel.cores(), "comm_cores is ",
           *chosen_.cores, "; it must be from 1 to the ", 2 * kernel.cores(), " vector cores");
@@ -207,11 +207,15 @@ class Exchange::Gather {
   }
 
  private:
-  /// By default, whole blocks of rows in up to 16 clusters; or two clusters of fewer.
+  /// By default, whole blocks of rows in up to 16 clusters; or two clusters of fewer. Short
+  /// messages make as few as four, since a barrier would take nearly as long as each.
   Index interval() const {
+    constexpr Index message_bytes = 512 << 10;
     const Index rows = longest_way(traffic_);
+    const Index row_bytes = std::max<Index>(x_.columns(), 1) * element_bytes(x_.dtype());
+    const Index wanted = std::max(rows / 16, std::min(rows / 4, message_bytes / row_bytes));
     auto& chosen = exchange_.chosen_.interval;
-    return *(chosen = chosen.value_or(rows >= 256 ? round_up(rows / 16, 128)
+    return *(chosen = chosen.value_or(rows >= 256 ? round_up(wanted, 128)
                                                   : round_up(rows / 2 + (rows < 2 ? 1 : 0), 16)));
   }
 

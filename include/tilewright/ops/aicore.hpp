@@ -49,7 +49,7 @@ struct Communication {
   /// The most rows that one rank sends another between two barriers.
   std::optional<Index> interval{};
 
-  /// How many vector cores of a card take part. By default, one of each cube core's two.
+  /// How many vector cores of a card take part. By default, all.
   std::optional<Index> cores{};
 
   /// The order in which they take the chunks of rows, which are its rows, and the peers, which are

@@ -65,7 +65,7 @@ class Options:
     """The most rows that one rank sends another between two barriers."""
 
     comm_cores: int | None = None
-    """How many of a card's vector cores move rows. The default is half."""
+    """How many of a card's vector cores move rows. The default is all."""
 
     comm_swizzle: int | tuple[int, int] | None = None
     """The order in which they take chunks of rows and peers."""
