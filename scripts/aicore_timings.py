@@ -32,7 +32,7 @@ class Row(NamedTuple):
         if self.operator == "attention":
             return tw.aicore.simulate_attention(*self.shape, **options)
         m, n, k = self.shape
-        return tw.aicore.simulate_distributed(self.operator, m, n, k, **{"hidden": False} | options)
+        return tw.aicore.simulate_distributed(self.operator, m, n, k, hidden=False, **options)
 
 
 def _value(text: str) -> Any:

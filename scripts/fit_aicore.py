@@ -4,6 +4,7 @@ Copy what it prints into aicore/arch/chip.hpp, build, and run write_aicore.py. A
 collectives are never fitted to.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -85,7 +86,7 @@ class Fit:
         found = np.zeros(len(self.rows))
         for group in set(groups):
             is_out = np.array([one == group for one in groups])
-            out = [self.rows[number] for number in np.flatnonzero(is_out)]
+            out = list(itertools.compress(self.rows, is_out))
             found[is_out] = self.errors(out, self.best(~is_out))
         return np.expm1(found)
 

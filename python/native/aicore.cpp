@@ -87,14 +87,21 @@ nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
   return chip_result(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
 }
 
+void check_dtype(nb::handle array, const char* name, nb::handle dtype) {
+  if (dtype.is_none()) return;
+  Call call;
+  const DType own = call.array(array, name, Access::read, Kinds::floats_or_bytes).dtype();
+  if (parse_dtype(dtype, "dtype", Kinds::floats_or_bytes) != own)
+    raise(invalid_type(name, " is ", name_of(own), "; it must be ", text_of(dtype),
+                       " as dtype says"));
+}
+
 nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle out,
                       nb::handle out_dtype, const nb::dict& options) {
   Call call;
   const AnyArray left = call.array(a, "a", Access::read, Kinds::floats_or_bytes);
   const AnyArray right = call.array(b, "b", Access::read, Kinds::floats_or_bytes);
-  if (!dtype.is_none() && parse_dtype(dtype, "dtype", Kinds::floats_or_bytes) != left.dtype())
-    raise(invalid_type("a is ", name_of(left.dtype()), "; it must be ", text_of(dtype),
-                       " as dtype says"));
+  check_dtype(a, "a", dtype);
   const Settings settings = chip_settings(options, left.dtype(), call);
   Output output(a, ops::aicore::result_type(left.dtype(), settings),
                 unwrap(ops::matmul_shape(left.layout(), right.layout())), out, out_dtype,
@@ -196,8 +203,13 @@ Settings chip_settings(const nb::dict& options, DType operands, Call& call) {
   settings.choice.workers = integer("cores");
   aicore::Chip& chip = settings.on_chip.chip.emplace(unwrap(aicore::find_chip(settings.chip)));
   if (!given("calibration").is_none()) change_constants(given("calibration"), chip.calibration);
-  if (const auto rate = given("link_gigabytes_a_second"); !rate.is_none())
-    chip.links.gigabytes_a_second = number_argument(rate, "link_gigabytes_a_second");
+  if (const auto rate = given("link_gigabytes_a_second"); !rate.is_none()) {
+    const double own = chip.links.gigabytes_a_second =
+        number_argument(rate, "link_gigabytes_a_second");
+    if (std::isnan(own) || own < 1e-6 || own > 1e6)
+      raise(invalid_value("link_gigabytes_a_second is ", text_of(rate),
+                          "; it must be from 1e-6 to 1e6"));
+  }
 
   const nb::handle payload = given("payload");
   if (!payload.is_none() && string_argument(payload, "payload") != "exact")
@@ -263,6 +275,7 @@ void bind_aicore(nb::module_& module) {
   module.def("_chip_simulate", &simulate);
   module.def("_chip_matmul", &chip_matmul, "a"_a.none(), "b"_a.none(), "dtype"_a.none(),
              "out"_a.none(), "out_dtype"_a.none(), "options"_a);
+  module.def("_chip_check_dtype", &check_dtype, "array"_a.none(), "name"_a, "dtype"_a.none());
   module.def("_chip_explain", &chip_explain);
   module.def("_chip_tune", &chip_tune, "problem"_a, "options"_a, "seconds"_a.none(),
              "progress"_a.none());

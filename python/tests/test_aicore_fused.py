@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -353,8 +354,8 @@ def test_the_trace_shows_every_card(tmp_path):
 
 
 def test_tune_searches_the_communication_and_prints_its_command(capsys):
-    words = "tune 512x256x512 --chip atlas-a2 --cores 4 --operator all_gather_matmul --ranks 4 --seconds 600"
-    assert main([*words.split(), "--json"]) == 0
+    words = "tune 512x256x512 --chip atlas-a2 --cores 4 --operator all_gather_matmul --ranks 4"
+    assert main([*words.split(), "--seconds", "600", "--json"]) == 0
     (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert row["microseconds"] < 0.97 * row["untuned_microseconds"]
     assert main(words.split()) == 0
@@ -437,3 +438,51 @@ def test_a_sample_of_a_large_shape_gives_about_its_whole_time(simulate):
 def test_a_wrong_call_is_named(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+@pytest.mark.parametrize("kind", [tw.RMSNorm, tw.LayerNorm])
+def test_a_norm_survives_squares_that_overflow(kind):
+    x, w = values(3, 40), values(5, 40, seed=1)
+    x[1] *= 1e25
+    norm = kind(np.ones(40, np.float32))
+    assert_close(aicore.linear(x, w, norm=norm), tw.linear(x, w, norm=norm), 2e-5)
+
+
+def test_partial_sums_travel_as_f32():
+    x, w = np.full((4, 16), 100, np.float16), np.full((8, 16), 100, np.float16)
+    less = -w
+    less[:, 0] += 1
+    results = aicore.distributed("matmul_all_reduce", [{"x": x, "w": w}, {"x": x, "w": less}])
+    assert np.array_equal(results, np.full((2, 4, 8), 100))
+
+
+def test_dtype_is_checked_against_the_input():
+    q = values(1, 1, 4, 16, dtype="f16")
+    assert np.array_equal(aicore.attention(q, q, q, dtype="f16"), aicore.attention(q, q, q))
+    with pytest.raises(TypeError, match=r"query is .*16; it must be .*f32.* as dtype says"):
+        aicore.attention(q, q, q, dtype="f32")
+
+
+@pytest.mark.parametrize("kind", ["A2 products", "950 products"])
+def test_the_median_error_on_more_published_products(kind, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    from aicore_timings import errors, other_rows
+
+    rows = [row for row in other_rows() if row.kind == kind]
+    assert len(rows) > 20
+    assert np.median(np.abs(np.expm1(errors(rows)))) <= 0.12
+
+
+@pytest.mark.parametrize("chip", aicore.CHIPS)
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_hidden_value_has_no_effect(chip, dtype, bad):
+    q, k, v = (values(1, 2, 40, 16, dtype=dtype, seed=seed) for seed in range(3))
+    v[0, 0, 30, :3] = bad
+    for options in ({"is_causal": True}, {"attn_mask": np.arange(40)[None] != 30}):
+        own, expected = (
+            aicore.attention(q, k, v, chip=chip, **options),
+            tw.attention(q, k, v, **options),
+        )
+        assert np.isfinite(own[0, 0, :30]).all()
+        np.testing.assert_allclose(own, expected, atol=TOLERANCES[dtype] * 3)

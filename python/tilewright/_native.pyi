@@ -1,7 +1,6 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import (
-    TypeAlias,
     Any,
     Literal,
     TypeAlias,
@@ -328,6 +327,7 @@ def _chip_simulate(problem: tuple[Any, ...], options: dict[str, Any]) -> _ChipRu
 def _chip_matmul(
     a: Any, b: Any, dtype: Any, out: Any, out_dtype: Any, options: dict[str, Any]
 ) -> tuple[Any, _ChipRun]: ...
+def _chip_check_dtype(array: Any, name: str, dtype: Any) -> None: ...
 def _chip_explain(problem: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]: ...
 def _chip_tune(
     problem: tuple[Any, ...],

@@ -146,7 +146,9 @@ Result<Run> distributed(Collective collective, std::span<const Rank> ranks,
       team.cards[i].out = rank.out;
       rank.moe ? check_moe(rank) : add_terms(collective, rank, team.cards[i]);
     }
-    return team.run(settings);
+    Settings exact = settings;
+    exact.communication.exact = true;
+    return team.run(exact);
   });
 }
 

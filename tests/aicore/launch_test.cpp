@@ -97,6 +97,27 @@ TEST_P(TilePrograms, AReductionTakesEveryScheduleAndSize) {
   }
 }
 
+TEST_P(TilePrograms, WeightsAtOneAddressKeepTheirOwnStrides) {
+  Floats x{4, 16};
+  Floats w{16, 16};
+  x.randomize(1);
+  w.randomize(2);
+  const auto rows_apart = [&](Index stride) {
+    return WeightView(
+        AnyArray(w.values.data(), DType::f32,
+                 ArrayLayout(std::array<Index, 2>{8, 16}, std::array<Index, 2>{stride, 1})));
+  };
+  const WeightView first = rows_apart(16);
+  const WeightView every_second = rows_apart(32);
+  expect_as_on_cpu({}, 4, 8, [&](const View<f32>& out) {
+    return [&, out](auto& worker, const Item& /*item*/) {
+      const Staged rows = worker.stage(x.all());
+      const Tile one = worker.matmul(rows, transposed(first));
+      worker.store(out, one + worker.matmul(rows, transposed(every_second)));
+    };
+  });
+}
+
 TEST_P(TilePrograms, TheCubeAndTheVectorCoresOverlap) {
   Floats x{128, 32};
   Floats w{8192, 32};

@@ -56,7 +56,9 @@ struct Communication {
   /// its columns. By default neighbouring cores take different peers.
   std::optional<RuntimeSwizzle> swizzle{};
 
-  bool exact = false;  ///< Whether results travel as f32, and not in the output's type.
+  /// Whether an operator that is only timed sends its results as f32, and not in the output's type.
+  /// One that computes always does, as the CPU's do by default.
+  bool exact = false;
 };
 
 struct Settings {

@@ -10,7 +10,7 @@
 
 namespace tilewright::ops::aicore {
 
-/// It has neither `lora` nor `requantization`.
+/// It has no `lora`.
 Result<Run> linear(const AnyArray& x, const LinearWeights& w, const AnyOutput& out,
                    const LinearOptions& options = {}, const Settings& settings = {});
 

@@ -29,6 +29,8 @@ _OF_MOE = (
 
 
 def _rank(operator: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"a rank is a {type(given).__name__}; it must be a dict of its arguments")
     bound = inspect.signature(getattr(dist, operator)).bind(None, **given)
     for name in given.keys() - {*_TERMS, *(_OF_MOE if operator == "moe" else ())}:
         raise ValueError(f"a rank is given {name}, which {operator} on chips does not take")
@@ -51,7 +53,7 @@ def distributed(
     """
     if operator not in OPERATORS:
         raise ValueError(f"operator is {operator!r}; it must be one of {', '.join(OPERATORS)}")
-    given = given_options(FUSED, options, is_distributed=True)
+    given = given_options(replace(FUSED, payload="exact"), options, is_distributed=True)
     if given["epilogue"] is not None:
         raise TypeError("each rank has its own epilogue; give it among that rank's arguments")
     own = [_rank(operator, one) for one in ranks]
@@ -113,6 +115,8 @@ def tune_distributed(
     top_k: int = 2,
     **options: Any,
 ) -> Tuned:
+    if operator not in OPERATORS:
+        raise ValueError(f"only products and {', '.join(OPERATORS)} can be tuned, not {operator!r}")
     if ranks is None:
         raise TypeError(f"tuning {operator} needs its number of ranks")
     given = given_options(replace(FUSED, swizzle=None), options, is_distributed=True)

@@ -30,6 +30,8 @@ def _split(
     bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options})
     bound.apply_defaults()
     own = dict(bound.arguments)
+    first = next(iter(own))
+    _native._chip_check_dtype(own[first], first, options.pop("dtype", None))
     if own["workers"] is not None or (own["tile"] is not None and "query" not in own):
         raise ValueError("workers and tile are for a CPU; a chip takes cores and l1_tile")
     given = given_options(FUSED, options | {"schedule": own["schedule"]})

@@ -71,7 +71,7 @@ class Options:
     """The order in which they take chunks of rows and peers."""
 
     payload: str | None = None
-    """With "exact", results travel between cards as f32, and not in the output's type."""
+    """With "exact", an operator that is only timed sends f32, as one that computes does."""
 
     link_gigabytes_a_second: float | None = None
     """The bandwidth of each direction of a link."""

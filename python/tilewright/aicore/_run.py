@@ -56,6 +56,7 @@ class Run:
 
     @property
     def launch_microseconds(self) -> float:
+        """The part of the time that the launch takes, before any cold start."""
         return self._report.launch_microseconds
 
     @property

@@ -39,22 +39,22 @@ constexpr std::string_view name_of(Memory memory) {
 /// These constants are not published. scripts/fit_aicore.py fits them to measured times, so their
 /// values change as the model improves.
 struct Calibration {
-  double launch_microseconds = 5;  ///< The first instruction comes this long after a launch.
-  double issue_cycles = 6;         ///< The scalar pipe takes this long to issue an instruction.
-  double start_cycles = 14.7;      ///< A pipe takes this long to begin an operation.
-  double latency_cycles = 424;     ///< A flag takes this long to follow a GM read or change cores.
+  double launch_microseconds = 5.03;  ///< The cores begin this long after a launch.
+  double issue_cycles = 6;            ///< The scalar pipe takes this long to issue an instruction.
+  double start_cycles = 15.1;         ///< A pipe takes this long to begin an operation.
+  double latency_cycles = 363;  ///< A flag takes this long to follow a GM read or change cores.
 
   // One core's outstanding requests can carry this many bytes a cycle from GM and from L2.
-  double gm_core_rate = 70.9;
-  double l2_core_rate = 148;
+  double gm_core_rate = 71.5;
+  double l2_core_rate = 140;
 
-  double gm_efficiency = 0.984;    ///< Long runs reach this fraction of GM's bandwidth.
-  double run_bytes = 154;          ///< Beginning a contiguous run costs as much as these bytes.
-  double unaligned_speed = 0.523;  ///< Rows that are not 512-byte aligned have this relative speed.
-  double contention = 0.1;         ///< Each doubling of a tile's readers adds this relative delay.
+  double gm_efficiency = 0.981;   ///< Long runs reach this fraction of GM's bandwidth.
+  double run_bytes = 154;         ///< Beginning a contiguous run costs as much as these bytes.
+  double unaligned_speed = 0.51;  ///< Rows that are not 512-byte aligned have this relative speed.
+  double contention = 0.0811;     ///< Each doubling of a tile's readers adds this relative delay.
 
   /// After the launch, a core waits this long for its first instructions and addresses.
-  double cold_start_microseconds = 6;
+  double cold_start_microseconds = 6.76;
 };
 
 /// The cards of one host are a full mesh, with a link in each direction between any two.
@@ -145,7 +145,8 @@ inline constexpr std::array<Chip, 2> chips{{
   //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB  →L1  V   FP8
   {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0,   0,   26, false},
   {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128, 128, 0,  true,
-   {.launch_microseconds = 2.5, .gm_core_rate = 110, .l2_core_rate = 200, .run_bytes = 40, .contention = 0.03, .cold_start_microseconds = 0}},
+   {.launch_microseconds = 1.1, .gm_core_rate = 60.4, .l2_core_rate = 229, .run_bytes = 18.8, .unaligned_speed = 0.995,
+    .contention = 0.0483, .cold_start_microseconds = 0}},
 }};
 // clang-format on
 

@@ -22,8 +22,8 @@ struct Report {
   Index cores = 0;  ///< This many cube cores of each card had a program.
   Index cards = 1;
   double microseconds = 0;
-  double launch_microseconds = 0;
-  double start_microseconds = 0;  ///< The first instruction comes then, after the cold start.
+  double launch_microseconds = 0;  ///< The part of the time that the launch takes.
+  double start_microseconds = 0;   ///< The first instruction comes then, after the cold start.
 
   /// The spans end then. It is less than `microseconds` if only a sample of the work was run.
   double traced_microseconds = 0;

@@ -55,6 +55,7 @@ class CubeStages {
       if (const std::optional<Tile> from = placement_.keep_in_l1(operand.value, stage))
         copy(core_, *from, placement_.home(operand.value).tiles[0]);
     }
+    skips_zeros_ = product.skips_zeros;
     const Range all_rows{0, operands[0].height()};
     const Range all_columns{0, operands[0].width()};
     for (Index row = 0; row < all_rows.size; row += tiling_.rows) {
@@ -160,7 +161,8 @@ class CubeStages {
       const Tile right =
           move(b.slice(stored(own, values_in(b.dtype)), {0, b.columns()}), l0b_, Format::nZ);
       MultiplyOptions options{.accumulate = accumulates || k > 0,
-                              .hf32 = tiling_.hf32 && a.dtype == DType::f32};
+                              .hf32 = tiling_.hf32 && a.dtype == DType::f32,
+                              .skips_zeros = skips_zeros_};
       std::optional<std::array<Tile, 2>> blocks = exponents;
       if (blocks) {
         for (Tile& tile : *blocks) tile = tile.slice({0, tile.rows()}, stored(own, mx_block));
@@ -195,6 +197,7 @@ class CubeStages {
   Buffer l0c_;
   std::vector<Index> loaded_;
   Tile sums_;
+  bool skips_zeros_ = false;  // Of the product in hand.
 };
 
 }  // namespace tilewright::aicore::detail

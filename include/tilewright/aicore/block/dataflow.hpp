@@ -78,6 +78,8 @@ struct Node {
   int follows = -1;    ///< The product whose sums this one adds to, if nothing has used them since.
   bool holds = false;  ///< It leaves its sums in L0C, for the next product.
 
+  bool skips_zeros = false;  ///< As in MultiplyOptions.
+
   int barrier = -1;  ///< Among the Dataflow's.
 };
 

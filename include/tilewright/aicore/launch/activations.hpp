@@ -36,9 +36,9 @@ inline Result<Rounding> rounding_for(const Weights& w, ActivationFormat asked,
   if (asked == ActivationFormat::automatic)
     return takes_int8 && w.rounds_activations ? Rounding::int8 : Rounding::none;
   if (asked == ActivationFormat::int8 && takes_int8) return Rounding::int8;
-  return invalid_value(
-      "activations is '", name_of(asked),
-      "'; a chip takes int8, for weights of 4-bit integers or symmetric 8-bit ones");
+  return invalid_value("activations is '", name_of(asked),
+                       "', which a chip cannot use with these weights; it takes int8 only with "
+                       "weights of 4-bit integers or symmetric 8-bit ones");
 }
 
 /// Accepts activations that are bytes already, if they are i8 with one scale for each row.

@@ -32,6 +32,7 @@ class CubeOperations : public VectorOperations {
   struct Factor {
     Operand operand;
     std::optional<Handle> tile{};
+    bool is_hidden_by_zeros = false;
   };
 
   Factor factor_of(const Handle& own) { return {read(own), own}; }
@@ -57,12 +58,13 @@ class CubeOperations : public VectorOperations {
         left == right && (is_element(left) || !(a.tile || b.tile)) ? left : DType::f32;
     const Operand x = for_cube(a, type);
     const Operand y = for_cube(b, type);
-    if (dtype_of({x}) == type && dtype_of({y}) == type) return product(sums, {x, y}, adds);
+    if (dtype_of({x}) == type && dtype_of({y}) == type)
+      return product(sums, {x, y}, adds, b.is_hidden_by_zeros);
     for (const Range step : steps({0, depth}, converted_depth)) {
       product(sums,
               {as_type(x.slice({0, x.height()}, step), type),
                as_type(y.slice(step, {0, y.width()}), type)},
-              adds || step.begin > 0);
+              adds || step.begin > 0, b.is_hidden_by_zeros);
     }
   }
 
@@ -189,7 +191,8 @@ class CubeOperations : public VectorOperations {
   ///
   /// To add to a tile, the cube goes on from its last product if that made the tile. Otherwise a
   /// large tile is added to in GM, and a small one by the vector cores, which may keep it in UB.
-  void product(const Handle& sums, std::initializer_list<Operand> factors, bool adds) {
+  void product(const Handle& sums, std::initializer_list<Operand> factors, bool adds,
+               bool skips_zeros = false) {
     const Located place = locate(sums);
     if (place.record == nullptr) return;
     const DType type = sum_type(dtype_of({*factors.begin()}));
@@ -209,7 +212,8 @@ class CubeOperations : public VectorOperations {
     operands.insert(operands.end(), factors);
     const int node = flow_.add({.kind = Node::Kind::product,
                                 .adds = adds && is_direct,
-                                .follows = follows && is_direct ? last : -1},
+                                .follows = follows && is_direct ? last : -1,
+                                .skips_zeros = skips_zeros},
                                operands);
     const Operand& a = operands[1];
     operations_ += real(ceil_div(sums.height(), 128) * ceil_div(sums.width(), 256)) *

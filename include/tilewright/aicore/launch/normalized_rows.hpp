@@ -28,7 +28,20 @@ class NormalizedRows {
       const Handle own = centred(columns);
       return worker_.evaluate(own * own);
     });
-    worker.assign(factor_, 1 / sqrt(factor_ + norm->eps));
+    if (x.dtype() == DType::f16) {
+      worker.assign(factor_, 1 / sqrt(factor_ + norm->eps));
+      return;
+    }
+
+    // Squares of the wider types can overflow, so they are also summed scaled down, as on a CPU.
+    constexpr f32 shrink = 0x1p-80F;
+    const Handle shrunk = worker.tile(height(), 1);
+    average(shrunk, [&](Range columns) {
+      const Handle own = worker_.evaluate(centred(columns) * shrink);
+      return worker_.evaluate(own * own);
+    });
+    worker.assign(factor_, where(factor_ < std::numeric_limits<f32>::infinity(),
+                                 1 / sqrt(factor_ + norm->eps), shrink / sqrt(shrunk)));
   }
 
   Index height() const { return chosen_ ? chosen_->size : x_.height(); }

@@ -15,8 +15,9 @@ struct SharedByWorkers {
   GlobalArrays arrays;
   std::map<Index, AnyOutput> slots{};  ///< The states of each split block, by its first slot.
 
-  /// The CPU's weights that bodies have used, by their address, rows and columns.
-  std::map<std::tuple<const void*, Index, Index, Index>, Weights> weights{};
+  /// The CPU's weights that bodies have used, by their address, rows and columns; and if they are
+  /// plain, by their type and strides.
+  std::map<std::pair<const void*, std::array<Index, 6>>, Weights> weights{};
 };
 
 }  // namespace detail
@@ -34,6 +35,7 @@ class Worker : public detail::CubeOperations {
     struct Part {
       const PageBuffer& buffer;
       Range rows;
+      bool skips_zeros = false;
 
       Index height() const {
         return buffer.is_transposed_ ? buffer.source_.values.columns() : rows.size;
@@ -42,8 +44,7 @@ class Worker : public detail::CubeOperations {
         return buffer.is_transposed_ ? rows.size : buffer.source_.values.columns();
       }
 
-      /// The cube cannot do this: a NaN in `b` spreads, even where `a` is zero.
-      Part hidden_by_zeros(bool /*hidden*/ = true) const { return *this; }
+      Part hidden_by_zeros(bool hidden = true) const { return {buffer, rows, hidden}; }
     };
 
     Part part(Range rows) const {
@@ -166,7 +167,7 @@ class Worker : public detail::CubeOperations {
         ArrayLayout(std::array{b.buffer.source_.pool_pages, page.extent, pages.columns()},
                     std::array{table.stride, page.stride, pages.column_stride()}));
     const Operand rows = external(arrays_.place(pool, false, card_), runs, {0, pages.columns()});
-    return {b.buffer.is_transposed_ ? rows.transposed() : rows};
+    return {b.buffer.is_transposed_ ? rows.transposed() : rows, std::nullopt, b.skips_zeros};
   }
 
   void check_product(const Handle& sums, const auto& a, const auto& b) const {
@@ -197,13 +198,14 @@ class Worker : public detail::CubeOperations {
   }
 
   const Weights& weights_for(const WeightView& given) {
-    const auto key = visit_source(given, [&]<class Source>(const Source& source, Range rows) {
+    using Key = decltype(shared_.weights)::key_type;
+    const Key key = visit_source(given, [&]<class Source>(const Source& source, Range rows) {
       if constexpr (std::same_as<Source, AnyArray>) {
-        return std::tuple(source.data(), rows.begin + source.layout().stride(0) * source.rows(),
-                          given.n(), given.k());
+        return Key{source.data(),
+                   {rows.begin, given.n(), given.k(), static_cast<Index>(source.dtype()),
+                    source.layout().stride(0), source.layout().stride(1)}};
       } else {
-        return std::tuple(static_cast<const void*>(source.memory({}).data()), rows.begin, given.n(),
-                          given.k());
+        return Key{source.memory({}).data(), {rows.begin, given.n(), given.k()}};
       }
     });
     if (const auto found = shared_.weights.find(key); found != shared_.weights.end())
@@ -215,10 +217,8 @@ class Worker : public detail::CubeOperations {
 
   void begin(const schedule::WorkItem& work, const Item& item) {
     item_ = item;
-    begin_item(work, item,
-               item.is_first && item.is_last ? -1
-               : work.slots.size > 0         ? -1
-                                             : work.slot);
+    const bool needs_no_slot = (item.is_first && item.is_last) || work.slots.size > 0;
+    begin_item(work, item, needs_no_slot ? -1 : work.slot);
   }
 
   /// Puts off the rest of the item's nodes until `resume`.

@@ -24,6 +24,10 @@ struct MultiplyOptions {
   /// For the MX formats, tiles of u8 in L1 with the exponents of a's and b's blocks: [M, K / 32]
   /// and [N, K / 32]. An operand of u8 then has two values of FP4 in each byte, along K.
   const std::array<Tile, 2>* exponents = nullptr;
+
+  /// If this is true, a zero of `a` hides its row of `b`, even if that holds NaN or ∞. It takes no
+  /// time in the model, though a device's kernel would have to clear such values first.
+  bool skips_zeros = false;
 };
 
 inline constexpr Index mx_block = 32;
@@ -77,6 +81,20 @@ inline void multiply_floats(const RowMajor<const f32>& a, const RowMajor<const f
       a, tile::as_panels(b), row_major(sums.data(), a.rows(), b.columns()), update, none);
 }
 
+/// Adds the terms of b's NaNs and infinities whose factor in `a` is not zero, and clears those
+/// values in `b`.
+inline void take_out_non_finite(const RowMajor<const f32>& a, std::vector<f32>& b, Index columns,
+                                std::vector<f32>& sums) {
+  for (Index i = 0; i < std::ssize(b); ++i) {
+    if (std::isfinite(nth(b, i))) continue;
+    const f32 value = std::exchange(nth(b, i), 0.0F);
+    for (Index row = 0; row < a.rows(); ++row) {
+      if (const f32 factor = a(row, i / columns); factor != 0)
+        nth(sums, row * columns + i % columns) += factor * value;
+    }
+  }
+}
+
 template <class Sum>
 std::vector<Sum> initial_sums(const Tile& sums, const MultiplyOptions& options) {
   if (options.accumulate) return read_tile<Sum>(sums);
@@ -104,6 +122,7 @@ inline void compute_product(const Tile& a, const Tile& b, const Tile& sums,
   const RowMajor<const f32> y = row_major(right.data(), x.columns(), b.columns());
   if (sums.dtype == DType::f32) {
     std::vector<f32> values = initial_sums<f32>(sums, options);
+    if (options.skips_zeros) take_out_non_finite(x, right, b.columns(), values);
     if (a.columns() > 0) multiply_floats(x, y, values, tile::Update::resume);
     return write_tile(values, sums);
   }
