@@ -124,10 +124,13 @@ def _simulate_command(run: tw.aicore.Run, dtype: str, team: dict[str, Any]) -> s
 
 def _tune_chip(options: argparse.Namespace, products: list[Product], team: dict[str, Any]) -> None:
     products = [Product(one.shape, chip_operands(**one.operands)) for one in products]
-    tune = partial(
-        tw.aicore.tune, chip=options.chip, cores=options.cores, seconds=options.seconds, **team
-    )
-    results = _search(products, lambda one, told: tune(*one.shape, **one.operands, progress=told))
+    given = {"chip": options.chip, "cores": options.cores, "seconds": options.seconds} | team
+
+    def tune(product: Product, progress: Callable[[float], object] | None) -> tw.aicore.Tuned:
+        m, n, k = product.shape
+        return tw.aicore.tune(m, n, k, **product.operands, **given, progress=progress)
+
+    results = _search(products, tune)
     if options.json:
         rows = [
             simulate.facts(one.best)
