@@ -66,7 +66,9 @@ Team team_of(Collective collective, std::span<const Rank> ranks, const Settings&
 
 /// Checks a MoE's weights and options, as the CPU does for tokens that go to no expert.
 void check_moe(const Rank& rank) {
-  const auto& [weights, ids, shares, options] = *rank.moe;
+  const MoeWeights& weights = rank.moe->weights;
+  const Matrix<const Index>& ids = rank.moe->topk_ids;
+  const FfnOptions& options = rank.moe->options;
   const Index none = -1;
   const Matrix<const Index> nowhere(
       &none, Layout(mode(ids.rows(), Index{0}), mode(ids.columns(), Index{0})));
@@ -74,8 +76,9 @@ void check_moe(const Rank& rank) {
               options.activations == ActivationFormat::floating,
           "the activations of a distributed operator on chips stay as they are");
   if (weights.gate_up.count() > 0)
-    return detail::check_as_on_cpu(
-        [&] { return ops::moe(rank.x, weights, nowhere, shares, rank.out, options); });
+    return detail::check_as_on_cpu([&] {
+      return ops::moe(rank.x, weights, nowhere, rank.moe->topk_weights, rank.out, options);
+    });
   if (options.norm) require_ok(options.norm->check(rank.x, rank.out));
   if (options.residual)
     require_ok(tilewright::detail::check_operand_shape({"residual", *options.residual},

@@ -144,9 +144,9 @@ void Exchange::deal(Index card, const std::vector<std::vector<Chunk>>& chunks,
     const auto [number, later] = (*chosen_.swizzle)(task, most, ranks);
     const auto peer = static_cast<int>((card + 1 + later) % ranks);
     if (number >= std::ssize(nth(chunks, peer))) continue;
-    kernel_.on_vector_core(card, nth(turns_, card)++ % *chosen_.cores, [&](Worker& worker) {
-      move(worker, peer, nth(nth(chunks, peer), number));
-    });
+    const Chunk& chunk = nth(nth(chunks, peer), number);
+    kernel_.on_vector_core(card, nth(turns_, card)++ % *chosen_.cores,
+                           [&](Worker& worker) { move(worker, peer, chunk); });
   }
 }
 
@@ -252,6 +252,7 @@ class Exchange::Gather {
   void fetch(Index number, int card) {
     auto chunks = no_chunks();
     std::vector<Index> messages;
+    messages.reserve(static_cast<std::size_t>(traffic_.ranks()));
     for (int home = 0; home < traffic_.ranks(); ++home)
       messages.push_back(nth(clusters_.at_home(number, home).messages, card).begin);
     for_each_fetched(number, card, [&](const Piece& run, Range rows) {
@@ -382,6 +383,7 @@ class Exchange::Scatter {
     const Index rows = ceil_div(exchange_.chunk_rows(cluster.columns.size, wire_), parts);
     std::vector<std::vector<Chunk>> chunks(sides_.size());
     std::vector<Index> messages;
+    messages.reserve(static_cast<std::size_t>(traffic_.ranks()));
     for (int site = 0; site < traffic_.ranks(); ++site)
       messages.push_back(nth(clusters_.at_site(number, site).messages, home).begin);
     for (const Piece& run : cluster.runs)

@@ -97,8 +97,11 @@ class Layout {
   constexpr Layout() = default;
   constexpr explicit Layout(Modes... modes) : modes_(modes...) {}
 
-  template <std::convertible_to<Modes>... Others>
-  constexpr Layout(const Layout<Others...>& other)
+  // A constraint on the template parameters would say the same, but it can crash clang 14.
+  template <class... Others>
+  constexpr Layout(const Layout<Others...>& other) requires(sizeof...(Others) == sizeof...(Modes) &&
+                                                            (std::is_convertible_v<Others, Modes> &&
+                                                             ...))
       : Layout(other.apply([](const Others&... modes) { return Layout(Modes(modes)...); })) {}
 
   template <std::size_t Axis>

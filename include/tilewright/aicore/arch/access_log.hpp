@@ -121,6 +121,7 @@ class AccessLog {
 
   /// Returns the lease, and gives it its bytes if it does not have them.
   Lease& current(Pad& pad, int number) const {
+    // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile a reverse view.
     for (auto lease = pad.leases.rbegin(); lease != pad.leases.rend(); ++lease) {
       if (lease->number == number && lease->is_current) return *lease;
     }

@@ -60,7 +60,7 @@ class Pipeliner {
 
   /// Puts off what needs no product, such as the load of a residual, until its first use.
   void delay_loads() {
-    std::vector<char> is_free(flow_.nodes.size());
+    std::vector<std::uint8_t> is_free(flow_.nodes.size());
     for (const int number : flow_.order) {
       nth(is_free, number) = is(number, Kind::vector) &&
                              std::ranges::all_of(dependencies_.of(number), [&](const auto& edge) {
@@ -70,6 +70,7 @@ class Pipeliner {
     constexpr Index never = std::numeric_limits<Index>::max();
     std::vector<Index> first_use(flow_.nodes.size(), never);
     Index next_barrier = never;
+    // NOLINTNEXTLINE(modernize-loop-convert): clang 14 cannot compile a reverse view.
     for (auto number = flow_.order.rbegin(); number != flow_.order.rend(); ++number) {
       Index& time = nth(times_, *number);
       if (is(*number, Kind::barrier)) next_barrier = time;

@@ -129,7 +129,7 @@ class Backend<A, B, Parts, Target> {
           "on a chip, a product with a prologue, quantised weights or a second product cannot be "
           "grouped, or have an epilogue with nodes of your own"));
     }
-    const auto fused = std::make_shared<aicore::detail::FusedProduct>(
+    auto fused = std::make_shared<aicore::detail::FusedProduct>(
         aicore::detail::FusedProduct{.x = {call.a},
                                      .norm = aicore::detail::norm_of(call.prologue),
                                      .weights = weights_of(call.b[0], call.out),

@@ -166,8 +166,8 @@ class CubeOperations : public VectorOperations {
       values = result_of(keep({name, {}, compute, true}), columns.size, depth.size,
                          {values, external(terms.transposed(), columns, groups)});
     };
-    if (w.zero_points) by_groups("subtract zero points", *w.zero_points, std::minus<f32>());
-    if (scaled) by_groups("scale groups", *w.scales, std::multiplies<f32>());
+    if (w.zero_points) by_groups("subtract zero points", *w.zero_points, std::minus<>());
+    if (scaled) by_groups("scale groups", *w.scales, std::multiplies<>());
     return add_copy(result, values).transposed();
   }
 

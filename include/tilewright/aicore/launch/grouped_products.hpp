@@ -58,7 +58,8 @@ struct GroupedProducts {
     if (kernel.options().l1_tile) return cube.columns;
     blocks = std::max({blocks, ceil_div(rows, cube.rows), Index{1}});
     const Index height = round_up(ceil_div(rows, blocks), fractal_lines);
-    return std::ranges::min({cube.columns, cube.columns / 2, cube.columns / 4}, {}, [&](Index own) {
+    const std::array widths{cube.columns, cube.columns / 2, cube.columns / 4};
+    return *std::ranges::min_element(widths, {}, [&](Index own) {
       return ceil_div(blocks * ceil_div(n, own), kernel.cores()) * (height + own);
     });
   }

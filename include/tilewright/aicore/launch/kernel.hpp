@@ -183,7 +183,7 @@ class Kernel {
     worker.end();
     operations_ += std::exchange(worker.operations_, 0);
     tilewright::detail::check_interrupt();
-    if (operations_ > detail::most_instructions / 2)
+    if (2 * operations_ > detail::most_instructions)
       throw tilewright::detail::Refusal(detail::too_many_instructions());
   }
 
