@@ -78,9 +78,10 @@ tilewright_add_operators(tilewright_ops)
 target_compile_options(tilewright_ops PRIVATE -ffunction-sections) # For --gc-sections.
 target_link_libraries(tilewright_ops PUBLIC tilewright::headers)
 
-# The ready operators on the model of the Ascend AI Core.
+# The ready operators on the model of the Ascend AI Core, and the emitter of PTO.
 tilewright_library(aicore STATIC)
 tilewright_source_unit(tilewright_aicore aicore aicore)
+tilewright_source_unit(tilewright_aicore pto pto)
 target_link_libraries(tilewright_aicore PUBLIC tilewright::ops)
 
 # The ready operators for C. Its structs may grow with each minor version. A wheel cannot hold the

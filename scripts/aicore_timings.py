@@ -64,6 +64,7 @@ def other_rows() -> list[Row]:
         own = {
             name: _value(text) for name, text in (one.split("=") for one in row["options"].split())
         }
+        own |= {name: True for name in ("split_tail", "through_ub") if name in own}
         own |= {"chip": row["chip"], "cores": int(row["cores"])}
         if activation := own.pop("activation", None):
             own["epilogue"] = getattr(tw.expr, activation)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from aicore_timings import Row, Vector, errors, other_rows, tuned_products
 from numpy.typing import NDArray
-from write_performance import DOCS, replace_section
+from write_performance import DOCS, markdown_table, replace_section
 
 # A first guess, and the most that is physically possible.
 CONSTANTS = {
@@ -54,7 +54,7 @@ class Fit:
         self.guess, self.most = np.log([CONSTANTS[name] for name in names]).T
         self.point: Vector = self.guess
         self.misses = self.errors(rows, self.point)
-        for _ in range(4):
+        for _ in range(6):
             step = 0.15  # Smaller ones would see the noise of who reads what when.
             moved = [self.errors(rows, self.point + step * axis) for axis in np.eye(len(names))]
             self.slope: Vector = (np.array(moved) - self.misses).T / step
@@ -91,25 +91,28 @@ class Fit:
         return np.expm1(found)
 
 
-def report(section: str, fit: Fit, groups: Sequence[object], what: str) -> None:
+def print_constants(fit: Fit) -> None:
     for name, value in fit.constants(fit.point).items():
         print(f"{name} = {value:.3g}", flush=True)
-    sizes = np.abs(fit.left_out(groups))
-    text = (
-        f"With {what} left out of the fit in turn, the error has a median of "
-        f"{np.median(sizes):.1%},\na mean of {sizes.mean():.1%} and a worst of {sizes.max():.0%}."
-    )
-    print(text, flush=True)
-    replace_section(DOCS / "aicore_figures.md", section, text)
+
+
+def summary(what: str, misses: Vector) -> list[str]:
+    sizes = np.abs(misses)
+    return [what, f"{np.median(sizes):.1%}", f"{sizes.mean():.1%}", f"{sizes.max():.0%}"]
 
 
 def main() -> None:
     rows = tuned_products()
     a2 = Fit(rows, list(CONSTANTS), {})
-    report("left out", a2, range(len(rows)), "each of the A2's rows")
+    print_constants(a2)
+    table = [summary("each of the A2's rows", a2.left_out(range(len(rows))))]
     rows = [row for row in other_rows() if row.kind == "950 products" and not row.doubt]
     fit = Fit(rows, OF_THE_950, a2.constants(a2.point) | {"cold_start_microseconds": 0})
-    report("950 left out", fit, [row.source for row in rows], "each source of the 950's rows")
+    print_constants(fit)
+    table.append(summary("each of the 950's rows", fit.left_out(range(len(rows)))))
+    table.append(summary("each source of those", fit.left_out([row.source for row in rows])))
+    header = ["left out of the fit in turn", "median error", "mean", "worst"]
+    replace_section(DOCS / "aicore_figures.md", "left out", markdown_table(header, table))
 
 
 if __name__ == "__main__":

@@ -111,10 +111,15 @@ tilewright_test(tile_programs program_tests)
 
 add_executable(aicore_tests)
 tilewright_unit(aicore_tests aicore_tests aicore/gemm_test.cpp aicore/launch_test.cpp
-  aicore/program_test.cpp)
+  aicore/program_test.cpp aicore/emit_composition_test.cpp)
 tilewright_unit(aicore_tests aicore_faults aicore/faults_test.cpp)
 target_link_libraries(aicore_tests PRIVATE test_support tilewright::aicore)
 tilewright_test(aicore aicore_tests)
+
+# It is a program of its own, or the linker would take the unoptimised model of the last.
+add_executable(emit_tests aicore/emit_test.cpp)
+target_link_libraries(emit_tests PRIVATE test_support tilewright::aicore)
+tilewright_test(emit emit_tests)
 
 # These only call the optimised library, or have small products. They compile in half the time so.
 foreach(target test_cases host_tests program_tests aicore_tests)

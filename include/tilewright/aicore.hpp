@@ -1,7 +1,7 @@
 #pragma once
 
 // Everything for composing operators on the model of the Ascend AI Core, and for writing kernels of
-// your own for it. It is a model: it makes no code for a device.
+// your own for it.
 
 #include "tilewright/aicore/device/backend.hpp"
 #include "tilewright/aicore/launch/launcher.hpp"

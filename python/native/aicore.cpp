@@ -68,21 +68,9 @@ DType operand_type(nb::handle dtype) {
   }
 }
 
-/// Converts the tuple (m, n, k, batches, types).
-ops::aicore::Problem problem_of(const nb::tuple& problem) {
-  const ops::aicore::Types types = chip_types(problem[4]);
-  return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
-           integer_argument(problem[2], "k")},
-          types.dtype,
-          types.out_dtype,
-          integer_argument(problem[3], "batches"),
-          types.weights,
-          types.activations};
-}
-
 nb::tuple simulate(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
-  const ops::aicore::Problem problem = problem_of(sizes);
+  const ops::aicore::Problem problem = chip_problem(sizes);
   const Settings settings = chip_settings(options, problem.dtype, call);
   return chip_result(unwrap(without_gil([&] { return ops::aicore::simulate(problem, settings); })));
 }
@@ -113,7 +101,7 @@ nb::tuple chip_matmul(nb::handle a, nb::handle b, nb::handle dtype, nb::handle o
 
 nb::dict chip_explain(const nb::tuple& sizes, const nb::dict& options) {
   Call call;
-  const ops::aicore::Problem problem = problem_of(sizes);
+  const ops::aicore::Problem problem = chip_problem(sizes);
   const Settings settings = chip_settings(options, problem.dtype, call);
   return dict_of(unwrap(without_gil([&] { return ops::aicore::explain(problem, settings); })),
                  problem.shape);
@@ -122,7 +110,7 @@ nb::dict chip_explain(const nb::tuple& sizes, const nb::dict& options) {
 nb::tuple chip_tune(const nb::tuple& sizes, const nb::dict& options, nb::handle seconds,
                     nb::handle progress) {
   Call call;
-  const ops::aicore::Problem problem = problem_of(sizes);
+  const ops::aicore::Problem problem = chip_problem(sizes);
   const Settings settings = chip_settings(options, problem.dtype, call);
   const double limit = number_argument(seconds, "seconds");
   auto tuned = unwrap(without_gil(
@@ -190,6 +178,8 @@ Settings chip_settings(const nb::dict& options, DType operands, Call& call) {
                      .layout_a = layout("layout_a"),
                      .layout_b = layout("layout_b"),
                      .hf32 = flag("hf32").value_or(false),
+                     .split_tail = flag("split_tail").value_or(false),
+                     .through_ub = flag("through_ub").value_or(false),
                      .fp8_activations = options.contains("fp8_activations"),
                      .unit_flag = flag("unit_flag"),
                      .shuffle_k = flag("shuffle_k"),
@@ -234,6 +224,17 @@ ops::aicore::Types chip_types(nb::handle given) {
       unwrap(ops::parse_activation_format(string_argument(given[3], "activations")))};
 }
 
+ops::aicore::Problem chip_problem(const nb::tuple& problem) {
+  const ops::aicore::Types types = chip_types(problem[4]);
+  return {{integer_argument(problem[0], "m"), integer_argument(problem[1], "n"),
+           integer_argument(problem[2], "k")},
+          types.dtype,
+          types.out_dtype,
+          integer_argument(problem[3], "batches"),
+          types.weights,
+          types.activations};
+}
+
 nb::tuple chip_result(ops::aicore::Run run) {
   const aicore::Buffering& buffering = run.tiling.buffering;
   const bool has_tile = run.choice.block.has_value();
@@ -266,6 +267,7 @@ void bind_aicore(nb::module_& module) {
   using namespace nb::literals;
   bind_report(module);
   bind_aicore_operators(module);
+  bind_aicore_emit(module);
   module.def("_chip_names", [] {
     nb::list names;
     for (const aicore::Chip& chip : aicore::chips) names.append(chip.name);

@@ -13,9 +13,13 @@ ops::aicore::Settings chip_settings(const nb::dict& options, DType operands, Cal
 /// Converts the tuple (dtype, out_dtype, weights, activations), from which the result borrows.
 ops::aicore::Types chip_types(nb::handle given);
 
+/// Converts the tuple (m, n, k, batches, types).
+ops::aicore::Problem chip_problem(const nb::tuple& problem);
+
 /// Returns the options that reproduce a run, its report, and its `hidden` or None.
 nb::tuple chip_result(ops::aicore::Run run);
 
 void bind_aicore_operators(nb::module_& module);
+void bind_aicore_emit(nb::module_& module);
 
 }  // namespace tilewright::python

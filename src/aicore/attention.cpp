@@ -77,18 +77,22 @@ class ChipScorer final : public parts::VariantScorer<tilewright::attention::Plai
   bool by_sequence_;
 };
 
-/// Blocks of 128 queries fill the cube, and stay whole. Shorter ones are bound by reading the keys,
-/// so they take longer tiles, and are split along the keys between the cores. Scores that go
-/// straight to UB take shorter tiles, so that several fit there.
+/// Blocks of 128 queries fill the cube, and stay whole. They are halved if half the cores would be
+/// idle. Those of decoding are bound by reading the keys, so they take longer tiles, and are split
+/// along the keys between the cores. Scores that go straight to UB take shorter tiles, so that
+/// several fit there.
 FusedChoice choice_for(const parts::Call& call, const FusedChoice& given, const Settings& settings,
                        const detail::Kernel& kernel) {
   Index tallest = 0;
-  for (Index number = 0; number < std::ssize(call.sequences); ++number)
+  Index blocks = 0;
+  for (Index number = 0; number < std::ssize(call.sequences); ++number) {
     tallest = std::max(tallest, call.rows_of(number));
+    blocks += ceil_div(call.rows_of(number), 128) * call.key_heads();
+  }
   const bool is_decoding = tallest < 64;
   const Index prompt_keys = kernel.chip().l0c_to_ub > 0 ? 128 : 256;
-  FusedChoice::Tile tile =
-      given.tile.value_or(FusedChoice::Tile{128, is_decoding ? 512 : prompt_keys});
+  FusedChoice::Tile tile = given.tile.value_or(
+      FusedChoice::Tile{2 * blocks <= kernel.cores() ? 64 : 128, is_decoding ? 512 : prompt_keys});
   if (const auto& block = settings.choice.block) tile = {block->m, block->n};
   const std::string_view schedule =
       settings.choice.schedule != "auto" ? settings.choice.schedule : given.schedule;

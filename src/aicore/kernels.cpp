@@ -127,6 +127,7 @@ Result<Run> run_kernel(const Settings& settings, Index cards,
     model::Options options = given;
     if (settings.choice.block) options.l1_tile = settings.choice.block;
     if (!options.preload_stages && pipeline == "small") options.preload_stages = 0;
+    if (!options.across_blocks) options.across_blocks = pipeline == "auto" || pipeline == "preload";
     Kernel kernel(chip, settings.choice.workers.value_or(chip.usual_cores), options, cards);
     Run run{.choice = {.pipeline = pipeline,
                        .schedule = "data_parallel",

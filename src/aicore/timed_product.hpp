@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels.hpp"
+#include "resolve.hpp"
 #include "tilewright/aicore/device/request.hpp"
 
 namespace tilewright::ops::aicore::detail {
@@ -19,9 +20,6 @@ Result<Request> request_for(model::detail::FusedProduct product, const Settings&
 
 /// Plans the request's one product, and runs it.
 Result<Run> run_request(const Result<Request>& request);
-
-/// Plans a product, and returns how it would run, with an empty report.
-Result<Run> resolve(const Problem& problem, const Settings& settings);
 
 Status check_types(DType operands, DType out, const Settings& settings);
 

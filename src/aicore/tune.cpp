@@ -35,6 +35,8 @@ class Search {
 
   void vary_communication() {
     const Communication& given = given_.communication;
+    if (given_.choice.pipeline == "auto")
+      attempt([&](Settings& next) { next.choice.pipeline = pipeline::Preload::name; });
     const Index interval = *best_.communication->interval;
     for (const Index rows : {interval / 2, interval * 2, interval / 4, interval * 4}) {
       if (!given.interval && rows >= 16)
@@ -192,7 +194,9 @@ Result<Tuned> tune(const DistributedProblem& problem, const Settings& settings, 
     own.measures_hidden = false;
     return simulate(problem, own);
   };
-  Result<Run> first = timed(settings);
+  Settings plain = settings;
+  if (plain.choice.pipeline == "auto") plain.choice.pipeline = pipeline::Pingpong::name;
+  Result<Run> first = timed(plain);
   TILEWRIGHT_TRY(first.status());
   Settings best;
   Tuned tuned =

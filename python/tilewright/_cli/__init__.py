@@ -22,6 +22,7 @@ _COMMANDS = (
     "tune",
     "profile",
     "simulate",
+    "emit",
     "launch",
     "generate",
 )

@@ -1,38 +1,22 @@
 import argparse
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tilewright import aicore
-from tilewright._cli import arguments
-from tilewright._cli.numbers import positive
-from tilewright._cli.output import print_json, sizes
+from tilewright._cli import chip_arguments
+from tilewright._cli.output import print_json
 from tilewright._tools.chip_lanes import LANES, Stretch, busy_stretches
 
-JOB = "check and time an operator on a model of the Ascend AI Core; it makes no device code"
+JOB = "check and time an operator on a model of the Ascend AI Core"
 EXAMPLE = "tilewright simulate 512x2048x1280 --schedule stream_k --plot run.png --trace run.json"
 
 _WIDTH, _SHADES = 72, " ░▒▓█"
-_DTYPES = ("f16", "bf16", "f32", "int8", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4")
-_SIZES = (
-    "batches",
-    "sequences",
-    "heads",
-    "kv_heads",
-    "causal",
-    "block_size",
-    "ranks",
-    "experts",
-    "top_k",
-)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    chip_arguments.declare(parser)
     add = parser.add_argument
-    add("shape", nargs="+", metavar="MxNxK")
-    add("--chip", choices=aicore.CHIPS, help="default: atlas-a2")
-    add("--cores", type=positive, help="cube cores (default: 20, or 32 on the 950)")
     add("--plot", type=Path, metavar="FILE", help="save every core's timeline as PNG or SVG")
     add("--trace", type=Path, metavar="FILE", help="save every operation, for ui.perfetto.dev")
 
@@ -42,74 +26,24 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="extrapolate a large shape (default)",
     )
 
-    add = parser.add_argument_group("another operator than a product").add_argument
-    add(
-        "--operator",
-        choices=dict.fromkeys(("attention", "ffn", "moe", *aicore.OPERATORS)),
-        metavar="NAME",
-        help="attention, for queries x keys x head size; ffn or moe, for tokens x intermediate x "
-        f"hidden; or with --ranks, one of {', '.join(aicore.OPERATORS)}",
-    )
-    arguments.declare_operator_sizes(add)
-    add("--block-size", type=positive, help="of a paged cache, for attention")
-    add("--ranks", type=positive, help="the cards of a distributed operator")
-    add("--interval", type=positive, help="the rows that a rank sends another between barriers")
-    add("--comm-cores", type=positive, help="the vector cores of a card that move rows")
-    add("--comm-swizzle", type=arguments.swizzle, metavar="H[,D]", help="default: 1,0")
-    add("--payload", choices=("exact",), help="send results as f32")
-    add("--link-gigabytes-a-second", type=float, metavar="RATE", help="default: 28")
-
-    add = parser.add_argument_group("the operands").add_argument
-    add("--dtype", choices=_DTYPES, help="default: f16")
-    add("--weights", help="a quantised format, such as int8, int4, fp8_e4m3 or mxfp4")
-    add("--activations", help="for quantised weights: float, int8 or fp8")
-    add("--out-dtype", help="default: that of the operands, or i32 for int8")
-    add("--batches", type=positive, help="products in the one launch")
-    for operand in "ab":
-        add(f"--layout-{operand}", choices=("row", "col", "zN", "nZ"), help="default: row")
-
-    add = parser.add_argument_group("the kernel").add_argument
-    add("--l1-tile", type=arguments.shape, metavar="MxNxK", help="default: 128x256x256 for f16")
-    add("--l0-tile", type=arguments.shape, metavar="MxNxK", help="default: the deepest that fits")
-    add("--pipeline", help="such as small, pingpong (default), preload_async, resident_a or auto")
-    add(
-        "--schedule",
-        help="data_parallel (default), split_k, stream_k, another of the CPU's, or auto",
-    )
-    add("--swizzle", type=arguments.swizzle, metavar="H[,D]", help="default: 3,0")
-    switch = argparse.BooleanOptionalAction
-    add("--shuffle-k", action=switch, help="cores begin at different K steps")
-    add("--unit-flag", action=switch, help="write-out overlaps the last multiply (default)")
-    add("--padding", action=switch, help="first copy operands whose rows are not aligned")
-    add("--hf32", action=switch, help="round f32 operands to HF32")
-    add("--stages", type=positive, metavar="N", help="of L1")
-    for buffer in ("l0a", "l0b", "l0c"):
-        add(f"--{buffer}-stages", type=positive, metavar="N", help=f"of {buffer.upper()}")
-    add("--preload-stages", type=int, metavar="N", help="by how many steps the loads run ahead")
-
 
 def _simulate(options: argparse.Namespace) -> aicore.Run:
-    names = {*vars(aicore.Options()), "dtype", "out_dtype", "weights", "activations", *_SIZES}
-    given = {name: one for name, one in vars(options).items() if name in names and one is not None}
-    (m, n, k), operator = arguments.one_shape(options.shape), options.operator
+    (m, n, k), operator = chip_arguments.shape_of(options), options.operator
+    taken: tuple[str, ...] = ()
     function: Callable[..., aicore.Run]
     sizes: tuple[Any, ...]
     if operator is None:
         function, sizes = aicore.simulate, (m, n, k)
     elif operator == "attention":
-        function = aicore.simulate_attention
-        sizes = given.pop("sequences", 1), given.pop("heads", 32), m, n, k
+        function, taken = aicore.simulate_attention, ("sequences", "heads")
+        sizes = options.sequences or 1, options.heads or 32, m, n, k
     elif operator in ("ffn", "moe") and options.ranks is None:
         function, sizes = getattr(aicore, f"simulate_{operator}"), (m, k, n)
     elif options.ranks is None:
         raise ValueError(f"--operator {operator} needs --ranks")
     else:
         function, sizes = aicore.simulate_distributed, (operator, m, n, k)
-    for name in (
-        given.keys() - vars(aicore.Options()) - inspect.signature(function).parameters.keys()
-    ):
-        raise ValueError(f"--{name.replace('_', '-')} is not for {operator or 'a product'}")
-    return function(*sizes, **given)
+    return function(*sizes, **chip_arguments.given_for(function, options, but=taken))
 
 
 def run(options: argparse.Namespace) -> None:
@@ -143,23 +77,16 @@ def facts(run: aicore.Run) -> dict[str, Any]:
         "modelled": True,
         "shape": run.shape,
         **{name: getattr(run, name) for name in figures},
-        "options": set_options(run),
+        "options": chip_arguments.that_are_set(run.options),
     }
-
-
-def set_options(run: aicore.Run) -> dict[str, Any]:
-    return {name: value for name, value in vars(run.options).items() if value is not None}
 
 
 def _print_summary(run: aicore.Run) -> None:
     options = run.options
-    extras = [
-        name for name in ("unit_flag", "shuffle_k", "padding", "hf32") if getattr(options, name)
-    ]
     print(f"{run.title} on a model of {options.chip}, with {options.cores} cube core(s)")
     if options.l0_tile:
-        print(f"Kernel   {', '.join([options.pipeline, options.schedule, *extras])}")
-        print(f"Tiles    {sizes(options.l1_tile or ())} in L1, {sizes(options.l0_tile)} in L0")
+        print(f"Kernel   {chip_arguments.kernel_of(options)}")
+        print(f"Tiles    {chip_arguments.tiles_of(options)}")
     print("Checks   no overflow, race, deadlock or flag left set")
     print(
         f"Time     {run.microseconds:,.2f} µs, modelled; "

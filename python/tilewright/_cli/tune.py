@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 import tilewright as tw
-from tilewright._cli import arguments, generate, simulate
+from tilewright._cli import arguments, chip_arguments, generate, simulate
 from tilewright._cli.numbers import positive
 from tilewright._cli.output import print_json, print_table, printable, sizes
 from tilewright._cli.tune_model import Product, products_of_model
@@ -107,7 +107,7 @@ def _search(products: list[Product], tune: Callable[[Product, _Progress], _Found
 
 def _simulate_command(run: tw.aicore.Run, dtype: str, team: dict[str, Any]) -> str:
     words = ["tilewright", "simulate", "x".join(map(str, run.shape)), "--dtype", dtype]
-    for name, value in (team | simulate.set_options(run)).items():
+    for name, value in (team | chip_arguments.that_are_set(run.options)).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             implied = value == (name == "unit_flag") and run.options.pipeline not in (

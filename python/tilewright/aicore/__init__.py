@@ -1,6 +1,6 @@
 """A model of the Ascend AI Core: it runs, checks and times an operator without the device.
 
-It makes no code for a device, and every time is an estimate.
+Every time is an estimate. `emit` writes a product's kernel as code for a device.
 """
 
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from types import MappingProxyType
 
 from tilewright import _native
 from tilewright.aicore._distributed import OPERATORS, distributed, simulate_distributed
+from tilewright.aicore._emit import DeviceArray, DeviceLaunch, DeviceProduct, emit
 from tilewright.aicore._fused import (
     attention,
     ffn,
@@ -26,6 +27,9 @@ __all__ = [
     "CALIBRATION",
     "CHIPS",
     "OPERATORS",
+    "DeviceArray",
+    "DeviceLaunch",
+    "DeviceProduct",
     "Options",
     "Run",
     "Span",
@@ -33,6 +37,7 @@ __all__ = [
     "attention",
     "calibration",
     "distributed",
+    "emit",
     "ffn",
     "linear",
     "matmul",

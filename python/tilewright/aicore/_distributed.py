@@ -27,6 +27,8 @@ _OF_MOE = (
     "norm",
 )
 
+_DEFAULTS = replace(FUSED, pipeline="pingpong")
+
 
 def _rank(operator: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
@@ -53,7 +55,7 @@ def distributed(
     """
     if operator not in OPERATORS:
         raise ValueError(f"operator is {operator!r}; it must be one of {', '.join(OPERATORS)}")
-    given = given_options(replace(FUSED, payload="exact"), options, is_distributed=True)
+    given = given_options(replace(_DEFAULTS, payload="exact"), options, is_distributed=True)
     if given["epilogue"] is not None:
         raise TypeError("each rank has its own epilogue; give it among that rank's arguments")
     own = [_rank(operator, one) for one in ranks]
@@ -94,7 +96,7 @@ def simulate_distributed(
     are those of one rank, and all get equal numbers of rows. Without `hidden`, the Run lacks that
     figure and takes half as long to make.
     """
-    given = given_options(FUSED, options, is_distributed=True)
+    given = given_options(_DEFAULTS, options, is_distributed=True)
     result = _native._chip_simulate_distributed(
         _sizes(operator, (m, n, k), ranks, experts, top_k),
         types_of(given, dtype, out_dtype, weights),

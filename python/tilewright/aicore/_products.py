@@ -76,8 +76,8 @@ def tune(
     It ends after about `seconds`, or when no single change helps. `progress` is told how much of
     that time has passed, from 0 to 1.
 
-    With an `operator` and its `ranks`, as in `simulate_distributed`, it searches the interval, the
-    vector cores that communicate and both swizzles.
+    With an `operator` and its `ranks`, as in `simulate_distributed`, it searches the pipeline, the
+    interval, the vector cores that communicate and both swizzles.
     """
     if operator is not None:
         if batches != 1:

@@ -96,7 +96,7 @@ class Bus {
     const GlobalAccess& access = *flow.access;
     const double run_overhead = 1 + calibration_.run_bytes / access.run_bytes;
     const double waste =
-        access.aligned ? run_overhead : run_overhead / calibration_.unaligned_speed;
+        run_overhead * std::lerp(1, 1 / calibration_.unaligned_speed, access.unaligned);
     const double read_misses = access.writes ? 0 : flow.missing;
     const double cycles_per_byte =
         (read_misses / calibration_.gm_core_rate + (1 - read_misses) / calibration_.l2_core_rate) *

@@ -39,22 +39,22 @@ constexpr std::string_view name_of(Memory memory) {
 /// These constants are not published. scripts/fit_aicore.py fits them to measured times, so their
 /// values change as the model improves.
 struct Calibration {
-  double launch_microseconds = 5.03;  ///< The cores begin this long after a launch.
+  double launch_microseconds = 5.01;  ///< The cores begin this long after a launch.
   double issue_cycles = 6;            ///< The scalar pipe takes this long to issue an instruction.
-  double start_cycles = 15.1;         ///< A pipe takes this long to begin an operation.
-  double latency_cycles = 363;  ///< A flag takes this long to follow a GM read or change cores.
+  double start_cycles = 14.6;         ///< A pipe takes this long to begin an operation.
+  double latency_cycles = 375;  ///< A flag takes this long to follow a GM read or change cores.
 
   // One core's outstanding requests can carry this many bytes a cycle from GM and from L2.
-  double gm_core_rate = 71.5;
-  double l2_core_rate = 140;
+  double gm_core_rate = 71.7;
+  double l2_core_rate = 145;
 
-  double gm_efficiency = 0.981;   ///< Long runs reach this fraction of GM's bandwidth.
-  double run_bytes = 154;         ///< Beginning a contiguous run costs as much as these bytes.
-  double unaligned_speed = 0.51;  ///< Rows that are not 512-byte aligned have this relative speed.
-  double contention = 0.0811;     ///< Each doubling of a tile's readers adds this relative delay.
+  double gm_efficiency = 0.983;    ///< Long runs reach this fraction of GM's bandwidth.
+  double run_bytes = 159;          ///< Beginning a contiguous run costs as much as these bytes.
+  double unaligned_speed = 0.364;  ///< A row that is not aligned has this relative speed.
+  double contention = 0.08;        ///< Each doubling of a tile's readers adds this relative delay.
 
   /// After the launch, a core waits this long for its first instructions and addresses.
-  double cold_start_microseconds = 6.76;
+  double cold_start_microseconds = 6.72;
 };
 
 /// The cards of one host are a full mesh, with a link in each direction between any two.
@@ -91,7 +91,11 @@ struct Chip {
 
   bool has_small_floats;  ///< Whether it has FP8 and the MX formats.
 
+  /// Whether MTE2 and MTE3 copy unaligned rows at full speed, so that only FIX is slowed.
+  bool copies_unaligned;
+
   Calibration calibration{};
+  Links links{};
 
   double l1_to_l0a = 256;
   double gm_to_l1 = 256;
@@ -103,7 +107,6 @@ struct Chip {
   double f16_multiply_adds = 4096;  ///< The cube does this many in a cycle.
 
   double barrier_microseconds = 1;  ///< The time of a barrier over one card's vector cores.
-  Links links{};
 
   double cycles_in(double microseconds) const { return 1000 * gigahertz * microseconds; }
 
@@ -142,11 +145,12 @@ struct Chip {
 
 // clang-format off
 inline constexpr std::array<Chip, 2> chips{{
-  //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB  →L1  V   FP8
-  {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0,   0,   26, false},
-  {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128, 128, 0,  true,
-   {.launch_microseconds = 1.1, .gm_core_rate = 60.4, .l2_core_rate = 229, .run_bytes = 18.8, .unaligned_speed = 0.995,
-    .contention = 0.0483, .cold_start_microseconds = 0}},
+  //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB  →L1  V   FP8    unaligned
+  {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0,   0,   26, false, false},
+  {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128, 128, 0,  true,  true,
+   {.launch_microseconds = 3.52, .gm_core_rate = 63.3, .l2_core_rate = 106, .run_bytes = 18.7, .unaligned_speed = 0.279,
+    .contention = 0.103, .cold_start_microseconds = 0},
+   {.gigabytes_a_second = 45}},
 }};
 // clang-format on
 

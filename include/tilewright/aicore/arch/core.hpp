@@ -13,6 +13,29 @@ namespace detail {
 inline std::vector<Instruction>& instructions_of(Core& core);
 }  // namespace detail
 
+/// While it lives, a core's instructions belong to one part of its kernel. In emitted code the
+/// title is that part's comment, and sections that follow each other with one title are a loop.
+class [[nodiscard]] Section {
+ public:
+  Section(const Section&) = delete;
+  Section& operator=(const Section&) = delete;
+
+  ~Section() {
+    if (entries_ != nullptr) entries_->push_back({Transcript::Entry::Kind::end_section});
+  }
+
+ private:
+  friend class Core;
+
+  Section(std::vector<Transcript::Entry>* entries, const char* name, const char* title)
+      : entries_(entries) {
+    if (entries_ != nullptr)
+      entries_->push_back({Transcript::Entry::Kind::begin_section, {}, name, title});
+  }
+
+  std::vector<Transcript::Entry>* entries_;
+};
+
 /// A cube core or a vector core of a Program. Its calls only record instructions, in the order in
 /// which its scalar pipe will issue them. The first error is kept, and `Program::run` returns it.
 class Core {
@@ -29,8 +52,9 @@ class Core {
   Port port(Pipe pipe) const { return {number_, pipe}; }
 
   /// Allocates a tile in one of the core's scratchpads. Every bit starts as 1, so an unwritten
-  /// float reads as NaN.
-  Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns) {
+  /// float reads as NaN. Emitted code calls it `label`.
+  Tile allocate(Memory memory, DType dtype, Format format, Index rows, Index columns,
+                const char* label = nullptr) {
     constexpr Index largest = Index{1} << 24;
     if (memory == Memory::global || (memory == Memory::ub) == detail::is_cube_core(number_)) {
       fail(name(), " cannot allocate in ", name_of(memory));
@@ -45,17 +69,42 @@ class Core {
       pad.bytes.resize(static_cast<std::size_t>(chip().capacity(memory)), std::byte{0xff});
     const Index address = pad.used;
     pad.used += round_up(bytes_of_tile(format, dtype, rows, columns), line_bytes);
-    return {{memory,
-             number_,
-             0,
-             pad.bytes.data(),
-             address,
-             dtype,
-             format,
-             layout_of(format, dtype, rows, columns),
-             {0, rows},
-             {0, columns},
-             pad.used}};
+    Tile tile{{memory,
+               number_,
+               0,
+               pad.bytes.data(),
+               address,
+               dtype,
+               format,
+               layout_of(format, dtype, rows, columns),
+               {0, rows},
+               {0, columns},
+               pad.used}};
+    tile.name = label;
+    return tile;
+  }
+
+  /// Allocates the room in UB that a device needs to compute a function of tiles like `strip` from
+  /// single instructions: `scratch_strips` of them, and a mask. The model computes in one step.
+  void reserve_scratch(const Tile& strip) {
+    const Index row_bytes = strip.columns() * bytes_of<f32>;
+    const Index mask_bytes =
+        (strip.rows() + 2) * round_up(ceil_div(strip.columns(), 8), line_bytes);
+    Tile scratch =
+        allocate(Memory::ub, DType::f32, Format::row,
+                 scratch_strips * strip.rows() + ceil_div(mask_bytes, row_bytes), strip.columns());
+    scratch.box_rows.size = strip.rows();
+    if (Transcript* const transcript = recorder_.transcript())
+      transcript->scratch[number_] = scratch;
+  }
+
+  static constexpr Index scratch_strips = 3;
+
+  /// Begins a section. Its loop's counter is called `name`. Both must be literals.
+  Section section(const char* name, const char* title) {
+    Transcript* const transcript = recorder_.transcript();
+    return {transcript != nullptr ? &detail::nth(transcript->cores, number_) : nullptr, name,
+            title};
   }
 
   /// Lends the bytes of `pool` from `offset` on to a new tile. Any earlier lease of those bytes
@@ -135,8 +184,14 @@ class Core {
     for (const GlobalArray& array : *arrays) numbers.push_back(array.first.owner);
   }
 
-  /// Returns the lowest flag id from `from` to `to` that has not been reserved yet.
-  int reserve_flag(Pipe from, Port to) { return reserved_[{from, to.core, to.pipe}]++; }
+  /// Returns the lowest flag id from `from` to `to` that has not been reserved yet. Its `meaning`
+  /// is for the comments of emitted code.
+  int reserve_flag(Pipe from, Port to, Transcript::Meaning meaning = {}) {
+    const int id = reserved_[{from, to.core, to.pipe}]++;
+    if (Transcript* const transcript = recorder_.transcript())
+      transcript->meanings[detail::Flag{port(from), to, id}.key()] = meaning;
+    return id;
+  }
 
   /// Records an error, such as a component's invalid argument, for `Program::run` to return.
   template <class... Pieces>

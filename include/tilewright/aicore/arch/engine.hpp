@@ -182,7 +182,9 @@ class Engine {
     order_.push_back(number);
     state.began = state.time;
     if (operation.global < 0) {
-      end_operation(state, operation, state.time + calibration_.start_cycles + operation.cycles);
+      const double start = state.port.pipe == Pipe::vector ? listing_.chip.vector_start_cycles
+                                                           : calibration_.start_cycles;
+      end_operation(state, operation, state.time + start + operation.cycles);
       return true;
     }
     const GlobalAccess& access = nth(listing_.global_accesses, operation.global);

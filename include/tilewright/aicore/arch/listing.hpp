@@ -46,6 +46,9 @@ struct Flag {
 
   /// Returns how many unconsumed sets the flag can hold.
   Index depth() const { return from.core == to.core ? 1 : 15; }
+
+  /// Numbers the flag among those of all groups.
+  int key() const;
 };
 
 struct Instruction {
@@ -80,6 +83,10 @@ constexpr int pipe_index(Port port) {
 
 /// Numbers a pipe among those of all groups. The core must have that pipe.
 inline int chip_pipe_index(Port port) { return port.cube() * pipes_in_a_group + pipe_index(port); }
+
+inline int Flag::key() const {
+  return (chip_pipe_index(from) * pipes_in_a_group + pipe_index(to)) * ids + id;
+}
 
 /// Names cores, pipes and flags. The groups of all cards are numbered together, card by card.
 struct Names {
@@ -147,7 +154,7 @@ struct GlobalAccess {
 
   double bytes;
   double run_bytes;  ///< Each contiguous run is this long.
-  bool aligned;
+  double unaligned;  ///< This share of the runs is slowed by where it begins.
   double effort;
 
   bool same_tile(const GlobalAccess& other) const {
@@ -172,6 +179,7 @@ struct RecordedArray {
   bool writable;
   bool written = false;
   int card = 0;
+  bool is_workspace = false;  ///< Only the kernel itself writes and reads it.
 };
 
 struct RecordedBarrier {

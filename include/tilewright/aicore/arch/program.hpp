@@ -11,7 +11,7 @@ namespace tilewright::aicore {
 enum class Arithmetic : std::uint8_t { computed, skipped };
 
 /// One kernel for the model of a chip, which consists of its arrays in GM and each core's
-/// instructions. It generates no code for a device.
+/// instructions.
 class Program {
  public:
   /// Each card has `cube_cores`. They are numbered on from one card to the next.
@@ -29,6 +29,10 @@ class Program {
   Index cube_cores() const { return recorder_.listing().groups(); }
 
   Index card_of(Index cube) const { return cube / recorder_.listing().names.card_groups; }
+
+  /// Also records the program into `transcript`, which is complete once it has run. Call this
+  /// first.
+  void transcribe(Transcript& transcript) { recorder_.transcribe(transcript); }
 
   /// Returns false once an error has ended the recording.
   bool is_recording() const { return recorder_.status().ok(); }
@@ -53,6 +57,13 @@ class Program {
     return array.array;
   }
 
+  /// As `global`, for memory that only the kernel uses.
+  GlobalArray workspace(std::string_view name, const AnyOutput& array) {
+    const GlobalArray own = global(name, array);
+    record_of(own).is_workspace = true;
+    return own;
+  }
+
   /// Allocates an array in GM with `shape`'s extents. Its rows or columns begin at multiples of
   /// `alignment` bytes.
   GlobalArray allocate(std::string_view name, DType dtype, Format format, const ArrayLayout& shape,
@@ -67,9 +78,11 @@ class Program {
       elements *= shape.extent(axis);
     }
     const auto bytes = static_cast<std::size_t>(computes() ? elements * element_bytes(dtype) : 0);
-    return add(name, owned_.emplace_back(bytes, std::byte{0xff}).data(), dtype, format,
-               layout_of(format, dtype, rows, columns), batch, std::nullopt, card)
-        .array;
+    detail::RecordedArray& array =
+        add(name, owned_.emplace_back(bytes, std::byte{0xff}).data(), dtype, format,
+            layout_of(format, dtype, rows, columns), batch, std::nullopt, card);
+    array.is_workspace = true;
+    return array.array;
   }
 
   /// Adds the flags that keep the operations of each group in the order in which they were
@@ -83,6 +96,7 @@ class Program {
   GlobalArray convert(std::string_view name, const AnyArray& array, Format format, Index card = 0) {
     const GlobalArray from = global(name, array, card);
     const GlobalArray to = allocate(name, array.dtype(), format, array.layout(), 1, card);
+    record_of(to).is_workspace = false;
     for (Index i = 0; computes() && i < array.layout().batch_count(); ++i)
       copy_tile(from.matrix(i), to.matrix(i));
     return to;
@@ -105,6 +119,11 @@ class Program {
   Result<Report> run() const {
     TILEWRIGHT_TRY(status());
     TILEWRIGHT_TRY(check_views());
+    if (Transcript* const transcript = recorder_.transcript()) {
+      transcript->flags = recorder_.listing().flags;
+      transcript->arrays = recorder_.listing().arrays;
+      if (!transcript->is_checked) return Report{};
+    }
     detail::Engine engine(recorder_.listing());
     Result<Report> report = engine.run();
     if (report.ok() && computes()) {
@@ -122,6 +141,10 @@ class Program {
       if (x.layout().extent(axis) != y.layout().extent(axis)) return false;
     }
     return tilewright::detail::same_elements(x, y);
+  }
+
+  detail::RecordedArray& record_of(const GlobalArray& array) {
+    return detail::nth(recorder_.listing().arrays, array.first.owner);
   }
 
   Core& member(Index cube, Index number) {

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <numeric>
 #include <span>
 #include <unordered_map>
 
-#include "tilewright/aicore/arch/listing.hpp"
+#include "tilewright/aicore/arch/transcript.hpp"
 #include "tilewright/core/interrupt.hpp"
 
 namespace tilewright::aicore {
@@ -20,6 +21,8 @@ struct Operation {
 
   bool adds = false;  ///< It adds to its tile in GM, which others may do at the same time.
   double effort = 1;  ///< It makes this many times as many requests to GM as a plain copy.
+
+  const detail::Modifiers* modifiers = nullptr;  ///< This is internal.
 };
 
 namespace detail {
@@ -42,8 +45,12 @@ inline Status too_many_instructions() {
 /// Rows in GM are read fastest if they begin at multiples of this many bytes.
 inline constexpr Index aligned_bytes = 512;
 
+/// GM is accessed in requests of this many bytes. A row that begins within one splits them all.
+inline constexpr Index request_bytes = 256;
+
 /// Describes an access to GM, including the length and alignment of its contiguous runs.
-inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation& operation) {
+inline GlobalAccess global_access(const Chip& chip, const Tile& tile, bool writes,
+                                  const Operation& operation) {
   const bool by_rows = runs_along_rows(tile.format);
   const auto along = by_rows ? tile.layout.mode<1>() : tile.layout.mode<0>();
   const auto across = by_rows ? tile.layout.mode<0>() : tile.layout.mode<1>();
@@ -52,18 +59,19 @@ inline GlobalAccess global_access(const Tile& tile, bool writes, const Operation
   const Index size = element_bytes(tile.dtype);
 
   Index run = lines * length * size;
-  bool aligned = true;
+  double unaligned = 0;
   if (is_fractal(tile.format)) {
     if (round_up(lines, fractal_lines) < across.extent) run = lines * line_bytes;
   } else if (along.outer.stride != 1 && length > 1) {
     run = size;
   } else if (across.outer.stride != length && lines > 1) {
     run = length * size;
-    aligned = across.outer.stride * size % aligned_bytes == 0;
+    if (!chip.copies_unaligned || operation.pipe == Pipe::fix)
+      unaligned = 1 - real(std::gcd(across.outer.stride * size, request_bytes)) / request_bytes;
   }
   return {tile.owner,         tile.matrix, tile.box_rows,
           tile.box_columns,   writes,      writes && operation.adds,
-          real(tile.bytes()), real(run),   aligned,
+          real(tile.bytes()), real(run),   unaligned,
           operation.effort};
 }
 
@@ -90,6 +98,15 @@ class Recorder {
   const Status& status() const { return status_; }
   bool is_full() const { return instructions_ > most_instructions; }
 
+  /// Also records into `transcript`, which is borrowed. Nothing must have been recorded yet.
+  void transcribe(Transcript& transcript) {
+    transcript_ = &(transcript = {transcript.is_checked, listing_.chip});
+    transcript.cores.resize(listing_.cores.size());
+  }
+
+  /// Returns null unless there is one.
+  Transcript* transcript() const { return transcript_; }
+
   template <class... Pieces>
   void fail(const Pieces&... pieces) {
     if (status_.ok()) status_ = invalid_value(pieces...);
@@ -99,9 +116,12 @@ class Recorder {
     tilewright::detail::poll_interrupt();
     if (pipe_index(port) < 0) fail(core_name(port.core), " has no pipe ", name_of(port.pipe));
     if (++instructions_ == most_instructions + 1) fail(too_many_instructions().message());
-    if (status_.ok())
-      nth(listing_.cores, port.core)
-          .push_back({kind, port.pipe, static_cast<std::uint32_t>(number)});
+    if (!status_.ok()) return;
+    const Instruction instruction{kind, port.pipe, static_cast<std::uint32_t>(number)};
+    nth(listing_.cores, port.core).push_back(instruction);
+    if (transcript_ != nullptr)
+      nth(transcript_->cores, port.core)
+          .push_back({Transcript::Entry::Kind::instruction, instruction});
   }
 
   /// Returns whether the operation was valid, and so was recorded.
@@ -116,20 +136,31 @@ class Recorder {
     for (const Tile* tile : operation.writes) add_access(core, operation, *tile, true, recorded);
     add({core, operation.pipe}, Instruction::Kind::operation, listing_.operations.size());
     listing_.operations.push_back(recorded);
+    if (transcript_ != nullptr) transcribe(operation);
     return status_.ok();
   }
 
   /// Records a set or a wait. `port` is the flag's source for a set, and its target for a wait.
   void add(Port port, Instruction::Kind kind, const Flag& flag) {
     if (!check_flag(flag)) return;
-    const int pipes = chip_pipe_index(flag.from) * pipes_in_a_group + pipe_index(flag.to);
-    const int key = pipes * Flag::ids + flag.id;
-    const auto [entry, is_new] = flag_numbers_.try_emplace(key, listing_.flags.size());
+    const auto [entry, is_new] = flag_numbers_.try_emplace(flag.key(), listing_.flags.size());
     if (is_new) listing_.flags.push_back(flag);
     add(port, kind, entry->second);
   }
 
  private:
+  void transcribe(const Operation& operation) {
+    const auto copies_of = [](std::initializer_list<const Tile*> tiles) {
+      std::vector<Tile> copies;
+      copies.reserve(tiles.size());
+      for (const Tile* tile : tiles) copies.push_back(*tile);
+      return copies;
+    };
+    transcript_->operations.push_back(
+        {operation.name, copies_of(operation.reads), copies_of(operation.writes), operation.adds,
+         operation.modifiers != nullptr ? *operation.modifiers : Modifiers{}});
+  }
+
   bool check_flag(const Flag& flag) {
     const auto [from, to, id] = flag;
     const bool joined = from.core == to.core || (from.cube() == to.cube() &&
@@ -158,7 +189,7 @@ class Recorder {
         return fail(operation.name,
                     " must have at most one tile in GM, and none on the scalar pipe");
       recorded.global = static_cast<std::int32_t>(listing_.global_accesses.size());
-      listing_.global_accesses.push_back(global_access(tile, writes, operation));
+      listing_.global_accesses.push_back(global_access(listing_.chip, tile, writes, operation));
       RecordedArray& array = nth(listing_.arrays, tile.owner);
       if (writes && !array.writable)
         fail(operation.name, " writes to ", array.name, ", which is const");
@@ -199,6 +230,7 @@ class Recorder {
   Listing listing_;
   std::unordered_map<int, std::size_t> flag_numbers_;
   Index instructions_ = 0;
+  Transcript* transcript_ = nullptr;
 };
 
 }  // namespace detail

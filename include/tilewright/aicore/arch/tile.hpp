@@ -28,6 +28,8 @@ struct TileFields {
   int lease = -1;         ///< This is its number among the Listing's leases, if it is one.
   bool reshaped = false;  ///< Its layout differs from the one it was allocated with.
   bool outside = false;   ///< It reaches outside the tile that it was sliced from.
+
+  const char* name = nullptr;  ///< That of its buffer in emitted code.
 };
 
 }  // namespace detail
@@ -66,6 +68,17 @@ struct Tile : detail::TileFields {
     same.layout = layout_of(other.format, other.dtype, other.rows(), other.columns());
     same.box_rows = {0, other.rows()};
     same.box_columns = {0, other.columns()};
+    same.reshaped = true;
+    return same;
+  }
+
+  /// Reinterprets a row-major tile as one of a type that is no wider, with as many rows and
+  /// columns.
+  Tile retyped(DType type) const {
+    Tile same = *this;
+    same.dtype = type;
+    same.layout =
+        layout_of(format, type, rows(), round_up(columns(), line_bytes / element_bytes(type)));
     same.reshaped = true;
     return same;
   }

@@ -32,19 +32,19 @@ class CubeLoop {
       : core_(core),
         tiling_(tiling),
         buffering_(tiling.buffering),
-        l1_a_(ring(Pipe::mte2, Pipe::mte1, tiling.a_stages(), Memory::l1,
+        l1_a_(ring("a_l1", Pipe::mte2, Pipe::mte1, tiling.a_stages(), Memory::l1,
                    l1_format(blocks[0].a.format), tiling.l1.m, tiling.a_depth)),
-        l1_b_(ring(Pipe::mte2, Pipe::mte1, buffering_.l1_stages, Memory::l1,
+        l1_b_(ring("b_l1", Pipe::mte2, Pipe::mte1, buffering_.l1_stages, Memory::l1,
                    l1_format(blocks[0].b.format), tiling.l1.k, tiling.l1.n)),
-        l0_a_(ring(Pipe::mte1, Pipe::cube, buffering_.l0a_stages, Memory::l0a,
+        l0_a_(ring("a_l0", Pipe::mte1, Pipe::cube, buffering_.l0a_stages, Memory::l0a,
                    core.chip().l0a_format, tiling.l0.m, tiling.l0.k)),
-        l0_b_(ring(Pipe::mte1, Pipe::cube, buffering_.l0b_stages, Memory::l0b, Format::nZ,
+        l0_b_(ring("b_l0", Pipe::mte1, Pipe::cube, buffering_.l0b_stages, Memory::l0b, Format::nZ,
                    tiling.l0.k, tiling.l0.n)),
         l0_c_(
             core, Pipe::cube, Pipe::fix, buffering_.l0c_stages,
             [&] {
               return core.allocate(Memory::l0c, sum_type(tiling.dtype), Format::zN, tiling.l1.m,
-                                   tiling.l1.n);
+                                   tiling.l1.n, "sums");
             },
             buffering_.unit_flag ? Handshake::unit_flag : Handshake::flags) {
     if (std::ranges::any_of(blocks, [](const Block& block) { return block.bias.has_value(); })) {
@@ -54,19 +54,21 @@ class CubeLoop {
   }
 
   /// Allocates a ring of operand tiles that the pipe `from` fills and the pipe `to` empties.
-  Staged<> ring(Pipe from, Pipe to, Index stages, Memory memory, Format format, Index rows,
-                Index columns) const {
+  Staged<> ring(const char* name, Pipe from, Pipe to, Index stages, Memory memory, Format format,
+                Index rows, Index columns) const {
     return {core_, from, to, stages,
-            [&] { return core_.allocate(memory, tiling_.dtype, format, rows, columns); }};
+            [&] { return core_.allocate(memory, tiling_.dtype, format, rows, columns, name); }};
   }
 
   /// Loads each of a block's steps. Their multiplies lag by `preload_stages` steps, and may be left
   /// for the next block to issue.
   void run(const Block& block) {
+    const Section section = core_.section("block", "A block of the output");
     const Range depth{0, block.a.columns()};
     // A block of depth 0 takes one step, so that its output is still written.
     const Index steps = std::max<Index>(ceil_div(depth.size, tiling_.l1.k), 1);
     for (Index turn = 0; turn < steps; ++turn) {
+      const Section step = core_.section("step", "Load a step along K into L1");
       const Index position = (turn + block.first_step) % steps;
       load({&block, depth.part(position * tiling_.l1.k, tiling_.l1.k), turn == 0,
             turn + 1 == steps});
@@ -113,6 +115,7 @@ class CubeLoop {
 
   void multiply_step(const Step& step) {
     const Block& block = *step.block;
+    const Section section = core_.section("multiply", "Multiply the oldest step in L1");
     const Range rows{0, block.a.rows()};
     const Range columns{0, block.b.columns()};
     std::optional<Tile> bias;
@@ -130,6 +133,7 @@ class CubeLoop {
 
     if (bias) bias_table_->release();
     if (!step.last) return;
+    const Section last = core_.section("write_out", "Write the block out");
     l0_c_.publish();
     l0_c_.consume([&](const Tile& /*stage*/) { block.write_out(sums_); });
   }
@@ -143,6 +147,7 @@ class CubeLoop {
       return ring.receive().corner_for(from);
     };
     for (Index k = 0; k < std::max<Index>(a.columns(), 1); k += l0.k) {
+      const Section section = core_.section("slice", "Move a slice to L0, and multiply it");
       const Range depth = Range{0, a.columns()}.part(k, l0.k);
       for (Index row = 0; row < a.rows(); row += l0.m) {
         const Range rows = Range{0, a.rows()}.part(row, l0.m);
@@ -161,6 +166,7 @@ class CubeLoop {
   }
 
   void finish() {
+    const Section section = core_.section("finish", "Finish, and leave no flag set");
     release_resident();
     for (Staged<>* ring : {&l1_a_, &l1_b_, &l0_a_, &l0_b_, &l0_c_}) ring->drain();
     if (!bias_loader_) return;

@@ -12,6 +12,7 @@ struct CubeTiling {
   std::optional<Index> depth{};  ///< Of one load. By default it is 512 bytes.
   bool hf32 = false;
   bool shuffle_k = false;
+  bool across_blocks = true;  ///< As in Buffering. Without it, L1 holds only two loads.
 
   Index depth_for(DType dtype) const {
     return depth ? round_up(*depth, mx_block) : 512 / element_bytes(dtype);
@@ -129,6 +130,9 @@ class CubeStages {
       }
       multiply_tiles(left, right, exponents, depth.size, continues || turn > 0);
       for (const Index address : loaded_) l1_.ring.release(address);
+      // A block that begins in the last one's bytes must wait until that has left L1.
+      if (turn + 1 == steps && !tiling_.across_blocks && !loaded_.empty())
+        l1_.ring.rewind(loaded_.front());
       loaded_.clear();
     }
   }

@@ -33,6 +33,9 @@ class Ring {
     return std::nullopt;
   }
 
+  /// Has the next `take` look for room from `address` on.
+  void rewind(Index address) { next_ = address; }
+
   void release(Index address) { taken_.erase(std::ranges::find(taken_, address, &Range::begin)); }
 
  private:

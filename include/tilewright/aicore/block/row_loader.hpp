@@ -15,16 +15,19 @@ class RowLoader {
   RowLoader(Core& core, Memory table, Index columns)
       : core_(core),
         in_l1_(core, Pipe::mte2, table == Memory::bias ? Pipe::mte1 : Pipe::fix, 1,
-               [&] { return core.allocate(Memory::l1, DType::f32, Format::row, 1, columns); }),
-        table_(core.allocate(table, DType::f32, Format::row, 1, columns)) {}
+               [&] {
+                 return core.allocate(Memory::l1, DType::f32, Format::row, 1, columns, "row_l1");
+               }),
+        table_(core.allocate(table, DType::f32, Format::row, 1, columns,
+                             table == Memory::bias ? "bias" : "scales")) {}
 
   const Tile& table() const { return table_; }
 
   /// Loads a row, and returns the part of the table that holds it.
   Tile load(const Tile& row) {
-    in_l1_.produce([&](const Tile& stage) { copy(core_, row, stage.holding(row)); });
-    in_l1_.consume(
-        [&](const Tile& stage) { copy(core_, stage.holding(row), table_.corner_for(row)); });
+    const auto held = [&](const Tile& stage) { return stage.retyped(row.dtype).corner_for(row); };
+    in_l1_.produce([&](const Tile& stage) { copy(core_, row, held(stage)); });
+    in_l1_.consume([&](const Tile& stage) { copy(core_, held(stage), table_.corner_for(row)); });
     return table_.corner_for(row);
   }
 

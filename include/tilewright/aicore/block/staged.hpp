@@ -29,11 +29,14 @@ class Staged {
       producer.core->fail("a staged buffer has no stages; it must have at least 1");
       stages_.emplace_back();
     }
+    const char* const name = name_of_buffer(stages_.front());
     for (const Endpoint& consumer : consumers) {
       Link& link = links_.emplace_back(Link{consumer});
       for (std::size_t i = 0; i < stages_.size(); ++i) {
-        link.ready.push_back(producer.core->reserve_flag(producer.pipe, consumer.port()));
-        link.free.push_back(consumer.core->reserve_flag(consumer.pipe, producer.port()));
+        link.ready.push_back(
+            producer.core->reserve_flag(producer.pipe, consumer.port(), {name, "ready"}));
+        link.free.push_back(
+            consumer.core->reserve_flag(consumer.pipe, producer.port(), {name, "free"}));
       }
       if (const int needed = std::max(link.ready.back(), link.free.back()) + 1;
           needed > detail::Flag::ids) {
@@ -106,6 +109,16 @@ class Staged {
     while (std::ssize(stages) < std::min<Index>(count, detail::Flag::ids + 1))
       stages.push_back(allocate());
     return stages;
+  }
+
+  static const char* name_of_buffer(const auto& stage) {
+    if constexpr (requires { stage.front(); }) {
+      return name_of_buffer(stage.front());
+    } else if constexpr (std::derived_from<std::remove_cvref_t<decltype(stage)>, Tile>) {
+      return stage.name;
+    } else {
+      return nullptr;
+    }
   }
 
   std::size_t next(std::size_t& count) const { return count++ % stages_.size(); }

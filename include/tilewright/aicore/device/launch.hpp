@@ -27,13 +27,14 @@ class Launch {
       if (job.shares.size == 0) continue;
       PlacedProduct& placed = placed_.emplace_back(place(nth(products, job.group)));
       if (tiling_.buffering.padding) {
-        placed.a = padding.aligned(placed.a);
-        placed.b = padding.aligned(placed.b);
+        placed.a = padding.aligned("padded a", placed.a);
+        placed.b = padding.aligned("padded b", placed.b);
       }
       assign_tasks(job, placed, schedule, memory, workspace);
     }
     padding.finish();
-    if (options_.sample && !program_.computes()) keep_sample();
+    if (options_.split_tail) split_tail(tasks_);
+    if (options_.samples()) keep_sample();
     record_cores();
   }
 
@@ -62,7 +63,8 @@ class Launch {
     }
 
     if (product.formula) placed.slots = product.formula->slots();
-    placed.finishes_on_cube = product.on_cube && has_room_for(*product.on_cube);
+    placed.finishes_on_cube =
+        !options_.through_ub && product.on_cube && has_room_for(*product.on_cube);
     if (placed.finishes_on_cube) {
       const CubeEpilogue& epilogue = *product.on_cube;
       if (epilogue.bias) placed.bias = program_.global("the bias", *epilogue.bias);

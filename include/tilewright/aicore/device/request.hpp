@@ -189,6 +189,7 @@ class Request {
     TILEWRIGHT_TRY(own.status());
 
     Program program(chip_, recipe.grid.workers, arithmetic);
+    if (options_.transcript != nullptr) program.transcribe(*options_.transcript);
     Launch launch(program, options_, *tiling,
                   nth(policies_, *find_policy(recipe.pipeline)).own_loop);
     launch.record(jobs, products_, nth(schedules_, recipe.schedule_number), memory,
@@ -203,11 +204,12 @@ class Request {
   }
 
   /// Runs the one product as a tile program. Of a policy, that follows only whether anything
-  /// overlaps, and ShuffleK.
+  /// overlaps, whether blocks do, and ShuffleK.
   Result<Report> run_fused(const GemmRecipe& recipe, const Buffering& buffering,
                            Options options) const {
     if (buffering.l1_stages == 1) options.preload_stages = 0;
     options.shuffle_k = buffering.shuffle_k;
+    options.across_blocks = buffering.across_blocks;
     return tilewright::detail::catching_refusal([&] {
       Kernel kernel(chip_, recipe.grid.workers, options);
       products_.front().fused->add_to(kernel, recipe.grid.swizzle,

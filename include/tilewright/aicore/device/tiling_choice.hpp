@@ -86,6 +86,7 @@ struct TilingChoice {
     buffering.unit_flag = options.unit_flag.value_or(buffering.unit_flag);
     buffering.shuffle_k = options.shuffle_k.value_or(buffering.shuffle_k);
     buffering.padding = options.padding.value_or(buffering.padding);
+    buffering.across_blocks = options.across_blocks.value_or(buffering.across_blocks);
     if (schedule.keeps_a()) buffering.resident_a = buffering.across_blocks = true;
     if (products.front().fused) buffering.resident_a = false;
     return buffering;
@@ -110,6 +111,14 @@ struct TilingChoice {
     for (const Product& product : products) {
       if (buffering.resident_a && !schedule.keeps_a())
         depth = std::max({depth, product.a.columns(), Index{1}});
+    }
+    if (depth > 0 && options.transcript != nullptr && !options.resident_depth)
+      return invalid_value("to emit ResidentA, give the largest K as resident_depth");
+    if (depth > 0 && options.resident_depth) {
+      if (depth > *options.resident_depth)
+        return invalid_value("K is ", depth, ", and L1 keeps A to a depth of only ",
+                             *options.resident_depth);
+      depth = *options.resident_depth;
     }
     // Sums that go on to the vector cores need room in UB.
     const bool may_be_tall = std::ranges::all_of(products, [](const Product& product) {
@@ -139,8 +148,7 @@ struct TilingChoice {
                     real(std::max<Index>(ceil_div(k, l0.k), 1));
       blocks += real(product.work.batches) * real(ceil_div(m, l1.m)) * real(ceil_div(n, l1.n));
     }
-    if (options.sample && options.arithmetic == Arithmetic::skipped && blocks <= most_blocks)
-      return {};
+    if (options.samples() && blocks <= most_blocks) return {};
     if (multiplies * least_instructions_a_multiply <= real(most_instructions)) return {};
     return too_many_instructions();
   }

@@ -32,15 +32,20 @@ class Completion {
 /// writes the output, one strip of rows at a time.
 class Finisher {
  public:
-  /// The epilogues need `slots` strips at once. With the rings, they take about 112 KiB of UB.
+  /// The epilogues need `slots` strips at once. With the rings and scratch, they take about 112 KiB
+  /// of UB.
   Finisher(Core& core, DType sums, Index width, Index slots)
       : core_(core),
-        total_(core.allocate(Memory::ub, sums, Format::row,
-                             std::max<Index>(7 * 4096 / (6 + slots) / width, 1), width)),
-        incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip(); }),
-        outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip(); }) {
-    for (slots_.push_back(total_); std::ssize(slots_) < slots;) slots_.push_back(allocate_strip());
+        total_(
+            core.allocate(Memory::ub, sums, Format::row,
+                          std::max<Index>(7 * 4096 / (6 + Core::scratch_strips + slots) / width, 1),
+                          width, "total")),
+        incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip("incoming"); }),
+        outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip("outgoing"); }) {
+    for (slots_.push_back(total_); std::ssize(slots_) < slots;)
+      slots_.push_back(allocate_strip("term"));
     slots_[0].dtype = DType::f32;
+    core.reserve_scratch(total_);
   }
 
   Index strip_rows() const { return total_.rows(); }
@@ -51,9 +56,12 @@ class Finisher {
   void finish(const PlacedProduct& placed, const Place& block, Range rows,
               std::span<const Tile> pieces, const Completion& completion) {
     for (Index row = 0; row < rows.size; row += total_.rows()) {
+      const Section section = core_.section("strip", "A strip of its rows");
       const Range strip = Range{0, rows.size}.part(row, total_.rows());
       const Tile total = total_.slice({0, strip.size}, {0, block.columns.size});
       for (const Tile& piece : pieces) {
+        const Section part = core_.section(
+            "piece", &piece == pieces.data() ? "Take the sums" : "Add another core's sums");
         with_in_ub(piece.slice(strip, {0, block.columns.size}), [&](const Tile& sums) {
           (&piece == pieces.data() ? copy : add_to)(core_, sums, total);
         });
@@ -65,26 +73,27 @@ class Finisher {
   }
 
   void drain() {
+    const Section section = core_.section("finish", "Leave no flag set");
     incoming_.drain();
     outgoing_.drain();
   }
 
  private:
-  Tile allocate_strip() const {
-    return core_.allocate(Memory::ub, DType::f32, Format::row, total_.rows(), total_.columns());
+  Tile allocate_strip(const char* name) const {
+    return core_.allocate(Memory::ub, DType::f32, Format::row, total_.rows(), total_.columns(),
+                          name);
   }
 
   /// Reinterprets `stage` as a row-major tile of `out`'s type and shape.
-  static Tile as_rows(const Tile& stage, Tile out) {
-    out.format = Format::row;
-    return stage.holding(out);
+  static Tile as_rows(const Tile& stage, const Tile& out) {
+    return stage.retyped(out.dtype).corner_for(out);
   }
 
   /// Calls `use` with the tile in UB, and loads it first if it is in GM.
   void with_in_ub(const Tile& tile, const auto& use) {
     if (tile.memory == Memory::ub) return use(tile);
-    incoming_.produce([&](const Tile& stage) { copy(core_, tile, stage.holding(tile)); });
-    incoming_.consume([&](const Tile& stage) { use(stage.holding(tile)); });
+    incoming_.produce([&](const Tile& stage) { copy(core_, tile, as_rows(stage, tile)); });
+    incoming_.consume([&](const Tile& stage) { use(as_rows(stage, tile)); });
   }
 
   /// Casts a tile to the type of `to`, and copies it there.
@@ -106,7 +115,8 @@ class Finisher {
       if (value.tile.rows() == sums.rows() && value.tile.columns() == sums.columns())
         return value.tile;
       const Tile whole = slots_.back().corner_for(sums);
-      execute(core_, broadcasting(), std::array{Argument{whole, {}, false, true}, value});
+      execute(core_, broadcasting(), std::array{Argument{whole, {}, false, true}, value}, 0,
+              static_cast<int>(formula.steps.size() + values.size()));
       return whole;
     };
     for (const Formula::Step& step : formula.steps) {
@@ -131,7 +141,8 @@ class Finisher {
           arguments.push_back(nth(values, input));
         }
         values.push_back({arguments[0].tile = arguments[0].tile.slice({0, shape.m}, {0, shape.n})});
-        execute(core_, *step.operation, arguments);
+        execute(core_, *step.operation, arguments, 0,
+                static_cast<int>(&step - formula.steps.data()));
       } else {
         const bool down = step.kind == Kind::row_index;
         values.push_back(

@@ -51,6 +51,7 @@ class GroupKernel {
     if (written < std::ssize(tasks))
       cube_.fail("the main loop wrote out ", written, " of its ", tasks.size(), " blocks");
 
+    const Section section = cube_.section("finish_ring", "Wait for the vector cores");
     if (scales_) scales_->drain();
     if (through_gm_) through_gm_->drain();
     if (through_ub_) through_ub_->drain();
@@ -93,12 +94,14 @@ class GroupKernel {
       write_out(cube_, sums, *task.slot, {.add = task.continues});
     };
     if (!task.finishes) return write({});
+    const auto sections = begin_block();
     through_gm().produce(write);
     through_gm().consume([&](const Tile& /*stage*/) { finish(task, halves_of(*task.slot)); });
   }
 
   /// Sends a whole block to the vector cores, straight to UB if possible and otherwise through GM.
   void send_to_vector_cores(const Task& task, const Tile& sums) {
+    const auto sections = begin_block();
     if (Staged<Halves>* const direct = through_ub()) {
       const Halves parts = halves_of(sums);
       const auto fitted = [&](const Halves& stage) {
@@ -112,6 +115,12 @@ class GroupKernel {
         [&](const Tile& stage) { write_out(cube_, sums, stage.corner_for(sums)); });
     through_gm().consume(
         [&](const Tile& stage) { finish(task, halves_of(stage.corner_for(sums))); });
+  }
+
+  std::array<Section, 2> begin_block() const {
+    const char* const title = "Half of a block from the cube core";
+    return {finishers_[0].core().section("block", title),
+            finishers_[1].core().section("block", title)};
   }
 
   static Halves halves_of(const Tile& tile) {
@@ -137,9 +146,10 @@ class GroupKernel {
   /// Returns the ring in GM that leads to the vector cores, and allocates it on first use.
   Staged<>& through_gm() {
     if (!through_gm_) {
-      const GlobalArray ring =
+      GlobalArray ring =
           program_.allocate("the ring to the vector cores", sums_type(), Format::row,
                             ArrayLayout(std::array{Index{2}, tiling_.l1.m, tiling_.l1.n}));
+      ring.first.name = "ring";
       through_gm_.emplace(Endpoint{&cube_, Pipe::fix}, vector_endpoints(Pipe::mte2),
                           std::vector{ring.matrix(0), ring.matrix(1)});
     }
@@ -152,7 +162,8 @@ class GroupKernel {
     const Index rows = tiling_.l1.m / 2;
     if (!through_ub_ && cube_.chip().l0c_to_ub > 0) {
       const auto half = [&](const Finisher& finisher) {
-        return finisher.core().allocate(Memory::ub, sums_type(), Format::row, rows, tiling_.l1.n);
+        return finisher.core().allocate(Memory::ub, sums_type(), Format::row, rows, tiling_.l1.n,
+                                        "half");
       };
       const auto has_room = [&](const Finisher& finisher) {
         return finisher.core().free_bytes(Memory::ub) >= rows * tiling_.l1.n * bytes_of<f32>;
@@ -170,8 +181,13 @@ class GroupKernel {
   /// the vector cores in turn.
   void reduce() {
     if (reductions_.empty()) return;
-    order_once({&cube_, Pipe::fix}, {&finishers_[0].core(), Pipe::scalar});
-    for (const Finisher& finisher : finishers_) finisher.core().barrier();
+    // On an A2, a cube core can only signal both of its vector cores.
+    for (const Finisher& finisher : finishers_) {
+      const Section section =
+          finisher.core().section("barrier", "Wait for every core's partial sums");
+      order_once({&cube_, Pipe::fix}, {&finisher.core(), Pipe::scalar});
+      finisher.core().barrier();
+    }
 
     const Index height = finishers_[0].strip_rows();
     Index strip = 0;

@@ -22,7 +22,7 @@ inline void lower(Program& program, Index group, Dataflow flow, const CubeTiling
       has_temporaries |= !flow.is_external(operand);
   }
   if (for_loads > all) refuse_overflow(cube, Memory::l1, "they need", for_loads);
-  for_loads = has_temporaries ? std::max(for_loads, all / 2) : all;
+  if (tiling.across_blocks) for_loads = has_temporaries ? std::max(for_loads, all / 2) : all;
 
   const Tile l1 = whole_scratchpad(cube, Memory::l1);
   Placement placement(program, group, flow, stages, l1, {for_loads, all - for_loads});

@@ -22,6 +22,41 @@ struct Task {
   bool is_whole() const { return !continues && finishes; }
 };
 
+/// Cuts the blocks of the last wave into as many parts as the cores can take at once, and deals
+/// those out instead. It does nothing to a schedule that splits blocks along K.
+inline void split_tail(std::span<std::vector<Task>> cores) {
+  std::size_t waves = 0;
+  for (const std::vector<Task>& tasks : cores) {
+    if (!std::ranges::all_of(tasks, &Task::is_whole)) return;
+    waves = std::max(waves, tasks.size());
+  }
+  std::vector<Task> tail;
+  for (std::vector<Task>& tasks : cores) {
+    if (waves == 0 || tasks.size() < waves) continue;
+    tail.push_back(tasks.back());
+    tasks.pop_back();
+  }
+  auto core = cores.begin();
+  for (const Task& whole : tail) {
+    // Square parts load the least.
+    const Index parts = std::ssize(cores) / std::ssize(tail);
+    const auto down = static_cast<Index>(std::sqrt(real(parts)));
+    const Range all_rows{0, whole.a.rows()};
+    const Range all_columns{0, whole.b.columns()};
+    const Index height = round_up(ceil_div(all_rows.size, down), line_bytes);
+    const Index width = round_up(ceil_div(all_columns.size, parts / down), line_bytes);
+    for (Index row = 0; row < all_rows.size; row += height) {
+      for (Index column = 0; column < all_columns.size; column += width) {
+        Task& part = core++->emplace_back(whole);
+        part.place.rows = whole.place.rows.part(row, height);
+        part.place.columns = whole.place.columns.part(column, width);
+        part.a = whole.a.slice(all_rows.part(row, height), {0, whole.a.columns()});
+        part.b = whole.b.slice({0, whole.b.rows()}, all_columns.part(column, width));
+      }
+    }
+  }
+}
+
 /// A block that is split between cores, and the slots of its pieces.
 struct Reduction {
   const PlacedProduct* placed;
@@ -67,7 +102,7 @@ class TaskList {
   Tile slot(const block::detail::Sums& sums, const Place& place) {
     const AnyOutput array(sums.front().data(), sum_type(placed_.a.first.dtype),
                           sums.front().layout());
-    return program_.global("a slot of partial sums", array)
+    return program_.workspace("a slot of partial sums", array)
         .at({{}, {0, place.rows.size}, {0, place.columns.size}});
   }
 

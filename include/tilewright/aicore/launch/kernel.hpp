@@ -20,13 +20,22 @@ class Kernel {
       : options_(options),
         program_(chip, cores, options.arithmetic, cards),
         shared_{GlobalArrays(program_)},
-        samples_(options.sample && !program_.computes() && cards == 1) {
+        samples_(options.samples() && cards == 1) {
     tilewright::detail::require_ok(program_.status());
+    if (options.split_tail || options.through_ub)
+      throw tilewright::detail::Refusal(invalid_value(
+          options.split_tail ? "split_tail" : "through_ub", " is only for a plain product"));
+    if (options.transcript != nullptr)
+      throw tilewright::detail::Refusal(invalid_value(
+          "only plain products can be emitted; a tile program cannot, nor a product with quantised "
+          "weights, a prologue or a second product"));
     for (Index group = 0; group < program_.cube_cores(); ++group)
       workers_.emplace_back(shared_, program_.card_of(group), program_.chip());
     loads_.resize(workers_.size());
     cores_ = cores;
-    tiling_ = {.hf32 = options.hf32, .shuffle_k = options.shuffle_k.value_or(false)};
+    tiling_ = {.hf32 = options.hf32,
+               .shuffle_k = options.shuffle_k.value_or(false),
+               .across_blocks = options.across_blocks.value_or(true)};
     if (const auto& tile = options.l1_tile) {
       tilewright::detail::require_ok(detail::check_tile("the L1 tile", *tile, DType::f16));
       std::tie(tiling_.rows, tiling_.columns, tiling_.depth) = std::tie(tile->m, tile->n, tile->k);

@@ -23,6 +23,12 @@ struct Options {
 
   bool hf32 = false;
 
+  /// A plain product's last wave of blocks is cut along M and N, so that no core is idle in it.
+  bool split_tail = false;
+
+  /// A plain product's sums pass through the vector cores, even if FIX could write them out.
+  bool through_ub = false;
+
   /// For weights of FP8 or MX, it rounds the activations to FP8 too, which doubles the cube's rate.
   bool fp8_activations = false;
 
@@ -30,9 +36,14 @@ struct Options {
   std::optional<bool> unit_flag{};
   std::optional<bool> shuffle_k{};
   std::optional<bool> padding{};
+  std::optional<bool>
+      across_blocks{};  ///< Whether a block's loads overlap the last one's multiplies.
   std::optional<Index> l0a_stages{};
   std::optional<Index> l0b_stages{};
   std::optional<Index> l0c_stages{};
+
+  /// ResidentA has room for this much of K, and not just for the product's.
+  std::optional<Index> resident_depth{};
 
   /// In a tile program, the products by which the cube may run ahead of the vector cores.
   std::optional<Index> preload_stages{};
@@ -42,6 +53,12 @@ struct Options {
 
   /// This is called with the recorded program before it runs, and may add to it.
   std::function<void(Program&)> edit{};
+
+  Transcript* transcript = nullptr;  ///< `emit` sets this, to receive the program.
+
+  bool samples() const {
+    return sample && arithmetic == Arithmetic::skipped && transcript == nullptr;
+  }
 };
 
 }  // namespace tilewright::aicore

@@ -133,33 +133,36 @@ VectorOperation column_scan(const char* name, const Combine& combine, f32 identi
 inline double cycles_of(const Core& core, VectorCost cost, std::span<const Argument> arguments) {
   double pass = 0;
   for (const Argument& argument : arguments) {
-    pass = std::max(pass, vector_cycles(core, {&argument.tile}, 1));
+    pass = std::max(pass, pass_cycles(core, argument.tile));
     if (argument.number && cost.instructions == 1 && cost.cycles == 2) cost.cycles = 1;
     if (argument.tile.dtype == DType::i32) cost = {cost.instructions + 1, cost.cycles + 1};
   }
   const Chip& chip = core.chip();
   if (chip.vector_start_cycles == 0) return cost.instructions * pass;
-  // The engine adds the start of one operation.
-  return cost.cycles * pass +
-         std::max(cost.instructions * chip.vector_start_cycles - chip.calibration.start_cycles,
-                  0.0);
+  // The engine adds the start of the first instruction.
+  return cost.cycles * pass + std::max(cost.instructions - 1, 0) * chip.vector_start_cycles;
 }
 
-/// Records an operation on pipe V.
+/// Records an operation on pipe V, which may be a `step` of an epilogue.
 inline void execute(Core& core, const VectorOperation& operation,
-                    std::span<const Argument> arguments, Index first = 0) {
+                    std::span<const Argument> arguments, Index first = 0, int step = -1) {
   static constexpr Tile none{};
   const auto tile = [&](std::size_t i, bool Argument::*access) {
     return i < arguments.size() && arguments[i].*access ? &arguments[i].tile : &none;
   };
   const auto read = [&](std::size_t i) { return tile(i, &Argument::reads); };
+  Modifiers modifiers{.step = step};
+  for (std::size_t i = 1; i < arguments.size(); ++i) modifiers.numbers[i - 1] = arguments[i].number;
   std::vector<Argument> kept;
   if (core.computes()) kept.assign(arguments.begin(), arguments.end());
   core.issue({operation.name,
               Pipe::vector,
               cycles_of(core, operation.cost, arguments),
               {read(0), read(1), read(2), read(3)},
-              {tile(0, &Argument::writes), tile(1, &Argument::writes)}},
+              {tile(0, &Argument::writes), tile(1, &Argument::writes)},
+              false,
+              1,
+              &modifiers},
              [&operation, kept, first] {
                std::vector<std::vector<f32>> held;
                std::vector<RowMajor<f32>> values;

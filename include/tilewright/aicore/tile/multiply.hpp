@@ -215,7 +215,15 @@ inline void multiply(Core& core, const Tile& a, const Tile& b, const Tile& sums,
                         (a.dtype == DType::f32 && !options.hf32 ? 2 : 1);
   const Tile initial = options.accumulate ? sums : options.bias.value_or(Tile{});
   const auto mx = options.exponents != nullptr ? *options.exponents : std::array<Tile, 2>{};
-  core.issue({"multiply", Pipe::cube, cycles, {&a, &b, &initial, &mx.front(), &mx.back()}, {&sums}},
+  const detail::Modifiers modifiers{.hf32 = options.hf32};
+  core.issue({"multiply",
+              Pipe::cube,
+              cycles,
+              {&a, &b, &initial, &mx.front(), &mx.back()},
+              {&sums},
+              false,
+              1,
+              &modifiers},
              [a, b, sums, options, mx] {
                MultiplyOptions own = options;
                if (own.exponents != nullptr) own.exponents = &mx;

@@ -8,14 +8,22 @@
 namespace tilewright::aicore {
 namespace detail {
 
-/// Returns the cycles for `passes` passes over tiles of one shape. The widest type sets the pace.
+/// Returns the cycles of one pass over a tile. A single column is packed, as a row is.
+inline double pass_cycles(const Core& core, const Tile& tile) {
+  const Index lines = tile.columns() == 1 ? 1 : tile.rows();
+  const Index length = tile.columns() == 1 ? tile.rows() : tile.columns();
+  return real(lines * round_up(length * element_bytes(tile.dtype), line_bytes)) /
+         core.chip().vector_width;
+}
+
+/// Returns the cycles of `passes` instructions on tiles of one shape. The widest type sets the
+/// pace. The engine adds the start of the first.
 inline double vector_cycles(const Core& core, std::initializer_list<const Tile*> tiles,
                             Index passes) {
-  Index bytes = 0;
-  for (const Tile* tile : tiles)
-    bytes = std::max(
-        bytes, tile->rows() * round_up(tile->columns() * element_bytes(tile->dtype), line_bytes));
-  return real(passes) * real(bytes) / core.chip().vector_width;
+  double pass = 0;
+  for (const Tile* tile : tiles) pass = std::max(pass, pass_cycles(core, *tile));
+  return real(passes) * pass +
+         real(std::max<Index>(passes - 1, 0)) * core.chip().vector_start_cycles;
 }
 
 inline bool check_ub_operands(Core& core, std::string_view operation, const Tile& x,

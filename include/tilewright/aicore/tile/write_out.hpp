@@ -51,12 +51,15 @@ inline void write_out(Core& core, const Tile& sums, const Tile& to,
   if (options.scales && !detail::check_column_values(core, "the row of scales", scales,
                                                      Memory::fixpipe, DType::f32, sums))
     return;
+  const detail::Modifiers modifiers{.relu = options.relu, .scale = options.scale};
   core.issue({"L0C→GM",
               Pipe::fix,
               detail::real(to.bytes()) / core.chip().l0c_to_gm,
               {&sums, &scales},
               {&to},
-              options.add},
+              options.add,
+              1,
+              &modifiers},
              [sums, to, options] { detail::compute_write_out(sums, to, options); });
 }
 

@@ -1,0 +1,199 @@
+#include <random>
+
+#include "printer.hpp"
+#include "translator.hpp"
+
+namespace tilewright::aicore {
+namespace pto {
+namespace {
+
+/// Draws the shapes that a kernel's loops are found from. Between them they must take every branch,
+/// and no two numbers may agree in all of them by chance. They are the same for every call.
+std::vector<Sizes> example_sizes(GemmShape tile, std::optional<Index> deepest) {
+  constexpr Index count = 180;
+  constexpr Index most_steps = 96;  // Of all the blocks together.
+  constexpr Index aligned = 512;
+  std::mt19937_64 random(1);  // NOLINT(cert-msc*)
+  const auto up_to = [&](Index most) {
+    return 1 + static_cast<Index>(random() % static_cast<std::uint64_t>(most));
+  };
+  const std::array steps{tile.m, tile.n, tile.k};
+  std::vector<Sizes> all;
+  for (Index i = 0; i < count; ++i) {
+    // The axes take turns to be the first, which may be the longest.
+    std::array<Index, 3> extents{};
+    for (Index turn = 0, room = most_steps; turn < 3; ++turn) {
+      const Index step = nth(steps, (i + turn) % 3);
+      const std::array edges{Index{1}, up_to(fractal_lines), up_to(step), up_to(step), step};
+      const Index most = std::min<Index>(room, turn == 0 && i % 4 == 0 ? 40 : 5);
+      Index& extent = nth(extents, (i + turn) % 3) = (up_to(most) - 1) * step;
+      extent += nth(edges, up_to(std::ssize(edges)) - 1);
+      // Padding passes over aligned rows, and cuts long ones.
+      if (turn == 0 && i % 10 == 1) extent = aligned * up_to(2);
+      if (turn == 0 && i % 10 == 7) extent += 2 * aligned;
+      room = std::max<Index>(room / ceil_div(extent, step), 2);
+    }
+    auto [m, n, k] = extents;
+    Index cores = up_to(i % 7 < 3 ? 2 : 8);
+    if (i % 9 == 4) {  // Some schedules split only a deep product with few blocks.
+      std::tie(m, n, k) = std::tuple(up_to(2 * tile.m), up_to(2 * tile.n),
+                                     (8 + up_to(24)) * tile.k - up_to(tile.k));
+      cores = 2 + up_to(6);
+    }
+    all.push_back(
+        {{m, n, deepest && k > *deepest ? up_to(*deepest) : k}, i % 11 == 0 ? 2 : 1, cores});
+  }
+  return all;
+}
+
+}  // namespace
+}  // namespace pto
+
+struct DeviceKernel::Parts {
+  std::string name;
+  GemmShape tile;
+  Record record;
+  Options on_chip;
+
+  pto::Conventions conventions{};
+  pto::Vocabulary vocabulary{};
+  std::array<pto::Outline, pto::sides.size()> outlines{};
+  std::array<pto::Variables, pto::sides.size()> variables{};
+  std::string text{};
+
+  Transcript transcript_of(const Sizes& sizes, bool is_checked = false) const {
+    Transcript transcript{is_checked};
+    Options own = on_chip;
+    own.arithmetic = Arithmetic::skipped;
+    own.report = nullptr;
+    own.transcript = &transcript;
+    Recording recording(sizes, tile, own);
+    tilewright::detail::require_ok(record(recording));
+    if (transcript.cores.empty())
+      pto::refuse(
+          "nothing was recorded; a Gemm for a chip must be run with the Recording's options");
+    return transcript;
+  }
+
+  bool uses_ffts() const { return conventions.is_a2() && !conventions.crossing_flags.empty(); }
+
+  void learn() {
+    // An operand of one row or column could pass for either plain format, so they are fixed first.
+    conventions.add(transcript_of({tile}));
+    for (const auto& own : conventions.pointers.all()) {
+      if (own.name == "a") on_chip.layout_a = own.format;
+      if (own.name == "b") on_chip.layout_b = own.format;
+    }
+    const std::vector<Sizes> examples = pto::example_sizes(tile, on_chip.resident_depth);
+    // Each is recorded twice, because all the transcripts together would take much memory.
+    for (const Sizes& sizes : examples) conventions.add(transcript_of(sizes));
+    std::array<std::vector<pto::Code>, pto::sides.size()> cores;
+    for (Index number = 0; number < std::ssize(examples); ++number) {
+      const Transcript transcript = transcript_of(pto::nth(examples, number));
+      const pto::Pointers::Placed placed(conventions.pointers, transcript);
+      for (const pto::Side side : pto::sides) {
+        for (pto::Code& code : pto::translate(transcript, side, conventions, placed, vocabulary))
+          cores[side].emplace_back(std::move(code)).example = number;
+      }
+    }
+    for (const pto::Side side : pto::sides) {
+      outlines[side] = pto::Outline(cores[side], vocabulary);
+      variables[side] = pto::Variables(outlines[side], outlines[side].follow(cores[side]).value());
+    }
+  }
+
+  std::string print() const {
+    using pto::joined;
+    std::string parameters;
+    for (const auto& own : conventions.pointers.all())
+      parameters += joined("\n      %", own.name, ": !pto.ptr<", pto::type_name(own.dtype), ">,",
+                           own.is_workspace ? "  // In the workspace." : "");
+    std::string body = uses_ffts() ? "    pto.set_ffts %ffts : !pto.ptr<i64>\n" : "";
+    for (const pto::Side side : pto::sides) {
+      if (outlines[side].size() > 1)
+        body += pto::print_side(side, outlines[side], variables[side], vocabulary);
+    }
+    return joined("// Written by Tilewright, for ", conventions.chip.name,
+                  ". It has never run on a device.\n", "// ptoas ", name,
+                  ".pto --pto-arch=", conventions.is_a2() ? "a3" : "a5", " --pto-level=level3 -o ",
+                  name, ".cpp\n\n", vocabulary.definitions(), "\nmodule {\n  func.func @", name,
+                  "(", parameters, "\n      %tiling: !pto.ptr<index>",
+                  uses_ffts() ? ",\n      %ffts: !pto.ptr<i64>" : "",
+                  ") attributes {pto.entry} {\n", body, "    return\n  }\n}\n");
+  }
+};
+
+Result<DeviceKernel> DeviceKernel::emit(std::string_view name, GemmShape tile, Record record,
+                                        const Options& on_chip) {
+  return tilewright::detail::catching_refusal([&]() -> Result<DeviceKernel> {
+    if (pto::identifier(name) != name)
+      return invalid_value(
+          "the kernel's name is '", name,
+          "'; it must be of small letters, digits and _, and not begin with a digit");
+    TILEWRIGHT_TRY(detail::check_tile("the L1 tile", tile, DType::f16));
+    if (on_chip.resident_depth.value_or(1) < 1)
+      return invalid_value("resident_depth must be at least 1");
+    auto parts =
+        std::make_shared<Parts>(Parts{std::string(name), tile, std::move(record), on_chip});
+    parts->learn();
+    parts->text = parts->print();
+    return DeviceKernel(std::move(parts));
+  });
+}
+
+const std::string& DeviceKernel::text() const { return parts_->text; }
+
+std::uint64_t DeviceKernel::fingerprint() const { return std::hash<std::string>()(text()); }
+
+std::string DeviceKernel::launcher() const {
+  using pto::joined;
+  const std::map<DType, const char*> types{{DType::f16, "half"},   {DType::bf16, "bfloat16_t"},
+                                           {DType::f32, "float"},  {DType::i8, "int8_t"},
+                                           {DType::u8, "uint8_t"}, {DType::i32, "int32_t"}};
+  std::string arguments;
+  for (int number = 0; const auto& own : parts_->conventions.pointers.all())
+    arguments +=
+        joined("      (", types.at(own.dtype), "*)arrays[", number++, "],  // ", own.name, "\n");
+  const bool ffts = parts_->uses_ffts();
+  return joined(
+      "// Written by Tilewright. CANN's compiler builds this, once ptoas has made the file that it "
+      "includes.\n\n",
+      "#include \"", parts_->name, ".cpp\"\n", ffts ? "#include \"runtime/rt.h\"\n" : "",
+      "\nextern \"C\" void launch_", parts_->name,
+      "(uint32_t cores, void* stream, void* const* arrays, void* tiling) {\n",
+      ffts ? "  uint64_t ffts = 0;  // The unit that passes flags between cores.\n  uint32_t "
+             "ffts_bytes = 0;\n  rtGetC2cCtrlAddr(&ffts, &ffts_bytes);\n"
+           : "",
+      "  ", parts_->name, "<<<cores, nullptr, stream>>>(\n", arguments, "      (int64_t*)tiling",
+      ffts ? ", (int64_t*)ffts" : "", ");\n}\n");
+}
+
+Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
+  return tilewright::detail::catching_refusal([&]() -> Result<DeviceLaunch> {
+    const auto [m, n, k] = sizes.shape;
+    if (std::min({m, n, k, sizes.batches}) < 1)
+      return invalid_value("the product is ", m, "x", n, "x", k, " with ", sizes.batches,
+                           " batch(es); for a device, all must be at least 1");
+    const Transcript transcript = parts_->transcript_of(sizes, true);
+    const pto::Pointers::Placed placed(parts_->conventions.pointers, transcript);
+    DeviceLaunch launch{std::ssize(transcript.cores) / detail::cores_in_a_group,
+                        std::vector<Index>(pto::sides.size())};
+    placed.describe(launch);
+    pto::Vocabulary vocabulary = parts_->vocabulary;
+    for (const pto::Side side : pto::sides) {
+      const pto::Outline& outline = parts_->outlines[side];
+      auto runs =
+          outline.follow(pto::translate(transcript, side, parts_->conventions, placed, vocabulary));
+      const auto start =
+          runs ? parts_->variables[side].encode(outline, std::move(*runs), launch.tiling)
+               : std::nullopt;
+      if (!start)
+        return invalid_value("a product of ", m, "x", n, "x", k, " on ", launch.cores,
+                             " core(s) takes a path that the kernel does not have");
+      launch.tiling[side] = *start;
+    }
+    return launch;
+  });
+}
+
+}  // namespace tilewright::aicore
