@@ -4,7 +4,6 @@ Copy what it prints into aicore/arch/chip.hpp, build, and run write_aicore.py. A
 collectives are never fitted to.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,16 +26,8 @@ CONSTANTS = {
     "contention": (0.1, np.inf),
 }
 
-# The 950 has no cold start. Its rows say nothing about the constants that are not named here, which
-# are therefore the A2's.
-OF_THE_950 = (
-    "launch_microseconds",
-    "gm_core_rate",
-    "l2_core_rate",
-    "run_bytes",
-    "unaligned_speed",
-    "contention",
-)
+# The 950 has no cold start. Its rows are too alike to tell its other constants from the A2's.
+OF_THE_950 = ("launch_microseconds", "run_bytes", "unaligned_speed")
 
 # So few rows do not settle the constants. Moving one by a factor of e from its guess costs as much
 # as this error in one row.
@@ -81,14 +72,12 @@ class Fit:
         best: Vector = point
         return best
 
-    def left_out(self, groups: Sequence[object]) -> Vector:
-        """Returns each row's error with the constants that are best without its group."""
-        found = np.zeros(len(self.rows))
-        for group in set(groups):
-            is_out = np.array([one == group for one in groups])
-            out = list(itertools.compress(self.rows, is_out))
-            found[is_out] = self.errors(out, self.best(~is_out))
-        return np.expm1(found)
+    def left_out(self) -> Vector:
+        """Returns each row's error with the constants that are best without it."""
+        others = ~np.eye(len(self.rows), dtype=bool)
+        points = [self.best(is_used) for is_used in others]
+        misses = [self.errors([row], point) for row, point in zip(self.rows, points, strict=True)]
+        return np.expm1(np.concatenate(misses))
 
 
 def print_constants(fit: Fit) -> None:
@@ -105,12 +94,15 @@ def main() -> None:
     rows = tuned_products()
     a2 = Fit(rows, list(CONSTANTS), {})
     print_constants(a2)
-    table = [summary("each of the A2's rows", a2.left_out(range(len(rows))))]
+    table = [summary("each of the A2's rows", a2.left_out())]
     rows = [row for row in other_rows() if row.kind == "950 products" and not row.doubt]
-    fit = Fit(rows, OF_THE_950, a2.constants(a2.point) | {"cold_start_microseconds": 0})
-    print_constants(fit)
-    table.append(summary("each of the 950's rows", fit.left_out(range(len(rows)))))
-    table.append(summary("each source of those", fit.left_out([row.source for row in rows])))
+    fixed = a2.constants(a2.point) | {"cold_start_microseconds": 0}
+    print_constants(Fit(rows, OF_THE_950, fixed))
+    misses = []
+    for source in dict.fromkeys(row.source for row in rows):
+        fit = Fit([row for row in rows if row.source != source], OF_THE_950, fixed)
+        misses.append(fit.errors([row for row in rows if row.source == source], fit.point))
+    table.append(summary("each source of the 950's rows", np.expm1(np.concatenate(misses))))
     header = ["left out of the fit in turn", "median error", "mean", "worst"]
     replace_section(DOCS / "aicore_figures.md", "left out", markdown_table(header, table))
 

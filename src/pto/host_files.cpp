@@ -100,7 +100,7 @@ int main(int count, char** words) {
 
   const auto product = product_kernel();
   if (!product.ok()) fail(product.status().message());
-  const tw::Result<double> difference = product->check({sizes[0], sizes[1], sizes[2]}, sizes[3], run);
+  const tw::Result<double> difference = product->check({sizes[0], sizes[1], sizes[2]}, sizes[3], &run);
   if (!difference.ok()) fail(difference.status().message());
   std::printf("The results agree with the model's, within %.1e of the largest.\n", *difference);
 }

@@ -114,11 +114,12 @@ class Translator {
     if (id >= ids) refuse("the kernel needs more than ", ids, " flags between cores");
     const auto [hole, comment] = label(flag);
     if (conventions_.is_a2()) {
-      // There, any such wait stops the scalar pipe, which PTO has no name for.
+      // ptoas 0.80 cannot set an id that has been computed, so each id has its own statement.
+      if (!own.waits())
+        return append({joined("pto.sync.set ", pipe_name(own.pipe), ", ", id, comment), {}});
+      // Any such wait stops the scalar pipe, which PTO has no name for here.
       const Pipe pipe = own.pipe == Pipe::scalar ? Pipe::mte2 : own.pipe;
-      return append({joined(own.waits() ? "pto.sync.wait " : "pto.sync.set ", pipe_name(pipe),
-                            ", $", hole, comment),
-                     {id}});
+      return append({joined("pto.sync.wait ", pipe_name(pipe), ", $", hole, comment), {id}});
     }
     const std::string line = joined(own.waits() ? "pto.wait" : "pto.set", "_intra_block ",
                                     pipe_name(own.pipe), ", $!", hole, " : i64", comment);
@@ -143,7 +144,14 @@ class Translator {
     if (name.starts_with("GM→")) {
       if (operation.reads[0].empty()) refuse("a product with K = 0 cannot be emitted");
       const Operand from = placed_.part(statement, operation.reads[0], operation.writes[0]);
-      return statement.operation("tload", from, statement.define(corner(operation.writes[0])));
+      TileStatement::Buffer to = TileStatement::buffer_of(corner(operation.writes[0]));
+      if (const Tile& source = operation.reads[0];
+          is_fractal(source.format)) {  // They are loaded whole.
+        const FractalLayout whole =
+            layout_of(source.format, source.dtype, source.rows(), source.columns());
+        to.valid = {whole.mode<0>().extent, whole.mode<1>().extent};
+      }
+      return statement.operation("tload", from, statement.define(to));
     }
     if (name == "UB→GM") {
       const Operand from = statement.define(operation.reads[0]);

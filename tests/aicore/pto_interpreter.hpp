@@ -228,7 +228,7 @@ class PtoInterpreter {
       require(is_a2_ ? name.starts_with("pto.sync.") : name.ends_with("_intra_block"), line,
               "an unknown operation");
       issue_crossing_flag(name.find("set") != std::string::npos, pipe_of(line.words[0]),
-                          number(line, 0));
+                          line.values.empty() ? std::stoll(line.words[1]) : number(line, 0));
     }
   }
 
@@ -286,7 +286,6 @@ class PtoInterpreter {
       Tile from = tile(0);
       if (name == "pto.textract")
         from = from.slice({number(line, 1), to.rows()}, {number(line, 2), to.columns()});
-      if (name == "pto.tload" && from.format == Format::zN) from = from.corner_for(to);
       later([from, to](Core& core) { copy(core, from, to); });
     } else {
       require(!std::exchange(awaits_barrier_, is_a2_), line,

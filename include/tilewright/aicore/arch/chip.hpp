@@ -148,8 +148,7 @@ inline constexpr std::array<Chip, 2> chips{{
   //             cores   GHz    L1  L0A L0B L0C bias fix UB   L0A         GM   L2    MB   →L0B →UB  →L1  V   FP8    unaligned
   {"atlas-a2",   24, 20, 1.8,  {512, 64, 64, 128, 1, 7,  192}, Format::zZ, 1.8, 7.86, 192, 128, 0,   0,   26, false, false},
   {"ascend-950", 32, 32, 1.65, {512, 64, 64, 256, 4, 16, 248}, Format::zN, 1.6, 5.2,  128, 256, 128, 128, 0,  true,  true,
-   {.launch_microseconds = 3.52, .gm_core_rate = 63.3, .l2_core_rate = 106, .run_bytes = 18.7, .unaligned_speed = 0.279,
-    .contention = 0.103, .cold_start_microseconds = 0},
+   {.launch_microseconds = 3.34, .run_bytes = 19.8, .unaligned_speed = 0.298, .cold_start_microseconds = 0},
    {.gigabytes_a_second = 45}},
 }};
 // clang-format on
