@@ -40,11 +40,12 @@ def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
         chip=CHIPS[seed % 2],
         pipeline=PIPELINES[seed % len(PIPELINES)],
         schedule=SCHEDULES[seed % len(SCHEDULES)],
-        dtype=draw(["f16", "bf16", "f32", "int8"]),
+        dtype="int8" if seed < 2 else draw(["f16", "bf16", "f32", "int8"]),
+        out_dtype="f16" if seed < 2 else None,
         layout_a=draw(["row", "col"]),
         layout_b=draw(["row", "col", "zN"]),
         unit_flag=draw([True, False]),
-        epilogue=draw([None, gated, clamped]),
+        epilogue=None if seed < 2 else draw([None, gated, clamped]),
         **(SMALL if seed % 4 else {}),
     )
     product.write(tmp_path)
@@ -104,6 +105,13 @@ def test_the_hosts_program_launches_the_same_kernel_and_sees_a_wrong_result(tmp_
     assert "out differs from the model's" in done.stderr
 
 
+def test_a_kernel_serves_its_own_shape_even_if_that_takes_a_rare_path():
+    bias = np.ones(4096, np.float32)
+    options = {"chip": "ascend-950", "schedule": "stream_k", "pipeline": "padded"}
+    product = emit(7, 4096, 7, epilogue=lambda acc: tw.expr.silu(acc + bias), **options)
+    assert product.tiling(7, 4096, 7).cores == 32
+
+
 @pytest.mark.parametrize(
     ("shape", "message"), [((0, 5, 5), "at least 1"), ((5, 5, 321), "depth of only 320")]
 )
@@ -118,8 +126,12 @@ def test_the_command_writes_the_folder_and_may_write_it_again(tmp_path, capsys):
         words = ["emit", "70x100x320", "--l1-tile", "32x32x32", "--schedule", schedule]
         assert main([*words, "-o", str(folder), "--json"]) == 0
         report = json.loads(capsys.readouterr().out)
-        assert sorted(report["files"]) == sorted(map(str, folder.iterdir()))
+        assert sorted(report["files"]) == sorted(map(str, folder.glob("[!.]*")))
         assert schedule in (folder / "BUILDING.md").read_text()
+    edited = (folder / "check.cpp").read_text() + "// Mine."
+    (folder / "check.cpp").write_text(edited)
+    assert main([*words, "-o", str(folder)]) == 1
+    assert (folder / "check.cpp").read_text() == edited
 
 
 @pytest.mark.parametrize(
@@ -129,7 +141,7 @@ def test_the_command_writes_the_folder_and_may_write_it_again(tmp_path, capsys):
         (["--weights", "int4"], "quantised weights"),
         (["--heads", "2"], "--heads is not for a product"),
         (["--dtype", "f32", "--hf32"], "HF32"),
-        ([], "check.cpp is not Tilewright's"),
+        ([], "check.cpp is not as Tilewright wrote it"),
     ],
 )
 def test_a_refused_command_writes_nothing(flags, message, tmp_path, capsys):

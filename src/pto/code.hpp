@@ -13,8 +13,8 @@
 // - printer.hpp writes that as text.
 //
 // The tiling data for another shape comes from the same steps, which then only check what they had
-// found. So the text and the data together always issue exactly the instructions that the model
-// has checked.
+// found. So the text and the data together always give the Code of a program that the model has
+// checked.
 
 namespace tilewright::aicore::pto {
 

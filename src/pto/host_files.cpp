@@ -1,6 +1,7 @@
 // Writes the folder of an emitted product: its kernel, and the host's side.
 
 #include <fstream>
+#include <sstream>
 
 #include "fixed_product.hpp"
 
@@ -9,8 +10,8 @@ namespace {
 
 using tilewright::aicore::pto::joined;
 
-/// The first line of every file has this.
-constexpr std::string_view mark = "Written by Tilewright";
+/// This file lists a hash of each file that was written, so that a changed one is never replaced.
+constexpr std::string_view hashes_file = ".tilewright";
 
 constexpr std::string_view tiling_source =
     R"(// Written by Tilewright. This is the host's side of product.pto.
@@ -110,13 +111,14 @@ constexpr std::string_view building_note = R"(<!-- Written by Tilewright. -->
 # Building this kernel
 
 It is a product for @CHIP@, with @PIPELINE@, @SCHEDULE@ and an L1 tile of @TILE@. @BIN@
+The tiling function refuses a shape that it cannot serve. An array of the epilogue keeps each extent of 1.
 
 **No kernel from Tilewright has run on a device, and the commands for CANN have not been tried.**
 
 | file | what it is |
 |---|---|
 | `product.pto` | the kernel |
-| `launch.cpp` | its launch, for CANN's compiler |
+| `launch.cpp` | its launch, for CANN's compiler. It lists the arrays, and `tiling.hpp` has the epilogue that uses them |
 | `tiling.hpp` | the tiling function, which also gives the workspace's size |
 | `check.cpp` | a program that launches it, and compares the results with the model's |
 
@@ -193,6 +195,7 @@ std::string settings_source(const Settings& settings) {
   set_any("on_chip.l0b_stages", own.l0b_stages);
   set_any("on_chip.l0c_stages", own.l0c_stages);
   set_any("on_chip.preload_stages", own.preload_stages);
+  set_any("on_chip.resident_depth", own.resident_depth);
   return lines;
 }
 
@@ -255,17 +258,29 @@ std::map<std::string, std::string> DeviceProduct::files() const {
 }
 
 Status DeviceProduct::write(const std::filesystem::path& folder) const {
-  const std::map<std::string, std::string> all = files();
+  if (folder.empty()) return invalid_value("the folder's name is empty");
+  const auto entry = [](const std::string& name, const std::string& text) {
+    return joined(name, " ", std::hash<std::string>()(text), "\n");
+  };
   std::error_code error;
-  for (const auto& [name, text] : all) {
-    std::string first_line;
-    if (!std::filesystem::exists(folder / name, error)) continue;
+  const auto read = [&](std::string_view name) {
+    std::ostringstream text;
     if (std::filesystem::is_regular_file(folder / name, error))
-      std::getline(std::ifstream(folder / name), first_line);
-    if (first_line.find(mark) == std::string::npos)
+      text << std::ifstream(folder / name).rdbuf();
+    return text.str();
+  };
+  std::map<std::string, std::string> all = files();
+  const std::string known = read(hashes_file);
+  std::string hashes;
+  for (const auto& [name, text] : all) {
+    hashes += entry(name, text);
+    if (std::filesystem::exists(folder / name, error) &&
+        known.find(entry(name, read(name))) == std::string::npos)
       return invalid_value((folder / name).string(),
-                           " is not Tilewright's, and would be replaced; give another folder");
+                           " is not as Tilewright wrote it, and would be replaced; remove it, or "
+                           "give another folder");
   }
+  all.emplace(hashes_file, hashes);
   if (std::filesystem::create_directories(folder, error); error)
     return invalid_value("the folder ", folder.string(), " cannot be made: ", error.message());
   for (const auto& [name, text] : all) {

@@ -1,53 +1,8 @@
-#include <random>
-
+#include "examples.hpp"
 #include "printer.hpp"
 #include "translator.hpp"
 
 namespace tilewright::aicore {
-namespace pto {
-namespace {
-
-/// Draws the shapes that a kernel's loops are found from. Between them they must take every branch,
-/// and no two numbers may agree in all of them by chance. They are the same for every call.
-std::vector<Sizes> example_sizes(GemmShape tile, std::optional<Index> deepest) {
-  constexpr Index count = 180;
-  constexpr Index most_steps = 96;  // Of all the blocks together.
-  constexpr Index aligned = 512;
-  std::mt19937_64 random(1);  // NOLINT(cert-msc*)
-  const auto up_to = [&](Index most) {
-    return 1 + static_cast<Index>(random() % static_cast<std::uint64_t>(most));
-  };
-  const std::array steps{tile.m, tile.n, tile.k};
-  std::vector<Sizes> all;
-  for (Index i = 0; i < count; ++i) {
-    // The axes take turns to be the first, which may be the longest.
-    std::array<Index, 3> extents{};
-    for (Index turn = 0, room = most_steps; turn < 3; ++turn) {
-      const Index step = nth(steps, (i + turn) % 3);
-      const std::array edges{Index{1}, up_to(fractal_lines), up_to(step), up_to(step), step};
-      const Index most = std::min<Index>(room, turn == 0 && i % 4 == 0 ? 40 : 5);
-      Index& extent = nth(extents, (i + turn) % 3) = (up_to(most) - 1) * step;
-      extent += nth(edges, up_to(std::ssize(edges)) - 1);
-      // Padding passes over aligned rows, and cuts long ones.
-      if (turn == 0 && i % 10 == 1) extent = aligned * up_to(2);
-      if (turn == 0 && i % 10 == 7) extent += 2 * aligned;
-      room = std::max<Index>(room / ceil_div(extent, step), 2);
-    }
-    auto [m, n, k] = extents;
-    Index cores = up_to(i % 7 < 3 ? 2 : 8);
-    if (i % 9 == 4) {  // Some schedules split only a deep product with few blocks.
-      std::tie(m, n, k) = std::tuple(up_to(2 * tile.m), up_to(2 * tile.n),
-                                     (8 + up_to(24)) * tile.k - up_to(tile.k));
-      cores = 2 + up_to(6);
-    }
-    all.push_back(
-        {{m, n, deepest && k > *deepest ? up_to(*deepest) : k}, i % 11 == 0 ? 2 : 1, cores});
-  }
-  return all;
-}
-
-}  // namespace
-}  // namespace pto
 
 struct DeviceKernel::Parts {
   std::string name;
@@ -77,14 +32,15 @@ struct DeviceKernel::Parts {
 
   bool uses_ffts() const { return conventions.is_a2() && !conventions.crossing_flags.empty(); }
 
-  void learn() {
+  void learn(std::span<const Sizes> also) {
     // An operand of one row or column could pass for either plain format, so they are fixed first.
     conventions.add(transcript_of({tile}));
     for (const auto& own : conventions.pointers.all()) {
       if (own.name == "a") on_chip.layout_a = own.format;
       if (own.name == "b") on_chip.layout_b = own.format;
     }
-    const std::vector<Sizes> examples = pto::example_sizes(tile, on_chip.resident_depth);
+    std::vector<Sizes> examples = pto::example_sizes(tile, on_chip.resident_depth);
+    examples.insert(examples.end(), also.begin(), also.end());
     // Each is recorded twice, because all the transcripts together would take much memory.
     for (const Sizes& sizes : examples) conventions.add(transcript_of(sizes));
     std::array<std::vector<pto::Code>, pto::sides.size()> cores;
@@ -108,10 +64,12 @@ struct DeviceKernel::Parts {
     for (const auto& own : conventions.pointers.all())
       parameters += joined("\n      %", own.name, ": !pto.ptr<", pto::type_name(own.dtype), ">,",
                            own.is_workspace ? "  // In the workspace." : "");
+    std::vector<std::string> names;
+    for (const auto& own : conventions.pointers.all()) names.push_back(own.name);
     std::string body = uses_ffts() ? "    pto.set_ffts %ffts : !pto.ptr<i64>\n" : "";
     for (const pto::Side side : pto::sides) {
       if (outlines[side].size() > 1)
-        body += pto::print_side(side, outlines[side], variables[side], vocabulary);
+        body += pto::print_side(side, outlines[side], variables[side], vocabulary, names);
     }
     return joined("// Written by Tilewright, for ", conventions.chip.name,
                   ". It has never run on a device.\n", "// ptoas ", name,
@@ -124,7 +82,7 @@ struct DeviceKernel::Parts {
 };
 
 Result<DeviceKernel> DeviceKernel::emit(std::string_view name, GemmShape tile, Record record,
-                                        const Options& on_chip) {
+                                        const Options& on_chip, std::span<const Sizes> also) {
   return tilewright::detail::catching_refusal([&]() -> Result<DeviceKernel> {
     if (pto::identifier(name) != name)
       return invalid_value(
@@ -135,7 +93,7 @@ Result<DeviceKernel> DeviceKernel::emit(std::string_view name, GemmShape tile, R
       return invalid_value("resident_depth must be at least 1");
     auto parts =
         std::make_shared<Parts>(Parts{std::string(name), tile, std::move(record), on_chip});
-    parts->learn();
+    parts->learn(also);
     parts->text = parts->print();
     return DeviceKernel(std::move(parts));
   });
@@ -152,8 +110,8 @@ std::string DeviceKernel::launcher() const {
                                            {DType::u8, "uint8_t"}, {DType::i32, "int32_t"}};
   std::string arguments;
   for (int number = 0; const auto& own : parts_->conventions.pointers.all())
-    arguments +=
-        joined("      (", types.at(own.dtype), "*)arrays[", number++, "],  // ", own.name, "\n");
+    arguments += joined("      (", types.at(own.dtype), "*)arrays[", number++, "],  // ", own.name,
+                        ": ", name_of(own.dtype), " as ", name_of(own.format), "\n");
   const bool ffts = parts_->uses_ffts();
   return joined(
       "// Written by Tilewright. CANN's compiler builds this, once ptoas has made the file that it "
@@ -175,6 +133,12 @@ Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
       return invalid_value("the product is ", m, "x", n, "x", k, " with ", sizes.batches,
                            " batch(es); for a device, all must be at least 1");
     const Transcript transcript = parts_->transcript_of(sizes, true);
+    const auto has_batches = [&](const auto& own) {
+      return own.array.batch.batch_count() == sizes.batches;
+    };
+    if (std::ranges::none_of(transcript.arrays, has_batches))
+      return invalid_value("batches is ", sizes.batches,
+                           ", and the kernel's product has no such batch");
     const pto::Pointers::Placed placed(parts_->conventions.pointers, transcript);
     DeviceLaunch launch{std::ssize(transcript.cores) / detail::cores_in_a_group,
                         std::vector<Index>(pto::sides.size())};
@@ -188,8 +152,9 @@ Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
           runs ? parts_->variables[side].encode(outline, std::move(*runs), launch.tiling)
                : std::nullopt;
       if (!start)
-        return invalid_value("a product of ", m, "x", n, "x", k, " on ", launch.cores,
-                             " core(s) takes a path that the kernel does not have");
+        return invalid_value(
+            "a product of ", m, "x", n, "x", k, " on ", launch.cores,
+            " core(s) takes a path that the kernel does not have; emit one for that shape");
       launch.tiling[side] = *start;
     }
     return launch;

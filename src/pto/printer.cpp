@@ -115,7 +115,8 @@ class Printer : Regions {
   Printer(const Outline& outline, const Variables& variables, const Vocabulary& vocabulary)
       : outline_(outline), variables_(variables), vocabulary_(vocabulary) {}
 
-  std::string print(Side side) && {
+  std::string print(Side side, std::span<const std::string> parameters) && {
+    for (const std::string& name : parameters) unique(name);
     const auto id = [&](const std::string& name, const char* operation) {
       const Value wide = define(0, name + "_i64", operation);
       return define(0, name, "arith.index_cast " + wide.name + " : i64 to index");
@@ -198,7 +199,7 @@ class Printer : Regions {
     if (outline_[site].is_section)
       head = {"",
               "//" + vocabulary_.text(outline_[site].text).substr(outline_[site].name.size() + 1)};
-    if (count.number == 1) {
+    if (count.number == 1 && !own.repeats) {
       for (const std::string& one : head) line(depth(), one);
       return print_body(site);
     }
@@ -273,8 +274,8 @@ class Printer : Regions {
 }  // namespace
 
 std::string print_side(Side side, const Outline& outline, const Variables& variables,
-                       const Vocabulary& vocabulary) {
-  return Printer(outline, variables, vocabulary).print(side);
+                       const Vocabulary& vocabulary, std::span<const std::string> parameters) {
+  return Printer(outline, variables, vocabulary).print(side, parameters);
 }
 
 }  // namespace tilewright::aicore::pto

@@ -1,6 +1,4 @@
-// Emits a ready product, and checks a device's results for it.
-
-#include <random>
+// Emits a ready product.
 
 #include "../aicore/resolve.hpp"
 #include "fixed_product.hpp"
@@ -73,10 +71,12 @@ FixedProduct fixed_product(const Problem& problem, const Settings& given) {
   require_ok(run.status());
   const auto& [dtype, buffering, l1, l0, a_depth, hf32] = run->tiling;
   const model::Options& on_chip = given.on_chip;
+  const Result<model::Chip> chip = model::find_chip(on_chip.chip ? on_chip.chip->name : given.chip);
+  require_ok(chip.status());
   FixedProduct product{
       {problem.shape, problem.dtype, problem.out_dtype.value_or(result_type(problem.dtype, given)),
        problem.batches},
-      {model::find_chip(given.chip)->name,
+      {chip->name,
        run->choice,
        {.l0_tile = l0,
         .layout_a = on_chip.layout_a,
@@ -99,69 +99,20 @@ FixedProduct fixed_product(const Problem& problem, const Settings& given) {
   return product;
 }
 
-/// A matrix of random numbers, on the host.
-class HostArray {
- public:
-  HostArray(DType dtype, const ArrayLayout& layout, f32 largest, std::mt19937& random)
-      : program_(model::chips[0], 1),
-        array_(program_.allocate("an array", dtype, model::Format::row, layout)) {
-    std::uniform_real_distribution<f32> number(dtype == DType::u8 ? 0 : -largest, largest);
-    std::vector<f32> values(static_cast<std::size_t>(layout.extent(0) * layout.extent(1)));
-    for (Index i = 0; i < layout.batch_count(); ++i) {
-      std::ranges::generate(values, [&] { return number(random); });
-      model::write_tile(values, array_.matrix(i));
-    }
-    view_ = AnyOutput(array_.first.storage, dtype, layout);
-  }
-
-  const AnyOutput& view() const { return view_; }
-
-  /// Returns the bytes of a copy for the device.
-  std::span<std::byte> copy_as(const model::DeviceArray& wanted) {
-    copy_ = program_.convert("a copy", view_, wanted.format);
-    return {copy_.first.storage, static_cast<std::size_t>(wanted.bytes)};
-  }
-
-  /// Returns how far the copy is from this, relative to the largest finite element.
-  double difference() const {
-    double largest = std::numeric_limits<f32>::min();
-    double most = 0;
-    for (Index i = 0; i < view_.layout().batch_count(); ++i) {
-      const std::vector<f32> theirs = model::read_tile<f32>(copy_.matrix(i));
-      for (auto other = theirs.begin();
-           const double own : model::read_tile<f32>(array_.matrix(i))) {
-        const double found = *other++;
-        if (std::isfinite(own)) largest = std::max(largest, std::abs(own));
-        if (own == found || (std::isnan(own) && std::isnan(found))) continue;
-        most = std::isnan(own - found) ? std::numeric_limits<double>::infinity()
-                                       : std::max(most, std::abs(own - found));
-      }
-    }
-    return most / largest;
-  }
-
-  /// Allows for sums in another order, and for the last place of the type.
-  double tolerance() const {
-    const DType dtype = view_.dtype();
-    return dtype == DType::i32 ? 0
-                               : 1e-4 + (dtype == DType::f32   ? 0
-                                         : dtype == DType::f16 ? 0x1p-10
-                                                               : 0x1p-7);
-  }
-
- private:
-  model::Program program_;
-  model::GlobalArray array_;
-  model::GlobalArray copy_;
-  AnyOutput view_;
-};
+/// Returns whether it takes no more than a few seconds.
+bool is_quick_to_record(const model::Sizes& sizes, GemmShape l0) {
+  const auto [m, n, k] = sizes.shape;
+  return sizes.batches * ceil_div(m, l0.m) * ceil_div(n, l0.n) * ceil_div(k, l0.k) <= 1 << 17;
+}
 
 }  // namespace
 
 Result<DeviceProduct> emit(const Problem& problem, const Settings& settings) {
   return catching_refusal([&]() -> Result<DeviceProduct> {
     if (!problem.weights.empty())
-      return invalid_value("a product with quantised weights cannot be emitted");
+      return invalid_value("a product of FP8, MX or other quantised weights cannot be emitted");
+    if (std::min({problem.shape.m, problem.shape.n, problem.shape.k, problem.batches}) == 0)
+      return invalid_value("an empty product cannot be emitted");
     const auto product = std::make_shared<const FixedProduct>(fixed_product(problem, settings));
     const auto record = [product](model::Recording& recording) {
       const epilogue::Program program = product->epilogue_for(recording);
@@ -174,8 +125,15 @@ Result<DeviceProduct> emit(const Problem& problem, const Settings& settings) {
                       own)
           .status();
     };
-    Result<DeviceKernel> kernel = DeviceKernel::emit("product", product->choices.tiling.l1, record,
-                                                     product->settings.on_chip);
+    const auto emit_with = [&](std::span<const model::Sizes> also) {
+      return DeviceKernel::emit("product", product->choices.tiling.l1, record,
+                                product->settings.on_chip, also);
+    };
+    const model::Sizes own{problem.shape, problem.batches, *product->settings.choice.workers};
+    Result<DeviceKernel> kernel = emit_with({});
+    if (kernel.ok() && is_quick_to_record(own, product->choices.tiling.l0) &&
+        !kernel->tiling(own).ok())
+      kernel = emit_with({&own, 1});
     TILEWRIGHT_TRY(kernel.status());
     return DeviceProduct(product, std::move(*kernel));
   });
@@ -185,52 +143,6 @@ const Run& DeviceProduct::choices() const { return product_->choices; }
 
 Result<DeviceLaunch> DeviceProduct::tiling(GemmShape shape, Index batches) const {
   return kernel_.tiling({shape, batches, *product_->settings.choice.workers});
-}
-
-Result<double> DeviceProduct::check(GemmShape shape, Index batches, Launcher launch) const {
-  const Result<DeviceLaunch> planned = tiling(shape, batches);
-  TILEWRIGHT_TRY(planned.status());
-  return catching_refusal([&]() -> Result<double> {
-    const auto [m, n, k] = shape;
-    const DType dtype = product_->problem.dtype;
-    std::mt19937 random(1);  // NOLINT(cert-msc*)
-    std::map<std::string, HostArray> arrays;
-    const auto add = [&](const std::string& name, DType type, const ArrayLayout& layout,
-                         f32 largest) {
-      return arrays.try_emplace(name, type, layout, is_element(type) ? largest : 4, random)
-          .first->second.view();
-    };
-    const AnyArray a =
-        add("a", dtype, ArrayLayout(std::array{batches, m, k}), 3 / std::sqrt(static_cast<f32>(k)));
-    const AnyArray b = add("b", dtype, ArrayLayout(std::array{batches, k, n}), 1);
-    const AnyOutput out =
-        add("out", *product_->problem.out_dtype, ArrayLayout(std::array{batches, m, n}), 1);
-    std::vector<void*> terms;
-    for (const FixedProduct::Array& own : product_->arrays)
-      terms.push_back(add(own.name, own.dtype, own.layout({shape, batches}), 1).data());
-
-    std::vector<std::span<std::byte>> copies;
-    for (const model::DeviceArray& own : planned->arrays) {
-      if (!own.workspace_offset) copies.push_back(arrays.at(own.name).copy_as(own));
-    }
-    TILEWRIGHT_TRY(launch(*planned, copies));
-
-    const epilogue::Program program = product_->epilogue_for({shape, batches}, terms);
-    Settings settings = product_->settings;
-    settings.epilogue = product_->steps.empty() ? nullptr : &program;
-    TILEWRIGHT_TRY(matmul(a, b, out, settings).status());
-    double most = 0;
-    for (const model::DeviceArray& own : planned->arrays) {
-      if (own.workspace_offset || !own.is_written) continue;
-      const HostArray& result = arrays.at(own.name);
-      const double difference = result.difference();
-      if (difference > result.tolerance())
-        return invalid_value(own.name, " differs from the model's by ", std::to_string(difference),
-                             " of its largest element");
-      most = std::max(most, difference);
-    }
-    return most;
-  });
 }
 
 }  // namespace tilewright::ops::aicore

@@ -10,6 +10,7 @@ namespace tilewright::aicore::pto {
 struct Variable {
   /// `x` is the variable `source`. For `affine` that belongs to the same site. Otherwise it belongs
   /// to the site's section, and `i` counts the runs within that.
+  /// Code relies on their order.
   enum class Rule : std::uint8_t {
     stored,     ///< Word `offset` of the run's record in the tiling data.
     constant,   ///< offset

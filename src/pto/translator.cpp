@@ -1,5 +1,7 @@
 #include "translator.hpp"
 
+#include <set>
+
 #include "tilewright/aicore/arch/core.hpp"
 
 namespace tilewright::aicore::pto {
@@ -26,7 +28,9 @@ class Translator {
         placed_(placed),
         vocabulary_(vocabulary),
         rest_(nth(transcript.cores, core)) {
-    for (const Entry& entry : rest_) has_unit_flag_ |= is(entry, Instruction::Kind::unit_wait);
+    for (const Entry& entry : rest_) {
+      if (is(entry, Instruction::Kind::unit_wait)) unit_flags_.insert(entry.instruction.number);
+    }
   }
 
   Code run() && {
@@ -80,8 +84,7 @@ class Translator {
     const Flag& flag = transcript_.flags[own.number];
     if (flag.from.core != flag.to.core) return add_crossing_flag(own, flag);
     // The unit flag is a part of the multiplies and the write-outs.
-    const auto pipes = std::minmax(flag.from.pipe, flag.to.pipe);
-    if (has_unit_flag_ && pipes.first == Pipe::cube && pipes.second == Pipe::fix) return;
+    if (unit_flags_.contains(own.number)) return;
     const auto [hole, comment] = label(flag);
     append(
         {joined(own.waits() ? "pto.wait_flag_dyn[" : "pto.set_flag_dyn[", pipe_name(flag.from.pipe),
@@ -111,6 +114,8 @@ class Translator {
     }
     const Index id = std::ranges::find(conventions_.crossing_flags, crossing_key(flag)) -
                      conventions_.crossing_flags.begin();
+    if (id == std::ssize(conventions_.crossing_flags))
+      refuse("the kernel lacks a flag between cores that this shape needs");
     if (id >= ids) refuse("the kernel needs more than ", ids, " flags between cores");
     const auto [hole, comment] = label(flag);
     if (conventions_.is_a2()) {
@@ -130,6 +135,11 @@ class Translator {
   void write_operation(TileStatement& statement, const Transcript::Operation& operation,
                        Pipe pipe) {
     const std::string_view name = operation.name;
+    if (name == "number")
+      refuse("row_index and column_index cannot be emitted; load the numbers from an array");
+    if (!operation.modifiers.is_built_in)
+      refuse("the operation '", name,
+             "' cannot be emitted; it is a node of your own, a callback or other CPU code");
     if (pipe == Pipe::vector) {
       const auto scratch = transcript_.scratch.find(core_);
       const auto broadcasts = conventions_.broadcasts.find(operation.modifiers.step);
@@ -146,7 +156,7 @@ class Translator {
       const Operand from = placed_.part(statement, operation.reads[0], operation.writes[0]);
       TileStatement::Buffer to = TileStatement::buffer_of(corner(operation.writes[0]));
       if (const Tile& source = operation.reads[0];
-          is_fractal(source.format)) {  // They are loaded whole.
+          is_fractal(source.format)) {  // PTO loads only whole fractals.
         const FractalLayout whole =
             layout_of(source.format, source.dtype, source.rows(), source.columns());
         to.valid = {whole.mode<0>().extent, whole.mode<1>().extent};
@@ -160,8 +170,7 @@ class Translator {
     }
     if (name == "L1→L0A" || name == "L1→L0B")
       return write_extract(statement, operation.reads[0], corner(operation.writes[0]));
-    if (name != "L1→bias")
-      refuse("the operation '", name, "' is CPU code, which PTO cannot express");
+    if (name != "L1→bias") refuse("the operation '", name, "' cannot be emitted");
     if (conventions_.is_a2() && operation.reads[0].dtype == DType::bf16)
       refuse("on an A2, PTO's bias table takes no bf16; turn on through_ub");
     const Operand from = statement.define(operation.reads[0]);
@@ -225,7 +234,7 @@ class Translator {
     if (adds) inputs.insert(inputs.begin(), result);
     if (initial.memory == Memory::bias) inputs.push_back(statement.define(initial));
     TileStatement::Attributes attributes;
-    if (has_unit_flag_)
+    if (!unit_flags_.empty())
       attributes.after.push_back(
           joined("accPhase = #pto<acc_phase ", ends_block() ? "final>" : "partial>"));
     statement.operation(adds                ? "tmatmul.acc"
@@ -238,7 +247,7 @@ class Translator {
     const Tile& to = operation.writes[0];
     TileStatement::Buffer sums = TileStatement::buffer_of(corner(operation.reads[0]));
     TileStatement::Attributes attributes;
-    if (has_unit_flag_) attributes.after.emplace_back("stPhase = #pto<st_phase final>");
+    if (!unit_flags_.empty()) attributes.after.emplace_back("stPhase = #pto<st_phase final>");
     if (to.memory == Memory::ub) {
       sums.valid.m = 2 * to.rows();  // Each vector core gets as many rows.
       attributes.after.emplace_back("accToVecMode = #pto.acc_to_vec_mode<dual_mode_split_m>");
@@ -256,7 +265,8 @@ class Translator {
     const bool are_integers = operation.reads[0].dtype == DType::i32;
     if (are_integers && to.dtype == DType::f16) {
       statement.values.push_back(std::bit_cast<std::uint32_t>(operation.modifiers.scale));
-      inputs.push_back({"$!scale", "i64"});
+      // Here each input is followed by its own type.
+      inputs = {{joined(inputs[0].name, " : ", inputs[0].type, ", $!scale"), "i64"}};
     } else if (operation.modifiers.scale != 1) {
       refuse_scales();
     } else if (are_integers ? to.dtype != DType::i32 : !is_element(to.dtype)) {
@@ -272,7 +282,7 @@ class Translator {
   const Pointers::Placed& placed_;
   Vocabulary& vocabulary_;
   std::span<const Entry> rest_;
-  bool has_unit_flag_ = false;
+  std::set<std::uint32_t> unit_flags_;
   Code code_;
 };
 

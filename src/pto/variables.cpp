@@ -88,7 +88,7 @@ class Variables::Solver {
     for (const int number : nth(members_, site)) {
       const Summary summary(column(number));
       Variable& own = variable(number);
-      if (own.is_rare || summary.least != summary.most) {
+      if (own.is_rare || own.role == Role::pointer || summary.least != summary.most) {
         order.emplace_back(own.is_rare, -summary.uses, summary.most - summary.least, number);
         continue;
       }
@@ -98,7 +98,7 @@ class Variables::Solver {
     std::ranges::sort(order);
     std::vector<int> independent;
     for (const auto& [rare, uses, spread, number] : order) {
-      if (!relate(number, independent, all.repeats) && !relate(number, constants, false))
+      if (!relate(number, independent, all.repeats) && !follow_constant(number, constants))
         independent.push_back(number);
     }
     // The outermost loops have few turns, so rules would save little there, and be little tested.
@@ -117,6 +117,20 @@ class Variables::Solver {
         all.stored.push_back(number);
       }
     }
+  }
+
+  /// A rare variable is trusted to be constant if a common one of its name has the same value.
+  bool follow_constant(int number, std::span<const int> constants) {
+    Variable& own = variable(number);
+    const Summary summary(column(number));
+    const auto is_twin = [&](int other) {
+      return variable(other).name == own.name && variable(other).offset == summary.least;
+    };
+    if (own.role == Role::pointer || summary.uses == 0 || summary.least != summary.most ||
+        std::ranges::none_of(constants, is_twin))
+      return false;
+    std::tie(own.rule, own.offset) = std::pair(Rule::constant, summary.least);
+    return true;
   }
 
   /// Variables of different names are related only in a loop, where all of them have gathered.
@@ -193,7 +207,7 @@ class Variables::Solver {
 Variables::Variables(const Outline& outline, std::vector<Runs> runs) {
   std::vector<Index> data;
   Solver solver({}, outline, std::move(runs), data);
-  solver.solve(0, -1);
+  if (!solver.solve(0, -1)) refuse("the kernel's examples do not follow their own rules");
   *this = std::move(solver.result);
 }
 

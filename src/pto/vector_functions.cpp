@@ -20,10 +20,9 @@ constexpr std::array gelu_tanh_terms{0.0713548163F, 1.59576912F};
 /// instruction that needs an input.
 class VectorWriter {
  public:
-  VectorWriter(TileStatement& statement, const Tile& result, const Tile* scratch,
-               bool needs_barriers)
+  VectorWriter(TileStatement& statement, Buffer result, const Tile* scratch, bool needs_barriers)
       : statement_(statement),
-        shape_(TileStatement::buffer_of(result)),
+        shape_(std::move(result)),
         scratch_(scratch),
         needs_barriers_(needs_barriers),
         result_(statement.define(shape_)) {}
@@ -77,11 +76,12 @@ class VectorWriter {
                                          {"greater", "gt"},
                                          {"greater_equal", "ge"}}) {
       if (name != function) continue;
-      const Operand mask = compare("tcmp", {whole(0), whole(1)}, mode);
-      return select(mask, spread({}, 1.0F, {}, 0), spread({}, 0.0F, {}, 1));
+      const Operand mask = compare({whole(0), whole(1)}, mode);
+      const Operand ones = spread({}, 1.0F, {}, 0);
+      return select(mask, ones, spread({}, 0.0F, {}, 1));
     }
     if (name != "where") return call_unary(name, whole(0));
-    const Operand mask = compare("tcmps", {whole(0), statement_.number(0)}, "ne");
+    const Operand mask = compare({whole(0), spread({}, 0.0F, {}, 1)}, "ne");
     const Operand x = whole(1);
     select(mask, x, whole(2));
   }
@@ -104,8 +104,9 @@ class VectorWriter {
                is_element(type) ? "OFF>" : "ON>"));
   }
 
-  Operand input(const Tile& tile) {
+  Operand input(const Tile& tile, bool is_column = false) {
     Buffer own = TileStatement::buffer_of(tile);
+    if (!is_column) own.valid.n = shape_.valid.n;
     own.largest.m = shape_.largest.m;
     return statement_.define(own);
   }
@@ -140,10 +141,10 @@ class VectorWriter {
       Buffer row = scratch(strip, "f32", scratch_->columns());
       row.valid.m = 1;
       const Operand first = statement_.define(row);
-      run("trowexpand", {input(tile)}, first);
+      run("trowexpand", {input(tile, true)}, first);
       run("tcolexpand", {first}, whole);
     } else {
-      run(axes[0] ? "tcolexpand" : "trowexpand", {input(tile)}, whole);
+      run(axes[0] ? "tcolexpand" : "trowexpand", {input(tile, axes[1])}, whole);
     }
     return whole;
   }
@@ -156,10 +157,9 @@ class VectorWriter {
     return mask;
   }
 
-  Operand compare(std::string_view name, const std::vector<Operand>& inputs,
-                  std::string_view mode) {
+  Operand compare(const std::vector<Operand>& inputs, std::string_view mode) {
     Operand mask = statement_.define(mask_buffer());
-    run(name, inputs, mask, joined("cmpMode = #pto<cmp ", mode, ">"));
+    run("tcmp", inputs, mask, joined("cmpMode = #pto<cmp ", mode, ">"));
     return mask;
   }
 
@@ -265,13 +265,17 @@ void write_vector_operation(TileStatement& statement, const Transcript::Operatio
                             bool needs_barriers) {
   const std::string_view name = operation.name;
   const bool is_function = operation.modifiers.step >= 0;
-  if (name == "number")
-    refuse("row_index and column_index cannot be emitted; load the numbers from an array");
-  if (!is_function && name != "UB→UB" && name != "add")
-    refuse(
-        "the epilogue has a node or a type of your own, which is CPU code that PTO cannot express");
+  for (std::size_t i = 0; is_function && i < broadcasts.size(); ++i) {
+    const auto [down, along] = broadcasts_of(operation)[i];
+    if ((down && !broadcasts[i][0]) || (along && !broadcasts[i][1]))
+      refuse("an input of ", name, " is repeated, and the kernel's is not");
+  }
   if (is_function) statement.line("// ", name);
-  VectorWriter writer(statement, operation.writes[0], scratch, needs_barriers);
+  Buffer result = TileStatement::buffer_of(operation.writes[0]);
+  // A mask has a bit for each element, and PTO's simulator needs its rows to be whole bytes.
+  if (name == "where" || name.starts_with("less") || name.starts_with("greater"))
+    result.valid.n = round_up(result.valid.n, 8);
+  VectorWriter writer(statement, result, scratch, needs_barriers);
   if (is_function) return writer.call(operation, broadcasts);
   if (name == "add") return writer.add(operation.reads[0], operation.reads[1]);
   writer.cast(operation.reads[0], operation.writes[0].dtype);

@@ -28,6 +28,7 @@ TEST(EmittedComposition, AddsItsBiasOnTheCubeOrTheVectorCores) {
   });
   ASSERT_TRUE(kernel.ok()) << kernel.status().message();
   EXPECT_NE(kernel->text().find("tmatmul.bias"), std::string::npos);
+  EXPECT_TRUE(test::fails_with(kernel->tiling({{8, 8, 8}, 4}).status(), "no such batch"));
   const GemmShape shape{75, 70, 100};
   const Result<DeviceLaunch> launch = kernel->tiling({shape, 1, 4});
   ASSERT_TRUE(launch.ok()) << launch.status().message();

@@ -122,6 +122,16 @@ TEST(Emit, TheTextComputesOtherShapesWithNoRaceOrHang) {
   }
 }
 
+TEST(Emit, AKernelWithTheUsualTilesServesManyBlocksOnACore) {
+  for (const char* chip : {"atlas-a2", "ascend-950"}) {
+    for (const char* schedule : {"data_parallel", "stream_k", "single_core_split_k"}) {
+      const auto product = emit({{1000, 4096, 1024}}, {chip, {"pingpong", schedule, {}, {}, 1}});
+      for (const GemmShape shape : {GemmShape{1000, 4096, 1024}, {300, 9000, 1100}})
+        EXPECT_EQ(product->tiling(shape).status().message(), "") << chip << ", " << schedule;
+    }
+  }
+}
+
 TEST(Emit, TheTextDoesNotDependOnTheShapeOrTheCores) {
   const auto text = [](GemmShape shape, Index cores) {
     return emit({shape}, {.choice = {"preload", "stream_k", GemmShape{32, 32, 32}, {}, cores}})

@@ -69,9 +69,10 @@ class DeviceKernel {
   using Record = std::function<Status(Recording&)>;
 
   /// Records products of many small shapes with the L1 tile `tile`, and writes the loops that they
-  /// all follow. It keeps `record`, and whatever that borrows.
+  /// all follow. It keeps `record`, and whatever that borrows. If `tiling` refuses a shape, emit
+  /// again with that shape in `also`.
   static Result<DeviceKernel> emit(std::string_view name, GemmShape tile, Record record,
-                                   const Options& on_chip = {});
+                                   const Options& on_chip = {}, std::span<const Sizes> also = {});
 
   const std::string& text() const;
 
@@ -127,7 +128,7 @@ class DeviceProduct {
   /// Returns the kernel and the host's side, by their files' names.
   std::map<std::string, std::string> files() const;
 
-  /// Makes the folder, and writes the files. It replaces only files that it wrote itself.
+  /// Makes the folder, and writes the files. It replaces only unchanged files of its own.
   Status write(const std::filesystem::path& folder) const;
 
  private:

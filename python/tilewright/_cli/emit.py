@@ -10,7 +10,7 @@ EXAMPLE = "tilewright emit 512x2048x1280 --schedule stream_k -o product"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
     chip_arguments.declare(parser)
 
 
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
         *chip_arguments.shape_of(options), **chip_arguments.given_for(aicore.emit, options)
     )
     product.write(options.output)
-    files = [str(options.output / name) for name in product.files]
+    files = [str(Path(options.output, name)) for name in product.files]
     if options.json:
         print_json({"files": files, "options": chip_arguments.that_are_set(product.options)})
         return

@@ -60,7 +60,7 @@ class DeviceProduct:
         return DeviceLaunch(cores, tiling, workspace, tuple(DeviceArray(*own) for own in arrays))
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Makes the folder, and writes the files. It replaces only files that it wrote itself."""
+        """Makes the folder, and writes the files. It replaces only unchanged files of its own."""
         self._product.write(os.fspath(folder))
 
 

@@ -43,12 +43,6 @@ class Options:
     unit_flag: bool | None = None
     padding: bool | None = None
     hf32: bool = False
-    split_tail: bool = False
-    """Cuts a plain product's last wave of blocks along M and N, so that no core is idle in it."""
-
-    through_ub: bool = False
-    """Passes a plain product's sums through the vector cores, even with no epilogue."""
-
     stages: int | None = None
     """The number of stages in L1. Each buffer has from 1 to 4."""
 
@@ -81,6 +75,12 @@ class Options:
 
     link_gigabytes_a_second: float | None = None
     """The bandwidth of each direction of a link."""
+
+    split_tail: bool = False
+    """Cuts a plain product's last wave of blocks along M and N, so that no core is idle in it."""
+
+    through_ub: bool = False
+    """Passes a plain product's sums through the vector cores, even with no epilogue."""
 
 
 FUSED = Options(pipeline="auto", schedule="auto")

@@ -73,8 +73,8 @@ def tune(
 ) -> Tuned:
     """Searches the tiles, stages, swizzle, pipeline and schedule that `options` do not fix.
 
-    It ends after about `seconds`, or when no single change helps. `progress` is told how much of
-    that time has passed, from 0 to 1.
+    It begins no new attempt after `seconds`, and ends sooner if no single change helps. `progress`
+    is told how much of that time has passed, from 0 to 1.
 
     With an `operator` and its `ranks`, as in `simulate_distributed`, it searches the pipeline, the
     interval, the vector cores that communicate and both swizzles.

@@ -158,7 +158,7 @@ class Recorder {
     };
     transcript_->operations.push_back(
         {operation.name, copies_of(operation.reads), copies_of(operation.writes), operation.adds,
-         operation.modifiers != nullptr ? *operation.modifiers : Modifiers{}});
+         operation.modifiers != nullptr ? *operation.modifiers : Modifiers{.is_built_in = false}});
   }
 
   bool check_flag(const Flag& flag) {

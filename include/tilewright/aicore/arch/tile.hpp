@@ -29,7 +29,7 @@ struct TileFields {
   bool reshaped = false;  ///< Its layout differs from the one it was allocated with.
   bool outside = false;   ///< It reaches outside the tile that it was sliced from.
 
-  const char* name = nullptr;  ///< That of its buffer in emitted code.
+  const char* name = nullptr;  ///< Emitted code calls its buffer this.
 };
 
 }  // namespace detail

@@ -9,6 +9,7 @@ namespace detail {
 
 /// What an operation does besides reading and writing its tiles.
 struct Modifiers {
+  bool is_built_in = true;  ///< Only the library's own operations can be emitted.
   bool hf32 = false;
   bool relu = false;
   f32 scale = 1;
@@ -18,6 +19,8 @@ struct Modifiers {
   int step = -1;
   std::array<std::optional<f32>, 3> numbers{};
 };
+
+inline constexpr Modifiers no_modifiers{};
 
 }  // namespace detail
 

@@ -65,7 +65,8 @@ inline void copy_along(Core& core, const Path& path, const Tile& from, const Til
               {&from},
               {&to},
               adds,
-              bytes / std::max(real(from.bytes()), 1.0)},
+              bytes / std::max(real(from.bytes()), 1.0),
+              &no_modifiers},
              [from, to, adds] {
                if (!adds) return copy_tile(from, to);
                std::vector<f32> sums = read_tile<f32>(to);

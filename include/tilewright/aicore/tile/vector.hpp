@@ -44,7 +44,10 @@ inline void add_to(Core& core, const Tile& more, const Tile& total) {
               Pipe::vector,
               detail::vector_cycles(core, {&more, &total}, 1),
               {&more, &total},
-              {&total}},
+              {&total},
+              false,
+              1,
+              &detail::no_modifiers},
              [more, total] {
                const auto add_as = [&]<class T>(T (*sum)(T, T)) {
                  std::vector<T> values = read_tile<T>(total);

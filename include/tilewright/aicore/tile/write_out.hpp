@@ -82,7 +82,10 @@ inline void write_out(Core& core, const Tile& sums, const std::array<Tile, 2>& h
               Pipe::fix,
               bytes / core.chip().l0c_to_ub,
               {&sums},
-              {&halves.front(), &halves.back()}},
+              {&halves.front(), &halves.back()},
+              false,
+              1,
+              &detail::no_modifiers},
              [upper, lower, halves] {
                copy_tile(upper, halves[0]);
                copy_tile(lower, halves[1]);
