@@ -75,7 +75,7 @@ void Pointers::add(const Transcript& transcript) {
     known->is_written |= own.is_written;
     for (const Side side : sides) known->is_used[side] |= own.is_used[side];
   }
-  std::ranges::stable_partition(pointers_, std::not_fn(&Pointer::is_workspace));
+  std::stable_partition(pointers_.begin(), pointers_.end(), std::not_fn(&Pointer::is_workspace));
 }
 
 Pointers::Placed::Placed(const Pointers& pointers, const Transcript& transcript)

@@ -26,7 +26,7 @@ class Regions {
                           .name
                     : index.name;
     }
-    const std::string name =
+    std::string name =
         joined(*value.number < 0 ? "%minus" : "%c", std::abs(*value.number), is_i64 ? "_i64" : "");
     constants_.emplace(is_i64, *value.number, name);
     return name;

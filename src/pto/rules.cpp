@@ -142,6 +142,8 @@ std::optional<Variable> with_affine_rule(Variable own, const Column& column, con
     return std::nullopt;
   // The rings of two buffers often keep in step, until some rare shape parts them.
   if (buffer_of(own.name) != buffer_of(other.name)) return std::nullopt;
+  // A ring has so few stages that two places in it may well agree in a few examples.
+  if (other.is_rare && !buffer_of(own.name).empty()) return std::nullopt;
   std::optional<std::size_t> first;
   std::optional<std::size_t> second;  // Its source differs from the first's.
   Index shared = 0;
@@ -159,6 +161,9 @@ std::optional<Variable> with_affine_rule(Variable own, const Column& column, con
     return own;
   if (own.is_rare || shared < enough_runs || !second) return std::nullopt;
   if (own.role != Role::number) return own;
+  // Two places in a ring look affine only until one of them wraps around.
+  if (!buffer_of(own.name).empty() && (own.name == other.name || Summary(source).grain != 1))
+    return std::nullopt;
   own.scale = (column[*second] - column[*first]) / (source[*second] - source[*first]);
   own.offset = column[*first] - own.scale * source[*first];
   return own.scale > 0 ? std::optional(own) : std::nullopt;

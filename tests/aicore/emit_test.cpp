@@ -186,7 +186,7 @@ TEST(Emit, FaultsInTheTextAreCaught) {
 TEST(Emit, EveryFunctionOfAnEpilogueIsWrittenInPto) {
   const auto functions = std::apply(
       [](const auto&... own) {
-        return std::array{std::pair{own.name, std::size_t{own.arity}}...};
+        return std::array{std::pair{own.name, static_cast<std::size_t>(own.arity)}...};
       },
       epilogue::detail::functions);
   // Each function's result is an extra output, and a program has room for a third of them.
