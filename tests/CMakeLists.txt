@@ -117,7 +117,9 @@ target_link_libraries(aicore_tests PRIVATE test_support tilewright::aicore)
 tilewright_test(aicore aicore_tests)
 
 # It is a program of its own, or the linker would take the unoptimised model of the last.
-add_executable(emit_tests aicore/emit_test.cpp)
+add_executable(emit_tests)
+tilewright_unit(emit_tests emit aicore/emit_test.cpp aicore/emit_attention_test.cpp
+  aicore/emit_program_test.cpp)
 target_link_libraries(emit_tests PRIVATE test_support tilewright::aicore)
 tilewright_test(emit emit_tests)
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "call.hpp"
-#include "tilewright/ops/aicore.hpp"
+#include "tilewright/ops/aicore_fused.hpp"
 
 // What the bindings of tilewright.aicore share.
 
@@ -15,6 +15,9 @@ ops::aicore::Types chip_types(nb::handle given);
 
 /// Converts the tuple (m, n, k, batches, types).
 ops::aicore::Problem chip_problem(const nb::tuple& problem);
+
+/// Converts the arguments of `simulate_attention`, by their names.
+ops::aicore::AttentionProblem attention_problem(const nb::dict& sizes, const nb::tuple& types);
 
 /// Returns the options that reproduce a run, its report, and its `hidden` or None.
 nb::tuple chip_result(ops::aicore::Run run);

@@ -179,11 +179,7 @@ on_chip::Routing routing_in(const nb::dict& sizes) {
 
 nb::tuple simulate_attention(const nb::dict& sizes, const nb::tuple& types,
                              const nb::dict& options) {
-  return ChipCall(options).simulate(on_chip::AttentionProblem{
-      size_in(sizes, "batch"), size_in(sizes, "heads"), size_in(sizes, "q_len"),
-      size_in(sizes, "kv_len"), size_in(sizes, "head_dim"), size_in(sizes, "kv_heads"),
-      size_in(sizes, "value_dim"), flag_argument(sizes["causal"], "causal"),
-      optional_integer(sizes["block_size"], "block_size"), chip_types(types)});
+  return ChipCall(options).simulate(attention_problem(sizes, types));
 }
 
 nb::tuple simulate_ffn(const nb::dict& sizes, const nb::tuple& types, const nb::dict& options) {
@@ -219,6 +215,21 @@ nb::tuple tune_distributed(const nb::dict& sizes, const nb::tuple& types, const 
 }
 
 }  // namespace
+
+on_chip::AttentionProblem attention_problem(const nb::dict& sizes, const nb::tuple& types) {
+  const Index heads = size_in(sizes, "heads");
+  const Index head_size = size_in(sizes, "head_dim");
+  return {size_in(sizes, "batch"),
+          heads,
+          size_in(sizes, "q_len"),
+          size_in(sizes, "kv_len"),
+          head_size,
+          optional_integer(sizes["kv_heads"], "kv_heads").value_or(heads),
+          optional_integer(sizes["value_dim"], "value_dim").value_or(head_size),
+          flag_argument(sizes["causal"], "causal"),
+          optional_integer(sizes["block_size"], "block_size"),
+          chip_types(types)};
+}
 
 void bind_aicore_operators(nb::module_& module) {
   const auto any = nb::arg().none();

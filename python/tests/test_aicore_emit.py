@@ -14,7 +14,7 @@ from reference import SCHEDULES
 
 import tilewright as tw
 from tilewright._cli import main
-from tilewright.aicore import CHIPS, emit
+from tilewright.aicore import CHIPS, emit, emit_attention
 
 PTOAS = shutil.which("ptoas", path=Path(sys.executable).parent)
 PIPELINES = ["small", "pingpong", "preload", "preload_async", "resident_a", "shuffle_k", "padded"]
@@ -31,7 +31,20 @@ def clamped(acc):
     return tw.expr.where(acc < residual, tw.expr.tanh(acc), float("-inf")) + tw.expr.erf(acc)
 
 
-@pytest.mark.skipif(not PTOAS and not os.environ.get("CI"), reason="needs ptoas")
+needs_ptoas = pytest.mark.skipif(not PTOAS and not os.environ.get("CI"), reason="needs ptoas")
+
+
+def assemble(emitted, folder):
+    emitted.write(folder)
+    command = emitted.text.splitlines()[1].split()[2:]
+    done = subprocess.run([PTOAS, *command], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    source = (folder / command[-1]).read_text()
+    assert "Inf" not in source  # It would not compile.
+    return source
+
+
+@needs_ptoas
 @pytest.mark.parametrize("seed", range(28))
 def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
     draw = random.Random(seed).choice
@@ -48,11 +61,36 @@ def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
         epilogue=None if seed < 2 else draw([None, gated, clamped]),
         **(SMALL if seed % 4 else {}),
     )
-    product.write(tmp_path)
-    command = product.text.splitlines()[1].split()[2:]
-    done = subprocess.run([PTOAS, *command], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "TMATMUL" in (tmp_path / "product.cpp").read_text()
+    assert "TMATMUL" in assemble(product, tmp_path)
+
+
+@needs_ptoas
+@pytest.mark.parametrize("seed", range(6))
+def test_ptoas_assembles_drawn_attention(seed, tmp_path):
+    draw = random.Random(seed).choice
+    attention = emit_attention(
+        *(1, draw([2, 8]), 1 if seed % 3 == 0 else 300, 1000, draw([64, 80, 128])),
+        chip=CHIPS[seed % 2],
+        kv_heads=2,
+        causal=seed < 4,
+        dtype=draw(["f16", "bf16", "f32"]),
+    )
+    assert "TROWMAX" in assemble(attention, tmp_path)
+
+
+def test_attentions_launch_has_the_numbers_of_its_mask():
+    attention = emit_attention(1, 4, 100, 100, 32, kv_heads=2, causal=True, **SMALL)
+    launch = attention.tiling(40, 50, batch=3)
+    assert [(array.name, array.bytes, array.is_written) for array in launch.arrays[:4]] == [
+        ("query", 3 * 4 * 40 * 32 * 2, False),
+        ("key", 3 * 2 * 50 * 32 * 2, False),
+        ("value", 3 * 2 * 50 * 32 * 2, False),
+        ("out", 3 * 4 * 40 * 32 * 2, True),
+    ]
+    (ends,) = (array for array in launch.arrays if array.name == "numbers_of_rows")
+    assert len(ends.contents) == ends.bytes
+    assert set(np.frombuffer(ends.contents, np.float32)) == set(range(11, 51))
+    assert 0 < launch.microseconds < attention.tiling(400, 500, batch=3).microseconds
 
 
 def test_the_tiling_function_describes_the_launch():
@@ -84,23 +122,29 @@ int aclrtMemcpy(void* to, size_t, const void* from, size_t n, int) { return !mem
 const auto aclInit = [](auto...) { return 0; };
 const auto aclFinalize = aclInit, aclrtSetDevice = aclInit, aclrtResetDevice = aclInit,
     aclrtCreateStream = aclInit, aclrtSynchronizeStream = aclInit, aclrtDestroyStream = aclInit;
-extern "C" void launch_product(uint32_t cores, void*, void* const*, void* tiling) {
+extern "C" void launch_NAME(uint32_t cores, void*, void* const*, void* tiling) {
   printf("%u %ld", cores, *static_cast<long*>(tiling));
 }
 """
 
 
-def test_the_hosts_program_launches_the_same_kernel_and_sees_a_wrong_result(tmp_path):
-    product = emit(M, N, K, pipeline="resident_a", schedule="stream_k", epilogue=gated, **SMALL)
-    product.write(tmp_path)
+@pytest.mark.parametrize("name", ["product", "attention"])
+def test_the_hosts_program_launches_the_same_kernel_and_sees_a_wrong_result(name, tmp_path):
+    if name == "product":
+        emitted = emit(M, N, K, pipeline="resident_a", schedule="stream_k", epilogue=gated, **SMALL)
+        sizes = 33, 200, 130
+    else:
+        emitted = emit_attention(1, 4, 100, 100, 32, kv_heads=2, causal=True, **SMALL)
+        sizes = 33, 200
+    emitted.write(tmp_path)
     (tmp_path / "acl").mkdir()
-    (tmp_path / "acl" / "acl.h").write_text(MOCK_DEVICE)
+    (tmp_path / "acl" / "acl.h").write_text(MOCK_DEVICE.replace("NAME", name))
     folder = Path(tw.get_blas_library()).parent
     build = [os.environ.get("CXX", "c++"), "-std=c++20", "-I.", "-I", tw.get_include(), "check.cpp"]
     libraries = ["-L", folder, "-ltilewright_aicore", "-ltilewright_ops"]
     subprocess.run([*build, *libraries], cwd=tmp_path, check=True)
-    done = subprocess.run([tmp_path / "a.out", "33", "200", "130"], capture_output=True, text=True)
-    assert done.stdout == f"3 {product.tiling(33, 200, 130).tiling[0]}"
+    done = subprocess.run([tmp_path / "a.out", *map(str, sizes)], capture_output=True, text=True)
+    assert done.stdout == f"3 {emitted.tiling(*sizes).tiling[0]}"
     assert done.returncode == 1
     assert "out differs from the model's" in done.stderr
 
@@ -134,10 +178,18 @@ def test_the_command_writes_the_folder_and_may_write_it_again(tmp_path, capsys):
     assert (folder / "check.cpp").read_text() == edited
 
 
+def test_the_command_emits_attention(tmp_path):
+    words = ["emit", "1x500x64", "--operator", "attention", "--heads", "8", "--kv-heads", "2"]
+    assert main([*words, "--l1-tile", "16x64x64", "--cores", "2", "-o", str(tmp_path)]) == 0
+    assert "func.func @attention(" in (tmp_path / "attention.pto").read_text()
+    assert "up to 4 queries" in (tmp_path / "BUILDING.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--operator", "attention"], "attention cannot be emitted"),
+        (["--operator", "ffn"], "ffn cannot be emitted"),
+        (["--operator", "attention", "--block-size", "16"], "paged attention cannot be emitted"),
         (["--weights", "int4"], "quantised weights"),
         (["--heads", "2"], "--heads is not for a product"),
         (["--dtype", "f32", "--hf32"], "HF32"),

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels.hpp"
+#include "resolve.hpp"
 #include "tilewright/attention/program.hpp"
 
 namespace tilewright::ops::aicore {
@@ -89,7 +90,7 @@ FusedChoice choice_for(const parts::Call& call, const FusedChoice& given, const 
     tallest = std::max(tallest, call.rows_of(number));
     blocks += ceil_div(call.rows_of(number), 128) * call.key_heads();
   }
-  const bool is_decoding = tallest < 64;
+  const bool is_decoding = detail::is_decoding(tallest);
   const Index prompt_keys = kernel.chip().l0c_to_ub > 0 ? 128 : 256;
   FusedChoice::Tile tile = given.tile.value_or(
       FusedChoice::Tile{2 * blocks <= kernel.cores() ? 64 : 128, is_decoding ? 512 : prompt_keys});
@@ -101,7 +102,8 @@ FusedChoice choice_for(const parts::Call& call, const FusedChoice& given, const 
 
 template <class Layout>
 Result<Run> run_attention(const AttentionArguments& arguments, const Layout& layout,
-                          const ScoreOptions& scores, const Settings& settings) {
+                          const ScoreOptions& scores, const Settings& settings,
+                          FusedChoice* settled = nullptr) {
   return detail::run_kernel(settings, 1, [&](detail::Kernel& kernel, Run& run) {
     detail::require_ok(arguments.check());
     require(arguments.options.plan == nullptr, "a plan is for a CPU; on a chip there must be none");
@@ -118,6 +120,7 @@ Result<Run> run_attention(const AttentionArguments& arguments, const Layout& lay
     const ChipScorer scorer(scores, Layout::tokens_first);
     AttentionOptions options = arguments.options;
     options.choice = choice_for(call, options.choice, settings, kernel);
+    if (settled != nullptr) *settled = options.choice;
     const block::Machine machine = block::Machine::of<arch::Portable, f32, f32>(caches(), 1);
     parts::Recipe recipe = detail::value_of(parts::Planner(call, scorer, machine).recipe(options));
     recipe.blocking.strip_rows = recipe.blocking.rows;
@@ -161,7 +164,13 @@ Result<Run> paged_attention(const AnyArray& query, const KVCache& cache,
   });
 }
 
-Result<Run> simulate(const AttentionProblem& problem, const Settings& given) {
+Result<Run> simulate(const AttentionProblem& problem, const Settings& settings) {
+  FusedChoice open;
+  return detail::simulate(problem, settings, open);
+}
+
+Result<Run> detail::simulate(const AttentionProblem& problem, const Settings& given,
+                             FusedChoice& choice) {
   return tilewright::detail::catching_refusal([&] {
     const auto& [batch, heads, queries, keys, size, key_heads, value_size, causal, block_size,
                  types] = problem;
@@ -176,8 +185,8 @@ Result<Run> simulate(const AttentionProblem& problem, const Settings& given) {
     detail::require_ok(
         tilewright::detail::check_type("dtype", types.dtype, tilewright::detail::Kinds::floats));
     const Settings settings = detail::without_arithmetic(given);
-    const AttentionOptions options{.causal = causal,
-                                   .align = tilewright::attention::Align::bottom_right};
+    const AttentionOptions options{
+        .causal = causal, .align = tilewright::attention::Align::bottom_right, .choice = choice};
     const DType dtype = types.dtype;
     const DType result = detail::result_type(types);
     detail::Placeholders arrays;
@@ -187,7 +196,7 @@ Result<Run> simulate(const AttentionProblem& problem, const Settings& given) {
            arrays.array("key", dtype, {batch, key_heads, keys, size}),
            arrays.array("value", dtype, {batch, key_heads, keys, value_size}),
            arrays.array("out", result, {batch, heads, queries, value_size}), options, false},
-          tilewright::attention::Dense{}, {}, settings);
+          tilewright::attention::Dense{}, {}, settings, &choice);
     }
     require(*block_size >= 1 && *block_size <= 1 << 24, "block_size is ", *block_size,
             "; it must be from 1 to 2^24");
@@ -209,7 +218,7 @@ Result<Run> simulate(const AttentionProblem& problem, const Settings& given) {
     return run_attention(
         arguments,
         tilewright::attention::Paged{row_major(table.data(), batch, blocks), lengths, starts}, {},
-        settings);
+        settings, &choice);
   });
 }
 

@@ -103,17 +103,28 @@ struct Code {
 
     Kind kind;
     int text = 0;
+    Form form = Form::sequence;
   };
 
   std::vector<Token> tokens;
   std::vector<Index> values;  ///< Those of all the statements, in their order.
   Index example = 0;          ///< The number of the shape that it is for.
+
+  /// Statements that a section in any order must have, by its title, even if no example runs them.
+  std::map<int, std::vector<int>> spares;
 };
 
 /// The cube cores run one part of a kernel's text, and the vector cores run the other.
 enum Side : std::uint8_t { cube_side, vector_side };
 
 inline constexpr std::array sides{cube_side, vector_side};
+
+/// The tiling data begins with where each side's records are, and then has the bits of these. ptoas
+/// 0.80 would turn such a constant into C++ that does not compile.
+inline constexpr std::array<std::pair<const char*, f32>, 3> numbers_in_data{
+    {{"infinity", std::numeric_limits<f32>::infinity()},
+     {"minus_infinity", -std::numeric_limits<f32>::infinity()},
+     {"nan", std::numeric_limits<f32>::quiet_NaN()}}};
 
 constexpr Side side_of(int core) { return detail::is_cube_core(core) ? cube_side : vector_side; }
 

@@ -9,14 +9,29 @@ namespace tilewright::aicore::pto {
 
 /// Draws the shapes that a kernel's loops are found from. Between them they must take every branch,
 /// and no two numbers may agree in all of them by chance. They are the same for every call.
+class Draws {
+ public:
+  Index up_to(Index most) {
+    return 1 + static_cast<Index>(random_() % static_cast<std::uint64_t>(most));
+  }
+
+  /// Returns an extent of up to `steps`, of which the last is often tiny or whole.
+  Index extent(Index step, Index steps) {
+    const std::array edges{Index{1}, up_to(fractal_lines), up_to(step), up_to(step), step};
+    const Index whole = (up_to(steps) - 1) * step;
+    return whole + nth(edges, up_to(std::ssize(edges)) - 1);
+  }
+
+ private:
+  std::mt19937_64 random_{1};  // NOLINT(cert-msc*)
+};
+
 inline std::vector<Sizes> example_sizes(GemmShape tile, std::optional<Index> deepest) {
   constexpr Index count = 180;
   constexpr Index most_steps = 96;  // Of all the blocks together.
   constexpr Index aligned = 512;
-  std::mt19937_64 random(1);  // NOLINT(cert-msc*)
-  const auto up_to = [&](Index most) {
-    return 1 + static_cast<Index>(random() % static_cast<std::uint64_t>(most));
-  };
+  Draws draws;
+  const auto up_to = [&](Index most) { return draws.up_to(most); };
   const std::array steps{tile.m, tile.n, tile.k};
   std::vector<Sizes> all;
   for (Index i = 0; i < count; ++i) {
@@ -24,10 +39,8 @@ inline std::vector<Sizes> example_sizes(GemmShape tile, std::optional<Index> dee
     std::array<Index, 3> extents{};
     for (Index turn = 0, room = most_steps; turn < 3; ++turn) {
       const Index step = nth(steps, (i + turn) % 3);
-      const std::array edges{Index{1}, up_to(fractal_lines), up_to(step), up_to(step), step};
       const Index most = std::min<Index>(room, turn == 0 && i % 4 == 0 ? 40 : 5);
-      Index& extent = nth(extents, (i + turn) % 3) = (up_to(most) - 1) * step;
-      extent += nth(edges, up_to(std::ssize(edges)) - 1);
+      Index& extent = nth(extents, (i + turn) % 3) = draws.extent(step, most);
       // Padding passes over aligned rows, and cuts long ones.
       if (turn == 0 && i % 10 == 1) extent = aligned * up_to(2);
       if (turn == 0 && i % 10 == 7) extent += 2 * aligned;

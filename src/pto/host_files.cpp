@@ -1,9 +1,9 @@
-// Writes the folder of an emitted product: its kernel, and the host's side.
+// Writes the folder of an emitted operator: its kernel, and the host's side.
+
+#include "host_files.hpp"
 
 #include <fstream>
 #include <sstream>
-
-#include "fixed_product.hpp"
 
 namespace tilewright::ops::aicore {
 namespace {
@@ -14,26 +14,26 @@ using tilewright::aicore::pto::joined;
 constexpr std::string_view hashes_file = ".tilewright";
 
 constexpr std::string_view tiling_source =
-    R"(// Written by Tilewright. This is the host's side of product.pto.
+    R"(// Written by Tilewright. This is the host's side of @NAME@.pto.
 #pragma once
 
 #include "tilewright/ops/aicore_emit.hpp"
 
-/// Describes the kernel to Tilewright again. Its `tiling({m, n, k})` is the tiling function, which
+/// Describes the kernel to Tilewright again. Its `tiling` is the tiling function, which
 /// gives the cores, the tiling data and the workspace's size for a shape.
-inline tilewright::Result<tilewright::ops::aicore::DeviceProduct> product_kernel() {
+inline tilewright::Result<tilewright::ops::aicore::@TYPE@> @NAME@_kernel() {
   namespace tw = tilewright;
   tw::ops::aicore::Settings settings;
 @SETTINGS@
-  auto product = tw::ops::aicore::emit(@PROBLEM@, settings);
-  if (product.ok() && product->kernel().fingerprint() != @FINGERPRINT@U)
-    return tw::invalid_value("product.pto is from another version of Tilewright; emit it again");
-  return product;
+  auto emitted = tw::ops::aicore::emit(@PROBLEM@, settings);
+  if (emitted.ok() && emitted->kernel().fingerprint() != @FINGERPRINT@U)
+    return tw::invalid_value("@NAME@.pto is from another version of Tilewright; emit it again");
+  return emitted;
 }
 )";
 
 constexpr std::string_view check_source =
-    R"(// Written by Tilewright. It runs the kernel on device 0, and checks it: ./check [M N K [BATCHES]]
+    R"(// Written by Tilewright. It runs the kernel on device 0, and checks it: ./check [@USAGE@]
 
 #include <acl/acl.h>
 
@@ -42,7 +42,7 @@ constexpr std::string_view check_source =
 
 #include "tiling.hpp"
 
-extern "C" void launch_product(uint32_t cores, void* stream, void* const* arrays, void* tiling);
+extern "C" void launch_@NAME@(uint32_t cores, void* stream, void* const* arrays, void* tiling);
 
 namespace tw = tilewright;
 
@@ -62,9 +62,9 @@ void* allocate(std::size_t bytes) {
   return memory;
 }
 
-void* upload(std::span<const std::byte> bytes) {
-  void* const memory = allocate(bytes.size());
-  REQUIRE(aclrtMemcpy(memory, bytes.size(), bytes.data(), bytes.size(), ACL_MEMCPY_HOST_TO_DEVICE));
+void* upload(std::span<const std::byte> bytes, void* memory = nullptr) {
+  if (memory == nullptr) memory = allocate(bytes.size());
+  if (!bytes.empty()) REQUIRE(aclrtMemcpy(memory, bytes.size(), bytes.data(), bytes.size(), ACL_MEMCPY_HOST_TO_DEVICE));
   return memory;
 }
 
@@ -77,11 +77,14 @@ tw::Status run(const tw::aicore::DeviceLaunch& launch, std::span<const std::span
 
   auto* const workspace = static_cast<std::byte*>(allocate(static_cast<std::size_t>(launch.workspace_bytes)));
   std::vector<void*> arrays;
-  for (const tw::aicore::DeviceArray& array : launch.arrays)
-    arrays.push_back(array.workspace_offset ? workspace + *array.workspace_offset : upload(own[arrays.size()]));
+  for (const tw::aicore::DeviceArray& array : launch.arrays) {
+    arrays.push_back(array.workspace_offset
+                         ? upload(std::as_bytes(std::span(array.contents)), workspace + *array.workspace_offset)
+                         : upload(own[arrays.size()]));
+  }
   void* const tiling = upload(std::as_bytes(std::span(launch.tiling)));
 
-  launch_product(static_cast<uint32_t>(launch.cores), stream, arrays.data(), tiling);
+  launch_@NAME@(static_cast<uint32_t>(launch.cores), stream, arrays.data(), tiling);
   REQUIRE(aclrtSynchronizeStream(stream));
   for (std::size_t i = 0; i < own.size(); ++i)
     REQUIRE(aclrtMemcpy(own[i].data(), own[i].size(), arrays[i], own[i].size(), ACL_MEMCPY_DEVICE_TO_HOST));
@@ -95,13 +98,14 @@ tw::Status run(const tw::aicore::DeviceLaunch& launch, std::span<const std::span
 }  // namespace
 
 int main(int count, char** words) {
-  if (count != 1 && count != 4 && count != 5) fail("usage: check [M N K [BATCHES]]");
   tw::Index sizes[] = {@SIZES@};
+  const int most = static_cast<int>(std::size(sizes));
+  if (count != 1 && count != most && count != most + 1) fail("usage: check [@USAGE@]");
   for (int i = 1; i < count; ++i) sizes[i - 1] = std::atoll(words[i]);
 
-  const auto product = product_kernel();
-  if (!product.ok()) fail(product.status().message());
-  const tw::Result<double> difference = product->check({sizes[0], sizes[1], sizes[2]}, sizes[3], &run);
+  const auto emitted = @NAME@_kernel();
+  if (!emitted.ok()) fail(emitted.status().message());
+  const tw::Result<double> difference = emitted->check(@ARGUMENTS@, &run);
   if (!difference.ok()) fail(difference.status().message());
   std::printf("The results agree with the model's, within %.1e of the largest.\n", *difference);
 }
@@ -110,29 +114,29 @@ int main(int count, char** words) {
 constexpr std::string_view building_note = R"(<!-- Written by Tilewright. -->
 # Building this kernel
 
-It is a product for @CHIP@, with @PIPELINE@, @SCHEDULE@ and an L1 tile of @TILE@. @BIN@
-The tiling function refuses a shape that it cannot serve. An array of the epilogue keeps each extent of 1.
+@DESCRIPTION@
+The tiling function refuses a shape that it cannot serve.
 
 **No kernel from Tilewright has run on a device, and the commands for CANN have not been tried.**
 
 | file | what it is |
 |---|---|
-| `product.pto` | the kernel |
-| `launch.cpp` | its launch, for CANN's compiler. It lists the arrays, and `tiling.hpp` has the epilogue that uses them |
+| `@NAME@.pto` | the kernel |
+| `launch.cpp` | its launch, for CANN's compiler. It lists the arrays |
 | `tiling.hpp` | the tiling function, which also gives the workspace's size |
 | `check.cpp` | a program that launches it, and compares the results with the model's |
 
 ```sh
 pip install ptoas
-ptoas product.pto --pto-arch=@PTO_ARCH@ --pto-level=level3 -o product.cpp
+ptoas @NAME@.pto --pto-arch=@PTO_ARCH@ --pto-level=level3 -o @NAME@.cpp
 
 source /usr/local/Ascend/ascend-toolkit/set_env.sh
 bisheng -xcce --cce-aicore-arch=@CCE_ARCH@ -std=c++17 -O2 -fPIC -shared -I$ASCEND_HOME_PATH/include \
-  -I$ASCEND_HOME_PATH/pkg_inc launch.cpp -o libproduct.so
+  -I$ASCEND_HOME_PATH/pkg_inc launch.cpp -o lib@NAME@.so
 
 TILEWRIGHT=$(python -c 'import tilewright; print(tilewright.__path__[0])')
 g++ -std=c++20 -O2 check.cpp -o check -I$TILEWRIGHT/include -I$ASCEND_HOME_PATH/include \
-  -L. -lproduct -L$TILEWRIGHT -ltilewright_aicore -ltilewright_ops -L$ASCEND_HOME_PATH/lib64 -lascendcl -lruntime
+  -L. -l@NAME@ -L$TILEWRIGHT -ltilewright_aicore -ltilewright_ops -L$ASCEND_HOME_PATH/lib64 -lascendcl -lruntime
 LD_LIBRARY_PATH=.:$LD_LIBRARY_PATH ./check
 ```
 
@@ -143,13 +147,18 @@ the cores of a launch must run at once, so give it no more than the device has.
 std::string filled_in(std::string_view source, const std::map<std::string, std::string>& fields) {
   std::string text(source);
   for (const auto& [name, value] : fields) {
-    if (const std::size_t at = text.find("@" + name + "@"); at != std::string::npos)
+    for (std::size_t at = 0; (at = text.find("@" + name + "@", at)) != std::string::npos;)
       text.replace(at, name.size() + 2, value);
   }
   return text;
 }
 
 std::string quoted(std::string_view text) { return joined("\"", text, "\""); }
+
+}  // namespace
+
+namespace detail {
+
 std::string source_of(Index number) { return std::to_string(number); }
 std::string source_of(bool flag) { return flag ? "true" : "false"; }
 std::string source_of(DType dtype) { return joined("tw::DType::", name_of(dtype)); }
@@ -183,6 +192,7 @@ std::string settings_source(const Settings& settings) {
   set_any("choice.swizzle", choice.swizzle);
   set_any("choice.workers", choice.workers);
   set_any("on_chip.l0_tile", own.l0_tile);
+  set_any("on_chip.l1_tile", own.l1_tile);
   set_any("on_chip.layout_a", own.layout_a);
   set_any("on_chip.layout_b", own.layout_b);
   set("on_chip.split_tail", source_of(own.split_tail));
@@ -199,65 +209,37 @@ std::string settings_source(const Settings& settings) {
   return lines;
 }
 
-std::string epilogue_source(const detail::FixedProduct& product) {
-  using Kind = epilogue::Program::Kind;
-  if (product.steps.empty()) return "";
-  std::string lines =
-      "\n  [[maybe_unused]] float unread = 0;  // Only the types and shapes of the arrays count.\n "
-      " tw::epilogue::Program epilogue;\n  settings.epilogue = &epilogue;\n";
-  for (std::size_t number = 0; const auto& step : product.steps) {
-    const auto input = [&](std::size_t i) { return joined("v", static_cast<int>(step.inputs[i])); };
-    std::string call = "accumulator(";
-    if (step.kind == Kind::scalar) {
-      call = joined("scalar(std::bit_cast<float>(", std::bit_cast<std::uint32_t>(step.scalar),
-                    "U) /* ", std::to_string(step.scalar), " */");
-    } else if (step.kind == Kind::call) {
-      call = joined("call(tw::", detail::function_name(step));
-      for (std::size_t i = 0; i < epilogue::Program::arity_of(step.number); ++i)
-        call += ", " + input(i);
-    } else if (step.kind != Kind::accumulator) {
-      const auto& array = product.arrays[step.number];
-      const ArrayLayout layout = array.layout({product.problem.shape, product.problem.batches});
-      call =
-          joined(array.is_written ? "store(" + input(0) + ", " : "load(", "tw::AnyOutput(&unread, ",
-                 source_of(array.dtype), ", tw::ArrayLayout(std::array<tw::Index, 3>{",
-                 layout.batch_count(), ", ", layout.extent(1), ", ", layout.extent(0), "}))");
-    }
-    lines += joined("  [[maybe_unused]] const auto v", number++, " = epilogue.", call, ");\n");
-  }
-  return lines;
-}
-
-}  // namespace
-
-std::map<std::string, std::string> DeviceProduct::files() const {
-  const Problem& problem = product_->problem;
-  const Settings& settings = product_->settings;
-  const auto [m, n, k] = problem.shape;
+std::map<std::string, std::string> host_files(const DeviceKernel& kernel, const Settings& settings,
+                                              const HostFields& own) {
   const bool is_a2 = settings.chip == tilewright::arch::AtlasA2::chip.name;
-  const std::optional<Index> deepest = settings.on_chip.resident_depth;
+  std::string usage;
+  std::string sizes;
+  for (const auto& size : own.sizes) {
+    usage += &size == &own.sizes.back() ? joined("[", size.first, "]") : size.first + " ";
+    sizes += joined(sizes.empty() ? "" : ", ", size.second);
+  }
   const std::map<std::string, std::string> fields{
-      {"SETTINGS", settings_source(settings) + epilogue_source(*product_)},
-      {"PROBLEM", joined("{", source_of(problem.shape), ", ", source_of(problem.dtype), ", ",
-                         source_of(*problem.out_dtype), ", ", problem.batches, "}")},
-      {"FINGERPRINT", std::to_string(kernel_.fingerprint())},
-      {"SIZES", joined(m, ", ", n, ", ", k, ", ", problem.batches)},
-      {"CHIP", std::string(settings.chip)},
-      {"PIPELINE", std::string(settings.choice.pipeline)},
-      {"SCHEDULE", std::string(settings.choice.schedule)},
-      {"TILE", tilewright::aicore::detail::shape_text(*settings.choice.block)},
-      {"BIN", deepest ? joined("It takes any M and N, and K up to ", *deepest, ".")
-                      : "It takes any M, N and K."},
+      {"NAME", kernel.name()},
+      {"TYPE", own.type},
+      {"SETTINGS", settings_source(settings) + own.more_settings},
+      {"PROBLEM", own.problem},
+      {"FINGERPRINT", std::to_string(kernel.fingerprint())},
+      {"USAGE", usage},
+      {"SIZES", sizes},
+      {"ARGUMENTS", own.arguments},
+      {"DESCRIPTION", own.description},
       {"PTO_ARCH", is_a2 ? "a3" : "a5"},
       {"CCE_ARCH", is_a2 ? "dav-c220" : "dav-c310"}};
-  return {{"product.pto", kernel_.text()},
-          {"launch.cpp", kernel_.launcher()},
+  return {{kernel.name() + ".pto", kernel.text()},
+          {"launch.cpp", kernel.launcher()},
           {"tiling.hpp", filled_in(tiling_source, fields)},
           {"check.cpp", filled_in(check_source, fields)},
           {"BUILDING.md", filled_in(building_note, fields)}};
 }
 
-Status DeviceProduct::write(const std::filesystem::path& folder) const {
+}  // namespace detail
+
+Status DeviceOperator::write(const std::filesystem::path& folder) const {
   if (folder.empty()) return invalid_value("the folder's name is empty");
   const auto entry = [](const std::string& name, const std::string& text) {
     return joined(name, " ", std::hash<std::string>()(text), "\n");

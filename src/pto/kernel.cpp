@@ -6,18 +6,20 @@ namespace tilewright::aicore {
 
 struct DeviceKernel::Parts {
   std::string name;
-  GemmShape tile;
+  std::optional<GemmShape> tile;
   Record record;
   Options on_chip;
 
+  detail::Bin bin{};
   pto::Conventions conventions{};
   pto::Vocabulary vocabulary{};
   std::array<pto::Outline, pto::sides.size()> outlines{};
   std::array<pto::Variables, pto::sides.size()> variables{};
   std::string text{};
 
-  Transcript transcript_of(const Sizes& sizes, bool is_checked = false) const {
-    Transcript transcript{is_checked};
+  Transcript transcript_of(const Sizes& sizes, bool is_checked = false,
+                           detail::Bin* learner = nullptr) const {
+    Transcript transcript{is_checked, &bin, learner};
     Options own = on_chip;
     own.arithmetic = Arithmetic::skipped;
     own.report = nullptr;
@@ -26,23 +28,38 @@ struct DeviceKernel::Parts {
     tilewright::detail::require_ok(record(recording));
     if (transcript.cores.empty())
       pto::refuse(
-          "nothing was recorded; a Gemm for a chip must be run with the Recording's options");
+          "nothing was recorded; a Gemm or a tile program must be run on a chip, with the "
+          "Recording's options");
     return transcript;
   }
 
   bool uses_ffts() const { return conventions.is_a2() && !conventions.crossing_flags.empty(); }
 
-  void learn(std::span<const Sizes> also) {
-    // An operand of one row or column could pass for either plain format, so they are fixed first.
-    conventions.add(transcript_of({tile}));
+  bool is_tile_program() const { return !bin.extents.empty(); }
+
+  /// An operand of one row or column could pass for either plain format, so they are fixed first.
+  void fix_formats(const Sizes& sizes) {
+    conventions.add(transcript_of(sizes));
     for (const auto& own : conventions.pointers.all()) {
       if (own.name == "a") on_chip.layout_a = own.format;
       if (own.name == "b") on_chip.layout_b = own.format;
     }
-    std::vector<Sizes> examples = pto::example_sizes(tile, on_chip.resident_depth);
-    examples.insert(examples.end(), also.begin(), also.end());
-    // Each is recorded twice, because all the transcripts together would take much memory.
-    for (const Sizes& sizes : examples) conventions.add(transcript_of(sizes));
+  }
+
+  /// Each example is recorded anew for each step, because all the transcripts together would take
+  /// much memory.
+  void learn(std::span<const Sizes> examples) {
+    for (const Sizes& sizes : examples) {
+      transcript_of(sizes, false, &bin);
+      if (!is_tile_program()) break;
+    }
+    if (!is_tile_program()) fix_formats(tile ? Sizes{*tile} : examples.front());
+    std::set<std::string> titles;
+    for (const Sizes& sizes : examples) {
+      Transcript transcript = transcript_of(sizes);
+      conventions.add(transcript);
+      titles.merge(transcript.texts);
+    }
     std::array<std::vector<pto::Code>, pto::sides.size()> cores;
     for (Index number = 0; number < std::ssize(examples); ++number) {
       const Transcript transcript = transcript_of(pto::nth(examples, number));
@@ -56,6 +73,28 @@ struct DeviceKernel::Parts {
       outlines[side] = pto::Outline(cores[side], vocabulary);
       variables[side] = pto::Variables(outlines[side], outlines[side].follow(cores[side]).value());
     }
+    bin.titles = std::move(titles);
+  }
+
+  Result<DeviceKernel> emit(std::span<const Sizes> examples) && {
+    if (pto::identifier(name) != name)
+      return invalid_value(
+          "the kernel's name is '", name,
+          "'; it must be of small letters, digits and _, and not begin with a digit");
+    if (examples.empty()) return invalid_value("there are no examples; there must be at least one");
+    for (const Sizes& sizes : examples) TILEWRIGHT_TRY(check(sizes));
+    return tilewright::detail::catching_refusal([&]() -> Result<DeviceKernel> {
+      learn(examples);
+      text = print();
+      return DeviceKernel(std::make_shared<Parts>(std::move(*this)));
+    });
+  }
+
+  static Status check(const Sizes& sizes) {
+    const auto [m, n, k] = sizes.shape;
+    if (std::min({m, n, k, sizes.batches}) >= 1) return {};
+    return invalid_value("the shape is ", m, "x", n, "x", k, " with ", sizes.batches,
+                         " batch(es); for a device, all must be at least 1");
   }
 
   std::string print() const {
@@ -83,21 +122,22 @@ struct DeviceKernel::Parts {
 
 Result<DeviceKernel> DeviceKernel::emit(std::string_view name, GemmShape tile, Record record,
                                         const Options& on_chip, std::span<const Sizes> also) {
-  return tilewright::detail::catching_refusal([&]() -> Result<DeviceKernel> {
-    if (pto::identifier(name) != name)
-      return invalid_value(
-          "the kernel's name is '", name,
-          "'; it must be of small letters, digits and _, and not begin with a digit");
-    TILEWRIGHT_TRY(detail::check_tile("the L1 tile", tile, DType::f16));
-    if (on_chip.resident_depth.value_or(1) < 1)
-      return invalid_value("resident_depth must be at least 1");
-    auto parts =
-        std::make_shared<Parts>(Parts{std::string(name), tile, std::move(record), on_chip});
-    parts->learn(also);
-    parts->text = parts->print();
-    return DeviceKernel(std::move(parts));
-  });
+  if (std::min({tile.m, tile.n, tile.k}) < 1 || std::max({tile.m, tile.n, tile.k}) > 1 << 16)
+    return invalid_value("the tile is ", detail::shape_text(tile),
+                         "; its sizes must be from 1 to 65536");
+  if (on_chip.resident_depth.value_or(1) < 1)
+    return invalid_value("resident_depth must be at least 1");
+  std::vector<Sizes> examples = pto::example_sizes(tile, on_chip.resident_depth);
+  examples.insert(examples.end(), also.begin(), also.end());
+  return Parts{std::string(name), tile, std::move(record), on_chip}.emit(examples);
 }
+
+Result<DeviceKernel> DeviceKernel::emit(std::string_view name, std::span<const Sizes> examples,
+                                        Record record, const Options& on_chip) {
+  return Parts{std::string(name), std::nullopt, std::move(record), on_chip}.emit(examples);
+}
+
+const std::string& DeviceKernel::name() const { return parts_->name; }
 
 const std::string& DeviceKernel::text() const { return parts_->text; }
 
@@ -128,21 +168,21 @@ std::string DeviceKernel::launcher() const {
 
 Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
   return tilewright::detail::catching_refusal([&]() -> Result<DeviceLaunch> {
-    const auto [m, n, k] = sizes.shape;
-    if (std::min({m, n, k, sizes.batches}) < 1)
-      return invalid_value("the product is ", m, "x", n, "x", k, " with ", sizes.batches,
-                           " batch(es); for a device, all must be at least 1");
+    TILEWRIGHT_TRY(Parts::check(sizes));
     const Transcript transcript = parts_->transcript_of(sizes, true);
     const auto has_batches = [&](const auto& own) {
       return own.array.batch.batch_count() == sizes.batches;
     };
-    if (std::ranges::none_of(transcript.arrays, has_batches))
+    if (!parts_->is_tile_program() && std::ranges::none_of(transcript.arrays, has_batches))
       return invalid_value("batches is ", sizes.batches,
                            ", and the kernel's product has no such batch");
     const pto::Pointers::Placed placed(parts_->conventions.pointers, transcript);
     DeviceLaunch launch{std::ssize(transcript.cores) / detail::cores_in_a_group,
                         std::vector<Index>(pto::sides.size())};
+    for (const auto& [name, number] : pto::numbers_in_data)
+      launch.tiling.push_back(std::bit_cast<i32>(number));
     placed.describe(launch);
+    launch.microseconds = transcript.microseconds;
     pto::Vocabulary vocabulary = parts_->vocabulary;
     for (const pto::Side side : pto::sides) {
       const pto::Outline& outline = parts_->outlines[side];
@@ -152,9 +192,9 @@ Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
           runs ? parts_->variables[side].encode(outline, std::move(*runs), launch.tiling)
                : std::nullopt;
       if (!start)
-        return invalid_value(
-            "a product of ", m, "x", n, "x", k, " on ", launch.cores,
-            " core(s) takes a path that the kernel does not have; emit one for that shape");
+        return invalid_value("on ", launch.cores,
+                             " core(s), this shape takes a path that the kernel does not have; "
+                             "emit one for this shape");
       launch.tiling[side] = *start;
     }
     return launch;

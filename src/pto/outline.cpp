@@ -8,6 +8,8 @@ using TokenKind = Code::Token::Kind;
 /// The texts that follow each other in a section. A repeated one is listed once.
 using Sequence = std::vector<int>;
 
+bool is_ordered(Form form) { return form == Form::sequence || form == Form::fenced; }
+
 /// Returns a shortest sequence that has both in their order.
 Sequence interleaved(const Sequence& x, const Sequence& y) {
   // Of the rest of x from i on, and of y from j on.
@@ -41,7 +43,7 @@ class Contents {
       seen_[open.back().first].insert(std::move(open.back().second));
       open.pop_back();
     };
-    for (const auto [kind, text] : code.tokens) {
+    for (const auto [kind, text, form] : code.tokens) {
       if (kind == TokenKind::end_section) {
         close();
         continue;
@@ -52,16 +54,26 @@ class Contents {
         refuse("the kernel has over ", longest,
                " instructions in a row; a main loop of your own must begin a Core::section in each "
                "turn of its loops");
-      if (kind == TokenKind::begin_section) open.emplace_back(text, Sequence{});
+      if (kind != TokenKind::begin_section) continue;
+      open.emplace_back(text, Sequence{});
+      forms_[text] = form;
     }
     close();
+    for (const auto& [title, texts] : code.spares) seen_[title].insert(texts);
   }
 
   bool is_section(int text) const { return seen_.contains(text); }
 
+  Form form_of(int title) const { return forms_.at(title); }
+
   /// The longest sequences come first, as they say the most about the order.
   Sequence of(int title) const {
     std::vector<Sequence> all(seen_.at(title).begin(), seen_.at(title).end());
+    if (!is_ordered(form_of(title))) {
+      std::set<int> texts;
+      for (const Sequence& one : all) texts.insert(one.begin(), one.end());
+      return {texts.begin(), texts.end()};
+    }
     std::ranges::stable_sort(all, std::greater(), &Sequence::size);
     Sequence merged;
     for (const Sequence& one : all) merged = interleaved(merged, one);
@@ -70,6 +82,7 @@ class Contents {
 
  private:
   std::map<int, std::set<Sequence>> seen_;
+  std::map<int, Form> forms_{{-1, Form::sequence}};
 };
 
 std::vector<std::string> holes_of(std::string_view text) {
@@ -105,8 +118,16 @@ Outline::Outline(std::span<const Code> cores, const Vocabulary& vocabulary) : si
     for (const int text : contents.of(nth(sites_, site).text)) {
       nth(sites_, site).children.push_back(size());
       const std::string& own = vocabulary.text(text);
-      sites_.push_back(contents.is_section(text) ? Site{text, true, own.substr(0, name_length(own))}
-                                                 : statement_site(text, own));
+      if (!contents.is_section(text)) {
+        sites_.push_back(statement_site(text, own));
+        continue;
+      }
+      const Form form = contents.form_of(text);
+      sites_.push_back(
+          {.text = text,
+           .name = own.substr(0, name_length(own)),
+           .form = form,
+           .has_records = form == Form::any_order || nth(sites_, site).form == Form::choice});
     }
   }
 }
@@ -115,11 +136,12 @@ std::optional<std::vector<Runs>> Outline::follow(std::span<const Code> cores) co
   std::vector<Runs> all(sites_.size());
   for (int site = 0; site < size(); ++site) nth(all, site).holes.resize((*this)[site].holes.size());
 
-  // For each open section, its children from the one that ran last.
-  std::vector<std::span<const int>> open;
+  // Each open section, and its children that may still run.
+  std::vector<std::pair<int, std::span<const int>>> open;
   const auto enter = [&](int site) {
-    open.emplace_back((*this)[site].children);
-    for (const int child : open.back())
+    open.emplace_back(site, (*this)[site].children);
+    if ((*this)[site].form == Form::choice) return;
+    for (const int child : open.back().second)
       nth(all, child).by_parent.push_back({nth(all, child).count, 0});
   };
   for (const Code& code : cores) {
@@ -131,15 +153,19 @@ std::optional<std::vector<Runs>> Outline::follow(std::span<const Code> cores) co
         open.pop_back();
         continue;
       }
-      std::span<const int>& rest = open.back();
-      while (!rest.empty() && (*this)[rest.front()].text != token.text) rest = rest.subspan(1);
-      if (rest.empty()) return std::nullopt;
-      Runs& runs = nth(all, rest.front());
+      auto& [section, rest] = open.back();
+      const auto found =
+          std::ranges::find(rest, token.text, [&](int site) { return (*this)[site].text; });
+      if (found == rest.end()) return std::nullopt;
+      const Form form = (*this)[section].form;
+      Runs& runs = nth(all, *found);
       ++runs.count;
-      (++runs.by_parent.back().size == 1 ? runs.examples : runs.repeating_examples)
-          .insert(code.example);
+      const bool is_first = form == Form::choice || ++runs.by_parent.back().size == 1;
+      (is_first ? runs.examples : runs.repeating_examples).insert(code.example);
+      if (form == Form::choice) nth(all, section).chosen.push_back(found - rest.begin());
+      if (form != Form::any_order) rest = {form == Form::choice ? rest.end() : found, rest.end()};
       for (Column& hole : runs.holes) hole.push_back(*value++);
-      if (token.kind == TokenKind::begin_section) enter(rest.front());
+      if (token.kind == TokenKind::begin_section) enter(*found);
     }
     open.pop_back();
   }

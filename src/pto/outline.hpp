@@ -15,6 +15,11 @@ struct Site {
   std::string name{};  ///< For its loop or its branch.
   std::vector<std::string> holes{};
   std::vector<int> children{};
+  Form form = Form::sequence;
+
+  /// A section with many numbers, which seldom runs or seldom differs, has a record of its own.
+  /// Equal ones are stored once. The numbers of any other site are in its loop's records.
+  bool has_records = false;
 };
 
 /// One number for each run of a site.
@@ -23,7 +28,9 @@ using Column = std::vector<Index>;
 /// All the runs of a site, on one core after another.
 struct Runs {
   Index count = 0;
-  std::vector<Range> by_parent{};  ///< Those within each run of its section.
+  std::vector<Range>
+      by_parent{};  ///< Those within each run of its section, unless that is a choice.
+  Column chosen{};  ///< For a choice, the place of the child that ran.
   std::vector<Column> holes{};
   std::set<Index> examples{};            ///< Those in which it ran.
   std::set<Index> repeating_examples{};  ///< Those in which it ran twice in a row.

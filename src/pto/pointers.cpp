@@ -8,9 +8,16 @@ namespace {
 
 using Pointer = Pointers::Pointer;
 
-/// Returns a pointer for each array that the program uses, by the array's number.
-std::map<int, Pointer> pointers_of(const Transcript& transcript) {
-  std::map<int, Pointer> all;
+/// The memory behind a pointer, or behind one of those that share it. `views` are the numbers of
+/// the arrays that lie in it.
+struct Backing {
+  Pointer pointer;
+  std::set<int> views{};
+};
+
+/// Lists the memory that a program uses. Those that have views are in the order of their addresses.
+std::vector<Backing> backings_of(const Transcript& transcript) {
+  std::map<std::pair<const void*, int>, Backing> found;
   for (const Transcript::Operation& operation : transcript.operations) {
     if (operation.reads.empty() || operation.writes.empty()) continue;
     const bool writes = operation.writes[0].memory == Memory::global;
@@ -19,21 +26,57 @@ std::map<int, Pointer> pointers_of(const Transcript& transcript) {
     if (far.memory != Memory::global || far.empty()) continue;
     // A single row or column has both plain formats, so the core's side of the copy decides.
     const Format plain = runs_along_rows(near.format) ? Format::row : Format::col;
-    const Pointer own{{},
-                      far.dtype,
-                      is_fractal(far.format) ? far.format : plain,
-                      nth(transcript.arrays, far.owner).is_workspace};
-    Pointer& known = all.try_emplace(far.owner, own).first->second;
-    known.is_written |= writes;
-    known.is_used[side_of(near.owner)] = true;
+    const detail::RecordedArray& array = nth(transcript.arrays, far.owner);
+    const Pointer own{
+        {}, far.dtype, is_fractal(far.format) ? far.format : plain, array.is_workspace};
+    const std::pair key{array.whole ? array.whole->data() : nullptr, array.whole ? 0 : far.owner};
+    Backing& known = found.try_emplace(key, Backing{own}).first->second;
+    if (known.pointer.format != own.format || known.pointer.dtype != own.dtype)
+      refuse(array.name, " is used in two formats or types, and has only one pointer");
+    known.pointer.is_written |= writes;
+    known.pointer.is_used[side_of(near.owner)] = true;
+    known.views.insert(far.owner);
   }
+  std::vector<Backing> all;
   std::set<std::string> taken{"tiling", "ffts"};
-  for (auto& [number, own] : all) {
-    const std::string name = own.name = identifier(nth(transcript.arrays, number).name);
-    for (int twin = 2; !own.is_workspace && !taken.insert(own.name).second; ++twin)
-      own.name = joined(name, "_", twin);
+  for (auto& [key, own] : found) {
+    const std::string name = own.pointer.name =
+        identifier(nth(transcript.arrays, *own.views.begin()).name);
+    for (int twin = 2; !own.pointer.is_workspace && !taken.insert(own.pointer.name).second; ++twin)
+      own.pointer.name = joined(name, "_", twin);
+    all.push_back(std::move(own));
   }
   return all;
+}
+
+/// Returns the modes of an array across its lines, and along them.
+auto modes_of(const Tile& matrix, Format format) {
+  const auto rows = matrix.layout.mode<0>().outer;
+  const auto columns = matrix.layout.mode<1>().outer;
+  return format == Format::row ? std::pair(rows, columns) : std::pair(columns, rows);
+}
+
+/// Returns the elements from one line to the next. The views that have several lines must agree.
+Index pitch_of(const Backing& own, const Transcript& transcript) {
+  const Format format = own.pointer.format;
+  std::optional<Index> pitch;
+  Index longest = 1;
+  for (const int number : own.views) {
+    const detail::RecordedArray& view = nth(transcript.arrays, number);
+    const auto [across, along] = modes_of(view.array.first, format);
+    if (is_fractal(format)) return across.stride;
+    if ((along.stride != 1 && along.extent > 1) ||
+        (across.extent > 1 && across.stride < along.extent) ||
+        view.array.matrix(view.array.batch.batch_count() - 1).address < 0)
+      refuse("PTO needs the ", format == Format::row ? "rows" : "columns", " of ", own.pointer.name,
+             " to be contiguous, and in rising order");
+    if (across.extent > 1 &&
+        std::exchange(pitch, across.stride).value_or(across.stride) != across.stride)
+      refuse(own.pointer.name,
+             " is viewed with rows of two different strides, and has only one pointer");
+    longest = std::max(longest, view.whole ? view.whole->columns() : along.extent);
+  }
+  return pitch.value_or(longest);
 }
 
 std::string view_type(const Pointer& own) {
@@ -69,7 +112,7 @@ std::string identifier(std::string_view name) {
 }
 
 void Pointers::add(const Transcript& transcript) {
-  for (const auto& [number, own] : pointers_of(transcript)) {
+  for (const auto& [own, views] : backings_of(transcript)) {
     auto known = std::ranges::find(pointers_, own.name, &Pointer::name);
     if (known == pointers_.end()) known = pointers_.insert(known, own);
     known->is_written |= own.is_written;
@@ -80,32 +123,31 @@ void Pointers::add(const Transcript& transcript) {
 
 Pointers::Placed::Placed(const Pointers& pointers, const Transcript& transcript)
     : pointers_(pointers.all()), extents_(pointers_.size()) {
-  for (const auto& [number, own] : pointers_of(transcript)) {
+  for (const Backing& backing : backings_of(transcript)) {
+    const Pointer& own = backing.pointer;
     const auto known = std::ranges::find(pointers_, own.name, &Pointer::name);
     if (known == pointers_.end() || known->dtype != own.dtype || known->format != own.format)
       refuse("the kernel has no array '", own.name, "' of ", name_of(own.dtype), " as ",
-             name_of(own.format));
+             name_of(own.format), "; emit one for this shape");
     if (own.format > Format::zN)
       refuse(own.name, " is ", name_of(own.format), "; PTO loads only row, col and zN");
 
-    const GlobalArray& array = nth(transcript.arrays, number).array;
-    const bool by_rows = own.format == Format::row;
-    const auto across =
-        by_rows ? array.first.layout.mode<0>().outer : array.first.layout.mode<1>().outer;
-    const auto along =
-        by_rows ? array.first.layout.mode<1>().outer : array.first.layout.mode<0>().outer;
-    const bool is_plain = !is_fractal(own.format);
-    const Index pitch = is_plain && across.extent == 1 ? along.extent : across.stride;
-    const Index last =
-        array.matrix(array.batch.batch_count() - 1).address / element_bytes(own.dtype);
-    if (is_plain && ((along.stride != 1 && along.extent > 1) || pitch < along.extent || last < 0))
-      refuse("PTO needs the ", by_rows ? "rows" : "columns", " of ", own.name,
-             " to be contiguous, and in rising order");
-
     const auto pointer = static_cast<std::size_t>(known - pointers_.begin());
     Extent& extent = extents_[pointer];
-    arrays_[number] = {pointer, extent.lines, pitch};
-    extent = {extent.lines + ceil_div(last, pitch) + across.extent, std::max(extent.pitch, pitch)};
+    const Index pitch = pitch_of(backing, transcript);
+    const Index bytes = element_bytes(own.dtype);
+    Index lines = 0;
+    for (const int number : backing.views) {
+      const detail::RecordedArray& view = nth(transcript.arrays, number);
+      const auto& [array, whole] = std::tie(view.array, view.whole);
+      const Index lead =
+          whole ? array.first.storage - static_cast<const std::byte*>(whole->data()) : 0;
+      arrays_[number] = {pointer, extent.lines, pitch, lead / bytes, view.constants};
+      lines = whole ? ceil_div(tilewright::detail::address_span(*whole).size / bytes, pitch)
+                    : ceil_div(array.matrix(array.batch.batch_count() - 1).address / bytes, pitch) +
+                          modes_of(array.first, own.format).first.extent;
+    }
+    extent = {extent.lines + lines, std::max(extent.pitch, pitch)};
   }
 }
 
@@ -134,11 +176,14 @@ Statement Pointers::Placed::view(std::size_t pointer) const {
 }
 
 Operand Pointers::Placed::part(Statement& statement, const Tile& tile, const Tile& near) const {
-  const auto [pointer, first_line, pitch] = arrays_.at(tile.owner);
+  const auto& [pointer, first_line, pitch, lead, constants] = arrays_.at(tile.owner);
   const Pointer& own = pointers_[pointer];
-  const Index offset = tile.address_of(0, 0) / element_bytes(own.dtype);
+  const Index offset = lead + tile.address_of(0, 0) / element_bytes(own.dtype);
   const Index line = first_line + offset / pitch;
   const Index place = offset % pitch;
+  if (!is_fractal(own.format) &&
+      place + (own.format == Format::row ? tile.columns() : tile.rows()) > pitch)
+    refuse("a tile of ", own.name, " runs on from one row of its array into the next");
   const std::string corner = joined("$", own.name, "_row, $", own.name, "_column");
   std::string offsets = corner;
   const auto [rows, columns] = size_holes(near.name != nullptr ? near.name : "");
@@ -174,6 +219,15 @@ void Pointers::Placed::describe(DeviceLaunch& launch) const {
     if (!own.is_workspace) continue;
     array.workspace_offset = launch.workspace_bytes;
     launch.workspace_bytes += round_up(array.bytes, alignment);
+  }
+  for (const auto& [number, own] : arrays_) {
+    if (own.constants == nullptr) continue;
+    const auto [lines, pitch] = extents_[own.pointer];
+    std::vector<f32>& contents = launch.arrays[own.pointer].contents;
+    contents.resize(static_cast<std::size_t>(lines * pitch));
+    for (Index i = 0; i < std::ssize(*own.constants); ++i)
+      nth(contents, (own.first_line + i / own.pitch) * pitch + i % own.pitch) =
+          nth(*own.constants, i);
   }
 }
 

@@ -19,8 +19,8 @@ std::string_view type_name(DType dtype);
 /// Turns a name into one that PTO takes, such as `slot_of_partial_sums`.
 std::string identifier(std::string_view name);
 
-/// The kernel's pointers to GM. Each of the caller's arrays has its own. The workspace's arrays of
-/// one name share one, and lie one below the other.
+/// The kernel's pointers to GM. Each of the caller's arrays has one for all its views. The
+/// workspace's arrays of one name share one, and lie one below the other.
 ///
 /// PTO sees what is behind a pointer as one matrix of lines, which are its rows, its columns, or
 /// its columns of fractals.
@@ -59,6 +59,8 @@ class Pointers {
       std::size_t pointer;
       Index first_line;
       Index pitch;
+      Index lead;  // The elements before it, in the array that it is a view of.
+      std::shared_ptr<const std::vector<f32>> constants;
     };
 
     const std::vector<Pointer>& pointers_;

@@ -50,6 +50,7 @@ class Regions {
   Value compute(const std::string& name, std::string_view operation, const Value& x,
                 const Value& y) {
     const Index neutral = operation == "muli" ? 1 : 0;
+    if (operation == "muli" && (x.number == 0 || y.number == 0)) return constant(0);
     if (operation == "addi" || operation == "muli") {
       if (x.number == neutral) return y;
       if (y.number == neutral) return x;
@@ -195,13 +196,10 @@ class Printer : Regions {
     const SiteVariables& own = variables_.of_site(site);
     if (own.is_absent) return;
     Value count = value_of(own.count);
-    std::vector<std::string> head;
-    if (outline_[site].is_section)
-      head = {"",
-              "//" + vocabulary_.text(outline_[site].text).substr(outline_[site].name.size() + 1)};
+    std::vector<std::string> head = comment_of(site);
     if (count.number == 1 && !own.repeats) {
       for (const std::string& one : head) line(depth(), one);
-      return print_body(site);
+      return print_run(site);
     }
     if (own.repeats) {
       const Value& turn = turns_[site] = {unique(outline_[site].name), depth() + 1};
@@ -213,12 +211,46 @@ class Printer : Regions {
       head.push_back("scf.if " + count.name + " {");
     }
     open(own.repeats);
-    if (own.records >= 0) load_record(site, value_of(own.records), turns_.at(site));
-    print_body(site);
+    print_run(site);
     close(head);
   }
 
+  void print_run(int site) {
+    const SiteVariables& own = variables_.of_site(site);
+    if (!own.stored.empty())
+      load_record(site, value_of(own.records), own.repeats ? turns_.at(site) : constant(0));
+    print_body(site);
+  }
+
+  void print_choice(int site) {
+    const Value kind = value_of(variables_.of_site(site).kind);
+    for (Index place = 0; const int child : outline_[site].children) {
+      std::vector<std::string> head = comment_of(child);
+      const Value is_chosen = compute(joined("is_kind_", place), "cmpi eq,", kind, constant(place));
+      head.push_back("scf.if " + is_chosen.name + " {");
+      open(false);
+      print_run(child);
+      close(head);
+      ++place;
+    }
+  }
+
+  /// A long title is broken after its commas.
+  std::vector<std::string> comment_of(int site) const {
+    constexpr std::size_t width = 100;
+    if (!outline_[site].is_section) return {};
+    std::string_view title = vocabulary_.text(outline_[site].text);
+    title.remove_prefix(outline_[site].name.size() + 1);
+    std::vector<std::string> lines{""};
+    for (; !title.empty(); title.remove_prefix(lines.back().size() - 2)) {
+      const std::size_t comma = title.size() > width ? title.rfind(',', width) : title.npos;
+      lines.push_back(joined("//", title.substr(0, comma == title.npos ? comma : comma + 1)));
+    }
+    return lines;
+  }
+
   void print_body(int site) {
+    if (outline_[site].form == Form::choice) return print_choice(site);
     for (const int child : outline_[site].children) print_site(child);
     if (outline_[site].is_section) return;
 

@@ -1,7 +1,9 @@
 // Emits a ready product.
 
 #include "../aicore/resolve.hpp"
+#include "device_check.hpp"
 #include "fixed_product.hpp"
+#include "host_files.hpp"
 
 namespace tilewright::ops::aicore {
 namespace detail {
@@ -105,6 +107,60 @@ bool is_quick_to_record(const model::Sizes& sizes, GemmShape l0) {
   return sizes.batches * ceil_div(m, l0.m) * ceil_div(n, l0.n) * ceil_div(k, l0.k) <= 1 << 17;
 }
 
+std::string epilogue_source(const FixedProduct& product) {
+  using Kind = epilogue::Program::Kind;
+  if (product.steps.empty()) return "";
+  std::string lines =
+      "\n  [[maybe_unused]] float unread = 0;  // Only the types and shapes of the arrays count.\n "
+      " tw::epilogue::Program epilogue;\n  settings.epilogue = &epilogue;\n";
+  for (std::size_t number = 0; const auto& step : product.steps) {
+    const auto input = [&](std::size_t i) {
+      return model::pto::joined("v", static_cast<int>(step.inputs[i]));
+    };
+    std::string call = "accumulator(";
+    if (step.kind == Kind::scalar) {
+      call = model::pto::joined("scalar(std::bit_cast<float>(",
+                                std::bit_cast<std::uint32_t>(step.scalar), "U) /* ",
+                                std::to_string(step.scalar), " */");
+    } else if (step.kind == Kind::call) {
+      call = model::pto::joined("call(tw::", detail::function_name(step));
+      for (std::size_t i = 0; i < epilogue::Program::arity_of(step.number); ++i)
+        call += ", " + input(i);
+    } else if (step.kind != Kind::accumulator) {
+      const auto& array = product.arrays[step.number];
+      const ArrayLayout layout = array.layout({product.problem.shape, product.problem.batches});
+      call = model::pto::joined(array.is_written ? "store(" + input(0) + ", " : "load(",
+                                "tw::AnyOutput(&unread, ", detail::source_of(array.dtype),
+                                ", tw::ArrayLayout(std::array<tw::Index, 3>{", layout.batch_count(),
+                                ", ", layout.extent(1), ", ", layout.extent(0), "}))");
+    }
+    lines += model::pto::joined("  [[maybe_unused]] const auto v", number++, " = epilogue.", call,
+                                ");\n");
+  }
+  return lines;
+}
+
+detail::HostFields host_fields(const FixedProduct& product) {
+  using detail::source_of;
+  using model::pto::joined;
+  const auto& [shape, dtype, out_dtype, batches, weights, activations] = product.problem;
+  const Choice& choice = product.settings.choice;
+  const std::optional<Index> deepest = product.settings.on_chip.resident_depth;
+  return {.type = "DeviceProduct",
+          .problem = joined("tw::ops::aicore::Problem{", source_of(shape), ", ", source_of(dtype),
+                            ", ", source_of(*out_dtype), ", ", batches, "}"),
+          .more_settings = epilogue_source(product),
+          .sizes = {{"M", shape.m}, {"N", shape.n}, {"K", shape.k}, {"BATCHES", batches}},
+          .arguments = "{sizes[0], sizes[1], sizes[2]}, sizes[3]",
+          .description = joined(
+              "It is a product for ", product.settings.chip, ", with ", choice.pipeline, ", ",
+              choice.schedule, " and an L1 tile of ", model::detail::shape_text(*choice.block),
+              ".\nIt takes any M", deepest ? joined(" and N, and K up to ", *deepest) : ", N and K",
+              product.steps.empty()
+                  ? "."
+                  : ". `tiling.hpp` has the epilogue, whose arrays keep each extent of 1.")};
+}
+
 }  // namespace
 
 Result<DeviceProduct> emit(const Problem& problem, const Settings& settings) {
@@ -135,14 +191,42 @@ Result<DeviceProduct> emit(const Problem& problem, const Settings& settings) {
         !kernel->tiling(own).ok())
       kernel = emit_with({&own, 1});
     TILEWRIGHT_TRY(kernel.status());
-    return DeviceProduct(product, std::move(*kernel));
+    return DeviceProduct(product, *kernel);
   });
 }
 
-const Run& DeviceProduct::choices() const { return product_->choices; }
+DeviceProduct::DeviceProduct(const std::shared_ptr<const FixedProduct>& product,
+                             const DeviceKernel& kernel)
+    : DeviceOperator(kernel, product->choices,
+                     detail::host_files(kernel, product->settings, host_fields(*product))),
+      product_(product) {}
 
 Result<DeviceLaunch> DeviceProduct::tiling(GemmShape shape, Index batches) const {
-  return kernel_.tiling({shape, batches, *product_->settings.choice.workers});
+  return kernel().tiling({shape, batches, *product_->settings.choice.workers});
+}
+
+Result<double> DeviceProduct::check(GemmShape shape, Index batches, Launcher launch) const {
+  const Result<DeviceLaunch> planned = tiling(shape, batches);
+  TILEWRIGHT_TRY(planned.status());
+  return catching_refusal([&] {
+    const auto [m, n, k] = shape;
+    const DType dtype = product_->problem.dtype;
+    detail::DeviceCheck arrays;
+    const AnyArray a = arrays.add("a", dtype, ArrayLayout(std::array{batches, m, k}),
+                                  3 / std::sqrt(static_cast<f32>(k)));
+    const AnyArray b = arrays.add("b", dtype, ArrayLayout(std::array{batches, k, n}), 1);
+    const AnyOutput out =
+        arrays.add("out", *product_->problem.out_dtype, ArrayLayout(std::array{batches, m, n}), 1);
+    std::vector<void*> terms;
+    for (const FixedProduct::Array& own : product_->arrays)
+      terms.push_back(arrays.add(own.name, own.dtype, own.layout({shape, batches}), 1).data());
+    return arrays.run(*planned, launch, 0, [&] {
+      const epilogue::Program program = product_->epilogue_for({shape, batches}, terms);
+      Settings settings = product_->settings;
+      settings.epilogue = product_->steps.empty() ? nullptr : &program;
+      return matmul(a, b, out, settings).status();
+    });
+  });
 }
 
 }  // namespace tilewright::ops::aicore

@@ -84,14 +84,15 @@ std::vector<Variable> candidates(Variable own, const Column& column, const Runs&
     return loop.size > 1 && nth(column, loop.begin) != unused &&
            nth(column, loop.begin + 1) != unused;
   };
+  // A ring of buffers looks linear until it wraps around.
   if (const auto loop = std::ranges::find_if(runs.by_parent, is_evidence);
-      loop != runs.by_parent.end())
+      loop != runs.by_parent.end() && buffer_of(own.name).empty())
     add(Rule::linear, nth(column, loop->begin + 1) - nth(column, loop->begin));
   std::tie(own.offset, own.scale) = std::pair(summary.least, summary.grain);
   own.period = (summary.most - summary.least) / summary.grain + 1;
   for (Index step = 1; step < own.period && own.period <= longest_ring; ++step)
     add(Rule::ring, step);
-  add(Rule::clipped, summary.most);
+  if (buffer_of(own.name).empty()) add(Rule::clipped, summary.most);
   return all;
 }
 

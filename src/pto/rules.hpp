@@ -25,7 +25,7 @@ struct Variable {
   };
 
   /// A count is how often a site runs, a bound is a turn at which that changes, and a pointer is
-  /// where its records are.
+  /// where its records are, or which child of a choice runs.
   enum class Role : std::uint8_t { number, count, bound, pointer };
 
   std::string name;

@@ -32,6 +32,8 @@ class TileStatement : public Statement {
   }
 
   Operand define(const Buffer& own) {
+    if (own.address % line_bytes != 0)
+      refuse("a part of ", own.name, " begins within a line of 32 bytes, where PTO cannot use it");
     // The cube packs the valid fractals of its tiles.
     const bool is_packed = own.memory >= Memory::l0a && own.memory <= Memory::l0c;
     constexpr std::array memories{"mat", "left", "right", "acc", "bias", "scaling", "vec"};
@@ -64,11 +66,24 @@ class TileStatement : public Statement {
     return {joined("$", name), "index"};
   }
 
+  /// A number that depends on the shape is not written as a literal.
+  Operand varying_number(f32 value) {
+    if (!std::isfinite(value)) return number(value);
+    values.push_back(std::bit_cast<i32>(value));
+    return from_bits("number", "$number");
+  }
+
   Operand number(f32 value) {
+    for (std::size_t word = sides.size(); const auto& [name, special] : numbers_in_data) {
+      if (value == special || (std::isnan(value) && std::isnan(special))) {
+        const std::string bits = joined("%word#", ++count_);
+        line(bits, " = pto.load %tiling[%c", word, "] : !pto.ptr<index>, index -> index");
+        return from_bits(name, bits);
+      }
+      ++word;
+    }
     std::array<char, 32> digits{};
     std::snprintf(digits.data(), digits.size(), "%.8e", static_cast<double>(value));
-    if (!std::isfinite(value))
-      std::snprintf(digits.data(), digits.size(), "0x%08X", std::bit_cast<unsigned>(value));
     Operand own{joined("%number#", ++count_), "f32"};
     line(own.name, " = arith.constant ", digits.data(), " : f32");
     return own;
@@ -101,6 +116,14 @@ class TileStatement : public Statement {
   }
 
  private:
+  Operand from_bits(std::string_view name, const std::string& word) {
+    const std::string bits = joined("%bits#", ++count_);
+    Operand own{joined("%", name, "#", ++count_), "f32"};
+    line(bits, " = arith.index_cast ", word, " : index to i32");
+    line(own.name, " = arith.bitcast ", bits, " : i32 to f32");
+    return own;
+  }
+
   Vocabulary& vocabulary_;
   int count_ = 0;
 };

@@ -45,7 +45,7 @@ class Translator {
       } else if (entry.kind == Entry::Kind::begin_section) {
         code_.tokens.push_back(
             {Code::Token::Kind::begin_section,
-             vocabulary_.number_of(joined(identifier(entry.name), ": ", entry.title))});
+             vocabulary_.number_of(joined(identifier(entry.name), ": ", entry.title)), entry.form});
       } else if (code_.tokens.back().kind == Code::Token::Kind::begin_section) {
         code_.tokens.pop_back();
       } else {
@@ -78,44 +78,71 @@ class Translator {
            {}});
     if (own.kind == Instruction::Kind::operation) {
       TileStatement statement(vocabulary_);
-      write_operation(statement, transcript_.operations[own.number], own.pipe);
+      const Transcript::Operation& operation = transcript_.operations[own.number];
+      write_operation(statement, operation, own.pipe);
+      // Two steps of a formula that look alike are not two turns of a loop.
+      if (operation.modifiers.is_function &&
+          code_.tokens.back().text == vocabulary_.number_of(statement.text))
+        statement.text.insert(statement.text.find('\n'), " again");
       return append(statement);
     }
     const Flag& flag = transcript_.flags[own.number];
     if (flag.from.core != flag.to.core) return add_crossing_flag(own, flag);
     // The unit flag is a part of the multiplies and the write-outs.
     if (unit_flags_.contains(own.number)) return;
+    if (const Code::Token& last = code_.tokens.back(); last.form == Form::any_order)
+      add_spares(last.text, own, flag);
+    append({flag_text(own, flag), {flag.id}});
+  }
+
+  std::string flag_text(const Instruction& own, const Flag& flag) const {
     const auto [hole, comment] = label(flag);
-    append(
-        {joined(own.waits() ? "pto.wait_flag_dyn[" : "pto.set_flag_dyn[", pipe_name(flag.from.pipe),
-                ", ", pipe_name(flag.to.pipe), ", $", hole, "]", comment),
-         {flag.id}});
+    return joined(own.waits() ? "pto.wait_flag_dyn[" : "pto.set_flag_dyn[",
+                  pipe_name(flag.from.pipe), ", ", pipe_name(flag.to.pipe), ", $", hole, "]",
+                  comment);
+  }
+
+  /// Any two pipes of a vector core may need a flag, but most are nearly always implied by others.
+  void add_spares(int title, const Instruction& own, Flag flag) {
+    constexpr std::array pipes{Pipe::mte2, Pipe::vector, Pipe::mte3};
+    if (side_of(core_) == cube_side || flag.to.pipe == Pipe::scalar || flag.id == Flag::ids - 1 ||
+        code_.spares.contains(title))
+      return;
+    for (const Pipe from : pipes) {
+      for (const Pipe to : pipes) {
+        std::tie(flag.from.pipe, flag.to.pipe) = std::pair(from, to);
+        if (from != to) code_.spares[title].push_back(vocabulary_.number_of(flag_text(own, flag)));
+      }
+    }
   }
 
   /// Returns a name for a flag's id, and the end of its line.
   std::pair<std::string, std::string> label(const Flag& flag) const {
     const auto found = transcript_.meanings.find(flag.key());
     if (found == transcript_.meanings.end() || found->second.buffer == nullptr)
-      return {"flag", "\n"};
+      return {identifier(joined(name_of(flag.from.pipe), " to ", name_of(flag.to.pipe), " flag")),
+              "\n"};
     const std::string buffer = identifier(found->second.buffer);
     return {buffer + "_flag", joined("  // ", buffer, " is ", found->second.state, "\n")};
   }
 
-  /// A cube core sets or awaits the same flag of both its vector cores at once.
+  /// An A2's cube core sets or awaits the same flag of both its vector cores at once.
   void add_crossing_flag(const Instruction& own, const Flag& flag) {
     constexpr Index ids = 11;  // PTO's barriers have the rest.
     constexpr Index second_core = 16;
-    if (side_of(core_) == cube_side) {
-      const bool is_pair =
-          !rest_.empty() && is(rest_.front(), own.kind) &&
-          crossing_key(transcript_.flags[rest_.front().instruction.number]) == crossing_key(flag);
-      if (!is_pair || take().instruction.number == own.number)
-        refuse("a cube core must set or await a flag for both of its vector cores at once");
-    }
+    const bool is_cube = side_of(core_) == cube_side;
+    const bool is_pair =
+        is_cube && !rest_.empty() && is(rest_.front(), own.kind) &&
+        rest_.front().instruction.number != own.number &&
+        crossing_key(transcript_.flags[rest_.front().instruction.number]) == crossing_key(flag);
+    if (is_pair) take();
+    if (is_cube && !is_pair && conventions_.is_a2())
+      refuse("a cube core must set or await a flag for both of its vector cores at once");
     const Index id = std::ranges::find(conventions_.crossing_flags, crossing_key(flag)) -
                      conventions_.crossing_flags.begin();
     if (id == std::ssize(conventions_.crossing_flags))
-      refuse("the kernel lacks a flag between cores that this shape needs");
+      refuse(
+          "the kernel lacks a flag between cores that this shape needs; emit one for this shape");
     if (id >= ids) refuse("the kernel needs more than ", ids, " flags between cores");
     const auto [hole, comment] = label(flag);
     if (conventions_.is_a2()) {
@@ -126,27 +153,34 @@ class Translator {
       const Pipe pipe = own.pipe == Pipe::scalar ? Pipe::mte2 : own.pipe;
       return append({joined("pto.sync.wait ", pipe_name(pipe), ", $", hole, comment), {id}});
     }
+    // A 950's scalar pipe cannot await another core, so V does, and passes that on.
+    if (own.pipe == Pipe::scalar) {
+      const std::string news = joined("_flag_dyn[<PIPE_V>, <PIPE_S>, %c", Flag::ids - 1, "]\n");
+      return append({joined("pto.wait_intra_block <PIPE_V>, $!", hole, " : i64", comment, "pto.set",
+                            news, "pto.wait", news),
+                     {id}});
+    }
     const std::string line = joined(own.waits() ? "pto.wait" : "pto.set", "_intra_block ",
                                     pipe_name(own.pipe), ", $!", hole, " : i64", comment);
-    append(side_of(core_) == cube_side ? Statement{line + line, {id, id + second_core}}
-                                       : Statement{line, {id}});
+    if (is_pair) return append({line + line, {id, id + second_core}});
+    append(
+        {line, {id + (is_cube && flag.from.member() + flag.to.member() == 2 ? second_core : 0)}});
   }
 
   void write_operation(TileStatement& statement, const Transcript::Operation& operation,
                        Pipe pipe) {
     const std::string_view name = operation.name;
     if (name == "number")
-      refuse("row_index and column_index cannot be emitted; load the numbers from an array");
+      refuse(
+          "a Gemm's row_index and column_index cannot be emitted; load the numbers from an array");
     if (!operation.modifiers.is_built_in)
       refuse("the operation '", name,
              "' cannot be emitted; it is a node of your own, a callback or other CPU code");
     if (pipe == Pipe::vector) {
       const auto scratch = transcript_.scratch.find(core_);
-      const auto broadcasts = conventions_.broadcasts.find(operation.modifiers.step);
       return write_vector_operation(
-          statement, operation,
-          broadcasts != conventions_.broadcasts.end() ? broadcasts->second : Broadcasts{},
-          scratch != transcript_.scratch.end() ? &scratch->second : nullptr, conventions_.is_a2());
+          statement, operation, conventions_.functions,
+          scratch != transcript_.scratch.end() ? scratch->second : Range{}, conventions_.is_a2());
     }
     if (name == "multiply") return write_multiply(statement, operation);
     if (name == "L0C→GM" || name == "L0C→UB") return write_sums(statement, operation);
@@ -163,10 +197,12 @@ class Translator {
       }
       return statement.operation("tload", from, statement.define(to));
     }
-    if (name == "UB→GM") {
-      const Operand from = statement.define(operation.reads[0]);
+    if (name.ends_with("UB→GM")) {
+      const TileStatement::Attributes attributes = adding(statement, operation, pipe);
+      const std::array from{statement.define(operation.reads[0])};
       return statement.operation("tstore", from,
-                                 placed_.part(statement, operation.writes[0], operation.reads[0]));
+                                 placed_.part(statement, operation.writes[0], operation.reads[0]),
+                                 attributes);
     }
     if (name == "L1→L0A" || name == "L1→L0B")
       return write_extract(statement, operation.reads[0], corner(operation.writes[0]));
@@ -177,9 +213,18 @@ class Translator {
     statement.operation("tmov", from, statement.define(operation.writes[0]));
   }
 
+  /// A store that adds must not overtake its pipe's earlier ones.
+  static TileStatement::Attributes adding(TileStatement& statement,
+                                          const Transcript::Operation& operation, Pipe pipe) {
+    if (!operation.adds) return {};
+    statement.line("pto.barrier ", pipe_name(pipe));
+    return {{}, {"atomicType = #pto<atomic_type atomic_add>"}};
+  }
+
   /// PTO has no slices of tiles that are made of fractals.
   static const Tile& corner(const Tile& tile) {
-    if (tile.box_rows.begin == 0 && tile.box_columns.begin == 0) return tile;
+    if (!is_fractal(tile.format) || (tile.box_rows.begin == 0 && tile.box_columns.begin == 0))
+      return tile;
     if (tile.memory == Memory::l0c)
       refuse(
           "PTO multiplies only into a whole tile of L0C, so the L0 tile must be as high and wide "
@@ -246,7 +291,7 @@ class Translator {
   void write_sums(TileStatement& statement, const Transcript::Operation& operation) {
     const Tile& to = operation.writes[0];
     TileStatement::Buffer sums = TileStatement::buffer_of(corner(operation.reads[0]));
-    TileStatement::Attributes attributes;
+    TileStatement::Attributes attributes = adding(statement, operation, Pipe::fix);
     if (!unit_flags_.empty()) attributes.after.emplace_back("stPhase = #pto<st_phase final>");
     if (to.memory == Memory::ub) {
       sums.valid.m = 2 * to.rows();  // Each vector core gets as many rows.
@@ -256,10 +301,6 @@ class Translator {
     }
     if (operation.modifiers.relu)
       attributes.after.emplace_back("reluPreMode = #pto<relu_pre_mode normal_relu>");
-    if (operation.adds) {
-      statement.line("pto.barrier <PIPE_FIX>");
-      attributes.after.emplace_back("atomicType = #pto<atomic_type atomic_add>");
-    }
     std::vector inputs{statement.define(sums)};
     const Operand target = placed_.part(statement, to, operation.reads[0]);
     const bool are_integers = operation.reads[0].dtype == DType::i32;
@@ -297,13 +338,7 @@ void Conventions::add(const Transcript& transcript) {
         (place == crossing_flags.end() || *place != crossing_key(flag)))
       crossing_flags.insert(place, crossing_key(flag));
   }
-  for (const Transcript::Operation& operation : transcript.operations) {
-    if (operation.modifiers.step < 0) continue;
-    Broadcasts& known = broadcasts[operation.modifiers.step];
-    const Broadcasts own = broadcasts_of(operation);
-    for (std::size_t i = 0; i < own.size(); ++i)
-      known[i] = {known[i][0] || own[i][0], known[i][1] || own[i][1]};
-  }
+  functions.add(transcript);
 }
 
 std::vector<Code> translate(const Transcript& transcript, Side side, const Conventions& conventions,

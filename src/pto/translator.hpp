@@ -14,7 +14,7 @@ struct Conventions {
   /// its id.
   std::vector<std::tuple<bool, Pipe, Pipe, int>> crossing_flags{};
 
-  std::map<int, Broadcasts> broadcasts{};  ///< By the steps of the epilogue.
+  Functions functions{};
 
   void add(const Transcript& transcript);
 

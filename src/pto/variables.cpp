@@ -20,20 +20,23 @@ class Variables::Solver {
     result.sites_.resize(runs_.size());
     for (int site = 0; site < outline.size(); ++site) {
       if (!nth(runs_, site).repeating_examples.empty()) repeating_texts_.insert(outline[site].text);
+      has_choices_ |= outline[site].form == Form::choice;
     }
   }
 
-  /// Returns where the site's records begin, or nothing if a rule does not hold.
-  std::optional<Index> solve(int site, int parent) {
+  /// Returns where each run's record is, or nothing if a rule does not hold.
+  std::optional<Column> solve(int site, int parent) {
     Runs& runs = nth(runs_, site);
     SiteVariables& own = nth(result.sites_, site);
     own.holes.clear();
     for (std::size_t i = 0; i < runs.holes.size(); ++i)
       own.holes.push_back(declare({outline_[site].holes[i], Role::number, site, is_rare(site)},
                                   std::move(runs.holes[i])));
-    for (const int child : outline_[site].children) {
-      if (!solve_child(child, site)) return std::nullopt;
-    }
+    const auto is_solved = [&](int child) { return solve_child(child, site); };
+    if (outline_[site].form == Form::choice
+            ? !solve_choice(site)
+            : !std::ranges::all_of(outline_[site].children, is_solved))
+      return std::nullopt;
     if (learns_) choose_rules(site, parent);
     if (!check_within(site) || !hand_sources(site, parent)) return std::nullopt;
     return store_records(site);
@@ -59,8 +62,11 @@ class Variables::Solver {
     const Runs& runs = nth(runs_, child);
     SiteVariables& own = nth(result.sites_, child);
     const bool repeats = !runs.repeating_examples.empty();
+    // Which flags a section needs depends on all that came before it, so no example is a guide.
+    const bool is_unsure = is_rare(site) || outline_[site].form == Form::any_order ||
+                           outline_[child].form == Form::any_order;
     if (learns_) {
-      own.is_absent = runs.count == 0 && !is_rare(site);
+      own.is_absent = runs.count == 0 && !is_unsure;
       // A rare site may do whatever the same text does elsewhere.
       own.repeats = repeats || (is_rare(child) && repeating_texts_.contains(outline_[child].text));
     }
@@ -68,14 +74,36 @@ class Variables::Solver {
     Column counts;
     for (const Range loop : runs.by_parent) counts.push_back(loop.size);
     const std::string& name = outline_[child].name;
-    own.count = declare({name + "_count", Role::count, site, is_rare(site)}, std::move(counts));
-    const std::optional<Index> start = solve(child, site);
-    if (!start || (repeats && !own.repeats)) return false;
+    own.count = declare({name + "_count", Role::count, site, is_unsure}, std::move(counts));
+    const std::optional<Column> records = solve(child, site);
+    if (!records || (repeats && !own.repeats)) return false;
     if (own.stored.empty()) return true;
     Column firsts;
     for (const Range loop : runs.by_parent)
-      firsts.push_back(loop.size > 0 ? *start + loop.begin * std::ssize(own.stored) : unused);
-    own.records = declare({name + "_records", Role::pointer, site, false}, std::move(firsts));
+      firsts.push_back(loop.size > 0 ? nth(*records, loop.begin) : unused);
+    own.records = declare({name + "_records", Role::pointer, site, true}, std::move(firsts));
+    return true;
+  }
+
+  /// The children share one pointer, as only one of them runs.
+  bool solve_choice(int site) {
+    const std::vector<int>& children = outline_[site].children;
+    std::vector<Column> records;
+    for (const int child : children) {
+      std::optional<Column> own = solve(child, site);
+      if (!own) return false;
+      std::ranges::reverse(records.emplace_back(std::move(*own)));
+    }
+    Column& chosen = nth(runs_, site).chosen;
+    Column pointers;
+    for (const Index kind : chosen) {
+      pointers.push_back(nth(records, kind).back());
+      nth(records, kind).pop_back();
+    }
+    const std::string& name = outline_[site].name;
+    nth(result.sites_, site).kind = declare({name, Role::pointer, site, true}, std::move(chosen));
+    const int pointer = declare({name + "_record", Role::pointer, site, true}, std::move(pointers));
+    for (const int child : children) nth(result.sites_, child).records = pointer;
     return true;
   }
 
@@ -88,7 +116,10 @@ class Variables::Solver {
     for (const int number : nth(members_, site)) {
       const Summary summary(column(number));
       Variable& own = variable(number);
-      if (own.is_rare || own.role == Role::pointer || summary.least != summary.most) {
+      // A tile program's buffers lie wherever there is room, which other shapes may change.
+      const bool may_move =
+          has_choices_ && own.name.ends_with("_address") && own.name != "scratch_address";
+      if (own.is_rare || may_move || own.role == Role::pointer || summary.least != summary.most) {
         order.emplace_back(own.is_rare, -summary.uses, summary.most - summary.least, number);
         continue;
       }
@@ -96,9 +127,11 @@ class Variables::Solver {
       constants.push_back(number);
     }
     std::ranges::sort(order);
+    const bool gathers = all.repeats || outline_[site].has_records;
     std::vector<int> independent;
     for (const auto& [rare, uses, spread, number] : order) {
-      if (!relate(number, independent, all.repeats) && !follow_constant(number, constants))
+      if (outline_[site].form == Form::any_order ||
+          (!relate(number, independent, gathers) && !follow_constant(number, constants)))
         independent.push_back(number);
     }
     // The outermost loops have few turns, so rules would save little there, and be little tested.
@@ -106,7 +139,7 @@ class Variables::Solver {
     const bool has_rules = parent > 0 && runs.repeating_examples.size() >= enough_examples;
     for (const int number : independent) {
       Variable& own = variable(number);
-      if (site != 0 && !all.repeats) {
+      if (site != 0 && !gathers) {
         own.rule = Rule::invariant;
       } else if (const auto ruled = has_rules && !own.is_rare
                                         ? with_loop_rule(own, column(number), runs)
@@ -133,7 +166,7 @@ class Variables::Solver {
     return true;
   }
 
-  /// Variables of different names are related only in a loop, where all of them have gathered.
+  /// Variables of different names are related only in a record, where all of them have gathered.
   bool relate(int number, std::span<const int> others, bool any_name) {
     return std::ranges::any_of(others, [&](int other) {
       if (!any_name && variable(number).name != variable(other).name) return false;
@@ -184,18 +217,27 @@ class Variables::Solver {
     });
   }
 
-  Index store_records(int site) {
-    const Index start = std::ssize(data_);
+  Column store_records(int site) {
+    const bool shares = outline_[site].has_records && !nth(result.sites_, site).repeats;
+    std::map<Column, Index> known;
+    Column starts;
+    Column record;
     for (Index run = 0; run < nth(runs_, site).count; ++run) {
+      record.clear();
       for (const int number : nth(result.sites_, site).stored) {
         const Index value = nth(column(number), run);
-        data_.push_back(value == unused ? 0 : value);
+        record.push_back(value == unused ? 0 : value);
       }
+      const Index end = std::ssize(data_);
+      starts.push_back(shares ? known.try_emplace(record, end).first->second : end);
+      if (starts.back() == end) data_.insert(data_.end(), record.begin(), record.end());
     }
-    return start;
+    for (const int number : nth(members_, site)) column(number) = {};
+    return starts;
   }
 
   bool learns_;
+  bool has_choices_ = false;
   const Outline& outline_;
   std::vector<Runs> runs_;
   std::vector<std::vector<int>> members_;  // Each site's variables.
@@ -213,7 +255,8 @@ Variables::Variables(const Outline& outline, std::vector<Runs> runs) {
 
 std::optional<Index> Variables::encode(const Outline& outline, std::vector<Runs> runs,
                                        std::vector<Index>& data) const {
-  return Solver(*this, outline, std::move(runs), data).solve(0, -1);
+  const std::optional<Column> records = Solver(*this, outline, std::move(runs), data).solve(0, -1);
+  return records ? std::optional(records->front()) : std::nullopt;
 }
 
 }  // namespace tilewright::aicore::pto

@@ -9,6 +9,7 @@ struct SiteVariables {
   std::vector<int> holes{};
   int count = -1;    ///< How often it runs. This and `records` belong to its section.
   int records = -1;  ///< Where its first run's record is, if it has any stored variables.
+  int kind = -1;     ///< For a choice, the place of the child that runs.
   std::vector<int> stored{};
   bool is_absent = false;  ///< Whether it never runs.
   bool repeats = false;    ///< Whether it may run more than once in a row.

@@ -1,11 +1,12 @@
 #include "vector_functions.hpp"
 
-#include "tilewright/aicore/arch/core.hpp"
+#include "tilewright/aicore/arch/scratch.hpp"
 
 namespace tilewright::aicore::pto {
 namespace {
 
 using Buffer = TileStatement::Buffer;
+using detail::Broadcasts;
 
 /// erf(x) = 2 sigmoid(x P(x²)) − 1 within 6e-8, for these terms of P and an x² that is cut off at
 /// 16. They are a least-squares fit, reweighted towards the largest errors.
@@ -16,31 +17,54 @@ constexpr std::array erf_terms{3.17921612e-07F,  -1.19714007e-05F, 1.79425286e-0
 /// gelu_tanh(x) = x sigmoid(x P(x²)).
 constexpr std::array gelu_tanh_terms{0.0713548163F, 1.59576912F};
 
+[[noreturn]] void refuse_operation(std::string_view name) {
+  if (name == "map" || name == "reduce rows" || name == "reduce columns")
+    refuse(name == "map" ? "the function of a tw::map"
+                         : "the function of a row_reduce or a column_reduce",
+           " is CPU code, which PTO cannot express; write it with the library's functions");
+  refuse("the operation '", name, "' cannot be emitted");
+}
+
+/// Returns the broadcasts that show in one operation.
+Broadcasts seen_broadcasts(const Transcript::Operation& operation) {
+  Broadcasts all{};
+  const Tile& result = operation.writes[0];
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const Tile& own = operation.reads[i + 1];
+    if (!own.empty()) all[i] = {own.rows() < result.rows(), own.columns() < result.columns()};
+  }
+  return all;
+}
+
 /// The result may be in the place of an input, so each function writes it only with the last
 /// instruction that needs an input.
 class VectorWriter {
  public:
-  VectorWriter(TileStatement& statement, Buffer result, const Tile* scratch, bool needs_barriers)
+  VectorWriter(TileStatement& statement, const Functions& functions, Buffer result, Range scratch,
+               bool needs_barriers)
       : statement_(statement),
+        functions_(functions),
         shape_(std::move(result)),
         scratch_(scratch),
         needs_barriers_(needs_barriers),
         result_(statement.define(shape_)) {}
 
   void cast(const Tile& from, DType type) {
-    Operand value = input(from);
+    if (from.dtype == type) return move(from, result_);
+    cast(input(from), from.dtype, type);
+  }
+
+  void cast(Operand value, DType now, DType type) {
     // No instruction converts between bytes and f32, or between integers and 16-bit floats.
-    DType now = from.dtype;
     const auto step = [&](DType next, Index place) {
       const Operand to = temporary(place, next);
       convert(std::exchange(value, to), to, next);
       now = next;
     };
-    if (now == type) return run("tmov", {value}, result_);
     if (is_byte(now)) step(DType::f16, 1);
     if (now != DType::f32 && type != DType::f32) step(DType::f32, 0);
     if (is_byte(type)) {
-      step(DType::f32, 2);
+      step(DType::f32, 0);
       step(DType::f16, 1);
     }
     convert(value, result_, type);
@@ -50,12 +74,37 @@ class VectorWriter {
     run("tadd", {input(total), input(more)}, result_);
   }
 
-  void call(const Transcript::Operation& operation, const Broadcasts& broadcasts) {
+  /// A reduction of rows needs room for its partial results.
+  void reduce(std::string_view instruction, const Tile& from) {
+    shape_ = TileStatement::buffer_of(from);
+    std::vector inputs{statement_.define(shape_)};
+    if (instruction.starts_with("trow")) inputs.push_back(temporary(0));
+    run(instruction, inputs, result_);
+  }
+
+  void call(const Transcript::Operation& operation) {
     const std::string_view name = operation.name;
+    const Broadcasts broadcasts = functions_.broadcasts_of(operation);
     const auto& numbers = operation.modifiers.numbers;
     const auto whole = [&](std::size_t i) {
       return spread(operation.reads[i + 1], numbers[i], broadcasts[i], static_cast<Index>(i));
     };
+    // A 950 compares and selects only tiles of one pitch.
+    const auto alike = [&](std::size_t i) {
+      if (numbers[i] || broadcasts[i] != std::array{false, false} ||
+          has_pitch(operation.reads[i + 1]))
+        return whole(i);
+      Operand copy = temporary(static_cast<Index>(i));
+      move(operation.reads[i + 1], copy);
+      return copy;
+    };
+    if (name == "broadcast") {
+      const DType type = operation.writes[0].dtype;
+      if (type != DType::f32) return cast(whole(0), DType::f32, type);
+      if (numbers[0]) return run("texpands", {given(*numbers[0])}, result_);
+      if (broadcasts[0] == std::array{false, false}) return move(operation.reads[1], result_);
+      return with_number("tmuls", whole(0), 1, result_);
+    }
     for (const auto& [function, suffix] : {std::pair{"add", "add"},
                                            {"subtract", "sub"},
                                            {"multiply", "mul"},
@@ -64,8 +113,7 @@ class VectorWriter {
                                            {"minimum", "min"}}) {
       if (name != function) continue;
       const Operand x = whole(0);
-      if (numbers[1])
-        return run(joined("t", suffix, "s"), {x, statement_.number(*numbers[1])}, result_);
+      if (numbers[1]) return run(joined("t", suffix, "s"), {x, given(*numbers[1])}, result_);
       const Tile& y = operation.reads[2];
       if (broadcasts[1] == std::array{true, false} && y.address != shape_.address)
         return run(joined("tcolexpand", suffix), {x, input(y)}, result_);
@@ -76,14 +124,14 @@ class VectorWriter {
                                          {"greater", "gt"},
                                          {"greater_equal", "ge"}}) {
       if (name != function) continue;
-      const Operand mask = compare({whole(0), whole(1)}, mode);
+      const Operand mask = compare({alike(0), alike(1)}, mode);
       const Operand ones = spread({}, 1.0F, {}, 0);
       return select(mask, ones, spread({}, 0.0F, {}, 1));
     }
     if (name != "where") return call_unary(name, whole(0));
-    const Operand mask = compare({whole(0), spread({}, 0.0F, {}, 1)}, "ne");
-    const Operand x = whole(1);
-    select(mask, x, whole(2));
+    const Operand mask = compare({alike(0), spread({}, 0.0F, {}, 1)}, "ne");
+    const Operand x = alike(1);
+    select(mask, x, alike(2));
   }
 
  private:
@@ -91,6 +139,23 @@ class VectorWriter {
            const std::string& attributes = {}) {
     statement_.operation(name, inputs, output, {attributes});
     if (needs_barriers_) statement_.line("pto.barrier <PIPE_V>");
+  }
+
+  bool has_pitch(const Tile& tile) const {
+    return TileStatement::buffer_of(tile).largest.n == shape_.largest.n;
+  }
+
+  /// An A2 moves only between tiles of one pitch.
+  void move(const Tile& from, const Operand& to) {
+    if (has_pitch(from)) return run("tmov", {input(from)}, to);
+    if (from.dtype != DType::f32)
+      refuse("PTO cannot copy a tile of ", name_of(from.dtype), " into a part of a wider one");
+    with_number("tmuls", input(from), 1, to);
+  }
+
+  Operand given(f32 number) {
+    return functions_.is_literal(number) ? statement_.number(number)
+                                         : statement_.varying_number(number);
   }
 
   void with_number(std::string_view name, const Operand& x, f32 number, const Operand& output) {
@@ -111,23 +176,29 @@ class VectorWriter {
     return statement_.define(own);
   }
 
-  /// Strip `Core::scratch_strips` is the room for a mask.
-  Buffer scratch(Index strip, std::string_view type, Index columns) const {
-    if (scratch_ == nullptr || scratch_->rows() < shape_.largest.m ||
-        scratch_->columns() * line_bytes < shape_.largest.n)
-      refuse("a vector core has reserved no scratch for its functions");
+  detail::Scratch room() const { return {shape_.largest.m, shape_.largest.n}; }
+
+  Buffer in_scratch(Index begin, Index end, DType type, Index pitch) const {
+    if (end > scratch_.size)
+      refuse("a vector core has ", scratch_.size, " bytes of scratch, and a function of ",
+             shape_.name, " needs ", end);
     return {"scratch",
             Memory::ub,
-            type,
+            type_name(type),
             Format::row,
-            {shape_.largest.m, columns},
-            scratch_->address + strip * scratch_->bytes(),
+            {shape_.largest.m, pitch},
+            scratch_.begin + begin,
             shape_.valid};
   }
 
+  Buffer strip_buffer(Index strip, DType type = DType::f32) {
+    const Index place = strips_.try_emplace(strip, std::ssize(strips_)).first->second;
+    return in_scratch(room().bytes(place), room().bytes(place + 1), type,
+                      round_up(shape_.largest.n, line_bytes / element_bytes(type)));
+  }
+
   Operand temporary(Index strip, DType type = DType::f32) {
-    return statement_.define(
-        scratch(strip, type_name(type), scratch_ != nullptr ? scratch_->columns() : 0));
+    return statement_.define(strip_buffer(strip, type));
   }
 
   /// Returns an input in the result's shape, in a strip of scratch if it must be repeated.
@@ -136,9 +207,9 @@ class VectorWriter {
     if (!number && axes == std::array{false, false}) return input(tile);
     Operand whole = temporary(strip);
     if (number) {
-      run("texpands", {statement_.number(*number)}, whole);
+      run("texpands", {given(*number)}, whole);
     } else if (axes == std::array{true, true}) {
-      Buffer row = scratch(strip, "f32", scratch_->columns());
+      Buffer row = strip_buffer(strip);
       row.valid.m = 1;
       const Operand first = statement_.define(row);
       run("trowexpand", {input(tile, true)}, first);
@@ -150,8 +221,7 @@ class VectorWriter {
   }
 
   Buffer mask_buffer() const {
-    Buffer mask =
-        scratch(Core::scratch_strips, "ui8", round_up(ceil_div(shape_.largest.n, 8), line_bytes));
+    Buffer mask = in_scratch(0, room().bytes(0), DType::u8, room().mask_pitch());
     mask.name = "mask";
     mask.valid.n = ceil_div(shape_.valid.n, 8);
     return mask;
@@ -207,8 +277,7 @@ class VectorWriter {
 
   void call_unary(std::string_view name, const Operand& x) {
     constexpr f32 root_half = 0.707106781F;
-    for (const auto& [function, instruction] : {std::pair{"broadcast", "tmov"},
-                                                {"negative", "tneg"},
+    for (const auto& [function, instruction] : {std::pair{"negative", "tneg"},
                                                 {"abs", "tabs"},
                                                 {"sqrt", "tsqrt"},
                                                 {"exp", "texp"},
@@ -232,9 +301,7 @@ class VectorWriter {
       with_number("tadds", x, 1, result_);
       return run("tlog", {result_}, result_);
     }
-    if (name != "round_to_f16" && name != "round_to_bf16")
-      refuse(name == "map" ? "the function of a tw::map" : name,
-             " is CPU code, which PTO cannot express; write it with the library's functions");
+    if (name != "round_to_f16" && name != "round_to_bf16") refuse_operation(name);
     const DType type = name == "round_to_f16" ? DType::f16 : DType::bf16;
     const Operand narrow = temporary(1, type);
     convert(x, narrow, type);
@@ -242,43 +309,75 @@ class VectorWriter {
   }
 
   TileStatement& statement_;
-  Buffer shape_;
-  const Tile* scratch_;
+  const Functions& functions_;
+  Buffer shape_;  // That of the scratch, and of the inputs.
+  Range scratch_;
+  std::map<Index, Index> strips_;  // The places in the scratch of those that have been used.
   bool needs_barriers_;
   Operand result_;
 };
 
 }  // namespace
 
-Broadcasts broadcasts_of(const Transcript::Operation& operation) {
-  Broadcasts all{};
-  const Tile& result = operation.writes[0];
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const Tile& own = operation.reads[i + 1];
-    all[i] = {own.rows() < result.rows(), own.columns() < result.columns()};
+void Functions::add(const Transcript& example) {
+  std::set<std::uint32_t> numbers;
+  for (const Transcript::Operation& operation : example.operations) {
+    for (const std::optional<f32>& number : operation.modifiers.numbers) {
+      if (number) numbers.insert(std::bit_cast<std::uint32_t>(*number));
+    }
+    if (operation.modifiers.step < 0) continue;
+    Broadcasts& known = broadcasts_[operation.modifiers.step];
+    const Broadcasts own = seen_broadcasts(operation);
+    for (std::size_t i = 0; i < own.size(); ++i)
+      known[i] = {known[i][0] || own[i][0], known[i][1] || own[i][1]};
   }
-  return all;
+  for (const std::uint32_t bits : numbers) ++numbers_[bits];
+  ++examples_;
+}
+
+Broadcasts Functions::broadcasts_of(const Transcript::Operation& operation) const {
+  const auto found = broadcasts_.find(operation.modifiers.step);
+  const Broadcasts known =
+      found != broadcasts_.end() ? found->second : operation.modifiers.broadcasts;
+  const Broadcasts own = seen_broadcasts(operation);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if ((own[i][0] && !known[i][0]) || (own[i][1] && !known[i][1]))
+      refuse("an input of ", operation.name, " is repeated, and the kernel's is not");
+  }
+  return known;
+}
+
+bool Functions::is_literal(f32 number) const {
+  const auto found = numbers_.find(std::bit_cast<std::uint32_t>(number));
+  return number == 0 || number == 1 || (found != numbers_.end() && 4 * found->second >= examples_);
 }
 
 void write_vector_operation(TileStatement& statement, const Transcript::Operation& operation,
-                            const Broadcasts& broadcasts, const Tile* scratch,
-                            bool needs_barriers) {
+                            const Functions& functions, Range scratch, bool needs_barriers) {
   const std::string_view name = operation.name;
-  const bool is_function = operation.modifiers.step >= 0;
-  for (std::size_t i = 0; is_function && i < broadcasts.size(); ++i) {
-    const auto [down, along] = broadcasts_of(operation)[i];
-    if ((down && !broadcasts[i][0]) || (along && !broadcasts[i][1]))
-      refuse("an input of ", name, " is repeated, and the kernel's is not");
-  }
+  const bool is_function = operation.modifiers.is_function;
   if (is_function) statement.line("// ", name);
   Buffer result = TileStatement::buffer_of(operation.writes[0]);
   // A mask has a bit for each element, and PTO's simulator needs its rows to be whole bytes.
   if (name == "where" || name.starts_with("less") || name.starts_with("greater"))
     result.valid.n = round_up(result.valid.n, 8);
-  VectorWriter writer(statement, result, scratch, needs_barriers);
-  if (is_function) return writer.call(operation, broadcasts);
-  if (name == "add") return writer.add(operation.reads[0], operation.reads[1]);
-  writer.cast(operation.reads[0], operation.writes[0].dtype);
+  VectorWriter writer(statement, functions, result, scratch, needs_barriers);
+  if (!is_function) {
+    return name == "add" ? writer.add(operation.reads[0], operation.reads[1])
+                         : writer.cast(operation.reads[0], operation.writes[0].dtype);
+  }
+  for (const Tile& own : operation.reads) {
+    if (!own.empty() && own.dtype != DType::f32)
+      refuse("'", name, "' of a tile of ", name_of(own.dtype), " cannot be emitted");
+  }
+  for (const auto& [function, instruction] : {std::pair{"row sum", "trowsum"},
+                                              {"row max", "trowmax"},
+                                              {"column sum", "tcolsum"},
+                                              {"column max", "tcolmax"}}) {
+    if (name == function) return writer.reduce(instruction, operation.reads[1]);
+  }
+  if (!operation.modifiers.is_elementwise) refuse_operation(name);
+  writer.call(operation);
 }
 
 }  // namespace tilewright::aicore::pto

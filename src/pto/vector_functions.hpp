@@ -4,16 +4,26 @@
 
 namespace tilewright::aicore::pto {
 
-/// For each input of a function, whether it is repeated down the rows, and along the columns.
-using Broadcasts = std::array<std::array<bool, 2>, 3>;
+/// What the examples show of a kernel's functions.
+class Functions {
+ public:
+  void add(const Transcript& example);
 
-/// Returns the broadcasts that show in one operation of pipe V. A result of one row hides those
-/// down the rows.
-Broadcasts broadcasts_of(const Transcript::Operation& operation);
+  /// An epilogue's broadcasts are those that any example had, as a result of one row hides them.
+  detail::Broadcasts broadcasts_of(const Transcript::Operation& operation) const;
 
-/// Writes an operation of pipe V as PTO's instructions. `scratch` is `Core::reserve_scratch`'s.
-/// With `needs_barriers`, each instruction is followed by one, as an A2 does not order them.
+  /// A number that few examples have depends on the shape.
+  bool is_literal(f32 number) const;
+
+ private:
+  std::map<int, detail::Broadcasts> broadcasts_;  // By the steps of the epilogue.
+  std::map<std::uint32_t, Index> numbers_;        // The examples that have each, by its bits.
+  Index examples_ = 0;
+};
+
+/// Writes an operation of pipe V as PTO's instructions. They may use the bytes `scratch` of UB.
+/// With `needs_barriers`, each is followed by one, as an A2 does not order them.
 void write_vector_operation(TileStatement& statement, const Transcript::Operation& operation,
-                            const Broadcasts& broadcasts, const Tile* scratch, bool needs_barriers);
+                            const Functions& functions, Range scratch, bool needs_barriers);
 
 }  // namespace tilewright::aicore::pto

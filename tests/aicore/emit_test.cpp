@@ -1,9 +1,9 @@
 // These tests emit products as PTO, and run that text through the model's checker.
 
 #include <random>
-#include <regex>
 
 #include "device_arrays.hpp"
+#include "pto_faults.hpp"
 #include "pto_interpreter.hpp"
 #include "support/draws.hpp"
 #include "support/matrix.hpp"
@@ -141,15 +141,8 @@ TEST(Emit, TheTextDoesNotDependOnTheShapeOrTheCores) {
   EXPECT_EQ(text({40, 50, 60}, 3), text({1000, 2000, 3000}, 24));
 }
 
-/// A change to an emitter's text, and the error that it must lead to.
-struct Fault {
-  const char* pattern;
-  const char* replacement;
-  const char* error;
-};
-
 TEST(Emit, FaultsInTheTextAreCaught) {
-  const std::vector<Fault> faults{
+  const std::vector<test::Fault> faults{
       {R"(pto\.wait_flag_dyn.*// b_l1 is ready)", "", "race in L1"},
       {R"(pto\.wait_flag_dyn.*// [ab]_l0 is free)", "", "race in L0"},
       {R"(pto\.set_flag_dyn.*// b_l1 is free)", "", "deadlock"},
@@ -170,16 +163,10 @@ TEST(Emit, FaultsInTheTextAreCaught) {
                       &drawn.program};
     const Result<DeviceProduct> product = emit(drawn.problem, drawn.settings);
     ASSERT_TRUE(product.ok()) << product.status().message();
-    const auto run = [&](const std::string& text) {
+    SCOPED_TRACE(chip);
+    test::expect_caught(faults, product->kernel().text(), [&](const std::string& text) {
       return drawn.run(*product, text, {70, 90, 250}, 1);
-    };
-    ASSERT_EQ(run(product->kernel().text()).message(), "");
-    for (const auto& [pattern, replacement, error] : faults) {
-      const Status status =
-          run(std::regex_replace(product->kernel().text(), std::regex(pattern), replacement));
-      EXPECT_NE(status.message().find(error), std::string::npos)
-          << chip << ", " << pattern << ": " << status.message();
-    }
+    });
   }
 }
 

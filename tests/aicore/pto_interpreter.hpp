@@ -44,6 +44,7 @@ class PtoInterpreter {
                                      .subspan(static_cast<std::size_t>(*own.workspace_offset),
                                               static_cast<std::size_t>(own.bytes))
                                : arrays[i++];
+      std::ranges::copy(std::as_bytes(std::span(own.contents)), pointers_["%" + own.name].begin());
     }
   }
 
@@ -100,12 +101,9 @@ class PtoInterpreter {
                                                                          range(2, number(line, 10)))
                                                            : whole.slice(range(1, 1), range(2, 1))};
     } else if (name == "arith.constant" && line.has("f32")) {
-      const std::string& digits = line.words[0];
-      operands_[line.result] = {
-          {},
-          digits.starts_with("0x")
-              ? std::bit_cast<f32>(static_cast<unsigned>(std::stoul(digits, nullptr, 16)))
-              : std::strtof(digits.c_str(), nullptr)};
+      operands_[line.result] = {{}, std::strtof(line.words[0].c_str(), nullptr)};
+    } else if (name == "arith.bitcast") {
+      operands_[line.result] = {{}, std::bit_cast<f32>(static_cast<i32>(number(line, 0)))};
     } else {
       numbers_[line.result] = scalar(line);
     }
@@ -128,8 +126,9 @@ class PtoInterpreter {
     if (name == "arith.andi") return x & y;
     if (name == "arith.select") return x != 0 ? y : number(line, 2);
     require(name == "arith.cmpi", line, "an unknown operation");
-    return std::map<std::string, Index>{{"ne", x != y}, {"slt", x < y}, {"sge", x >= y}}.at(
-        line.words[0]);
+    return std::map<std::string, Index>{
+        {"eq", x == y}, {"ne", x != y}, {"slt", x < y}, {"sge", x >= y}}
+        .at(line.words[0]);
   }
 
   /// Parses the end of a word such as 16x32xf16.
@@ -286,14 +285,18 @@ class PtoInterpreter {
       Tile from = tile(0);
       if (name == "pto.textract")
         from = from.slice({number(line, 1), to.rows()}, {number(line, 2), to.columns()});
-      later([from, to](Core& core) { copy(core, from, to); });
+      later([from, to, adds = line.has("atomic_add")](Core& core) {
+        (adds ? aicore::add_out : aicore::copy)(core, from, to);
+      });
     } else {
       require(!std::exchange(awaits_barrier_, is_a2_), line,
               "no barrier after the last vector instruction");
       std::vector<PtoOperand> inputs;
       for (std::size_t i = 0; i + 1 < line.values.size(); ++i)
         inputs.push_back(operands_.at(line.values[i]));
-      later([&line, inputs, to](Core& core) { issue_pto_vector(core, line, inputs, to); });
+      later([&line, inputs, to](Core& core) {
+        (is_pto_reduction(line) ? issue_pto_reduction : issue_pto_vector)(core, line, inputs, to);
+      });
     }
   }
 

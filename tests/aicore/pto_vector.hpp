@@ -54,6 +54,36 @@ inline PtoFunction pto_function(const PtoLine& line, std::span<const PtoOperand>
   return pto_function(name);
 }
 
+inline bool is_pto_reduction(const PtoLine& line) {
+  const std::string& name = line.operation;
+  return name == "pto.trowsum" || name == "pto.trowmax" || name == "pto.tcolsum" ||
+         name == "pto.tcolmax";
+}
+
+/// A reduction of rows has a second input, which it overwrites.
+inline void issue_pto_reduction(aicore::Core& core, const PtoLine& line,
+                                std::vector<PtoOperand> inputs, const aicore::Tile& out) {
+  const bool of_rows = line.operation.starts_with("pto.trow");
+  const PtoFunction combine = pto_function(line.operation.ends_with("sum") ? "add" : "max");
+  inputs.resize(2);
+  const aicore::Tile from = inputs[0].tile;
+  const aicore::Tile spare = inputs[1].tile;
+  if (of_rows ? out.rows() != from.rows() || out.columns() != 1 || spare.bytes() != from.bytes()
+              : out.columns() != from.columns() || out.rows() != 1)
+    throw std::runtime_error("an operand has the wrong shape in" + line.text);
+  core.issue({"a reduction", aicore::Pipe::vector, 1, {&from}, {&out, &spare}}, [=] {
+    aicore::write_tile(std::vector<f32>(static_cast<std::size_t>(spare.rows() * spare.columns())),
+                       spare);
+    std::vector<f32> results(static_cast<std::size_t>(out.rows() * out.columns()));
+    for (Index i = 0; const f32 value : aicore::read_tile<f32>(from)) {
+      const auto [row, column] = std::div(i++, from.columns());
+      f32& result = detail::nth(results, of_rows ? row : column);
+      result = (of_rows ? column : row) == 0 ? value : combine(result, value);
+    }
+    aicore::write_tile(results, out);
+  });
+}
+
 /// Records an instruction of pipe V. A mask has a bit for each element.
 inline void issue_pto_vector(aicore::Core& core, const PtoLine& line,
                              std::vector<PtoOperand> inputs, const aicore::Tile& out) {

@@ -3,13 +3,14 @@
 import argparse
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright import aicore
 from tilewright._cli import arguments
 from tilewright._cli.numbers import positive
 from tilewright._cli.output import sizes
 
+_Result = TypeVar("_Result")
 _DTYPES = ("f16", "bf16", "f32", "int8", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4")
 _SIZES = (
     "batches",
@@ -86,6 +87,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def shape_of(options: argparse.Namespace) -> tuple[int, int, int]:
     m, n, k = arguments.one_shape(options.shape)
     return m, n, k
+
+
+def call_for_attention(function: Callable[..., _Result], options: argparse.Namespace) -> _Result:
+    """Calls a function that takes the arguments of `simulate_attention`."""
+    sizes = options.sequences or 1, options.heads or 32, *shape_of(options)
+    return function(*sizes, **given_for(function, options, but=("sequences", "heads")))
 
 
 def given_for(

@@ -29,21 +29,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def _simulate(options: argparse.Namespace) -> aicore.Run:
     (m, n, k), operator = chip_arguments.shape_of(options), options.operator
-    taken: tuple[str, ...] = ()
     function: Callable[..., aicore.Run]
     sizes: tuple[Any, ...]
     if operator is None:
         function, sizes = aicore.simulate, (m, n, k)
     elif operator == "attention":
-        function, taken = aicore.simulate_attention, ("sequences", "heads")
-        sizes = options.sequences or 1, options.heads or 32, m, n, k
+        return chip_arguments.call_for_attention(aicore.simulate_attention, options)
     elif operator in ("ffn", "moe") and options.ranks is None:
         function, sizes = getattr(aicore, f"simulate_{operator}"), (m, k, n)
     elif options.ranks is None:
         raise ValueError(f"--operator {operator} needs --ranks")
     else:
         function, sizes = aicore.simulate_distributed, (operator, m, n, k)
-    return function(*sizes, **chip_arguments.given_for(function, options, but=taken))
+    return function(*sizes, **chip_arguments.given_for(function, options))
 
 
 def run(options: argparse.Namespace) -> None:

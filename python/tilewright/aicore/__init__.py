@@ -1,6 +1,6 @@
 """A model of the Ascend AI Core: it runs, checks and times an operator without the device.
 
-Every time is an estimate. `emit` writes a product's kernel as code for a device.
+Every time is an estimate. `emit` and `emit_attention` write a kernel as code for a device.
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,14 @@ from types import MappingProxyType
 
 from tilewright import _native
 from tilewright.aicore._distributed import OPERATORS, distributed, simulate_distributed
-from tilewright.aicore._emit import DeviceArray, DeviceLaunch, DeviceProduct, emit
+from tilewright.aicore._emit import (
+    DeviceArray,
+    DeviceAttention,
+    DeviceLaunch,
+    DeviceProduct,
+    emit,
+    emit_attention,
+)
 from tilewright.aicore._fused import (
     attention,
     ffn,
@@ -28,6 +35,7 @@ __all__ = [
     "CHIPS",
     "OPERATORS",
     "DeviceArray",
+    "DeviceAttention",
     "DeviceLaunch",
     "DeviceProduct",
     "Options",
@@ -38,6 +46,7 @@ __all__ = [
     "calibration",
     "distributed",
     "emit",
+    "emit_attention",
     "ffn",
     "linear",
     "matmul",

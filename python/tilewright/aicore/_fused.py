@@ -121,7 +121,7 @@ def moe(*args: Any, return_run: bool = False, **kwargs: Any) -> Any:
     return result, run_of("moe", (*_shape(own["x"], 2), own["down"][0].shape[1]), given, run)
 
 
-def _timed_options(options: Arguments) -> Arguments:
+def timed_options(options: Arguments) -> Arguments:
     if options.get("epilogue") is not None:
         raise TypeError("only a product and a distributed operator take an epilogue")
     return given_options(FUSED, options)
@@ -147,11 +147,7 @@ def simulate_attention(
     With `block_size`, the keys are in a paged cache. If it is `causal`, the last query is at the
     last key. The first two sizes of `l1_tile` are the queries and the keys of a tile.
     """
-    sizes = locals() | {
-        "kv_heads": heads if kv_heads is None else kv_heads,
-        "value_dim": head_dim if value_dim is None else value_dim,
-    }
-    given = _timed_options(options)
+    sizes, given = dict(locals()), timed_options(options)
     result = _native._chip_simulate_attention(sizes, types_of(given, dtype, out_dtype), given)
     return run_of("attention", (batch, heads, q_len, kv_len, head_dim), given, result)
 
@@ -169,7 +165,7 @@ def simulate_ffn(
     **options: Any,
 ) -> Run:
     """Checks and times an FFN with SiLU, with no arithmetic. The types are as in `simulate`."""
-    sizes, given = dict(locals()), _timed_options(options)
+    sizes, given = dict(locals()), timed_options(options)
     types = types_of(given, dtype, out_dtype, weights, activations)
     result = _native._chip_simulate_ffn(sizes, types, given)
     return run_of("ffn", (tokens, hidden, intermediate), given, result)
@@ -189,7 +185,7 @@ def simulate_moe(
     **options: Any,
 ) -> Run:
     """As `simulate_ffn`, for a MoE whose experts get equal numbers of tokens."""
-    sizes, given = locals() | {"gated": True}, _timed_options(options)
+    sizes, given = locals() | {"gated": True}, timed_options(options)
     types = types_of(given, dtype, out_dtype, weights, activations)
     result = _native._chip_simulate_ffn(sizes, types, given)
     return run_of("moe", (tokens, hidden, intermediate), given, result)

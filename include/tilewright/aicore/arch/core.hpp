@@ -3,6 +3,7 @@
 #include <map>
 
 #include "tilewright/aicore/arch/recorder.hpp"
+#include "tilewright/aicore/arch/scratch.hpp"
 
 namespace tilewright::aicore {
 
@@ -27,10 +28,10 @@ class [[nodiscard]] Section {
  private:
   friend class Core;
 
-  Section(std::vector<Transcript::Entry>* entries, const char* name, const char* title)
+  Section(std::vector<Transcript::Entry>* entries, const char* name, const char* title, Form form)
       : entries_(entries) {
     if (entries_ != nullptr)
-      entries_->push_back({Transcript::Entry::Kind::begin_section, {}, name, title});
+      entries_->push_back({Transcript::Entry::Kind::begin_section, {}, name, title, form});
   }
 
   std::vector<Transcript::Entry>* entries_;
@@ -84,27 +85,20 @@ class Core {
     return tile;
   }
 
-  /// Allocates the room in UB that a device needs to compute a function of tiles like `strip` from
-  /// single instructions: `scratch_strips` of them, and a mask. The model computes in one step.
+  /// Allocates the Scratch for functions of tiles like `strip`, whatever their types.
   void reserve_scratch(const Tile& strip) {
-    const Index row_bytes = strip.columns() * bytes_of<f32>;
-    const Index mask_bytes =
-        (strip.rows() + 2) * round_up(ceil_div(strip.columns(), 8), line_bytes);
-    Tile scratch =
-        allocate(Memory::ub, DType::f32, Format::row,
-                 scratch_strips * strip.rows() + ceil_div(mask_bytes, row_bytes), strip.columns());
-    scratch.box_rows.size = strip.rows();
+    const detail::Scratch shape{strip.rows(), round_up(strip.columns(), line_bytes)};
+    const Tile own =
+        allocate(Memory::ub, DType::u8, Format::row, 1, shape.bytes(detail::Scratch::most_strips));
     if (Transcript* const transcript = recorder_.transcript())
-      transcript->scratch[number_] = scratch;
+      transcript->scratch[number_] = {own.address, own.bytes()};
   }
 
-  static constexpr Index scratch_strips = 3;
-
   /// Begins a section. Its loop's counter is called `name`. Both must be literals.
-  Section section(const char* name, const char* title) {
+  Section section(const char* name, const char* title, Form form = Form::sequence) {
     Transcript* const transcript = recorder_.transcript();
-    return {transcript != nullptr ? &detail::nth(transcript->cores, number_) : nullptr, name,
-            title};
+    return {transcript != nullptr ? &detail::nth(transcript->cores, number_) : nullptr, name, title,
+            form};
   }
 
   /// Lends the bytes of `pool` from `offset` on to a new tile. Any earlier lease of those bytes

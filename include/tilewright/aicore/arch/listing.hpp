@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -179,7 +180,10 @@ struct RecordedArray {
   bool writable;
   bool written = false;
   int card = 0;
-  bool is_workspace = false;  ///< Only the kernel itself writes and reads it.
+  bool is_workspace = false;  ///< The caller neither writes nor reads it.
+
+  std::optional<AnyArray> whole{};                ///< The array that it is a view of.
+  std::shared_ptr<std::vector<f32>> constants{};  ///< Its elements, if the host has computed them.
 };
 
 struct RecordedBarrier {

@@ -2,6 +2,7 @@
 
 #include "tilewright/aicore/arch/core.hpp"
 #include "tilewright/aicore/arch/engine.hpp"
+#include "tilewright/aicore/arch/fence_insertion.hpp"
 #include "tilewright/aicore/arch/flag_insertion.hpp"
 #include "tilewright/core/overlap.hpp"
 
@@ -34,6 +35,9 @@ class Program {
   /// first.
   void transcribe(Transcript& transcript) { recorder_.transcribe(transcript); }
 
+  /// Returns null unless there is one.
+  Transcript* transcript() const { return recorder_.transcript(); }
+
   /// Returns false once an error has ended the recording.
   bool is_recording() const { return recorder_.status().ok(); }
   bool computes() const { return recorder_.listing().computes; }
@@ -64,6 +68,30 @@ class Program {
     return own;
   }
 
+  /// Notes that an array is a view of `whole`. Emitted code has one pointer for all of those.
+  void note_view(const GlobalArray& view, const AnyArray& whole, bool is_workspace) {
+    record_of(view).whole = whole;
+    record_of(view).is_workspace = is_workspace;
+  }
+
+  /// Makes a matrix of numbers that the host writes before the launch.
+  GlobalArray constants(std::string_view name, std::vector<f32> numbers, Index columns,
+                        Index card = 0) {
+    const auto own = std::make_shared<std::vector<f32>>(std::move(numbers));
+    const GlobalArray array =
+        global(name,
+               AnyArray(own->data(), DType::f32,
+                        ArrayLayout(std::array{std::ssize(*own) / columns, columns})),
+               card);
+    record_of(array).constants = own;
+    record_of(array).is_workspace = true;
+    return array;
+  }
+
+  const std::string& array_name(const Tile& global) const {
+    return detail::nth(recorder_.listing().arrays, global.owner).name;
+  }
+
   /// Allocates an array in GM with `shape`'s extents. Its rows or columns begin at multiples of
   /// `alignment` bytes.
   GlobalArray allocate(std::string_view name, DType dtype, Format format, const ArrayLayout& shape,
@@ -88,8 +116,13 @@ class Program {
   /// Adds the flags that keep the operations of each group in the order in which they were
   /// recorded, wherever they touch the same memory. The program must have no flags of its own yet.
   void insert_flags(bool unit_flag = true) {
-    for (int group = 0; group < cube_cores() && is_recording(); ++group)
-      detail::FlagInserter(recorder_, group, unit_flag).run();
+    for (int group = 0; group < cube_cores() && is_recording(); ++group) {
+      if (transcript() != nullptr) {
+        detail::FenceInserter(recorder_, group).run();
+      } else {
+        detail::FlagInserter(recorder_, group, unit_flag).run();
+      }
+    }
   }
 
   /// Copies an array into another format. The host does this before the launch, so it is not timed.
@@ -119,13 +152,14 @@ class Program {
   Result<Report> run() const {
     TILEWRIGHT_TRY(status());
     TILEWRIGHT_TRY(check_views());
-    if (Transcript* const transcript = recorder_.transcript()) {
-      transcript->flags = recorder_.listing().flags;
-      transcript->arrays = recorder_.listing().arrays;
-      if (!transcript->is_checked) return Report{};
+    if (Transcript* const own = transcript()) {
+      own->flags = recorder_.listing().flags;
+      own->arrays = recorder_.listing().arrays;
+      if (!own->is_checked) return Report{};
     }
     detail::Engine engine(recorder_.listing());
     Result<Report> report = engine.run();
+    if (report.ok() && transcript() != nullptr) transcript()->microseconds = report->microseconds;
     if (report.ok() && computes()) {
       for (const std::uint32_t operation : engine.order()) {
         tilewright::detail::check_interrupt();
@@ -163,7 +197,9 @@ class Program {
       if (own.card == card && is_same_view(*own.borrowed, array)) return own;
     }
     if (array.data() != nullptr) borrowed_.emplace(array.data(), arrays.size());
-    const bool by_columns = layout.stride(0) != 1 && layout.stride(1) == 1;
+    // A kernel's pointer has one format, so a single column must not pass for a transposed array.
+    const bool by_columns = layout.stride(0) != 1 && layout.stride(1) == 1 &&
+                            (layout.extent(0) > 1 || transcript() == nullptr);
     return add(name, static_cast<std::byte*>(const_cast<void*>(array.data())), array.dtype(),
                by_columns ? Format::col : Format::row,
                detail::plain_layout(layout.matrix().mode<0>(), layout.matrix().mode<1>()), layout,

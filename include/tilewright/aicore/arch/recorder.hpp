@@ -100,7 +100,8 @@ class Recorder {
 
   /// Also records into `transcript`, which is borrowed. Nothing must have been recorded yet.
   void transcribe(Transcript& transcript) {
-    transcript_ = &(transcript = {transcript.is_checked, listing_.chip});
+    transcript_ =
+        &(transcript = {transcript.is_checked, transcript.bin, transcript.learner, listing_.chip});
     transcript.cores.resize(listing_.cores.size());
   }
 

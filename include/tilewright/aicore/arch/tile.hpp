@@ -83,6 +83,17 @@ struct Tile : detail::TileFields {
     return same;
   }
 
+  /// Describes the same rows of a row-major tile as the first of an allocation of `most` rows.
+  Tile with_room_for(Index most) const {
+    Tile same = *this;
+    const Index pitch = layout.mode<1>().extent;
+    same.address += box_rows.begin * pitch * element_bytes(dtype);
+    same.layout = layout_of(format, dtype, most, pitch);
+    same.box_rows.begin = 0;
+    same.reshaped = true;
+    return same;
+  }
+
   /// Views a tile of L1 as its transpose: the bytes of zN are those of the transpose's nZ.
   Tile transposed() const {
     Tile turned = *this;

@@ -1,11 +1,32 @@
 #pragma once
 
+#include <bit>
+
 #include "tilewright/aicore/tile/instructions.hpp"
 
 // What a tile program asks of one group of cores, before anything has been given a place or an
 // order. pipelining.hpp orders it, placement.hpp places its values, and the stages record it.
 
 namespace tilewright::aicore::detail {
+
+struct Extents {
+  Index rows = 0;
+  Index columns = 0;
+
+  bool operator==(const Extents&) const = default;
+};
+
+/// Returns the rows or columns that a buffer has room for. In emitted code that is the `most` of
+/// all the shapes of a Bin. Otherwise `most` is 0.
+inline Index room_for(Index extent, Index most) {
+  if (most == 0) return extent;
+  return extent <= most ? most
+                        : static_cast<Index>(std::bit_ceil(static_cast<std::size_t>(extent)));
+}
+
+inline Extents larger(Extents x, Extents y) {
+  return {std::max(x.rows, y.rows), std::max(x.columns, y.columns)};
+}
 
 /// A matrix that nodes read and write.
 struct Value {
@@ -14,6 +35,7 @@ struct Value {
   /// If it is the caller's, these of the Dataflow's pieces hold its rows, one below the other.
   /// Otherwise it is a temporary.
   Range pieces{};
+  const char* name = nullptr;  ///< Only in emitted code.
 
   bool is_external() const { return pieces.size > 0; }
 };
@@ -31,7 +53,11 @@ struct Operand {
   bool reads = true;
   bool writes = false;
   bool is_transposed = false;  ///< Only for a product.
+  Extents most{};              ///< For `room_for`, before any transposition.
 
+  Extents room() const {
+    return {room_for(rows.size, most.rows), room_for(columns.size, most.columns)};
+  }
   Index height() const { return is_transposed ? columns.size : rows.size; }
   Index width() const { return is_transposed ? rows.size : columns.size; }
   bool empty() const { return rows.size == 0 || columns.size == 0; }
@@ -81,6 +107,17 @@ struct Node {
   bool skips_zeros = false;  ///< As in MultiplyOptions.
 
   int barrier = -1;  ///< Among the Dataflow's.
+
+  // These are only for emitted code.
+  Index most_extent = 0;
+  std::uint64_t site = 0;         ///< The nodes that one place in the body makes have the same.
+  const char* heading = nullptr;  ///< What it is a part of, if that has a name.
+
+  /// The nodes of a passage have numbers in a row. Those that stay together are one piece of text.
+  Index place = 0;
+
+  /// Whether it is a single row, which both vector cores may keep.
+  bool is_one_line() const { return room_for(extent, most_extent) == 1; }
 };
 
 struct Barrier {
@@ -94,7 +131,13 @@ struct Dataflow {
   std::vector<Operand> operands;
   std::vector<Node> nodes;
   std::vector<Barrier> barriers;
-  std::vector<int> order;  ///< The nodes, in the order in which the program means them.
+  std::vector<int> order;          ///< The nodes, in the order in which the program means them.
+  std::vector<Index> first_nodes;  ///< Each item's.
+
+  /// The names of some temporaries, by their values and first columns.
+  std::map<std::pair<int, Index>, const char*> labels;
+  const char* heading = nullptr;  ///< New nodes get this.
+  bool is_binned = false;         ///< Whether it has been made ready for emitted code.
 
   std::span<const Operand> operands_of(const Node& node) const {
     return {operands.data() + node.operands.begin, static_cast<std::size_t>(node.operands.size)};
@@ -104,6 +147,22 @@ struct Dataflow {
 
   bool is_external(const Operand& operand) const {
     return operand.value >= 0 && value_of(operand).is_external();
+  }
+
+  /// Returns the most strips of Scratch that a vector node's instructions need on a device.
+  Index scratch_strips(const Node& node) const {
+    const auto own = operands_of(node);
+    const auto is_f32 = [&](const Operand& one) { return value_of(one).dtype == DType::f32; };
+    const auto is_bytes = [&](const Operand& one) { return is_byte(value_of(one).dtype); };
+    if (node.operation == nullptr) {
+      if (value_of(own[0]).dtype == value_of(own[1]).dtype) return 0;
+      return std::ranges::any_of(own, is_bytes) || std::ranges::none_of(own, is_f32) ? 2 : 0;
+    }
+    if (!node.operation->is_elementwise) return own[0].cut == Cut::rows ? 1 : 0;
+    if (node.operation->cost.instructions > 1 || !is_f32(own[0])) return Scratch::most_strips;
+    return std::ranges::count_if(own.subspan(1), [&](const Operand& one) {
+      return one.value < 0 || one.room() != own[0].room();
+    });
   }
 
   Operand temporary(DType dtype, Index rows, Index columns) {
@@ -121,9 +180,14 @@ struct Dataflow {
     return whole;
   }
 
+  std::span<Operand> operands_to_change(const Node& node) {
+    return {operands.data() + node.operands.begin, static_cast<std::size_t>(node.operands.size)};
+  }
+
   int add(Node node, std::span<const Operand> own) {
     node.operands = {std::ssize(operands), std::ssize(own)};
     operands.insert(operands.end(), own.begin(), own.end());
+    if (heading != nullptr) node.heading = heading;
     nodes.push_back(node);
     return order.emplace_back(static_cast<int>(nodes.size()) - 1);
   }

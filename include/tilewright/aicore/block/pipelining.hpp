@@ -139,7 +139,7 @@ class Pipeliner {
       if (!(is_new && has_product_) && !is_shifted && can_join(own)) return join(number);
     }
     // A product or a single row that does not need the open stage goes before it.
-    const bool may_pass = own.kind == Kind::product || (own.extent == 1 && !open_.empty());
+    const bool may_pass = own.kind == Kind::product || (own.is_one_line() && !open_.empty());
     if (needs_open || !may_pass) close_stage();
     if (own.kind == Kind::vector && open_.empty()) return join(number);
     stages_.push_back({number});
@@ -149,7 +149,9 @@ class Pipeliner {
   bool can_join(const Node& own) const {
     constexpr std::size_t longest = 64;
     const Node& first = node(open_.front());
-    if (own.extent != first.extent || own.half != first.half || open_.size() == longest)
+    const bool is_within_passage = flow_.is_binned && own.place == node(open_.back()).place + 1;
+    if (own.extent != first.extent || own.is_one_line() != first.is_one_line() ||
+        own.half != first.half || (open_.size() >= longest && !is_within_passage))
       return false;
     return std::ranges::all_of(flow_.operands_of(own), [&](const Operand& operand) {
       return operand.cut != Cut::columns && std::ranges::none_of(seen_, [&](const Operand& other) {

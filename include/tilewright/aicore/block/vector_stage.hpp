@@ -13,6 +13,7 @@ class VectorStages {
  public:
   VectorStages(Program& program, Index group, const Dataflow& flow, Placement& placement)
       : cores_{&program.vector(group, 0), &program.vector(group, 1)},
+        transcript_(program.transcript()),
         flow_(flow),
         placement_(placement) {
     for (auto& rings : rings_) {
@@ -25,9 +26,13 @@ class VectorStages {
     bind(stage, number);
     share_buffers(stage);
     const Node& first = node(stage[0]);
-    height_ = strip_lines(ceil_div(first.extent, first.half >= 0 ? 1 : 2));
+    Index extent = 0;
+    for (const int own : stage)
+      extent = std::max(extent, room_for(first.extent, node(own).most_extent));
+    height_ = strip_lines(stage, ceil_div(extent, first.half >= 0 ? 1 : 2));
+    find_passages(stage);
     if (first.half >= 0) return record_part(stage, first.half, {0, first.extent});
-    if (first.extent > 1) {
+    if (!first.is_one_line()) {
       for (Index half = 0; half < 2; ++half)
         record_part(stage, half, even_part(first.extent, 2, half));
       return;
@@ -37,6 +42,14 @@ class VectorStages {
     if (std::ranges::any_of(bindings_, [](const Binding& own) { return own.in_ub && own.writes; }))
       record_part(stage, 1, {0, 1}, false);
     record_part(stage, 0, {0, 1});
+  }
+
+  void record(const Barrier& barrier) {
+    for (Core* core : cores_) {
+      const Section strip = begin_strip(*core);
+      const auto passage = begin_passage(*core, "Wait for all the vector cores");
+      core->barrier(barrier.scope, barrier.arrays);
+    }
   }
 
  private:
@@ -63,7 +76,70 @@ class VectorStages {
     Part part() const { return loads ? Part::incoming : stores() ? Part::outgoing : Part::passing; }
   };
 
+  /// Some of the stage's positions, which are one piece of text in emitted code.
+  struct Passage {
+    Range positions;
+    const char* title = nullptr;
+  };
+
+  static Section begin_strip(Core& core) {
+    return core.section("strip", "Each strip of the stage");
+  }
+
+  /// In emitted code all passages share one loop, and the flags between its turns.
+  static std::array<Section, 3> begin_passage(Core& core, const char* title) {
+    return {core.section("passage", "Each passage of the work on this strip", Form::fenced),
+            core.section("kind", "The passage is one of these", Form::choice),
+            core.section("work", title)};
+  }
+
   const Node& node(int number) const { return nth(flow_.nodes, number); }
+
+  void find_passages(const Stage& stage) {
+    passages_.assign(1, {{0, std::ssize(stage)}});
+    if (!flow_.is_binned) return;
+    for (Index position = 1; position < std::ssize(stage); ++position) {
+      if (node(nth(stage, position)).place == node(nth(stage, position - 1)).place + 1) continue;
+      passages_.back().positions.size -= std::ssize(stage) - position;
+      passages_.push_back({{position, std::ssize(stage) - position}});
+    }
+    const auto title_at = [&](const Passage& own, Index height) {
+      return title_of({stage.begin() + own.positions.begin, stage.begin() + own.positions.end()},
+                      height);
+    };
+    // If a kernel has no text for strips of this height, lower ones do as well.
+    for (Index height = height_; height > 0 && !transcript_->bin->titles.empty();
+         height = height > 1 ? ceil_div(height, 2) : 0) {
+      const auto is_known = [&](const Passage& own) {
+        return transcript_->bin->titles.contains(title_at(own, height));
+      };
+      if (!std::ranges::all_of(passages_, is_known)) continue;
+      height_ = height;
+      break;
+    }
+    for (Passage& own : passages_) own.title = transcript_->keep(title_at(own, height_));
+  }
+
+  /// Lists what some nodes compute, such as "Strips of 8: row max, maximum to top".
+  std::string title_of(std::span<const int> nodes, Index height) const {
+    const char* const heading = node(nodes[0]).heading;
+    std::string title =
+        (heading != nullptr ? heading + std::string(", in strips of ") : "Strips of ") +
+        std::to_string(height);
+    for (const char* mark = ": "; const int number : nodes) {
+      const VectorOperation* const operation = node(number).operation;
+      const auto operands = flow_.operands_of(node(number));
+      const std::string result = flow_.value_of(operands[0]).name;
+      const std::string source =
+          operation != nullptr ? operation->name : flow_.value_of(operands[1]).name;
+      const char* const verb =
+          operation == nullptr && flow_.is_external(operands[1]) ? "load " : "convert ";
+      title += std::exchange(mark, ", ") + (source != result       ? source + " to " + result
+                                            : operation != nullptr ? result
+                                                                   : verb + result);
+    }
+    return title;
+  }
 
   void bind(const Stage& stage, Index number) {
     bindings_.clear();
@@ -77,6 +153,7 @@ class VectorStages {
         Binding& binding = binding_for(operand, position, number);
         nth(bound_, position)[i] = &binding - bindings_.data();
         binding.columns = hull(binding.columns, operand.columns);
+        binding.most = larger(binding.most, operand.most);
         binding.last = binding.buffer_end = position;
         const bool is_there = intersection(binding.written, operand.columns) == operand.columns;
         const Range joined = hull(binding.written, operand.columns);
@@ -97,9 +174,12 @@ class VectorStages {
   }
 
   Binding& binding_for(const Operand& operand, Index position, Index stage) {
+    // On a device each part of an array needs a buffer, as it may not begin at a line of another's.
+    const bool shares =
+        operand.cut == Cut::rows && !(flow_.is_binned && flow_.is_external(operand));
     for (Binding& own : bindings_) {
       if (own.value == operand.value && own.cut == operand.cut && own.rows == operand.rows &&
-          (own.cut == Cut::rows || own.columns == operand.columns))
+          (shares || own.columns == operand.columns))
         return own;
     }
     Binding made{operand, flow_.value_of(operand).dtype};
@@ -111,9 +191,13 @@ class VectorStages {
       const Placement::Home& home = placement_.home(operand.value);
       for (Index half = 0; moved && half < 2; ++half) {
         const Range rows = home.rows_of(half);
+        if (rows.size == 0) continue;
+        const Section strip = begin_strip(*nth(cores_, half));
+        const auto passage = begin_passage(*nth(cores_, half), "Move a long-lived tile to UB");
+        Tile to = nth(home.tiles, half);
+        to.name = flow_.value_of(operand).name;
         copy(*nth(cores_, half),
-             moved->slice({rows.begin - home.rows.begin, rows.size}, {0, moved->columns()}),
-             nth(home.tiles, half));
+             moved->slice({rows.begin - home.rows.begin, rows.size}, {0, moved->columns()}), to);
       }
       made.in_ub = home.where == Where::ub ? &home : nullptr;
       made.is_dying = home.last_stage == stage;
@@ -137,7 +221,8 @@ class VectorStages {
         if (&input == &result || input.last != position || input.stores() ||
             (input.in_ub != nullptr && !input.is_dying) || input.dtype != result.dtype ||
             input.cut != result.cut || input.columns != operands[i].columns ||
-            input.columns.size != result.columns.size)
+            input.columns.size != result.columns.size ||
+            input.room().columns != result.room().columns)
           continue;
         result.owner = input.owner;
         owner.buffer_end = result.last;
@@ -157,29 +242,53 @@ class VectorStages {
     return operand;
   }
 
-  static Index bytes_in(const Binding& binding, Index lines) {
-    const Operand strip = strip_of(binding, {0, lines});
-    return strip.rows.size * strip.columns.size * element_bytes(binding.dtype);
+  static Extents room_in(const Binding& binding, Index lines) {
+    Extents room = binding.room();
+    if (binding.cut != Cut::none) (binding.cut == Cut::rows ? room.rows : room.columns) = lines;
+    return room;
+  }
+
+  Index bytes_in(const Binding& binding, Index lines) const {
+    const auto [rows, columns] = room_in(binding, lines);
+    return rows * placement_.pitch_in_ub(binding.dtype, columns) * element_bytes(binding.dtype);
+  }
+
+  /// Returns whether a device could compute each node's strip in the Scratch.
+  bool fits_scratch(const Stage& stage, Index lines) const {
+    for (Index position = 0; flow_.is_binned && position < std::ssize(stage); ++position) {
+      const Node& own = node(nth(stage, position));
+      const auto operands = flow_.operands_of(own);
+      const Index strips = flow_.scratch_strips(own);
+      for (std::size_t i = 0; strips > 0 && i < operands.size(); ++i) {
+        if (operands[i].value < 0) continue;
+        const Binding& binding = nth(bindings_, nth(bound_, position)[i]);
+        const Extents room = binding.in_ub != nullptr ? binding.in_ub->room : binding.room();
+        if (Scratch{lines, room.columns}.bytes(strips) > placement_.scratch_bytes()) return false;
+      }
+    }
+    return true;
   }
 
   /// Returns the tallest strip with which each part of UB could hold two strips' buffers, so that
   /// loads and stores overlap the arithmetic. Strips are then made equal.
-  Index strip_lines(Index lines) const {
+  Index strip_lines(const Stage& stage, Index lines) const {
     const auto fits = [&](Index count) {
-      return std::ranges::all_of(bindings_, [&](const Binding& own) {
-        Index bytes = 0;
-        for (const Binding& other : bindings_) {
-          if (has_buffer(other) && other.part() == own.part() && other.first <= own.first &&
-              own.first <= other.buffer_end)
-            bytes += bytes_in(other, count);
-        }
-        const Index room = placement_.part_of_ub(own.part()).size;
-        // Small operands, such as a number for each row, do not halve the strip.
-        return bytes <= (own.part() == Part::passing ? room : room / 2 + room / 32);
-      });
+      return fits_scratch(stage, count) && std::ranges::all_of(bindings_, [&](const Binding& own) {
+               Index bytes = 0;
+               for (const Binding& other : bindings_) {
+                 if (has_buffer(other) && other.part() == own.part() && other.first <= own.first &&
+                     own.first <= other.buffer_end)
+                   bytes += bytes_in(other, count);
+               }
+               const Index room = placement_.part_of_ub(own.part()).size;
+               // Small operands, such as a number for each row, do not halve the strip.
+               return bytes <= (own.part() == Part::passing ? room : room / 2 + room / 32);
+             });
     };
+    // Each height is another text in emitted code, so there they are fewer.
     Index strips = 1;
-    while (strips < lines && !fits(ceil_div(lines, strips))) strips += ceil_div(strips, 2);
+    while (strips < lines && !fits(ceil_div(lines, strips)))
+      strips += flow_.is_binned ? strips : ceil_div(strips, 2);
     return ceil_div(lines, strips);
   }
 
@@ -187,37 +296,45 @@ class VectorStages {
     Core& core = *nth(cores_, half);
     for (Index done = 0; done < lines.size; done += height_) {
       const Range strip = lines.part(done, height_);
-      for (Index position = 0; position < std::ssize(stage); ++position) {
-        for (Binding& binding : bindings_) {
-          if (binding.first == position) open(binding, half, strip);
-        }
-        compute(core, node(nth(stage, position)), nth(bound_, position), strip);
-        for (Binding& binding : bindings_) {
-          if (stores && binding.stores() && binding.last_write == position)
-            store(core, binding, strip);
-          if (has_buffer(binding) && binding.buffer_end == position)
-            binding.ring->release(binding.strip.address);
-        }
+      const Section own = begin_strip(core);
+      for (const auto& [positions, title] : passages_) {
+        const auto passage = begin_passage(core, title);
+        for (Index position = positions.begin; position < positions.end(); ++position)
+          record_node(stage, position, half, strip, stores);
       }
+    }
+  }
+
+  void record_node(const Stage& stage, Index position, Index half, Range strip, bool stores) {
+    Core& core = *nth(cores_, half);
+    for (Binding& binding : bindings_) {
+      if (binding.first == position) open(binding, half, strip);
+    }
+    compute(core, node(nth(stage, position)), nth(bound_, position), strip);
+    for (Binding& binding : bindings_) {
+      if (stores && binding.stores() && binding.last_write == position) store(core, binding, strip);
+      if (has_buffer(binding) && binding.buffer_end == position)
+        binding.ring->release(binding.strip.address);
     }
   }
 
   /// Finds a binding's strip in UB, or makes room for it and loads it.
   void open(Binding& binding, Index half, Range lines) {
     const Operand strip = strip_of(binding, lines);
+    const Index most = flow_.is_binned ? height_ : lines.size;
     if (binding.in_ub != nullptr) {
       binding.strip = binding.in_ub->at(strip.rows, strip.columns, half);
-      return;
-    }
-    if (!has_buffer(binding)) {
+      if (flow_.is_binned) binding.strip = binding.strip.with_room_for(room_in(binding, most).rows);
+    } else if (has_buffer(binding)) {
+      binding.strip =
+          placement_.lease_in_ub(half, take(binding, half, bytes_in(binding, most)), binding.dtype,
+                                 room_in(binding, most), {strip.rows.size, strip.columns.size});
+    } else {
       binding.strip = nth(bindings_, binding.owner).strip;
-      return;
     }
-    Core& core = *nth(cores_, half);
-    const Index address = take(binding, half, bytes_in(binding, lines.size));
-    binding.strip =
-        placement_.lease_in_ub(half, address, binding.dtype, strip.rows.size, strip.columns.size);
+    binding.strip.name = flow_.value_of(binding).name;
     if (!binding.loads) return;
+    Core& core = *nth(cores_, half);
     placement_.for_each_piece(strip, [&](const Tile& piece, Range rows) {
       copy(core, piece, binding.strip.slice(rows, {0, piece.columns()}));
     });
@@ -257,8 +374,12 @@ class VectorStages {
           operand.cut == Cut::rows
               ? Range{operand.columns.begin - binding.columns.begin, operand.columns.size}
               : Range{0, binding.strip.columns()};
-      arguments_[i] = {binding.strip.slice({0, binding.strip.rows()}, columns), std::nullopt,
-                       operand.reads, operand.writes};
+      arguments_[i] = {binding.strip.slice({0, binding.strip.rows()}, columns),
+                       std::nullopt,
+                       operand.reads,
+                       operand.writes,
+                       {operand.most.rows == 1 && operands[0].most.rows > 1,
+                        operand.most.columns == 1 && operands[0].most.columns > 1}};
     }
     if (own.operation != nullptr)
       return execute(core, *own.operation, std::span(arguments_).first(operands.size()),
@@ -268,6 +389,7 @@ class VectorStages {
   }
 
   std::array<Core*, 2> cores_;
+  Transcript* transcript_;
   const Dataflow& flow_;
   Placement& placement_;
   std::array<std::array<Ring, strip_parts.size()>, 2> rings_;
@@ -276,6 +398,7 @@ class VectorStages {
   std::vector<std::array<Index, most_arguments>> bound_;  // Each node's operands' bindings.
   std::array<Argument, most_arguments> arguments_;
   Index height_ = 1;  // Of the stage's strips.
+  std::vector<Passage> passages_;
 };
 
 }  // namespace tilewright::aicore::detail

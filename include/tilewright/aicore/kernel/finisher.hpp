@@ -38,7 +38,7 @@ class Finisher {
       : core_(core),
         total_(
             core.allocate(Memory::ub, sums, Format::row,
-                          std::max<Index>(7 * 4096 / (6 + Core::scratch_strips + slots) / width, 1),
+                          std::max<Index>(7 * 4096 / (6 + Scratch::most_strips + slots) / width, 1),
                           width, "total")),
         incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip("incoming"); }),
         outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip("outgoing"); }) {

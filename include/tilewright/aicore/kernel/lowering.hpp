@@ -25,19 +25,22 @@ inline void lower(Program& program, Index group, Dataflow flow, const CubeTiling
   if (tiling.across_blocks) for_loads = has_temporaries ? std::max(for_loads, all / 2) : all;
 
   const Tile l1 = whole_scratchpad(cube, Memory::l1);
-  Placement placement(program, group, flow, stages, l1, {for_loads, all - for_loads});
-  CubeStages products(cube, flow, placement, tiling, l1, {0, for_loads},
+  Placement placement(program, group, flow, stages, l1, {for_loads, all - for_loads}, tiling.rows);
+  CubeStages products(cube, program.transcript(), flow, placement, tiling, l1, {0, for_loads},
                       tiling.shuffle_k ? group : 0);
   VectorStages vectors(program, group, flow, placement);
   for (Index number = 0; number < std::ssize(stages) && program.is_recording(); ++number) {
     const Stage& stage = nth(stages, number);
     const Node& first = nth(flow.nodes, stage[0]);
+    const auto begin = [](Core& core) {
+      return core.section("stage", "Each stage of this core's work, in the pipeline's order",
+                          Form::fenced);
+    };
+    const std::array sections{begin(cube), begin(program.vector(group, 0)),
+                              begin(program.vector(group, 1))};
     if (first.kind == Node::Kind::product) products.record(first, number);
     if (first.kind == Node::Kind::vector) vectors.record(stage, number);
-    for (Index half = 0; half < 2 && first.kind == Node::Kind::barrier; ++half) {
-      const auto& [scope, arrays] = nth(flow.barriers, first.barrier);
-      program.vector(group, half).barrier(scope, arrays);
-    }
+    if (first.kind == Node::Kind::barrier) vectors.record(nth(flow.barriers, first.barrier));
     placement.finish(stage, number);
   }
 }

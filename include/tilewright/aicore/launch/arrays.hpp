@@ -29,7 +29,7 @@ class GlobalArrays {
             : reinterpret_cast<void*>(  // NOLINT(*-no-int-to-ptr)
                   std::exchange(next_address_, next_address_ + round_up(bytes, 4096)));
     const AnyOutput array(memory, dtype, shape);
-    declare(name, array, card);
+    declare(name, array, card, true);
     return array;
   }
 
@@ -40,10 +40,10 @@ class GlobalArrays {
 
   /// Gives errors a name for any view of an array.
   void declare(const std::string& name, const AnyArray& array,
-               std::optional<Index> card = std::nullopt) {
+               std::optional<Index> card = std::nullopt, bool is_workspace = false) {
     const Range span = tilewright::detail::address_span(array);
     if (!array.layout().empty())
-      declared_.try_emplace(span.begin, Declared{span.end(), name, card});
+      declared_.try_emplace(span.begin, Declared{span.end(), name, card, array, is_workspace});
   }
 
   /// Returns an array as a core of `card` sees it. Its axes are merged as far as their strides
@@ -53,9 +53,31 @@ class GlobalArrays {
     const std::string_view name = own != nullptr ? own->name : std::string_view("a view");
     if (own != nullptr) card = own->card.value_or(card);
     const AnyArray merged = array.with_layout(merged_rows(array.layout()));
-    if (!writes) return program_.global(name, merged, card);
-    return program_.global(
-        name, AnyOutput(const_cast<void*>(merged.data()), merged.dtype(), merged.layout()), card);
+    const AnyOutput output(const_cast<void*>(merged.data()), merged.dtype(), merged.layout());
+    const GlobalArray placed =
+        writes ? program_.global(name, output, card) : program_.global(name, merged, card);
+    if (own != nullptr) {
+      program_.note_view(placed, own->array, own->is_workspace);
+    } else if (are_emitted() && !array.layout().empty()) {
+      throw tilewright::detail::Refusal(
+          invalid_value("an array of shape ", array.layout().shape_text(),
+                        " has no name in emitted code; get it from Recording::array"));
+    }
+    return placed;
+  }
+
+  bool are_emitted() const { return program_.transcript() != nullptr; }
+
+  /// Returns a column or a row of numbers that the host knows. Equal ones share their memory.
+  const Tile& constants(const std::vector<f32>& numbers, bool is_column) {
+    const auto [found, is_new] = constants_.try_emplace({is_column, numbers});
+    if (is_new) {
+      found->second = program_
+                          .constants(is_column ? "numbers of rows" : "numbers of columns", numbers,
+                                     is_column ? 1 : std::ssize(numbers))
+                          .first;
+    }
+    return found->second;
   }
 
   /// As `place`, for a constant matrix that the host has converted to `format`.
@@ -72,6 +94,8 @@ class GlobalArrays {
     Index end;
     std::string name;
     std::optional<Index> card;
+    AnyArray array;
+    bool is_workspace;
   };
 
   const Declared* find(const AnyArray& array) const {
@@ -100,6 +124,7 @@ class GlobalArrays {
   Program& program_;
   std::map<Index, Declared> declared_;
   std::map<int, GlobalArray> converted_;
+  std::map<std::pair<bool, std::vector<f32>>, Tile> constants_;
   std::deque<std::vector<std::byte>> owned_;
   Index next_address_ = Index{1} << 56;
 };

@@ -138,6 +138,8 @@ class CubeOperations : public VectorOperations {
   Operand codes_of(const Weights& w, Range columns, Range depth) {
     const Index packed = values_in(w.codes.dtype());
     const Range stored{depth.begin / packed, depth.size / packed};
+    // A single row or column would not show that the array is transposed.
+    if (arrays_.are_emitted()) return external(w.codes, columns, stored).transposed();
     return external(arrays_.place_as(w.codes.transposed(), w.format, card_), {&stored, 1}, columns);
   }
 

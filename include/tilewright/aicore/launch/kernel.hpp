@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tilewright/aicore/block/binning.hpp"
 #include "tilewright/aicore/block/tiling.hpp"
 #include "tilewright/aicore/kernel/lowering.hpp"
 #include "tilewright/aicore/launch/options.hpp"
@@ -25,10 +26,13 @@ class Kernel {
     if (options.split_tail || options.through_ub)
       throw tilewright::detail::Refusal(invalid_value(
           options.split_tail ? "split_tail" : "through_ub", " is only for a plain product"));
-    if (options.transcript != nullptr)
-      throw tilewright::detail::Refusal(invalid_value(
-          "only plain products can be emitted; a tile program cannot, nor a product with quantised "
-          "weights, a prologue or a second product"));
+    if (options.transcript != nullptr) {
+      if (!options.transcript->cores.empty() || cards > 1)
+        throw tilewright::detail::Refusal(
+            invalid_value("an emitted kernel is one launch on one card, and this has more"));
+      program_.transcribe(*options.transcript);
+    }
+    for (const auto& [name, array] : options.names) shared_.arrays.declare(name, array);
     for (Index group = 0; group < program_.cube_cores(); ++group)
       workers_.emplace_back(shared_, program_.card_of(group), program_.chip());
     loads_.resize(workers_.size());
@@ -131,8 +135,11 @@ class Kernel {
   /// Records, checks, times and computes the kernel. If it fails, nothing has been written.
   Result<Report> run() {
     end_phase();
-    for (Index group = 0; group < program_.cube_cores(); ++group)
-      detail::lower(program_, group, std::move(detail::nth(workers_, group).flow_), tiling_, lag());
+    for (Index group = 0; group < program_.cube_cores(); ++group) {
+      detail::Dataflow& flow = detail::nth(workers_, group).flow_;
+      if (program_.transcript() != nullptr && !detail::fit_to_bin(flow, program_)) continue;
+      detail::lower(program_, group, std::move(flow), tiling_, lag());
+    }
     program_.insert_flags(options_.unit_flag.value_or(true));
     if (options_.edit) options_.edit(program_);
     Result<Report> report = program_.run();

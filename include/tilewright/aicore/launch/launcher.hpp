@@ -51,6 +51,7 @@ class Launcher<Composition<P, S, Target, C, Fast>> {
     aicore::Options timed = on_chip_;
     timed.arithmetic = aicore::Arithmetic::skipped;
     timed.edit = {};
+    timed.transcript = nullptr;
     const AnySchedule* best = nullptr;
     double least = 0;
     for (const AnySchedule& candidate : schedules_) {

@@ -54,6 +54,9 @@ struct Options {
   /// This is called with the recorded program before it runs, and may add to it.
   std::function<void(Program&)> edit{};
 
+  /// Errors and emitted code call a tile program's arrays by these names.
+  std::vector<std::pair<std::string, AnyArray>> names{};
+
   Transcript* transcript = nullptr;  ///< `emit` sets this, to receive the program.
 
   bool samples() const {

@@ -205,6 +205,20 @@ class TileValues : protected Checker {
 
   static Operand number(f32 value) { return {.number = value}; }
 
+  /// Emitted code loads the numbers that the host knows, as a device has no quick way to make them.
+  Operand in_global_memory(const std::vector<f32>& numbers, bool is_column) {
+    const Tile& own = flow_.pieces.emplace_back(arrays_.constants(numbers, is_column));
+    return flow_.external(std::ssize(flow_.pieces) - 1, DType::f32, own.columns());
+  }
+
+  /// Names a tile's present value in emitted code. The name must be a literal.
+  Handle labelled(const char* name, const Handle& own) {
+    if (!arrays_.are_emitted()) return own;
+    const Operand part = locate(own).operand;
+    flow_.labels.try_emplace({part.value, part.columns.begin}, name);
+    return own;
+  }
+
   const VectorOperation& keep(VectorOperation operation) {
     return *own_operations_.emplace_back(std::make_shared<VectorOperation>(std::move(operation)));
   }
@@ -246,9 +260,7 @@ class TileValues : protected Checker {
         values.push_back(call_step(step, values, own));
       } else {
         const bool down = step.kind == Kind::row_index;
-        values.push_back(result_of(numbering(), down ? place.rows.size : 1,
-                                   down ? 1 : place.columns.size,
-                                   {number(f32(down ? place.rows.begin : place.columns.begin))}));
+        values.push_back(indices(down ? place.rows : place.columns, down));
       }
     }
     return to != nullptr ? add_copy(write(*to), values.back()) : values.back();
@@ -259,6 +271,7 @@ class TileValues : protected Checker {
   void begin_item(const schedule::WorkItem& work, const Item& item, Index slot) {
     kernel::detail::WorkerAccess::begin(*this, work, item, std::nullopt);
     scratch_tiles_.clear();
+    flow_.first_nodes.push_back(std::ssize(flow_.nodes));
     states_ = &slots_of_states_[slot];
   }
 
@@ -299,6 +312,15 @@ class TileValues : protected Checker {
     Range rows = array.rows() == 1 ? Range{0, 1} : place.rows;
     rows.begin += array.layout().batch_number(place.batch) * array.rows();
     return external(array, rows, array.columns() == 1 ? Range{0, 1} : place.columns, own.written);
+  }
+
+  Operand indices(Range range, bool down) {
+    if (!arrays_.are_emitted() || range.size == 0)
+      return result_of(numbering(), down ? range.size : 1, down ? 1 : range.size,
+                       {number(f32(range.begin))});
+    std::vector<f32> numbers;
+    for (Index i = range.begin; i < range.end(); ++i) numbers.push_back(f32(i));
+    return converted(in_global_memory(numbers, down));
   }
 
   Operand call_step(const Formula::Step& step, std::span<const Operand> values, const Handle* to) {

@@ -45,10 +45,7 @@ class VectorOperations : public TileValues {
 
   template <class Combine>
   Handle column_reduce(const epilogue::Tree auto& value, const Combine& combine, f32 identity) {
-    const Handle from = as_tile(value);
-    if (from.height() == 0) return tile(1, from.width(), identity);
-    return scan(tile(1, from.width()), from,
-                detail::column_scan("reduce columns", combine, identity));
+    return reduce_columns("reduce columns", as_tile(value), combine, identity);
   }
 
   template <class Combine>
@@ -73,9 +70,11 @@ class VectorOperations : public TileValues {
   }
 
   Handle row_cumsum(const epilogue::Tree auto& value) { return row_scan(value, add, 0); }
-  Handle column_sum(const epilogue::Tree auto& value) { return column_reduce(value, add, 0); }
+  Handle column_sum(const epilogue::Tree auto& value) {
+    return reduce_columns("column sum", as_tile(value), add, 0);
+  }
   Handle column_max(const epilogue::Tree auto& value) {
-    return column_reduce(value, maximum, -infinity);
+    return reduce_columns("column max", as_tile(value), maximum, -infinity);
   }
   Handle column_cumsum(const epilogue::Tree auto& value) { return column_scan(value, add, 0); }
 
@@ -153,38 +152,50 @@ class VectorOperations : public TileValues {
   // the product that is still being added to them.
 
   void softmax_clear(const Handle& state) {
+    flow_.heading = "Clear the softmax";
     assign(state, 0);
-    assign(OnlineSoftmax(state).largest(), -infinity);
+    assign(labelled_softmax(state).largest(), -infinity);
+    flow_.heading = nullptr;
   }
 
   void softmax_update(const Handle& state, const Handle& scores) {
     require_shape("the tile of scores", scores, {state.height(), scores.width()});
-    const OnlineSoftmax own(state);
-    const Handle top = evaluate(maximum(own.largest(), row_max(scores)));
+    const OnlineSoftmax own = labelled_softmax(state);
+    labelled("scores", scores);
+    flow_.heading = "Turn scores into weights";
+    const Handle top = labelled("top", evaluate(maximum(own.largest(), row_max(scores))));
     const Handle shift = finite(top);
-    const Handle factor = evaluate(exp(own.largest() - shift));
+    const Handle factor = labelled("factor", evaluate(exp(own.largest() - shift)));
     assign(scores, exp(scores - shift));
+    labelled("weights", scores);
     assign(own.total(), own.total() * factor + row_sum(scores));
     assign(own.largest(), top);
+    flow_.heading = "Rescale the sums";
     assign(own.sums(), own.sums() * factor);
+    flow_.heading = nullptr;
   }
 
   void softmax_merge(const Handle& state, const Handle& other) {
     require_shape("the other softmax", other, {state.height(), state.width()});
-    const OnlineSoftmax own(state);
-    const OnlineSoftmax theirs(other);
-    const Handle top = evaluate(maximum(own.largest(), theirs.largest()));
+    const OnlineSoftmax own = labelled_softmax(state);
+    const OnlineSoftmax theirs = labelled_softmax(other);
+    flow_.heading = "Merge two softmaxes";
+    const Handle top = labelled("top", evaluate(maximum(own.largest(), theirs.largest())));
     const Handle shift = finite(top);
     const Handle first = evaluate(exp(own.largest() - shift));
     const Handle second = evaluate(exp(theirs.largest() - shift));
     assign(own.total(), own.total() * first + theirs.total() * second);
     assign(own.sums(), own.sums() * first + theirs.sums() * second);
     assign(own.largest(), top);
+    flow_.heading = nullptr;
   }
 
   Handle softmax_means(const Handle& state) {
     const OnlineSoftmax own(state);
-    return evaluate(own.sums() * where(own.total(), 1 / own.total(), 0));
+    flow_.heading = "Invert the totals";
+    const Handle inverse = labelled("inverse", evaluate(where(own.total(), 1 / own.total(), 0)));
+    flow_.heading = nullptr;
+    return labelled("means", evaluate(own.sums() * inverse));
   }
 
   void call(const auto& /*routine*/, const auto&... /*operands*/) {
@@ -301,6 +312,10 @@ class VectorOperations : public TileValues {
   /// A column of numbers that the host knows.
   Handle constants(std::vector<f32> numbers) {
     const Handle result = tile(std::ssize(numbers), 1);
+    if (arrays_.are_emitted() && !numbers.empty()) {
+      add_copy(write(result), in_global_memory(numbers, true));
+      return result;
+    }
     const auto compute = [numbers = std::move(numbers)](Values values, Index first) {
       std::copy_n(numbers.begin() + first, values[0].rows(), values[0].data());
     };
@@ -343,7 +358,15 @@ class VectorOperations : public TileValues {
 
   /// A row that has seen no score has a maximum of -∞, which must not be subtracted.
   Handle finite(const Handle& top) {
-    return evaluate(maximum(top, std::numeric_limits<f32>::lowest()));
+    return labelled("shift", evaluate(maximum(top, std::numeric_limits<f32>::lowest())));
+  }
+
+  OnlineSoftmax labelled_softmax(const Handle& state) {
+    const OnlineSoftmax own(state);
+    labelled("sums", own.sums());
+    labelled("largest", own.largest());
+    labelled("total", own.total());
+    return own;
   }
 
   void assign_formula(const Handle& to, const Formula& formula, std::span<const Handle> leaves) {
@@ -356,6 +379,11 @@ class VectorOperations : public TileValues {
   Handle reduce_rows(const Handle& from, const VectorOperation& operation, f32 identity) {
     if (from.width() == 0) return tile(from.height(), 1, identity);
     return compute_rows(operation, tile(from.height(), 1), from);
+  }
+
+  Handle reduce_columns(const char* name, const Handle& from, const auto& combine, f32 identity) {
+    if (from.height() == 0) return tile(1, from.width(), identity);
+    return scan(tile(1, from.width()), from, detail::column_scan(name, combine, identity));
   }
 
   Handle scan(const Handle& result, const Handle& from, VectorOperation operation) {

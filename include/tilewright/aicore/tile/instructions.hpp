@@ -68,6 +68,7 @@ struct Argument {
   std::optional<f32> number{};
   bool reads = true;
   bool writes = false;
+  std::array<bool, 2> is_repeated{};  ///< As in Broadcasts.
 };
 
 inline constexpr std::size_t most_arguments = 4;
@@ -151,8 +152,12 @@ inline void execute(Core& core, const VectorOperation& operation,
     return i < arguments.size() && arguments[i].*access ? &arguments[i].tile : &none;
   };
   const auto read = [&](std::size_t i) { return tile(i, &Argument::reads); };
-  Modifiers modifiers{.step = step};
-  for (std::size_t i = 1; i < arguments.size(); ++i) modifiers.numbers[i - 1] = arguments[i].number;
+  Modifiers modifiers{
+      .is_function = true, .is_elementwise = operation.is_elementwise, .step = step};
+  for (std::size_t i = 1; i < arguments.size(); ++i) {
+    modifiers.numbers[i - 1] = arguments[i].number;
+    modifiers.broadcasts[i - 1] = arguments[i].is_repeated;
+  }
   std::vector<Argument> kept;
   if (core.computes()) kept.assign(arguments.begin(), arguments.end());
   core.issue({operation.name,
@@ -167,7 +172,7 @@ inline void execute(Core& core, const VectorOperation& operation,
                std::vector<std::vector<f32>> held;
                std::vector<RowMajor<f32>> values;
                held.reserve(kept.size());
-               for (const auto& [own, number, reads, writes] : kept) {
+               for (const auto& [own, number, reads, writes, is_repeated] : kept) {
                  held.push_back(number ? std::vector{*number} : read_tile<f32>(own));
                  values.push_back(row_major(held.back().data(), number ? 1 : own.rows(),
                                             number ? 1 : own.columns()));
