@@ -69,7 +69,7 @@ def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
 def test_ptoas_assembles_drawn_attention(seed, tmp_path):
     draw = random.Random(seed).choice
     attention = emit_attention(
-        *(1, draw([2, 8]), 1 if seed % 3 == 0 else 300, 1000, draw([64, 80, 128])),
+        *(1, draw([2, 8]), 1 if seed % 3 == 0 else 300, 1000, [64, 24, 128, 80, 128, 40][seed]),
         chip=CHIPS[seed % 2],
         kv_heads=2,
         causal=seed < 4,

@@ -18,7 +18,7 @@ struct Site {
   Form form = Form::sequence;
 
   /// A section with many numbers, which seldom runs or seldom differs, has a record of its own.
-  /// Equal ones are stored once. The numbers of any other site are in its loop's records.
+  /// The numbers of any other site are in its loop's records.
   bool has_records = false;
 };
 

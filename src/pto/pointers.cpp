@@ -19,7 +19,7 @@ struct Backing {
 std::vector<Backing> backings_of(const Transcript& transcript) {
   std::map<std::pair<const void*, int>, Backing> found;
   for (const Transcript::Operation& operation : transcript.operations) {
-    if (operation.reads.empty() || operation.writes.empty()) continue;
+    if (operation.reads.used.empty() || operation.writes.used.empty()) continue;
     const bool writes = operation.writes[0].memory == Memory::global;
     const Tile& far = writes ? operation.writes[0] : operation.reads[0];
     const Tile& near = writes ? operation.reads[0] : operation.writes[0];

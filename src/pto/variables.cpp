@@ -24,7 +24,7 @@ class Variables::Solver {
     }
   }
 
-  /// Returns where each run's record is, or nothing if a rule does not hold.
+  /// Returns where the records of each run's loop begin, or nothing if a rule does not hold.
   std::optional<Column> solve(int site, int parent) {
     Runs& runs = nth(runs_, site);
     SiteVariables& own = nth(result.sites_, site);
@@ -217,21 +217,28 @@ class Variables::Solver {
     });
   }
 
+  /// The records of one loop lie in a row. Equal loops share theirs.
   Column store_records(int site) {
-    const bool shares = outline_[site].has_records && !nth(result.sites_, site).repeats;
+    const Runs& runs = nth(runs_, site);
+    const std::vector<int>& stored = nth(result.sites_, site).stored;
     std::map<Column, Index> known;
     Column starts;
-    Column record;
-    for (Index run = 0; run < nth(runs_, site).count; ++run) {
-      record.clear();
-      for (const int number : nth(result.sites_, site).stored) {
-        const Index value = nth(column(number), run);
-        record.push_back(value == unused ? 0 : value);
+    Column words;
+    const auto store = [&](Range loop) {
+      words.clear();
+      for (Index run = loop.begin; run < loop.end(); ++run) {
+        for (const int number : stored) {
+          const Index value = nth(column(number), run);
+          words.push_back(value == unused ? 0 : value);
+        }
       }
-      const Index end = std::ssize(data_);
-      starts.push_back(shares ? known.try_emplace(record, end).first->second : end);
-      if (starts.back() == end) data_.insert(data_.end(), record.begin(), record.end());
-    }
+      const auto [found, is_new] = known.try_emplace(words, std::ssize(data_));
+      if (is_new) data_.insert(data_.end(), words.begin(), words.end());
+      starts.resize(static_cast<std::size_t>(loop.end()), found->second);
+    };
+    if (site == 0) store({0, runs.count});
+    for (const Range loop : runs.by_parent) store(loop);
+    while (std::ssize(starts) < runs.count) store({std::ssize(starts), 1});  // Those of a choice.
     for (const int number : nth(members_, site)) column(number) = {};
     return starts;
   }

@@ -25,17 +25,6 @@ constexpr std::array gelu_tanh_terms{0.0713548163F, 1.59576912F};
   refuse("the operation '", name, "' cannot be emitted");
 }
 
-/// Returns the broadcasts that show in one operation.
-Broadcasts seen_broadcasts(const Transcript::Operation& operation) {
-  Broadcasts all{};
-  const Tile& result = operation.writes[0];
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const Tile& own = operation.reads[i + 1];
-    if (!own.empty()) all[i] = {own.rows() < result.rows(), own.columns() < result.columns()};
-  }
-  return all;
-}
-
 /// The result may be in the place of an input, so each function writes it only with the last
 /// instruction that needs an input.
 class VectorWriter {
@@ -51,23 +40,7 @@ class VectorWriter {
 
   void cast(const Tile& from, DType type) {
     if (from.dtype == type) return move(from, result_);
-    cast(input(from), from.dtype, type);
-  }
-
-  void cast(Operand value, DType now, DType type) {
-    // No instruction converts between bytes and f32, or between integers and 16-bit floats.
-    const auto step = [&](DType next, Index place) {
-      const Operand to = temporary(place, next);
-      convert(std::exchange(value, to), to, next);
-      now = next;
-    };
-    if (is_byte(now)) step(DType::f16, 1);
-    if (now != DType::f32 && type != DType::f32) step(DType::f32, 0);
-    if (is_byte(type)) {
-      step(DType::f32, 0);
-      step(DType::f16, 1);
-    }
-    convert(value, result_, type);
+    cast({input(from), from.dtype, pitch_of(from)}, {result_, type, shape_.largest.n});
   }
 
   void add(const Tile& more, const Tile& total) {
@@ -89,7 +62,7 @@ class VectorWriter {
     const auto whole = [&](std::size_t i) {
       return spread(operation.reads[i + 1], numbers[i], broadcasts[i], static_cast<Index>(i));
     };
-    // A 950 compares and selects only tiles of one pitch.
+    // Some instructions take only tiles of one pitch.
     const auto alike = [&](std::size_t i) {
       if (numbers[i] || broadcasts[i] != std::array{false, false} ||
           has_pitch(operation.reads[i + 1]))
@@ -100,7 +73,8 @@ class VectorWriter {
     };
     if (name == "broadcast") {
       const DType type = operation.writes[0].dtype;
-      if (type != DType::f32) return cast(whole(0), DType::f32, type);
+      if (type != DType::f32)
+        return cast({alike(0), DType::f32, shape_.largest.n}, {result_, type, shape_.largest.n});
       if (numbers[0]) return run("texpands", {given(*numbers[0])}, result_);
       if (broadcasts[0] == std::array{false, false}) return move(operation.reads[1], result_);
       return with_number("tmuls", whole(0), 1, result_);
@@ -112,12 +86,11 @@ class VectorWriter {
                                            {"maximum", "max"},
                                            {"minimum", "min"}}) {
       if (name != function) continue;
-      const Operand x = whole(0);
-      if (numbers[1]) return run(joined("t", suffix, "s"), {x, given(*numbers[1])}, result_);
+      if (numbers[1]) return run(joined("t", suffix, "s"), {whole(0), given(*numbers[1])}, result_);
       const Tile& y = operation.reads[2];
       if (broadcasts[1] == std::array{true, false} && y.address != shape_.address)
-        return run(joined("tcolexpand", suffix), {x, input(y)}, result_);
-      return run(joined("t", suffix), {x, whole(1)}, result_);
+        return run(joined("tcolexpand", suffix), {alike(0), input(y)}, result_);
+      return run(joined("t", suffix), {whole(0), whole(1)}, result_);
     }
     for (const auto& [function, mode] : {std::pair{"less", "lt"},
                                          {"less_equal", "le"},
@@ -128,7 +101,7 @@ class VectorWriter {
       const Operand ones = spread({}, 1.0F, {}, 0);
       return select(mask, ones, spread({}, 0.0F, {}, 1));
     }
-    if (name != "where") return call_unary(name, whole(0));
+    if (name != "where") return call_unary(name, name.starts_with("round") ? alike(0) : whole(0));
     const Operand mask = compare({alike(0), spread({}, 0.0F, {}, 1)}, "ne");
     const Operand x = alike(1);
     select(mask, x, alike(2));
@@ -141,8 +114,36 @@ class VectorWriter {
     if (needs_barriers_) statement_.line("pto.barrier <PIPE_V>");
   }
 
-  bool has_pitch(const Tile& tile) const {
-    return TileStatement::buffer_of(tile).largest.n == shape_.largest.n;
+  static Index pitch_of(const Tile& tile) { return tile.layout.mode<1>().extent; }
+  bool has_pitch(const Tile& tile) const { return pitch_of(tile) == shape_.largest.n; }
+
+  struct Typed {
+    Operand tile;
+    DType dtype;
+    Index pitch;
+  };
+
+  /// No instruction converts between bytes and f32, between integers and 16-bit floats, or between
+  /// tiles of two pitches.
+  void cast(Typed from, const Typed& to) {
+    widest_ = std::max({widest_, from.pitch, to.pitch});
+    const auto write = [&](const Typed& next) {
+      from.pitch == next.pitch ? convert(from.tile, next.tile, next.dtype)
+                               : with_number("tmuls", from.tile, 1, next.tile);
+      from = next;
+    };
+    const auto step = [&](DType type, Index pitch, Index strip) {
+      write({statement_.define(strip_buffer(strip, type, pitch)), type, pitch});
+    };
+    if (is_byte(from.dtype)) step(DType::f16, from.pitch, 1);
+    if (from.dtype != DType::f32 && (to.dtype != DType::f32 || from.pitch != to.pitch))
+      step(DType::f32, from.pitch, 0);
+    if (to.dtype != DType::f32 && from.pitch != to.pitch) step(DType::f32, to.pitch, 2);
+    if (is_byte(to.dtype)) {
+      step(DType::f32, to.pitch, 0);  // This rounds to integers, which f16 then holds exactly.
+      step(DType::f16, to.pitch, 1);
+    }
+    write(to);
   }
 
   /// An A2 moves only between tiles of one pitch.
@@ -176,7 +177,7 @@ class VectorWriter {
     return statement_.define(own);
   }
 
-  detail::Scratch room() const { return {shape_.largest.m, shape_.largest.n}; }
+  detail::Scratch room() const { return {shape_.largest.m, std::max(widest_, shape_.largest.n)}; }
 
   Buffer in_scratch(Index begin, Index end, DType type, Index pitch) const {
     if (end > scratch_.size)
@@ -191,14 +192,13 @@ class VectorWriter {
             shape_.valid};
   }
 
-  Buffer strip_buffer(Index strip, DType type = DType::f32) {
+  Buffer strip_buffer(Index strip, DType type, Index pitch) {
     const Index place = strips_.try_emplace(strip, std::ssize(strips_)).first->second;
-    return in_scratch(room().bytes(place), room().bytes(place + 1), type,
-                      round_up(shape_.largest.n, line_bytes / element_bytes(type)));
+    return in_scratch(room().bytes(place), room().bytes(place + 1), type, pitch);
   }
 
-  Operand temporary(Index strip, DType type = DType::f32) {
-    return statement_.define(strip_buffer(strip, type));
+  Operand temporary(Index strip) {
+    return statement_.define(strip_buffer(strip, DType::f32, shape_.largest.n));
   }
 
   /// Returns an input in the result's shape, in a strip of scratch if it must be repeated.
@@ -209,7 +209,7 @@ class VectorWriter {
     if (number) {
       run("texpands", {given(*number)}, whole);
     } else if (axes == std::array{true, true}) {
-      Buffer row = strip_buffer(strip);
+      Buffer row = strip_buffer(strip, DType::f32, shape_.largest.n);
       row.valid.m = 1;
       const Operand first = statement_.define(row);
       run("trowexpand", {input(tile, true)}, first);
@@ -303,14 +303,16 @@ class VectorWriter {
     }
     if (name != "round_to_f16" && name != "round_to_bf16") refuse_operation(name);
     const DType type = name == "round_to_f16" ? DType::f16 : DType::bf16;
-    const Operand narrow = temporary(1, type);
-    convert(x, narrow, type);
-    convert(narrow, result_, DType::f32);
+    const Typed narrow{statement_.define(strip_buffer(1, type, room().pitch())), type,
+                       room().pitch()};
+    cast({x, DType::f32, shape_.largest.n}, narrow);
+    cast(narrow, {result_, DType::f32, shape_.largest.n});
   }
 
   TileStatement& statement_;
   const Functions& functions_;
-  Buffer shape_;  // That of the scratch, and of the inputs.
+  Buffer shape_;      // That of the scratch, and of the inputs.
+  Index widest_ = 0;  // The pitch of any wider input that passes through the scratch.
   Range scratch_;
   std::map<Index, Index> strips_;  // The places in the scratch of those that have been used.
   bool needs_barriers_;
@@ -318,39 +320,6 @@ class VectorWriter {
 };
 
 }  // namespace
-
-void Functions::add(const Transcript& example) {
-  std::set<std::uint32_t> numbers;
-  for (const Transcript::Operation& operation : example.operations) {
-    for (const std::optional<f32>& number : operation.modifiers.numbers) {
-      if (number) numbers.insert(std::bit_cast<std::uint32_t>(*number));
-    }
-    if (operation.modifiers.step < 0) continue;
-    Broadcasts& known = broadcasts_[operation.modifiers.step];
-    const Broadcasts own = seen_broadcasts(operation);
-    for (std::size_t i = 0; i < own.size(); ++i)
-      known[i] = {known[i][0] || own[i][0], known[i][1] || own[i][1]};
-  }
-  for (const std::uint32_t bits : numbers) ++numbers_[bits];
-  ++examples_;
-}
-
-Broadcasts Functions::broadcasts_of(const Transcript::Operation& operation) const {
-  const auto found = broadcasts_.find(operation.modifiers.step);
-  const Broadcasts known =
-      found != broadcasts_.end() ? found->second : operation.modifiers.broadcasts;
-  const Broadcasts own = seen_broadcasts(operation);
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    if ((own[i][0] && !known[i][0]) || (own[i][1] && !known[i][1]))
-      refuse("an input of ", operation.name, " is repeated, and the kernel's is not");
-  }
-  return known;
-}
-
-bool Functions::is_literal(f32 number) const {
-  const auto found = numbers_.find(std::bit_cast<std::uint32_t>(number));
-  return number == 0 || number == 1 || (found != numbers_.end() && 4 * found->second >= examples_);
-}
 
 void write_vector_operation(TileStatement& statement, const Transcript::Operation& operation,
                             const Functions& functions, Range scratch, bool needs_barriers) {
@@ -366,7 +335,7 @@ void write_vector_operation(TileStatement& statement, const Transcript::Operatio
     return name == "add" ? writer.add(operation.reads[0], operation.reads[1])
                          : writer.cast(operation.reads[0], operation.writes[0].dtype);
   }
-  for (const Tile& own : operation.reads) {
+  for (const Tile& own : operation.reads.used) {
     if (!own.empty() && own.dtype != DType::f32)
       refuse("'", name, "' of a tile of ", name_of(own.dtype), " cannot be emitted");
   }

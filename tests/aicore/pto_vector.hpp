@@ -95,6 +95,11 @@ inline void issue_pto_vector(aicore::Core& core, const PtoLine& line,
   const bool down = line.operation.starts_with("pto.tcolexpand");
   const bool along = line.operation == "pto.trowexpand";
   const aicore::Tile spare = selects ? inputs.back().tile : aicore::Tile{};
+  const std::string& name = line.operation;
+  const bool needs_one_pitch =
+      name == "pto.tcvt" || name == "pto.tmov" || (down && inputs.size() == 2);
+  if (needs_one_pitch && inputs[0].tile.layout.mode<1>().extent != out.layout.mode<1>().extent)
+    throw std::runtime_error("the tiles have two pitches in" + line.text);
   inputs.resize(3);
   for (std::size_t i = selects ? 1 : 0; i < inputs.size(); ++i) {
     const aicore::Tile& own = inputs[i].tile;

@@ -151,14 +151,9 @@ class Recorder {
 
  private:
   void transcribe(const Operation& operation) {
-    const auto copies_of = [](std::initializer_list<const Tile*> tiles) {
-      std::vector<Tile> copies;
-      copies.reserve(tiles.size());
-      for (const Tile* tile : tiles) copies.push_back(*tile);
-      return copies;
-    };
     transcript_->operations.push_back(
-        {operation.name, copies_of(operation.reads), copies_of(operation.writes), operation.adds,
+        {operation.name, Transcript::Tiles(operation.reads), Transcript::Tiles(operation.writes),
+         operation.adds,
          operation.modifiers != nullptr ? *operation.modifiers : Modifiers{.is_built_in = false}});
   }
 

@@ -62,10 +62,27 @@ struct Transcript {
     Form form = Form::sequence;
   };
 
+  /// Most of an operation's places for tiles are unused, so those at the end take no memory.
+  struct Tiles {
+    std::vector<Tile> used;
+
+    explicit Tiles(std::span<const Tile* const> all) {
+      while (!all.empty() && all.back()->memory == Memory::global && all.back()->empty())
+        all = all.first(all.size() - 1);
+      used.reserve(all.size());
+      for (const Tile* tile : all) used.push_back(*tile);
+    }
+
+    const Tile& operator[](std::size_t i) const {
+      static constexpr Tile none{};
+      return i < used.size() ? used[i] : none;
+    }
+  };
+
   struct Operation {
     const char* name;
-    std::vector<Tile> reads;
-    std::vector<Tile> writes;
+    Tiles reads;
+    Tiles writes;
     bool adds;
     detail::Modifiers modifiers;
   };

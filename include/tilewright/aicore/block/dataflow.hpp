@@ -156,7 +156,9 @@ struct Dataflow {
     const auto is_bytes = [&](const Operand& one) { return is_byte(value_of(one).dtype); };
     if (node.operation == nullptr) {
       if (value_of(own[0]).dtype == value_of(own[1]).dtype) return 0;
-      return std::ranges::any_of(own, is_bytes) || std::ranges::none_of(own, is_f32) ? 2 : 0;
+      return std::ranges::any_of(own, is_bytes) || std::ranges::none_of(own, is_f32)
+                 ? Scratch::most_strips
+                 : 1;
     }
     if (!node.operation->is_elementwise) return own[0].cut == Cut::rows ? 1 : 0;
     if (node.operation->cost.instructions > 1 || !is_f32(own[0])) return Scratch::most_strips;

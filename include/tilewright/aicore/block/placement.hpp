@@ -70,9 +70,11 @@ class Placement {
     return ub_.large();
   }
 
-  /// On a device, each row in UB begins at a line.
+  /// On a device, each row in UB begins at a line, and a cast is quickest between equal pitches.
   Index pitch_in_ub(DType dtype, Index columns) const {
-    return flow_.is_binned ? round_up(columns, line_bytes / element_bytes(dtype)) : columns;
+    if (!flow_.is_binned) return columns;
+    return round_up(columns,
+                    std::max(line_bytes / element_bytes(dtype), columns > 1 ? fractal_lines : 1));
   }
 
   Tile lease_in_ub(Index half, Index address, DType dtype, Extents room, Extents used) {
@@ -241,7 +243,8 @@ class Placement {
     for (const Node& node : flow_.nodes) {
       if (node.kind != Kind::vector) continue;
       for (const Operand& own : flow_.operands_of(node)) {
-        const Index row = Scratch{1, own.room().columns}.bytes(flow_.scratch_strips(node));
+        const Index row =
+            Scratch{1, round_up(own.room().columns, line_bytes)}.bytes(flow_.scratch_strips(node));
         if (own.cut != Cut::columns) scratch_bytes_ = std::clamp(row, scratch_bytes_, all / 2);
       }
     }

@@ -263,7 +263,9 @@ class VectorStages {
         if (operands[i].value < 0) continue;
         const Binding& binding = nth(bindings_, nth(bound_, position)[i]);
         const Extents room = binding.in_ub != nullptr ? binding.in_ub->room : binding.room();
-        if (Scratch{lines, room.columns}.bytes(strips) > placement_.scratch_bytes()) return false;
+        if (Scratch{lines, placement_.pitch_in_ub(binding.dtype, room.columns)}.bytes(strips) >
+            placement_.scratch_bytes())
+          return false;
       }
     }
     return true;
