@@ -121,6 +121,7 @@ add_executable(emit_tests)
 tilewright_unit(emit_tests emit aicore/emit_test.cpp aicore/emit_attention_test.cpp
   aicore/emit_program_test.cpp)
 target_link_libraries(emit_tests PRIVATE test_support tilewright::aicore)
+target_compile_definitions(emit_tests PRIVATE TILEWRIGHT_EMITTED="${CMAKE_CURRENT_BINARY_DIR}/emitted")
 tilewright_test(emit emit_tests)
 
 # These only call the optimised library, or have small products. They compile in half the time so.

@@ -181,9 +181,9 @@ Result<Run> detail::simulate(const AttentionProblem& problem, const Settings& gi
                            {"head_dim", size},
                            {"kv_heads", key_heads},
                            {"value_dim", value_size}});
-    require(types.weights.empty(), "attention has no weights");
     detail::require_ok(
         tilewright::detail::check_type("dtype", types.dtype, tilewright::detail::Kinds::floats));
+    require(types.weights.empty(), "attention has no weights");
     const Settings settings = detail::without_arithmetic(given);
     const AttentionOptions options{
         .causal = causal, .align = tilewright::attention::Align::bottom_right, .choice = choice};

@@ -53,10 +53,13 @@ struct detail::FixedAttention {
                             : i % 2 == 0 ? problem.queries
                                          : draws.up_to(*few);
       Index keys = draws.extent(depth, i % 4 == 1 ? 10 : 3);
-      if (i % 8 == 4)
-        keys = draws.up_to(queries);  // Causal queries may then see no key.
-      else if (problem.causal)
+      if (i % 8 == 4) {  // Causal queries may then see no key.
+        keys = draws.up_to(queries);
+      } else if (few && i % 8 >= 6) {  // A causal mask may then cover two tiles.
+        keys = round_up(keys, depth) + draws.up_to(queries);
+      } else if (problem.causal) {
         keys = i % 4 == 0 && !few ? queries : keys + queries - 1;
+      }
       Index heads = draws.up_to(i % 4 < 2 ? 2 : 4);
       Index cores = draws.up_to(i % 3 == 0 ? 6 : 2);
       // In decoding, a core may merge many pieces of a block, or pieces of many blocks.
@@ -85,7 +88,10 @@ struct detail::FixedAttention {
                 joined("It is ", causal ? "causal " : "", "attention for ", settings.chip,
                        ", with ", heads, " query heads and ", key_heads, " key heads of size ",
                        size, ".\nIt takes any batch, any number of keys, and ",
-                       few ? joined("up to ", *few) : "any number of", " queries.")};
+                       few ? joined("up to ", *few) : "any number of", " queries.",
+                       "\nIts arrays are contiguous, and each is [batch, heads, tokens, size]. The "
+                       "scores are divided by √",
+                       size, causal ? ", and the last query is at the last key." : ".")};
   }
 };
 
@@ -116,9 +122,15 @@ Result<DeviceAttention> emit(const AttentionProblem& problem, const Settings& se
   if (problem.block_size)
     return invalid_value(
         "paged attention cannot be emitted, as PTO cannot load pages into parts of a tile of L1");
-  if (std::min({problem.batch, problem.heads, problem.queries, problem.keys, problem.head_size,
-                problem.key_heads, problem.value_size}) == 0)
-    return invalid_value("empty attention cannot be emitted");
+  for (const auto& [name, size] : {std::pair{"batch", problem.batch},
+                                   {"heads", problem.heads},
+                                   {"q_len", problem.queries},
+                                   {"kv_len", problem.keys},
+                                   {"head_dim", problem.head_size},
+                                   {"kv_heads", problem.key_heads},
+                                   {"value_dim", problem.value_size}}) {
+    if (size < 1) return invalid_value(name, " is ", size, "; for a device it must be at least 1");
+  }
   FusedChoice choice;
   const Result<Run> run = detail::simulate(problem, settings, choice);
   TILEWRIGHT_TRY(run.status());

@@ -25,7 +25,12 @@ struct DeviceKernel::Parts {
     own.report = nullptr;
     own.transcript = &transcript;
     Recording recording(sizes, tile, own);
-    tilewright::detail::require_ok(record(recording));
+    const Status status = record(recording);
+    if (!is_checked && is_tile_program() && tile &&
+        status.message().starts_with("the tiles overflow"))
+      pto::refuse(status.message(), ". That is for the example ", detail::shape_text(sizes.shape),
+                  "; for smaller ones, give a list of Sizes");
+    tilewright::detail::require_ok(status);
     if (transcript.cores.empty())
       pto::refuse(
           "nothing was recorded; a Gemm or a tile program must be run on a chip, with the "
@@ -60,6 +65,7 @@ struct DeviceKernel::Parts {
       conventions.add(transcript);
       titles.merge(transcript.texts);
     }
+    conventions.pointers.require_all_used();
     std::array<std::vector<pto::Code>, pto::sides.size()> cores;
     for (Index number = 0; number < std::ssize(examples); ++number) {
       const Transcript transcript = transcript_of(pto::nth(examples, number));
@@ -192,9 +198,9 @@ Result<DeviceLaunch> DeviceKernel::tiling(const Sizes& sizes) const {
           runs ? parts_->variables[side].encode(outline, std::move(*runs), launch.tiling)
                : std::nullopt;
       if (!start)
-        return invalid_value("on ", launch.cores,
-                             " core(s), this shape takes a path that the kernel does not have; "
-                             "emit one for this shape");
+        return invalid_value(
+            "this shape needs a larger buffer or another path than any of the kernel's examples; "
+            "emit one for this shape, or add it to those");
       launch.tiling[side] = *start;
     }
     return launch;

@@ -94,7 +94,7 @@ std::vector<std::string> holes_of(std::string_view text) {
   return names;
 }
 
-/// A statement is named for its last operation, and a wait for its flag.
+/// A statement is named for its last operation, and a set or a wait for its flag.
 Site statement_site(int number, std::string_view text) {
   Site site{number, false, {}, holes_of(text)};
   const std::size_t line = text.rfind("\npto.t");
@@ -103,6 +103,7 @@ Site statement_site(int number, std::string_view text) {
   site.name = rest.substr(4, rest.find_first_of(" [(") - 4);
   std::ranges::replace(site.name, '.', '_');
   if (site.name.find("wait") != std::string::npos) site.name = "wait_" + site.holes.front();
+  if (site.name.starts_with("set_")) site.name = "set_" + site.holes.front();
   return site;
 }
 

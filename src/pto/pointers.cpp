@@ -79,6 +79,18 @@ Index pitch_of(const Backing& own, const Transcript& transcript) {
   return pitch.value_or(longest);
 }
 
+/// The text's own names are `tiling`, `ffts`, and such as `c1`, `minus1` and `a_view`.
+void check_parameter(const std::string& name, std::span<const std::string> all) {
+  const std::string_view stem = std::string_view(name).substr(0, name.find_first_of("0123456789"));
+  const bool is_constant = stem != name && (stem == "c" || stem == "minus");
+  if (identifier(name) != name)
+    refuse("an array is called '", name,
+           "'; a name must be of small letters, digits and _, and not begin with a digit");
+  if (is_constant || name == "tiling" || name == "ffts" || name.ends_with("_view") ||
+      std::ranges::count(all, name) > 1)
+    refuse("an array is called '", name, "', which is taken; give it another name");
+}
+
 std::string view_type(const Pointer& own) {
   return joined("!pto.tensor_view<", is_fractal(own.format) ? "?x?x?x?x?x" : "?x?x",
                 type_name(own.dtype), ">");
@@ -112,17 +124,33 @@ std::string identifier(std::string_view name) {
 }
 
 void Pointers::add(const Transcript& transcript) {
+  const std::vector<std::string>& names = transcript.parameters;
+  for (const std::string& name : names) check_parameter(name, names);
+  if (!pointers_.empty() && names != parameters_)
+    refuse("the kernel's arrays must have the same names for every shape");
+  parameters_ = names;
   for (const auto& [own, views] : backings_of(transcript)) {
     auto known = std::ranges::find(pointers_, own.name, &Pointer::name);
     if (known == pointers_.end()) known = pointers_.insert(known, own);
+    if (known->is_workspace != own.is_workspace)
+      refuse("an array is called '", own.name, "', as one of the workspace's is");
     known->is_written |= own.is_written;
     for (const Side side : sides) known->is_used[side] |= own.is_used[side];
   }
-  std::stable_partition(pointers_.begin(), pointers_.end(), std::not_fn(&Pointer::is_workspace));
+  std::ranges::stable_sort(pointers_, {}, [&](const Pointer& own) {
+    return std::pair(own.is_workspace, std::ranges::find(names, own.name));
+  });
+}
+
+void Pointers::require_all_used() const {
+  for (const std::string& name : parameters_) {
+    if (std::ranges::count(pointers_, name, &Pointer::name) == 0)
+      refuse("the array '", name, "' is not used for any of the examples");
+  }
 }
 
 Pointers::Placed::Placed(const Pointers& pointers, const Transcript& transcript)
-    : pointers_(pointers.all()), extents_(pointers_.size()) {
+    : pointers_(pointers.all()), extents_(pointers_.size()), bytes_(pointers_.size()) {
   for (const Backing& backing : backings_of(transcript)) {
     const Pointer& own = backing.pointer;
     const auto known = std::ranges::find(pointers_, own.name, &Pointer::name);
@@ -148,6 +176,9 @@ Pointers::Placed::Placed(const Pointers& pointers, const Transcript& transcript)
                           modes_of(array.first, own.format).first.extent;
     }
     extent = {extent.lines + lines, std::max(extent.pitch, pitch)};
+    const auto& whole = nth(transcript.arrays, *backing.views.begin()).whole;
+    bytes_[pointer] = whole && !own.is_workspace ? tilewright::detail::address_span(*whole).size
+                                                 : extent.lines * extent.pitch * bytes;
   }
 }
 
@@ -213,9 +244,8 @@ void Pointers::Placed::describe(DeviceLaunch& launch) const {
   constexpr Index alignment = 512;
   for (std::size_t i = 0; i < pointers_.size(); ++i) {
     const Pointer& own = pointers_[i];
-    DeviceArray& array = launch.arrays.emplace_back(DeviceArray{
-        own.name, own.dtype, own.format,
-        extents_[i].lines * extents_[i].pitch * element_bytes(own.dtype), own.is_written});
+    DeviceArray& array = launch.arrays.emplace_back(
+        DeviceArray{own.name, own.dtype, own.format, bytes_[i], own.is_written});
     if (!own.is_workspace) continue;
     array.workspace_offset = launch.workspace_bytes;
     launch.workspace_bytes += round_up(array.bytes, alignment);

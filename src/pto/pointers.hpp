@@ -65,16 +65,22 @@ class Pointers {
 
     const std::vector<Pointer>& pointers_;
     std::vector<Extent> extents_;
+    std::vector<Index> bytes_;
     std::map<int, Array> arrays_;
   };
 
-  /// Adds the pointers that a program needs. The caller's arrays stay before the workspace's.
+  /// Adds the pointers that a program needs. The caller's arrays stay before the workspace's, and
+  /// named ones in their order.
   void add(const Transcript& transcript);
+
+  /// Refuses a named array that has no pointer, as the later ones would then move up.
+  void require_all_used() const;
 
   const std::vector<Pointer>& all() const { return pointers_; }
 
  private:
   std::vector<Pointer> pointers_;
+  std::vector<std::string> parameters_;
 };
 
 }  // namespace tilewright::aicore::pto

@@ -25,8 +25,19 @@ constexpr std::array gelu_tanh_terms{0.0713548163F, 1.59576912F};
   refuse("the operation '", name, "' cannot be emitted");
 }
 
+/// Returns PTO's mode for a function that compares, and otherwise null.
+const char* comparison_of(std::string_view name) {
+  for (const auto& [function, mode] : {std::pair{"less", "lt"},
+                                       {"less_equal", "le"},
+                                       {"greater", "gt"},
+                                       {"greater_equal", "ge"}}) {
+    if (name == function) return mode;
+  }
+  return nullptr;
+}
+
 /// The result may be in the place of an input, so each function writes it only with the last
-/// instruction that needs an input.
+/// instruction that needs an input. The model leaves it as much scratch as `scratch_strips` says.
 class VectorWriter {
  public:
   VectorWriter(TileStatement& statement, const Functions& functions, Buffer result, Range scratch,
@@ -92,11 +103,7 @@ class VectorWriter {
         return run(joined("tcolexpand", suffix), {alike(0), input(y)}, result_);
       return run(joined("t", suffix), {whole(0), whole(1)}, result_);
     }
-    for (const auto& [function, mode] : {std::pair{"less", "lt"},
-                                         {"less_equal", "le"},
-                                         {"greater", "gt"},
-                                         {"greater_equal", "ge"}}) {
-      if (name != function) continue;
+    if (const char* const mode = comparison_of(name)) {
       const Operand mask = compare({alike(0), alike(1)}, mode);
       const Operand ones = spread({}, 1.0F, {}, 0);
       return select(mask, ones, spread({}, 0.0F, {}, 1));
@@ -328,7 +335,7 @@ void write_vector_operation(TileStatement& statement, const Transcript::Operatio
   if (is_function) statement.line("// ", name);
   Buffer result = TileStatement::buffer_of(operation.writes[0]);
   // A mask has a bit for each element, and PTO's simulator needs its rows to be whole bytes.
-  if (name == "where" || name.starts_with("less") || name.starts_with("greater"))
+  if (name == "where" || comparison_of(name) != nullptr)
     result.valid.n = round_up(result.valid.n, 8);
   VectorWriter writer(statement, functions, result, scratch, needs_barriers);
   if (!is_function) {

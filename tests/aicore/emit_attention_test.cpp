@@ -87,8 +87,8 @@ TEST(EmitAttention, TheTextComputesOtherShapesWithNoRaceOrHang) {
                    : emitted->tiling(problem.queries, problem.keys, problem.batch).status();
       if (test::fails_with(status, "emit one for this shape")) {
         ++refused;
-        EXPECT_TRUE(
-            emit(problem, settings)->tiling(problem.queries, problem.keys, problem.batch).ok());
+        const Result<DeviceAttention> own = emit(problem, settings);
+        EXPECT_TRUE(own.ok() && own->tiling(problem.queries, problem.keys, problem.batch).ok());
       } else {
         EXPECT_EQ(status.message(), "") << "seed " << seed << ": " << problem.queries
                                         << " queries, " << problem.keys << " keys";
@@ -96,6 +96,16 @@ TEST(EmitAttention, TheTextComputesOtherShapesWithNoRaceOrHang) {
     }
   }
   EXPECT_LE(refused, ceil_div(shapes * kernels, 50));
+}
+
+TEST(EmitAttention, ASequenceGrowsPastTheEndsOfTilesSeveralTokensAtATime) {
+  const auto emitted = emit(AttentionProblem{2, 8, 4, 999, 128, 2, 128, true});
+  ASSERT_TRUE(emitted.ok()) << emitted.status().message();
+  for (Index step = 0; step < 24; ++step) {
+    const Index keys = (512 << step / 6) + step % 6 - 1;
+    for (const Index queries : {1, 3, 4})
+      EXPECT_EQ(emitted->tiling(queries, keys).status().message(), "") << queries << ", " << keys;
+  }
 }
 
 TEST(EmitAttention, FaultsInTheTextAreCaught) {
@@ -126,7 +136,8 @@ TEST(EmitAttention, WhatItCannotServeIsRefusedByName) {
                .batch = 1, .heads = 2, .queries = 1, .keys = 64, .head_size = 16, .block_size = 16})
           .status(),
       "paged attention"));
-  EXPECT_TRUE(fails_with(emit(AttentionProblem{1, 3, 1, 64, 16, 2}).status(), "heads"));
+  EXPECT_TRUE(
+      fails_with(emit(AttentionProblem{1, 3, 1, 64, 16, 2}).status(), "2 heads must divide"));
   const auto decoding = emit(AttentionProblem{1, 8, 1, 64, 16, 1}, {.choice = {.workers = 1}});
   ASSERT_TRUE(decoding.ok()) << decoding.status().message();
   EXPECT_TRUE(fails_with(decoding->tiling(3, 64).status(), "is for decoding, and takes up to 2"));

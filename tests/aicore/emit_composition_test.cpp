@@ -50,6 +50,16 @@ TEST(EmittedComposition, AddsItsBiasOnTheCubeOrTheVectorCores) {
             "");
 }
 
+TEST(EmittedComposition, CannotHaveASecondProduct) {
+  const auto kernel = DeviceKernel::emit("mine", {32, 32, 32}, [](Recording& call) {
+    const auto [m, n, k] = call.shape;
+    return Composed(call.options())
+        .run(call.matrix<f16>(m, k), both(call.matrix<f16>(k, n), call.matrix<f16>(k, n)),
+             call.matrix<f32>(m, n), acc * acc2);
+  });
+  EXPECT_TRUE(test::fails_with(kernel.status(), "second product cannot be emitted"));
+}
+
 TEST(EmittedComposition, CannotHaveCpuCode) {
   const auto own = [](Recording&) { return map(acc, [](const auto& x) { return x * x; }); };
   EXPECT_TRUE(test::fails_with(emit_with<Composed>(own).status(), "tw::map"));

@@ -1,5 +1,7 @@
 // These tests emit a user's own tile programs, and run that text through the model's checker.
 
+#include <fstream>
+
 #include "device_arrays.hpp"
 #include "pto_interpreter.hpp"
 #include "support/draws.hpp"
@@ -63,6 +65,11 @@ class EmitProgram : public ::testing::TestWithParam<std::size_t> {
   /// Runs the kernel for some shapes up to `most`, and has `check` look at each run.
   static void for_shapes(const Result<DeviceKernel>& kernel, GemmShape most, const auto& check) {
     ASSERT_TRUE(kernel.ok()) << kernel.status().message();
+    // scripts/test gives these files to the assembler.
+    std::string name = ::testing::UnitTest::GetInstance()->current_test_info()->name();
+    std::ranges::replace(name, '/', '_');
+    std::filesystem::create_directories(TILEWRIGHT_EMITTED);
+    std::ofstream(TILEWRIGHT_EMITTED "/" + name + ".pto") << kernel->text();
     for (unsigned seed = 0; seed < test::trials(8); ++seed) {
       test::Draws draws(seed);
       const aicore::Sizes sizes{
@@ -144,7 +151,8 @@ TEST_P(EmitProgram, ANormTakesItsWidthFromTheTilingData) {
       return x(0, row, column) / std::sqrt(mean + 1e-3) * gain(0, 0, column);
     }));
   });
-  EXPECT_TRUE(test::fails_with(kernel->tiling({{8, 600, 1}}).status(), "the kernel"));
+  ASSERT_TRUE(kernel.ok());
+  EXPECT_TRUE(test::fails_with(kernel->tiling({{8, 600, 1}}).status(), "emit one for this shape"));
 }
 
 TEST_P(EmitProgram, TwoProductsAddToTheirOutputAndSumItsColumns) {
@@ -194,6 +202,31 @@ TEST_P(EmitProgram, TwoProductsAddToTheirOutputAndSumItsColumns) {
   });
 }
 
+TEST_P(EmitProgram, ItsParametersAreItsArraysInTheirOrder) {
+  const auto emit_with = [&](const char* first, Index least_rows, Index launches = 1) {
+    return emit({16, 16, 16}, [=](Recording& call) {
+      const Array<f32> seldom = call.array<f32>(first, {1, 8});
+      const Array<f32> out = call.array<f32>("out", {1, 8});
+      const auto body = [&](auto& worker, const Item&) {
+        worker.store(view(out), 1);
+        if (call.shape.m >= least_rows && call.shape.m % 3 == 1) worker.store(view(seldom), 2);
+      };
+      for (Index i = 1; i < launches; ++i)
+        TILEWRIGHT_TRY(launch<arch::AtlasA2>({}, body, call.launch_options()));
+      return launch<arch::AtlasA2>({}, body, call.launch_options());
+    });
+  };
+  const auto kernel = emit_with("seldom", 20);
+  ASSERT_TRUE(kernel.ok()) << kernel.status().message();
+  EXPECT_LT(kernel->text().find("%seldom:"), kernel->text().find("%out:"));
+  using test::fails_with;
+  EXPECT_TRUE(fails_with(emit_with("never", 1 << 20).status(), "'never' is not used"));
+  EXPECT_TRUE(fails_with(emit_with("Q", 1).status(), "small letters"));
+  for (const char* name : {"c0", "out_view", "tiling", "out"})
+    EXPECT_TRUE(fails_with(emit_with(name, 1).status(), "is taken")) << name;
+  EXPECT_TRUE(fails_with(emit_with("x", 1, 2).status(), "one launch"));
+}
+
 TEST_P(EmitProgram, WhatPtoCannotExpressIsRefusedByName) {
   using Change = std::function<Tile(aicore::Worker&, const Tile&)>;
   const auto refusal = [&](const Change& change, bool is_named = true) {
@@ -210,6 +243,11 @@ TEST_P(EmitProgram, WhatPtoCannotExpressIsRefusedByName) {
         .status();
   };
   using test::fails_with;
+  const auto in_parts = [](auto& worker, const Tile& x) {
+    worker.assign(x.columns({3, 2}), 0);
+    return worker.row_sum(x);
+  };
+  EXPECT_TRUE(fails_with(refusal(in_parts), "parts that meet at column 3"));
   EXPECT_TRUE(fails_with(refusal([](auto& worker, const Tile& x) { return worker.transpose(x); }),
                          "'transpose' cannot be emitted"));
   EXPECT_TRUE(

@@ -94,6 +94,8 @@ class Core {
       transcript->scratch[number_] = {own.address, own.bytes()};
   }
 
+  bool is_emitted() const { return recorder_.transcript() != nullptr; }
+
   /// Begins a section. Its loop's counter is called `name`. Both must be literals.
   Section section(const char* name, const char* title, Form form = Form::sequence) {
     Transcript* const transcript = recorder_.transcript();

@@ -29,7 +29,7 @@ class FenceInserter final : public Ordering {
     std::size_t entry;
     Side side;
 
-    auto operator<=>(const Spot&) const = default;
+    auto operator<=>(const Spot&) const = default;  // NOLINT(modernize-use-nullptr)
   };
 
   struct Placed {
@@ -274,8 +274,9 @@ class FenceInserter final : public Ordering {
   /// Writes those of some flags that are on one side. `names` are those of the open sections.
   void write_flags(int member, std::span<const Placed> flags, Side side,
                    std::span<const char* const> names) {
-    const auto own =
-        std::ranges::equal_range(flags, side, {}, [](const Placed& one) { return one.spot.side; });
+    const auto side_of = [](const Placed& one) { return one.spot.side; };
+    const std::span own(std::ranges::lower_bound(flags, side, {}, side_of),
+                        std::ranges::upper_bound(flags, side, {}, side_of));
     if (own.empty()) return;
     std::vector<Entry>& entries = nth(transcript_.cores, cube_ + member);
     if (side >= Side::room) {

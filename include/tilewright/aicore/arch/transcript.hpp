@@ -106,7 +106,8 @@ struct Transcript {
   std::vector<detail::Flag> flags{};
   std::map<int, Meaning> meanings{};  ///< By the flags' keys.
   std::vector<detail::RecordedArray> arrays{};
-  std::map<int, Range> scratch{};  ///< The bytes of UB, by the vector cores' numbers.
+  std::map<int, Range> scratch{};         ///< The bytes of UB, by the vector cores' numbers.
+  std::vector<std::string> parameters{};  ///< The names that a tile program's caller has given.
   std::set<std::string> texts{};
   double microseconds = 0;  ///< The modelled time, if it is checked.
 

@@ -2,18 +2,13 @@
 
 #include "tilewright/aicore/arch/program.hpp"
 #include "tilewright/aicore/block/column_cuts.hpp"
+#include "tilewright/aicore/block/passages.hpp"
 
 // A device's buffers have sizes that are fixed in the kernel's text, and a tile program's tiles
 // have only those of one shape. So examples show how large each operand gets, and every shape is
 // then lowered with that much room.
 
 namespace tilewright::aicore::detail {
-
-/// Whether a node broadcasts depends on the shape, so both are called a copy.
-inline bool is_copy(const Node& node) {
-  return node.kind == Node::Kind::vector &&
-         (node.operation == nullptr || node.operation == &broadcasting());
-}
 
 /// A temporary that has no label is named for what first wrote it.
 inline void name_values(Dataflow& flow, const Program& program) {
@@ -31,9 +26,9 @@ inline void name_values(Dataflow& flow, const Program& program) {
       if (operands[i].value < 0) continue;
       const char*& name = nth(flow.values, operands[i].value).name;
       if (name != nullptr) continue;
-      if (i > 0 || (is_copy(node) && operands[1].value < 0)) {
+      if (i > 0 || (node.is_copy() && operands[1].value < 0)) {
         name = "tile";
-      } else if (is_copy(node)) {
+      } else if (node.is_copy()) {
         name = flow.value_of(operands[1]).name;
       } else {
         name = node.operation != nullptr ? node.operation->name : "product";
@@ -55,7 +50,7 @@ inline void find_sites(Dataflow& flow) {
   for (Node& node : flow.nodes) {
     if (std::ranges::binary_search(flow.first_nodes, &node - flow.nodes.data())) recent = {};
     std::shift_left(recent.begin(), recent.end(), 1);
-    recent.back() = hash(is_copy(node) || node.operation == nullptr ? "" : node.operation->name);
+    recent.back() = hash(node.is_copy() || node.operation == nullptr ? "" : node.operation->name);
     for (const Operand& own : flow.operands_of(node)) {
       if (own.value < 0) continue;
       const auto label = flow.labels.find({own.value, own.columns.begin});
@@ -67,33 +62,39 @@ inline void find_sites(Dataflow& flow) {
   }
 }
 
-/// A stage may join nodes of any items, in more ways than examples could show. So emitted code has
-/// a text for each passage of the body. One begins with an item, a heading or a load.
-inline void find_passages(Dataflow& flow) {
-  Index place = 0;
-  const char* heading = nullptr;
-  for (const int number : flow.order) {
-    Node& node = nth(flow.nodes, number);
-    const bool loads = is_copy(node) && flow.is_external(flow.operands_of(node)[1]);
-    const bool begins = std::exchange(heading, node.heading) != node.heading || loads ||
-                        std::ranges::binary_search(flow.first_nodes, number);
-    node.place = place += begins ? 2 : 1;
-  }
-}
-
 /// Decides by the room, and not by this shape's extents, which inputs of a vector node repeat.
 inline void settle_broadcasts(Node& node, std::span<Operand> operands) {
   const Operand& result = operands[0];
   node.most_extent = result.cut == Cut::rows ? result.most.rows : result.most.columns;
   for (Operand& own : operands.subspan(1)) {
-    if (own.value < 0 || (!is_copy(node) && !node.operation->is_elementwise)) continue;
+    if (own.value < 0 || (!node.is_copy() && !node.operation->is_elementwise)) continue;
     if (own.rows.size < result.rows.size) own.most.rows = 1;
     if (own.columns.size < result.columns.size) own.most.columns = 1;
     const bool repeats_down = own.most.rows == 1 && result.most.rows > 1;
     if (repeats_down) own.cut = Cut::none;
-    if (is_copy(node) && (repeats_down || (own.most.columns == 1 && result.most.columns > 1)))
+    if (node.is_copy() && (repeats_down || (own.most.columns == 1 && result.most.columns > 1)))
       node.operation = &broadcasting();
   }
+}
+
+/// Returns the most strips of Scratch that the emitter's VectorWriter needs for a vector node.
+inline Index scratch_strips(const Dataflow& flow, const Node& node) {
+  const auto own = flow.operands_of(node);
+  const auto type = [&](std::size_t i) { return flow.value_of(own[i]).dtype; };
+  if (node.operation == nullptr) {
+    if (type(0) == type(1)) return 0;
+    // One instruction casts between f32 and a wide type, once they have one pitch.
+    const bool is_direct =
+        (type(0) == DType::f32 || type(1) == DType::f32) && !is_byte(type(0)) && !is_byte(type(1));
+    return is_direct ? 1 : Scratch::most_strips;
+  }
+  // A reduction of rows has partial results.
+  if (!node.operation->is_elementwise) return own[0].cut == Cut::rows ? 1 : 0;
+  if (node.operation->cost.instructions > 1 || type(0) != DType::f32) return Scratch::most_strips;
+  // A single instruction needs each input that repeats to be spread out first.
+  return std::ranges::count_if(own.subspan(1), [&](const Operand& one) {
+    return one.value < 0 || one.room() != own[0].room();
+  });
 }
 
 /// Makes a Dataflow ready to be lowered for emitted code. If the Transcript has a learner, it
@@ -104,10 +105,11 @@ inline bool fit_to_bin(Dataflow& flow, const Program& program) {
   name_values(flow, program);
   find_sites(flow);
   ColumnCuts(flow).apply();
-  find_passages(flow);
+  number_passages(flow);
   for (Node& node : flow.nodes) {
     const std::span<Operand> operands = flow.operands_to_change(node);
-    for (std::uint64_t key = node.site; Operand & own : operands) {
+    std::uint64_t key = node.site;
+    for (Operand& own : operands) {
       key = mixed(key, 1);
       if (learner != nullptr) {
         auto& [rows, columns] = learner->extents[key];

@@ -116,6 +116,11 @@ struct Node {
   /// The nodes of a passage have numbers in a row. Those that stay together are one piece of text.
   Index place = 0;
 
+  /// Whether a node broadcasts depends on the shape, so that counts as a copy too.
+  bool is_copy() const {
+    return kind == Kind::vector && (operation == nullptr || operation == &broadcasting());
+  }
+
   /// Whether it is a single row, which both vector cores may keep.
   bool is_one_line() const { return room_for(extent, most_extent) == 1; }
 };
@@ -147,24 +152,6 @@ struct Dataflow {
 
   bool is_external(const Operand& operand) const {
     return operand.value >= 0 && value_of(operand).is_external();
-  }
-
-  /// Returns the most strips of Scratch that a vector node's instructions need on a device.
-  Index scratch_strips(const Node& node) const {
-    const auto own = operands_of(node);
-    const auto is_f32 = [&](const Operand& one) { return value_of(one).dtype == DType::f32; };
-    const auto is_bytes = [&](const Operand& one) { return is_byte(value_of(one).dtype); };
-    if (node.operation == nullptr) {
-      if (value_of(own[0]).dtype == value_of(own[1]).dtype) return 0;
-      return std::ranges::any_of(own, is_bytes) || std::ranges::none_of(own, is_f32)
-                 ? Scratch::most_strips
-                 : 1;
-    }
-    if (!node.operation->is_elementwise) return own[0].cut == Cut::rows ? 1 : 0;
-    if (node.operation->cost.instructions > 1 || !is_f32(own[0])) return Scratch::most_strips;
-    return std::ranges::count_if(own.subspan(1), [&](const Operand& one) {
-      return one.value < 0 || one.room() != own[0].room();
-    });
   }
 
   Operand temporary(DType dtype, Index rows, Index columns) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tilewright/aicore/arch/program.hpp"
+#include "tilewright/aicore/block/binning.hpp"
 #include "tilewright/aicore/block/pipelining.hpp"
 #include "tilewright/aicore/block/ub_homes.hpp"
 
@@ -244,7 +244,7 @@ class Placement {
       if (node.kind != Kind::vector) continue;
       for (const Operand& own : flow_.operands_of(node)) {
         const Index row =
-            Scratch{1, round_up(own.room().columns, line_bytes)}.bytes(flow_.scratch_strips(node));
+            Scratch{1, round_up(own.room().columns, line_bytes)}.bytes(scratch_strips(flow_, node));
         if (own.cut != Cut::columns) scratch_bytes_ = std::clamp(row, scratch_bytes_, all / 2);
       }
     }

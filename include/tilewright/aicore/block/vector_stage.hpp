@@ -30,7 +30,12 @@ class VectorStages {
     for (const int own : stage)
       extent = std::max(extent, room_for(first.extent, node(own).most_extent));
     height_ = strip_lines(stage, ceil_div(extent, first.half >= 0 ? 1 : 2));
-    find_passages(stage);
+    passages_.assign(1, {{0, std::ssize(stage)}});
+    if (flow_.is_binned) {
+      const Passages passages(flow_, stage);
+      height_ = passages.known_height(height_, *transcript_->bin);
+      passages_ = passages.titled(height_, *transcript_);
+    }
     if (first.half >= 0) return record_part(stage, first.half, {0, first.extent});
     if (!first.is_one_line()) {
       for (Index half = 0; half < 2; ++half)
@@ -76,12 +81,6 @@ class VectorStages {
     Part part() const { return loads ? Part::incoming : stores() ? Part::outgoing : Part::passing; }
   };
 
-  /// Some of the stage's positions, which are one piece of text in emitted code.
-  struct Passage {
-    Range positions;
-    const char* title = nullptr;
-  };
-
   static Section begin_strip(Core& core) {
     return core.section("strip", "Each strip of the stage");
   }
@@ -94,52 +93,6 @@ class VectorStages {
   }
 
   const Node& node(int number) const { return nth(flow_.nodes, number); }
-
-  void find_passages(const Stage& stage) {
-    passages_.assign(1, {{0, std::ssize(stage)}});
-    if (!flow_.is_binned) return;
-    for (Index position = 1; position < std::ssize(stage); ++position) {
-      if (node(nth(stage, position)).place == node(nth(stage, position - 1)).place + 1) continue;
-      passages_.back().positions.size -= std::ssize(stage) - position;
-      passages_.push_back({{position, std::ssize(stage) - position}});
-    }
-    const auto title_at = [&](const Passage& own, Index height) {
-      return title_of({stage.begin() + own.positions.begin, stage.begin() + own.positions.end()},
-                      height);
-    };
-    // If a kernel has no text for strips of this height, lower ones do as well.
-    for (Index height = height_; height > 0 && !transcript_->bin->titles.empty();
-         height = height > 1 ? ceil_div(height, 2) : 0) {
-      const auto is_known = [&](const Passage& own) {
-        return transcript_->bin->titles.contains(title_at(own, height));
-      };
-      if (!std::ranges::all_of(passages_, is_known)) continue;
-      height_ = height;
-      break;
-    }
-    for (Passage& own : passages_) own.title = transcript_->keep(title_at(own, height_));
-  }
-
-  /// Lists what some nodes compute, such as "Strips of 8: row max, maximum to top".
-  std::string title_of(std::span<const int> nodes, Index height) const {
-    const char* const heading = node(nodes[0]).heading;
-    std::string title =
-        (heading != nullptr ? heading + std::string(", in strips of ") : "Strips of ") +
-        std::to_string(height);
-    for (const char* mark = ": "; const int number : nodes) {
-      const VectorOperation* const operation = node(number).operation;
-      const auto operands = flow_.operands_of(node(number));
-      const std::string result = flow_.value_of(operands[0]).name;
-      const std::string source =
-          operation != nullptr ? operation->name : flow_.value_of(operands[1]).name;
-      const char* const verb =
-          operation == nullptr && flow_.is_external(operands[1]) ? "load " : "convert ";
-      title += std::exchange(mark, ", ") + (source != result       ? source + " to " + result
-                                            : operation != nullptr ? result
-                                                                   : verb + result);
-    }
-    return title;
-  }
 
   void bind(const Stage& stage, Index number) {
     bindings_.clear();
@@ -258,7 +211,7 @@ class VectorStages {
     for (Index position = 0; flow_.is_binned && position < std::ssize(stage); ++position) {
       const Node& own = node(nth(stage, position));
       const auto operands = flow_.operands_of(own);
-      const Index strips = flow_.scratch_strips(own);
+      const Index strips = scratch_strips(flow_, own);
       for (std::size_t i = 0; strips > 0 && i < operands.size(); ++i) {
         if (operands[i].value < 0) continue;
         const Binding& binding = nth(bindings_, nth(bound_, position)[i]);

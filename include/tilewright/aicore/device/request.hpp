@@ -178,6 +178,9 @@ class Request {
     const Result<Tiling> tiling = tiling_of(recipe);
     TILEWRIGHT_TRY(tiling.status());
     if (products_.front().fused) {
+      if (options_.transcript != nullptr)
+        return invalid_value(
+            "a product with quantised weights, a prologue or a second product cannot be emitted");
       Options own = options_;
       std::tie(own.arithmetic, own.edit, own.l1_tile) = std::tie(arithmetic, edit, tiling->l1);
       Result<Report> report = run_fused(recipe, tiling->buffering, own);

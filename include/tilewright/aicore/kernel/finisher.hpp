@@ -36,10 +36,11 @@ class Finisher {
   /// of UB.
   Finisher(Core& core, DType sums, Index width, Index slots)
       : core_(core),
-        total_(
-            core.allocate(Memory::ub, sums, Format::row,
-                          std::max<Index>(7 * 4096 / (6 + Scratch::most_strips + slots) / width, 1),
-                          width, "total")),
+        total_(core.allocate(
+            Memory::ub, sums, Format::row,
+            std::max<Index>(
+                7 * 4096 / (6 + Scratch::most_strips + slots) / round_up(width, line_bytes), 1),
+            width, "total")),
         incoming_(core, Pipe::mte2, Pipe::vector, 4, [&] { return allocate_strip("incoming"); }),
         outgoing_(core, Pipe::vector, Pipe::mte3, 2, [&] { return allocate_strip("outgoing"); }) {
     for (slots_.push_back(total_); std::ssize(slots_) < slots;)

@@ -70,7 +70,9 @@ class GlobalArrays {
 
   /// Returns a column or a row of numbers that the host knows. Equal ones share their memory.
   const Tile& constants(const std::vector<f32>& numbers, bool is_column) {
-    const auto [found, is_new] = constants_.try_emplace({is_column, numbers});
+    const std::string bits(reinterpret_cast<const char*>(numbers.data()),
+                           numbers.size() * sizeof(f32));
+    const auto [found, is_new] = constants_.try_emplace({is_column, bits});
     if (is_new) {
       found->second = program_
                           .constants(is_column ? "numbers of rows" : "numbers of columns", numbers,
@@ -124,7 +126,7 @@ class GlobalArrays {
   Program& program_;
   std::map<Index, Declared> declared_;
   std::map<int, GlobalArray> converted_;
-  std::map<std::pair<bool, std::vector<f32>>, Tile> constants_;
+  std::map<std::pair<bool, std::string>, Tile> constants_;
   std::deque<std::vector<std::byte>> owned_;
   Index next_address_ = Index{1} << 56;
 };

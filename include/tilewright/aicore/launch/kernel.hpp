@@ -30,7 +30,12 @@ class Kernel {
       if (!options.transcript->cores.empty() || cards > 1)
         throw tilewright::detail::Refusal(
             invalid_value("an emitted kernel is one launch on one card, and this has more"));
+      if (options.transcript->bin == nullptr)
+        throw tilewright::detail::Refusal(
+            invalid_value("only DeviceKernel::emit may give a tile program a transcript"));
       program_.transcribe(*options.transcript);
+      for (const auto& [name, array] : options.names)
+        options.transcript->parameters.push_back(name);
     }
     for (const auto& [name, array] : options.names) shared_.arrays.declare(name, array);
     for (Index group = 0; group < program_.cube_cores(); ++group)

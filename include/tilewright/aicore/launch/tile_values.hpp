@@ -3,6 +3,7 @@
 #include "tilewright/aicore/block/dataflow.hpp"
 #include "tilewright/aicore/block/formula.hpp"
 #include "tilewright/aicore/launch/arrays.hpp"
+#include "tilewright/core/scope_exit.hpp"
 #include "tilewright/kernel/tile_transfers.hpp"
 
 namespace tilewright::aicore::detail {
@@ -217,6 +218,12 @@ class TileValues : protected Checker {
     const Operand part = locate(own).operand;
     flow_.labels.try_emplace({part.value, part.columns.begin}, name);
     return own;
+  }
+
+  /// New nodes have this heading in emitted code, while the result lives. It must be a literal.
+  [[nodiscard]] auto under_heading(const char* heading) {
+    return tilewright::detail::ScopeExit(
+        [this, outer = std::exchange(flow_.heading, heading)] { flow_.heading = outer; });
   }
 
   const VectorOperation& keep(VectorOperation operation) {

@@ -152,17 +152,16 @@ class VectorOperations : public TileValues {
   // the product that is still being added to them.
 
   void softmax_clear(const Handle& state) {
-    flow_.heading = "Clear the softmax";
+    const auto heading = under_heading("Clear the softmax");
     assign(state, 0);
     assign(labelled_softmax(state).largest(), -infinity);
-    flow_.heading = nullptr;
   }
 
   void softmax_update(const Handle& state, const Handle& scores) {
     require_shape("the tile of scores", scores, {state.height(), scores.width()});
     const OnlineSoftmax own = labelled_softmax(state);
     labelled("scores", scores);
-    flow_.heading = "Turn scores into weights";
+    const auto heading = under_heading("Turn scores into weights");
     const Handle top = labelled("top", evaluate(maximum(own.largest(), row_max(scores))));
     const Handle shift = finite(top);
     const Handle factor = labelled("factor", evaluate(exp(own.largest() - shift)));
@@ -170,16 +169,15 @@ class VectorOperations : public TileValues {
     labelled("weights", scores);
     assign(own.total(), own.total() * factor + row_sum(scores));
     assign(own.largest(), top);
-    flow_.heading = "Rescale the sums";
+    const auto last = under_heading("Rescale the sums");
     assign(own.sums(), own.sums() * factor);
-    flow_.heading = nullptr;
   }
 
   void softmax_merge(const Handle& state, const Handle& other) {
     require_shape("the other softmax", other, {state.height(), state.width()});
     const OnlineSoftmax own = labelled_softmax(state);
     const OnlineSoftmax theirs = labelled_softmax(other);
-    flow_.heading = "Merge two softmaxes";
+    const auto heading = under_heading("Merge two softmaxes");
     const Handle top = labelled("top", evaluate(maximum(own.largest(), theirs.largest())));
     const Handle shift = finite(top);
     const Handle first = evaluate(exp(own.largest() - shift));
@@ -187,14 +185,14 @@ class VectorOperations : public TileValues {
     assign(own.total(), own.total() * first + theirs.total() * second);
     assign(own.sums(), own.sums() * first + theirs.sums() * second);
     assign(own.largest(), top);
-    flow_.heading = nullptr;
   }
 
   Handle softmax_means(const Handle& state) {
     const OnlineSoftmax own(state);
-    flow_.heading = "Invert the totals";
-    const Handle inverse = labelled("inverse", evaluate(where(own.total(), 1 / own.total(), 0)));
-    flow_.heading = nullptr;
+    const Handle inverse = [&] {
+      const auto heading = under_heading("Invert the totals");
+      return labelled("inverse", evaluate(where(own.total(), 1 / own.total(), 0)));
+    }();
     return labelled("means", evaluate(own.sums() * inverse));
   }
 

@@ -80,7 +80,8 @@ inline void write_out(Core& core, const Tile& sums, const std::array<Tile, 2>& h
   const double bytes = detail::real(halves[0].bytes() + halves[1].bytes());
   // A device writes as many rows to each core, so a lease that has room for one more is touched.
   Tile second = halves[1];
-  if (second.lease >= 0 && second.empty() && second.layout.mode<0>().extent > 0)
+  if (core.is_emitted() && second.lease >= 0 && second.empty() &&
+      second.layout.mode<0>().extent > 0)
     second.box_rows = {0, 1};
   core.issue({"L0C→UB",
               Pipe::fix,
