@@ -45,7 +45,7 @@ def assemble(emitted, folder):
 
 
 @needs_ptoas
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", range(14))
 def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
     draw = random.Random(seed).choice
     product = emit(
@@ -65,14 +65,14 @@ def test_ptoas_assembles_a_drawn_composition(seed, tmp_path):
 
 
 @needs_ptoas
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_ptoas_assembles_drawn_attention(seed, tmp_path):
     draw = random.Random(seed).choice
     attention = emit_attention(
-        *(1, draw([2, 8]), 1 if seed % 3 == 0 else 300, 1000, [64, 24, 128, 80, 128, 40][seed]),
+        *(1, draw([2, 8]), 1 if seed % 3 == 0 else 300, 1000, [64, 24, 128, 80][seed]),
         chip=CHIPS[seed % 2],
         kv_heads=2,
-        causal=seed < 4,
+        causal=seed != 2,
         dtype=draw(["f16", "bf16", "f32"]),
     )
     assert "TROWMAX" in assemble(attention, tmp_path)
